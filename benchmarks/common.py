@@ -1,0 +1,112 @@
+"""The benchmark model and data, and timing through the ordinary commands."""
+
+import json
+import os
+import platform
+import subprocess
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+import numpy as np
+
+from mmsp_models.tiny import Shape, make_checkpoint
+from mmsp_processors.synthetic import write_video
+
+# Qwen2.5-VL-7B at an eighth of its width.
+SHAPE = Shape(448, 7, 1, 2368, 4, 2720, tower_hidden=160, tower_heads=2, tower_mlp=428, tower_blocks=4)
+HEIGHT, WIDTH = 224, 448  # 128 tokens a frame pair, so 128 a second at 2 frames a second.
+TAGS = {"role_tag": "role", "content_tag": "content", "user_tag": "user", "assistant_tag": "assistant"}
+STEPS = 4  # The first is not counted.
+
+
+def make_model(folder: Path, shape: Shape = SHAPE) -> str:
+    return str(make_checkpoint(folder / "model", "qwen2_5_vl", shape))
+
+
+def _drifting(count: int, height: int, width: int) -> Iterator[np.ndarray]:
+    scene = np.random.default_rng(0).integers(0, 256, (height // 8, width // 8, 3), dtype=np.uint8)
+    scene = scene.repeat(8, 0).repeat(8, 1)
+    return (np.roll(scene, 2 * number, axis=1) for number in range(count))
+
+
+def make_clip(path: Path, seconds: int, rate: int = 4, height: int = HEIGHT, width: int = WIDTH) -> str:
+    options = {"preset": "ultrafast", "g": str(4 * rate)}
+    return str(write_video(path, _drifting(seconds * rate, height, width), rate, options=options))
+
+
+def question(
+    clip: str, text: str = "What happens?", answer: str = "The pattern drifts to the right."
+) -> dict[str, Any]:
+    messages = [{"role": "user", "content": f"<video>{text}"}, {"role": "assistant", "content": answer}]
+    return {"messages": messages, "videos": [clip]}
+
+
+def make_dataset(folder: Path, name: str, rows: list[dict[str, Any]], **entry: Any) -> dict[str, Any]:
+    """Returns the keys that train on all of the rows in every step."""
+    folder = folder / name
+    folder.mkdir()
+    (folder / "rows.json").write_text(json.dumps(rows))
+    columns = {column: column for column in rows[0]}
+    entry = {"file_name": "rows.json", "formatting": "sharegpt", "columns": columns, "tags": TAGS} | entry
+    (folder / "dataset_info.json").write_text(json.dumps({name: entry}))
+    keys = {"dataset": name, "dataset_dir": folder, "output_dir": folder / "out", "global_batch_size": len(rows)}
+    return keys | {"cutoff_len": 10**6, "video_max_pixels": HEIGHT * WIDTH, "video_maxlen": 10**5}
+
+
+def python(*arguments: object, **environment: object) -> str:
+    variables = os.environ | {"CUDA_VISIBLE_DEVICES": ""} | {key: str(value) for key, value in environment.items()}
+    done = subprocess.run(
+        [sys.executable, *map(str, arguments)], env=variables, capture_output=True, text=True, timeout=3000
+    )
+    if done.returncode:
+        raise SystemExit(done.stderr)
+    return done.stdout
+
+
+def train(keys: Mapping[str, Any], ranks: int, **environment: object) -> list[dict[str, Any]]:
+    """The log of `mmsp.train` on ranks of one thread."""
+    fixed = {"finetuning_type": "full", "max_steps": STEPS, "overwrite_output_dir": True, "plot_loss": False}
+    keys = fixed | {"sequence_parallel_size": ranks, "per_device_train_batch_size": 1} | dict(keys)
+    flags = [f"{key}={value}" for key, value in keys.items()]
+    python("-m", "mmsp.train", *flags, NPROC_PER_NODE=ranks, **{"OMP_NUM_THREADS": 1} | environment)
+    return [json.loads(line) for line in (Path(keys["output_dir"]) / "trainer_log.jsonl").read_text().splitlines()]
+
+
+def step_seconds(keys: Mapping[str, Any], ranks: int) -> list[float]:
+    return [line["step_seconds"] for line in train(keys, ranks)[1:]]
+
+
+def race(contenders: Mapping[str, Callable[[], list[float]]], repeats: int = 2) -> dict[str, float]:
+    """Each one's median step time. They take turns, so that a busy spell of the machine hits them all."""
+    times: dict[str, list[float]] = {name: [] for name in contenders}
+    for _ in range(repeats):
+        for name, contender in contenders.items():
+            times[name] += contender()
+    for name, seconds in times.items():
+        print(f"{name}: {median(seconds):.2f} s a step ({min(seconds):.2f} to {max(seconds):.2f})", flush=True)
+    return {name: median(seconds) for name, seconds in times.items()}
+
+
+def hardware() -> str:
+    import torch
+    import transformers
+
+    info = Path("/proc/cpuinfo")
+    names = (
+        [line.split(": ")[1] for line in info.read_text().splitlines() if "model name" in line] if info.exists() else []
+    )
+    processor = names[0] if names else platform.processor()
+    return f"{os.cpu_count()} cores of {processor}, torch {torch.__version__}, transformers {transformers.__version__}"
+
+
+def baseline(keys: Mapping[str, Any], steps: int = STEPS, threads: int = 2) -> list[dict[str, Any]]:
+    """The log of `baseline.py` on the same model and rows."""
+    script, rows = Path(__file__).with_name("baseline.py"), Path(keys["dataset_dir"]) / "rows.json"
+    return json.loads(python(script, keys["model_name_or_path"], rows, steps, OMP_NUM_THREADS=threads))
+
+
+def baseline_seconds(keys: Mapping[str, Any]) -> list[float]:
+    return [line["step_seconds"] for line in baseline(keys)[1:]]

@@ -1,0 +1,27 @@
+"""What every command shares: its arguments, its help, and how it reports a user's mistake."""
+
+import os
+import sys
+from collections.abc import Callable, Sequence
+
+from mmsp.config import Config, parse_arguments
+from mmsp.errors import USER_ERRORS
+
+
+def say(message: str) -> None:
+    """One line for the user, from the first rank alone."""
+    if os.environ.get("RANK", "0") == "0":
+        print(f"mmsp: {message}", file=sys.stderr, flush=True)
+
+
+def run_command(action: Callable[[Config], int], usage: str | None, arguments: Sequence[str]) -> int:
+    if {"-h", "--help"} & set(arguments):
+        print(usage)
+        return 0
+    try:
+        return action(parse_arguments(arguments))
+    except USER_ERRORS as error:
+        say(f"error: {error}")
+        return 2
+    except KeyboardInterrupt:
+        return 130

@@ -1,0 +1,45 @@
+"""LLaMA-Factory's keys that are not mmsp's own: old names, keys that change nothing, and keys that are refused."""
+
+import difflib
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from mmsp.errors import UserError
+
+ALIASES = {"image_resolution": "image_max_pixels", "video_resolution": "video_max_pixels", "image_dir": "media_dir"}
+NOTICED = {
+    "flash_attn": "the fastest fused attention kernel at hand is always used",
+    "enable_liger_kernel": "logits are always computed in chunks",
+    "use_reentrant_gc": "mmsp chooses how layers are recomputed",
+    "gradient_checkpointing_kwargs": "mmsp chooses how layers are recomputed",
+    "trust_remote_code": "only the model classes of transformers itself are run",
+}
+# From the start of a key's name to what it would turn on.
+REFUSED = {
+    "quantization": "quantisation",
+    "fp8": "fp8",
+    "use_galore": "GaLore",
+    "galore": "GaLore",
+    "ppo": "PPO",
+    "reward_model": "PPO",
+    "audio": "audio",
+}
+
+
+def translate(values: Mapping[str, Any], known: Collection[str]) -> tuple[dict[str, Any], list[str]]:
+    """The values under mmsp's own keys, and notices. A null value stands for the key's default."""
+    own: dict[str, Any] = {}
+    notices = []
+    for key, value in values.items():
+        key = ALIASES.get(key, key)
+        if key in known:
+            own[key] = value
+        elif key in NOTICED:
+            notices.append(f"{key} changes nothing: {NOTICED[key]}.")
+        elif feature := next((name for start, name in REFUSED.items() if key.startswith(start)), None):
+            if value not in (None, False, "false", "False"):
+                raise UserError(f"{key}: mmsp does not support {feature}. Remove the key.")
+        elif key != "local_rank":  # Launchers add it; the environment says the same.
+            close = difflib.get_close_matches(key, [*known, *NOTICED], n=1)
+            raise UserError(f"Unknown key {key}." + (f" Did you mean {close[0]}?" if close else ""))
+    return {key: value for key, value in own.items() if value is not None}, notices

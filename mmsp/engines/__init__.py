@@ -1,0 +1,1 @@
+"""How weights, gradients and the optimiser are held across ranks, behind one interface."""

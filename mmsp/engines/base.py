@@ -1,0 +1,59 @@
+"""What the loop asks of an engine, and what an engine is given."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor, nn
+
+
+@dataclass(frozen=True)
+class Precision:
+    compute: torch.dtype
+    master: torch.dtype  # Of the weights that the optimiser updates.
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    """A root module whose parameters are still empty."""
+
+    root: nn.Module
+    layers: Sequence[nn.Module]  # The parts to load and shard one at a time; the root owns the rest.
+    fill: Callable[[Iterable[nn.Parameter], torch.dtype, torch.dtype], None]  # With the trained and the frozen dtype.
+    make_optimizer: Callable[[Iterable[Tensor]], torch.optim.Optimizer]
+    precision: Precision
+    max_grad_norm: float
+
+
+class Engine(Protocol):
+    """Every rank makes the same calls in the same order. Gradients are summed over ranks and rounds, never averaged."""
+
+    def forward(self, shard: Any) -> Tensor: ...
+
+    def backward(self, loss: Tensor, last: bool) -> None:
+        """`last` marks a step's last round."""
+
+    def step(self, learning_rate: float) -> float:
+        """Updates the weights, unless the gradient is not finite, and returns its norm before clipping."""
+
+    def whole(self, tensor: Tensor) -> Tensor:
+        """The full value of one of the root's parameters or buffers."""
+
+
+def clip_and_step(
+    optimizer: torch.optim.Optimizer, gradients: list[Tensor], norm: Tensor, max_norm: float, learning_rate: float
+) -> float:
+    """`gradients` are this rank's plain tensors, and `norm` is that of the whole gradient."""
+    value = norm.item()
+    if norm.isfinite():
+        if 0 < max_norm < value + 1e-6:
+            torch._foreach_mul_(gradients, max_norm / (value + 1e-6))
+        for group in optimizer.param_groups:
+            group["lr"] = learning_rate
+        optimizer.step()
+    return value
+
+
+def squared_norm(tensors: Sequence[Tensor]) -> Tensor:
+    return torch.stack(torch._foreach_norm(list(tensors), 2, dtype=torch.float32)).square().sum()

@@ -1,0 +1,45 @@
+"""FSDP2: weights, gradients and optimiser sharded over all ranks."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import DTensor
+
+from mmsp.engines.base import Blueprint, clip_and_step, squared_norm
+from mmsp.parallel.world import World
+
+
+class FsdpEngine:
+    def __init__(self, blueprint: Blueprint, world: World) -> None:
+        self._root, self._world, self._max_norm = blueprint.root, world, blueprint.max_grad_norm
+        precision = blueprint.precision
+        mesh = init_device_mesh(world.device.type, (world.size,))
+        # Inputs are not cast: a tower's rope tables are fp32 on purpose.
+        policy = MixedPrecisionPolicy(precision.compute, torch.float32, cast_forward_inputs=False)
+        for module in (*blueprint.layers, self._root):
+            blueprint.fill(module.parameters(), precision.master, precision.compute)
+            sharded = fully_shard(module, mesh=mesh, mp_policy=policy)
+            # On every module: set on the root alone, the layers would still average.
+            sharded.set_gradient_divide_factor(1.0)
+            sharded.set_force_sum_reduction_for_comms(True)
+        self._trained = [parameter for parameter in self._root.parameters() if parameter.requires_grad]
+        self._optimizer = blueprint.make_optimizer(self._trained)
+
+    def forward(self, shard: Any) -> Tensor:
+        return self._root(shard)
+
+    def backward(self, loss: Tensor, last: bool) -> None:
+        loss.backward()
+
+    def step(self, learning_rate: float) -> float:
+        gradients = [parameter.grad.to_local() for parameter in self._trained if isinstance(parameter.grad, DTensor)]
+        norm = self._world.total(squared_norm(gradients).to(self._world.device)).sqrt()
+        value = clip_and_step(self._optimizer, gradients, norm, self._max_norm, learning_rate)
+        self._optimizer.zero_grad()
+        return value
+
+    def whole(self, tensor: Tensor) -> Tensor:
+        return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor

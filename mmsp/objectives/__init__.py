@@ -1,0 +1,1 @@
+"""From sums per answer to a loss."""

@@ -1,0 +1,93 @@
+"""Deals the tokens of a forest of segments to the ranks of a group."""
+
+import heapq
+import math
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
+
+# How far above the mean a rank may be, for the sake of keeping short segments whole.
+_TOLERANCE = 1.01
+
+
+class Segment(Protocol):
+    """Segments tile the tokens in depth-first order."""
+
+    @property
+    def start(self) -> int: ...
+    @property
+    def stop(self) -> int: ...
+    @property
+    def parent(self) -> int | None: ...
+
+
+class Run(NamedTuple):
+    """Tokens [start, stop) of the whole stream, all in one segment."""
+
+    segment: int
+    start: int
+    stop: int
+
+
+Layout = tuple[tuple[Run, ...], ...]  # Each rank's runs, in the order of the stream.
+
+
+def count_tokens(runs: Sequence[Run]) -> int:
+    return sum(run.stop - run.start for run in runs)
+
+
+def attention_pairs(segments: Sequence[Segment]) -> list[int]:
+    """For each segment, the query-key pairs of its tokens."""
+    above: list[int] = []
+    pairs = []
+    for segment in segments:
+        parent, length = segment.parent, segment.stop - segment.start
+        above.append(0 if parent is None else above[parent] + segments[parent].stop - segments[parent].start)
+        pairs.append(length * above[-1] + length * (length + 1) // 2)
+    return pairs
+
+
+def deal(
+    segments: Sequence[Segment], degree: int, *, zigzag: bool = True, token_cost: float = 0, limit: float = math.inf
+) -> Layout:
+    """Cuts as few segments as balance allows, longest first, and leaves the others whole.
+
+    `token_cost` is a token's work outside attention, in query-key pairs. No rank gets more than `limit` tokens,
+    unless an even share is more.
+    """
+    lengths = [segment.stop - segment.start for segment in segments]
+    costs = [pairs + token_cost * length for pairs, length in zip(attention_pairs(segments), lengths, strict=True)]
+    order = sorted(range(len(segments)), key=lambda number: -lengths[number])
+    most_tokens = max(min(limit, _TOLERANCE * sum(lengths) / degree), math.ceil(sum(lengths) / degree))
+    cut = 0
+    while True:
+        runs: list[list[Run]] = [[] for _ in range(degree)]
+        loads = [(sum(costs[number] for number in order[:cut]) / degree, rank) for rank in range(degree)]
+        for number in order[cut:]:
+            load, rank = loads[0]
+            heapq.heapreplace(loads, (load + costs[number], rank))
+            runs[rank].append(Run(number, segments[number].start, segments[number].stop))
+        held = [count_tokens(own) for own in runs]
+        for number in order[:cut]:
+            for rank, run in _cut(number, segments[number], held, zigzag):
+                runs[rank].append(run)
+                held[rank] += run.stop - run.start
+        if cut >= len(order) or (max(held) <= most_tokens and max(loads)[0] <= _TOLERANCE * sum(costs) / degree):
+            return tuple(tuple(sorted(own)) for own in runs)
+        cut = max(cut + 1, cut * 3 // 2)
+
+
+def _cut(number: int, segment: Segment, held: Sequence[int], zigzag: bool) -> list[tuple[int, Run]]:
+    """An even share for each rank; the odd tokens go to those that hold least."""
+    share, odd = divmod(segment.stop - segment.start, len(held))
+    lucky = set(sorted(range(len(held)), key=held.__getitem__)[:odd])
+    pieces = [(rank, share + (rank in lucky)) for rank in range(len(held))]
+    if zigzag:
+        # An early piece, which has few keys to attend to, is paired with a late one, which has many.
+        early = [(rank, size // 2) for rank, size in pieces[:-1]]
+        pieces = [*early, pieces[-1], *((rank, size - size // 2) for rank, size in reversed(pieces[:-1]))]
+    runs, start = [], segment.start
+    for rank, size in pieces:
+        if size:
+            runs.append((rank, Run(number, start, start + size)))
+            start += size
+    return runs

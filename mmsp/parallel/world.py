@@ -1,0 +1,102 @@
+"""The ranks of a run, and every way in which mmsp itself talks between them."""
+
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from mmsp.errors import USER_ERRORS, UserError
+
+Message = tuple[int, Tensor]  # The other rank, and a contiguous tensor.
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Transfer:
+    works: Sequence[Any]
+    sends: Sequence[Message]  # Held so that their memory outlives the transfer.
+    receives: Sequence[Message]
+
+    def wait(self) -> list[Tensor]:
+        for work in self.works:
+            work.wait()
+        return [tensor for _, tensor in self.receives]
+
+
+@dataclass(frozen=True)
+class World:
+    rank: int
+    size: int
+    local_rank: int
+    device: torch.device
+    links: Any  # The group of attention's traffic, apart from the engine's so that neither queues behind the other.
+    control: Any  # A gloo group, for agreeing on things without stopping a GPU.
+
+    def exchange(self, sends: Sequence[Message], receives: Sequence[Message]) -> Transfer:
+        """Starts all the messages as one batch, which NCCL needs in order not to deadlock.
+
+        There are no tags: messages between two ranks match in order. Both ends leave out empty ones.
+        """
+        operations = [
+            dist.P2POp(operation, tensor, peer, self.links)
+            for operation, messages in ((dist.irecv, receives), (dist.isend, sends))
+            for peer, tensor in messages
+            if tensor.numel()
+        ]
+        assert all(operation.tensor.is_contiguous() for operation in operations), "gloo would be silently wrong"
+        return Transfer(dist.batch_isend_irecv(operations) if operations else (), sends, receives)
+
+    def total(self, local: Tensor) -> Tensor:
+        """The sum over all ranks, through which gradients flow to this rank's own term alone."""
+        total = local.detach().clone(memory_format=torch.contiguous_format)
+        dist.all_reduce(total)
+        return total + (local - local.detach())
+
+    def largest(self, value: float) -> float:
+        tensor = torch.tensor(value, dtype=torch.float64)
+        dist.all_reduce(tensor, dist.ReduceOp.MAX, self.control)
+        return tensor.item()
+
+    def gather(self, value: T) -> list[T]:
+        values: list[Any] = [None] * self.size
+        dist.all_gather_object(values, value, self.control)
+        return values
+
+    @contextmanager
+    def agreeing(self) -> Iterator[None]:
+        """A user's mistake that one rank meets in the body is raised on all. The body must not communicate."""
+        message = None
+        try:
+            yield
+        except USER_ERRORS as error:
+            message = str(error)
+        if self.largest(message is not None):
+            raise UserError(next(text for text in self.gather(message) if text is not None))
+
+
+@contextmanager
+def join_world(timeout_seconds: int) -> Iterator[World]:
+    """Joins the world that the launcher's variables describe, or makes one of this process alone."""
+    timeout = timedelta(seconds=timeout_seconds)
+    local_rank = int(os.environ.get("LOCAL_RANK", 0))
+    device = torch.device("cuda", local_rank) if torch.cuda.is_available() else torch.device("cpu")
+    options: dict[str, Any] = {} if "RANK" in os.environ else {"store": dist.HashStore(), "rank": 0, "world_size": 1}
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo", timeout=timeout, **options)
+    links, control = dist.new_group(timeout=timeout), dist.new_group(timeout=timeout, backend="gloo")
+    # NCCL lets some of a group's ranks exchange messages only after all of them have used the group.
+    dist.all_reduce(torch.zeros(1, device=device), group=links)
+    try:
+        yield World(dist.get_rank(), dist.get_world_size(), local_rank, device, links, control)
+    except USER_ERRORS:
+        dist.destroy_process_group()
+        raise
+    # After any other error the peers may be inside a collective, and a tidy shutdown would wait for them.
+    dist.destroy_process_group()

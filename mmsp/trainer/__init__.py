@@ -1,0 +1,1 @@
+"""The one loop, and everything around it: data order, shards, logs and launching."""

@@ -1,0 +1,64 @@
+"""Builds batches and decodes this rank's frames in a thread, ahead of the rounds that need them."""
+
+import queue
+import threading
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from mmsp.trainer.batch import Batch
+from mmsp.trainer.shards import Shard, Sharder
+
+_AHEAD = 2
+
+
+class Feed:
+    """A context manager. Iterate over the batches, and take all the `shards` of each before the next."""
+
+    def __init__(self, batches: Iterable[Batch], sharder: Sharder) -> None:
+        self._sharder = sharder
+        self._queue: queue.Queue[Any] = queue.Queue(_AHEAD)
+        self._closed = threading.Event()
+        self._thread = threading.Thread(target=self._produce, args=(batches,), daemon=True)
+
+    def __enter__(self) -> "Feed":
+        self._thread.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._closed.set()
+        self._thread.join(timeout=10)
+
+    def _produce(self, batches: Iterable[Batch]) -> None:
+        try:
+            for batch in batches:
+                self._put(batch)
+                for groups in batch.plan:
+                    if self._closed.is_set():
+                        return
+                    self._put(self._sharder.decode(batch.samples, groups))
+            self._put(None)
+        except Exception as error:
+            self._put(error)
+
+    def _put(self, item: object) -> None:
+        while not self._closed.is_set():
+            try:
+                return self._queue.put(item, timeout=0.05)
+            except queue.Full:
+                pass
+
+    def _take(self) -> Any:
+        if isinstance(item := self._queue.get(), Exception):
+            raise item
+        return item
+
+    def __iter__(self) -> Iterator[Batch]:
+        return iter(self._take, None)
+
+    def shards(self, batch: Batch) -> Iterator[tuple[list[int], Shard]]:
+        """For each round, the rows of the batch that any rank works on, and this rank's shard."""
+        for groups in batch.plan:
+            # Decoding fails on one rank only, and the others would wait for it forever.
+            with self._sharder.world.agreeing():
+                decoded = self._take()
+            yield batch.rows_in(groups), self._sharder.place(decoded, batch.counts.size)

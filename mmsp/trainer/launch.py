@@ -1,0 +1,86 @@
+"""Starts this node's ranks, and ends them all when one fails."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from dataclasses import dataclass
+
+from mmsp.command import say
+from mmsp.config import Config
+from mmsp.errors import UserError
+
+_GRACE_SECONDS = 5  # For the other ranks to report and leave by themselves.
+
+
+@dataclass(frozen=True)
+class Nodes:
+    count: int
+    number: int
+    ranks_each: int
+
+    @property
+    def world_size(self) -> int:
+        return self.count * self.ranks_each
+
+
+def _number(variable: str, default: int, least: int) -> int:
+    text = os.environ.get(variable) or str(default)
+    if not text.isdecimal() or int(text) < least:
+        raise UserError(f"{variable} is {text!r}, not a whole number of {least} or more.")
+    return int(text)
+
+
+def ranks_to_start(config: Config) -> Nodes:
+    import torch
+
+    gpus = torch.cuda.device_count()
+    nodes = Nodes(1, 0, _number("NPROC_PER_NODE", gpus or config.sequence_parallel_size, 1))
+    if 0 < gpus < nodes.ranks_each:
+        raise UserError(f"NPROC_PER_NODE is {nodes.ranks_each}, and this node has {gpus} GPUs.")
+    config.check_world(nodes.world_size)
+    return nodes
+
+
+def _free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def launch(nodes: Nodes, arguments: list[str]) -> int:
+    """Runs `python ARGUMENTS` once for each rank of this node. Returns the status of the first that fails."""
+    threads = max(
+        1, (len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1) // nodes.ranks_each
+    )
+    shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(_free_port()), "OMP_NUM_THREADS": str(threads)}
+    shared |= os.environ | {"WORLD_SIZE": str(nodes.world_size), "LOCAL_WORLD_SIZE": str(nodes.ranks_each)}
+    ranks = {}
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
+    try:
+        for local_rank in range(nodes.ranks_each):
+            rank = nodes.number * nodes.ranks_each + local_rank
+            environment = shared | {"RANK": str(rank), "LOCAL_RANK": str(local_rank)}
+            ranks[rank] = subprocess.Popen([sys.executable, *arguments], env=environment)
+        return _watch(ranks)
+    finally:
+        for process in ranks.values():
+            process.kill()
+            process.wait()
+
+
+def _watch(ranks: dict[int, subprocess.Popen[bytes]]) -> int:
+    status, deadline = 0, float("inf")
+    while time.monotonic() < deadline:
+        codes = {rank: process.poll() for rank, process in ranks.items()}
+        if not status and (failed := [(code, rank) for rank, code in codes.items() if code]):
+            code, rank = min(failed)
+            if code < 0:
+                say(f"error: rank {rank} was killed by {signal.Signals(-code).name}.")
+            status, deadline = code if code > 0 else 1, time.monotonic() + _GRACE_SECONDS
+        if None not in codes.values():
+            break
+        time.sleep(0.05)
+    return status

@@ -1,0 +1,36 @@
+"""The optimiser and the learning-rate schedule."""
+
+import math
+from collections.abc import Callable, Iterable
+
+import torch
+from transformers import get_scheduler
+
+from mmsp.config.keys import OptimiserKeys
+from mmsp.errors import UserError
+
+
+def make_optimizer(keys: OptimiserKeys, parameters: Iterable[torch.Tensor]) -> torch.optim.Optimizer:
+    listed = list(parameters)
+    groups = [
+        {"params": [parameter for parameter in listed if parameter.ndim > 1], "weight_decay": keys.weight_decay},
+        {"params": [parameter for parameter in listed if parameter.ndim <= 1], "weight_decay": 0.0},
+    ]
+    groups = [group for group in groups if group["params"]]
+    if keys.optim == "sgd":
+        return torch.optim.SGD(groups, keys.learning_rate)
+    return torch.optim.AdamW(
+        groups, keys.learning_rate, (keys.adam_beta1, keys.adam_beta2), keys.adam_epsilon, fused=True
+    )
+
+
+def make_schedule(keys: OptimiserKeys, total_steps: int) -> Callable[[int], float]:
+    """The learning rate after a number of finished steps. It has no state, so there is none to save."""
+    warmup = keys.warmup_steps or keys.warmup_ratio
+    warmup_steps = int(warmup) if keys.warmup_steps >= 1 else math.ceil(warmup * total_steps)
+    stand_in = torch.optim.SGD([torch.zeros(1)], keys.learning_rate)
+    try:
+        scheduler = get_scheduler(keys.lr_scheduler_type, stand_in, warmup_steps, total_steps, keys.lr_scheduler_kwargs)
+    except (TypeError, ValueError, ZeroDivisionError) as error:
+        raise UserError(f"lr_scheduler_kwargs do not suit {keys.lr_scheduler_type}: {error}") from None
+    return lambda done: keys.learning_rate * scheduler.lr_lambdas[0](done)

@@ -1,0 +1,68 @@
+"""Builds a model with no weights, and fills it one part at a time, so that an engine can shard as it goes."""
+
+import copy
+from collections.abc import Iterable
+
+import torch
+from accelerate import init_empty_weights
+from torch import nn
+
+from mmsp_models.adapters import TextAdapter, adapter_class
+from mmsp_models.attention import route_attention
+from mmsp_models.errors import ModelError
+from mmsp_models.source import Source
+
+
+def build_empty(source: Source, recompute: bool) -> TextAdapter:
+    """Parameters are on the meta device; buffers, such as the rope frequencies, are real."""
+    kind = adapter_class(source.config)
+    with init_empty_weights(include_buffers=False):
+        model = kind.auto_class.from_config(copy.deepcopy(source.config), dtype=torch.float32)
+    model.tie_weights()
+    route_attention(model)
+    if recompute:
+        enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
+        enable({"use_reentrant": False})
+        model.disable_input_require_grads()  # It would send the backward pass through frozen parts.
+    return kind(model.train())
+
+
+def freeze(adapter: TextAdapter, *, tower: bool, projector: bool, language_model: bool) -> None:
+    """As in LLaMA-Factory, the switches apply to vision-language models only."""
+    if adapter.tower is not None:
+        adapter.requires_grad_(not language_model)
+        adapter.tower.requires_grad_(not tower)
+        for module in adapter.projectors:
+            module.requires_grad_(not projector)
+
+
+class Filler:
+    """Gives empty parameters their values in place, which keeps tied weights tied."""
+
+    def __init__(self, adapter: TextAdapter, source: Source, device: torch.device) -> None:
+        self._source, self._device = source, device
+        self._names = {id(parameter): name for name, parameter in adapter.model.named_parameters()}
+        for name, parameter in adapter.model.named_parameters():
+            if (shape := source.stored(name).shape) != list(parameter.shape):
+                shapes = f"{shape} in the weights and {list(parameter.shape)} by config.json"
+                raise ModelError(f"In {source.name}, {name} is {shapes}.")
+
+    def fill(self, parameters: Iterable[nn.Parameter], trained: torch.dtype, frozen: torch.dtype) -> None:
+        for parameter in parameters:
+            if parameter.is_meta:
+                dtype = trained if parameter.requires_grad else frozen
+                value = self._source.read(self._names[id(parameter)]).to(self._device, dtype, copy=True)
+                torch.utils.swap_tensors(parameter, nn.Parameter(value, parameter.requires_grad))
+
+
+def set_frozen_tower_aside(adapter: TextAdapter, filler: Filler, dtype: torch.dtype) -> None:
+    """Loads the tower's frozen weights whole, as buffers.
+
+    No engine shards a buffer, so a rank may run a frozen tower as often as its own frames need, or not at all.
+    """
+    for module in adapter.tower.modules() if adapter.tower is not None else ():
+        for name, parameter in list(module.named_parameters(recurse=False)):
+            if not parameter.requires_grad:
+                filler.fill([parameter], dtype, dtype)
+                delattr(module, name)
+                module.register_buffer(name, parameter.data)

@@ -1,0 +1,74 @@
+"""Writes a Hugging Face folder from tensors that arrive one at a time."""
+
+import copy
+import json
+import shutil
+from collections.abc import Iterable
+from pathlib import Path
+
+import torch
+from safetensors.torch import save_file
+
+from mmsp_models.source import INDEX_FILE, Source
+
+_FILE_BYTES = 4 * 2**30
+_COMPANIONS = (
+    "tokenizer*",
+    "vocab.json",
+    "merges.txt",
+    "added_tokens.json",
+    "special_tokens_map.json",
+    "chat_template.*",
+    "*processor_config.json",
+    "generation_config.json",
+)
+
+
+def save_model(source: Source, tensors: Iterable[tuple[str, torch.Tensor]], folder: Path, dtype: torch.dtype) -> None:
+    """`tensors` come under their loaded names and leave under the source's. At most one file's worth is held."""
+    files: list[list[str]] = []
+    held: dict[str, torch.Tensor] = {}
+    held_bytes = total_bytes = 0
+
+    def flush() -> None:
+        save_file(held, folder / f"{len(files)}.safetensors.partial", metadata={"format": "pt"})
+        files.append(list(held))
+        held.clear()
+
+    for name, tensor in tensors:
+        if name in source.tensors:  # A tied head is stored only if the source stores it.
+            if held_bytes >= _FILE_BYTES:
+                flush()
+                held_bytes = 0
+            tensor = tensor.detach().to("cpu", dtype, copy=True).contiguous()
+            held[source.tensors[name].name] = tensor
+            held_bytes, total_bytes = held_bytes + tensor.nbytes, total_bytes + tensor.nbytes
+    flush()
+    _publish(files, total_bytes, folder)
+    config = copy.deepcopy(source.config)
+    for part in (config, *(getattr(config, name) for name in config.sub_configs)):
+        part.dtype = dtype
+    config.save_pretrained(folder)
+    copy_companions(source, folder)
+
+
+def _publish(files: list[list[str]], total_bytes: int, folder: Path) -> None:
+    """Names the files only once all are whole, and removes an earlier save's, which a loader would prefer."""
+    for stale in [*folder.glob("model-?????-of-?????.safetensors"), folder / "model.safetensors", folder / INDEX_FILE]:
+        stale.unlink(missing_ok=True)
+    weight_map = {}
+    for number, names in enumerate(files):
+        file = "model.safetensors" if len(files) == 1 else f"model-{number + 1:05}-of-{len(files):05}.safetensors"
+        (folder / f"{number}.safetensors.partial").rename(folder / file)
+        weight_map |= dict.fromkeys(names, file)
+    if len(files) > 1:
+        index = {"metadata": {"total_size": total_bytes}, "weight_map": weight_map}
+        (folder / INDEX_FILE).write_text(json.dumps(index, indent=2))
+
+
+def copy_companions(source: Source, folder: Path) -> None:
+    """The tokenizer, processor, chat template and generation config, byte for byte."""
+    for pattern in _COMPANIONS:
+        for file in source.folder.glob(pattern):
+            if file.is_file():
+                shutil.copyfile(file, folder / file.name)

@@ -1,0 +1,111 @@
+"""A checkpoint by folder or hub name: its config, its tokenizer, and its tensors one at a time."""
+
+import json
+import re
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from huggingface_hub import snapshot_download
+from safetensors import SafetensorError, safe_open
+from transformers import AutoConfig, AutoTokenizer
+
+from mmsp_models.errors import ModelError
+
+MODEL_TYPES = ("qwen2_vl", "qwen2_5_vl", "qwen3", "qwen2", "llama")
+INDEX_FILE = "model.safetensors.index.json"
+_SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model"]
+
+
+class Stored(NamedTuple):
+    file: Path
+    name: str
+    shape: list[int]
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str
+    revision: str | None = None
+    cache_dir: str | None = None
+
+    def _fetch(self, patterns: list[str]) -> Path:
+        if Path(self.name).is_dir():
+            return Path(self.name)
+        try:
+            return Path(
+                snapshot_download(self.name, revision=self.revision, cache_dir=self.cache_dir, allow_patterns=patterns)
+            )
+        except Exception as error:  # The hub's client raises a family of its own and its HTTP library's.
+            reason = str(error).strip().partition("\n")[0]
+            raise ModelError(f"The model {self.name} is no folder, and the hub did not give it: {reason}") from None
+
+    @cached_property
+    def folder(self) -> Path:
+        """Holds everything but the weights, which are fetched only when they are read."""
+        return self._fetch(_SMALL_FILES)
+
+    @cached_property
+    def config(self) -> Any:
+        path = self.folder / "config.json"
+        try:
+            stated = json.loads(path.read_bytes())
+        except (OSError, ValueError) as error:
+            raise ModelError(f"Cannot read {path}: {error}") from None
+        if stated.get("model_type") not in MODEL_TYPES:
+            raise ModelError(
+                f"{self.name} is a {stated.get('model_type')} model; mmsp trains {', '.join(MODEL_TYPES)}."
+            )
+        if stated.get("quantization_config"):
+            raise ModelError(f"{self.name} is quantised, which mmsp does not train. Use the unquantised checkpoint.")
+        config = AutoConfig.from_pretrained(self.folder)
+        text = config.get_text_config()
+        if "sliding_attention" in (getattr(text, "layer_types", None) or ()):
+            raise ModelError(f"{self.name} has sliding-window layers (use_sliding_window), which mmsp cannot shard.")
+        if (scaling := text.rope_parameters.get("rope_type")) in ("dynamic", "longrope"):
+            raise ModelError(
+                f"{self.name} uses {scaling} rope scaling, which depends on how a sample is cut. Use yarn."
+            )
+        return config
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        if not any((self.folder / name).is_file() for name in ("tokenizer.json", "vocab.json", "tokenizer.model")):
+            raise ModelError(f"{self.folder} holds no tokenizer files.")
+        return AutoTokenizer.from_pretrained(self.folder, config=self.config)
+
+    @cached_property
+    def tensors(self) -> dict[str, Stored]:
+        """By each tensor's name in the loaded model, which may not be its name in the file."""
+        folder = self._fetch(["model*.safetensors", INDEX_FILE])
+        files = [folder / "model.safetensors"]
+        if not files[0].is_file() and (folder / INDEX_FILE).is_file():
+            listed = json.loads((folder / INDEX_FILE).read_bytes())["weight_map"].values()
+            files = [folder / name for name in sorted(set(listed))]
+        tensors = {}
+        for file in files:
+            try:
+                with safe_open(file, "pt") as opened:
+                    for name in opened.offset_keys():
+                        tensors[self._loaded_name(name)] = Stored(file, name, opened.get_slice(name).get_shape())
+            except (OSError, SafetensorError) as error:
+                raise ModelError(f"Cannot read the weights {file}: {error}") from None
+        return tensors
+
+    def _loaded_name(self, name: str) -> str:
+        if not hasattr(self.config, "vision_config"):
+            return name
+        name = re.sub(r"^model\.(?!language_model\.|visual\.)", "model.language_model.", name)
+        return re.sub(r"^visual\.", "model.visual.", name)
+
+    def stored(self, name: str) -> Stored:
+        if name not in self.tensors:
+            raise ModelError(f"The weights of {self.name} lack the tensor {name}.")
+        return self.tensors[name]
+
+    def read(self, name: str) -> torch.Tensor:
+        stored = self.stored(name)
+        with safe_open(stored.file, "pt") as opened:
+            return opened.get_tensor(stored.name)

@@ -1,0 +1,96 @@
+"""Small random checkpoints of the real classes, for the demo, tests and benchmarks. Nothing is downloaded."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from tokenizers.pre_tokenizers import ByteLevel
+
+from mmsp_models.adapters import adapter_class
+
+_SPECIAL = ("im_start", "im_end", "vision_start", "vision_end", "image_pad", "video_pad", "box_start", "box_end")
+_CHAT_TEMPLATE = (
+    "{% for message in messages %}<|im_start|>{{ message.role }}\n"
+    "{% if message.content is string %}{{ message.content }}{% else %}{% for part in message.content %}"
+    "{% if part.type == 'text' %}{{ part.text }}{% else %}<|vision_start|><|{{ part.type }}_pad|><|vision_end|>"
+    "{% endif %}{% endfor %}{% endif %}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+
+
+@dataclass(frozen=True)
+class Shape:
+    hidden: int = 64
+    heads: int = 4
+    key_heads: int = 2
+    mlp: int = 96
+    layers: int = 2
+    vocabulary: int = 0  # At least the tokenizer's.
+    tied: bool = False
+    tower_hidden: int = 32
+    tower_heads: int = 2
+    tower_mlp: int = 48
+    tower_blocks: int = 2
+    initializer_range: float = 0.02
+
+
+def make_tokenizer(texts: Sequence[str] = ()) -> Any:
+    """A token for each byte and for each word of `texts`, and Qwen's control tokens."""
+    tokenizer = transformers.Qwen2Tokenizer(vocab={c: n for n, c in enumerate(sorted(ByteLevel.alphabet()))}, merges=[])
+    if texts:
+        tokenizer = tokenizer.train_new_from_iterator([texts], vocab_size=4096, show_progress=False)
+    tokenizer.add_special_tokens({"extra_special_tokens": [f"<|{name}|>" for name in _SPECIAL]})
+    tokenizer.add_tokens(["<think>", "</think>"])
+    tokenizer.eos_token, tokenizer.chat_template = "<|im_end|>", _CHAT_TEMPLATE
+    return tokenizer
+
+
+def make_config(model_type: str, shape: Shape, tokenizer: Any) -> Any:
+    head_size = shape.hidden // shape.heads
+    rope: dict[str, Any] = {"rope_type": "default", "rope_theta": 1e6}
+    text = {
+        "hidden_size": shape.hidden,
+        "num_attention_heads": shape.heads,
+        "num_key_value_heads": shape.key_heads,
+        "intermediate_size": shape.mlp,
+        "num_hidden_layers": shape.layers,
+        "vocab_size": max(shape.vocabulary, len(tokenizer)),
+        "initializer_range": shape.initializer_range,
+        "rope_parameters": rope,
+        "bos_token_id": None,
+        "eos_token_id": tokenizer.eos_token_id,
+    }
+    if not model_type.endswith("_vl"):
+        return transformers.AutoConfig.for_model(model_type, **text, head_dim=head_size, tie_word_embeddings=shape.tied)
+    rope["mrope_section"] = [head_size // 2 - 2 * (3 * head_size // 16), *[3 * head_size // 16] * 2]
+    vision: dict[str, Any] = {
+        "depth": shape.tower_blocks,
+        "num_heads": shape.tower_heads,
+        "initializer_range": shape.initializer_range,
+    }
+    if model_type == "qwen2_vl":
+        vision |= {"embed_dim": shape.tower_hidden, "hidden_size": shape.hidden, "mlp_ratio": 2}
+    else:
+        vision |= {"hidden_size": shape.tower_hidden, "out_hidden_size": shape.hidden, "tokens_per_second": 2}
+        vision |= {"intermediate_size": shape.tower_mlp, "fullatt_block_indexes": [shape.tower_blocks - 1]}
+    tokens = {"image": "image_pad", "video": "video_pad", "vision_start": "vision_start", "vision_end": "vision_end"}
+    ids = {f"{role}_token_id": tokenizer.convert_tokens_to_ids(f"<|{name}|>") for role, name in tokens.items()}
+    return transformers.AutoConfig.for_model(
+        model_type, text_config=text, vision_config=vision, tie_word_embeddings=shape.tied, **ids
+    )
+
+
+def make_checkpoint(folder: Path, model_type: str, shape: Shape, texts: Sequence[str] = (), seed: int = 0) -> Path:
+    tokenizer = make_tokenizer(texts)
+    config = make_config(model_type, shape, tokenizer)
+    torch.manual_seed(seed)
+    adapter_class(config).auto_class.from_config(config).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    if hasattr(config, "vision_config"):
+        processor = transformers.Qwen2VLProcessor if model_type == "qwen2_vl" else transformers.Qwen2_5_VLProcessor
+        images, videos = transformers.Qwen2VLImageProcessor(), transformers.Qwen2VLVideoProcessor()
+        processor(images, tokenizer, videos, chat_template=_CHAT_TEMPLATE).save_pretrained(folder)
+    return folder

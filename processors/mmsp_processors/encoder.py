@@ -1,0 +1,125 @@
+"""From a conversation to token streams that fit `cutoff_len`, without decoding any media."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import lru_cache
+from itertools import groupby
+from typing import Any
+
+import numpy as np
+
+from mmsp_processors.chat import Chat
+from mmsp_processors.conversation import Conversation, MediaFile, Turn
+from mmsp_processors.errors import RowError
+from mmsp_processors.fitting import fit_limits, share_budget
+from mmsp_processors.media import Media, MediaLimits, lay_out, probe
+from mmsp_processors.stream import Span, Stream
+from mmsp_processors.tokens import Tokenizer
+from mmsp_processors.vision import VisionRules
+
+_Piece = tuple[list[int], bool]  # Ids, with one placeholder for each image or video, and whether they are supervised.
+
+
+@dataclass(frozen=True)
+class EncodingSettings:
+    template: str | None = None
+    default_system: str | None = None
+    enable_thinking: bool = True
+    cutoff_len: int = 2048
+    limits: MediaLimits = field(default_factory=MediaLimits)
+
+
+class Encoder:
+    def __init__(self, tokenizer: Any, rules: VisionRules | None, settings: EncodingSettings) -> None:
+        self._rules, self._settings = rules, settings
+        self._tokenizer = Tokenizer(tokenizer)
+        self._chat = Chat(tokenizer, settings.template, settings.default_system, settings.enable_thinking)
+        self._probe = lru_cache(maxsize=64)(probe)  # Many questions on one clip usually stand together.
+
+    def encode(self, conversation: Conversation) -> tuple[tuple[Stream, ...], str]:
+        """A stream for each branch, and how they were shortened, if they were."""
+        files = [_files(branch) for branch in conversation.branches]
+        branches = [self._pieces(branch) for branch in conversation.branches]
+        streams, shortened = self._fit_media(branches, files) if any(files) else self._fit_text(branches)
+        if not all(stream.supervised[1:].any() for stream in streams):
+            raise RowError("an answer has no supervised token")
+        return streams, shortened
+
+    def _pieces(self, turns: Sequence[Turn]) -> list[_Piece]:
+        """Prompts and answers in turn. They are tokenised apart, as they are at inference."""
+        exchanges = self._chat.render([(turn.role, self._text(turn)) for turn in turns])
+        encode = self._tokenizer.encode
+        return [piece for prompt, answer in exchanges for piece in ((encode(prompt), False), (encode(answer), True))]
+
+    def _text(self, turn: Turn) -> str:
+        text = ""
+        # Neighbouring texts are escaped as one, or their ends could join into a control token.
+        for is_text, parts in groupby(turn.parts, key=lambda part: isinstance(part, str)):
+            if is_text:
+                text += self._tokenizer.escape("".join(map(str, parts)))
+            else:
+                kinds = [part.kind for part in parts if isinstance(part, MediaFile)]
+                text += "".join(f"<|vision_start|><|{kind}_pad|><|vision_end|>" for kind in kinds)
+        return text
+
+    def _fit_text(self, branches: list[list[_Piece]]) -> tuple[tuple[Stream, ...], str]:
+        cutoff = self._settings.cutoff_len
+        longest = max(map(_length, branches))
+        if longest <= cutoff:
+            return tuple(map(self._stream, branches)), ""
+        (pieces,) = branches
+        kept: list[_Piece] = []
+        for (prompt, on_prompt), (answer, on_answer) in zip(pieces[::2], pieces[1::2], strict=True):
+            prompt_length, answer_length = share_budget(len(prompt), len(answer), cutoff - _length(kept))
+            kept += [(prompt[:prompt_length], on_prompt), (answer[:answer_length], on_answer)]
+        return (self._stream(kept),), f"text cut from {longest} tokens"
+
+    def _fit_media(self, branches: list[list[_Piece]], files: list[list[MediaFile]]) -> tuple[tuple[Stream, ...], str]:
+        rules, cutoff, limits = self._rules, self._settings.cutoff_len, self._settings.limits
+        if rules is None:
+            raise RowError("it has images or videos, and the model reads only text")
+        probes = [[self._probe(file) for file in branch] for branch in files]
+
+        def media(limits: MediaLimits) -> list[list[Media]]:
+            return [[lay_out(found, limits, rules) for found in branch] for branch in probes]
+
+        def length(chosen: list[list[Media]]) -> int:
+            pairs = zip(branches, chosen, strict=True)
+            return max(_length(pieces) + sum(item.tokens - 1 for item in items) for pieces, items in pairs)
+
+        chosen, shortened = media(limits), ""
+        if (asked := length(chosen)) > cutoff:
+            fitting = fit_limits(limits, lambda limits: length(media(limits)) <= cutoff)
+            if fitting is None:
+                raise RowError(f"it passes cutoff_len {cutoff} even with its media at their smallest")
+            smaller = (fitting.image_max_pixels, fitting.video_max_pixels) != (
+                limits.image_max_pixels,
+                limits.video_max_pixels,
+            )
+            chosen, shortened = (
+                media(fitting),
+                f"{'smaller pictures' if smaller else 'fewer frames'}, from {asked} tokens",
+            )
+        return tuple(map(self._stream, branches, chosen)), shortened
+
+    def _stream(self, pieces: list[_Piece], media: Sequence[Media] = ()) -> Stream:
+        ids = np.array([token for tokens, _ in pieces for token in tokens], dtype=np.int32)
+        supervised = np.repeat([flag for _, flag in pieces], [len(tokens) for tokens, _ in pieces])
+        if not media or self._rules is None:
+            return Stream(ids, supervised)
+        is_media = (ids == self._rules.image_token_id) | (ids == self._rules.video_token_id)
+        if is_media.sum() != len(media):
+            raise RowError("the chat template drops or repeats one of its images or videos")
+        spans, added = [], 0
+        for place, item in zip(np.flatnonzero(is_media).tolist(), media, strict=True):
+            spans.append(Span(place + added, place + added + item.tokens, item))
+            added += item.tokens - 1
+        return Stream(ids[~is_media], supervised[~is_media], tuple(spans))
+
+
+def _files(turns: Sequence[Turn]) -> list[MediaFile]:
+    return [part for turn in turns for part in turn.parts if isinstance(part, MediaFile)]
+
+
+def _length(pieces: Sequence[_Piece]) -> int:
+    return sum(len(ids) for ids, _ in pieces)

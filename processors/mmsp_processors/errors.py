@@ -1,0 +1,9 @@
+"""What can be wrong with a user's data."""
+
+
+class DataError(Exception):
+    """A mistake in the data or its description. The message is for the user."""
+
+
+class RowError(DataError):
+    """A mistake in one row. The caller adds the dataset and the row's number."""

@@ -1,0 +1,34 @@
+"""Writes video files, for the demo, tests and benchmarks."""
+
+from collections.abc import Iterable
+from fractions import Fraction
+from pathlib import Path
+
+import av
+import numpy as np
+
+
+def write_video(
+    path: Path,
+    pictures: Iterable[np.ndarray],
+    rate: int = 10,
+    codec: str = "libx264",
+    options: dict[str, str] | None = None,
+    container_options: dict[str, str] | None = None,
+    rotation: int = 0,
+    ticks: list[int] | None = None,
+) -> Path:
+    """`pictures` are uint8 [height, width, 3]. `ticks` give each one's time in units of 1 / rate, for a variable rate."""
+    with av.open(f"file:{path}", "w", options=container_options or {}) as container:
+        stream = container.add_stream(codec, rate, options)
+        assert isinstance(stream, av.VideoStream)
+        for number, picture in enumerate(pictures):
+            if number == 0:
+                stream.height, stream.width, stream.pix_fmt = *picture.shape[:2], "yuv420p"
+                if rotation:
+                    stream.set_display_rotation(rotation)
+            frame = av.VideoFrame.from_ndarray(picture, format="rgb24").reformat(format="yuv420p", threads=1)
+            frame.pts, frame.time_base = ticks[number] if ticks else number, Fraction(1, rate)
+            container.mux(stream.encode(frame))
+        container.mux(stream.encode())
+    return path

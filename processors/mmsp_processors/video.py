@@ -1,0 +1,152 @@
+"""Video files through PyAV: index the packets once, then decode only the wanted frames."""
+
+import io
+import struct
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import av
+import numpy as np
+from av.container import InputContainer
+
+from mmsp_processors.errors import RowError
+
+
+class Frame(NamedTuple):
+    number: int  # In display order, from 0.
+    seconds: float
+    pts: int | None = None  # None where timestamps do not identify frames, which are then counted.
+    keyframe: int | None = None  # The timestamp to seek to; None where seeking is not exact.
+
+
+@dataclass(frozen=True, eq=False)
+class VideoIndex:
+    """Built from packets, since headers omit or misstate both the frame count and the rate."""
+
+    height: int
+    width: int
+    count: int
+    rate: float
+    pts: np.ndarray | None  # Sorted.
+    keyframes: np.ndarray | None  # Sorted.
+
+    def frames(self, numbers: Sequence[int]) -> tuple[Frame, ...]:
+        return tuple(self._frame(number) for number in numbers)
+
+    def _frame(self, number: int) -> Frame:
+        pts = keyframe = None
+        if self.pts is not None:
+            pts = int(self.pts[number])
+            if self.keyframes is not None:
+                keyframe = int(self.keyframes[np.searchsorted(self.keyframes, pts, side="right") - 1])
+        return Frame(number, number / self.rate, pts, keyframe)
+
+
+@contextmanager
+def _opened(path: str) -> Iterator[tuple[InputContainer, av.VideoStream]]:
+    try:
+        # A path is only ever a local file, also when it looks like a URL or names a playlist.
+        with av.open(f"file:{path}", options={"protocol_whitelist": "file"}, metadata_errors="ignore") as container:
+            streams = [s for s in container.streams.video if not s.disposition & av.stream.Disposition.attached_pic]
+            if not streams or streams[0].codec_context is None:
+                raise RowError(f"the video {path} holds no video stream that can be decoded")
+            yield container, streams[0]
+    except FileNotFoundError:
+        raise RowError(f"the video {path} does not exist") from None
+    except (av.FFmpegError, OSError) as error:
+        raise RowError(f"the video {path} cannot be read: {error.strerror}") from None
+
+
+def _display_matrix(stream: av.VideoStream) -> tuple[int, int, int, int]:
+    """The rotation and mirroring that a player applies, as the entries a, b, c, d of MP4's matrix.
+
+    PyAV reports it only on decoded frames, but copies it into the header of an MP4 made from the stream.
+    """
+    header = io.BytesIO()
+    for container_format in ("mp4", "mov"):
+        try:
+            with av.open(header, "w", format=container_format, options={"movflags": "empty_moov"}) as output:
+                output.add_stream_from_template(stream, opaque=True)
+                output.start_encoding()
+        except (av.FFmpegError, ValueError):
+            continue
+        data = header.getvalue()
+        box = data.find(b"tkhd") + 4
+        a, b, _, c, d = struct.unpack_from(">5i", data, box + (52 if data[box] else 40))
+        return a, b, c, d
+    return 1, 0, 0, 1
+
+
+def _upright(picture: np.ndarray, matrix: tuple[int, int, int, int]) -> np.ndarray:
+    a, b, c, d = matrix
+    if abs(b) > abs(a):
+        picture, a, d = picture.swapaxes(0, 1), c, b
+    return np.ascontiguousarray(picture[:: -1 if d < 0 else 1, :: -1 if a < 0 else 1])
+
+
+def probe_video(path: str) -> VideoIndex:
+    """Reads headers and packets, and decodes nothing."""
+    with _opened(path) as (container, stream):
+        a, b, _, _ = _display_matrix(stream)
+        height, width = (stream.width, stream.height) if abs(b) > abs(a) else (stream.height, stream.width)
+        shown, keyframes = [], []
+        for packet in container.demux(stream):
+            if packet.size and not packet.is_corrupt:
+                if packet.is_keyframe:
+                    keyframes.append(packet.pts)
+                if keyframes and not packet.is_discard:
+                    shown.append(packet.pts)
+        if not shown or not height or not width:
+            raise RowError(f"the video {path} holds no frames")
+        stated_rate = float(stream.average_rate or stream.guessed_rate or 25)
+        # AVI stores no display times, so FFmpeg's are guesses once frames are reordered.
+        guessed = container.format.name == "avi" and stream.codec_context.has_b_frames
+        if guessed or None in shown or None in keyframes or len(set(shown)) < len(shown) or not stream.time_base:
+            return VideoIndex(height, width, len(shown), stated_rate, None, None)
+        pts, starts = np.sort(np.array(shown)), np.sort(np.array(keyframes))
+        pts = pts[pts >= starts[0]]  # Earlier frames refer to a part of the stream that was cut off.
+        span = float(int(pts[-1] - pts[0]) * stream.time_base)
+        # Timestamps are rounded, so the stated rate is the more exact one wherever they bear it out.
+        agrees = abs((len(pts) - 1) / stated_rate - span) <= stream.time_base
+        rate = stated_rate if agrees else (len(pts) - 1) / span
+        seekable = container.format.name not in ("mpegts", "mpeg")
+        return VideoIndex(height, width, len(pts), rate, pts, starts if seekable else None)
+
+
+def decode_video(path: str, frames: Sequence[Frame]) -> Iterator[np.ndarray]:
+    """uint8 [height, width, 3] for each of `frames`, which ascend and may repeat."""
+    done = 0
+    # A file with a poor index can land a seek beyond the frame, so the rest is then read from the start.
+    for seek in (True, False) if frames[0].keyframe is not None else (False,):
+        with _opened(path) as (container, stream):
+            matrix = _display_matrix(stream)
+            for frame in _find(container, stream, frames[done:], seek):
+                # One thread: more deadlock in a forked worker, and callers decode several clips at once.
+                yield _upright(frame.reformat(format="rgb24", threads=1).to_ndarray(), matrix)
+                done += 1
+        if done == len(frames):
+            return
+    raise RowError(f"frame {frames[done].number} of the video {path} cannot be decoded: the file is damaged or changed")
+
+
+def _find(
+    container: InputContainer, stream: av.VideoStream, frames: Sequence[Frame], seek: bool
+) -> Iterator[av.VideoFrame]:
+    """Yields the frames in order, and ends early at one that it does not find."""
+    decoded = enumerate(container.decode(stream))
+    place, current = None, None
+    for wanted in frames:
+        goal = wanted.number if wanted.pts is None else wanted.pts
+        if seek and wanted.keyframe is not None and (place is None or place < wanted.keyframe):
+            container.seek(wanted.keyframe, stream=stream)
+            decoded = enumerate(container.decode(stream))
+        while place is None or place < goal:
+            number, current = next(decoded, (0, None))
+            if current is None:
+                return
+            place = number if wanted.pts is None else current.pts
+        if place != goal or current is None:
+            return
+        yield current

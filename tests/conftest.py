@@ -1,0 +1,55 @@
+from functools import cache
+from pathlib import Path
+
+import pytest
+import torch
+
+from mmsp_models.tiny import Shape, make_checkpoint
+
+pytest.register_assert_rewrite("support")
+from support import data  # noqa: E402
+
+# Weights large enough that attention is far from uniform, so that a wrong position or mask shows.
+SHAPES = {
+    "qwen2_vl": Shape(initializer_range=0.1, tied=True),
+    "qwen2_5_vl": Shape(initializer_range=0.1, hidden=112, heads=7, key_heads=1),
+    "qwen3": Shape(initializer_range=0.1, tied=True),
+    "qwen2": Shape(initializer_range=0.1),
+    "llama": Shape(initializer_range=0.1, key_heads=4),
+}
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
+        pytest.skip("no GPU")
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """`tiny(model_type)` is the folder of a small random checkpoint."""
+
+    @cache
+    def folder(model_type, seed=0):
+        return make_checkpoint(tmp_path_factory.mktemp(model_type), model_type, SHAPES[model_type], seed=seed)
+
+    return folder
+
+
+@pytest.fixture(scope="session")
+def media(tmp_path_factory):
+    return data.write_media(tmp_path_factory.mktemp("media"))
+
+
+@pytest.fixture
+def dataset(tmp_path, media):
+    """`dataset(rows)` gives the keys that train on them."""
+    return lambda rows, **entry: data.write_dataset(tmp_path / "data", rows, **entry) | {"media_dir": str(media)}
+
+
+@pytest.fixture(scope="session")
+def cases():
+    """LLaMA-Factory's demo data, which is not part of this project."""
+    folder = Path(__file__).parents[2] / "shared/cases/llamafactory"
+    if not folder.is_dir():
+        pytest.skip("LLaMA-Factory's demo data is absent")
+    return folder

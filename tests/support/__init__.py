@@ -1,0 +1,1 @@
+"""What the tests share: real ranks, small data, and the reference."""

@@ -1,0 +1,98 @@
+"""The truth: unmodified `transformers` on one process, one whole sample at a time. Nothing here comes from mmsp."""
+
+import re
+from functools import cache
+
+import av
+import numpy as np
+import torch
+from PIL import Image
+from qwen_vl_utils.vision_process import smart_nframes
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, AutoProcessor, AutoTokenizer
+
+
+def load(folder, **options):
+    is_vl = hasattr(AutoConfig.from_pretrained(folder), "vision_config")
+    kind = AutoModelForImageTextToText if is_vl else AutoModelForCausalLM
+    model, info = kind.from_pretrained(folder, dtype=torch.float32, output_loading_info=True, **options)
+    assert not info["missing_keys"] and not info["unexpected_keys"], info
+    return model
+
+
+def all_frames(path):
+    with av.open(str(path)) as container:
+        frames = [frame.to_ndarray(format="rgb24") for frame in container.decode(video=0)]
+        return frames, float(container.streams.video[0].average_rate)
+
+
+def _sampled(path):
+    frames, rate = all_frames(path)
+    if len(frames) < 4:
+        chosen = [*range(len(frames)), *[len(frames) - 1] * (len(frames) % 2)]
+    else:
+        count = smart_nframes({"fps": 2, "max_frames": 128}, len(frames), rate)
+        chosen = torch.linspace(0, len(frames) - 1, count).round().long().tolist()
+    metadata = {"total_num_frames": len(frames), "fps": rate, "frames_indices": chosen}
+    return np.stack([frames[number] for number in chosen]), metadata
+
+
+@cache
+def _processor(folder):
+    is_vl = hasattr(AutoConfig.from_pretrained(folder), "vision_config")
+    return (AutoProcessor if is_vl else AutoTokenizer).from_pretrained(folder)
+
+
+def model_inputs(folder, row, media_dir=None, last_only=False):
+    """The checkpoint's own processor on a row with `messages`, at mmsp's default limits, and `labels`."""
+    processor = _processor(folder)
+    tokenizer = getattr(processor, "tokenizer", processor)
+    text = processor.apply_chat_template(row["messages"], tokenize=False)
+    text = re.sub("<(image|video)>", r"<|vision_start|><|\1_pad|><|vision_end|>", text)
+    media = {}
+    if row.get("images"):
+        media["images"] = [Image.open(media_dir / name) for name in row["images"]]
+        media["images_kwargs"] = {"size": {"shortest_edge": 32 * 32, "longest_edge": 768 * 768}}
+    if row.get("videos"):
+        media["videos"], metadata = map(list, zip(*(_sampled(media_dir / n) for n in row["videos"]), strict=True))
+        size = {"shortest_edge": 16 * 16, "longest_edge": 256 * 256}
+        media["videos_kwargs"] = {"size": size, "do_sample_frames": False, "video_metadata": metadata}
+    inputs = dict(processor(text=[text], return_tensors="pt", **media))
+    inputs.pop("video_metadata", None)
+    if "second_per_grid_ts" in inputs:
+        seconds = [2 * m["total_num_frames"] / m["fps"] / len(m["frames_indices"]) for m in metadata]
+        inputs["second_per_grid_ts"] = torch.tensor(seconds)
+    ids = inputs["input_ids"][0].tolist()
+    header, end = tokenizer.encode("<|im_start|>assistant\n"), tokenizer.convert_tokens_to_ids("<|im_end|>")
+    starts = [at + len(header) for at in range(len(ids)) if ids[at : at + len(header)] == header]
+    inputs["labels"] = torch.full_like(inputs["input_ids"], -100)
+    for start in starts[-1:] if last_only else starts:
+        stop = ids.index(end, start) + 2
+        inputs["labels"][0, start:stop] = inputs["input_ids"][0, start:stop]
+    return inputs
+
+
+def log_probability(model, inputs):
+    """The sum over the supervised tokens, and their count."""
+    labels = inputs["labels"][0, 1:]
+    logits = model(**{key: value for key, value in inputs.items() if key != "labels"}, use_cache=False).logits[0, :-1]
+    return -torch.nn.functional.cross_entropy(logits, labels, reduction="sum"), int((labels != -100).sum())
+
+
+def sft_loss(model, batch):
+    sums, counts = zip(*(log_probability(model, inputs) for inputs in batch), strict=True)
+    return -sum(sums) / sum(counts)
+
+
+def gradients(model, loss):
+    loss.backward()
+    return {
+        name: torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
+        for name, parameter in model.named_parameters()
+    }
+
+
+def sft(folder, rows, media_dir=None):
+    """The loss and the gradients of one step on `rows`."""
+    model = load(folder)
+    loss = sft_loss(model, [model_inputs(folder, row, media_dir) for row in rows])
+    return loss.item(), gradients(model, loss)

@@ -1,0 +1,108 @@
+"""Runs the real trainer on real ranks, and reads a step's gradient off the saved weights."""
+
+import json
+import os
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+import torch
+
+from mmsp.config import load_config
+from mmsp.errors import UserError
+from mmsp.trainer.run import run
+from support import lockstep
+from support.ranks import on_ranks
+
+TOLERANCE = 1e-4
+LEARNING_RATE = 4096.0  # So large that the step, and not the weight, sets the rounding of their difference.
+ONE_STEP = {
+    "finetuning_type": "full",
+    "optim": "sgd",
+    "learning_rate": LEARNING_RATE,
+    "lr_scheduler_type": "constant",
+    "max_grad_norm": 0,
+    "max_steps": 1,
+    "global_batch_size": 64,
+    "cutoff_len": 8192,
+    "freeze_vision_tower": False,
+    "freeze_multi_modal_projector": False,
+    "plot_loss": False,
+}
+
+
+@dataclass
+class Result:
+    folder: Path
+    events: list  # Each rank's communication.
+    watched: list  # What `watch` returned on each rank.
+
+    @property
+    def log(self):
+        return read_log(self.folder)
+
+
+def read_log(folder):
+    return [json.loads(line) for line in (Path(folder) / "trainer_log.jsonl").read_text().splitlines()]
+
+
+def _rank(keys, watch):
+    events, watched = lockstep.record(), watch and watch()
+    try:
+        run(load_config(**keys))
+    except UserError as error:
+        return events, watched, str(error)
+    return events, watched, None
+
+
+def train(world, model, folder, watch=None, cuda=False, **keys):
+    """One SGD step on the whole dataset, unless `keys` say otherwise. Every run must pass the blocking replay."""
+    keys = ONE_STEP | {"model_name_or_path": str(model), "output_dir": str(folder)} | keys
+    events, watched, errors = zip(*on_ranks(world, _rank, keys, watch, cuda=cuda), strict=True)
+    lockstep.replay(events)
+    assert len(set(errors)) == 1, f"ranks disagree: {errors}"
+    if errors[0]:
+        raise UserError(errors[0])
+    return Result(Path(folder), events, watched)
+
+
+def step_gradients(before, after):
+    """From two models' parameters."""
+    moved = dict(after.named_parameters())
+    return {name: (value - moved[name]).detach() / LEARNING_RATE for name, value in before.named_parameters()}
+
+
+def assert_same_step(line, gradients, expected, tolerance=TOLERANCE):
+    loss, wanted = expected
+    assert line["loss"] == pytest.approx(loss, rel=tolerance)
+    norm = torch.stack([gradient.norm() for gradient in wanted.values()]).norm().item()
+    assert norm > 0
+    assert line["grad_norm"] == pytest.approx(norm, rel=tolerance)
+    assert gradients.keys() == wanted.keys()
+    for name, gradient in wanted.items():
+        assert (gradients[name] - gradient).norm() <= tolerance * gradient.norm(), name
+
+
+def assert_promise(result, model, expected, tolerance=TOLERANCE):
+    from support.reference import load
+
+    assert_same_step(result.log[0], step_gradients(load(model), load(result.folder)), expected, tolerance)
+
+
+def command(*arguments, timeout=300, cwd=None, **environment):
+    """`python ARGUMENTS`, on the CPU."""
+    environment = os.environ | {"CUDA_VISIBLE_DEVICES": ""} | environment
+    return subprocess.run(
+        [sys.executable, *map(str, arguments)],
+        capture_output=True,
+        text=True,
+        timeout=timeout,
+        env=environment,
+        cwd=cwd,
+    )
+
+
+def flags(keys):
+    return [f"{key}={value}" for key, value in keys.items()]

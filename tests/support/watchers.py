@@ -1,0 +1,54 @@
+"""Each runs on a rank before it trains, and returns a list that fills as the real code is called."""
+
+
+def _calls(owner, name, describe):
+    seen, original = [], getattr(owner, name)
+
+    def watched(*arguments, **keywords):
+        seen.append(describe(*arguments, **keywords))
+        return original(*arguments, **keywords)
+
+    setattr(owner, name, watched)
+    return seen
+
+
+def decoded_units():
+    from mmsp_processors import pixels
+
+    return _calls(pixels, "decode_units", lambda media, units, _: (media.sources[0], list(units)))
+
+
+def shards():
+    from mmsp.trainer.scorer import Scorer
+
+    return _calls(
+        Scorer,
+        "forward",
+        lambda _, shard: {"tokens": shard.tokens, "scored": len(shard.targets), "media": len(shard.media_rows)},
+    )
+
+
+def kernel_calls():
+    from mmsp.parallel.kernels import CpuKernel
+
+    return _calls(CpuKernel, "forward", lambda _, q, *rest: len(q))
+
+
+def whole_weights():
+    """At each read from the checkpoint, the number of values held in parameters that are not sharded yet."""
+    import gc
+
+    from torch import nn
+
+    from mmsp_models.source import Source
+
+    gc.freeze()  # Leaves few objects to look through.
+
+    def held(*_):
+        return sum(
+            o.numel()
+            for o in gc.get_objects()
+            if type(o) is nn.Parameter and not o.is_meta and o.untyped_storage().size()
+        )
+
+    return _calls(Source, "read", held)
