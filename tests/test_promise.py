@@ -4,6 +4,7 @@ from functools import cache
 
 import pytest
 import torch
+
 from support import lockstep, reference, watchers
 from support.data import MEDIA_ROWS, TEXT_ROWS, chat
 from support.runs import assert_promise, step_gradients, train
@@ -82,7 +83,7 @@ def test_a_rank_decodes_only_its_own_frames(scope, check):
     rows = [chat("<video>", "a", videos=["long.mp4"])]
     result = check("qwen2_vl", rows, 3, 3, vision_scope=scope, dataloader_num_workers=2, watch=watchers.decoded_units)
     units = [sorted(unit for _, listed in calls for unit in listed) for calls in result.watched]
-    assert units == ([list(range(7))] * 3 if scope == "replicated" else [[0], [0, 1, 2, 5, 6], [2, 3, 4, 5]])
+    assert units == ([list(range(7))] * 3 if scope == "replicated" else [[0], [0, 1, 2, 6], [2, 3, 4, 5, 6]])
 
 
 def test_recomputation_repeats_neither_attention_nor_its_traffic(check):
@@ -155,3 +156,13 @@ def test_shuffled_adamw_steps_with_clipping_and_a_schedule(tiny, dataset, tmp_pa
         wanted = loss.item(), norm.item(), scheduler.get_last_lr()[0]
         assert (line["loss"], line["grad_norm"], line["lr"]) == pytest.approx(wanted, rel=1e-4)
         optimizer.step(), scheduler.step(), optimizer.zero_grad()
+
+
+def test_tiles_run_twice_and_the_last_layer_only_at_scored_tokens(tiny, dataset, expected, tmp_path):
+    keys = dataset(MEDIA_ROWS) | {"freeze_vision_tower": True, "freeze_multi_modal_projector": True}
+    result = train(1, tiny("qwen2_5_vl"), tmp_path / "out", watch=watchers.mlp_rows_in_small_tiles, **keys)
+    loss, gradients = expected("qwen2_5_vl")
+    assert_promise(result, tiny("qwen2_5_vl"), (loss, {n: g * ("visual" not in n) for n, g in gradients.items()}))
+    answers = [message["content"] for row in MEDIA_ROWS for message in row["messages"][1::2]]
+    assert max(result.watched[0]) == 50
+    assert sum(result.watched[0]) == 2 * (result.log[0]["tokens"] + sum(len(answer) + 2 for answer in answers))

@@ -59,10 +59,14 @@ class Attention:
 
 
 class DecoderAttention(Attention):
-    def __init__(self, mode: Mode, tokens: int) -> None:
-        """Rows beyond `tokens` are filler: they attend to nothing, and nothing attends to them."""
+    def __init__(self, mode: Mode, tokens: int, scored_only: Mode | None = None) -> None:
+        """Rows beyond `tokens` are filler: they attend to nothing, and nothing attends to them.
+
+        `scored_only` serves the last layer, whose output is read at scored tokens alone.
+        """
         super().__init__()
         self._mode, self._tokens = mode, tokens
+        self.scored_only = scored_only and DecoderAttention(scored_only, tokens)
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, scale: float, layer: Hashable, bounds: None = None) -> Tensor:
         if len(q) == self._tokens:

@@ -71,6 +71,23 @@ def remote_blocks(queries: Sequence[Run], keys: Sequence[Run], stops: Sequence[i
     return needed, blocks
 
 
+def only_queries(blocks: Sequence[Block], rows: Sequence[int]) -> list[Block]:
+    """Each block narrowed to its queries from the first to the last that are among `rows`, which ascend."""
+    narrowed = []
+    for block in blocks:
+        first, stop = bisect_left(rows, block.queries.start), bisect_left(rows, block.queries.stop)
+        if first == stop:
+            continue
+        queries, keys = range(rows[first], rows[stop - 1] + 1), block.keys
+        if block.causal:
+            skipped = queries.start - block.queries.start
+            narrowed.append(Block(queries, keys[skipped : skipped + len(queries)], causal=True))
+            keys = keys[:skipped]
+        if keys:
+            narrowed.append(Block(queries, keys))
+    return narrowed
+
+
 def into_batches(blocks: Sequence[Block]) -> list[list[Block]]:
     """As few lists as can be, each all causal or all full, with no query in two of its blocks."""
     batches: list[list[Block]] = []

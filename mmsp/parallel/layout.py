@@ -5,6 +5,8 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
+import numpy as np
+
 # How far above the mean a rank may be, for the sake of keeping short segments whole.
 _TOLERANCE = 1.01
 
@@ -33,6 +35,11 @@ Layout = tuple[tuple[Run, ...], ...]  # Each rank's runs, in the order of the st
 
 def count_tokens(runs: Sequence[Run]) -> int:
     return sum(run.stop - run.start for run in runs)
+
+
+def token_places(runs: Sequence[Run]) -> np.ndarray:
+    """Where each of a rank's tokens stands in the stream."""
+    return np.concatenate([np.empty(0, dtype=np.int64), *(np.arange(run.start, run.stop) for run in runs)])
 
 
 def attention_pairs(segments: Sequence[Segment]) -> list[int]:

@@ -6,13 +6,14 @@ Keys go straight from their owner, and only those that the receiver attends to; 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from mmsp.parallel.blocks import own_blocks, remote_blocks, subtree_stops
+from mmsp.parallel.blocks import Block, only_queries, own_blocks, remote_blocks, subtree_stops
 from mmsp.parallel.blockwise import BlockSet, Rows, RowSum, Softmax, select_rows
 from mmsp.parallel.kernels import Gradients, Kernel
-from mmsp.parallel.layout import Layout, Segment
+from mmsp.parallel.layout import Layout, Segment, token_places
 from mmsp.parallel.world import Message, World
 
 
@@ -28,18 +29,29 @@ class _Hop:
 
 class Ring:
     def __init__(
-        self, segments: Sequence[Segment], layout: Layout, ranks: Sequence[int], world: World, kernel: Kernel
+        self,
+        segments: Sequence[Segment],
+        layout: Layout,
+        ranks: Sequence[int],
+        world: World,
+        kernel: Kernel,
+        wanted: np.ndarray | None = None,
     ) -> None:
-        """`ranks[i]` holds `layout[i]`."""
+        """`ranks[i]` holds `layout[i]`. With `wanted`, a mask over the stream, only those tokens' outputs are right."""
         self._world = world
         place, stops = ranks.index(world.rank), subtree_stops(segments)
-        self._own = BlockSet(own_blocks(layout[place], stops), kernel, world.device)
+        rows = None if wanted is None else np.flatnonzero(wanted[token_places(layout[place])]).tolist()
+
+        def prepared(blocks: Sequence[Block]) -> BlockSet:
+            return BlockSet(blocks if rows is None else only_queries(blocks, rows), kernel, world.device)
+
+        self._own = prepared(own_blocks(layout[place], stops))
         self._hops = []
         for distance in range(1, len(ranks)):
             before, after = (place - distance) % len(ranks), (place + distance) % len(ranks)
             arriving, blocks = remote_blocks(layout[place], layout[before], stops)
             leaving, _ = remote_blocks(layout[after], layout[place], stops)
-            incoming = ranks[before], sum(map(len, arriving)), BlockSet(blocks, kernel, world.device)
+            incoming = ranks[before], sum(map(len, arriving)), prepared(blocks)
             self._hops.append(_Hop(*incoming, ranks[after], sum(map(len, leaving)), select_rows(leaving, world.device)))
 
     def _key_messages(self, number: int, k: Tensor, v: Tensor) -> tuple[list[Message], list[Message]]:

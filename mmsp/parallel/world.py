@@ -90,7 +90,8 @@ def join_world(timeout_seconds: int) -> Iterator[World]:
     if device.type == "cuda":
         torch.cuda.set_device(device)
     dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo", timeout=timeout, **options)
-    links, control = dist.new_group(timeout=timeout), dist.new_group(timeout=timeout, backend="gloo")
+    links: Any = dist.new_group(timeout=timeout)
+    control = dist.new_group(timeout=timeout, backend="gloo")
     # NCCL lets some of a group's ranks exchange messages only after all of them have used the group.
     dist.all_reduce(torch.zeros(1, device=device), group=links)
     try:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from mmsp.parallel.layout import Run
+from mmsp.parallel.layout import Run, token_places
 from mmsp_processors.media import Media
 from mmsp_processors.sample import NO_TARGET, Sample
 from mmsp_processors.stream import Span
@@ -25,13 +25,12 @@ class Piece:
 
 
 def take_piece(sample: Sample, runs: Sequence[Run], all_media: bool = False) -> Piece:
-    places = _joined([np.arange(run.start, run.stop) for run in runs])
+    places = token_places(runs)
     scored_rows = np.flatnonzero(sample.targets[places] != NO_TARGET)
     answers = [sample.segments[run.segment].answer or 0 for run in runs]
     answers_by_row = np.repeat(np.array(answers, dtype=np.int64), [run.stop - run.start for run in runs])
     spans = _spans_within(sample.spans, runs)
     units = _units(sample.spans if all_media else spans)
-    # For each media, how far its units' tokens move when the units that are left out close up.
     first_rows, count = {}, 0
     for media, chosen in units:
         first_rows[media.key] = count, chosen

@@ -15,7 +15,7 @@ from mmsp.parallel.world import World
 from mmsp.planning.plan import Round
 from mmsp.trainer.pieces import Piece, take_piece
 from mmsp_processors.pixels import load_patches
-from mmsp_processors.sample import Sample, pack
+from mmsp_processors.sample import NO_TARGET, Sample, pack
 from mmsp_processors.vision import VisionRules
 
 
@@ -33,12 +33,15 @@ class Decoded:
 class Shard:
     """On the device. A plain class, since FSDP takes a dataclass apart and rebuilds it at every module."""
 
-    def __init__(self, decoded: Decoded, mode: Mode, answer_count: int, merge_size: int, device: torch.device) -> None:
+    def __init__(
+        self, decoded: Decoded, modes: Sequence[Mode], answer_count: int, merge_size: int, device: torch.device
+    ) -> None:
         def moved(array: np.ndarray) -> torch.Tensor:
             return torch.from_numpy(array).to(device, non_blocking=True)
 
         sample, piece = decoded.sample, decoded.piece
-        self.mode, self.answer_count, self.tokens = mode, answer_count, len(piece.places)
+        self.mode, self.last_layer_mode = modes
+        self.answer_count, self.tokens = answer_count, len(piece.places)
         # A model cannot run on no tokens, so an empty shard holds one of filler, which is never scored.
         self.ids = moved(sample.ids[piece.places] if self.tokens else np.zeros(1, dtype=np.int64))
         self.positions = moved(sample.positions[:, piece.places] if self.tokens else np.zeros((3, 1), dtype=np.int64))
@@ -77,8 +80,11 @@ class Sharder:
             for part in np.array_split(units, min(len(units), self.decoders))
         ]
         with ThreadPoolExecutor(self.decoders) as pool:
-            return torch.cat(list(pool.map(lambda job: load_patches(*job, rules), jobs)))
+            return torch.cat(list(pool.map(lambda job: load_patches(job[0], job[1], rules), jobs)))
 
     def place(self, decoded: Decoded, answer_count: int) -> Shard:
-        mode = Ring(decoded.sample.segments, decoded.layout, decoded.ranks, self.world, self.kernel)
-        return Shard(decoded, mode, answer_count, self.rules.merge_size if self.rules else 0, self.world.device)
+        modes = [
+            Ring(decoded.sample.segments, decoded.layout, decoded.ranks, self.world, self.kernel, wanted)
+            for wanted in (None, decoded.sample.targets != NO_TARGET)
+        ]
+        return Shard(decoded, modes, answer_count, self.rules.merge_size if self.rules else 0, self.world.device)

@@ -2,9 +2,10 @@
 
 from typing import Any
 
-import torch
-from torch import nn
+from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
+
+from mmsp_models.layers import DecoderLayer, PatchProjection, TowerBlock
 
 
 class TextAdapter(nn.Module):
@@ -12,9 +13,11 @@ class TextAdapter(nn.Module):
 
     auto_class = AutoModelForCausalLM
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Any, recompute: bool) -> None:
         super().__init__()
         self.model = model
+        layers = self.decoder.layers
+        self.decoder.layers = nn.ModuleList(DecoderLayer(layer, recompute, layer is layers[-1]) for layer in layers)
 
     @property
     def decoder(self) -> Any:
@@ -30,23 +33,33 @@ class TextAdapter(nn.Module):
         return []
 
     @property
-    def head_weight(self) -> torch.Tensor:
+    def head_weight(self) -> Tensor:
         return self.model.lm_head.weight
 
     def hidden_states(
-        self, ids: torch.Tensor, positions: torch.Tensor, features: torch.Tensor | None, rows: torch.Tensor, attend: Any
-    ) -> torch.Tensor:
-        """[tokens, hidden] after the last norm. `features` replace the tokens at `rows`; positions are [3, tokens]."""
+        self,
+        ids: Tensor,
+        positions: Tensor,
+        features: Tensor | None,
+        media_rows: Tensor,
+        scored_rows: Tensor,
+        attend: Any,
+    ) -> Tensor:
+        """[scored rows, hidden] after the last norm. `features` replace the tokens at `media_rows`."""
         embeddings = self.decoder.embed_tokens(ids)
         if features is not None:
-            # Also with no rows: that is how a dummy picture's features enter the graph, with zero gradient.
-            embeddings = embeddings.index_copy(0, rows, features.to(embeddings.dtype))
+            # Also with no rows: that is how a blank picture's features enter the graph, with zero gradient.
+            embeddings = embeddings.index_copy(0, media_rows, features.to(embeddings.dtype))
         output = self.decoder(
-            inputs_embeds=embeddings[None], position_ids=self._position_ids(positions), use_cache=False, attend=attend
+            inputs_embeds=embeddings[None],
+            position_ids=self._position_ids(positions),
+            use_cache=False,
+            attend=attend,
+            kept_rows=scored_rows,
         )
         return output.last_hidden_state.squeeze(0)
 
-    def _position_ids(self, positions: torch.Tensor) -> torch.Tensor:
+    def _position_ids(self, positions: Tensor) -> Tensor:
         return positions[:1]
 
 
@@ -54,6 +67,11 @@ class QwenVLAdapter(TextAdapter):
     """Qwen2-VL and Qwen2.5-VL."""
 
     auto_class = AutoModelForImageTextToText
+
+    def __init__(self, model: Any, recompute: bool) -> None:
+        super().__init__(model, recompute)
+        self.tower.patch_embed.proj = PatchProjection(self.tower.patch_embed.proj)
+        self.tower.blocks = nn.ModuleList(TowerBlock(block, recompute) for block in self.tower.blocks)
 
     @property
     def decoder(self) -> Any:
@@ -67,11 +85,11 @@ class QwenVLAdapter(TextAdapter):
     def projectors(self) -> list[nn.Module]:
         return [self.tower.merger]
 
-    def encode(self, pixels: torch.Tensor, grids: torch.Tensor, attend: Any) -> torch.Tensor:
+    def encode(self, pixels: Tensor, grids: Tensor, attend: Any) -> Tensor:
         """[tokens, hidden] from [patches, values], where `grids` lists each piece's units, patch rows and columns."""
         return self.tower(pixels, grid_thw=grids, attend=attend).pooler_output
 
-    def _position_ids(self, positions: torch.Tensor) -> torch.Tensor:
+    def _position_ids(self, positions: Tensor) -> Tensor:
         return positions[:, None]
 
 

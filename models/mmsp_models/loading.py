@@ -20,11 +20,7 @@ def build_empty(source: Source, recompute: bool) -> TextAdapter:
         model = kind.auto_class.from_config(copy.deepcopy(source.config), dtype=torch.float32)
     model.tie_weights()
     route_attention(model)
-    if recompute:
-        enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
-        enable({"use_reentrant": False})
-        model.disable_input_require_grads()  # It would send the backward pass through frozen parts.
-    return kind(model.train())
+    return kind(model, recompute).train()
 
 
 def freeze(adapter: TextAdapter, *, tower: bool, projector: bool, language_model: bool) -> None:

@@ -56,7 +56,7 @@ def _publish(files: list[list[str]], total_bytes: int, folder: Path) -> None:
     """Names the files only once all are whole, and removes an earlier save's, which a loader would prefer."""
     for stale in [*folder.glob("model-?????-of-?????.safetensors"), folder / "model.safetensors", folder / INDEX_FILE]:
         stale.unlink(missing_ok=True)
-    weight_map = {}
+    weight_map: dict[str, str] = {}
     for number, names in enumerate(files):
         file = "model.safetensors" if len(files) == 1 else f"model-{number + 1:05}-of-{len(files):05}.safetensors"
         (folder / f"{number}.safetensors.partial").rename(folder / file)

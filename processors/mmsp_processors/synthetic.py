@@ -18,7 +18,7 @@ def write_video(
     rotation: int = 0,
     ticks: list[int] | None = None,
 ) -> Path:
-    """`pictures` are uint8 [height, width, 3]. `ticks` give each one's time in units of 1 / rate, for a variable rate."""
+    """`pictures` are uint8 [height, width, 3]. `ticks` are their times in units of 1 / rate, for a variable rate."""
     with av.open(f"file:{path}", "w", options=container_options or {}) as container:
         stream = container.add_stream(codec, rate, options)
         assert isinstance(stream, av.VideoStream)

@@ -52,3 +52,12 @@ def whole_weights():
         )
 
     return _calls(Source, "read", held)
+
+
+def mlp_rows_in_small_tiles():
+    from transformers.models.qwen2_5_vl.modeling_qwen2_5_vl import Qwen2MLP
+
+    from mmsp_models import layers
+
+    layers._TILE_VALUES["cpu"] = 96 * 50
+    return _calls(Qwen2MLP, "forward", lambda _, hidden: hidden.size(1))

@@ -1,0 +1,31 @@
+PYTHON ?= python3
+BIN := .venv/bin
+EXTRAS := dev
+READY := .venv/.installed
+
+.PHONY: demo test test-gpu lint bench
+
+$(READY): pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --editable ".[$(EXTRAS)]"
+	touch $@
+
+demo: $(READY)
+	$(BIN)/python -m mmsp.demo prepare
+	CUDA_VISIBLE_DEVICES= $(BIN)/python -m mmsp.train examples/demo.yaml
+	$(BIN)/python -m mmsp.demo score
+
+test: $(READY)
+	$(BIN)/pytest
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+bench: $(READY)
+	$(BIN)/python benchmarks/sft_step.py
+
+# Uses the Python at hand, since GPU machines come with their own build of torch.
+test-gpu:
+	PYTHONPATH=$(CURDIR):$(CURDIR)/processors:$(CURDIR)/models:$$PYTHONPATH $(PYTHON) -m pytest -m cuda

@@ -1,0 +1,48 @@
+"""The demo's clips, datasets and untrained model."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image, ImageDraw
+
+from mmsp_models.tiny import Shape, make_checkpoint
+from mmsp_processors.synthetic import write_video
+
+COLOURS = {"red": (225, 45, 45), "green": (40, 190, 70), "blue": (50, 90, 235), "yellow": (235, 215, 40)}
+QUESTION = "What colour is the shape?"
+SECONDS, RATE, SIDE = 16, 4, 84
+_SHAPE = Shape(hidden=96, heads=4, key_heads=2, mlp=192, tower_hidden=48, tower_mlp=96)
+
+
+def _pictures(colour: str, random: np.random.Generator) -> list[np.ndarray]:
+    """A grey scene, with the shape in it for one second."""
+    start, size = random.integers(0, (SECONDS - 1) * RATE + 1), int(random.integers(26, 44))
+    left, top = random.integers(0, SIDE - size, 2).tolist()
+    scene = (
+        random.integers(70, 130, (SIDE // 12, SIDE // 12, 1), dtype=np.uint8).repeat(12, 0).repeat(12, 1).repeat(3, 2)
+    )
+    shown = Image.fromarray(scene)
+    pen = ImageDraw.Draw(shown)
+    (pen.ellipse if random.random() < 0.5 else pen.rectangle)(
+        (left, top, left + size, top + size), fill=COLOURS[colour]
+    )
+    return [np.array(shown) if start <= number < start + RATE else scene for number in range(SECONDS * RATE)]
+
+
+def make_demo(folder: Path, training_clips: int = 600, held_out_clips: int = 200) -> None:
+    (folder / "data/clips").mkdir(parents=True, exist_ok=True)
+    random = np.random.default_rng(0)
+    info = {}
+    for name, count in (("colours", training_clips), ("colours_held_out", held_out_clips)):
+        rows: list[dict[str, Any]] = []
+        for number in range(count):
+            colour, clip = list(COLOURS)[number % len(COLOURS)], f"clips/{name}_{number}.mp4"
+            write_video(folder / "data" / clip, _pictures(colour, random), RATE, options={"preset": "veryfast"})
+            turns = [{"from": "human", "value": f"<video>{QUESTION}"}, {"from": "gpt", "value": colour}]
+            rows.append({"conversations": turns, "videos": [clip]})
+        (folder / f"data/{name}.json").write_text(json.dumps(rows, indent=1))
+        info[name] = {"file_name": f"{name}.json", "formatting": "sharegpt", "columns": {"videos": "videos"}}
+    (folder / "data/dataset_info.json").write_text(json.dumps(info, indent=1))
+    make_checkpoint(folder / "model", "qwen2_5_vl", _SHAPE, [QUESTION, "user", "assistant", *COLOURS])

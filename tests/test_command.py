@@ -1,0 +1,89 @@
+"""`python -m mmsp.train` as users start it."""
+
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+import yaml
+
+from mmsp.errors import UserError
+from support import reference
+from support.data import MEDIA_ROWS, TEXT_ROWS, chat
+from support.ranks import free_port
+from support.runs import ONE_STEP, command, flags, read_log, train
+
+ROOT = Path(__file__).parents[1]
+
+
+@pytest.fixture
+def config(tiny, dataset, tmp_path):
+    keys = ONE_STEP | dataset(MEDIA_ROWS) | {"sequence_parallel_size": 2, "plot_loss": True}
+    keys |= {"model_name_or_path": str(tiny("qwen2_5_vl")), "output_dir": str(tmp_path / "out")}
+    (tmp_path / "config.yaml").write_text(yaml.safe_dump(keys))
+    return tmp_path / "config.yaml"
+
+
+@pytest.mark.parametrize("torchrun", [False, True])
+def test_it_starts_ranks_or_joins_them(torchrun, config, tiny, media, tmp_path):
+    launcher = ["-m", "torch.distributed.run", "--nproc-per-node=2", f"--master-port={free_port()}"] if torchrun else []
+    done = command(*launcher, "-m", "mmsp.train", config, "--seed", "3")
+    assert done.returncode == 0, done.stderr
+    assert "2 ranks at degree 2" in done.stderr and "tokens/s" in done.stderr
+    (line,) = read_log(tmp_path / "out")
+    fields = "current_steps total_steps loss lr epoch percentage elapsed_time remaining_time throughput total_tokens"
+    assert line.keys() == {*fields.split(), "grad_norm", "step_seconds", "tokens", "peak_memory_bytes"}
+    assert line["loss"] == pytest.approx(reference.sft(tiny("qwen2_5_vl"), MEDIA_ROWS, media)[0], rel=1e-4)
+    assert (tmp_path / "out/training_loss.png").stat().st_size > 0
+
+
+@pytest.mark.parametrize(
+    ("override", "ranks", "named"),
+    [
+        ("cutof_len=5", "2", "cutoff_len"),
+        ("seed=1", "3", "sequence_parallel_size 2 does not divide the world of 3"),
+        ("media_dir=nowhere", "2", "nowhere/"),
+    ],
+)
+def test_a_mistake_gives_status_2_and_one_message(override, ranks, named, config, tmp_path):
+    done = command("-m", "mmsp.train", config, override, NPROC_PER_NODE=ranks)
+    assert done.returncode == 2
+    (message,) = done.stderr.splitlines()
+    assert named in message
+    assert not (tmp_path / "out/trainer_log.jsonl").exists()
+
+
+def test_a_picture_that_fails_on_one_rank_stops_all(tiny, media, dataset, tmp_path):
+    (tmp_path / "cut.png").write_bytes((media / "large.png").read_bytes()[:2000])
+    rows = [chat("<image>", "a", images=[str(tmp_path / "cut.png")]), TEXT_ROWS[1]]
+    with pytest.raises(UserError, match=r"cut\.png"):
+        train(2, tiny("qwen2_vl"), tmp_path / "out", **dataset(rows))
+
+
+@pytest.mark.parametrize("way", ["wheel", "git"])
+def test_an_installed_copy_trains_outside_the_checkout(way, tiny, dataset, tmp_path):
+    copy = tmp_path / "source"
+    for name in ("mmsp", "processors", "models"):
+        shutil.copytree(ROOT / name, copy / name)
+    for name in ("pyproject.toml", "README.md", ".gitignore"):
+        shutil.copy(ROOT / name, copy)
+    if way == "wheel":
+        assert command("-m", "build", "--wheel", "--no-isolation", cwd=copy).returncode == 0
+        (package,) = copy.glob("dist/*.whl")
+    else:
+        for step in ("init", "add .", "-c user.name=test -c user.email=test@example.com commit -m test"):
+            subprocess.run(["git", *step.split()], cwd=copy, check=True, capture_output=True)
+        package = f"git+{copy.as_uri()}"
+    site = tmp_path / "site"
+    done = command("-m", "pip", "install", "--no-deps", "--no-build-isolation", "--target", site, package)
+    assert done.returncode == 0, done.stderr
+    shutil.rmtree(copy)
+    keys = ONE_STEP | dataset(TEXT_ROWS) | {"model_name_or_path": tiny("qwen3"), "output_dir": "out"}
+    script = (
+        "import sys, mmsp.train; status = mmsp.train.main(sys.argv[1:]);"
+        "print(*(m.__file__ for n, m in sys.modules.items() if n.startswith('mmsp')), sep='\\n'); sys.exit(status)"
+    )
+    done = command("-c", script, *flags(keys), cwd=tmp_path, PYTHONPATH=str(site))
+    assert done.returncode == 0, done.stderr
+    assert {Path(file).is_relative_to(site) for file in done.stdout.splitlines()} == {True}
+    assert read_log(tmp_path / "out")[0]["loss"] == pytest.approx(reference.sft(tiny("qwen3"), TEXT_ROWS)[0], rel=1e-4)

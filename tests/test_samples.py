@@ -1,0 +1,89 @@
+"""From rows to ids, targets and positions."""
+
+import numpy as np
+import pytest
+
+from mmsp_models.source import Source
+from mmsp_processors.catalogue import Dataset
+from mmsp_processors.encoder import Encoder, EncodingSettings
+from mmsp_processors.errors import RowError
+from mmsp_processors.media import Media, MediaLimits
+from mmsp_processors.rope import rope_index
+from mmsp_processors.rows import parse_row
+from mmsp_processors.sample import NO_TARGET, make_sample, pack
+from mmsp_processors.stream import Span
+from mmsp_processors.synthetic import write_video
+from mmsp_processors.video import Frame
+from mmsp_processors.vision import read_vision_rules
+from support.data import TAGS, chat, pictures
+
+SHAREGPT = Dataset(name="rows", file_name="", formatting="sharegpt", columns={"messages": "messages"}, tags=TAGS)
+
+
+@pytest.fixture(scope="module")
+def source(tiny):
+    return Source(str(tiny("qwen2_5_vl")))
+
+
+@pytest.fixture
+def sample_of(source, media):
+    def make(row, dataset=SHAREGPT, **settings):
+        rules = read_vision_rules(source.folder, source.config)
+        encoder = Encoder(source.tokenizer, rules, EncodingSettings(**settings))
+        (stream,), _ = encoder.encode(parse_row(row, dataset, media, True))
+        return make_sample(stream, 0, rules)
+
+    return make
+
+
+def supervised(source, sample):
+    return source.tokenizer.decode(sample.targets[sample.targets != NO_TARGET])
+
+
+@pytest.mark.parametrize(("seconds", "offsets"), [(0.5, [0, 1, 2, 3]), (56.25, [0, 112, 225, 337])])
+def test_time_scaled_positions(seconds, offsets):
+    video = Media("video", ("clip",), 1, 1, (Frame(0, 0.0),) * 8, seconds)
+    assert rope_index(5, [Span(0, 4, video)], 2)[0].tolist() == [*offsets, offsets[-1] + 1]
+
+
+def test_seconds_per_pair_follow_the_achieved_rate(sample_of, tmp_path):
+    clip = write_video(tmp_path / "minute.mp4", pictures(120), rate=2)
+    (span,) = sample_of(chat("<video>", "a", videos=[str(clip)]), limits=MediaLimits(video_maxlen=4)).spans
+    assert span.media.seconds_per_unit == 30
+    assert [frame.number for frame in span.media.frames] == [0, 40, 79, 119]
+
+
+@pytest.mark.parametrize(("name", "frames"), [("one.mp4", [0, 0]), ("three.mp4", [0, 1, 2, 2])])
+def test_the_last_frame_fills_a_pair(name, frames, sample_of):
+    (span,) = sample_of(chat("<video>", "a", videos=[name])).spans
+    assert [frame.number for frame in span.media.frames] == frames
+
+
+def test_positions_and_targets_restart_in_a_pack(sample_of):
+    first, second = (sample_of(chat("<video>", "a", videos=[name])) for name in ("long.mp4", "short.mkv"))
+    packed = pack([first, second])
+    assert np.array_equal(packed.positions[:, len(first) :], second.positions)
+    assert packed.targets[len(first) - 1] == NO_TARGET
+    assert [segment.parent for segment in packed.segments] == [None, None]
+
+
+def test_alpaca_with_history_and_system(source, sample_of):
+    row = {"instruction": "Add", "input": "1 1", "output": "2", "past": [["Hi", "Ho"]], "rules": "Be brief."}
+    sample = sample_of(row, Dataset(name="rows", file_name="", columns={"history": "past", "system": "rules"}))
+    turns = ["system\nBe brief.", "user\nHi", "assistant\nHo", "user\nAdd\n1 1", "assistant\n2"]
+    assert source.tokenizer.decode(sample.ids) == "".join(f"<|im_start|>{turn}<|im_end|>\n" for turn in turns)
+    assert supervised(source, sample) == "Ho<|im_end|>\n2<|im_end|>\n"
+
+
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [
+        (chat("<image>", "a"), "1 <image> placeholders and 0"),
+        (chat("<image>", "a", images=["absent.png"]), "absent.png does not exist"),
+        (chat("<video>", "a", videos=["absent.mp4"]), "absent.mp4 does not exist"),
+        (chat("a question"), "does not end with an answer"),
+    ],
+)
+def test_a_bad_row_is_named(row, message, sample_of):
+    with pytest.raises(RowError, match=message):
+        sample_of(row)
