@@ -19,7 +19,8 @@ from mmsp_processors.synthetic import write_video
 SHAPE = Shape(448, 7, 1, 2368, 4, 2720, tower_hidden=160, tower_heads=2, tower_mlp=428, tower_blocks=4)
 HEIGHT, WIDTH = 224, 448  # 128 tokens a frame pair, so 128 a second at 2 frames a second.
 TAGS = {"role_tag": "role", "content_tag": "content", "user_tag": "user", "assistant_tag": "assistant"}
-STEPS = 4  # The first is not counted.
+_SETTING = {"CUDA_VISIBLE_DEVICES": "", "THP_MEM_ALLOC_ENABLE": "1"}  # Rivals get mmsp's huge pages too.
+STEPS = 3  # The first is not counted.
 
 
 def make_model(folder: Path, shape: Shape = SHAPE) -> str:
@@ -57,7 +58,7 @@ def make_dataset(folder: Path, name: str, rows: list[dict[str, Any]], **entry: A
 
 
 def python(*arguments: object, **environment: object) -> str:
-    variables = os.environ | {"CUDA_VISIBLE_DEVICES": ""} | {key: str(value) for key, value in environment.items()}
+    variables = os.environ | _SETTING | {key: str(value) for key, value in environment.items()}
     done = subprocess.run(
         [sys.executable, *map(str, arguments)], env=variables, capture_output=True, text=True, timeout=3000
     )

@@ -17,6 +17,8 @@ from mmsp.config import Config
 
 
 def _train(arguments: list[str], config: Config) -> int:
+    # Faulting in fresh pages costs CPU ranks a tenth of a step, and huge pages avoid most of that.
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     # Imported late, so that help and a mistake in the config answer at once.
     from mmsp.trainer.launch import launch, ranks_to_start
 
