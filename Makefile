@@ -25,6 +25,7 @@ lint: $(READY)
 
 bench: $(READY)
 	$(BIN)/python benchmarks/sft_step.py
+	$(BIN)/python benchmarks/sharing.py
 
 # Uses the Python at hand, since GPU machines come with their own build of torch.
 test-gpu:

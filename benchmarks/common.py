@@ -45,6 +45,15 @@ def question(
     return {"messages": messages, "videos": [clip]}
 
 
+def preference(clip: str) -> dict[str, Any]:
+    asked, chosen = question(clip)["messages"]
+    return {"messages": [asked], "chosen": chosen, "rejected": chosen | {"content": "Nothing moves."}, "videos": [clip]}
+
+
+def six_questions(clip: str) -> list[dict[str, Any]]:
+    return [question(clip, f"What happens in part {number}?") for number in range(6)]
+
+
 def make_dataset(folder: Path, name: str, rows: list[dict[str, Any]], **entry: Any) -> dict[str, Any]:
     """Returns the keys that train on all of the rows in every step."""
     folder = folder / name
@@ -57,22 +66,32 @@ def make_dataset(folder: Path, name: str, rows: list[dict[str, Any]], **entry: A
     return keys | {"cutoff_len": 10**6, "video_max_pixels": HEIGHT * WIDTH, "video_maxlen": 10**5}
 
 
-def python(*arguments: object, **environment: object) -> str:
+def python(*arguments: object, cores: int = 0, **environment: object) -> str:
+    """With `cores`, the process and its helper threads get only that many."""
+    allowed = sorted(os.sched_getaffinity(0))[-cores:]
     variables = os.environ | _SETTING | {key: str(value) for key, value in environment.items()}
     done = subprocess.run(
-        [sys.executable, *map(str, arguments)], env=variables, capture_output=True, text=True, timeout=3000
+        [sys.executable, *map(str, arguments)],
+        env=variables,
+        capture_output=True,
+        text=True,
+        timeout=3000,
+        preexec_fn=lambda: os.sched_setaffinity(0, allowed),
     )
     if done.returncode:
         raise SystemExit(done.stderr)
     return done.stdout
 
 
-def train(keys: Mapping[str, Any], ranks: int, **environment: object) -> list[dict[str, Any]]:
-    """The log of `mmsp.train` on ranks of one thread."""
+def train(keys: Mapping[str, Any], ranks: int, threads: int = 1) -> list[dict[str, Any]]:
+    """The log of `mmsp.train` with a core for each thread of each rank."""
     fixed = {"finetuning_type": "full", "max_steps": STEPS, "overwrite_output_dir": True, "plot_loss": False}
-    keys = fixed | {"sequence_parallel_size": ranks, "per_device_train_batch_size": 1} | dict(keys)
+    # Every step takes the same clip, whose kept features would spare all but the first the tower.
+    keys = (
+        fixed | {"feature_cache_gb": 0, "sequence_parallel_size": ranks, "per_device_train_batch_size": 1} | dict(keys)
+    )
     flags = [f"{key}={value}" for key, value in keys.items()]
-    python("-m", "mmsp.train", *flags, NPROC_PER_NODE=ranks, **{"OMP_NUM_THREADS": 1} | environment)
+    python("-m", "mmsp.train", *flags, cores=ranks * threads, NPROC_PER_NODE=ranks, OMP_NUM_THREADS=threads)
     return [json.loads(line) for line in (Path(keys["output_dir"]) / "trainer_log.jsonl").read_text().splitlines()]
 
 

@@ -10,8 +10,9 @@ dataset_dir: demo/data
 video_fps: 2
 
 sequence_parallel_size: 2
-global_batch_size: 9
+global_batch_size: 15
 learning_rate: 1e-3
+adam_beta2: 0.95
 lr_scheduler_type: cosine
 warmup_ratio: 0.1
 max_steps: 400

@@ -6,10 +6,11 @@ template: qwen2_vl
 
 dataset: my_videos
 dataset_dir: data
-cutoff_len: 131072
+cutoff_len: 128000
 video_fps: 2
 video_maxlen: 2048
 dataloader_num_workers: 4
+group_by_media: true
 
 sequence_parallel_size: 8
 per_device_train_batch_size: 1

@@ -149,7 +149,7 @@ def test_shuffled_adamw_steps_with_clipping_and_a_schedule(tiny, dataset, tmp_pa
     groups = [{"params": [p for n, p in model.named_parameters() if ("norm" in n) == norm]} for norm in (False, True)]
     optimizer = torch.optim.AdamW([groups[0] | {"weight_decay": 0.5}, groups[1]], 1e-2, weight_decay=0)
     scheduler = get_scheduler("cosine", optimizer, 2, 6)
-    for line, batch in zip(log, Order(5, 2, 42).batches(0, 6), strict=True):
+    for line, (batch, _) in zip(log, Order([[row] for row in range(5)], 2, 42).batches(0, 6), strict=True):
         loss = reference.sft_loss(model, [reference.model_inputs(tiny("qwen3"), rows[row]) for row in batch])
         loss.backward()
         norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 1)

@@ -9,7 +9,7 @@ from mmsp_processors.encoder import Encoder, EncodingSettings
 from mmsp_processors.errors import RowError
 from mmsp_processors.media import Media, MediaLimits
 from mmsp_processors.rope import rope_index
-from mmsp_processors.rows import parse_row
+from mmsp_processors.rows import RowParser
 from mmsp_processors.sample import NO_TARGET, make_sample, pack
 from mmsp_processors.stream import Span
 from mmsp_processors.synthetic import write_video
@@ -30,8 +30,8 @@ def sample_of(source, media):
     def make(row, dataset=SHAREGPT, **settings):
         rules = read_vision_rules(source.folder, source.config)
         encoder = Encoder(source.tokenizer, rules, EncodingSettings(**settings))
-        (stream,), _ = encoder.encode(parse_row(row, dataset, media, True))
-        return make_sample(stream, 0, rules)
+        conversation = RowParser("dialogue", lambda name: str(media / name), True).parse(row, dataset)
+        return make_sample(encoder.encode(conversation, "rows", 0)[0].streams[0], 0, rules)
 
     return make
 
@@ -78,7 +78,7 @@ def test_alpaca_with_history_and_system(source, sample_of):
 @pytest.mark.parametrize(
     ("row", "message"),
     [
-        (chat("<image>", "a"), "1 <image> placeholders and 0"),
+        (chat("<image>", "a"), "no file for its <image>"),
         (chat("<image>", "a", images=["absent.png"]), "absent.png does not exist"),
         (chat("<video>", "a", videos=["absent.mp4"]), "absent.mp4 does not exist"),
         (chat("a question"), "does not end with an answer"),

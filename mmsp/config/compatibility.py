@@ -6,12 +6,18 @@ from typing import Any
 
 from mmsp.errors import UserError
 
-ALIASES = {"image_resolution": "image_max_pixels", "video_resolution": "video_max_pixels", "image_dir": "media_dir"}
+ALIASES = {
+    "image_resolution": "image_max_pixels",
+    "video_resolution": "video_max_pixels",
+    "image_dir": "media_dir",
+    "evaluation_strategy": "eval_strategy",
+}
 NOTICED = {
     "flash_attn": "the fastest fused attention kernel at hand is always used",
     "enable_liger_kernel": "logits are always computed in chunks",
     "use_reentrant_gc": "mmsp chooses how layers are recomputed",
     "gradient_checkpointing_kwargs": "mmsp chooses how layers are recomputed",
+    "per_device_eval_batch_size": "evaluation is planned in rounds, as training is",
     "trust_remote_code": "only the model classes of transformers itself are run",
 }
 # From the start of a key's name to what it would turn on.

@@ -1,10 +1,8 @@
 """Every key, with its default and a line of help. Users write them flat; the classes only group them."""
 
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, PrivateAttr, field_validator, model_validator
-
-from mmsp.errors import UserError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
 Scheduler = Literal[
     "linear",
@@ -18,6 +16,15 @@ Scheduler = Literal[
     "inverse_sqrt",
     "warmup_stable_decay",
 ]
+
+
+def _split_commas(value: Any) -> Any:
+    return [part.strip() for part in value.split(",") if part.strip()] if isinstance(value, str) else value
+
+
+Names = Annotated[tuple[str, ...], BeforeValidator(_split_commas)]
+# YAML reads a bare `no` as false.
+Strategy = Annotated[Literal["no", "steps", "epoch"], BeforeValidator(lambda value: "no" if value is False else value)]
 
 
 def _key(default: Any, text: str, **bounds: Any) -> Any:
@@ -36,14 +43,23 @@ class ModelKeys(_Keys):
     model_name_or_path: str = _key("", "A checkpoint's folder, or its name on the Hugging Face hub.")
     model_revision: str | None = _key(None, "The hub branch, tag or commit.")
     cache_dir: str | None = _key(None, "Where hub downloads are kept.")
+    adapter_name_or_path: str | None = _key(None, "A LoRA adapter to go on training.")
+    ref_model: str | None = _key(None, "DPO's and KTO's reference. Default: `model_name_or_path`, with no adapter.")
 
 
 class MethodKeys(_Keys):
     """Method"""
 
-    stage: Literal["sft"] = _key("sft", "The objective.")
-    do_train: Literal[True] = _key(True, "Train.")
-    finetuning_type: Literal["full"] = _key("full", "Which weights train.")
+    stage: Literal["sft", "pt", "dpo", "rm", "kto"] = _key("sft", "The objective.")
+    do_train: bool = _key(True, "If false, only evaluate.")
+    do_eval: bool = _key(False, "Insist on evaluation data. Where there is some, it is always evaluated at the end.")
+    finetuning_type: Literal["lora", "full"] = _key("lora", "Which weights train.")
+    lora_rank: int = _key(8, "LoRA's rank.", ge=1)
+    lora_alpha: int | None = _key(None, "LoRA's scale times its rank. Default: twice the rank.", ge=1)
+    lora_dropout: float = _key(0.0, "Dropout before LoRA; off in preference stages.", ge=0, lt=1)
+    lora_target: Names = _key(("all",), "The ends of the names of linear layers, or `all` that are not frozen.")
+    use_rslora: bool = _key(False, "Divide the scale by the root of the rank, not by the rank.")
+    additional_target: Names = _key((), "Modules that train whole beside LoRA.")
     freeze_vision_tower: bool = _key(True, "Keep the tower's patch embedding and blocks fixed.")
     freeze_multi_modal_projector: bool = _key(True, "Keep the tower's merger fixed.")
     freeze_language_model: bool = _key(False, "Keep a vision-language model's decoder, embedding and head fixed.")
@@ -52,7 +68,9 @@ class MethodKeys(_Keys):
 class DataKeys(_Keys):
     """Data"""
 
-    dataset: tuple[str, ...] = _key((), "Names in `dataset_info.json`, separated by commas.")
+    dataset: Names = _key((), "Names in `dataset_info.json`, separated by commas.")
+    eval_dataset: Names = _key((), "The same, to evaluate on.")
+    val_size: float = _key(0.0, "Rows held out of `dataset` to evaluate on, or below 1 their share.", ge=0)
     dataset_dir: str = _key("data", "The folder of `dataset_info.json`.")
     media_dir: str | None = _key(None, "Where relative media paths start. Default: `dataset_dir`.")
     template: str | None = _key(None, "A chat template by name. Default: the checkpoint's own.")
@@ -60,13 +78,15 @@ class DataKeys(_Keys):
     enable_thinking: bool = _key(True, "Qwen3: supervise the thinking block; if false, an empty one joins the prompt.")
     cutoff_len: int = _key(2048, "The most tokens in a sample. Nothing is padded to it.", ge=2)
     max_samples: int | None = _key(None, "Use only this many rows of each dataset.", ge=1)
+    train_on_prompt: bool = _key(False, "SFT: supervise the prompts' text too.")
+    mask_history: bool = _key(False, "SFT: supervise only the last answer.")
+    packing: bool | None = _key(
+        None, "A row of the batch is a pack of up to `cutoff_len` tokens. Default: only for `pt`."
+    )
+    neat_packing: bool = _key(False, "The same as `packing`: packed rows never attend to each other.")
+    group_by_media: bool = _key(False, "Rows that open with the same image or video share a step, and that opening.")
     disable_shuffling: bool = _key(False, "Take rows in the order of their files.")
     dataloader_num_workers: int = _key(0, "Threads per rank that decode ahead; at least one does.", ge=0)
-
-    @field_validator("dataset", mode="before")
-    @classmethod
-    def _split_commas(cls, value: Any) -> Any:
-        return [part.strip() for part in value.split(",") if part.strip()] if isinstance(value, str) else value
 
 
 class MediaKeys(_Keys):
@@ -106,12 +126,29 @@ class OptimiserKeys(_Keys):
     seed: int = _key(42, "Seeds the order of the data.", ge=0, lt=2**32)
 
 
+class PreferenceKeys(_Keys):
+    """Preference"""
+
+    pref_loss: Literal["sigmoid", "hinge", "ipo", "orpo", "simpo", "nca_pair"] = _key("sigmoid", "DPO's loss.")
+    pref_beta: float = _key(0.1, "The scale of rewards.", gt=0)
+    pref_ftx: float = _key(0.0, "The weight of the chosen answer's mean token loss.", ge=0)
+    dpo_label_smoothing: float = _key(
+        0.0, "For `sigmoid`: the chance that a pair is the wrong way round.", ge=0, le=0.5
+    )
+    simpo_gamma: float = _key(0.5, "SimPO's target margin.")
+    kto_chosen_weight: float = _key(1.0, "KTO's weight of desirable rows.", ge=0)
+    kto_rejected_weight: float = _key(1.0, "KTO's weight of undesirable rows.", ge=0)
+    share_prefix: bool = _key(True, "Compute once what a pair's two sides, or the rows of a media group, open with.")
+
+
 class ParallelKeys(_Keys):
     """Parallelism and memory"""
 
     sequence_parallel_size: int = _key(1, "The degree: ranks that share a sample. It must divide the world.", ge=1)
     sequence_parallel_mode: Literal["zigzag-ring"] = _key("zigzag-ring", "How a group computes attention.")
-    engine: Literal["fsdp"] = _key("fsdp", "How weights and gradients are held.")
+    engine: Literal["fsdp", "replicated"] | None = _key(
+        None, "How weights are held. Default: `replicated` for LoRA, else `fsdp`."
+    )
     max_tokens_per_rank: int | None = _key(
         None, "The most that a rank holds in one round. Default: per-device batch x `cutoff_len` / degree.", ge=1
     )
@@ -120,6 +157,9 @@ class ParallelKeys(_Keys):
     )
     gradient_checkpointing: bool = _key(True, "Recompute each layer, except its attention, in the backward pass.")
     disable_gradient_checkpointing: bool = _key(False, "Turns `gradient_checkpointing` off.")
+    feature_cache_gb: float = _key(
+        100, "Disk for a frozen tower's features, at most a quarter of what is free; 0 keeps none.", ge=0
+    )
     ddp_timeout: int = _key(1800, "Seconds that a rank waits for the others.", ge=1)
 
 
@@ -129,31 +169,8 @@ class OutputKeys(_Keys):
     output_dir: str = _key("", "Where the log and the trained model go.")
     overwrite_output_dir: bool = _key(False, "Replace an earlier run in `output_dir`.")
     logging_steps: float = _key(1, "Log every this many steps, or below 1 every such share of the run.", gt=0)
+    eval_strategy: Strategy | None = _key(
+        None, "When to evaluate during the run. Default: `steps` if `eval_steps` is set."
+    )
+    eval_steps: float | None = _key(None, "Evaluate every this many steps, or share. Default: `logging_steps`.", gt=0)
     plot_loss: bool = _key(True, "Draw `training_loss.png`.")
-
-
-class Config(OutputKeys, ParallelKeys, OptimiserKeys, MediaKeys, DataKeys, MethodKeys, ModelKeys):
-    _notices: tuple[str, ...] = PrivateAttr(())
-
-    @property
-    def notices(self) -> tuple[str, ...]:
-        """One line for each key that was accepted and changes nothing."""
-        return self._notices
-
-    @model_validator(mode="after")
-    def _check_pixels(self) -> Self:
-        for kind in ("image", "video"):
-            least, most = getattr(self, f"{kind}_min_pixels"), getattr(self, f"{kind}_max_pixels")
-            if least > most and f"{kind}_min_pixels" in self.model_fields_set:
-                raise ValueError(f"{kind}_min_pixels ({least}) is above {kind}_max_pixels ({most})")
-        return self
-
-    def require(self, *keys: str) -> None:
-        if missing := [key for key in keys if not getattr(self, key)]:
-            raise UserError(f"The config lacks {' and '.join(missing)}. See --help.")
-
-    def check_world(self, size: int) -> None:
-        if size % self.sequence_parallel_size:
-            raise UserError(
-                f"sequence_parallel_size {self.sequence_parallel_size} does not divide the world of {size} ranks."
-            )

@@ -9,7 +9,7 @@ import yaml
 from pydantic import ValidationError
 
 from mmsp.config.compatibility import translate
-from mmsp.config.keys import Config
+from mmsp.config.settings import Config
 from mmsp.errors import UserError
 
 

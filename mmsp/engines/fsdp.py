@@ -1,11 +1,11 @@
 """FSDP2: weights, gradients and optimiser sharded over all ranks."""
 
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
 from mmsp.engines.base import Blueprint, clip_and_step, squared_norm
@@ -29,7 +29,10 @@ class FsdpEngine:
         self._optimizer = blueprint.make_optimizer(self._trained)
 
     def forward(self, shard: Any) -> Tensor:
-        return self._root(shard)
+        sums = self._root(shard)
+        if not torch.is_grad_enabled():
+            cast(FSDPModule, self._root).reshard()  # The root waits, whole, for a backward pass that will not come.
+        return sums
 
     def backward(self, loss: Tensor, last: bool) -> None:
         loss.backward()

@@ -1,13 +1,7 @@
-"""Next-token loss: the mean over all supervised tokens of the global batch."""
+"""Next-token loss, for SFT and pre-training."""
 
-from torch import Tensor
-
-from mmsp.objectives.base import Scores
+from mmsp.objectives.base import Losses, Scores
 
 
-class Sft:
-    def weight(self, counts: Tensor) -> Tensor:
-        return counts.sum()
-
-    def losses(self, scores: Scores) -> Tensor:
-        return -scores.sums[:, 0]
+def next_token_losses(scores: Scores) -> Losses:
+    return -scores.sums[:, 0], {}

@@ -70,7 +70,9 @@ class World:
 
     @contextmanager
     def agreeing(self) -> Iterator[None]:
-        """A user's mistake that one rank meets in the body is raised on all. The body must not communicate."""
+        """A user's mistake that one rank meets in the body is raised on all. Any communication in the body must end
+        even so.
+        """
         message = None
         try:
             yield

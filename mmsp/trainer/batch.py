@@ -1,13 +1,16 @@
 """A global batch: its samples and its plan. Every rank builds the same one."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
+from mmsp.objectives.base import Objective
 from mmsp.parallel.layout import attention_pairs
 from mmsp.planning.plan import Plan, Round, Workload
-from mmsp_processors.sample import Sample, make_sample
+from mmsp.trainer.order import bundle_by_media
+from mmsp_processors.merging import merge
+from mmsp_processors.sample import Sample, make_sample, pack
 from mmsp_processors.stream import Record
 from mmsp_processors.vision import VisionRules
 
@@ -20,6 +23,8 @@ class Batch:
     samples: Sequence[Sample]
     counts: np.ndarray  # [rows, answers in a row]: supervised tokens.
     plan: Plan
+    mismatched: "Batch | None" = None  # For KTO: each prompt with the next row's answer. It runs first.
+    epoch: float = 0.0
 
     @property
     def tokens(self) -> int:
@@ -32,10 +37,50 @@ class Batch:
         return sorted({segment.answer // self.counts.shape[1] for segment in segments if segment.answer is not None})
 
 
-def make_batch(
-    records: Sequence[Record], rules: VisionRules | None, planner: Callable[[list[Workload]], Plan]
-) -> Batch:
-    samples = [make_sample(record.streams[0], row, rules) for row, record in enumerate(records)]
-    counts = np.array([[stream.supervised[1:].sum() for stream in record.streams] for record in records])
-    plan = planner([Workload(len(sample), sum(attention_pairs(sample.segments))) for sample in samples])
-    return Batch(records, samples, counts, plan)
+def mismatch(records: Sequence[Record], cutoff: int) -> list[Record]:
+    following = [*records[1:], *records[:1]]
+    return [
+        replace(record, streams=(record.streams[0].with_answer_of(other.streams[0], cutoff),))
+        for record, other in zip(records, following, strict=True)
+    ]
+
+
+def workload(sample: Sample) -> Workload:
+    return Workload(len(sample), sum(attention_pairs(sample.segments)))
+
+
+@dataclass(frozen=True)
+class Batcher:
+    objective: Objective
+    rules: VisionRules | None
+    planner: Callable[[list[Workload]], Plan]
+    share_prefix: bool
+    group_by_media: bool
+    cutoff: int
+    room: int  # The most tokens that a group holds in a round.
+
+    def for_loss(self, records: Sequence[Record], epoch: float = 0.0) -> Batch:
+        mismatched = self.for_scores(mismatch(records, self.cutoff)) if self.objective.kind == "verdict" else None
+        return replace(self.for_scores(records), mismatched=mismatched, epoch=epoch)
+
+    def for_scores(self, records: Sequence[Record]) -> Batch:
+        samples = self.samples(records)
+        counts = np.array([[stream.supervised[1:].sum() for stream in record.streams] for record in records])
+        return Batch(records, samples, counts, self.planner([workload(sample) for sample in samples]))
+
+    def samples(self, records: Sequence[Record]) -> list[Sample]:
+        """A row's answers are always in one sample, so they share a round."""
+
+        def build(rows: Sequence[int]) -> list[Sample]:
+            leaves = [
+                make_sample(stream, row * len(records[row].streams) + branch, self.rules, self.objective.value_head)
+                for row in rows
+                for branch, stream in enumerate(records[row].streams)
+            ]
+            sample = leaves[0] if len(leaves) == 1 else merge(leaves) if self.share_prefix else pack(leaves)
+            if len(sample) <= self.room or len(rows) == 1:
+                return [sample]
+            return build(rows[: len(rows) // 2]) + build(rows[len(rows) // 2 :])
+
+        openings = [record.opening if self.group_by_media and self.share_prefix else "" for record in records]
+        return [sample for rows in bundle_by_media(openings) for sample in build(rows)]

@@ -32,10 +32,11 @@ class Feed:
         try:
             for batch in batches:
                 self._put(batch)
-                for groups in batch.plan:
-                    if self._closed.is_set():
-                        return
-                    self._put(self._sharder.decode(batch.samples, groups))
+                for part in filter(None, (batch.mismatched, batch)):
+                    for groups in part.plan:
+                        if self._closed.is_set():
+                            return
+                        self._put(self._sharder.decode(part.samples, groups))
             self._put(None)
         except Exception as error:
             self._put(error)

@@ -1,31 +1,80 @@
-"""The training step."""
+"""The step, for every stage. Evaluation is the same step without gradients."""
 
-from dataclasses import dataclass
+from collections import defaultdict
+from dataclasses import dataclass, field
 
 import torch
+from torch import Tensor
 
 from mmsp.engines.base import Engine
 from mmsp.objectives.base import Objective, Scores
 from mmsp.parallel.world import World
 from mmsp.trainer.batch import Batch
 from mmsp.trainer.feed import Feed
+from mmsp.trainer.reference import ReferenceSums
+
+
+@dataclass
+class Tally:
+    """Each row's loss and metrics, kept on the device until they are read."""
+
+    weight: int = 0  # What the summed losses are divided by.
+    rows: dict[str, list[Tensor]] = field(default_factory=lambda: defaultdict(list))
+
+    def add(self, values: dict[str, Tensor]) -> None:
+        for name, tensor in values.items():
+            self.rows[name].append(tensor.detach())
+
+    def means(self) -> dict[str, float]:
+        rows = {name: torch.cat(parts).double() for name, parts in self.rows.items()}
+        means = {name: values.nanmean().item() for name, values in rows.items() if not values.isnan().all()}
+        return means | {"loss": rows["loss"].sum().item() / self.weight}
+
+
+@torch.no_grad()
+def score(batch: Batch, feed: Feed, engine: Engine, world: World) -> Tensor:
+    """[rows, answers in a row]: the sums of the whole batch."""
+    local = torch.stack([engine.forward(shard) for _, shard in feed.shards(batch)]).sum(0)
+    return world.total(local).view(batch.counts.shape)
 
 
 @dataclass(frozen=True)
-class Outcome:
-    loss: float
-    grad_norm: float
+class Loop:
+    engine: Engine
+    objective: Objective
+    reference: ReferenceSums
+    world: World
 
+    def train(self, batch: Batch, feed: Feed, learning_rate: float) -> dict[str, float]:
+        tally = Tally()
+        self._run(batch, feed, tally)
+        grad_norm = self.engine.step(learning_rate)
+        return tally.means() | {"grad_norm": grad_norm}
 
-def train_step(batch: Batch, feed: Feed, engine: Engine, objective: Objective, world: World, lr: float) -> Outcome:
-    """Every rank computes the same loss from the summed scores, and its gradient through its own tokens."""
-    counts = torch.from_numpy(batch.counts).to(world.device)
-    weight = objective.weight(counts)
-    total = torch.zeros((), device=world.device)
-    for number, (rows, shard) in enumerate(feed.shards(batch), start=1):
-        sums = world.total(engine.forward(shard)).view(counts.shape)
-        loss = objective.losses(Scores(sums[rows], counts[rows])).sum() / weight
-        engine.backward(loss, last=number == len(batch.plan))
-        total += loss.detach()
-    grad_norm = engine.step(lr)
-    return Outcome(total.item(), grad_norm)
+    @torch.no_grad()
+    def evaluate(self, feed: Feed) -> dict[str, float]:
+        tally = Tally()
+        for batch in feed:
+            self._run(batch, feed, tally)
+        return tally.means()
+
+    def _run(self, batch: Batch, feed: Feed, tally: Tally) -> None:
+        """Every rank computes the same loss from the summed scores, and its gradient through its own tokens."""
+        device = self.world.device
+        counts, reference = torch.from_numpy(batch.counts).to(device), self.reference.of(batch.records).to(device)
+        desirable = torch.tensor([record.desirable for record in batch.records], device=device)
+        kl = self._kl(batch.mismatched, feed) if batch.mismatched else torch.zeros((), device=device)
+        weight = int(batch.counts.sum()) if self.objective.per_token else len(batch.records)
+        tally.weight += weight
+        for number, (rows, shard) in enumerate(feed.shards(batch), start=1):
+            sums = self.world.total(self.engine.forward(shard)).view(counts.shape)
+            losses, metrics = self.objective.losses(
+                Scores(sums[rows], counts[rows], reference[rows], desirable[rows], kl)
+            )
+            if torch.is_grad_enabled():
+                self.engine.backward(losses.sum() / weight, last=number == len(batch.plan))
+            tally.add(metrics | {"loss": losses})
+
+    def _kl(self, mismatched: Batch, feed: Feed) -> Tensor:
+        sums = score(mismatched, feed, self.engine, self.world)
+        return (sums - self.reference.of(mismatched.records).to(sums.device)).mean().clamp(min=0)

@@ -1,63 +1,118 @@
 """From the config to a model inside an engine, and back to a folder."""
 
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
 import torch
+from safetensors.torch import load_file, save_file
 
 from mmsp.config import Config
-from mmsp.engines.base import Blueprint, Engine, Precision
+from mmsp.engines.base import Blueprint, Engine
 from mmsp.engines.fsdp import FsdpEngine
+from mmsp.engines.replicated import ReplicatedEngine
 from mmsp.errors import UserError
 from mmsp.parallel.kernels import Kernel
 from mmsp.parallel.world import World
+from mmsp.trainer.job import Job
 from mmsp.trainer.optimizer import make_optimizer
 from mmsp.trainer.scorer import Scorer
 from mmsp_models.adapters import TextAdapter
 from mmsp_models.loading import Filler, build_empty, freeze, set_frozen_tower_aside
-from mmsp_models.saving import save_model
-from mmsp_models.source import Source
-from mmsp_processors.vision import VisionRules
+from mmsp_models.lora import Lora, new_lora, save_lora, stored_lora
+from mmsp_models.saving import VALUE_HEAD_FILE, copy_companions, save_model
+from mmsp_models.source import Source, fetch
 
 
-def choose_precision(config: Config) -> Precision:
-    if config.pure_bf16:
-        return Precision(torch.bfloat16, torch.bfloat16)
-    return Precision(torch.bfloat16 if config.bf16 else torch.float32, torch.float32)
+@dataclass(frozen=True)
+class Policy:
+    """The model to train, still without weights."""
+
+    adapter: TextAdapter
+    lora: Lora | None
+    given: dict[str, torch.Tensor]  # Starting values that are not the source's.
 
 
-def load_model(
-    config: Config, source: Source, rules: VisionRules | None, kernel: Kernel, world: World
-) -> tuple[TextAdapter, Engine]:
-    precision = choose_precision(config)
+def design_policy(config: Config, source: Source) -> Policy:
+    adapter = build_empty(source, config.gradient_checkpointing and not config.disable_gradient_checkpointing)
+    freeze(
+        adapter,
+        tower=config.freeze_vision_tower,
+        projector=config.freeze_multi_modal_projector,
+        language_model=config.freeze_language_model,
+    )
+    lora, folder = None, source.folder
+    if config.finetuning_type == "lora":
+        dropout = config.lora_dropout if config.stage in ("sft", "pt") else 0.0
+        if config.adapter_name_or_path:
+            folder = fetch(config.adapter_name_or_path, ["adapter_*", VALUE_HEAD_FILE], cache_dir=config.cache_dir)
+            lora = stored_lora(folder, source, dropout)
+        else:
+            options = {"r": config.lora_rank, "lora_alpha": config.lora_alpha or 2 * config.lora_rank}
+            lora = new_lora(
+                adapter.model,
+                config.lora_target,
+                config.additional_target,
+                lora_dropout=dropout,
+                use_rslora=config.use_rslora,
+                **options,
+            )
+        lora.inject(adapter.model)
+    given = dict(lora.values) if lora else {}
+    if config.stage == "rm":
+        adapter.add_value_head()
+        given |= load_file(folder / VALUE_HEAD_FILE) if (folder / VALUE_HEAD_FILE).is_file() else {}
+    if not any(parameter.requires_grad for parameter in adapter.parameters()):
+        raise UserError("The freeze_* keys leave nothing to train.")
+    return Policy(adapter, lora, given)
+
+
+def load_policy(job: Job, policy: Policy, kernel: Kernel, world: World) -> Engine:
+    return _load(job, job.source, policy, job.config.engine_name, kernel, world)
+
+
+def load_reference(job: Job, kernel: Kernel, world: World) -> Engine:
+    adapter = build_empty(job.reference, recompute=False).requires_grad_(False)
+    engine = "replicated" if job.config.engine_name == "replicated" else "fsdp"
+    return _load(job, job.reference, Policy(adapter, None, {}), engine, kernel, world)
+
+
+def _load(job: Job, source: Source, policy: Policy, engine: str, kernel: Kernel, world: World) -> Engine:
+    config, adapter = job.config, policy.adapter
     with world.agreeing():
-        adapter = build_empty(source, config.gradient_checkpointing and not config.disable_gradient_checkpointing)
-        freeze(
-            adapter,
-            tower=config.freeze_vision_tower,
-            projector=config.freeze_multi_modal_projector,
-            language_model=config.freeze_language_model,
-        )
-        if not any(parameter.requires_grad for parameter in adapter.parameters()):
-            raise UserError("The freeze_* keys leave nothing to train.")
-        filler = Filler(adapter, source, world.device)
-        set_frozen_tower_aside(adapter, filler, precision.compute)
+        filler = Filler(adapter, source, world.device, policy.given, config.seed)
+        set_frozen_tower_aside(adapter, filler, job.precision.compute)
     for module in adapter.modules():
         for name, buffer in module.named_buffers(recurse=False):
             setattr(module, name, buffer.to(world.device))
     blocks = adapter.tower.blocks if adapter.tower is not None else []
     layers = [layer for layer in (*blocks, *adapter.decoder.layers) if list(layer.parameters())]
-    root = Scorer(adapter, rules, kernel, precision.compute)
-    blueprint = Blueprint(root, layers, filler.fill, partial(make_optimizer, config), precision, config.max_grad_norm)
-    return adapter, FsdpEngine(blueprint, world)
+    root = Scorer(adapter, job.rules, kernel, job.precision.compute)
+    blueprint = Blueprint(
+        root, layers, filler.fill, partial(make_optimizer, config), job.precision, config.max_grad_norm
+    )
+    return ReplicatedEngine(blueprint, world) if engine == "replicated" else FsdpEngine(blueprint, world)
 
 
-def save_final(config: Config, source: Source, adapter: TextAdapter, engine: Engine, world: World) -> None:
+@torch.no_grad()
+def save_final(job: Job, policy: Policy, engine: Engine, world: World) -> None:
     """Tensors are gathered one at a time, and the first rank writes them."""
-    tensors = ((name, engine.whole(tensor)) for name, tensor in adapter.model.state_dict(keep_vars=True).items())
-    with torch.no_grad():
-        if world.rank == 0:
-            save_model(source, tensors, Path(config.output_dir), choose_precision(config).compute)
-        for _ in tensors:
-            pass
-    world.largest(0)  # No rank leaves before the folder is whole.
+    folder, adapter = Path(job.config.output_dir), policy.adapter
+    value_head = {name: engine.whole(p).cpu() for name, p in adapter.named_parameters() if name.startswith("v_head.")}
+    state = adapter.model.state_dict(keep_vars=True)
+    tensors = (
+        (name, engine.whole(tensor)) for name, tensor in state.items() if tensor.requires_grad or not policy.lora
+    )
+    with world.agreeing():
+        try:
+            if world.rank == 0:
+                if policy.lora:
+                    save_lora(policy.lora, tensors, job.source, folder)
+                else:
+                    save_model(job.source, tensors, folder, job.precision.compute)
+                if value_head:
+                    save_file(value_head, folder / VALUE_HEAD_FILE, metadata={"format": "pt"})
+                copy_companions(job.source, folder)
+        finally:
+            for _ in tensors:  # The others take part in every gather, also if writing fails.
+                pass

@@ -16,7 +16,7 @@ def make_optimizer(keys: OptimiserKeys, parameters: Iterable[torch.Tensor]) -> t
         {"params": [parameter for parameter in listed if parameter.ndim > 1], "weight_decay": keys.weight_decay},
         {"params": [parameter for parameter in listed if parameter.ndim <= 1], "weight_decay": 0.0},
     ]
-    groups = [group for group in groups if group["params"]]
+    groups = [group for group in groups if group["params"]] or groups[:1]  # A reference model trains nothing.
     if keys.optim == "sgd":
         return torch.optim.SGD(groups, keys.learning_rate)
     return torch.optim.AdamW(

@@ -2,114 +2,117 @@
 
 import math
 import resource
+import shutil
 import sys
 import time
-from contextlib import ExitStack
-from functools import partial
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import starmap
 from pathlib import Path
-from typing import Any
 
 import torch
 
 from mmsp.command import say
 from mmsp.config import Config
 from mmsp.errors import UserError
-from mmsp.objectives.sft import Sft
 from mmsp.parallel.kernels import choose_kernel
 from mmsp.parallel.world import World, join_world
-from mmsp.planning.fixed import plan_fixed
-from mmsp.trainer.batch import make_batch
-from mmsp.trainer.data import load_records
+from mmsp.trainer.features import FEATURES_FOLDER, FeatureCache
 from mmsp.trainer.feed import Feed
-from mmsp.trainer.log import Log
-from mmsp.trainer.loop import train_step
-from mmsp.trainer.model import choose_precision, load_model, save_final
-from mmsp.trainer.optimizer import make_schedule
-from mmsp.trainer.order import Order
+from mmsp.trainer.job import Job, prepare_job
+from mmsp.trainer.log import Log, is_due
+from mmsp.trainer.loop import Loop
+from mmsp.trainer.model import Policy, design_policy, load_policy, save_final
+from mmsp.trainer.reference_pass import reference_sums
 from mmsp.trainer.shards import Sharder
-from mmsp_models.source import Source
-from mmsp_processors.vision import read_vision_rules
 
 
 def run(config: Config) -> None:
     with join_world(config.ddp_timeout) as world:
-        _train(config, world)
-
-
-def _train(config: Config, world: World) -> None:
-    degree = config.sequence_parallel_size
-    source = Source(config.model_name_or_path, config.model_revision, config.cache_dir)
-    with world.agreeing():
-        config.check_world(world.size)
-        rules = read_vision_rules(source.folder, source.config)
-        records = load_records(config, source, rules)
-        rows_per_group = config.per_device_train_batch_size * config.gradient_accumulation_steps
-        batch_size = config.global_batch_size or rows_per_group * world.size // degree
-        order = Order(len(records), batch_size, None if config.disable_shuffling else config.seed)
-        steps = config.max_steps if config.max_steps > 0 else math.ceil(config.num_train_epochs * order.steps_per_epoch)
-        schedule = make_schedule(config, steps)
-        max_tokens = config.max_tokens_per_rank or math.ceil(
-            config.per_device_train_batch_size * config.cutoff_len / degree
-        )
-        longest = max(records, key=lambda record: len(record.streams[0]))
-        if (length := len(longest.streams[0])) > max_tokens * degree:
-            raise UserError(
-                f"{longest.name} has {length} tokens, more than max_tokens_per_rank {max_tokens} x degree {degree}."
-            )
-        if world.rank == 0:
-            _claim_output(config, source)
-    for notice in config.notices:
-        say(notice)
-    if getattr(source.config.get_text_config(), "attention_dropout", 0):
-        say("The model's attention dropout is set to 0.")
-    if shortened := sum(bool(record.shortened) for record in records):
-        say(f"{shortened} rows were shortened to fit cutoff_len.")
-    say(f"{len(records)} rows, {batch_size} a step, {steps} steps, {world.size} ranks at degree {degree}.")
-
-    kernel = choose_kernel(world.device, choose_precision(config).compute)
-    adapter, engine = load_model(config, source, rules, kernel, world)
-    token_cost = _token_cost(source.config.get_text_config())
-    planner = partial(plan_fixed, world_size=world.size, degree=degree, max_tokens=max_tokens, token_cost=token_cost)
-    batches = (make_batch([records[row] for row in rows], rules, planner) for rows in order.batches(0, steps))
-    decoders = max(1, config.dataloader_num_workers)
-    sharder = Sharder(world, kernel, rules, token_cost, max_tokens, config.vision_scope == "replicated", decoders)
-    with ExitStack() as stack:
-        feed = stack.enter_context(Feed(batches, sharder))
-        log = Log(Path(config.output_dir), steps, order.steps_per_epoch, config.logging_steps)
-        if world.rank == 0:
-            stack.enter_context(log)
-        started = time.perf_counter()
-        for done, batch in enumerate(feed):
-            outcome = train_step(batch, feed, engine, Sft(), world, schedule(done))
-            if not math.isfinite(outcome.grad_norm):
-                raise UserError(f"The gradient of step {done + 1} is not finite. Lower learning_rate.")
-            memory = int(world.largest(_peak_memory(world.device)))
-            seconds, started = time.perf_counter() - started, time.perf_counter()
+        with world.agreeing():
+            job = prepare_job(config, world.size)
+            policy = design_policy(config, job.source)
             if world.rank == 0:
-                averaged = {"loss": outcome.loss, "step_seconds": seconds, "tokens": batch.tokens}
-                log.step(
-                    done + 1,
-                    averaged,
-                    {"lr": schedule(done), "grad_norm": outcome.grad_norm, "peak_memory_bytes": memory},
-                )
-    save_final(config, source, adapter, engine, world)
-    if world.rank == 0 and config.plot_loss:
-        log.plot()
-    say(f"Saved the model to {config.output_dir}.")
+                _claim_output(job)
+        _announce(job, world)
+        torch.manual_seed(config.seed + world.rank)
+        kernel = choose_kernel(world.device, job.precision.compute)
+        with _feature_cache(job, policy, world) as features:
+            sharder = Sharder(job, world, kernel, features)
+            reference = reference_sums(job, sharder)
+            loop = Loop(load_policy(job, policy, kernel, world), job.objective, reference, world)
+            with Log(config, job.steps, writes=world.rank == 0) as log:
+                _train(job, loop, sharder, log)
+        if config.do_train:
+            save_final(job, policy, loop.engine, world)
+            say(f"Saved the model to {config.output_dir}.")
 
 
-def _token_cost(text: Any) -> float:
-    """A token's work in a layer's matrices, in query-key pairs."""
-    head_size = getattr(text, "head_dim", None) or text.hidden_size // text.num_attention_heads
-    width, key_width = text.num_attention_heads * head_size, text.num_key_value_heads * head_size
-    return text.hidden_size * (2 * width + 2 * key_width + 3 * text.intermediate_size) / (2 * width)
+def _train(job: Job, loop: Loop, sharder: Sharder, log: Log) -> None:
+    config, world = job.config, loop.world
+
+    def evaluate(step: int, epoch: float) -> None:
+        if len(job.evaluation):
+            with Feed(map(job.batcher.for_loss, job.evaluation_rows()), sharder) as rows:
+                log.evaluation(step, epoch, loop.evaluate(rows))
+
+    if not config.do_train:
+        evaluate(0, 0.0)
+    with Feed(starmap(job.batcher.for_loss, job.training_rows()), sharder) as feed:
+        started = time.perf_counter()
+        for step, batch in enumerate(feed, start=1):
+            learning_rate = job.schedule(step - 1)
+            metrics = loop.train(batch, feed, learning_rate)
+            if not math.isfinite(grad_norm := metrics.pop("grad_norm")):
+                raise UserError(f"The gradient of step {step} is not finite. Lower learning_rate.")
+            latest = {"lr": learning_rate, "grad_norm": grad_norm, "peak_memory_bytes": _peak_memory(world)}
+            log.step(
+                step,
+                batch.epoch,
+                metrics | {"step_seconds": time.perf_counter() - started, "tokens": batch.tokens},
+                latest,
+            )
+            if step == job.steps or is_due(
+                config.eval_schedule, config.eval_steps or config.logging_steps, step, job.steps, batch.epoch
+            ):
+                evaluate(step, batch.epoch)
+            started = time.perf_counter()
 
 
-def _claim_output(config: Config, source: Source) -> None:
-    folder = Path(config.output_dir)
-    if folder.resolve() == source.folder.resolve():
+def _announce(job: Job, world: World) -> None:
+    for notice in job.config.notices:
+        say(notice)
+    if getattr(job.source.config.get_text_config(), "attention_dropout", 0):
+        say("The model's attention dropout is set to 0.")
+    ranks = f"{world.size} ranks at degree {job.config.sequence_parallel_size}"
+    say(f"{len(job.training)} rows, {job.batch_size} a step, {job.steps} steps, {ranks}.")
+
+
+@contextmanager
+def _feature_cache(job: Job, policy: Policy, world: World) -> Iterator[FeatureCache | None]:
+    """There is one if the whole tower is frozen and the run meets its media more than once."""
+    config, tower = job.config, policy.adapter.tower
+    again = job.objective.needs_reference or job.steps > job.order.count_steps(1)
+    if tower is None or any(p.requires_grad for p in tower.parameters()) or not again or config.feature_cache_gb == 0:
+        yield None
+        return
+    folder = Path(config.output_dir) / FEATURES_FOLDER
+    if world.local_rank == 0:
+        shutil.rmtree(folder, ignore_errors=True)  # A killed run's may be of another model.
+        folder.mkdir(parents=True, exist_ok=True)
+    world.largest(0)
+    budget = min(config.feature_cache_gb * 1e9, shutil.disk_usage(config.output_dir).free / 4)
+    try:
+        yield FeatureCache(folder, budget / world.size, job.precision.compute)
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def _claim_output(job: Job) -> None:
+    folder = Path(job.config.output_dir)
+    if folder.resolve() == job.source.folder.resolve():
         raise UserError(f"output_dir {folder} is the model's own folder. Choose another.")
-    if (folder / "config.json").exists() and not config.overwrite_output_dir:
+    if any(folder.glob("*config.json")) and not job.config.overwrite_output_dir:
         raise UserError(f"output_dir {folder} already holds a model. Choose another, or set overwrite_output_dir.")
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -117,7 +120,10 @@ def _claim_output(config: Config, source: Source) -> None:
         raise UserError(f"Cannot make output_dir {folder}: {error.strerror}.") from None
 
 
-def _peak_memory(device: torch.device) -> int:
-    if device.type == "cuda":
-        return torch.cuda.max_memory_allocated(device)
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+def _peak_memory(world: World) -> int:
+    """The largest over all ranks."""
+    if world.device.type == "cuda":
+        return int(world.largest(torch.cuda.max_memory_allocated(world.device)))
+    return int(
+        world.largest(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024))
+    )

@@ -26,37 +26,43 @@ class Scorer(nn.Module):
         self._tower_trains = adapter.tower is not None and any(p.requires_grad for p in adapter.tower.parameters())
 
     def forward(self, shard: Shard) -> Tensor:
+        if self.training != torch.is_grad_enabled():
+            self.train(torch.is_grad_enabled())
+        adapter, features = self.adapter, self._features(shard)
         attend = DecoderAttention(shard.mode, shard.tokens, shard.last_layer_mode)
-        features = self._features(shard)
-        hidden = self.adapter.hidden_states(
+        hidden = adapter.hidden_states(
             shard.ids, shard.positions, features, shard.media_rows, shard.scored_rows, attend
         )
-        values = log_probabilities(hidden, self.adapter.head_weight, shard.targets)
+        if adapter.v_head is None:
+            values = log_probabilities(hidden, adapter.head_weight, shard.targets)
+        else:
+            values = adapter.v_head["summary"](hidden).squeeze(1)
         # In fp64, since fp32 would lose the later tokens of a long answer.
         sums = values.new_zeros(shard.answer_count, dtype=torch.float64).index_add(0, shard.answers, values.double())
         return sums.float()
 
     def _features(self, shard: Shard) -> Tensor | None:
-        """[media tokens of the shard, hidden]"""
-        rules, patches, grids = self._rules, shard.patches, shard.grids
-        if rules is None or not (grids or self._tower_trains):
-            return None
+        """[media tokens of the shard, feature size]"""
+        parts = [] if shard.cached_features is None else [shard.cached_features]
+        if self._rules and (shard.units or self._tower_trains):
+            parts.insert(0, self._encode(shard, self._rules))
+            if shard.cache:
+                shard.cache.write(shard.units, parts[0])
+        return torch.cat(parts)[shard.feature_rows] if parts else None
+
+    def _encode(self, shard: Shard, rules: VisionRules) -> Tensor:
+        assert isinstance(self.adapter, QwenVLAdapter)
+        patches, merge = shard.patches, rules.merge_size
+        grids = [(len(units), media.rows * merge, media.columns * merge) for media, units in shard.units]
         if not grids:
             # A tower that trains is sharded, so every rank must call it once a round: here on one blank token.
-            grids = [(1, rules.merge_size, rules.merge_size)]
-            patches = patches.new_zeros(rules.merge_size**2, 3 * FRAMES_PER_UNIT * rules.patch_size**2)
+            grids, patches = [(1, merge, merge)], patches.new_zeros(merge**2, 3 * FRAMES_PER_UNIT * rules.patch_size**2)
         chunks = [grids] if self._tower_trains else _in_chunks(grids, tile_rows(patches.size(1), patches.device))
-        parts = patches.split([sum(map(math.prod, chunk)) for chunk in chunks])
-        assert isinstance(self.adapter, QwenVLAdapter)
-        features = [
-            self.adapter.encode(
-                normalise(part, rules, self._dtype),
-                torch.tensor(chunk, device=part.device),
-                WindowAttention(self._kernel),
-            )
-            for part, chunk in zip(parts, chunks, strict=True)
-        ]
-        return torch.cat(features)[shard.feature_rows]
+        features = []
+        for part, chunk in zip(patches.split([sum(map(math.prod, chunk)) for chunk in chunks]), chunks, strict=True):
+            pixels, sizes = normalise(part, rules, self._dtype), torch.tensor(chunk, device=part.device)
+            features.append(self.adapter.encode(pixels, sizes, WindowAttention(self._kernel)))
+        return torch.cat(features)
 
 
 def _in_chunks(grids: Sequence[Grid], most_patches: int) -> list[list[Grid]]:

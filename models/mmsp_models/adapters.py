@@ -16,6 +16,7 @@ class TextAdapter(nn.Module):
     def __init__(self, model: Any, recompute: bool) -> None:
         super().__init__()
         self.model = model
+        self.v_head: nn.ModuleDict | None = None
         layers = self.decoder.layers
         self.decoder.layers = nn.ModuleList(DecoderLayer(layer, recompute, layer is layers[-1]) for layer in layers)
 
@@ -35,6 +36,12 @@ class TextAdapter(nn.Module):
     @property
     def head_weight(self) -> Tensor:
         return self.model.lm_head.weight
+
+    def add_value_head(self) -> None:
+        """A reward model's, named as in LLaMA-Factory's `value_head.safetensors`. The vocabulary head then idles."""
+        self.v_head = nn.ModuleDict({"summary": nn.Linear(self.head_weight.size(1), 1, device="meta")})
+        if self.head_weight is not self.decoder.embed_tokens.weight:
+            self.model.lm_head.requires_grad_(False)
 
     def hidden_states(
         self,

@@ -1,7 +1,8 @@
 """Builds a model with no weights, and fills it one part at a time, so that an engine can shard as it goes."""
 
 import copy
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 
 import torch
 from accelerate import init_empty_weights
@@ -10,6 +11,7 @@ from torch import nn
 from mmsp_models.adapters import TextAdapter, adapter_class
 from mmsp_models.attention import route_attention
 from mmsp_models.errors import ModelError
+from mmsp_models.lora import adapter_name, base_name, first_value
 from mmsp_models.source import Source
 
 
@@ -33,21 +35,39 @@ def freeze(adapter: TextAdapter, *, tower: bool, projector: bool, language_model
 
 
 class Filler:
-    """Gives empty parameters their values in place, which keeps tied weights tied."""
+    """Gives empty parameters their values in place, which keeps tied weights tied.
 
-    def __init__(self, adapter: TextAdapter, source: Source, device: torch.device) -> None:
-        self._source, self._device = source, device
-        self._names = {id(parameter): name for name, parameter in adapter.model.named_parameters()}
-        for name, parameter in adapter.model.named_parameters():
-            if (shape := source.stored(name).shape) != list(parameter.shape):
-                shapes = f"{shape} in the weights and {list(parameter.shape)} by config.json"
-                raise ModelError(f"In {source.name}, {name} is {shapes}.")
+    A value comes from `given` (a stored adapter or value head), else from the source, else it is new.
+    """
+
+    def __init__(
+        self, adapter: TextAdapter, source: Source, device: torch.device, given: Mapping[str, torch.Tensor], seed: int
+    ) -> None:
+        self._device = device
+        self._readers: dict[int, Callable[[], torch.Tensor]] = {}
+        for full_name, parameter in adapter.named_parameters():
+            name = full_name.removeprefix("model.")
+            if (value := given.get(adapter_name(name) or name)) is not None:
+                reader: Callable[[], torch.Tensor]
+                reader, shape = value.detach, list(value.shape)
+            elif ".lora_" in name or name.startswith("v_head."):
+                reader, shape = partial(first_value, name, parameter.shape, seed), list(parameter.shape)
+            else:
+                stored = base_name(name)
+                if stored == "lm_head.weight" and stored not in source.tensors and source.config.tie_word_embeddings:
+                    stored = next(name for name in source.tensors if name.endswith("embed_tokens.weight"))
+                reader, shape = partial(source.read, stored), source.stored(stored).shape
+            if shape != list(parameter.shape):
+                raise ModelError(
+                    f"{name} is {shape} in the weights and {list(parameter.shape)} by {source.name}'s config."
+                )
+            self._readers[id(parameter)] = reader
 
     def fill(self, parameters: Iterable[nn.Parameter], trained: torch.dtype, frozen: torch.dtype) -> None:
         for parameter in parameters:
             if parameter.is_meta:
                 dtype = trained if parameter.requires_grad else frozen
-                value = self._source.read(self._names[id(parameter)]).to(self._device, dtype, copy=True)
+                value = self._readers[id(parameter)]().to(self._device, dtype, copy=True)
                 torch.utils.swap_tensors(parameter, nn.Parameter(value, parameter.requires_grad))
 
 

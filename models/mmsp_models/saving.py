@@ -11,6 +11,7 @@ from safetensors.torch import save_file
 
 from mmsp_models.source import INDEX_FILE, Source
 
+VALUE_HEAD_FILE = "value_head.safetensors"
 _FILE_BYTES = 4 * 2**30
 _COMPANIONS = (
     "tokenizer*",
@@ -49,7 +50,6 @@ def save_model(source: Source, tensors: Iterable[tuple[str, torch.Tensor]], fold
     for part in (config, *(getattr(config, name) for name in config.sub_configs)):
         part.dtype = dtype
     config.save_pretrained(folder)
-    copy_companions(source, folder)
 
 
 def _publish(files: list[list[str]], total_bytes: int, folder: Path) -> None:

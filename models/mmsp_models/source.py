@@ -1,5 +1,6 @@
 """A checkpoint by folder or hub name: its config, its tokenizer, and its tensors one at a time."""
 
+import hashlib
 import json
 import re
 from dataclasses import dataclass
@@ -19,6 +20,17 @@ INDEX_FILE = "model.safetensors.index.json"
 _SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model"]
 
 
+def fetch(name: str, patterns: list[str], revision: str | None = None, cache_dir: str | None = None) -> Path:
+    """The folder `name`, or else a copy of the matching files of the hub's repository of that name."""
+    if Path(name).is_dir():
+        return Path(name)
+    try:
+        return Path(snapshot_download(name, revision=revision, cache_dir=cache_dir, allow_patterns=patterns))
+    except Exception as error:  # The hub's client raises a family of its own and its HTTP library's.
+        reason = str(error).strip().partition("\n")[0]
+        raise ModelError(f"{name} is no folder, and the hub did not give it: {reason}") from None
+
+
 class Stored(NamedTuple):
     file: Path
     name: str
@@ -32,15 +44,7 @@ class Source:
     cache_dir: str | None = None
 
     def _fetch(self, patterns: list[str]) -> Path:
-        if Path(self.name).is_dir():
-            return Path(self.name)
-        try:
-            return Path(
-                snapshot_download(self.name, revision=self.revision, cache_dir=self.cache_dir, allow_patterns=patterns)
-            )
-        except Exception as error:  # The hub's client raises a family of its own and its HTTP library's.
-            reason = str(error).strip().partition("\n")[0]
-            raise ModelError(f"The model {self.name} is no folder, and the hub did not give it: {reason}") from None
+        return fetch(self.name, patterns, self.revision, self.cache_dir)
 
     @cached_property
     def folder(self) -> Path:
@@ -89,12 +93,12 @@ class Source:
             try:
                 with safe_open(file, "pt") as opened:
                     for name in opened.offset_keys():
-                        tensors[self._loaded_name(name)] = Stored(file, name, opened.get_slice(name).get_shape())
+                        tensors[self.loaded_name(name)] = Stored(file, name, opened.get_slice(name).get_shape())
             except (OSError, SafetensorError) as error:
                 raise ModelError(f"Cannot read the weights {file}: {error}") from None
         return tensors
 
-    def _loaded_name(self, name: str) -> str:
+    def loaded_name(self, name: str) -> str:
         if not hasattr(self.config, "vision_config"):
             return name
         name = re.sub(r"^model\.(?!language_model\.|visual\.)", "model.language_model.", name)
@@ -109,3 +113,19 @@ class Source:
         stored = self.stored(name)
         with safe_open(stored.file, "pt") as opened:
             return opened.get_tensor(stored.name)
+
+    def identity(self) -> str:
+        """Tells checkpoints apart by a sample of their bytes, so it is quick, and the same when the folder moves."""
+        digest = hashlib.sha256()
+        for file in sorted({stored.file for stored in self.tensors.values()}):
+            with file.open("rb") as opened:
+                for place in range(0, file.stat().st_size, max(4096, file.stat().st_size // 1024)):
+                    opened.seek(place)
+                    digest.update(opened.read(4096))
+        return digest.hexdigest()
+
+    def has_tower_of(self, other: "Source") -> bool:
+        ours, theirs = ({name for name in source.tensors if ".visual." in name} for source in (self, other))
+        return self == other or (
+            ours == theirs and all(torch.equal(self.read(name), other.read(name)) for name in ours)
+        )

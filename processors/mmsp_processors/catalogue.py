@@ -15,14 +15,20 @@ class _Strict(BaseModel):
 
 
 class Columns(_Strict):
-    prompt: str | None = "instruction"
-    query: str | None = "input"
-    response: str | None = "output"
-    messages: str | None = "conversations"
+    """A column that is not named here is looked for under its usual names."""
+
+    prompt: str | None = None
+    query: str | None = None
+    response: str | None = None
+    messages: str | None = None
     history: str | None = None
     system: str | None = None
+    tools: str | None = None
     images: str | None = None
     videos: str | None = None
+    chosen: str | None = None
+    rejected: str | None = None
+    kto_tag: str | None = None
 
 
 class Tags(_Strict):
@@ -30,13 +36,17 @@ class Tags(_Strict):
     content_tag: str = "value"
     user_tag: str = "human"
     assistant_tag: str = "gpt"
+    observation_tag: str = "observation"
+    function_tag: str = "function_call"
     system_tag: str = "system"
 
 
 class Dataset(_Strict):
     name: str
+    described: bool = True  # False for a bare file.
     file_name: str
-    formatting: Literal["alpaca", "sharegpt"] = "alpaca"
+    formatting: Literal["alpaca", "sharegpt", "openai"] = "alpaca"
+    ranking: bool = False
     columns: Columns = Columns()
     tags: Tags = Tags()
 

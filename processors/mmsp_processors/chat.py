@@ -17,6 +17,14 @@ Exchange = tuple[str, str]  # The text since the last answer, and the next answe
 _ANSWER = re.compile(r"(?<=<\|im_start\|>assistant\n)(.*?<\|im_end\|>\n?)", re.DOTALL)
 _THOUGHT = re.compile(r"<think>.*?</think>\n*", re.DOTALL)
 _EMPTY_THOUGHT = "<think>\n\n</think>\n\n"
+# The wording that Qwen's models were trained on.
+_TOOLS = (
+    "# Tools\n\nYou may call one or more functions to assist with the user query.\n\n"
+    "You are provided with function signatures within <tools></tools> XML tags:\n<tools>\n%s\n</tools>\n\n"
+    "For each function call, return a json object with function name and arguments within <tool_call></tool_call> "
+    'XML tags:\n<tool_call>\n{"name": <function-name>, "arguments": <args-json-object>}\n</tool_call>'
+)
+_SYSTEM = re.compile(r"<\|im_start\|>system\n(.*?)<\|im_end\|>\n", re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -48,17 +56,23 @@ class Chat:
             raise DataError(f"template: {name} needs the token <|im_start|>, which this model lacks. Omit the key.")
         self._system = self._named.system if self._named and default_system is None else default_system
 
-    def render(self, messages: Sequence[Message]) -> list[Exchange]:
-        """`messages` end with an answer."""
+    def render(self, messages: Sequence[Message], tools: Sequence[str] = (), last_only: bool = False) -> list[Exchange]:
+        """`messages` end with an answer. With `last_only` the earlier ones are history, which holds no thoughts."""
         if self._system and messages[0][0] != "system":
             messages = [("system", self._system), *messages]
         if self._named:
             text = "".join(f"<|im_start|>{role}\n{content}<|im_end|>\n" for role, content in messages)
         else:
             text = self._apply(messages)
-        pieces = _ANSWER.split(text)
+        pieces = _ANSWER.split(_with_tools(text, tools) if tools else text)
         exchanges = list(zip(pieces[::2], pieces[1::2], strict=False)) or self._by_prefixes(messages)
-        return [self._place_thought(*exchange) for exchange in exchanges]
+        if len(exchanges) != sum(role == "assistant" for role, _ in messages):
+            raise RowError("the model's chat template drops or adds an answer")
+        if not last_only:
+            return [self._place_thought(*exchange) for exchange in exchanges]
+        thinks = self._named and self._named.thinks
+        history = [(prompt, _THOUGHT.sub("", answer) if thinks else answer) for prompt, answer in exchanges[:-1]]
+        return [*history, self._place_thought(*exchanges[-1])]
 
     def _place_thought(self, prompt: str, answer: str) -> Exchange:
         if self._named and self._named.thinks:
@@ -93,6 +107,15 @@ class Chat:
                 exchanges.append((prompt[len(done) :], whole[len(prompt) :]))
                 done = whole
         return exchanges
+
+
+def _with_tools(text: str, tools: Sequence[str]) -> str:
+    """Adds them to the system turn, which also serves the VL templates that would leave them out."""
+    if not text.startswith("<|im_start|>"):
+        raise RowError("it has tools, and the model's chat template is not of Qwen's kind")
+    system = _SYSTEM.match(text)
+    content = (f"{system[1]}\n\n" if system else "") + _TOOLS % "\n".join(tools)
+    return f"<|im_start|>system\n{content}<|im_end|>\n{text[system.end() if system else 0 :]}"
 
 
 def _own_template(tokenizer: Any) -> str:

@@ -5,6 +5,8 @@ from typing import Literal
 
 Role = Literal["system", "user", "assistant"]
 MediaKind = Literal["image", "video"]
+# What a stage reads from a row: one dialogue, a chosen and a rejected answer, an answer with a verdict, or plain text.
+RowKind = Literal["dialogue", "pair", "verdict", "text"]
 
 
 @dataclass(frozen=True)
@@ -19,10 +21,14 @@ class MediaFile:
 class Turn:
     role: Role
     parts: tuple[str | MediaFile, ...]
+    trained: bool = True  # False for an answer that the row itself excludes from the loss.
 
 
 @dataclass(frozen=True)
 class Conversation:
-    """Each branch is a whole dialogue that ends in an answer to score."""
+    """Each branch is a whole dialogue that ends in an answer to score. A pair's chosen one comes first."""
 
-    branches: tuple[tuple[Turn, ...], ...]
+    branches: tuple[tuple[Turn, ...], ...] = ()
+    tools: tuple[str, ...] = ()  # Each one's description, as JSON.
+    desirable: bool = True
+    document: str = ""  # Plain text, which has no branches.

@@ -3,17 +3,17 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
-from itertools import groupby
+from itertools import chain, groupby
 from typing import Any
 
 import numpy as np
 
 from mmsp_processors.chat import Chat
-from mmsp_processors.conversation import Conversation, MediaFile, Turn
+from mmsp_processors.conversation import Conversation, MediaFile, RowKind, Turn
 from mmsp_processors.errors import RowError
 from mmsp_processors.fitting import fit_limits, share_budget
 from mmsp_processors.media import Media, MediaLimits, lay_out, probe
-from mmsp_processors.stream import Span, Stream
+from mmsp_processors.stream import Record, Span, Stream
 from mmsp_processors.tokens import Tokenizer
 from mmsp_processors.vision import VisionRules
 
@@ -22,10 +22,14 @@ _Piece = tuple[list[int], bool]  # Ids, with one placeholder for each image or v
 
 @dataclass(frozen=True)
 class EncodingSettings:
+    kind: RowKind = "dialogue"
     template: str | None = None
     default_system: str | None = None
     enable_thinking: bool = True
     cutoff_len: int = 2048
+    train_on_prompt: bool = False
+    mask_history: bool = False
+    split_documents: bool = True  # Otherwise a document loses what passes `cutoff_len`.
     limits: MediaLimits = field(default_factory=MediaLimits)
 
 
@@ -33,23 +37,50 @@ class Encoder:
     def __init__(self, tokenizer: Any, rules: VisionRules | None, settings: EncodingSettings) -> None:
         self._rules, self._settings = rules, settings
         self._tokenizer = Tokenizer(tokenizer)
-        self._chat = Chat(tokenizer, settings.template, settings.default_system, settings.enable_thinking)
+        if settings.kind == "text":
+            self._start = [tokenizer.bos_token_id] if getattr(tokenizer, "add_bos_token", False) else []
+            self._end = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
+        else:
+            self._chat = Chat(tokenizer, settings.template, settings.default_system, settings.enable_thinking)
         self._probe = lru_cache(maxsize=64)(probe)  # Many questions on one clip usually stand together.
 
-    def encode(self, conversation: Conversation) -> tuple[tuple[Stream, ...], str]:
-        """A stream for each branch, and how they were shortened, if they were."""
+    def encode(self, conversation: Conversation, dataset: str, row: int) -> list[Record]:
+        """One record, or for a long document several."""
+        if conversation.document:
+            return self._document(conversation.document, dataset, row)
         files = [_files(branch) for branch in conversation.branches]
-        branches = [self._pieces(branch) for branch in conversation.branches]
+        tools = [self._tokenizer.escape(tool) for tool in conversation.tools]
+        branches = [self._pieces(branch, tools) for branch in conversation.branches]
         streams, shortened = self._fit_media(branches, files) if any(files) else self._fit_text(branches)
         if not all(stream.supervised[1:].any() for stream in streams):
             raise RowError("an answer has no supervised token")
-        return streams, shortened
+        return [Record(dataset, row, streams, shortened, conversation.desirable)]
 
-    def _pieces(self, turns: Sequence[Turn]) -> list[_Piece]:
+    def _document(self, text: str, dataset: str, row: int) -> list[Record]:
+        ids = self._start + self._tokenizer.encode(self._tokenizer.escape(text)) + self._end
+        cutoff = self._settings.cutoff_len
+        if len(ids) > cutoff and not self._settings.split_documents:
+            return [Record(dataset, row, (self._stream([(ids[:cutoff], True)]),), f"text cut from {len(ids)} tokens")]
+        starts = range(0, len(ids) - 1, cutoff)  # A last piece of one token would predict nothing.
+        return [Record(dataset, row, (self._stream([(ids[start : start + cutoff], True)]),)) for start in starts]
+
+    def _pieces(self, turns: Sequence[Turn], tools: Sequence[str]) -> list[_Piece]:
         """Prompts and answers in turn. They are tokenised apart, as they are at inference."""
-        exchanges = self._chat.render([(turn.role, self._text(turn)) for turn in turns])
-        encode = self._tokenizer.encode
-        return [piece for prompt, answer in exchanges for piece in ((encode(prompt), False), (encode(answer), True))]
+        settings, encode = self._settings, self._tokenizer.encode
+        last_only = settings.kind != "dialogue"
+        exchanges = self._chat.render(
+            [(turn.role, self._text(turn)) for turn in turns], tools, last_only or settings.mask_history
+        )
+        trained = [turn.trained for turn in turns if turn.role == "assistant"]
+        if last_only:
+            prompt = [token for text in [*chain(*exchanges)][:-1] for token in encode(text)]
+            return [(prompt, False), (encode(exchanges[-1][1]), trained[-1])]
+        if settings.mask_history:
+            trained[:-1] = [False] * (len(trained) - 1)
+        pieces: list[_Piece] = []
+        for (before, answer), flag in zip(exchanges, trained, strict=True):
+            pieces += [(encode(before), settings.train_on_prompt), (encode(answer), flag)]
+        return pieces
 
     def _text(self, turn: Turn) -> str:
         text = ""
@@ -67,12 +98,17 @@ class Encoder:
         longest = max(map(_length, branches))
         if longest <= cutoff:
             return tuple(map(self._stream, branches)), ""
-        (pieces,) = branches
-        kept: list[_Piece] = []
-        for (prompt, on_prompt), (answer, on_answer) in zip(pieces[::2], pieces[1::2], strict=True):
-            prompt_length, answer_length = share_budget(len(prompt), len(answer), cutoff - _length(kept))
-            kept += [(prompt[:prompt_length], on_prompt), (answer[:answer_length], on_answer)]
-        return (self._stream(kept),), f"text cut from {longest} tokens"
+        kept: list[list[_Piece]] = [[] for _ in branches]
+        # Where only the last answer counts, the budget goes to the last exchanges first.
+        places = range(0, len(branches[0]), 2)
+        for place in reversed(places) if self._settings.mask_history else places:
+            # A pair is cut by its longer side, so that both keep the same prompt.
+            prompt, answer = (max(len(pieces[at][0]) for pieces in branches) for at in (place, place + 1))
+            lengths = share_budget(prompt, answer, cutoff - max(map(_length, kept)))
+            for pieces, own in zip(branches, kept, strict=True):
+                cut = [(ids[:length], flag) for (ids, flag), length in zip(pieces[place:], lengths, strict=False)]
+                own[:] = cut + own if self._settings.mask_history else own + cut
+        return tuple(map(self._stream, kept)), f"text cut from {longest} tokens"
 
     def _fit_media(self, branches: list[list[_Piece]], files: list[list[MediaFile]]) -> tuple[tuple[Stream, ...], str]:
         rules, cutoff, limits = self._rules, self._settings.cutoff_len, self._settings.limits

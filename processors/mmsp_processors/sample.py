@@ -39,8 +39,8 @@ class Sample:
         return len(self.ids)
 
 
-def make_sample(stream: Stream, answer: int, rules: VisionRules | None) -> Sample:
-    """The sample of one segment that a stream is on its own."""
+def make_sample(stream: Stream, answer: int, rules: VisionRules | None, last_token_only: bool = False) -> Sample:
+    """The sample of one segment that a stream is on its own. A reward model scores its `last_token_only`."""
     length = len(stream)
     ids, is_text = np.empty(length, dtype=np.int64), np.ones(length, dtype=bool)
     for span in stream.spans:
@@ -49,7 +49,10 @@ def make_sample(stream: Stream, answer: int, rules: VisionRules | None) -> Sampl
         ids[span.start : span.stop] = rules.image_token_id if span.media.kind == "image" else rules.video_token_id
     ids[is_text] = stream.text_ids
     labels = np.full(length + 1, NO_TARGET)
-    labels[:-1][is_text] = np.where(stream.supervised, stream.text_ids, NO_TARGET)
+    if last_token_only:
+        labels[-1] = 0
+    else:
+        labels[:-1][is_text] = np.where(stream.supervised, stream.text_ids, NO_TARGET)
     positions = rope_index(length, stream.spans, rules.steps_per_second if rules else None)
     return Sample(ids, labels[1:], positions, stream.spans, (Segment(0, length, answer=answer),))
 

@@ -1,5 +1,6 @@
 """A tokenised dialogue, in the compact form in which it is kept."""
 
+import hashlib
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -41,6 +42,18 @@ class Stream:
     def __len__(self) -> int:
         return len(self.text_ids) + sum(span.stop - span.start for span in self.spans)
 
+    @property
+    def key(self) -> bytes:
+        """Equal for streams that a model scores alike."""
+        spans = repr([(span.start, span.stop, span.offset, span.media.key) for span in self.spans]).encode()
+        return hashlib.sha256(self.text_ids.astype("<i4").tobytes() + self.supervised.tobytes() + spans).digest()[:16]
+
+    def with_answer_of(self, other: "Stream", cutoff: int) -> "Stream":
+        """This prompt with the other's answer, cut to fit. Both must have only their last answer supervised."""
+        prompt, answer = self.text_ids[~self.supervised], other.text_ids[other.supervised]
+        answer = answer[: cutoff - (len(self) - int(self.supervised.sum()))]
+        return Stream(np.concatenate([prompt, answer]), np.arange(len(prompt) + len(answer)) >= len(prompt), self.spans)
+
 
 @dataclass(frozen=True)
 class Record:
@@ -50,7 +63,17 @@ class Record:
     row: int
     streams: tuple[Stream, ...]
     shortened: str = ""  # How the row was made to fit, if it had to be.
+    desirable: bool = True  # KTO's verdict.
 
     @property
     def name(self) -> str:
         return f"{self.dataset} row {self.row}"
+
+    @property
+    def opening(self) -> str:
+        """Equal for rows that are the same up to the end of their first image or video; empty for text."""
+        stream = self.streams[0]
+        if not stream.spans:
+            return ""
+        before = stream.text_ids[: stream.spans[0].start].astype("<i4").tobytes()
+        return hashlib.sha256(before + stream.spans[0].media.key.encode()).hexdigest()[:32]

@@ -96,3 +96,20 @@ def sft(folder, rows, media_dir=None):
     model = load(folder)
     loss = sft_loss(model, [model_inputs(folder, row, media_dir) for row in rows])
     return loss.item(), gradients(model, loss)
+
+
+def load_with_adapter(folder, adapter):
+    from peft import PeftModel
+
+    return PeftModel.from_pretrained(load(folder), adapter, is_trainable=True)
+
+
+def make_adapter(folder, adapter, targets=r".*\.(q_proj|v_proj|down_proj|qkv)"):
+    """Made by peft itself, with both matrices random so that both have gradients."""
+    from peft import LoraConfig, get_peft_model
+
+    torch.manual_seed(5)
+    get_peft_model(
+        load(folder), LoraConfig(r=4, lora_alpha=2, target_modules=targets, init_lora_weights=False)
+    ).save_pretrained(adapter)
+    return adapter

@@ -61,3 +61,23 @@ def mlp_rows_in_small_tiles():
 
     layers._TILE_VALUES["cpu"] = 96 * 50
     return _calls(Qwen2MLP, "forward", lambda _, hidden: hidden.size(1))
+
+
+def work():
+    """Decoded units, patches through the tower, rows through the head, and live models at each head call."""
+    import gc
+
+    from mmsp.trainer import scorer
+    from mmsp_models.adapters import QwenVLAdapter
+
+    gc.freeze()
+
+    def loaded_models(*_):
+        return sum(issubclass(type(o), scorer.Scorer) for o in gc.get_objects())
+
+    return {
+        "decoded": decoded_units(),
+        "patches": _calls(QwenVLAdapter, "encode", lambda _, pixels, *rest: len(pixels)),
+        "logits": _calls(scorer, "log_probabilities", lambda hidden, *_: len(hidden)),
+        "models": _calls(scorer, "log_probabilities", loaded_models),
+    }

@@ -1,0 +1,78 @@
+"""A whole config: all the keys, what follows from them, and the combinations that make no sense."""
+
+from typing import Self
+
+from pydantic import PrivateAttr, model_validator
+
+from mmsp.config.keys import (
+    DataKeys,
+    MediaKeys,
+    MethodKeys,
+    ModelKeys,
+    OptimiserKeys,
+    OutputKeys,
+    ParallelKeys,
+    PreferenceKeys,
+)
+from mmsp.errors import UserError
+
+
+class Config(OutputKeys, ParallelKeys, PreferenceKeys, OptimiserKeys, MediaKeys, DataKeys, MethodKeys, ModelKeys):
+    _notices: tuple[str, ...] = PrivateAttr(())
+
+    @property
+    def notices(self) -> tuple[str, ...]:
+        """One line for each key that was accepted and changes nothing."""
+        idle = {
+            "lora_dropout is off in preference stages.": self.lora_dropout and self.stage not in ("sft", "pt"),
+            "packing applies only to the stages sft and pt.": (self.packing or self.neat_packing) and not self.packs,
+            "group_by_media shares nothing while share_prefix is false.": self.group_by_media and not self.share_prefix,
+        }
+        return (*self._notices, *(text for text, applies in idle.items() if applies))
+
+    @property
+    def packs(self) -> bool:
+        wanted = self.neat_packing or (self.stage == "pt" if self.packing is None else self.packing)
+        return wanted and self.stage in ("sft", "pt")
+
+    @property
+    def engine_name(self) -> str:
+        return self.engine or ("replicated" if self.finetuning_type == "lora" else "fsdp")
+
+    @property
+    def eval_schedule(self) -> str:
+        return self.eval_strategy or ("steps" if self.eval_steps else "no")
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        for kind in ("image", "video"):
+            least, most = getattr(self, f"{kind}_min_pixels"), getattr(self, f"{kind}_max_pixels")
+            if least > most and f"{kind}_min_pixels" in self.model_fields_set:
+                raise ValueError(f"{kind}_min_pixels ({least}) is above {kind}_max_pixels ({most})")
+        evaluates = self.do_eval or self.eval_schedule != "no" or not self.do_train
+        mistakes = {
+            "Set eval_dataset or val_size, not both": self.eval_dataset and self.val_size,
+            "Evaluation (do_eval, eval_strategy, eval_steps, or do_train false) needs eval_dataset or val_size": (
+                evaluates and not (self.eval_dataset or self.val_size)
+            ),
+            "Set train_on_prompt or mask_history, not both": self.train_on_prompt and self.mask_history,
+            "train_on_prompt applies only to stage sft": self.train_on_prompt and self.stage != "sft",
+            "dpo_label_smoothing applies only to pref_loss sigmoid": self.dpo_label_smoothing
+            and self.pref_loss != "sigmoid",
+            "adapter_name_or_path needs finetuning_type lora": self.adapter_name_or_path
+            and self.finetuning_type != "lora",
+        }
+        for message, made in mistakes.items():
+            if made:
+                raise ValueError(message)
+        return self
+
+    def require(self, *keys: str) -> None:
+        if missing := [key for key in keys if not getattr(self, key)]:
+            raise UserError(f"The config lacks {' and '.join(missing)}. See --help.")
+
+    def check_world(self, size: int) -> None:
+        if size % self.sequence_parallel_size:
+            raise UserError(
+                f"sequence_parallel_size {self.sequence_parallel_size} does not divide the world of {size} ranks."
+            )

@@ -1,0 +1,56 @@
+"""Every rank holds the whole model, and gradients cross the network once a step. It suits LoRA."""
+
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from mmsp.engines.base import Blueprint, clip_and_step, squared_norm
+from mmsp.parallel.world import World
+
+
+def _move_gradient(total: Tensor, parameter: Tensor) -> None:
+    assert parameter.grad is not None
+    total.add_(parameter.grad)
+    parameter.grad = None
+
+
+class ReplicatedEngine:
+    def __init__(self, blueprint: Blueprint, world: World) -> None:
+        self._root, self._max_norm, precision = blueprint.root, blueprint.max_grad_norm, blueprint.precision
+        blueprint.fill(self._root.parameters(), precision.master, precision.compute)
+        # The optimiser updates a master, which is the parameter's own memory unless their types differ.
+        self._masters = {p: p.detach() for p in self._root.parameters() if p.requires_grad}
+        sizes = [master.numel() for master in self._masters.values()]
+        self._gradient = torch.zeros(sum(sizes), dtype=precision.master, device=world.device)
+        for (parameter, master), part in zip(
+            self._masters.items(), self._gradient.split(sizes) if sizes else (), strict=True
+        ):
+            parameter.data = master.to(precision.compute)
+            master.grad = part.view_as(master)
+            parameter.register_post_accumulate_grad_hook(partial(_move_gradient, master.grad))
+        self._optimizer = blueprint.make_optimizer(self._masters.values())
+
+    def forward(self, shard: Any) -> Tensor:
+        return self._root(shard)
+
+    def backward(self, loss: Tensor, last: bool) -> None:
+        loss.backward()
+
+    def step(self, learning_rate: float) -> float:
+        dist.all_reduce(self._gradient)
+        norm = squared_norm(self._gradient.split(2**20)).sqrt()
+        value = clip_and_step(self._optimizer, [self._gradient], norm, self._max_norm, learning_rate)
+        self._gradient.zero_()
+        self._refresh()
+        return value
+
+    def _refresh(self) -> None:
+        for parameter, master in self._masters.items():
+            if parameter.dtype != master.dtype:
+                parameter.data.copy_(master)
+
+    def whole(self, tensor: Tensor) -> Tensor:
+        return self._masters.get(tensor, tensor)

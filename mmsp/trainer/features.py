@@ -1,0 +1,43 @@
+"""A frozen tower's features on disk, so that a unit which a run meets again is neither decoded nor encoded again."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+
+from mmsp_processors.media import Media
+
+FEATURES_FOLDER = "tower_features.tmp"
+
+
+class FeatureCache:
+    """Lives as long as one run. Ranks that see the same folder read each other's files."""
+
+    def __init__(self, folder: Path, budget_bytes: float, dtype: torch.dtype) -> None:
+        self._folder, self._room, self._dtype = folder, budget_bytes, dtype
+
+    def read(self, media: Media, unit: int) -> torch.Tensor | None:
+        """[tokens of a unit, feature size]"""
+        try:
+            data = bytearray((self._folder / media.key / str(unit)).read_bytes())
+        except OSError:
+            return None
+        return torch.frombuffer(data, dtype=self._dtype).view(media.unit_tokens, -1)
+
+    def write(self, units: Sequence[tuple[Media, Sequence[int]]], features: torch.Tensor) -> None:
+        """Stops for good once the budget or the disk is full; the rest is then computed each time."""
+        start = 0
+        for media, chosen in units:
+            for unit in chosen:
+                part, start = features[start : start + media.unit_tokens], start + media.unit_tokens
+                if part.nbytes > self._room:
+                    return
+                self._room -= part.nbytes
+                partial = self._folder / media.key / f"{unit}.{os.urandom(8).hex()}"
+                try:
+                    partial.parent.mkdir(parents=True, exist_ok=True)
+                    partial.write_bytes(part.to("cpu", self._dtype).view(torch.uint8).numpy().tobytes())
+                    partial.replace(partial.with_suffix(""))
+                except OSError:
+                    self._room = 0

@@ -1,0 +1,76 @@
+"""Runs the reference model over all that the run will score, and frees it before the policy loads."""
+
+import gc
+import time
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import chain
+from pathlib import Path
+
+import torch
+
+from mmsp.command import say
+from mmsp.errors import UserError
+from mmsp.trainer.batch import mismatch
+from mmsp.trainer.feed import Feed
+from mmsp.trainer.job import Job
+from mmsp.trainer.loop import score
+from mmsp.trainer.model import load_reference
+from mmsp.trainer.reference import ReferenceSums
+from mmsp.trainer.shards import Sharder
+from mmsp_processors.stream import Record
+
+_SECONDS_BETWEEN_SAVES = 60
+
+
+def _unscored(job: Job, sums: ReferenceSums, first_step: int) -> Iterator[list[Record]]:
+    """In the run's own batches, so that the first step's policy repeats the reference's arithmetic bit for bit."""
+    taken: set[bytes] = set()
+    for records in chain((records for records, _ in job.training_rows(first_step)), job.evaluation_rows()):
+        for rows in (
+            [records, mismatch(records, job.config.cutoff_len)] if job.objective.kind == "verdict" else [records]
+        ):
+            keys = [b"".join(stream.key for stream in record.streams) for record in rows]
+            if new := [
+                record for record, key in zip(rows, keys, strict=True) if key not in taken and not sums.has(record)
+            ]:
+                taken.update(keys)
+                yield new
+
+
+def reference_sums(job: Job, sharder: Sharder, first_step: int = 0) -> ReferenceSums:
+    if not job.objective.needs_reference:
+        return ReferenceSums()
+    world, folder = sharder.world, Path(job.config.output_dir)
+    with world.agreeing():
+        rope = job.reference.config.get_text_config().rope_parameters
+        sums = ReferenceSums(f"{job.reference.identity()} {job.precision.compute} {sorted(rope.items())}")
+        if sharder.features and not job.reference.has_tower_of(job.source):
+            sharder = replace(sharder, features=None)
+        if world.rank == 0:
+            sums.load(folder)
+    sums = world.gather(sums)[0]
+    if next(_unscored(job, sums, first_step), None) is None:
+        return sums
+    say("Scoring the data with the reference model.")
+    engine, saved, done = load_reference(job, sharder.kernel, world), time.monotonic(), 0
+    with Feed(map(job.batcher.for_scores, _unscored(job, sums, first_step)), sharder) as feed:
+        for batch in feed:
+            values = score(batch, feed, engine, world)
+            if bad := [
+                record.name for record, row in zip(batch.records, values, strict=True) if not row.isfinite().all()
+            ]:
+                raise UserError(f"The reference model's scores of {', '.join(bad)} are not finite.")
+            sums.add(batch.records, values)
+            done += len(batch.records)
+            if world.rank == 0 and time.monotonic() - saved > _SECONDS_BETWEEN_SAVES:
+                say(f"The reference model has scored {done} rows.")
+                sums.save(folder)
+                saved = time.monotonic()
+    with world.agreeing():
+        if world.rank == 0:
+            sums.save(folder)
+    del engine
+    gc.collect()
+    torch.cuda.empty_cache()
+    return sums
