@@ -1,6 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
-EXTRAS := dev
+EXTRAS := dev,deepspeed
+# DeepSpeed looks for ninja there.
+export PATH := $(CURDIR)/$(BIN):$(PATH)
 READY := .venv/.installed
 
 .PHONY: demo test test-gpu lint bench
@@ -26,6 +28,7 @@ lint: $(READY)
 bench: $(READY)
 	$(BIN)/python benchmarks/sft_step.py
 	$(BIN)/python benchmarks/sharing.py
+	$(BIN)/python benchmarks/modes.py
 
 # Uses the Python at hand, since GPU machines come with their own build of torch.
 test-gpu:

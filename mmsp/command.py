@@ -9,8 +9,8 @@ from mmsp.errors import USER_ERRORS
 
 
 def say(message: str) -> None:
-    """One line for the user, from the first rank alone."""
-    if os.environ.get("RANK", "0") == "0":
+    """One line for the user, from each node's first rank alone."""
+    if os.environ.get("LOCAL_RANK", "0") == "0":
         print(f"mmsp: {message}", file=sys.stderr, flush=True)
 
 

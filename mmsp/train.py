@@ -2,8 +2,9 @@
 
 usage: python -m mmsp.train CONFIG.yaml [key=value | --key value ...]
 
-Under torchrun it joins that world. Alone it starts its own ranks: NPROC_PER_NODE of them,
-else one per GPU, else sequence_parallel_size on the CPU.
+Under torchrun or deepspeed it joins that world. Alone it starts its own ranks: NPROC_PER_NODE of them,
+else one per GPU, else sequence_parallel_size on the CPU. For several nodes, set NNODES,
+NODE_RANK, MASTER_ADDR and MASTER_PORT on each.
 
 example: python -m mmsp.train examples/qwen2_5_vl_sft.yaml sequence_parallel_size=8
 """

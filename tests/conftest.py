@@ -7,7 +7,7 @@ import torch
 from mmsp_models.tiny import Shape, make_checkpoint
 
 pytest.register_assert_rewrite("support")
-from support import data  # noqa: E402
+from support import data, preferences, reference  # noqa: E402
 
 # Weights large enough that attention is far from uniform, so that a wrong position or mask shows.
 SHAPES = {
@@ -53,3 +53,33 @@ def cases():
     if not folder.is_dir():
         pytest.skip("LLaMA-Factory's demo data is absent")
     return folder
+
+
+@pytest.fixture(scope="session")
+def truth(tiny, media):
+    """`truth(stage)`: the loss and gradients of full Qwen2.5-VL on the mixed rows or pairs."""
+    model = tiny("qwen2_5_vl")
+
+    @cache
+    def compute(stage):
+        if stage == "sft":
+            return reference.sft(model, data.MEDIA_ROWS, media)
+        frozen = reference.load(tiny("qwen2_5_vl", seed=1))
+        return preferences.dpo(reference.load(model), frozen, model, preferences.MEDIA_PAIRS, media)[0]
+
+    return compute
+
+
+@pytest.fixture
+def mixed(tiny, dataset):
+    """`mixed(stage)`: the keys of the step that `truth` computes."""
+
+    def keys(stage):
+        if stage == "sft":
+            return dataset(data.MEDIA_ROWS)
+        return dataset(preferences.MEDIA_PAIRS, **preferences.PAIR_COLUMNS) | {
+            "stage": "dpo",
+            "ref_model": str(tiny("qwen2_5_vl", seed=1)),
+        }
+
+    return keys

@@ -1,4 +1,6 @@
-"""Kernels and the ring against dense attention."""
+"""Kernels and modes against dense attention."""
+
+from itertools import product
 
 import numpy as np
 import pytest
@@ -10,7 +12,8 @@ from mmsp.parallel.attention import DecoderAttention, WindowAttention
 from mmsp.parallel.blocks import own_blocks, remote_blocks, subtree_stops
 from mmsp.parallel.blockwise import BlockSet, RowSum, Softmax
 from mmsp.parallel.layout import deal
-from mmsp.parallel.ring import Ring
+from mmsp.parallel.modes import Scheme
+from mmsp.parallel.routes import Setting
 from mmsp.parallel.world import join_world
 from mmsp.trainer import head
 from support import lockstep
@@ -22,6 +25,7 @@ FORESTS = [
     forest([(2, 0)]),
     forest([(150, 0), (9, 1), (3, 2), (4, 2), (70, 1), (1, 1), (33, 0)]),
 ]
+HEADS = [(7, 1), (28, 4), (2, 2)]  # Query heads and key heads.
 TOLERANCES = {torch.float32: 1e-5, torch.bfloat16: 2e-2, torch.float16: 3e-3}
 KERNELS = [
     ("CpuKernel", "cpu", torch.float32),
@@ -95,23 +99,24 @@ def test_cuda_kernels_match_the_signatures_of_this_torch(name, dtype):
     assert [tensor.shape for tensor in found] == [q.shape, q.shape[:2], q.shape, k.shape, k.shape]
 
 
-def _ring_rank():
+def _mode_rank():
     events = lockstep.record()
     with join_world(60) as world:
-        for segments in FORESTS:
-            layout = deal(segments, world.size)
-            rows = places(layout[world.rank])
-            inputs, wanted = dense_attention(dense_mask(segments))
+        for name, segments, heads in product(("zigzag-ring", "ring", "ulysses", "usp", "llama3"), FORESTS, HEADS):
+            scheme = Scheme(name, team_size=2)
+            arrangement = scheme.arrange(segments, world.size)
+            rows = places(arrangement.layout[world.rank])
+            inputs, wanted = dense_attention(dense_mask(segments), *heads)
             q, k, v, grad = (tensor[rows].float().requires_grad_() for tensor in inputs)
-            ring = Ring(segments, layout, range(world.size), world, kernels.CpuKernel())
-            out = DecoderAttention(ring, len(rows))(q, k, v, 16**-0.5, 0)
+            mode = scheme.build(Setting(segments, world, kernels.CpuKernel()), arrangement, range(world.size))
+            out = DecoderAttention(mode, len(rows))(q, k, v, 16**-0.5, 0)
             assert_close([out, *torch.autograd.grad(out, (q, k, v), grad)], [tensor[rows] for tensor in wanted])
     return events
 
 
-@pytest.mark.parametrize("degree", [2, 3, 4, 5])
-def test_the_ring_on_packed_samples_and_trees(degree):
-    lockstep.replay(on_ranks(degree, _ring_rank))
+@pytest.mark.parametrize("degree", [2, 3, 4, 5, 8])
+def test_every_mode_with_any_heads_on_packed_samples_and_trees(degree):
+    lockstep.replay(on_ranks(degree, _mode_rank))
 
 
 def test_the_replay_finds_what_would_hang():

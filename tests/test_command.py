@@ -2,6 +2,7 @@
 
 import shutil
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -87,3 +88,43 @@ def test_an_installed_copy_trains_outside_the_checkout(way, tiny, dataset, tmp_p
     assert done.returncode == 0, done.stderr
     assert {Path(file).is_relative_to(site) for file in done.stdout.splitlines()} == {True}
     assert read_log(tmp_path / "out")[0]["loss"] == pytest.approx(reference.sft(tiny("qwen3"), TEXT_ROWS)[0], rel=1e-4)
+
+
+def test_two_launchers_as_two_nodes_train_as_one_rank_does(config, tiny, dataset, tmp_path):
+    steps = {"max_steps": 3, "learning_rate": 0.05, "global_batch_size": 3}
+    nodes = {"NNODES": "2", "NPROC_PER_NODE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+
+    def node(number):
+        keys = steps | {
+            "sequence_parallel_size": 4,
+            "sequence_parallel_mode": "usp",
+            "output_dir": tmp_path / str(number),
+        }
+        return command("-m", "mmsp.train", config, *flags(keys), NODE_RANK=str(number), **nodes)
+
+    with ThreadPoolExecutor(2) as pool:
+        for done in pool.map(node, (0, 1)):
+            assert done.returncode == 0, done.stderr
+    alone = train(1, tiny("qwen2_5_vl"), tmp_path / "alone", **dataset(MEDIA_ROWS), **steps).log
+    assert [line["loss"] for line in read_log(tmp_path / "0")] == pytest.approx(
+        [line["loss"] for line in alone], rel=1e-4
+    )
+
+
+def test_the_deepspeed_launcher_with_flags_alone(config, truth, tmp_path):
+    (tmp_path / "hosts").write_text("localhost slots=2\n")
+    keys = yaml.safe_load(config.read_text()) | {"deepspeed": ROOT / "examples/deepspeed/z3.json"}
+    launcher = [
+        "--hostfile",
+        tmp_path / "hosts",
+        "--no_ssh_check",
+        "--master_addr",
+        "127.0.0.1",
+        "--master_port",
+        free_port(),
+    ]
+    arguments = [item for key, value in keys.items() for item in (f"--{key}", value)]
+    done = command("-m", "deepspeed.launcher.runner", *launcher, "--module", "mmsp.train", "--do_train", *arguments)
+    assert done.returncode == 0, done.stderr
+    assert "2 ranks at degree 2" in done.stderr
+    assert read_log(tmp_path / "out")[0]["loss"] == pytest.approx(truth("sft")[0], rel=1e-4)

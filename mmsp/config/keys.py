@@ -4,6 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
+Mode = Literal["zigzag-ring", "ring", "ulysses", "usp", "llama3", "ring-flash-attn"]
 Scheduler = Literal[
     "linear",
     "cosine",
@@ -43,6 +44,9 @@ class ModelKeys(_Keys):
     model_name_or_path: str = _key("", "A checkpoint's folder, or its name on the Hugging Face hub.")
     model_revision: str | None = _key(None, "The hub branch, tag or commit.")
     cache_dir: str | None = _key(None, "Where hub downloads are kept.")
+    rope_scaling: Literal["yarn", "linear"] | None = _key(
+        None, "Stretch the model's length to `cutoff_len`. Dynamic scaling cannot be sharded exactly."
+    )
     adapter_name_or_path: str | None = _key(None, "A LoRA adapter to go on training.")
     ref_model: str | None = _key(None, "DPO's and KTO's reference. Default: `model_name_or_path`, with no adapter.")
 
@@ -123,6 +127,7 @@ class OptimiserKeys(_Keys):
     max_grad_norm: float = _key(1.0, "Clip the gradient to this norm; 0 does not clip.", ge=0)
     bf16: bool = _key(False, "Compute in bf16, with fp32 weights, gradient sums and optimiser.")
     pure_bf16: bool = _key(False, "Keep weights and optimiser in bf16 too.")
+    fp16: bool = _key(False, "Compute in fp16 with loss scaling. It needs `deepspeed`.")
     seed: int = _key(42, "Seeds the order of the data.", ge=0, lt=2**32)
 
 
@@ -145,8 +150,14 @@ class ParallelKeys(_Keys):
     """Parallelism and memory"""
 
     sequence_parallel_size: int = _key(1, "The degree: ranks that share a sample. It must divide the world.", ge=1)
-    sequence_parallel_mode: Literal["zigzag-ring"] = _key("zigzag-ring", "How a group computes attention.")
-    engine: Literal["fsdp", "replicated"] | None = _key(
+    sequence_parallel_mode: Mode = _key("zigzag-ring", "How a group computes attention.")
+    sequence_parallel_ulysses_degree: int | None = _key(
+        None, "For `usp`: ranks that trade heads. Default: what fits a node.", ge=1
+    )
+    sequence_parallel_ring_degree: int | None = _key(None, "For `usp`: the degree divided by the Ulysses degree.", ge=1)
+    deepspeed: str | None = _key(None, "A DeepSpeed JSON file. It selects that engine.")
+    fsdp_offload: bool = _key(False, "Keep FSDP's weights, gradients and optimiser in host memory.")
+    engine: Literal["fsdp", "replicated", "deepspeed"] | None = _key(
         None, "How weights are held. Default: `replicated` for LoRA, else `fsdp`."
     )
     max_tokens_per_rank: int | None = _key(
@@ -174,3 +185,11 @@ class OutputKeys(_Keys):
     )
     eval_steps: float | None = _key(None, "Evaluate every this many steps, or share. Default: `logging_steps`.", gt=0)
     plot_loss: bool = _key(True, "Draw `training_loss.png`.")
+
+
+class CommandKeys(_Keys):
+    """Other commands"""
+
+    verify_rows: int = _key(4, "`mmsp.verify`: rows to take from each dataset.", ge=1)
+    verify_cutoff_len: int = _key(1024, "`mmsp.verify`: the most tokens in one of them.", ge=2)
+    verify_real_weights: bool = _key(False, "`mmsp.verify`: use the model itself, not a shrunk copy.")

@@ -1,10 +1,11 @@
 """A whole config: all the keys, what follows from them, and the combinations that make no sense."""
 
-from typing import Self
+from typing import Any, Self
 
 from pydantic import PrivateAttr, model_validator
 
 from mmsp.config.keys import (
+    CommandKeys,
     DataKeys,
     MediaKeys,
     MethodKeys,
@@ -17,13 +18,19 @@ from mmsp.config.keys import (
 from mmsp.errors import UserError
 
 
-class Config(OutputKeys, ParallelKeys, PreferenceKeys, OptimiserKeys, MediaKeys, DataKeys, MethodKeys, ModelKeys):
+class Config(
+    CommandKeys, OutputKeys, ParallelKeys, PreferenceKeys, OptimiserKeys, MediaKeys, DataKeys, MethodKeys, ModelKeys
+):
     _notices: tuple[str, ...] = PrivateAttr(())
 
     @property
     def notices(self) -> tuple[str, ...]:
         """One line for each key that was accepted and changes nothing."""
+        sharing = self.share_prefix and (self.stage in ("dpo", "rm") or self.group_by_media)
         idle = {
+            "ring-flash-attn cannot share prefixes, so each answer is computed with its own prompt.": sharing
+            and not self.shares,
+            "The Ulysses and ring degrees apply only to usp.": self.team_size and self.sequence_parallel_mode != "usp",
             "lora_dropout is off in preference stages.": self.lora_dropout and self.stage not in ("sft", "pt"),
             "packing applies only to the stages sft and pt.": (self.packing or self.neat_packing) and not self.packs,
             "group_by_media shares nothing while share_prefix is false.": self.group_by_media and not self.share_prefix,
@@ -36,7 +43,19 @@ class Config(OutputKeys, ParallelKeys, PreferenceKeys, OptimiserKeys, MediaKeys,
         return wanted and self.stage in ("sft", "pt")
 
     @property
+    def shares(self) -> bool:
+        return self.share_prefix and self.sequence_parallel_mode != "ring-flash-attn"
+
+    @property
+    def team_size(self) -> int | None:
+        """USP's Ulysses degree, if the config gives it."""
+        ring = self.sequence_parallel_ring_degree
+        return self.sequence_parallel_ulysses_degree or (ring and max(1, self.sequence_parallel_size // ring))
+
+    @property
     def engine_name(self) -> str:
+        if self.deepspeed:
+            return "deepspeed"
         return self.engine or ("replicated" if self.finetuning_type == "lora" else "fsdp")
 
     @property
@@ -50,7 +69,21 @@ class Config(OutputKeys, ParallelKeys, PreferenceKeys, OptimiserKeys, MediaKeys,
             if least > most and f"{kind}_min_pixels" in self.model_fields_set:
                 raise ValueError(f"{kind}_min_pixels ({least}) is above {kind}_max_pixels ({most})")
         evaluates = self.do_eval or self.eval_schedule != "no" or not self.do_train
+        degree, team, ring = self.sequence_parallel_size, self.team_size, self.sequence_parallel_ring_degree
+        half = self.bf16 or self.pure_bf16
         mistakes = {
+            "sequence_parallel_ulysses_degree times sequence_parallel_ring_degree must be sequence_parallel_size": (
+                self.sequence_parallel_mode == "usp" and team and team * (ring or degree // team) != degree
+            ),
+            "ring-flash-attn gives wrong gradients in fp32. Set bf16, or use zigzag-ring": (
+                self.sequence_parallel_mode == "ring-flash-attn" and not (half or self.fp16)
+            ),
+            "Set bf16 or fp16, not both": half and self.fp16,
+            "fp16 needs the loss scaling of the deepspeed engine. Set deepspeed, or use bf16": self.fp16
+            and not self.deepspeed,
+            "The key deepspeed and engine: deepspeed go together": self.engine
+            and (self.engine == "deepspeed") != bool(self.deepspeed),
+            "fsdp_offload needs engine: fsdp": self.fsdp_offload and self.engine_name != "fsdp",
             "Set eval_dataset or val_size, not both": self.eval_dataset and self.val_size,
             "Evaluation (do_eval, eval_strategy, eval_steps, or do_train false) needs eval_dataset or val_size": (
                 evaluates and not (self.eval_dataset or self.val_size)
@@ -66,6 +99,10 @@ class Config(OutputKeys, ParallelKeys, PreferenceKeys, OptimiserKeys, MediaKeys,
             if made:
                 raise ValueError(message)
         return self
+
+    def stated(self) -> dict[str, Any]:
+        """The keys that were set, as plain values."""
+        return self.model_dump(mode="json", exclude_unset=True)
 
     def require(self, *keys: str) -> None:
         if missing := [key for key in keys if not getattr(self, key)]:

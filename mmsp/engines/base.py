@@ -20,6 +20,7 @@ class Blueprint:
 
     root: nn.Module
     layers: Sequence[nn.Module]  # The parts to load and shard one at a time; the root owns the rest.
+    read_directly: Sequence[Tensor]  # Parameters that the root uses without calling their module.
     fill: Callable[[Iterable[nn.Parameter], torch.dtype, torch.dtype], None]  # With the trained and the frozen dtype.
     make_optimizer: Callable[[Iterable[Tensor]], torch.optim.Optimizer]
     precision: Precision

@@ -5,7 +5,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
 from mmsp.engines.base import Blueprint, clip_and_step, squared_norm
@@ -13,15 +13,16 @@ from mmsp.parallel.world import World
 
 
 class FsdpEngine:
-    def __init__(self, blueprint: Blueprint, world: World) -> None:
+    def __init__(self, blueprint: Blueprint, world: World, offload: bool) -> None:
         self._root, self._world, self._max_norm = blueprint.root, world, blueprint.max_grad_norm
         precision = blueprint.precision
         mesh = init_device_mesh(world.device.type, (world.size,))
         # Inputs are not cast: a tower's rope tables are fp32 on purpose.
         policy = MixedPrecisionPolicy(precision.compute, torch.float32, cast_forward_inputs=False)
+        placement = CPUOffloadPolicy(pin_memory=world.device.type == "cuda") if offload else OffloadPolicy()
         for module in (*blueprint.layers, self._root):
             blueprint.fill(module.parameters(), precision.master, precision.compute)
-            sharded = fully_shard(module, mesh=mesh, mp_policy=policy)
+            sharded = fully_shard(module, mesh=mesh, mp_policy=policy, offload_policy=placement)
             # On every module: set on the root alone, the layers would still average.
             sharded.set_gradient_divide_factor(1.0)
             sharded.set_force_sum_reduction_for_comms(True)
@@ -45,4 +46,4 @@ class FsdpEngine:
         return value
 
     def whole(self, tensor: Tensor) -> Tensor:
-        return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+        return cast(DTensor, tensor.to(self._world.device)).full_tensor() if isinstance(tensor, DTensor) else tensor

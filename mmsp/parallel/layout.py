@@ -83,6 +83,23 @@ def deal(
         cut = max(cut + 1, cut * 3 // 2)
 
 
+def divide(runs: Sequence[Run], parts: int) -> Layout:
+    """The same tokens in the same order, in parts of nearly equal size."""
+    total, offset = count_tokens(runs), 0
+    divided: list[list[Run]] = [[] for _ in range(parts)]
+    for run in runs:
+        shift = run.start - offset
+        for number, part in enumerate(divided):
+            start, stop = (
+                max(run.start, total * number // parts + shift),
+                min(run.stop, total * (number + 1) // parts + shift),
+            )
+            if start < stop:
+                part.append(Run(run.segment, start, stop))
+        offset += run.stop - run.start
+    return tuple(map(tuple, divided))
+
+
 def _cut(number: int, segment: Segment, held: Sequence[int], zigzag: bool) -> list[tuple[int, Run]]:
     """An even share for each rank; the odd tokens go to those that hold least."""
     share, odd = divmod(segment.stop - segment.start, len(held))

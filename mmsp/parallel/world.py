@@ -34,6 +34,7 @@ class World:
     rank: int
     size: int
     local_rank: int
+    node_size: int
     device: torch.device
     links: Any  # The group of attention's traffic, apart from the engine's so that neither queues behind the other.
     control: Any  # A gloo group, for agreeing on things without stopping a GPU.
@@ -57,6 +58,12 @@ class World:
         total = local.detach().clone(memory_format=torch.contiguous_format)
         dist.all_reduce(total)
         return total + (local - local.detach())
+
+    def subgroup(self, size: int, timeout_seconds: int) -> Any:
+        """This rank's process group, of `size` consecutive ranks. All ranks must call it."""
+        group, _ = dist.new_subgroups(size, timeout=timedelta(seconds=timeout_seconds))
+        dist.all_reduce(torch.zeros(1, device=self.device), group=group)
+        return group
 
     def largest(self, value: float) -> float:
         tensor = torch.tensor(value, dtype=torch.float64)
@@ -93,11 +100,14 @@ def join_world(timeout_seconds: int) -> Iterator[World]:
         torch.cuda.set_device(device)
     dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo", timeout=timeout, **options)
     links: Any = dist.new_group(timeout=timeout)
-    control = dist.new_group(timeout=timeout, backend="gloo")
+    control: Any = dist.new_group(timeout=timeout, backend="gloo")
     # NCCL lets some of a group's ranks exchange messages only after all of them have used the group.
     dist.all_reduce(torch.zeros(1, device=device), group=links)
+    nodes = torch.tensor(int(local_rank == 0))
+    dist.all_reduce(nodes, group=control)
+    size = dist.get_world_size()
     try:
-        yield World(dist.get_rank(), dist.get_world_size(), local_rank, device, links, control)
+        yield World(dist.get_rank(), size, local_rank, size // max(1, int(nodes)), device, links, control)
     except USER_ERRORS:
         dist.destroy_process_group()
         raise

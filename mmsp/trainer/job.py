@@ -11,15 +11,18 @@ import torch
 
 from mmsp.config import Config
 from mmsp.engines.base import Precision
+from mmsp.engines.deepspeed_config import own_schedule, resolve
 from mmsp.errors import UserError
 from mmsp.objectives.base import Objective
 from mmsp.objectives.stages import choose_objective
+from mmsp.parallel.modes import Scheme
+from mmsp.parallel.ring_library import import_library
 from mmsp.planning.fixed import plan_fixed
 from mmsp.trainer.batch import Batcher
 from mmsp.trainer.data import Rows, load_rows
-from mmsp.trainer.optimizer import make_schedule
+from mmsp.trainer.optimizer import count_warmup, make_schedule
 from mmsp.trainer.order import Bundle, Order, bundle_by_media, bundle_into_packs
-from mmsp_models.source import Source
+from mmsp_models.source import RopeScaling, Source
 from mmsp_processors.stream import Record
 from mmsp_processors.vision import VisionRules, read_vision_rules
 
@@ -38,9 +41,9 @@ class Job:
     order: Order
     steps: int
     schedule: Callable[[int], float]
-    max_tokens: int
-    token_cost: float
+    scheme: Scheme
     batcher: Batcher
+    deepspeed: dict[str, Any] | None
 
     def training_rows(self, first_step: int = 0) -> Iterator[tuple[list[Record], float]]:
         """Each step's records, and the epochs that are done after it."""
@@ -54,57 +57,51 @@ class Job:
 
 
 def open_source(config: Config) -> Source:
-    return Source(config.model_name_or_path, config.model_revision, config.cache_dir)
+    scaling = config.rope_scaling and RopeScaling(config.rope_scaling, config.cutoff_len)
+    return Source(config.model_name_or_path, config.model_revision, config.cache_dir, scaling)
 
 
-def prepare_job(config: Config, world_size: int) -> Job:
+def prepare_job(config: Config, world_size: int, node_size: int) -> Job:
     config.check_world(world_size)
     degree, source, objective = config.sequence_parallel_size, open_source(config), choose_objective(config)
-    rules = read_vision_rules(source.folder, source.config)
+    text, rules = source.config.get_text_config(), read_vision_rules(source.folder, source.config)
     reference = _reference(config, source, rules) if objective.needs_reference else source
+    deepspeed = resolve(config, text.hidden_size, world_size) if config.deepspeed else None
+    if config.sequence_parallel_mode == "ring-flash-attn":
+        import_library()
+
     training, evaluation = load_rows(config, source, rules, objective.kind)
     rows_per_group = config.per_device_train_batch_size * config.gradient_accumulation_steps
     batch_size = config.global_batch_size or rows_per_group * world_size // degree
     order = Order(
         _bundles(config, training), batch_size, None if config.disable_shuffling else config.seed, config.packs
     )
-    steps = (
-        0
-        if not config.do_train
-        else config.max_steps
-        if config.max_steps > 0
-        else order.count_steps(config.num_train_epochs)
-    )
-    sides = 2 if objective.kind == "pair" and not config.share_prefix else 1
+    steps = config.max_steps if config.max_steps > 0 else order.count_steps(config.num_train_epochs)
+    schedule = own_schedule(config, count_warmup(config, steps), steps) or make_schedule(config, max(1, steps))
+
+    sides = 2 if objective.kind == "pair" and not config.shares else 1
     max_tokens = config.max_tokens_per_rank or math.ceil(
         config.per_device_train_batch_size * sides * config.cutoff_len / degree
     )
-    token_cost = _token_cost(source.config.get_text_config())
-    planner = partial(plan_fixed, world_size=world_size, degree=degree, max_tokens=max_tokens, token_cost=token_cost)
+    scheme = Scheme(config.sequence_parallel_mode, config.team_size or node_size, _token_cost(text), max_tokens)
+    planner = partial(
+        plan_fixed, world_size=world_size, degree=degree, max_tokens=max_tokens, token_cost=scheme.token_cost
+    )
     batcher = Batcher(
-        objective, rules, planner, config.share_prefix, config.group_by_media, config.cutoff_len, max_tokens * degree
+        objective, rules, planner, config.shares, config.group_by_media, config.cutoff_len, max_tokens * degree
     )
     if config.max_tokens_per_rank:
         for rows in (training, evaluation):
             _check_lengths(rows, batcher, degree)
-    schedule = make_schedule(config, max(1, steps))
-    data = training, evaluation, batch_size, order, steps
+    data = training, evaluation, batch_size, order, steps if config.do_train else 0
     return Job(
-        config,
-        source,
-        reference,
-        rules,
-        objective,
-        _precision(config),
-        *data,
-        schedule,
-        max_tokens,
-        token_cost,
-        batcher,
+        config, source, reference, rules, objective, _precision(config), *data, schedule, scheme, batcher, deepspeed
     )
 
 
 def _precision(config: Config) -> Precision:
+    if config.fp16:
+        return Precision(torch.float16, torch.float32)
     if config.pure_bf16:
         return Precision(torch.bfloat16, torch.bfloat16)
     return Precision(torch.bfloat16 if config.bf16 else torch.float32, torch.float32)

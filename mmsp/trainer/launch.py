@@ -1,5 +1,6 @@
 """Starts this node's ranks, and ends them all when one fails."""
 
+import math
 import os
 import signal
 import socket
@@ -37,7 +38,12 @@ def ranks_to_start(config: Config) -> Nodes:
     import torch
 
     gpus = torch.cuda.device_count()
-    nodes = Nodes(1, 0, _number("NPROC_PER_NODE", gpus or config.sequence_parallel_size, 1))
+    count, number = _number("NNODES", 1, 1), _number("NODE_RANK", 0, 0)
+    nodes = Nodes(count, number, _number("NPROC_PER_NODE", gpus or math.ceil(config.sequence_parallel_size / count), 1))
+    if number >= count:
+        raise UserError(f"NODE_RANK is {number}, and with NNODES {count} it must be below that.")
+    if count > 1 and not os.environ.get("MASTER_ADDR"):
+        raise UserError("With NNODES above 1, set MASTER_ADDR to the address of the first node.")
     if 0 < gpus < nodes.ranks_each:
         raise UserError(f"NPROC_PER_NODE is {nodes.ranks_each}, and this node has {gpus} GPUs.")
     config.check_world(nodes.world_size)
@@ -50,13 +56,18 @@ def _free_port() -> int:
         return probe.getsockname()[1]
 
 
-def launch(nodes: Nodes, arguments: list[str]) -> int:
+def launch(nodes: Nodes, arguments: list[str], variables: dict[str, str] | None = None) -> int:
     """Runs `python ARGUMENTS` once for each rank of this node. Returns the status of the first that fails."""
     threads = max(
         1, (len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1) // nodes.ranks_each
     )
-    shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(_free_port()), "OMP_NUM_THREADS": str(threads)}
-    shared |= os.environ | {"WORLD_SIZE": str(nodes.world_size), "LOCAL_WORLD_SIZE": str(nodes.ranks_each)}
+    port = _free_port() if nodes.count == 1 else 29500
+    shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "OMP_NUM_THREADS": str(threads)}
+    shared |= (
+        os.environ
+        | (variables or {})
+        | {"WORLD_SIZE": str(nodes.world_size), "LOCAL_WORLD_SIZE": str(nodes.ranks_each)}
+    )
     ranks = {}
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
     try:

@@ -11,6 +11,7 @@ from mmsp.config import Config
 from mmsp.engines.base import Blueprint, Engine
 from mmsp.engines.fsdp import FsdpEngine
 from mmsp.engines.replicated import ReplicatedEngine
+from mmsp.engines.zero import ZeroEngine
 from mmsp.errors import UserError
 from mmsp.parallel.kernels import Kernel
 from mmsp.parallel.world import World
@@ -20,7 +21,7 @@ from mmsp.trainer.scorer import Scorer
 from mmsp_models.adapters import TextAdapter
 from mmsp_models.loading import Filler, build_empty, freeze, set_frozen_tower_aside
 from mmsp_models.lora import Lora, new_lora, save_lora, stored_lora
-from mmsp_models.saving import VALUE_HEAD_FILE, copy_companions, save_model
+from mmsp_models.saving import BASE_CONFIG_FILE, VALUE_HEAD_FILE, copy_companions, save_model
 from mmsp_models.source import Source, fetch
 
 
@@ -88,10 +89,17 @@ def _load(job: Job, source: Source, policy: Policy, engine: str, kernel: Kernel,
     blocks = adapter.tower.blocks if adapter.tower is not None else []
     layers = [layer for layer in (*blocks, *adapter.decoder.layers) if list(layer.parameters())]
     root = Scorer(adapter, job.rules, kernel, job.precision.compute)
+    head = [] if adapter.v_head else [adapter.head_weight]
     blueprint = Blueprint(
-        root, layers, filler.fill, partial(make_optimizer, config), job.precision, config.max_grad_norm
+        root, layers, head, filler.fill, partial(make_optimizer, config), job.precision, config.max_grad_norm
     )
-    return ReplicatedEngine(blueprint, world) if engine == "replicated" else FsdpEngine(blueprint, world)
+    if engine == "deepspeed":
+        return ZeroEngine(blueprint, world, job.deepspeed or {})
+    return (
+        ReplicatedEngine(blueprint, world)
+        if engine == "replicated"
+        else FsdpEngine(blueprint, world, config.fsdp_offload)
+    )
 
 
 @torch.no_grad()
@@ -110,6 +118,8 @@ def save_final(job: Job, policy: Policy, engine: Engine, world: World) -> None:
                     save_lora(policy.lora, tensors, job.source, folder)
                 else:
                     save_model(job.source, tensors, folder, job.precision.compute)
+                if policy.lora and job.source.is_scaled:
+                    job.source.config.to_json_file(folder / BASE_CONFIG_FILE)
                 if value_head:
                     save_file(value_head, folder / VALUE_HEAD_FILE, metadata={"format": "pt"})
                 copy_companions(job.source, folder)

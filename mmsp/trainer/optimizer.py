@@ -11,10 +11,11 @@ from mmsp.errors import UserError
 
 
 def make_optimizer(keys: OptimiserKeys, parameters: Iterable[torch.Tensor]) -> torch.optim.Optimizer:
-    listed = list(parameters)
+    # Under ZeRO-3 a parameter is an empty vector, and `ds_shape` is its shape.
+    matrices = [(parameter, len(getattr(parameter, "ds_shape", parameter.shape)) > 1) for parameter in parameters]
     groups = [
-        {"params": [parameter for parameter in listed if parameter.ndim > 1], "weight_decay": keys.weight_decay},
-        {"params": [parameter for parameter in listed if parameter.ndim <= 1], "weight_decay": 0.0},
+        {"params": [parameter for parameter, is_matrix in matrices if is_matrix], "weight_decay": keys.weight_decay},
+        {"params": [parameter for parameter, is_matrix in matrices if not is_matrix], "weight_decay": 0.0},
     ]
     groups = [group for group in groups if group["params"]] or groups[:1]  # A reference model trains nothing.
     if keys.optim == "sgd":
@@ -24,10 +25,17 @@ def make_optimizer(keys: OptimiserKeys, parameters: Iterable[torch.Tensor]) -> t
     )
 
 
+def count_warmup(keys: OptimiserKeys, total_steps: int) -> int:
+    return (
+        int(keys.warmup_steps)
+        if keys.warmup_steps >= 1
+        else math.ceil((keys.warmup_steps or keys.warmup_ratio) * total_steps)
+    )
+
+
 def make_schedule(keys: OptimiserKeys, total_steps: int) -> Callable[[int], float]:
     """The learning rate after a number of finished steps. It has no state, so there is none to save."""
-    warmup = keys.warmup_steps or keys.warmup_ratio
-    warmup_steps = int(warmup) if keys.warmup_steps >= 1 else math.ceil(warmup * total_steps)
+    warmup_steps = count_warmup(keys, total_steps)
     stand_in = torch.optim.SGD([torch.zeros(1)], keys.learning_rate)
     try:
         scheduler = get_scheduler(keys.lr_scheduler_type, stand_in, warmup_steps, total_steps, keys.lr_scheduler_kwargs)

@@ -30,15 +30,19 @@ from mmsp.trainer.shards import Sharder
 def run(config: Config) -> None:
     with join_world(config.ddp_timeout) as world:
         with world.agreeing():
-            job = prepare_job(config, world.size)
+            job = prepare_job(config, world.size, world.node_size)
             policy = design_policy(config, job.source)
             if world.rank == 0:
                 _claim_output(job)
+        if len(set(world.gather((job.steps, job.training.lengths.sum(), job.evaluation.lengths.sum())))) > 1:
+            raise UserError("The nodes read different data. Each needs the same config, datasets and media.")
         _announce(job, world)
         torch.manual_seed(config.seed + world.rank)
         kernel = choose_kernel(world.device, job.precision.compute)
         with _feature_cache(job, policy, world) as features:
-            sharder = Sharder(job, world, kernel, features)
+            library = config.sequence_parallel_mode == "ring-flash-attn"
+            subgroup = world.subgroup(config.sequence_parallel_size, config.ddp_timeout) if library else None
+            sharder = Sharder(job, world, kernel, features, subgroup)
             reference = reference_sums(job, sharder)
             loop = Loop(load_policy(job, policy, kernel, world), job.objective, reference, world)
             with Log(config, job.steps, writes=world.rank == 0) as log:
@@ -64,8 +68,11 @@ def _train(job: Job, loop: Loop, sharder: Sharder, log: Log) -> None:
             learning_rate = job.schedule(step - 1)
             metrics = loop.train(batch, feed, learning_rate)
             if not math.isfinite(grad_norm := metrics.pop("grad_norm")):
-                raise UserError(f"The gradient of step {step} is not finite. Lower learning_rate.")
-            latest = {"lr": learning_rate, "grad_norm": grad_norm, "peak_memory_bytes": _peak_memory(world)}
+                if not (config.fp16 and math.isfinite(metrics["loss"])):
+                    raise UserError(f"The gradient of step {step} is not finite. Lower learning_rate.")
+                say(f"Step {step} overflowed fp16 and was skipped; the loss scale adapts.")
+            latest = {"lr": learning_rate, "peak_memory_bytes": _peak_memory(world)}
+            latest |= {"grad_norm": grad_norm} if math.isfinite(grad_norm) else {}
             log.step(
                 step,
                 batch.epoch,
@@ -84,6 +91,8 @@ def _announce(job: Job, world: World) -> None:
         say(notice)
     if getattr(job.source.config.get_text_config(), "attention_dropout", 0):
         say("The model's attention dropout is set to 0.")
+    if job.config.rope_scaling and not job.source.is_scaled:
+        say("rope_scaling changes nothing: cutoff_len is within the model's own length.")
     ranks = f"{world.size} ranks at degree {job.config.sequence_parallel_size}"
     say(f"{len(job.training)} rows, {job.batch_size} a step, {job.steps} steps, {ranks}.")
 

@@ -2,14 +2,15 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
 
 from mmsp.parallel.attention import Mode
 from mmsp.parallel.kernels import Kernel
-from mmsp.parallel.layout import Layout, deal
-from mmsp.parallel.ring import Ring
+from mmsp.parallel.modes import Arrangement
+from mmsp.parallel.routes import Setting
 from mmsp.parallel.world import World
 from mmsp.planning.plan import Round
 from mmsp.trainer.features import FeatureCache
@@ -24,7 +25,7 @@ class Decoded:
     """A shard on the host, with its frames decoded."""
 
     sample: Sample
-    layout: Layout
+    arrangement: Arrangement
     ranks: range
     piece: Piece
     frames: Frames
@@ -63,20 +64,26 @@ class Sharder:
     world: World
     kernel: Kernel
     features: FeatureCache | None
+    subgroup: Any = None
 
     def decode(self, samples: Sequence[Sample], groups: Round) -> Decoded:
         """Host work only, so it can run ahead in another thread."""
         job, config = self.job, self.job.config
         group = next(group for group in groups if self.world.rank in group.ranks)
         sample = pack([samples[number] for number in group.samples])
-        layout = deal(sample.segments, len(group.ranks), token_cost=job.token_cost, limit=job.max_tokens)
-        piece = take_piece(sample, layout[group.ranks.index(self.world.rank)], config.vision_scope == "replicated")
+        arrangement = job.scheme.arrange(sample.segments, len(group.ranks))
+        piece = take_piece(
+            sample, arrangement.layout[group.ranks.index(self.world.rank)], config.vision_scope == "replicated"
+        )
         frames = load_frames(piece.units, job.rules, self.features, max(1, config.dataloader_num_workers))
-        return Decoded(sample, layout, group.ranks, piece, frames)
+        return Decoded(sample, arrangement, group.ranks, piece, frames)
 
     def place(self, decoded: Decoded, answer_count: int) -> Shard:
-        modes = [
-            Ring(decoded.sample.segments, decoded.layout, decoded.ranks, self.world, self.kernel, wanted)
+        settings = [
+            Setting(decoded.sample.segments, self.world, self.kernel, wanted)
             for wanted in (None, decoded.sample.targets != NO_TARGET)
+        ]
+        modes = [
+            self.job.scheme.build(setting, decoded.arrangement, decoded.ranks, self.subgroup) for setting in settings
         ]
         return Shard(decoded, modes, answer_count, self.features, self.world.device)

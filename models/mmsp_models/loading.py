@@ -53,9 +53,7 @@ class Filler:
             elif ".lora_" in name or name.startswith("v_head."):
                 reader, shape = partial(first_value, name, parameter.shape, seed), list(parameter.shape)
             else:
-                stored = base_name(name)
-                if stored == "lm_head.weight" and stored not in source.tensors and source.config.tie_word_embeddings:
-                    stored = next(name for name in source.tensors if name.endswith("embed_tokens.weight"))
+                stored = source.stored_as(base_name(name))
                 reader, shape = partial(source.read, stored), source.stored(stored).shape
             if shape != list(parameter.shape):
                 raise ModelError(

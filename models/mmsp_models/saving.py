@@ -12,6 +12,7 @@ from safetensors.torch import save_file
 from mmsp_models.source import INDEX_FILE, Source
 
 VALUE_HEAD_FILE = "value_head.safetensors"
+BASE_CONFIG_FILE = "base_config.json"  # Beside an adapter whose base was trained with rope scaling.
 _FILE_BYTES = 4 * 2**30
 _COMPANIONS = (
     "tokenizer*",

@@ -1,7 +1,9 @@
 """A checkpoint by folder or hub name: its config, its tokenizer, and its tensors one at a time."""
 
+import copy
 import hashlib
 import json
+import math
 import re
 from dataclasses import dataclass
 from functools import cached_property
@@ -31,6 +33,11 @@ def fetch(name: str, patterns: list[str], revision: str | None = None, cache_dir
         raise ModelError(f"{name} is no folder, and the hub did not give it: {reason}") from None
 
 
+class RopeScaling(NamedTuple):
+    kind: str
+    length: int  # The tokens that the model must reach.
+
+
 class Stored(NamedTuple):
     file: Path
     name: str
@@ -42,6 +49,7 @@ class Source:
     name: str
     revision: str | None = None
     cache_dir: str | None = None
+    scaling: RopeScaling | None = None
 
     def _fetch(self, patterns: list[str]) -> Path:
         return fetch(self.name, patterns, self.revision, self.cache_dir)
@@ -53,6 +61,31 @@ class Source:
 
     @cached_property
     def config(self) -> Any:
+        """With the rope scaling, by LLaMA-Factory's rule: a whole factor, and none if the length is within reach."""
+        config = copy.deepcopy(self._own_config)
+        text = config.get_text_config()
+        rope = text.rope_parameters
+        native = rope.get("original_max_position_embeddings") or text.max_position_embeddings
+        if rope["rope_type"] == "linear":
+            native = round(native / rope["factor"])
+        if self.scaling and self.scaling.length > native:
+            if rope["rope_type"] not in ("default", self.scaling.kind):
+                raise ModelError(
+                    f"rope_scaling is {self.scaling.kind}, and {self.name} has {rope['rope_type']} already."
+                )
+            factor = max(rope.get("factor") or 1, math.ceil(self.scaling.length / native))
+            rope |= {"rope_type": self.scaling.kind, "factor": float(factor)}
+            rope |= {"original_max_position_embeddings": native} if self.scaling.kind == "yarn" else {}
+            rope.pop("type", None)
+            text.max_position_embeddings = int(native * factor)
+        return config
+
+    @property
+    def is_scaled(self) -> bool:
+        return self.config.get_text_config().rope_parameters != self._own_config.get_text_config().rope_parameters
+
+    @cached_property
+    def _own_config(self) -> Any:
         path = self.folder / "config.json"
         try:
             stated = json.loads(path.read_bytes())
@@ -104,6 +137,12 @@ class Source:
         name = re.sub(r"^model\.(?!language_model\.|visual\.)", "model.language_model.", name)
         return re.sub(r"^visual\.", "model.visual.", name)
 
+    def stored_as(self, name: str) -> str:
+        """A tied head is stored as the embedding."""
+        if name == "lm_head.weight" and name not in self.tensors and self.config.tie_word_embeddings:
+            return next(name for name in self.tensors if name.endswith("embed_tokens.weight"))
+        return name
+
     def stored(self, name: str) -> Stored:
         if name not in self.tensors:
             raise ModelError(f"The weights of {self.name} lack the tensor {name}.")
@@ -129,3 +168,12 @@ class Source:
         return self == other or (
             ours == theirs and all(torch.equal(self.read(name), other.read(name)) for name in ours)
         )
+
+    def linked_copy(self, folder: Path) -> Path:
+        """A folder of links to the checkpoint's files, with the config as it is here."""
+        folder.mkdir()
+        for file in {*self.folder.iterdir(), *(stored.file for stored in self.tensors.values())}:
+            if file.name != "config.json":
+                (folder / file.name).symlink_to(file.resolve())
+        self.config.save_pretrained(folder)
+        return folder

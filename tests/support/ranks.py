@@ -15,6 +15,7 @@ _CONTEXT.set_forkserver_preload(
         "transformers.models.qwen2_5_vl.modeling_qwen2_5_vl",
         "transformers.models.qwen2_vl.modeling_qwen2_vl",
         "transformers.models.qwen3.modeling_qwen3",
+        "deepspeed",
         "peft",
         "pytest",
     ]

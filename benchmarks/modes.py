@@ -1,0 +1,75 @@
+"""Compares the modes on one 4k-token video: step time on two CPU ranks, and traffic and attention work at degree 8.
+
+Traffic and work are counted from each mode's messages and kernel calls for one layer, forward and backward.
+"""
+
+import tempfile
+from functools import partial
+from pathlib import Path
+from statistics import fmean
+from types import SimpleNamespace
+
+import torch
+
+from common import hardware, make_clip, make_dataset, make_model, question, race, step_seconds
+from mmsp.parallel.kernels import Kernel
+from mmsp.parallel.layout import count_tokens
+from mmsp.parallel.modes import Scheme
+from mmsp.parallel.routes import Setting
+from mmsp.parallel.world import Transfer
+from mmsp_processors.sample import Segment
+
+MODES = ("zigzag-ring", "ring", "ulysses", "usp", "llama3")
+TOKENS, DEGREE = 4160, 8
+HEADS, KEY_HEADS, HEAD_SIZE = 28, 4, 128  # Qwen2.5-VL-7B's.
+
+
+class Meter(Kernel):
+    """A kernel and a world that only count."""
+
+    def __init__(self) -> None:
+        self.pairs = self.bytes = 0
+
+    def exchange(self, sends, receives):
+        self.bytes += sum(tensor.nbytes for _, tensor in sends)
+        return Transfer((), sends, receives)
+
+    def forward(self, q, k, v, shapes, scale):
+        pairs = sum(n * (a * (a + 1) // 2 if shapes.causal else a * b) for n, a, b in shapes.repeats)
+        self.pairs += pairs * q.size(1)
+        return torch.zeros_like(q), torch.zeros(q.shape[:2])
+
+    def backward(self, grad, q, k, v, out, lse, shapes, scale):
+        return q.clone(), k.clone(), v.clone()
+
+
+def count(mode: str) -> list[Meter]:
+    scheme, segments, meters = Scheme(mode, team_size=4), [Segment(0, TOKENS)], []
+    arrangement = scheme.arrange(segments, DEGREE)
+    for rank, runs in enumerate(arrangement.layout):
+        meters.append(meter := Meter())
+        world = SimpleNamespace(rank=rank, device=torch.device("cpu"), exchange=meter.exchange)
+        attention = scheme.build(Setting(segments, world, meter), arrangement, range(DEGREE))
+        q, k = (torch.zeros(count_tokens(runs), heads, HEAD_SIZE, dtype=torch.bfloat16) for heads in (HEADS, KEY_HEADS))
+        attention.backward(q, q, k, k, *attention.forward(q, k, k, 1.0), 1.0)
+    return meters
+
+
+def main(folder: Path) -> None:
+    keys = make_dataset(folder, "sft", [question(make_clip(folder / "clip.mp4", 32))])
+    keys |= {"model_name_or_path": make_model(folder), "max_steps": 4}
+    print(hardware())
+    # On two ranks usp is either of its halves, so it is not timed.
+    timed = {mode: partial(step_seconds, keys | {"sequence_parallel_mode": mode}, 2) for mode in MODES if mode != "usp"}
+    times = race(timed, repeats=1)
+    print("| Mode | Step time against zigzag | Most MB sent by a rank | Busiest rank's attention against the mean |")
+    for mode in MODES:
+        meters = count(mode)
+        ratio = f"{times[mode] / times[MODES[0]]:.2f}" if mode in times else ""
+        work = max(m.pairs for m in meters) / fmean(m.pairs for m in meters)
+        print(f"| `{mode}` | {ratio} | {max(m.bytes for m in meters) / 1e6:.1f} | {work:.3f} |")
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as scratch:
+        main(Path(scratch))

@@ -1,0 +1,81 @@
+"""A step in unmodified `transformers` and peft, one whole sample at a time. The model finds its own positions."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mmsp.objectives.base import Scores
+from mmsp.trainer.batch import mismatch
+from mmsp.trainer.job import Job
+from mmsp_models.adapters import adapter_class
+from mmsp_models.source import Source
+from mmsp_processors.pixels import load_patches, normalise
+from mmsp_processors.sample import NO_TARGET, make_sample
+from mmsp_processors.stream import Record, Stream
+from mmsp_processors.vision import VisionRules
+
+
+def load_plain(source: Source, adapter: Path | str | None = None) -> Any:
+    options = {
+        "config": source.config,
+        "dtype": torch.float32,
+        "revision": source.revision,
+        "cache_dir": source.cache_dir,
+    }
+    model = adapter_class(source.config).auto_class.from_pretrained(source.name, **options)
+    if adapter:
+        from peft import PeftModel
+
+        model = PeftModel.from_pretrained(model, str(adapter), is_trainable=True).base_model.model
+    return model.eval()
+
+
+def _inputs(stream: Stream, ids: Tensor, rules: VisionRules | None) -> dict[str, Tensor]:
+    inputs = {"input_ids": ids[None]}
+    if rules is None or not stream.spans:
+        return inputs
+    inputs["mm_token_type_ids"] = ((ids == rules.image_token_id) + 2 * (ids == rules.video_token_id))[None]
+    for kind, name in (("image", "pixel_values"), ("video", "pixel_values_videos")):
+        if media := [span.media for span in stream.spans if span.media.kind == kind and span.offset == 0]:
+            patches = torch.cat([load_patches(item, range(item.units), rules) for item in media])
+            inputs[name] = normalise(patches, rules, torch.float32)
+            grids = [(item.units, item.rows * rules.merge_size, item.columns * rules.merge_size) for item in media]
+            inputs[f"{kind}_grid_thw"] = torch.tensor(grids)
+            if kind == "video" and rules.steps_per_second:
+                inputs["second_per_grid_ts"] = torch.tensor([item.seconds_per_unit for item in media])
+    return inputs
+
+
+def _sums(model: Any, records: Sequence[Record], rules: VisionRules | None, value_head: Any = None) -> Tensor:
+    def one(stream: Stream) -> Tensor:
+        sample = make_sample(stream, 0, rules)
+        inputs = {name: t.to(model.device) for name, t in _inputs(stream, torch.from_numpy(sample.ids), rules).items()}
+        if value_head is not None:
+            return value_head(model.model(**inputs, use_cache=False).last_hidden_state[0, -1]).squeeze()
+        targets = torch.from_numpy(sample.targets).to(model.device)
+        places = torch.nonzero(targets != NO_TARGET).squeeze(1)
+        logits = model(**inputs, use_cache=False, logits_to_keep=places).logits[0]
+        return -torch.nn.functional.cross_entropy(logits, targets[places], reduction="sum")
+
+    return torch.stack([torch.stack([one(stream) for stream in record.streams]) for record in records]).cpu()
+
+
+def unsharded_loss(job: Job, model: Any, value_head: Any, records: Sequence[Record]) -> Tensor:
+    counts = torch.tensor([[stream.supervised[1:].sum() for stream in record.streams] for record in records])
+    reference, kl = torch.zeros(counts.shape), torch.zeros(())
+    if job.objective.needs_reference:
+        with torch.no_grad():
+            frozen = load_plain(job.reference).to(model.device)
+            reference = _sums(frozen, records, job.rules)
+            if job.objective.kind == "verdict":
+                swapped = mismatch(records, job.config.cutoff_len)
+                kl = (_sums(model, swapped, job.rules) - _sums(frozen, swapped, job.rules)).mean().clamp(min=0)
+            del frozen
+    desirable = torch.tensor([record.desirable for record in records])
+    losses, _ = job.objective.losses(
+        Scores(_sums(model, records, job.rules, value_head), counts, reference, desirable, kl)
+    )
+    return losses.sum() / (counts.sum() if job.objective.per_token else len(records))

@@ -1,0 +1,35 @@
+"""Check on your own config and data that a step equals what unmodified transformers computes.
+
+usage: python -m mmsp.verify CONFIG.yaml [key=value | --key value ...]
+
+It trains one step on a few rows with your parallel settings, on a shrunk copy of your model's
+architecture, and prints the errors of the loss and the gradients. Exit status 1 is a mismatch.
+
+  verify_rows=4              rows from each dataset
+  verify_cutoff_len=1024     they are shortened to this
+  verify_real_weights=true   use the model itself; it must fit one device in fp32, with gradients
+
+example: python -m mmsp.verify examples/qwen2_5_vl_sft.yaml sequence_parallel_mode=ulysses
+"""
+
+import sys
+
+from mmsp.command import run_command
+from mmsp.config import Config
+
+
+def _verify(config: Config) -> int:
+    from mmsp.verification.check import check
+
+    config.require("model_name_or_path", "dataset")
+    verdict = check(config)
+    print(verdict)
+    return 0 if verdict.passed else 1
+
+
+def main(arguments: list[str]) -> int:
+    return run_command(_verify, __doc__, arguments)
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))

@@ -1,0 +1,38 @@
+"""A small random copy of a checkpoint's architecture, with its head counts, vocabulary and rope."""
+
+import copy
+from pathlib import Path
+
+import torch
+
+from mmsp_models.adapters import adapter_class
+from mmsp_models.saving import copy_companions
+from mmsp_models.source import Source
+
+_HEAD_SIZE = 8
+_LAYERS = 2
+
+
+def save_shrunk(source: Source, folder: Path, seed: int) -> Path:
+    config = copy.deepcopy(source.config)
+    text = config.get_text_config()
+    text.hidden_size = text.num_attention_heads * _HEAD_SIZE
+    text.intermediate_size, text.num_hidden_layers = 2 * text.hidden_size, _LAYERS
+    # Large enough that attention is far from uniform, so that a wrong position or mask shows.
+    text.initializer_range = text.hidden_size**-0.5
+    if hasattr(text, "head_dim"):
+        text.head_dim = _HEAD_SIZE
+    if getattr(text, "layer_types", None):
+        text.layer_types = ["full_attention"] * _LAYERS
+    if vision := getattr(config, "vision_config", None):
+        text.rope_parameters |= {"mrope_section": [2, 1, 1], "rope_theta": 100.0}
+        vision.depth, vision.num_heads, vision.initializer_range = _LAYERS, 2, 0.1
+        if config.model_type == "qwen2_vl":
+            vision.embed_dim, vision.hidden_size = 32, text.hidden_size
+        else:
+            vision.hidden_size, vision.intermediate_size, vision.out_hidden_size = 32, 64, text.hidden_size
+            vision.fullatt_block_indexes = [_LAYERS - 1]
+    torch.manual_seed(seed)
+    adapter_class(config).auto_class.from_config(config, dtype=torch.float32).save_pretrained(folder)
+    copy_companions(source, folder)
+    return folder
