@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-EXTRAS := dev,deepspeed
+EXTRAS := dev,deepspeed,decord,hub
 # DeepSpeed looks for ninja there.
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 READY := .venv/.installed
@@ -29,6 +29,7 @@ bench: $(READY)
 	$(BIN)/python benchmarks/sft_step.py
 	$(BIN)/python benchmarks/sharing.py
 	$(BIN)/python benchmarks/modes.py
+	$(BIN)/python benchmarks/preprocessing.py
 
 # Uses the Python at hand, since GPU machines come with their own build of torch.
 test-gpu:

@@ -8,10 +8,15 @@ from mmsp.config import Config, parse_arguments
 from mmsp.errors import USER_ERRORS
 
 
+def printable(text: str) -> str:
+    """Messages quote users' data, which must not reach a terminal as control codes."""
+    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
+
+
 def say(message: str) -> None:
     """One line for the user, from each node's first rank alone."""
     if os.environ.get("LOCAL_RANK", "0") == "0":
-        print(f"mmsp: {message}", file=sys.stderr, flush=True)
+        print(f"mmsp: {printable(message)}", file=sys.stderr, flush=True)
 
 
 def run_command(action: Callable[[Config], int], usage: str | None, arguments: Sequence[str]) -> int:

@@ -23,7 +23,7 @@ def _train(arguments: list[str], config: Config) -> int:
     # Imported late, so that help and a mistake in the config answer at once.
     from mmsp.trainer.launch import launch, ranks_to_start
 
-    config.require("model_name_or_path", "output_dir", *["dataset"] * config.do_train)
+    config.require("model_name_or_path", "output_dir", *["dataset"] * (config.do_train and not config.tokenized_path))
     if "RANK" not in os.environ and (nodes := ranks_to_start(config)).world_size > 1:
         return launch(nodes, ["-m", "mmsp.train", *arguments])
     from mmsp.trainer.run import run

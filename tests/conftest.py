@@ -1,8 +1,10 @@
+import os
 from functools import cache
 from pathlib import Path
 
 import pytest
 import torch
+from huggingface_hub.constants import HF_HOME
 
 from mmsp_models.tiny import Shape, make_checkpoint
 
@@ -22,6 +24,13 @@ SHAPES = {
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda") and not torch.cuda.is_available():
         pytest.skip("no GPU")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def own_cache(tmp_path_factory):
+    """Keeps stores out of the user's cache, and the hub's downloads in it."""
+    os.environ.setdefault("HF_HOME", HF_HOME)
+    os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
 
 
 @pytest.fixture(scope="session")

@@ -18,6 +18,7 @@ NOTICED = {
     "use_reentrant_gc": "mmsp chooses how layers are recomputed",
     "gradient_checkpointing_kwargs": "mmsp chooses how layers are recomputed",
     "per_device_eval_batch_size": "evaluation is planned in rounds, as training is",
+    "preprocessing_batch_size": "mmsp sizes its own chunks",
     "trust_remote_code": "only the model classes of transformers itself are run",
 }
 # From the start of a key's name to what it would turn on.

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PositiveFloat
 
 Mode = Literal["zigzag-ring", "ring", "ulysses", "usp", "llama3", "ring-flash-attn"]
 Scheduler = Literal[
@@ -72,7 +72,7 @@ class MethodKeys(_Keys):
 class DataKeys(_Keys):
     """Data"""
 
-    dataset: Names = _key((), "Names in `dataset_info.json`, separated by commas.")
+    dataset: Names = _key((), "Names in `dataset_info.json`, or files or folders, separated by commas.")
     eval_dataset: Names = _key((), "The same, to evaluate on.")
     val_size: float = _key(0.0, "Rows held out of `dataset` to evaluate on, or below 1 their share.", ge=0)
     dataset_dir: str = _key("data", "The folder of `dataset_info.json`.")
@@ -89,6 +89,20 @@ class DataKeys(_Keys):
     )
     neat_packing: bool = _key(False, "The same as `packing`: packed rows never attend to each other.")
     group_by_media: bool = _key(False, "Rows that open with the same image or video share a step, and that opening.")
+    mix_strategy: Literal["concat", "interleave_under", "interleave_over"] = _key(
+        "concat", "Join the datasets, or draw from them until the first or the last is used up."
+    )
+    interleave_probs: Annotated[tuple[PositiveFloat, ...], BeforeValidator(_split_commas)] = _key(
+        (), "Each dataset's chance in a draw. Default: they take turns."
+    )
+    tokenized_path: str | None = _key(None, "The folder of the preprocessed samples. Default: under `~/.cache/mmsp`.")
+    overwrite_cache: bool = _key(False, "Preprocess again even if nothing has changed.")
+    preprocessing_num_workers: int | None = _key(
+        None, "Processes that preprocess. Default: one a core, up to 32.", ge=0
+    )
+    max_skipped_ratio: float = _key(
+        0.01, "Bad rows up to this share are skipped and listed; more stop the run.", ge=0, le=1
+    )
     disable_shuffling: bool = _key(False, "Take rows in the order of their files.")
     dataloader_num_workers: int = _key(0, "Threads per rank that decode ahead; at least one does.", ge=0)
 
@@ -102,6 +116,10 @@ class MediaKeys(_Keys):
     video_min_pixels: int = _key(16 * 16, "Smaller frames are scaled up to this area.", ge=1)
     video_fps: float = _key(2.0, "Frames taken per second of video.", gt=0)
     video_maxlen: int = _key(128, "The most frames of one video, spread over all of it.", ge=2)
+    video_backend: Literal["pyav", "decord"] = _key("pyav", "decord is used only on files that it reads correctly.")
+    decode_timeout: float = _key(600, "The most seconds that reaching and decoding one frame may take.", gt=0)
+    check_media: bool = _key(False, "Decode every chosen frame while preprocessing.")
+    allow_urls: bool = _key(False, "Fetch the http and https URLs in media columns while preprocessing.")
 
 
 class OptimiserKeys(_Keys):

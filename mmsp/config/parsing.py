@@ -35,7 +35,8 @@ def _read(path: Path) -> dict[str, Any]:
     except OSError as error:
         raise UserError(f"Cannot read the config {path}: {error.strerror}.") from None
     except yaml.YAMLError as error:
-        raise UserError(f"The config {path} is not valid YAML: {' '.join(str(error).split())}") from None
+        hint = " Save it as UTF-8." if isinstance(error, yaml.reader.ReaderError) else ""
+        raise UserError(f"The config {path} is not valid YAML: {' '.join(str(error).split())}.{hint}") from None
     if not isinstance(values, dict):
         raise UserError(f"The config {path} must hold lines of `key: value`.")
     return {str(key): value for key, value in values.items()}

@@ -78,6 +78,10 @@ class Config(
             "ring-flash-attn gives wrong gradients in fp32. Set bf16, or use zigzag-ring": (
                 self.sequence_parallel_mode == "ring-flash-attn" and not (half or self.fp16)
             ),
+            "interleave_probs needs one number for each dataset": self.interleave_probs
+            and len(self.interleave_probs) != len(self.dataset),
+            "interleave_probs needs mix_strategy interleave_under or interleave_over": self.interleave_probs
+            and self.mix_strategy == "concat",
             "Set bf16 or fp16, not both": half and self.fp16,
             "fp16 needs the loss scaling of the deepspeed engine. Set deepspeed, or use bf16": self.fp16
             and not self.deepspeed,

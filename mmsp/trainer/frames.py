@@ -9,7 +9,7 @@ import torch
 
 from mmsp.trainer.features import FeatureCache
 from mmsp_processors.media import Media
-from mmsp_processors.pixels import load_patches
+from mmsp_processors.pixels import Decoding, load_patches
 from mmsp_processors.vision import VisionRules
 
 Units = Sequence[tuple[Media, Sequence[int]]]
@@ -23,7 +23,9 @@ class Frames:
     rows: np.ndarray  # For each token of all units, its row in the fresh features followed by the cached ones.
 
 
-def load_frames(units: Units, rules: VisionRules | None, cache: FeatureCache | None, threads: int) -> Frames:
+def load_frames(
+    units: Units, rules: VisionRules | None, cache: FeatureCache | None, how: Decoding, threads: int
+) -> Frames:
     fresh, cached, is_cached, sizes = [], [], [], []
     for media, chosen in units:
         found = [cache.read(media, unit) if cache else None for unit in chosen]
@@ -33,13 +35,13 @@ def load_frames(units: Units, rules: VisionRules | None, cache: FeatureCache | N
         is_cached += [features is not None for features in found]
         sizes += [media.unit_tokens] * len(chosen)
     rows = np.argsort(np.argsort(np.repeat(is_cached, sizes) if sizes else [], kind="stable"))
-    patches = _decode(fresh, rules, threads) if fresh and rules else torch.empty(0, dtype=torch.uint8)
+    patches = _decode(fresh, rules, how, threads) if fresh and rules else torch.empty(0, dtype=torch.uint8)
     return Frames(fresh, patches, torch.cat(cached) if cached else None, rows)
 
 
-def _decode(units: Units, rules: VisionRules, threads: int) -> torch.Tensor:
+def _decode(units: Units, rules: VisionRules, how: Decoding, threads: int) -> torch.Tensor:
     jobs = [
         (media, part.tolist()) for media, chosen in units for part in np.array_split(chosen, min(len(chosen), threads))
     ]
     with ThreadPoolExecutor(threads) as pool:
-        return torch.cat(list(pool.map(lambda job: load_patches(job[0], job[1], rules), jobs)))
+        return torch.cat(list(pool.map(lambda job: load_patches(job[0], job[1], rules, how), jobs)))

@@ -61,7 +61,7 @@ def open_source(config: Config) -> Source:
     return Source(config.model_name_or_path, config.model_revision, config.cache_dir, scaling)
 
 
-def prepare_job(config: Config, world_size: int, node_size: int) -> Job:
+def prepare_job(config: Config, world_size: int, node_size: int, rows: tuple[Rows, Rows] | None = None) -> Job:
     config.check_world(world_size)
     degree, source, objective = config.sequence_parallel_size, open_source(config), choose_objective(config)
     text, rules = source.config.get_text_config(), read_vision_rules(source.folder, source.config)
@@ -70,7 +70,7 @@ def prepare_job(config: Config, world_size: int, node_size: int) -> Job:
     if config.sequence_parallel_mode == "ring-flash-attn":
         import_library()
 
-    training, evaluation = load_rows(config, source, rules, objective.kind)
+    training, evaluation = rows or load_rows(config, source)
     rows_per_group = config.per_device_train_batch_size * config.gradient_accumulation_steps
     batch_size = config.global_batch_size or rows_per_group * world_size // degree
     order = Order(
@@ -91,8 +91,8 @@ def prepare_job(config: Config, world_size: int, node_size: int) -> Job:
         objective, rules, planner, config.shares, config.group_by_media, config.cutoff_len, max_tokens * degree
     )
     if config.max_tokens_per_rank:
-        for rows in (training, evaluation):
-            _check_lengths(rows, batcher, degree)
+        for part in (training, evaluation):
+            _check_lengths(part, batcher, degree)
     data = training, evaluation, batch_size, order, steps if config.do_train else 0
     return Job(
         config, source, reference, rules, objective, _precision(config), *data, schedule, scheme, batcher, deepspeed

@@ -14,27 +14,37 @@ import torch
 
 from mmsp.command import say
 from mmsp.config import Config
-from mmsp.errors import UserError
+from mmsp.errors import USER_ERRORS, UserError
 from mmsp.parallel.kernels import choose_kernel
 from mmsp.parallel.world import World, join_world
+from mmsp.trainer.data import describe_row, load_rows
 from mmsp.trainer.features import FEATURES_FOLDER, FeatureCache
 from mmsp.trainer.feed import Feed
-from mmsp.trainer.job import Job, prepare_job
+from mmsp.trainer.job import Job, open_source, prepare_job
 from mmsp.trainer.log import Log, is_due
 from mmsp.trainer.loop import Loop
 from mmsp.trainer.model import Policy, design_policy, load_policy, save_final
 from mmsp.trainer.reference_pass import reference_sums
 from mmsp.trainer.shards import Sharder
+from mmsp_processors.store import REPORT
 
 
 def run(config: Config) -> None:
+    # Before the ranks meet: preprocessing may outlast their timeout, and it forks.
+    rows = mistake = None
+    try:
+        rows = load_rows(config, open_source(config))
+    except USER_ERRORS as error:
+        mistake = error
     with join_world(config.ddp_timeout) as world:
         with world.agreeing():
-            job = prepare_job(config, world.size, world.node_size)
+            if mistake:
+                raise mistake
+            job = prepare_job(config, world.size, world.node_size, rows)
             policy = design_policy(config, job.source)
             if world.rank == 0:
                 _claim_output(job)
-        if len(set(world.gather((job.steps, job.training.lengths.sum(), job.evaluation.lengths.sum())))) > 1:
+        if len(set(world.gather((job.steps, job.training.store.manifest["content"])))) > 1:
             raise UserError("The nodes read different data. Each needs the same config, datasets and media.")
         _announce(job, world)
         torch.manual_seed(config.seed + world.rank)
@@ -93,6 +103,10 @@ def _announce(job: Job, world: World) -> None:
         say("The model's attention dropout is set to 0.")
     if job.config.rope_scaling and not job.source.is_scaled:
         say("rope_scaling changes nothing: cutoff_len is within the model's own length.")
+    store = job.training.store
+    for kind in ("shortened", "skipped"):
+        if listed := store.report[kind]:
+            say(f"{len(listed)} rows are {kind}, such as {describe_row(listed[0])}. See {store.folder / REPORT}.")
     ranks = f"{world.size} ranks at degree {job.config.sequence_parallel_size}"
     say(f"{len(job.training)} rows, {job.batch_size} a step, {job.steps} steps, {ranks}.")
 

@@ -13,6 +13,7 @@ from mmsp.parallel.modes import Arrangement
 from mmsp.parallel.routes import Setting
 from mmsp.parallel.world import World
 from mmsp.planning.plan import Round
+from mmsp.trainer.data import decoding
 from mmsp.trainer.features import FeatureCache
 from mmsp.trainer.frames import Frames, load_frames
 from mmsp.trainer.job import Job
@@ -75,7 +76,9 @@ class Sharder:
         piece = take_piece(
             sample, arrangement.layout[group.ranks.index(self.world.rank)], config.vision_scope == "replicated"
         )
-        frames = load_frames(piece.units, job.rules, self.features, max(1, config.dataloader_num_workers))
+        frames = load_frames(
+            piece.units, job.rules, self.features, decoding(config), max(1, config.dataloader_num_workers)
+        )
         return Decoded(sample, arrangement, group.ranks, piece, frames)
 
     def place(self, decoded: Decoded, answer_count: int) -> Shard:

@@ -26,7 +26,7 @@ _ONE_STEP = {
 # These go back to their defaults.
 _DROPPED = (
     "lr_scheduler_kwargs weight_decay lora_dropout bf16 pure_bf16 fp16 do_train do_eval eval_dataset val_size "
-    "eval_strategy eval_steps logging_steps rope_scaling"
+    "eval_strategy eval_steps logging_steps rope_scaling overwrite_cache"
 )
 
 
@@ -34,6 +34,7 @@ def trial_config(config: Config, folder: Path) -> Config:
     source = open_source(config)
     keys: dict[str, Any] = {key: value for key, value in config.stated().items() if key not in _DROPPED.split()}
     keys |= _ONE_STEP | {"output_dir": str(folder / "trained"), "max_samples": config.verify_rows}
+    keys |= {"tokenized_path": str(folder / "samples"), "max_skipped_ratio": 1}
     keys |= {"cutoff_len": min(config.cutoff_len, config.verify_cutoff_len)}
     keys |= {"bf16": config.sequence_parallel_mode == "ring-flash-attn"}  # It has no fp32.
     if config.verify_real_weights:

@@ -1,13 +1,18 @@
-"""`dataset_info.json`: which file a dataset's name stands for, and how its rows are laid out."""
+"""What a dataset's name stands for: an entry of `dataset_info.json`, or simply a file or folder."""
 
 import difflib
 import json
+from collections.abc import Iterator
+from functools import cached_property
+from itertools import chain
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from mmsp_processors.errors import DataError
+from mmsp_processors.readers import data_files, read_file
+from mmsp_processors.textfiles import open_text
 
 
 class _Strict(BaseModel):
@@ -44,33 +49,82 @@ class Tags(_Strict):
 class Dataset(_Strict):
     name: str
     described: bool = True  # False for a bare file.
-    file_name: str
+    file_name: str = ""
+    hf_hub_url: str = ""
+    subset: str | None = None
+    split: str = "train"
+    folder: str | None = None
+    num_samples: int | None = Field(None, ge=1)
     formatting: Literal["alpaca", "sharegpt", "openai"] = "alpaca"
     ranking: bool = False
     columns: Columns = Columns()
     tags: Tags = Tags()
 
+    @cached_property
+    def _hub_copy(self) -> Any:
+        try:
+            from datasets import load_dataset
+        except ImportError:
+            raise DataError(f'The dataset {self.name} needs the package datasets: pip install ".[hub]"') from None
+        try:
+            return load_dataset(self.hf_hub_url, self.subset, self.folder, split=self.split)
+        except Exception as error:  # Its own family of errors, its HTTP library's and Arrow's.
+            raise DataError(f"The hub did not give the dataset {self.hf_hub_url}: {error}") from None
 
-def find_dataset(name: str, dataset_dir: Path) -> Dataset:
-    """The entry for `name`, with `file_name` made absolute."""
+    def stamp(self) -> list[Any]:
+        """Changes when the rows or their description do."""
+        entry = self.model_dump(exclude_unset=True, exclude={"num_samples"})
+        if self.hf_hub_url:
+            return [entry, self._hub_copy._fingerprint]
+        return [
+            entry,
+            *([str(file), file.stat().st_size, file.stat().st_mtime_ns] for file in data_files(Path(self.file_name))),
+        ]
+
+    def rows(self) -> Iterator[Any]:
+        if self.hf_hub_url:
+            return chain.from_iterable(table.to_pylist() for table in self._hub_copy.with_format("arrow").iter(64))
+        return chain.from_iterable(map(read_file, data_files(Path(self.file_name))))
+
+
+def read_entries(dataset_dir: Path) -> dict[str, Any]:
     path = dataset_dir / "dataset_info.json"
     try:
-        entries = json.loads(path.read_bytes())
+        with open_text(path) as file:
+            entries = json.load(file)
+    except FileNotFoundError:
+        return {}
     except OSError as error:
-        raise DataError(f"Cannot read {path}: {error.strerror}. Set dataset_dir to the folder that holds it.") from None
-    except ValueError as error:
+        raise DataError(f"Cannot read {path}: {error.strerror}.") from None
+    except (ValueError, RecursionError) as error:
         raise DataError(f"{path} is not valid JSON: {error}") from None
-    if not isinstance(entries, dict) or not isinstance(entries.get(name, {}), dict):
+    if not isinstance(entries, dict):
         raise DataError(f"{path} must map each dataset's name to an object.")
+    return entries
+
+
+def find_dataset(name: str, dataset_dir: Path) -> Dataset:
+    entries, path = read_entries(dataset_dir), dataset_dir / "dataset_info.json"
     if name not in entries:
+        for file in (Path(name).expanduser(), dataset_dir / name):
+            if file.exists():
+                return Dataset(name=name, described=False, file_name=str(file.resolve()))
         close = difflib.get_close_matches(name, entries, n=1)
-        raise DataError(f"The dataset {name} is not in {path}." + (f" Did you mean {close[0]}?" if close else ""))
+        hint = f" Did you mean {close[0]}?" if close else "" if entries else " Check dataset_dir."
+        raise DataError(f"The dataset {name} is neither a file nor an entry of {path}.{hint}")
+    if not isinstance(entry := entries[name], dict) or not entry.keys() & {"file_name", "hf_hub_url"}:
+        raise DataError(f"{path}, dataset {name}: mmsp needs a file_name or an hf_hub_url.")
+    mirrors = ("ms_hub_url", "om_hub_url", "file_sha1")
     try:
-        dataset = Dataset.model_validate({**entries[name], "name": name})
+        dataset = Dataset.model_validate(
+            {key: value for key, value in entry.items() if key not in mirrors} | {"name": name}
+        )
     except ValidationError as error:
         problem = error.errors()[0]
-        raise DataError(f"{path}, dataset {name}: {'.'.join(map(str, problem['loc']))}: {problem['msg']}") from None
-    file = (dataset_dir / dataset.file_name).resolve()
-    if not file.exists():
+        reason = "mmsp does not read this" if problem["type"] == "extra_forbidden" else problem["msg"]
+        raise DataError(f"{path}, dataset {name}: {'.'.join(map(str, problem['loc']))}: {reason}.") from None
+    if dataset.hf_hub_url:
+        return dataset
+    if not (file := (dataset_dir / Path(dataset.file_name).expanduser()).resolve()).exists():
         raise DataError(f"The file {file} of the dataset {name} does not exist.")
     return dataset.model_copy(update={"file_name": str(file)})

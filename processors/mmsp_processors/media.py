@@ -34,6 +34,7 @@ class Media:
     frames: tuple[Frame, ...] = ()  # The chosen frames of a video, two to a unit.
     seconds_per_unit: float = 0.0
     from_video_file: bool = False
+    plain: bool = False  # See `VideoIndex`.
 
     @property
     def units(self) -> int:
@@ -119,4 +120,12 @@ def lay_out(found: Probe, limits: MediaLimits, rules: VisionRules) -> Media:
     else:
         seconds = found.video.count / found.video.rate
         frames = found.video.frames(choose_frames(found.video.count, found.video.rate, limits))
-    return Media("video", sources, *grid, frames, seconds * FRAMES_PER_UNIT / len(frames), found.video is not None)
+    return Media(
+        "video",
+        sources,
+        *grid,
+        frames,
+        seconds * FRAMES_PER_UNIT / len(frames),
+        bool(found.video),
+        bool(found.video and found.video.plain),
+    )

@@ -1,6 +1,7 @@
 """Decodes chosen units of an image or video into the tower's patches."""
 
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -9,33 +10,46 @@ from torchvision.transforms.v2.functional import resize
 
 from mmsp_processors.images import decode_image
 from mmsp_processors.media import Media
-from mmsp_processors.video import decode_video
+from mmsp_processors.video import decode_video, decode_with_decord
 from mmsp_processors.vision import FRAMES_PER_UNIT, VisionRules
 
 
-def decode_units(media: Media, units: Sequence[int], rules: VisionRules) -> torch.Tensor:
+class Decoding(NamedTuple):
+    backend: str = "pyav"
+    seconds: float = 600  # The most that one frame may take.
+
+
+DEFAULT_DECODING = Decoding()
+
+
+def decode_units(
+    media: Media, units: Sequence[int], rules: VisionRules, how: Decoding = DEFAULT_DECODING
+) -> torch.Tensor:
     """uint8 [units, frames in a unit, 3, height, width] at the model's size. `units` ascend."""
     size = [media.rows * rules.token_side, media.columns * rules.token_side]
     frames = [
         resize(torch.from_numpy(picture).permute(2, 0, 1), size, InterpolationMode.BICUBIC, antialias=True)
-        for picture in _pictures(media, units)
+        for picture in _pictures(media, units, how)
     ]
     return torch.stack(frames).view(len(units), -1, 3, *size).expand(-1, FRAMES_PER_UNIT, -1, -1, -1)
 
 
-def _pictures(media: Media, units: Sequence[int]) -> Iterator[np.ndarray]:
+def _pictures(media: Media, units: Sequence[int], how: Decoding) -> Iterator[np.ndarray]:
     if media.kind == "image":
         return map(decode_image, media.sources)
     places = [unit * FRAMES_PER_UNIT + offset for unit in units for offset in range(FRAMES_PER_UNIT)]
     if media.from_video_file:
-        return decode_video(media.sources[0], [media.frames[place] for place in places])
+        decode = decode_with_decord if how.backend == "decord" and media.plain else decode_video
+        return decode(media.sources[0], [media.frames[place] for place in places], how.seconds)
     return (decode_image(media.sources[place]) for place in places)
 
 
-def load_patches(media: Media, units: Sequence[int], rules: VisionRules) -> torch.Tensor:
+def load_patches(
+    media: Media, units: Sequence[int], rules: VisionRules, how: Decoding = DEFAULT_DECODING
+) -> torch.Tensor:
     """uint8 [patches, 3 * 2 * patch * patch], with each token's patches next to each other."""
     merge, patch = rules.merge_size, rules.patch_size
-    frames = decode_units(media, units, rules)
+    frames = decode_units(media, units, rules, how)
     frames = frames.unflatten(4, (media.columns, merge, patch)).unflatten(3, (media.rows, merge, patch))
     return frames.permute(0, 3, 6, 4, 7, 2, 1, 5, 8).reshape(-1, 3 * FRAMES_PER_UNIT * patch * patch)
 

@@ -56,6 +56,8 @@ class RowParser:
     def parse(self, values: Any, dataset: Dataset) -> Conversation:
         if not isinstance(values, dict):
             raise RowError(f"it is a {type(values).__name__}, not an object")
+        if values.get("audios") or values.get("audio"):
+            raise RowError("it has audio, which mmsp does not train on")
         row = _Row(values, dataset)
         if self.kind == "text":
             if not isinstance(text := row.get("prompt"), str) or not text.strip():

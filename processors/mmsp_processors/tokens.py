@@ -31,7 +31,9 @@ class Tokenizer:
         try:
             text.encode()
         except UnicodeEncodeError:
-            raise RowError("its text holds half of a surrogate pair, which is no character") from None
+            raise RowError(
+                "its text is not valid Unicode; if the file is in another encoding, save it as UTF-8"
+            ) from None
         return self._pattern.sub(lambda m: m[0] if _GROUNDING.fullmatch(m[0]) else _ESCAPE.join(m[0]), text)
 
     def encode(self, text: str) -> list[int]:

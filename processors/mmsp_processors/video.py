@@ -2,6 +2,7 @@
 
 import io
 import struct
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -12,6 +13,8 @@ import numpy as np
 from av.container import InputContainer
 
 from mmsp_processors.errors import RowError
+
+_PROBE_SECONDS = 120  # For any one read.
 
 
 class Frame(NamedTuple):
@@ -31,6 +34,7 @@ class VideoIndex:
     rate: float
     pts: np.ndarray | None  # Sorted.
     keyframes: np.ndarray | None  # Sorted.
+    plain: bool = False  # Of a kind on which decord gives the same frames.
 
     def frames(self, numbers: Sequence[int]) -> tuple[Frame, ...]:
         return tuple(self._frame(number) for number in numbers)
@@ -45,10 +49,12 @@ class VideoIndex:
 
 
 @contextmanager
-def _opened(path: str) -> Iterator[tuple[InputContainer, av.VideoStream]]:
+def _opened(path: str, seconds: float = _PROBE_SECONDS) -> Iterator[tuple[InputContainer, av.VideoStream]]:
     try:
         # A path is only ever a local file, also when it looks like a URL or names a playlist.
-        with av.open(f"file:{path}", options={"protocol_whitelist": "file"}, metadata_errors="ignore") as container:
+        with av.open(
+            f"file:{path}", options={"protocol_whitelist": "file"}, metadata_errors="ignore", timeout=seconds
+        ) as container:
             streams = [s for s in container.streams.video if not s.disposition & av.stream.Disposition.attached_pic]
             if not streams or streams[0].codec_context is None:
                 raise RowError(f"the video {path} holds no video stream that can be decoded")
@@ -89,10 +95,11 @@ def _upright(picture: np.ndarray, matrix: tuple[int, int, int, int]) -> np.ndarr
 def probe_video(path: str) -> VideoIndex:
     """Reads headers and packets, and decodes nothing."""
     with _opened(path) as (container, stream):
-        a, b, _, _ = _display_matrix(stream)
+        a, b, _, d = _display_matrix(stream)
         height, width = (stream.width, stream.height) if abs(b) > abs(a) else (stream.height, stream.width)
-        shown, keyframes = [], []
+        shown, keyframes, packets = [], [], 0
         for packet in container.demux(stream):
+            packets += packet.size > 0
             if packet.size and not packet.is_corrupt:
                 if packet.is_keyframe:
                     keyframes.append(packet.pts)
@@ -112,17 +119,25 @@ def probe_video(path: str) -> VideoIndex:
         agrees = abs((len(pts) - 1) / stated_rate - span) <= stream.time_base
         rate = stated_rate if agrees else (len(pts) - 1) / span
         seekable = container.format.name not in ("mpegts", "mpeg")
-        return VideoIndex(height, width, len(pts), rate, pts, starts if seekable else None)
+        # decord is silently wrong on HEVC, MPEG-TS and edit lists, which hide packets, and it cannot read AV1.
+        plain = (
+            seekable
+            and packets == len(pts)
+            and a > 0
+            and d > 0
+            and stream.codec_context.name in ("h264", "mpeg4", "vp9")
+        )
+        return VideoIndex(height, width, len(pts), rate, pts, starts if seekable else None, plain and agrees)
 
 
-def decode_video(path: str, frames: Sequence[Frame]) -> Iterator[np.ndarray]:
-    """uint8 [height, width, 3] for each of `frames`, which ascend and may repeat."""
+def decode_video(path: str, frames: Sequence[Frame], seconds: float) -> Iterator[np.ndarray]:
+    """uint8 [height, width, 3] for each of `frames`, which ascend and may repeat. Each may take `seconds`."""
     done = 0
     # A file with a poor index can land a seek beyond the frame, so the rest is then read from the start.
     for seek in (True, False) if frames[0].keyframe is not None else (False,):
-        with _opened(path) as (container, stream):
+        with _opened(path, seconds) as (container, stream):
             matrix = _display_matrix(stream)
-            for frame in _find(container, stream, frames[done:], seek):
+            for frame in _find(container, stream, frames[done:], seek, seconds):
                 # One thread: more deadlock in a forked worker, and callers decode several clips at once.
                 yield _upright(frame.reformat(format="rgb24", threads=1).to_ndarray(), matrix)
                 done += 1
@@ -132,21 +147,39 @@ def decode_video(path: str, frames: Sequence[Frame]) -> Iterator[np.ndarray]:
 
 
 def _find(
-    container: InputContainer, stream: av.VideoStream, frames: Sequence[Frame], seek: bool
+    container: InputContainer, stream: av.VideoStream, frames: Sequence[Frame], seek: bool, seconds: float
 ) -> Iterator[av.VideoFrame]:
     """Yields the frames in order, and ends early at one that it does not find."""
     decoded = enumerate(container.decode(stream))
     place, current = None, None
     for wanted in frames:
+        deadline = time.monotonic() + seconds
         goal = wanted.number if wanted.pts is None else wanted.pts
         if seek and wanted.keyframe is not None and (place is None or place < wanted.keyframe):
             container.seek(wanted.keyframe, stream=stream)
             decoded = enumerate(container.decode(stream))
         while place is None or place < goal:
             number, current = next(decoded, (0, None))
+            if time.monotonic() > deadline:
+                raise TimeoutError(0, f"frame {wanted.number} took longer than decode_timeout, {seconds} s")
             if current is None:
                 return
             place = number if wanted.pts is None else current.pts
         if place != goal or current is None:
             return
         yield current
+
+
+def decode_with_decord(path: str, frames: Sequence[Frame], seconds: float) -> Iterator[np.ndarray]:
+    """As `decode_video`, for plain files. It cannot be interrupted, so a slow frame is noticed only afterwards."""
+    import decord
+
+    try:
+        reader = decord.VideoReader(path, num_threads=1)
+        for frame in frames:
+            deadline, picture = time.monotonic() + seconds, reader.get_batch([frame.number]).asnumpy()[0]
+            if time.monotonic() > deadline:
+                raise RowError(f"frame {frame.number} of the video {path} took longer than decode_timeout, {seconds} s")
+            yield picture
+    except (decord.DECORDError, RuntimeError, IndexError) as error:
+        raise RowError(f"decord cannot read the video {path}: {error}") from None

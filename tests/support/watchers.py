@@ -15,7 +15,7 @@ def _calls(owner, name, describe):
 def decoded_units():
     from mmsp_processors import pixels
 
-    return _calls(pixels, "decode_units", lambda media, units, _: (media.sources[0], list(units)))
+    return _calls(pixels, "decode_units", lambda media, units, *_: (media.sources[0], list(units)))
 
 
 def shards():

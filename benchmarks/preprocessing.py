@@ -1,0 +1,152 @@
+"""Preprocessing beside a loop over the `transformers` processor on the same cores; its scaling; and a rank's decoding.
+
+Times leave out imports. The loop does the same for every row, so it is timed on a part of them and scaled.
+"""
+
+import json
+import multiprocessing
+import os
+import resource
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import av
+import numpy as np
+import torch
+from transformers import AutoProcessor
+
+from common import hardware, make_clip, python, question
+from mmsp.config import load_config
+from mmsp.parallel.layout import deal
+from mmsp.trainer.data import load_rows
+from mmsp.trainer.job import open_source
+from mmsp.trainer.pieces import take_piece
+from mmsp_models.tiny import Shape, make_checkpoint
+from mmsp_processors import video
+from mmsp_processors.pixels import decode_units
+from mmsp_processors.sample import make_sample
+from mmsp_processors.vision import read_vision_rules
+
+CORES = len(os.sched_getaffinity(0))
+
+
+def write_rows(path: Path, rows: list[dict]) -> Path:
+    path.write_text("\n".join(map(json.dumps, rows)))
+    return path
+
+
+def text_rows(count: int) -> list[dict]:
+    """About 25 words of question and 100 of answer, as in Alpaca, from 5,000 words of Zipf frequencies."""
+    random = np.random.default_rng(0)
+    words = np.array(["".join(random.choice(list("etaoinshrdlucmfwyp"), random.integers(2, 9))) for _ in range(5000)])
+
+    def text(length: int) -> str:
+        return " ".join(words[(random.zipf(1.2, length) - 1) % len(words)]) + "."
+
+    return [
+        {"messages": [{"role": "user", "content": text(25)}, {"role": "assistant", "content": text(100)}]}
+        for _ in range(count)
+    ]
+
+
+def ours(model: str, dataset: str) -> None:
+    """Runs in a process of its own, for the sake of its peak memory."""
+    config = load_config(model_name_or_path=model, dataset=dataset, tokenized_path=f"{dataset}.store", cutoff_len=10**5)
+    source = open_source(config)
+    _, started = source.tokenizer, time.perf_counter()
+    load_rows(config, source)
+    seconds = time.perf_counter() - started
+    peak = next(int(line.split()[1]) for line in Path("/proc/self/status").read_text().splitlines() if "VmHWM" in line)
+    print(json.dumps([seconds, peak / 1024, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 1024]))
+
+
+def _loop(model: str, rows: list[dict]) -> float:
+    torch.set_num_threads(1)
+    processor, started = AutoProcessor.from_pretrained(model), time.perf_counter()
+    for row in rows:
+        text, media = processor.apply_chat_template(row["messages"], tokenize=False), {}
+        for path in row.get("videos", []):
+            with av.open(path) as container:
+                frames = [
+                    frame.to_ndarray(format="rgb24") for n, frame in enumerate(container.decode(video=0)) if n % 12 == 0
+                ]
+            media = {
+                "videos": [np.stack(frames)],
+                "do_sample_frames": False,
+                "size": {"shortest_edge": 256, "longest_edge": 65536},
+            }
+        processor(text=[text.replace("<video>", "<|vision_start|><|video_pad|><|vision_end|>")], **media)
+    return time.perf_counter() - started
+
+
+def theirs(model: str, rows: list[dict], part: int) -> float:
+    with multiprocessing.get_context("fork").Pool(CORES) as pool:
+        return max(pool.starmap(_loop, [(model, rows[n:part:CORES]) for n in range(CORES)])) * len(rows) / part
+
+
+def decoded_share(model: str, folder: Path) -> float:
+    """The most frames that a rank of 8 takes from the decoder, as a share of a ten-minute clip's."""
+    dataset = write_rows(folder / "long.jsonl", [question(make_clip(folder / "long.mp4", 600, 12, 112, 112))])
+    config = load_config(
+        model_name_or_path=model,
+        dataset=str(dataset),
+        tokenized_path=f"{dataset}.store",
+        cutoff_len=10**6,
+        video_maxlen=1200,
+    )
+    source = open_source(config)
+    rules = read_vision_rules(source.folder, source.config)
+    sample, find, counts = make_sample(load_rows(config, source)[0][0].streams[0], 0, rules), video._find, []
+
+    class Counting:
+        def __init__(self, container):
+            self.seek, self._container = container.seek, container
+
+        def decode(self, stream):
+            for frame in self._container.decode(stream):
+                counts[-1] += 1
+                yield frame
+
+    video._find = lambda container, *rest: find(Counting(container), *rest)
+    for runs in deal(sample.segments, 8):
+        counts.append(0)
+        for media, units in take_piece(sample, runs).units:
+            decode_units(media, units, rules)
+    return max(counts) / (600 * 12)
+
+
+def main(folder: Path) -> None:
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"
+    texts, clip = text_rows(100_000), make_clip(folder / "clip.mp4", 60, 24, 360, 640)
+    model = str(
+        make_checkpoint(
+            folder / "model", "qwen2_5_vl", Shape(), [row["messages"][1]["content"] for row in texts[:2000]]
+        )
+    )
+    for number in range(1000):
+        os.link(clip, folder / f"{number}.mp4")
+    videos = [question(str(folder / f"{number}.mp4")) for number in range(1000)]
+    print(hardware())
+    for name, rows, part in (
+        ("10,000 text rows", texts[:10_000], 0),
+        ("100,000 text rows", texts, 10_000),
+        ("1,000 videos", videos, 8),
+    ):
+        seconds, main_peak, worker_peak = json.loads(
+            python(__file__, model, write_rows(folder / f"{len(rows)}.jsonl", rows))
+        )
+        against = f", {theirs(model, rows, part) / seconds:.1f} times as fast as the loop" if part else ""
+        print(
+            f"{name}: {seconds:.1f} s, peak {main_peak:.0f} MiB and {worker_peak:.0f} in a worker{against}", flush=True
+        )
+    print(f"The busiest rank of 8 decodes {decoded_share(model, folder):.1%} of a long video's frames")
+
+
+if __name__ == "__main__":
+    if sys.argv[1:]:
+        ours(*sys.argv[1:])
+    else:
+        with tempfile.TemporaryDirectory() as scratch:
+            main(Path(scratch))

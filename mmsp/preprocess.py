@@ -1,0 +1,63 @@
+"""Turn the datasets into samples, and report every bad row. It needs no GPU and no weights.
+
+usage: python -m mmsp.preprocess CONFIG.yaml [key=value | --key value ...]
+
+  tokenized_path=FOLDER   where the samples, report.json and lengths.png go
+  check_media=true        also decode every chosen frame
+
+example: python -m mmsp.preprocess examples/qwen2_5_vl_sft.yaml dataset=my/videos.jsonl tokenized_path=saves/data
+"""
+
+import sys
+from typing import Any
+
+from mmsp.command import printable, run_command
+from mmsp.config import Config
+
+_LISTED_ROWS = 10
+
+
+def _summary(report: dict[str, Any]) -> list[str]:
+    from mmsp.trainer.data import describe_row
+
+    kinds = ", ".join(f"{count:,} {kind}" for kind, count in report["tokens_by_kind"].items())
+    shortened, supervised = len(report["shortened"]), report["supervised_tokens"]
+    lines = [
+        f"Rows: {report['kept']:,} kept, of which {shortened:,} shortened; {len(report['skipped']):,} skipped",
+        f"Tokens: {report['tokens']:,} ({kinds}); {supervised:,} supervised; longest {report['longest']:,}",
+    ]
+    if rate := report["achieved_fps"]:
+        lines.append(
+            f"Videos: {report['videos']:,} with {report['frames']:,} frames, "
+            f"{rate['mean']:.3g} a second on average and {rate['lowest']:.3g} at the lowest"
+        )
+    most = max((entry["count"] for entry in report["histogram"]), default=0)
+    for entry in report["histogram"]:
+        lines.append(
+            f"{entry['from']:>10,} to {entry['to']:<10,}{entry['count']:>10,} {'#' * -(-40 * entry['count'] // most)}"
+        )
+    for kind in ("shortened", "skipped"):
+        lines += [f"{kind.capitalize()} {describe_row(entry)}" for entry in report[kind][:_LISTED_ROWS]]
+    return [printable(line) for line in lines]
+
+
+def _preprocess(config: Config) -> int:
+    config.require("model_name_or_path", "dataset")
+
+    from mmsp.trainer.data import check_skipped, make_recipe, preprocess
+    from mmsp.trainer.job import open_source
+    from mmsp_processors.report import draw_histogram
+
+    store = preprocess(config, make_recipe(config, open_source(config)))
+    print(*_summary(store.report), f"The samples, report.json and lengths.png are in {store.folder}", sep="\n")
+    draw_histogram(store.report).savefig(store.folder / "lengths.png", dpi=120)
+    check_skipped(config, store)
+    return 0
+
+
+def main(arguments: list[str]) -> int:
+    return run_command(_preprocess, __doc__, arguments)
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))

@@ -1,0 +1,81 @@
+"""From what a media column holds, a path, a URL or the bytes themselves, to a local file."""
+
+import base64
+import hashlib
+import os
+import unicodedata
+import urllib.request
+from collections.abc import Iterable, Sequence
+from http.client import HTTPException
+from pathlib import Path
+from typing import Any
+from urllib.parse import unquote
+
+from mmsp_processors.errors import RowError
+
+MAX_DOWNLOAD_BYTES = 2**36
+_DOWNLOAD_TIMEOUT_SECONDS = 60
+
+
+class Locator:
+    def __init__(self, roots: Sequence[Path], folder: Path, allow_urls: bool) -> None:
+        """A relative path is tried under each of `roots`. Bytes and downloads become files in `folder`."""
+        self._roots, self._folder, self._allow_urls = roots, folder, allow_urls
+        self.consulted: set[str] = set()  # Every path that was tried: if one changes, so may the result.
+
+    def __call__(self, value: Any) -> str:
+        if isinstance(value, dict):
+            value = value.get("bytes") or value.get("path") or value.get("url")
+        if isinstance(value, bytes):
+            return self._keep(hashlib.sha256(value).hexdigest(), [value])
+        if not isinstance(value, str) or not value or "\0" in value:
+            raise RowError(f"one of its images or videos is {str(value)[:40]!r}, which is no path")
+        if value.startswith("data:"):
+            try:
+                return self(base64.b64decode(value.partition(",")[2]))
+            except ValueError:
+                raise RowError("one of its data: URLs is not valid base64") from None
+        if value.lower().startswith(("http://", "https://")):
+            return self._download(value)
+        return self._find(unquote(value[7:]) if value.startswith("file://") else value)
+
+    def _find(self, name: str) -> str:
+        # Lists made on Windows use backslashes, and macOS spells accents in two characters.
+        plain = os.path.expanduser(name.replace("\\", "/"))
+        spellings = dict.fromkeys(
+            [name, plain, unicodedata.normalize("NFC", plain), unicodedata.normalize("NFD", plain)]
+        )
+        paths = [os.path.abspath(os.path.join(root, spelling)) for root in self._roots for spelling in spellings]
+        for path in paths:
+            self.consulted.add(path)
+            if os.path.isfile(path):
+                return path
+        raise RowError(f"the file {paths[0]} {'is no regular file' if os.path.exists(paths[0]) else 'does not exist'}")
+
+    def _download(self, url: str) -> str:
+        if not self._allow_urls:
+            raise RowError(f"it names the URL {url}; set allow_urls to fetch those")
+        name = hashlib.sha256(url.encode(errors="replace")).hexdigest()
+        if (self._folder / name).exists():
+            return str(self._folder / name)
+        try:
+            with urllib.request.urlopen(url, timeout=_DOWNLOAD_TIMEOUT_SECONDS) as response:
+                path = self._keep(name, iter(lambda: response.read(2**20), b""))
+                if response.length:
+                    os.unlink(path)
+                    raise RowError(f"the download of {url} ended early")
+                return path
+        except (OSError, ValueError, HTTPException) as error:
+            raise RowError(f"{url} cannot be fetched: {error}") from None
+
+    def _keep(self, name: str, parts: Iterable[bytes]) -> str:
+        partial = self._folder / f"{name}.{os.getpid()}"
+        try:
+            with partial.open("wb") as file:
+                for part in parts:
+                    if file.tell() > MAX_DOWNLOAD_BYTES:
+                        raise RowError(f"one of its files is larger than {MAX_DOWNLOAD_BYTES:,} bytes")
+                    file.write(part)
+            return str(partial.replace(self._folder / name))
+        finally:
+            partial.unlink(missing_ok=True)

@@ -1,0 +1,111 @@
+"""All that decides a store's content, and the work on one chunk of rows."""
+
+import hashlib
+import json
+import os
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+
+from mmsp_processors.catalogue import Dataset
+from mmsp_processors.encoder import Encoder, EncodingSettings
+from mmsp_processors.errors import RowError
+from mmsp_processors.locating import Locator
+from mmsp_processors.pixels import Decoding, decode_units
+from mmsp_processors.readers import realise
+from mmsp_processors.report import Report
+from mmsp_processors.rows import RowParser
+from mmsp_processors.stream import Record
+from mmsp_processors.tables import to_batch
+from mmsp_processors.vision import VisionRules
+
+_TOKENIZER_FILES = (
+    "tokenizer*",
+    "vocab.json",
+    "merges.txt",
+    "added_tokens.json",
+    "special_tokens_map.json",
+    "chat_template.*",
+)
+
+
+def digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()[:32]
+
+
+@dataclass(frozen=True)
+class Chunk:
+    batch: pa.RecordBatch
+    report: Report
+    consulted: set[str]
+    content: bytes  # A digest of the records that ignores where their files lie.
+
+
+@dataclass(frozen=True)
+class Recipe:
+    datasets: tuple[Dataset, ...]
+    tokenizer: Any
+    rules: VisionRules | None
+    settings: EncodingSettings
+    media_dir: Path
+    max_samples: int | None = None
+    allow_urls: bool = False
+    check: Decoding | None = None  # If given, every chosen frame is decoded.
+
+    @cached_property
+    def encoder(self) -> Encoder:
+        return Encoder(self.tokenizer, self.rules, self.settings)
+
+    def fingerprints(self) -> dict[str, str]:
+        files = sorted(file for pattern in _TOKENIZER_FILES for file in Path(self.tokenizer.name_or_path).glob(pattern))
+        return {
+            "tokenizer": digest(
+                [[file.name, hashlib.sha256(file.read_bytes()).hexdigest()] for file in files if file.is_file()]
+            ),
+            "settings": digest([asdict(self.settings), self.rules and asdict(self.rules)]),
+            "data": digest(
+                [[dataset.stamp() for dataset in self.datasets], self.media_dir, self.max_samples, self.allow_urls]
+            ),
+        }
+
+    def locator(self, dataset: Dataset, folder: Path) -> Locator:
+        source = Path(dataset.file_name)
+        beside = [] if dataset.described else [source if source.is_dir() else source.parent, Path.cwd()]
+        return Locator([self.media_dir, *beside], folder, self.allow_urls)
+
+    def records(self, dataset: Dataset, number: int, row: Any, locator: Locator) -> list[Record]:
+        """Of one row, as a reader gave it."""
+        conversation = RowParser(self.settings.kind, locator, self.rules is not None).parse(realise(row), dataset)
+        records = self.encoder.encode(conversation, dataset.name, number)
+        if self.check and self.rules:
+            for media in {
+                span.media.key: span.media for stream in records[0].streams for span in stream.spans
+            }.values():
+                decode_units(media, range(media.units), self.rules, self.check)
+        return records
+
+    def process(self, dataset: Dataset, first: int, rows: Sequence[Any], folder: Path) -> Chunk:
+        locator, report, records = self.locator(dataset, folder), Report(), []
+        for number, row in enumerate(rows, start=first):
+            try:
+                made = self.records(dataset, number, row, locator)
+            except RowError as error:
+                reason = str(error).encode(errors="backslashreplace").decode()[:1000]
+                report.skipped.append({"dataset": dataset.name, "row": number, "reason": reason})
+            else:
+                report.keep(made)
+                records += made
+        content = hashlib.sha256()
+        for stream in (stream for record in records for stream in record.streams):
+            content.update(stream.text_ids.tobytes() + stream.supervised.tobytes())
+            content.update(
+                ascii(
+                    [(span.start, span.stop, os.path.basename(span.media.sources[0])) for span in stream.spans]
+                ).encode()
+            )
+        content.update(bytes(record.desirable for record in records))
+        return Chunk(to_batch(records, folder), report, locator.consulted, content.digest())

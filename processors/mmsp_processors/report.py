@@ -1,0 +1,88 @@
+"""What preprocessing found, added up chunk by chunk."""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from mmsp_processors.stream import Record
+from mmsp_processors.vision import FRAMES_PER_UNIT
+
+_BINS_PER_DOUBLING = 2
+
+
+@dataclass
+class Report:
+    counts: Counter[str] = field(default_factory=Counter)
+    bins: Counter[int] = field(default_factory=Counter)
+    skipped: list[dict[str, Any]] = field(default_factory=list)
+    shortened: list[dict[str, Any]] = field(default_factory=list)
+    longest: int = 0
+    video_seconds: float = 0.0
+    lowest_fps: float = math.inf
+
+    def keep(self, records: Sequence[Record]) -> None:
+        """The records of one row."""
+        self.counts["kept"] += 1
+        for record in records:
+            if record.shortened:
+                self.shortened.append({"dataset": record.dataset, "row": record.row, "reason": record.shortened})
+            length = max(map(len, record.streams))
+            self.longest = max(self.longest, length)
+            self.bins[int(math.log2(length) * _BINS_PER_DOUBLING)] += 1
+            for stream in record.streams:
+                self.counts["text"] += len(stream.text_ids)
+                self.counts["supervised"] += int(stream.supervised[1:].sum())
+                for span in stream.spans:
+                    self.counts[span.media.kind] += span.stop - span.start
+            for media in {span.media.key: span.media for stream in record.streams for span in stream.spans}.values():
+                self.counts[f"{media.kind}s"] += 1
+                if media.frames:
+                    self.counts["frames"] += len(media.frames)
+                    self.video_seconds += media.units * media.seconds_per_unit
+                    self.lowest_fps = min(self.lowest_fps, FRAMES_PER_UNIT / media.seconds_per_unit)
+
+    def add(self, other: "Report") -> None:
+        self.counts.update(other.counts)
+        self.bins.update(other.bins)
+        self.skipped += other.skipped
+        self.shortened += other.shortened
+        self.video_seconds += other.video_seconds
+        self.longest, self.lowest_fps = max(self.longest, other.longest), min(self.lowest_fps, other.lowest_fps)
+
+    def as_json(self) -> dict[str, Any]:
+        counts = self.counts
+        kinds = {kind: counts[kind] for kind in ("text", "image", "video")}
+        edges = {
+            n: math.ceil(2 ** (n / _BINS_PER_DOUBLING))
+            for n in range(min(self.bins, default=0), max(self.bins, default=-2) + 2)
+        }
+        return {
+            "kept": counts["kept"],
+            "tokens": sum(kinds.values()),
+            "supervised_tokens": counts["supervised"],
+            "tokens_by_kind": kinds,
+            "longest": self.longest,
+            "histogram": [{"from": edges[n], "to": edges[n + 1] - 1, "count": self.bins[n]} for n in list(edges)[:-1]],
+            "images": counts["images"],
+            "videos": counts["videos"],
+            "frames": counts["frames"],
+            "achieved_fps": {"mean": counts["frames"] / self.video_seconds, "lowest": self.lowest_fps}
+            if counts["frames"]
+            else None,
+            "shortened": self.shortened,
+            "skipped": self.skipped,
+        }
+
+
+def draw_histogram(report: dict[str, Any]) -> Any:
+    """A matplotlib figure, from the report's JSON form."""
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(7, 3), layout="constrained")
+    axes, bins = figure.subplots(), report["histogram"]
+    axes.bar(range(len(bins)), [entry["count"] for entry in bins], align="edge", width=0.94)
+    axes.set_xticks(range(len(bins)), [f"{entry['from']:,}" for entry in bins], rotation=45 if len(bins) > 8 else 0)
+    axes.set(xlabel="tokens", ylabel="samples")
+    return figure
