@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-EXTRAS := dev,deepspeed,decord,hub
+EXTRAS := dev,deepspeed,decord,hub,preview
 # DeepSpeed looks for ninja there.
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 READY := .venv/.installed
@@ -18,7 +18,7 @@ demo: $(READY)
 	$(BIN)/python -m mmsp.demo score
 
 test: $(READY)
-	$(BIN)/pytest
+	$(BIN)/pytest -n 2 --dist worksteal
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -30,6 +30,7 @@ bench: $(READY)
 	$(BIN)/python benchmarks/sharing.py
 	$(BIN)/python benchmarks/modes.py
 	$(BIN)/python benchmarks/preprocessing.py
+	$(BIN)/python benchmarks/preview.py
 
 # Uses the Python at hand, since GPU machines come with their own build of torch.
 test-gpu:

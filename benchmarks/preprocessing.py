@@ -21,8 +21,8 @@ from common import hardware, make_clip, python, question
 from mmsp.config import load_config
 from mmsp.parallel.layout import deal
 from mmsp.trainer.data import load_rows
-from mmsp.trainer.job import open_source
 from mmsp.trainer.pieces import take_piece
+from mmsp.trainer.policy import open_source
 from mmsp_models.tiny import Shape, make_checkpoint
 from mmsp_processors import video
 from mmsp_processors.pixels import decode_units

@@ -45,7 +45,7 @@ def _preprocess(config: Config) -> int:
     config.require("model_name_or_path", "dataset")
 
     from mmsp.trainer.data import check_skipped, make_recipe, preprocess
-    from mmsp.trainer.job import open_source
+    from mmsp.trainer.policy import open_source
     from mmsp_processors.report import draw_histogram
 
     store = preprocess(config, make_recipe(config, open_source(config)))

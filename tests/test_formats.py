@@ -16,7 +16,7 @@ import torch
 from mmsp.config import load_config
 from mmsp.errors import USER_ERRORS
 from mmsp.trainer.data import load_rows
-from mmsp.trainer.job import open_source
+from mmsp.trainer.policy import open_source
 from mmsp_processors import readers
 from mmsp_processors.pixels import load_patches, normalise
 from mmsp_processors.sample import make_sample

@@ -1,18 +1,25 @@
 """From rows to ids, targets and positions."""
 
+from itertools import product
+
 import numpy as np
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from mmsp_models.source import Source
+from mmsp_models.tiny import make_tokenizer
 from mmsp_processors.catalogue import Dataset
 from mmsp_processors.encoder import Encoder, EncodingSettings
 from mmsp_processors.errors import RowError
+from mmsp_processors.locating import Locator
 from mmsp_processors.media import Media, MediaLimits
 from mmsp_processors.rope import rope_index
 from mmsp_processors.rows import RowParser
 from mmsp_processors.sample import NO_TARGET, make_sample, pack
 from mmsp_processors.stream import Span
 from mmsp_processors.synthetic import write_video
+from mmsp_processors.tokens import Tokenizer
 from mmsp_processors.video import Frame
 from mmsp_processors.vision import read_vision_rules
 from support.data import TAGS, chat, pictures
@@ -30,10 +37,21 @@ def sample_of(source, media):
     def make(row, dataset=SHAREGPT, **settings):
         rules = read_vision_rules(source.folder, source.config)
         encoder = Encoder(source.tokenizer, rules, EncodingSettings(**settings))
-        conversation = RowParser("dialogue", lambda name: str(media / name), True).parse(row, dataset)
+        conversation = RowParser(dataset, "dialogue", Locator([media], media, False), True).parse(row)
         return make_sample(encoder.encode(conversation, "rows", 0)[0].streams[0], 0, rules)
 
     return make
+
+
+WORDS = ["the", " the", "'s", "e", "  ", "\n\n", " \n", ".\n", " ."]
+
+
+@pytest.fixture(scope="module")
+def wordy():
+    plain = make_tokenizer(["".join(triple) for triple in product(WORDS, repeat=3)])
+    ours = Tokenizer(plain)
+    assert ours._by_words
+    return plain, ours
 
 
 def supervised(source, sample):
@@ -87,3 +105,10 @@ def test_alpaca_with_history_and_system(source, sample_of):
 def test_a_bad_row_is_named(row, message, sample_of):
     with pytest.raises(RowError, match=message):
         sample_of(row)
+
+
+@settings(derandomize=True, max_examples=1000, deadline=None, database=None)
+@given(text=st.lists(st.sampled_from([*WORDS, *" \n\r\t\x1c\x85\xa0\u0301\u3000.'1日", "<think>"])).map("".join))
+def test_remembering_words_changes_no_id(text, wordy):
+    plain, ours = wordy
+    assert ours.encode(text) == plain.encode(text)

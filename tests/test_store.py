@@ -10,7 +10,7 @@ from mmsp import preprocess
 from mmsp.config import load_config
 from mmsp.errors import USER_ERRORS
 from mmsp.trainer.data import load_rows
-from mmsp.trainer.job import open_source
+from mmsp.trainer.policy import open_source
 from mmsp_processors.recipe import Recipe
 from support import watchers
 from support.data import MEDIA_ROWS, TEXT_ROWS, chat

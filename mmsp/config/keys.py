@@ -211,3 +211,8 @@ class CommandKeys(_Keys):
     verify_rows: int = _key(4, "`mmsp.verify`: rows to take from each dataset.", ge=1)
     verify_cutoff_len: int = _key(1024, "`mmsp.verify`: the most tokens in one of them.", ge=2)
     verify_real_weights: bool = _key(False, "`mmsp.verify`: use the model itself, not a shrunk copy.")
+    server_name: str = _key("127.0.0.1", "`mmsp.preview`: the address to listen on.")
+    server_port: int | None = _key(
+        None, "`mmsp.preview`: its port. Default: the first free one from 7860.", ge=1, le=65535
+    )
+    node_size: int = _key(8, "`mmsp.plan` and `mmsp.preview`: the GPUs in a node.", ge=1)

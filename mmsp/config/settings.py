@@ -43,6 +43,10 @@ class Config(
         return wanted and self.stage in ("sft", "pt")
 
     @property
+    def degree(self) -> int:
+        return self.sequence_parallel_size
+
+    @property
     def shares(self) -> bool:
         return self.share_prefix and self.sequence_parallel_mode != "ring-flash-attn"
 

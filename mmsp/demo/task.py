@@ -34,7 +34,7 @@ def _pictures(colour: str, random: np.random.Generator) -> list[np.ndarray]:
 def make_demo(folder: Path, training_clips: int = 600, held_out_clips: int = 200) -> None:
     (folder / "data/clips").mkdir(parents=True, exist_ok=True)
     random = np.random.default_rng(0)
-    info = {}
+    info: dict[str, dict[str, Any]] = {}
     for name, count in (("colours", training_clips), ("colours_held_out", held_out_clips)):
         rows: list[dict[str, Any]] = []
         for number in range(count):
@@ -44,5 +44,13 @@ def make_demo(folder: Path, training_clips: int = 600, held_out_clips: int = 200
             rows.append({"conversations": turns, "videos": [clip]})
         (folder / f"data/{name}.json").write_text(json.dumps(rows, indent=1))
         info[name] = {"file_name": f"{name}.json", "formatting": "sharegpt", "columns": {"videos": "videos"}}
+    wrong = dict(zip(COLOURS, reversed(COLOURS), strict=True))
+    pairs = [
+        row | {"conversations": [asked], "chosen": said, "rejected": said | {"value": wrong[said["value"]]}}
+        for row in rows
+        for asked, said in [row["conversations"]]
+    ]
+    (folder / "data/colour_pairs.json").write_text(json.dumps(pairs, indent=1))
+    info["colour_pairs"] = info["colours"] | {"file_name": "colour_pairs.json", "ranking": True}
     (folder / "data/dataset_info.json").write_text(json.dumps(info, indent=1))
     make_checkpoint(folder / "model", "qwen2_5_vl", _SHAPE, [QUESTION, "user", "assistant", *COLOURS])

@@ -45,6 +45,17 @@ def mismatch(records: Sequence[Record], cutoff: int) -> list[Record]:
     ]
 
 
+def build_sample(
+    records: Sequence[Record], rows: Sequence[int], rules: VisionRules | None, last_token_only: bool, share: bool
+) -> Sample:
+    leaves = [
+        make_sample(stream, row * len(records[row].streams) + branch, rules, last_token_only)
+        for row in rows
+        for branch, stream in enumerate(records[row].streams)
+    ]
+    return leaves[0] if len(leaves) == 1 else merge(leaves) if share else pack(leaves)
+
+
 def workload(sample: Sample) -> Workload:
     return Workload(len(sample), sum(attention_pairs(sample.segments)))
 
@@ -65,19 +76,14 @@ class Batcher:
 
     def for_scores(self, records: Sequence[Record]) -> Batch:
         samples = self.samples(records)
-        counts = np.array([[stream.supervised[1:].sum() for stream in record.streams] for record in records])
+        counts = np.array([[stream.targets for stream in record.streams] for record in records])
         return Batch(records, samples, counts, self.planner([workload(sample) for sample in samples]))
 
     def samples(self, records: Sequence[Record]) -> list[Sample]:
         """A row's answers are always in one sample, so they share a round."""
 
         def build(rows: Sequence[int]) -> list[Sample]:
-            leaves = [
-                make_sample(stream, row * len(records[row].streams) + branch, self.rules, self.objective.value_head)
-                for row in rows
-                for branch, stream in enumerate(records[row].streams)
-            ]
-            sample = leaves[0] if len(leaves) == 1 else merge(leaves) if self.share_prefix else pack(leaves)
+            sample = build_sample(records, rows, self.rules, self.objective.value_head, self.share_prefix)
             if len(sample) <= self.room or len(rows) == 1:
                 return [sample]
             return build(rows[: len(rows) // 2]) + build(rows[len(rows) // 2 :])

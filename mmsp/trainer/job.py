@@ -22,7 +22,9 @@ from mmsp.trainer.batch import Batcher
 from mmsp.trainer.data import Rows, load_rows
 from mmsp.trainer.optimizer import count_warmup, make_schedule
 from mmsp.trainer.order import Bundle, Order, bundle_by_media, bundle_into_packs
-from mmsp_models.source import RopeScaling, Source
+from mmsp.trainer.policy import open_source
+from mmsp.trainer.sizing import make_scheme
+from mmsp_models.source import Source
 from mmsp_processors.stream import Record
 from mmsp_processors.vision import VisionRules, read_vision_rules
 
@@ -56,11 +58,6 @@ class Job:
             yield [self.evaluation[row] for row in rows]
 
 
-def open_source(config: Config) -> Source:
-    scaling = config.rope_scaling and RopeScaling(config.rope_scaling, config.cutoff_len)
-    return Source(config.model_name_or_path, config.model_revision, config.cache_dir, scaling)
-
-
 def prepare_job(config: Config, world_size: int, node_size: int, rows: tuple[Rows, Rows] | None = None) -> Job:
     config.check_world(world_size)
     degree, source, objective = config.sequence_parallel_size, open_source(config), choose_objective(config)
@@ -83,7 +80,7 @@ def prepare_job(config: Config, world_size: int, node_size: int, rows: tuple[Row
     max_tokens = config.max_tokens_per_rank or math.ceil(
         config.per_device_train_batch_size * sides * config.cutoff_len / degree
     )
-    scheme = Scheme(config.sequence_parallel_mode, config.team_size or node_size, _token_cost(text), max_tokens)
+    scheme = replace(make_scheme(config, text, node_size), max_tokens=max_tokens)
     planner = partial(
         plan_fixed, world_size=world_size, degree=degree, max_tokens=max_tokens, token_cost=scheme.token_cost
     )
@@ -136,10 +133,3 @@ def _check_lengths(rows: Rows, batcher: Batcher, degree: int) -> None:
                 f"It needs {math.ceil(length * degree / batcher.room)} ranks in a group, or "
                 f"max_tokens_per_rank {math.ceil(length / degree)}, or a lower cutoff_len."
             )
-
-
-def _token_cost(text: Any) -> float:
-    """A token's work in a layer's matrices, in query-key pairs."""
-    head_size = getattr(text, "head_dim", None) or text.hidden_size // text.num_attention_heads
-    width, key_width = text.num_attention_heads * head_size, text.num_key_value_heads * head_size
-    return text.hidden_size * (2 * width + 2 * key_width + 3 * text.intermediate_size) / (2 * width)

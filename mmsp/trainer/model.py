@@ -1,71 +1,25 @@
 """From the config to a model inside an engine, and back to a folder."""
 
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import save_file
 
-from mmsp.config import Config
 from mmsp.engines.base import Blueprint, Engine
 from mmsp.engines.fsdp import FsdpEngine
 from mmsp.engines.replicated import ReplicatedEngine
 from mmsp.engines.zero import ZeroEngine
-from mmsp.errors import UserError
 from mmsp.parallel.kernels import Kernel
 from mmsp.parallel.world import World
 from mmsp.trainer.job import Job
 from mmsp.trainer.optimizer import make_optimizer
+from mmsp.trainer.policy import Policy
 from mmsp.trainer.scorer import Scorer
-from mmsp_models.adapters import TextAdapter
-from mmsp_models.loading import Filler, build_empty, freeze, set_frozen_tower_aside
-from mmsp_models.lora import Lora, new_lora, save_lora, stored_lora
+from mmsp_models.loading import Filler, build_empty, set_frozen_tower_aside
+from mmsp_models.lora import save_lora
 from mmsp_models.saving import BASE_CONFIG_FILE, VALUE_HEAD_FILE, copy_companions, save_model
-from mmsp_models.source import Source, fetch
-
-
-@dataclass(frozen=True)
-class Policy:
-    """The model to train, still without weights."""
-
-    adapter: TextAdapter
-    lora: Lora | None
-    given: dict[str, torch.Tensor]  # Starting values that are not the source's.
-
-
-def design_policy(config: Config, source: Source) -> Policy:
-    adapter = build_empty(source, config.gradient_checkpointing and not config.disable_gradient_checkpointing)
-    freeze(
-        adapter,
-        tower=config.freeze_vision_tower,
-        projector=config.freeze_multi_modal_projector,
-        language_model=config.freeze_language_model,
-    )
-    lora, folder = None, source.folder
-    if config.finetuning_type == "lora":
-        dropout = config.lora_dropout if config.stage in ("sft", "pt") else 0.0
-        if config.adapter_name_or_path:
-            folder = fetch(config.adapter_name_or_path, ["adapter_*", VALUE_HEAD_FILE], cache_dir=config.cache_dir)
-            lora = stored_lora(folder, source, dropout)
-        else:
-            options = {"r": config.lora_rank, "lora_alpha": config.lora_alpha or 2 * config.lora_rank}
-            lora = new_lora(
-                adapter.model,
-                config.lora_target,
-                config.additional_target,
-                lora_dropout=dropout,
-                use_rslora=config.use_rslora,
-                **options,
-            )
-        lora.inject(adapter.model)
-    given = dict(lora.values) if lora else {}
-    if config.stage == "rm":
-        adapter.add_value_head()
-        given |= load_file(folder / VALUE_HEAD_FILE) if (folder / VALUE_HEAD_FILE).is_file() else {}
-    if not any(parameter.requires_grad for parameter in adapter.parameters()):
-        raise UserError("The freeze_* keys leave nothing to train.")
-    return Policy(adapter, lora, given)
+from mmsp_models.source import Source
 
 
 def load_policy(job: Job, policy: Policy, kernel: Kernel, world: World) -> Engine:

@@ -20,10 +20,11 @@ from mmsp.parallel.world import World, join_world
 from mmsp.trainer.data import describe_row, load_rows
 from mmsp.trainer.features import FEATURES_FOLDER, FeatureCache
 from mmsp.trainer.feed import Feed
-from mmsp.trainer.job import Job, open_source, prepare_job
+from mmsp.trainer.job import Job, prepare_job
 from mmsp.trainer.log import Log, is_due
 from mmsp.trainer.loop import Loop
-from mmsp.trainer.model import Policy, design_policy, load_policy, save_final
+from mmsp.trainer.model import load_policy, save_final
+from mmsp.trainer.policy import Policy, design_policy, open_source
 from mmsp.trainer.reference_pass import reference_sums
 from mmsp.trainer.shards import Sharder
 from mmsp_processors.store import REPORT

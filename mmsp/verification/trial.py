@@ -8,8 +8,7 @@ import torch
 
 from mmsp.config import Config
 from mmsp.engines.deepspeed_config import read_json
-from mmsp.trainer.job import open_source
-from mmsp.trainer.model import design_policy
+from mmsp.trainer.policy import design_policy, open_source
 from mmsp_models.lora import base_name, first_value, save_lora
 from mmsp_models.shrinking import save_shrunk
 

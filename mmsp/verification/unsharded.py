@@ -64,7 +64,7 @@ def _sums(model: Any, records: Sequence[Record], rules: VisionRules | None, valu
 
 
 def unsharded_loss(job: Job, model: Any, value_head: Any, records: Sequence[Record]) -> Tensor:
-    counts = torch.tensor([[stream.supervised[1:].sum() for stream in record.streams] for record in records])
+    counts = torch.tensor([[stream.targets for stream in record.streams] for record in records])
     reference, kl = torch.zeros(counts.shape), torch.zeros(())
     if job.objective.needs_reference:
         with torch.no_grad():

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from jinja2 import TemplateError
+from transformers.utils.chat_template_utils import _compile_jinja_template
 
 from mmsp_processors.errors import DataError, RowError
 
@@ -47,11 +48,20 @@ class Chat:
     """One of LLaMA-Factory's templates by name, or else the checkpoint's own."""
 
     def __init__(self, tokenizer: Any, name: str | None, default_system: str | None, enable_thinking: bool) -> None:
-        self._tokenizer, self._enable_thinking = tokenizer, enable_thinking
+        self._enable_thinking = enable_thinking
         if name is not None and name not in TEMPLATES:
             raise DataError(f"template: {name} is not one of {', '.join(TEMPLATES)}. Omit it to use the model's own.")
         self._named = TEMPLATES[name] if name else None
-        self._source = None if name else _own_template(tokenizer)
+        if not name:
+            # As `apply_chat_template` renders it, less checks and copies that take a third of a row's time.
+            self._template = _compile_jinja_template(_own_template(tokenizer))
+            self._variables = {
+                **self._template.globals,
+                **tokenizer.special_tokens_map,
+                "tools": None,
+                "documents": None,
+            }
+            self._variables["enable_thinking"] = enable_thinking
         if name and "<|im_start|>" not in tokenizer.get_added_vocab():
             raise DataError(f"template: {name} needs the token <|im_start|>, which this model lacks. Omit the key.")
         self._system = self._named.system if self._named and default_system is None else default_system
@@ -85,14 +95,10 @@ class Chat:
         return prompt, answer
 
     def _apply(self, messages: Sequence[Message], prompt: bool = False) -> str:
+        listed = [{"role": role, "content": content} for role, content in messages]
+        variables = self._variables | {"messages": listed, "add_generation_prompt": prompt}
         try:
-            return self._tokenizer.apply_chat_template(
-                [{"role": role, "content": content} for role, content in messages],
-                chat_template=self._source,
-                tokenize=False,
-                add_generation_prompt=prompt,
-                enable_thinking=self._enable_thinking,
-            )
+            return "".join(self._template.root_render_func(self._template.new_context(variables, shared=True)))
         except TemplateError as error:
             raise RowError(f"the model's chat template refuses it: {error}") from None
 

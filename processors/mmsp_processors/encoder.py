@@ -52,7 +52,7 @@ class Encoder:
         tools = [self._tokenizer.escape(tool) for tool in conversation.tools]
         branches = [self._pieces(branch, tools) for branch in conversation.branches]
         streams, shortened = self._fit_media(branches, files) if any(files) else self._fit_text(branches)
-        if not all(stream.supervised[1:].any() for stream in streams):
+        if not all(stream.targets for stream in streams):
             raise RowError("an answer has no supervised token")
         return [Record(dataset, row, streams, shortened, conversation.desirable)]
 
@@ -83,6 +83,8 @@ class Encoder:
         return pieces
 
     def _text(self, turn: Turn) -> str:
+        if len(turn.parts) == 1 and isinstance(turn.parts[0], str):
+            return self._tokenizer.escape(turn.parts[0])
         text = ""
         # Neighbouring texts are escaped as one, or their ends could join into a control token.
         for is_text, parts in groupby(turn.parts, key=lambda part: isinstance(part, str)):
@@ -139,8 +141,8 @@ class Encoder:
         return tuple(map(self._stream, branches, chosen)), shortened
 
     def _stream(self, pieces: list[_Piece], media: Sequence[Media] = ()) -> Stream:
-        ids = np.array([token for tokens, _ in pieces for token in tokens], dtype=np.int32)
-        supervised = np.repeat([flag for _, flag in pieces], [len(tokens) for tokens, _ in pieces])
+        ids = np.fromiter(chain.from_iterable(tokens for tokens, _ in pieces), dtype=np.int32)
+        supervised = np.frombuffer(b"".join(bytes([flag]) * len(tokens) for tokens, flag in pieces), dtype=bool)
         if not media or self._rules is None:
             return Stream(ids, supervised)
         is_media = (ids == self._rules.image_token_id) | (ids == self._rules.video_token_id)

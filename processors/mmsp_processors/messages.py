@@ -72,7 +72,10 @@ def read_messages(listed: Any, tags: Tags, column: str) -> list[Message]:
 
 
 def _first(values: dict[str, Any], *keys: str) -> Any:
-    return next((values[key] for key in keys if values.get(key) is not None), None)
+    for key in keys:
+        if (value := values.get(key)) is not None:
+            return value
+    return None
 
 
 def _message(raw: dict[str, Any], role: str, content: Any) -> Message:

@@ -32,12 +32,15 @@ def realise(row: Any) -> Any:
     if isinstance(row, RowError):
         raise row
     if isinstance(row, JsonLine):
+        shallow = row.text.count("[") + row.text.count("{") <= MAX_NESTING
         try:
             row = json.loads(row.text)
         except RecursionError:
             raise RowError(_TOO_DEEP) from None
         except ValueError as error:
             raise RowError(f"it is not valid JSON: {str(error).replace('line 1 ', '')}") from None
+        if shallow:
+            return row
     level = [row]
     for _ in range(MAX_NESTING + 1):
         nested = [

@@ -72,15 +72,15 @@ class Recipe:
             ),
         }
 
-    def locator(self, dataset: Dataset, folder: Path) -> Locator:
+    def parser(self, dataset: Dataset, folder: Path) -> RowParser:
         source = Path(dataset.file_name)
         beside = [] if dataset.described else [source if source.is_dir() else source.parent, Path.cwd()]
-        return Locator([self.media_dir, *beside], folder, self.allow_urls)
+        locator = Locator([self.media_dir, *beside], folder, self.allow_urls)
+        return RowParser(dataset, self.settings.kind, locator, self.rules is not None)
 
-    def records(self, dataset: Dataset, number: int, row: Any, locator: Locator) -> list[Record]:
+    def records(self, parser: RowParser, number: int, row: Any) -> list[Record]:
         """Of one row, as a reader gave it."""
-        conversation = RowParser(self.settings.kind, locator, self.rules is not None).parse(realise(row), dataset)
-        records = self.encoder.encode(conversation, dataset.name, number)
+        records = self.encoder.encode(parser.parse(realise(row)), parser.dataset.name, number)
         if self.check and self.rules:
             for media in {
                 span.media.key: span.media for stream in records[0].streams for span in stream.spans
@@ -89,10 +89,10 @@ class Recipe:
         return records
 
     def process(self, dataset: Dataset, first: int, rows: Sequence[Any], folder: Path) -> Chunk:
-        locator, report, records = self.locator(dataset, folder), Report(), []
+        parser, report, records = self.parser(dataset, folder), Report(), []
         for number, row in enumerate(rows, start=first):
             try:
-                made = self.records(dataset, number, row, locator)
+                made = self.records(parser, number, row)
             except RowError as error:
                 reason = str(error).encode(errors="backslashreplace").decode()[:1000]
                 report.skipped.append({"dataset": dataset.name, "row": number, "reason": reason})
@@ -108,4 +108,4 @@ class Recipe:
                 ).encode()
             )
         content.update(bytes(record.desirable for record in records))
-        return Chunk(to_batch(records, folder), report, locator.consulted, content.digest())
+        return Chunk(to_batch(records, folder), report, parser.locate.consulted, content.digest())

@@ -33,7 +33,7 @@ class Report:
             self.bins[int(math.log2(length) * _BINS_PER_DOUBLING)] += 1
             for stream in record.streams:
                 self.counts["text"] += len(stream.text_ids)
-                self.counts["supervised"] += int(stream.supervised[1:].sum())
+                self.counts["supervised"] += stream.targets
                 for span in stream.spans:
                     self.counts[span.media.kind] += span.stop - span.start
             for media in {span.media.key: span.media for stream in record.streams for span in stream.spans}.values():

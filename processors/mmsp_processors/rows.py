@@ -1,13 +1,15 @@
 """A row in any of the known shapes, as a conversation. The shape is recognised row by row."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
-from mmsp_processors.catalogue import Dataset
+from mmsp_processors.catalogue import Dataset, Tags
 from mmsp_processors.conversation import Conversation, MediaFile, MediaKind, RowKind, Turn
 from mmsp_processors.errors import RowError
+from mmsp_processors.locating import Locator
 from mmsp_processors.messages import Inline, Message, check_order, parse_json, read_content, read_messages, read_tools
 
 _PLACEHOLDER = re.compile(r"<(image|video)>")
@@ -30,35 +32,39 @@ _VERDICTS = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "
 
 
 class _Row:
-    def __init__(self, values: dict[str, Any], dataset: Dataset) -> None:
-        self.values, self.tags, self._dataset = values, dataset.tags, dataset
-
-    def names(self, column: str) -> Sequence[str]:
-        columns = self._dataset.columns
-        if column in columns.model_fields_set:
-            return [name for name in [getattr(columns, column)] if name]
-        return _USUAL.get(column) or (() if self._dataset.described else _OPT_IN[column])
+    def __init__(self, values: dict[str, Any], tags: Tags, names: dict[str, Sequence[str]]) -> None:
+        self.values, self.tags, self._names = values, tags, names
 
     def get(self, column: str) -> Any:
-        return next((self.values[name] for name in self.names(column) if self.values.get(name) not in (None, "")), None)
+        for name in self._names[column]:
+            if (value := self.values.get(name)) is not None and value != "":
+                return value
+        return None
 
     def lacks(self, what: str, *columns: str) -> RowError:
-        names = ", ".join(name for column in columns for name in self.names(column))
+        names = ", ".join(name for column in columns for name in self._names[column])
         return RowError(f"it has no {what} (looked for in {names}; its columns are {', '.join(map(str, self.values))})")
 
 
 @dataclass(frozen=True)
 class RowParser:
+    dataset: Dataset
     kind: RowKind
-    locate: Callable[[Any], str]  # From a media column's value to a local file.
+    locate: Locator
     sees_media: bool
 
-    def parse(self, values: Any, dataset: Dataset) -> Conversation:
+    @cached_property
+    def _names(self) -> dict[str, Sequence[str]]:
+        usual = _USUAL | (dict.fromkeys(_OPT_IN, ()) if self.dataset.described else _OPT_IN)
+        stated = self.dataset.columns.model_dump(exclude_unset=True)
+        return {**usual, **{column: [name] if name else [] for column, name in stated.items()}}
+
+    def parse(self, values: Any) -> Conversation:
         if not isinstance(values, dict):
             raise RowError(f"it is a {type(values).__name__}, not an object")
         if values.get("audios") or values.get("audio"):
             raise RowError("it has audio, which mmsp does not train on")
-        row = _Row(values, dataset)
+        row = _Row(values, self.dataset.tags, self._names)
         if self.kind == "text":
             if not isinstance(text := row.get("prompt"), str) or not text.strip():
                 raise row.lacks("text", "prompt")
@@ -75,6 +81,10 @@ class RowParser:
         """Puts files in place of placeholders. In an answer, and for a text model, a placeholder is only text."""
         files = {kind: _listed(row.values.get(f"{prefix}{kind}s") if prefix else None, kind) for kind in _KINDS}
         files = {kind: own or _listed(row.get(f"{kind}s"), kind) for kind, own in files.items()}
+        if not any(files.values()) and all(
+            isinstance(part, str) and "<" not in part for m in messages for part in m.parts
+        ):
+            return tuple(Turn(m.role, m.parts, m.trained) for m in messages)  # type: ignore[arg-type]
         inline = any(isinstance(part, Inline) for message in messages for part in message.parts)
         if (inline and not any(files.values())) or not (self.sees_media or any(files.values())):
             split = [list(message.parts) for message in messages]

@@ -43,6 +43,11 @@ class Stream:
         return len(self.text_ids) + sum(span.stop - span.start for span in self.spans)
 
     @property
+    def targets(self) -> int:
+        """How many tokens are predicted. The first cannot be."""
+        return int(np.count_nonzero(self.supervised[1:]))
+
+    @property
     def key(self) -> bytes:
         """Equal for streams that a model scores alike."""
         spans = repr([(span.start, span.stop, span.offset, span.media.key) for span in self.spans]).encode()

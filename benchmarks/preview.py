@@ -1,0 +1,32 @@
+"""Times the preview of a 200,000-token video at degree 16, from the change of a control to the drawn page."""
+
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from common import hardware, make_clip, make_dataset, question
+from mmsp_models.tiny import Shape, make_checkpoint
+
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+from support import browser
+
+
+def main(folder: Path) -> None:
+    keys = make_dataset(folder, "long", [question(make_clip(folder / "clip.mp4", 1563, rate=2))])
+    keys["model_name_or_path"] = make_checkpoint(folder / "model", "qwen2_5_vl", Shape())
+    print(hardware())
+    with (
+        browser.preview(*(f"{key}={value}" for key, value in keys.items())) as address,
+        browser.page_at(address) as page,
+    ):
+        page.get_by_role("heading", name="Rank 0").wait_for()
+        started = time.perf_counter()
+        page.get_by_label("Degree").fill("16")
+        page.get_by_role("heading", name="Rank 15").wait_for()
+        print(f"{page.locator('#row-view h3').first.inner_text()} drawn in {time.perf_counter() - started:.1f} s")
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as scratch:
+        main(Path(scratch))

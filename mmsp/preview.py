@@ -1,0 +1,42 @@
+"""Open a page that shows how your data is read, and what each rank will get. It loads no weights.
+
+usage: python -m mmsp.preview [CONFIG.yaml] [key=value | --key value ...]
+
+With no config it shows the demo's data. It listens on server_name (127.0.0.1) and server_port.
+
+example: python -m mmsp.preview examples/qwen2_5_vl_sft.yaml dataset=my/videos.jsonl server_port=7860
+"""
+
+import sys
+import tempfile
+from pathlib import Path
+
+from mmsp.command import run_command
+from mmsp.config import Config
+from mmsp.errors import require_extra
+
+
+def _preview(config: Config) -> int:
+    require_extra("gradio", "preview", "The preview")
+    from mmsp.ui.app import serve
+
+    with tempfile.TemporaryDirectory() as scratch:
+        if not (config.model_name_or_path or config.dataset):
+            from mmsp.demo.task import make_demo
+
+            make_demo(Path(scratch), training_clips=12, held_out_clips=4)
+            demo = {"model_name_or_path": f"{scratch}/model", "dataset_dir": f"{scratch}/data"}
+            config = Config(
+                **demo | {"dataset": "colour_pairs", "stage": "dpo", "sequence_parallel_size": 3} | config.stated()
+            )
+        config.require("model_name_or_path")
+        serve(config, Path(scratch))
+    return 0
+
+
+def main(arguments: list[str]) -> int:
+    return run_command(_preview, __doc__, arguments)
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))

@@ -1,0 +1,62 @@
+"""The model that a config asks for, before it has any weights."""
+
+from dataclasses import dataclass
+
+import torch
+from safetensors.torch import load_file
+
+from mmsp.config import Config
+from mmsp.errors import UserError
+from mmsp_models.adapters import TextAdapter
+from mmsp_models.loading import build_empty, freeze
+from mmsp_models.lora import Lora, new_lora, stored_lora
+from mmsp_models.saving import VALUE_HEAD_FILE
+from mmsp_models.source import RopeScaling, Source, fetch
+
+
+def open_source(config: Config) -> Source:
+    scaling = config.rope_scaling and RopeScaling(config.rope_scaling, config.cutoff_len)
+    return Source(config.model_name_or_path, config.model_revision, config.cache_dir, scaling)
+
+
+@dataclass(frozen=True)
+class Policy:
+    """The model to train, still without weights."""
+
+    adapter: TextAdapter
+    lora: Lora | None
+    given: dict[str, torch.Tensor]  # Starting values that are not the source's.
+
+
+def design_policy(config: Config, source: Source) -> Policy:
+    adapter = build_empty(source, config.gradient_checkpointing and not config.disable_gradient_checkpointing)
+    freeze(
+        adapter,
+        tower=config.freeze_vision_tower,
+        projector=config.freeze_multi_modal_projector,
+        language_model=config.freeze_language_model,
+    )
+    lora, folder = None, source.folder
+    if config.finetuning_type == "lora":
+        dropout = config.lora_dropout if config.stage in ("sft", "pt") else 0.0
+        if config.adapter_name_or_path:
+            folder = fetch(config.adapter_name_or_path, ["adapter_*", VALUE_HEAD_FILE], cache_dir=config.cache_dir)
+            lora = stored_lora(folder, source, dropout)
+        else:
+            options = {"r": config.lora_rank, "lora_alpha": config.lora_alpha or 2 * config.lora_rank}
+            lora = new_lora(
+                adapter.model,
+                config.lora_target,
+                config.additional_target,
+                lora_dropout=dropout,
+                use_rslora=config.use_rslora,
+                **options,
+            )
+        lora.inject(adapter.model)
+    given = dict(lora.values) if lora else {}
+    if config.stage == "rm":
+        adapter.add_value_head()
+        given |= load_file(folder / VALUE_HEAD_FILE) if (folder / VALUE_HEAD_FILE).is_file() else {}
+    if not any(parameter.requires_grad for parameter in adapter.parameters()):
+        raise UserError("The freeze_* keys leave nothing to train.")
+    return Policy(adapter, lora, given)

@@ -1,0 +1,188 @@
+"""The Gradio page: its controls, and which view each one redraws."""
+
+import os
+from pathlib import Path
+from typing import Any, get_args
+
+import gradio as gr
+import yaml
+
+from mmsp.command import say
+from mmsp.config import Config, load_config
+from mmsp.config.keys import Mode
+from mmsp.errors import USER_ERRORS, UserError
+from mmsp.trainer.data import make_recipe, preprocess
+from mmsp.trainer.policy import open_source
+from mmsp.ui import charts, overview
+from mmsp.ui.cards import rank_cards
+from mmsp.ui.inspection import inspect_row
+from mmsp.ui.markup import problem, text
+from mmsp_processors.catalogue import read_entries
+
+_NUMBERS = {
+    "sequence_parallel_size": "Degree",
+    "cutoff_len": "cutoff_len",
+    "video_fps": "video_fps",
+    "video_maxlen": "video_maxlen",
+    "video_max_pixels": "video_max_pixels",
+    "image_max_pixels": "image_max_pixels",
+}
+_KEYS = ("dataset", "stage", "sequence_parallel_mode", *_NUMBERS)
+_MOST_RANKS = 128
+
+
+class Preview:
+    """Each method takes the values of the controls, in the order of `_KEYS`."""
+
+    def __init__(self, config: Config, scratch: Path) -> None:
+        self._config, self._scratch, self._source = config, scratch, open_source(config)
+        self._tokenizer, self._entries = self._source.tokenizer, read_entries(Path(config.dataset_dir))
+        self.datasets = list(dict.fromkeys([*config.dataset, *config.eval_dataset, *self._entries]))
+        if not self.datasets:
+            raise UserError("There is no dataset to show. Set dataset, or a dataset_dir with a dataset_info.json.")
+
+    def stage_of(self, dataset: str) -> str:
+        entry = self._entries.get(dataset)
+        if dataset in self._config.dataset + self._config.eval_dataset or not isinstance(entry, dict):
+            return self._config.stage
+        columns = set(entry.get("columns") or ())
+        return (
+            "dpo"
+            if entry.get("ranking")
+            else "kto"
+            if "kto_tag" in columns
+            else "pt"
+            if columns == {"prompt"}
+            else "sft"
+        )
+
+    def _configured(self, values: tuple[Any, ...]) -> Config:
+        chosen = dict(zip(_KEYS, values, strict=True))
+        if chosen["dataset"] not in self.datasets:
+            raise UserError("Choose a dataset from the list.")
+        # The user's own store is left as it is, whatever is tried here.
+        dropped = (
+            "eval_dataset",
+            "interleave_probs",
+            "tokenized_path",
+            "overwrite_cache",
+            "do_eval",
+            "do_train",
+            "eval_strategy",
+            "eval_steps",
+        )
+        keys = self._config.stated() | dict.fromkeys(dropped) | chosen
+        config = load_config(
+            **keys | ({"bf16": True, "fp16": False} if chosen["sequence_parallel_mode"] == "ring-flash-attn" else {})
+        )
+        if config.degree > _MOST_RANKS:
+            raise UserError(f"The preview draws at most {_MOST_RANKS} ranks.")
+        return config
+
+    def row(self, number: float | None, *values: Any) -> tuple[str, str]:
+        """The page of one row, and the settings as YAML."""
+        settings = yaml.safe_dump(dict(zip(_KEYS, values, strict=True)), sort_keys=False, allow_unicode=True)
+        try:
+            view = inspect_row(self._configured(values), self._source, max(0, int(number or 0)), self._scratch)
+        except USER_ERRORS as error:
+            return problem(error), settings
+        note = text(view.record.name + (f" is shortened: {view.record.shortened}." if view.record.shortened else ""))
+        pictures = f'<div class="pair">{charts.rope(view)}{charts.block_map(view)}</div>'
+        parts = charts.strip(view), charts.loads(view), pictures, rank_cards(view, self._tokenizer)
+        return f'<p class="note">{note}</p>{"".join(parts)}', settings
+
+    def dataset(self, *values: Any) -> tuple[str, list[list[Any]]]:
+        try:
+            config = self._configured(values)
+            report = preprocess(config, make_recipe(config, self._source)).report
+        except USER_ERRORS as error:
+            return problem(error), []
+        return overview.histogram(report), overview.noted_rows(report)
+
+
+def build_page(config: Config, preview: Preview) -> Any:
+    first = preview.datasets[0]
+    with gr.Blocks(title="mmsp preview", analytics_enabled=False, fill_width=True) as page, gr.Row():
+        with gr.Column(scale=0, min_width=330):
+            dataset = gr.Dropdown(preview.datasets, value=first, label="Dataset")
+            with gr.Row():
+                row = gr.Number(0, label="Row", precision=0, minimum=0, min_width=100)
+                stage = gr.Dropdown(
+                    get_args(Config.model_fields["stage"].annotation),
+                    value=preview.stage_of(first),
+                    label="Stage",
+                    min_width=100,
+                )
+            with gr.Row():
+                mode = gr.Dropdown(get_args(Mode), value=config.sequence_parallel_mode, label="Mode", min_width=130)
+                start = config.model_dump() | {"sequence_parallel_size": config.degree}
+                numbers = [gr.Number(start[key], label=label, min_width=130) for key, label in _NUMBERS.items()]
+            settings = gr.Textbox(
+                label="These settings as YAML", lines=9, interactive=False, buttons=["copy"], elem_id="yaml"
+            )
+        with gr.Column(), gr.Tabs() as tabs:
+            with gr.Tab("Row", id="row"):
+                row_view = gr.HTML(elem_classes="view", elem_id="row-view")
+            with gr.Tab("Whole dataset", id="dataset") as dataset_tab:
+                dataset_view = gr.HTML(elem_classes="view", elem_id="dataset-view")
+                noted = gr.Dataframe(
+                    headers=["Row", "Outcome", "Reason"],
+                    datatype=["number", "str", "str"],
+                    column_widths=["10%", "14%", "76%"],
+                    label="Skipped and shortened rows. Click one to see it.",
+                    interactive=False,
+                    wrap=True,
+                    elem_id="noted",
+                )
+        controls = [dataset, stage, mode, *numbers]
+        changes = [control.change for control in controls]
+        shown = gr.State("row")
+
+        def open_row(event: gr.SelectData) -> tuple[Any, Any, str]:
+            return event.row_value[0] or 0, gr.Tabs(selected="row"), "row"
+
+        def note_tab(event: gr.SelectData) -> str:
+            return "row" if event.value == "Row" else "dataset"
+
+        def redraw_dataset(tab: str, *values: Any) -> Any:
+            return preview.dataset(*values) if tab == "dataset" else gr.skip()
+
+        latest = {"trigger_mode": "always_last", "show_progress": "minimal"}
+        dataset.input(lambda name: (preview.stage_of(name), 0), dataset, [stage, row])
+        gr.on([page.load, row.change, *changes], preview.row, [row, *controls], [row_view, settings], **latest)
+        tabs.select(note_tab, None, shown)
+        dataset_tab.select(preview.dataset, controls, [dataset_view, noted])
+        gr.on(changes, redraw_dataset, [shown, *controls], [dataset_view, noted], **latest)
+        noted.select(open_row, None, [row, tabs, shown])
+    return page
+
+
+def serve(config: Config, scratch: Path) -> None:
+    # Thumbnails travel inside the page, so Gradio has no file to serve: its folder is empty, and it takes no uploads.
+    os.environ |= {
+        "GRADIO_TEMP_DIR": str(scratch / "gradio"),
+        "GRADIO_ANALYTICS_ENABLED": "False",
+        "GRADIO_ALLOWED_PATHS": "",
+    }
+    page = build_page(config, Preview(config, scratch))
+    try:
+        _, address, _ = page.launch(
+            server_name=config.server_name,
+            server_port=config.server_port,
+            share=False,
+            quiet=True,
+            prevent_thread_lock=True,
+            ssr_mode=False,
+            max_file_size=1,
+            footer_links=[],
+            theme=gr.themes.Base(
+                font=["system-ui", "sans-serif"], font_mono=["ui-monospace", "monospace"], spacing_size="sm"
+            ),
+            css=Path(__file__).with_name("style.css").read_text(),
+        )
+    except OSError as error:
+        raise UserError(
+            f"Cannot listen on server_name {config.server_name}, server_port {config.server_port}: {error}"
+        ) from None
+    say(f"The preview is at {address}")
+    page.block_thread()

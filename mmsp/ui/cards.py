@@ -1,0 +1,103 @@
+"""What each rank holds: its text, and the frames that it will decode."""
+
+import base64
+import io
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from mmsp.ui.charts import segment_name, stretches, token_kinds
+from mmsp.ui.inspection import Inspection
+from mmsp.ui.markup import colour, problem, section, text
+from mmsp_processors.errors import RowError
+from mmsp_processors.media import Media
+from mmsp_processors.pixels import decode_units
+from mmsp_processors.vision import FRAMES_PER_UNIT
+
+_THUMBNAILS = 6  # Of one video on one rank.
+_THUMBNAIL_PIXELS = 112
+_SHOWN_TOKENS = 400  # Of one stretch of text.
+
+
+def _tokens(view: Inspection, kinds: np.ndarray, start: int, stop: int, tokenizer: Any) -> str:
+    parts = []
+    for first, last in stretches(kinds[start:stop]):
+        ids, kind = view.sample.ids[start + first : start + last].tolist(), kinds[start + first]
+        if kind >= 2:
+            name = ("image", "video")[kind - 2]
+            parts.append(f'<span class="fold {name}">{len(ids):,} {name} tokens</span>')
+            continue
+        half, hidden = _SHOWN_TOKENS // 2, len(ids) - _SHOWN_TOKENS
+        ends = [ids] if hidden <= 0 else [ids[:half], ids[-half:]]
+        shown = f'<span class="fold text">{hidden:,} more</span>'.join(text(tokenizer.decode(part)) for part in ends)
+        parts.append(f"<mark>{shown}</mark>" if kind else shown)
+    return "".join(parts)
+
+
+def _times(media: Media, units: Sequence[int]) -> str:
+    ranges = [(units[start], units[stop - 1] + 1) for start, stop in stretches(np.array(units) - np.arange(len(units)))]
+    ends = [(media.frames[start * FRAMES_PER_UNIT], media.frames[stop * FRAMES_PER_UNIT - 1]) for start, stop in ranges]
+    return ", ".join(f"{first.seconds:.1f} to {last.seconds:.1f} s" for first, last in ends)
+
+
+def _thumbnail(picture: np.ndarray, held: np.ndarray, caption: str) -> str:
+    """`held` is the grid of tokens; the others are greyed out."""
+    image = Image.fromarray(picture)
+    mask = Image.fromarray(np.where(held, 0, 200).astype(np.uint8)).resize(image.size, Image.Resampling.NEAREST)
+    image.paste("#888888", mask=mask)
+    data = io.BytesIO()
+    image.save(data, "JPEG", quality=85)
+    caption += "" if held.all() else f"<br>{held.sum()} of {held.size} tokens"
+    address = f"data:image/jpeg;base64,{base64.b64encode(data.getvalue()).decode()}"
+    return f'<figure><img src="{address}"><figcaption>{caption}</figcaption></figure>'
+
+
+def _frames(view: Inspection, number: int) -> str:
+    piece, parts, first = view.ranks[number].piece, [], 0
+    held = np.zeros(view.ranks[number].tower, dtype=bool)
+    held[piece.feature_rows] = True
+    for media, units in piece.units:
+        assert view.rules is not None
+        grids = held[first : first + len(units) * media.unit_tokens].reshape(len(units), media.rows, media.columns)
+        first += grids.size
+        split = np.flatnonzero(~grids.all((1, 2)))[:_THUMBNAILS].tolist()
+        shown = sorted(
+            {*split, *np.linspace(0, len(units) - 1, _THUMBNAILS - len(split) + 2).astype(int)[1:-1].tolist()}
+        )
+        shown = list(range(len(units))) if len(units) <= _THUMBNAILS else shown
+        # The trainer's own decoding, with tokens of fewer pixels.
+        small = replace(view.rules, patch_size=-(-_THUMBNAIL_PIXELS // max(media.rows, media.columns)), merge_size=1)
+        try:
+            pictures = decode_units(media, [units[place] for place in shown], small)[:, 0].permute(0, 2, 3, 1).numpy()
+        except RowError as error:
+            parts.append(problem(error))
+            continue
+        about = text(media.sources[0].rpartition("/")[2])
+        if media.frames:
+            about += f": {len(units) * FRAMES_PER_UNIT:,} of {len(media.frames):,} frames, {_times(media, units)}"
+        captions = [_times(media, [units[place]]) if media.frames else "" for place in shown]
+        figures = "".join(map(_thumbnail, pictures, grids[shown], captions))
+        parts.append(f'<p class="note">{about}</p><div class="frames">{figures}</div>')
+    return "".join(parts)
+
+
+def rank_cards(view: Inspection, tokenizer: Any) -> str:
+    kinds, cards = token_kinds(view), []
+    with ThreadPoolExecutor(4) as pool:
+        frames = list(pool.map(lambda number: _frames(view, number), range(len(view.ranks))))
+    for number, rank in enumerate(view.ranks):
+        runs = "".join(
+            f'<div class="run"><small>{segment_name(view, segment)}, {start:,} to {stop - 1:,}</small>'
+            f"<div>{_tokens(view, kinds, start, stop, tokenizer)}</div></div>"
+            for segment, start, stop in rank.runs
+        )
+        body = f"<div>{runs or 'No tokens.'}</div>" + (f"<div>{frames[number]}</div>" if frames[number] else "")
+        content = f'<h4>Rank {number}</h4><div class="pair">{body}</div>'
+        cards.append(f'<div class="card" style="border-left-color:{colour(number)}">{content}</div>')
+    note = "<mark>Supervised</mark> tokens are marked. A thumbnail is the first frame of two. "
+    note += "Its grey part is another rank's tokens."
+    return section("Each rank", "".join(cards), note)

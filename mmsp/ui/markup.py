@@ -1,0 +1,42 @@
+"""The few pieces of HTML that all views share. Whatever comes from a dataset passes through `text`."""
+
+import html
+import re
+
+_COLOURS = ("#4e79a7", "#f28e2b", "#59a14f", "#e15759", "#b07aa1", "#3fa7a3", "#c9a400", "#9c755f")
+
+
+def text(value: object) -> str:
+    """Also what Gradio's own templates would act on."""
+    escaped = html.escape(str(value).encode(errors="replace").decode())
+    return re.sub(r"[${}`]", lambda found: f"&#{ord(found[0])};", escaped)
+
+
+def colour(number: int) -> str:
+    return _COLOURS[number % len(_COLOURS)]
+
+
+def section(title: str, body: str, note: str = "") -> str:
+    return f'<section><h3>{title}</h3><p class="note">{note}</p>{body}</section>'
+
+
+def problem(error: object) -> str:
+    return f'<div class="problem">{text(error)}</div>'
+
+
+def box(start: float, stop: float, total: float, kind: str = "", label: str = "", fill: str = "") -> str:
+    """A stretch of a lane, with a tooltip."""
+    style = f"left:{100 * start / total:.3f}%;width:{100 * (stop - start) / total:.3f}%" + (
+        f";background:{fill}" if fill else ""
+    )
+    shown = label if (stop - start) / total > 0.007 * len(label) else ""
+    return f'<span class="box {kind}" style="{style}" title="{label or kind}">{shown}</span>'
+
+
+def lane(name: str, boxes: list[str]) -> str:
+    return f'<div class="lane"><b>{name}</b><div>{"".join(boxes)}</div></div>'
+
+
+def bar(value: float, most: float, fill: str, label: str) -> str:
+    style = f"width:{100 * value / (most or 1):.1f}%;background:{fill}"
+    return f'<div class="bar"><i style="{style}"></i><span>{label}</span></div>'

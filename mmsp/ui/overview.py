@@ -1,0 +1,27 @@
+"""A whole dataset: its lengths, and the rows that did not go in as they were."""
+
+from typing import Any
+
+from mmsp.ui.markup import bar, colour, section
+
+_LISTED_ROWS = 1000
+
+
+def histogram(report: dict[str, Any]) -> str:
+    most = max((entry["count"] for entry in report["histogram"]), default=0)
+    rows = "".join(
+        f"<tr><th>{entry['from']:,} to {entry['to']:,}</th>"
+        f"<td>{bar(entry['count'], most, colour(0), str(entry['count']))}</td></tr>"
+        for entry in report["histogram"]
+    )
+    title = f"{report['kept']:,} rows kept, {len(report['shortened']):,} shortened, {len(report['skipped']):,} skipped"
+    note = f"Samples by length. {report['tokens']:,} tokens, of which {report['supervised_tokens']:,} are supervised."
+    return section(title, f'<table class="loads lengths">{rows}</table>', note)
+
+
+def noted_rows(report: dict[str, Any]) -> list[list[Any]]:
+    return [
+        [entry["row"], kind, entry["reason"]]
+        for kind in ("skipped", "shortened")
+        for entry in report[kind][:_LISTED_ROWS]
+    ]
