@@ -31,6 +31,8 @@ bench: $(READY)
 	$(BIN)/python benchmarks/modes.py
 	$(BIN)/python benchmarks/preprocessing.py
 	$(BIN)/python benchmarks/preview.py
+	$(BIN)/python benchmarks/simulation.py
+	$(BIN)/python benchmarks/prediction.py
 
 # Uses the Python at hand, since GPU machines come with their own build of torch.
 test-gpu:

@@ -28,5 +28,8 @@ def run_command(action: Callable[[Config], int], usage: str | None, arguments: S
     except USER_ERRORS as error:
         say(f"error: {error}")
         return 2
+    except OSError as error:
+        say(f"error: {error}")
+        return 2
     except KeyboardInterrupt:
         return 130

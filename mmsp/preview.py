@@ -26,8 +26,8 @@ def _preview(config: Config) -> int:
 
             make_demo(Path(scratch), training_clips=12, held_out_clips=4)
             demo = {"model_name_or_path": f"{scratch}/model", "dataset_dir": f"{scratch}/data"}
-            config = Config(
-                **demo | {"dataset": "colour_pairs", "stage": "dpo", "sequence_parallel_size": 3} | config.stated()
+            config = Config.model_validate(
+                demo | {"dataset": "colour_pairs", "stage": "dpo", "sequence_parallel_size": 3} | config.stated()
             )
         config.require("model_name_or_path")
         serve(config, Path(scratch))

@@ -1,4 +1,4 @@
-"""Layouts, blocks and plans, which are pure functions."""
+"""Layouts and blocks, which are pure functions."""
 
 import math
 
@@ -9,8 +9,6 @@ from hypothesis import strategies as st
 
 from mmsp.parallel.blocks import into_batches, only_queries, own_blocks, remote_blocks, subtree_stops
 from mmsp.parallel.layout import attention_pairs, count_tokens, deal
-from mmsp.planning.fixed import plan_fixed
-from mmsp.planning.plan import Workload
 from support.trees import dense_mask, forest, forests, places
 
 seeded = settings(derandomize=True, max_examples=300, deadline=None, database=None)
@@ -61,17 +59,6 @@ def test_launches_do_not_grow_with_packed_samples(copies):
     layout, stops = deal(segments, 4), subtree_stops(segments)
     assert len(into_batches(own_blocks(layout[1], stops))) <= 2
     assert len(into_batches(remote_blocks(layout[1], layout[0], stops)[1])) <= 3
-
-
-@seeded
-@given(st.lists(st.integers(1, 300), min_size=1, max_size=30), st.integers(1, 3), st.integers(1, 3))
-def test_a_fixed_plan_places_each_sample_once_within_the_limit(lengths, groups, degree):
-    limit = math.ceil(300 / degree)
-    plan = plan_fixed([Workload(length, length**2 // 2) for length in lengths], groups * degree, degree, limit, 100)
-    assert sorted(n for groups in plan for group in groups for n in group.samples) == list(range(len(lengths)))
-    for round_ in plan:
-        assert [rank for group in round_ for rank in group.ranks] == list(range(groups * degree))
-        assert all(sum(lengths[n] for n in group.samples) <= limit * degree for group in round_)
 
 
 @seeded

@@ -61,6 +61,10 @@ def test_the_page(tiny, media, tmp_path):
         assert_counts_of_the_trainer(4, "ulysses", dataset="pairs", stage="dpo")
         assert "sequence_parallel_size: 4\n" in page.locator("#yaml textarea").input_value()
 
+        page.get_by_role("tab", name="A step's plan").click()
+        expect(page.locator("#step-view")).to_contain_text("degree auto")
+        assert page.locator("#step-view img").evaluate("image => image.naturalWidth") > 0
+
         for file in (data / "rows.json", media / "small.jpg"):
             assert page.request.get(f"{address}/gradio_api/file={file}").status == 403
         assert not [url for url in page.elsewhere if "analytics" in url or "gradio.app" in url]

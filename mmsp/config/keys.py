@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PositiveFloat
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PositiveFloat, PositiveInt
 
 Mode = Literal["zigzag-ring", "ring", "ulysses", "usp", "llama3", "ring-flash-attn"]
 Scheduler = Literal[
@@ -167,7 +167,11 @@ class PreferenceKeys(_Keys):
 class ParallelKeys(_Keys):
     """Parallelism and memory"""
 
-    sequence_parallel_size: int = _key(1, "The degree: ranks that share a sample. It must divide the world.", ge=1)
+    sequence_parallel_size: PositiveInt | Literal["auto"] = _key(
+        1, "The degree: ranks that share a sample. It must divide the world, or be `auto` for a plan per step."
+    )
+    plan_solver: Literal["heuristic", "milp"] = _key("heuristic", "For `auto`: `milp` also tries FlexSP's program.")
+    cost_profile: str | None = _key(None, "`a100`, `h100`, `cpu` or a calibration's file. Default: by the device.")
     sequence_parallel_mode: Mode = _key("zigzag-ring", "How a group computes attention.")
     sequence_parallel_ulysses_degree: int | None = _key(
         None, "For `usp`: ranks that trade heads. Default: what fits a node.", ge=1
@@ -179,7 +183,7 @@ class ParallelKeys(_Keys):
         None, "How weights are held. Default: `replicated` for LoRA, else `fsdp`."
     )
     max_tokens_per_rank: int | None = _key(
-        None, "The most that a rank holds in one round. Default: per-device batch x `cutoff_len` / degree.", ge=1
+        None, "The most that a rank holds in one round. Default: what the memory model allows.", ge=1
     )
     vision_scope: Literal["local", "replicated"] = _key(
         "local", "Whether a rank decodes and encodes only its own frames, or all of its group's."
@@ -216,3 +220,8 @@ class CommandKeys(_Keys):
         None, "`mmsp.preview`: its port. Default: the first free one from 7860.", ge=1, le=65535
     )
     node_size: int = _key(8, "`mmsp.plan` and `mmsp.preview`: the GPUs in a node.", ge=1)
+    world_size: int | None = _key(
+        None, "`mmsp.plan` and `mmsp.preview`: the GPUs in all. Default: whole nodes for one group.", ge=1
+    )
+    plan_dir: str = _key(".", "`mmsp.plan`: where its files go.")
+    calibrate: bool = _key(False, "`mmsp.plan`: measure this cluster, and write `profile.json`.")

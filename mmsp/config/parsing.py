@@ -19,7 +19,9 @@ def load_config(path: str | PathLike[str] | None = None, /, **overrides: Any) ->
     try:
         config = Config(**values)
     except ValidationError as error:
-        raise UserError(" ".join(map(_describe, error.errors()))) from None
+        raise UserError(
+            " ".join({problem["loc"][:1]: _describe(problem) for problem in reversed(error.errors())}.values())
+        ) from None
     config._notices = tuple(notices)
     return config
 

@@ -44,7 +44,20 @@ class Config(
 
     @property
     def degree(self) -> int:
-        return self.sequence_parallel_size
+        """With `auto` counting as 1."""
+        return 1 if self.sequence_parallel_size == "auto" else self.sequence_parallel_size
+
+    @property
+    def is_auto(self) -> bool:
+        return self.sequence_parallel_size == "auto"
+
+    @property
+    def recomputes(self) -> bool:
+        return self.gradient_checkpointing and not self.disable_gradient_checkpointing
+
+    def batch_size(self, world_size: int) -> int:
+        rows_per_group = self.per_device_train_batch_size * self.gradient_accumulation_steps
+        return self.global_batch_size or rows_per_group * world_size // self.degree
 
     @property
     def shares(self) -> bool:
@@ -54,7 +67,7 @@ class Config(
     def team_size(self) -> int | None:
         """USP's Ulysses degree, if the config gives it."""
         ring = self.sequence_parallel_ring_degree
-        return self.sequence_parallel_ulysses_degree or (ring and max(1, self.sequence_parallel_size // ring))
+        return self.sequence_parallel_ulysses_degree or (ring and max(1, self.degree // ring))
 
     @property
     def engine_name(self) -> str:
@@ -73,11 +86,14 @@ class Config(
             if least > most and f"{kind}_min_pixels" in self.model_fields_set:
                 raise ValueError(f"{kind}_min_pixels ({least}) is above {kind}_max_pixels ({most})")
         evaluates = self.do_eval or self.eval_schedule != "no" or not self.do_train
-        degree, team, ring = self.sequence_parallel_size, self.team_size, self.sequence_parallel_ring_degree
+        degree, team, ring = self.degree, self.team_size, self.sequence_parallel_ring_degree
         half = self.bf16 or self.pure_bf16
         mistakes = {
             "sequence_parallel_ulysses_degree times sequence_parallel_ring_degree must be sequence_parallel_size": (
-                self.sequence_parallel_mode == "usp" and team and team * (ring or degree // team) != degree
+                self.sequence_parallel_mode == "usp"
+                and not self.is_auto
+                and team
+                and team * (ring or degree // team) != degree
             ),
             "ring-flash-attn gives wrong gradients in fp32. Set bf16, or use zigzag-ring": (
                 self.sequence_parallel_mode == "ring-flash-attn" and not (half or self.fp16)
@@ -86,6 +102,9 @@ class Config(
             and len(self.interleave_probs) != len(self.dataset),
             "interleave_probs needs mix_strategy interleave_under or interleave_over": self.interleave_probs
             and self.mix_strategy == "concat",
+            "ring-flash-attn needs a fixed sequence_parallel_size": self.is_auto
+            and self.sequence_parallel_mode == "ring-flash-attn",
+            "sequence_parallel_ring_degree needs a fixed sequence_parallel_size": self.is_auto and ring,
             "Set bf16 or fp16, not both": half and self.fp16,
             "fp16 needs the loss scaling of the deepspeed engine. Set deepspeed, or use bf16": self.fp16
             and not self.deepspeed,
@@ -117,7 +136,7 @@ class Config(
             raise UserError(f"The config lacks {' and '.join(missing)}. See --help.")
 
     def check_world(self, size: int) -> None:
-        if size % self.sequence_parallel_size:
+        if size % self.degree:
             raise UserError(
                 f"sequence_parallel_size {self.sequence_parallel_size} does not divide the world of {size} ranks."
             )

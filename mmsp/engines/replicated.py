@@ -22,7 +22,7 @@ class ReplicatedEngine:
         self._root, self._max_norm, precision = blueprint.root, blueprint.max_grad_norm, blueprint.precision
         blueprint.fill(self._root.parameters(), precision.master, precision.compute)
         # The optimiser updates a master, which is the parameter's own memory unless their types differ.
-        self._masters = {p: p.detach() for p in self._root.parameters() if p.requires_grad}
+        self._masters: dict[Tensor, Tensor] = {p: p.detach() for p in self._root.parameters() if p.requires_grad}
         sizes = [master.numel() for master in self._masters.values()]
         self._gradient = torch.zeros(sum(sizes), dtype=precision.master, device=world.device)
         for (parameter, master), part in zip(

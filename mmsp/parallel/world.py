@@ -59,6 +59,11 @@ class World:
         dist.all_reduce(total)
         return total + (local - local.detach())
 
+    @property
+    def store(self) -> Any:
+        """Keys and values that all ranks share. Unlike a collective, any thread may use it at any time."""
+        return dist.distributed_c10d._get_default_store()
+
     def subgroup(self, size: int, timeout_seconds: int) -> Any:
         """This rank's process group, of `size` consecutive ranks. All ranks must call it."""
         group, _ = dist.new_subgroups(size, timeout=timedelta(seconds=timeout_seconds))

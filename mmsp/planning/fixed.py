@@ -1,20 +1,18 @@
 """Plans whose groups all have one size."""
 
+import heapq
 import math
 from collections.abc import Sequence
 
-from mmsp.planning.plan import Group, Plan, Workload
+from mmsp.planning.cost import Prices
+from mmsp.planning.plan import Group, Plan
 
 
-def plan_fixed(samples: Sequence[Workload], world_size: int, degree: int, max_tokens: int, token_cost: float) -> Plan:
-    """The fewest rounds in which each group stays within `max_tokens` a rank, with the work spread evenly.
-
-    `token_cost` is a token's work outside attention, in query-key pairs.
-    """
-    groups, room = world_size // degree, degree * max_tokens
-    costs = [sample.pairs + token_cost * sample.tokens for sample in samples]
-    rounds = math.ceil(sum(min(sample.tokens, room) for sample in samples) / (groups * room))
-    while (bins := _fill(samples, costs, rounds * groups, room)) is None:
+def plan_fixed(prices: Prices, degree: int, max_tokens: int) -> Plan:
+    """The fewest rounds in which each group stays within `max_tokens` a rank, with the time spread evenly."""
+    groups, room, costs = prices.cluster.ranks // degree, degree * max_tokens, prices.seconds(degree).tolist()
+    rounds = math.ceil(sum(min(tokens, room) for tokens in prices.tokens) / (groups * room))
+    while (bins := _fill(prices.tokens, costs, rounds * groups, room)) is None:
         rounds += 1
     # A round lasts as long as its slowest group, so bins of like cost go together.
     bins.sort(key=lambda members: -sum(costs[number] for number in members))
@@ -24,16 +22,21 @@ def plan_fixed(samples: Sequence[Workload], world_size: int, degree: int, max_to
     )
 
 
-def _fill(samples: Sequence[Workload], costs: Sequence[float], count: int, room: int) -> list[list[int]] | None:
+def _fill(tokens: Sequence[int], costs: Sequence[float], count: int, room: int) -> list[list[int]] | None:
     """Longest first, each into the least loaded bin with room. An empty bin takes any sample."""
     bins: list[list[int]] = [[] for _ in range(count)]
-    tokens, loads = [0] * count, [0.0] * count
-    for number in sorted(range(len(samples)), key=lambda number: -samples[number].tokens):
-        fitting = [place for place in range(count) if not bins[place] or tokens[place] + samples[number].tokens <= room]
-        if not fitting:
+    ready = [(0.0, place, 0) for place in range(count)]  # By load.
+    full: list[tuple[int, int, float]] = []  # By tokens: those that a longer sample did not fit.
+    for number in sorted(range(len(tokens)), key=lambda number: -tokens[number]):
+        while full and full[0][0] + tokens[number] <= room:
+            held, place, load = heapq.heappop(full)
+            heapq.heappush(ready, (load, place, held))
+        while ready and ready[0][2] and ready[0][2] + tokens[number] > room:
+            load, place, held = heapq.heappop(ready)
+            heapq.heappush(full, (held, place, load))
+        if not ready:
             return None
-        place = min(fitting, key=loads.__getitem__)
+        load, place, held = ready[0]
+        heapq.heapreplace(ready, (load + costs[number], place, held + tokens[number]))
         bins[place].append(number)
-        tokens[place] += samples[number].tokens
-        loads[place] += costs[number]
     return bins

@@ -1,14 +1,23 @@
 """What a plan is, and what it is made from."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 
-@dataclass(frozen=True)
-class Workload:
+class Workload(NamedTuple):
     """The size of one sample."""
 
     tokens: int
     pairs: int  # Query-key pairs in one layer.
+    scored: int = 0  # Tokens that reach the head.
+    media: int = 0  # Tokens that come from the tower,
+    media_pairs: int = 0  # and pairs of them within a unit.
+
+
+@dataclass(frozen=True)
+class Cluster:
+    ranks: int
+    node_size: int
 
 
 @dataclass(frozen=True)
@@ -19,3 +28,10 @@ class Group:
 
 Round = tuple[Group, ...]  # Its groups tile the world.
 Plan = tuple[Round, ...]
+
+
+def tile(groups: list[Group], ranks: int) -> Round:
+    """With an empty group for each rank that is in none."""
+    busy = {rank for group in groups for rank in group.ranks}
+    idle = [Group(range(rank, rank + 1), ()) for rank in range(ranks) if rank not in busy]
+    return tuple(sorted(groups + idle, key=lambda group: group.ranks.start))

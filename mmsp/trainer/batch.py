@@ -10,7 +10,7 @@ from mmsp.parallel.layout import attention_pairs
 from mmsp.planning.plan import Plan, Round, Workload
 from mmsp.trainer.order import bundle_by_media
 from mmsp_processors.merging import merge
-from mmsp_processors.sample import Sample, make_sample, pack
+from mmsp_processors.sample import NO_TARGET, Sample, make_sample, pack
 from mmsp_processors.stream import Record
 from mmsp_processors.vision import VisionRules
 
@@ -57,7 +57,11 @@ def build_sample(
 
 
 def workload(sample: Sample) -> Workload:
-    return Workload(len(sample), sum(attention_pairs(sample.segments)))
+    media = [(span.stop - span.start, span.media.unit_tokens) for span in sample.spans]
+    pairs, scored = sum(attention_pairs(sample.segments)), int((sample.targets != NO_TARGET).sum())
+    return Workload(
+        len(sample), pairs, scored, sum(size for size, _ in media), sum(size * unit for size, unit in media)
+    )
 
 
 @dataclass(frozen=True)

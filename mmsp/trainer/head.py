@@ -5,11 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-_LOGITS_PER_CHUNK = 2**27  # 512 MiB in fp32.
+LOGITS_PER_CHUNK = 2**27  # 512 MiB in fp32.
 
 
 def _chunks(tokens: int, vocabulary: int) -> list[slice]:
-    size = max(1, _LOGITS_PER_CHUNK // vocabulary)
+    size = max(1, LOGITS_PER_CHUNK // vocabulary)
     return [slice(start, start + size) for start in range(0, tokens, size)]
 
 

@@ -1,9 +1,9 @@
 """Everything that a config settles before any weights load: the data, its order, and how steps are planned."""
 
 import math
+import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -16,14 +16,15 @@ from mmsp.errors import UserError
 from mmsp.objectives.base import Objective
 from mmsp.objectives.stages import choose_objective
 from mmsp.parallel.modes import Scheme
-from mmsp.parallel.ring_library import import_library
-from mmsp.planning.fixed import plan_fixed
+from mmsp.parallel.world import World
+from mmsp.planning.hardware import Profile
+from mmsp.planning.plan import Cluster
 from mmsp.trainer.batch import Batcher
 from mmsp.trainer.data import Rows, load_rows
 from mmsp.trainer.optimizer import count_warmup, make_schedule
 from mmsp.trainer.order import Bundle, Order, bundle_by_media, bundle_into_packs
-from mmsp.trainer.policy import open_source
-from mmsp.trainer.sizing import make_scheme
+from mmsp.trainer.policy import Policy, design_policy, open_source
+from mmsp.trainer.sizing import Planner, make_planner, make_scheme, measure, read_profile
 from mmsp_models.source import Source
 from mmsp_processors.stream import Record
 from mmsp_processors.vision import VisionRules, read_vision_rules
@@ -34,18 +35,21 @@ class Job:
     config: Config
     source: Source
     reference: Source
+    policy: Policy
     rules: VisionRules | None
     objective: Objective
     precision: Precision
+    deepspeed: dict[str, Any] | None
     training: Rows
     evaluation: Rows
+    longest: int
     batch_size: int
     order: Order
     steps: int
     schedule: Callable[[int], float]
+    planner: Planner
     scheme: Scheme
     batcher: Batcher
-    deepspeed: dict[str, Any] | None
 
     def training_rows(self, first_step: int = 0) -> Iterator[tuple[list[Record], float]]:
         """Each step's records, and the epochs that are done after it."""
@@ -58,50 +62,59 @@ class Job:
             yield [self.evaluation[row] for row in rows]
 
 
-def prepare_job(config: Config, world_size: int, node_size: int, rows: tuple[Rows, Rows] | None = None) -> Job:
-    config.check_world(world_size)
-    degree, source, objective = config.sequence_parallel_size, open_source(config), choose_objective(config)
+def local_profile(config: Config, world: World) -> Profile:
+    """The config's profile, or the nearest built-in one, with the memory of the smallest device. All ranks call it."""
+    if world.device.type == "cuda":
+        device = torch.cuda.get_device_properties(world.device)
+        name, memory = "h100" if device.major >= 9 else "a100", device.total_memory
+    else:
+        name, memory = "cpu", os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") // world.node_size
+    with world.agreeing():
+        profile = read_profile(config.cost_profile or name)
+    return replace(world.gather(profile)[0], memory_bytes=-world.largest(-memory))
+
+
+def prepare_job(
+    config: Config, cluster: Cluster, profile: Profile, rows: tuple[Rows, Rows] | None = None, strict: bool = True
+) -> Job:
+    """Unless `strict`, a sample may be too long for `max_tokens_per_rank`."""
+    config.check_world(cluster.ranks)
+    source, objective, precision = open_source(config), choose_objective(config), choose_precision(config)
     text, rules = source.config.get_text_config(), read_vision_rules(source.folder, source.config)
     reference = _reference(config, source, rules) if objective.needs_reference else source
-    deepspeed = resolve(config, text.hidden_size, world_size) if config.deepspeed else None
-    if config.sequence_parallel_mode == "ring-flash-attn":
-        import_library()
+    deepspeed = resolve(config, text.hidden_size, cluster.ranks) if config.deepspeed else None
+    policy = design_policy(config, source)
 
     training, evaluation = rows or load_rows(config, source)
-    rows_per_group = config.per_device_train_batch_size * config.gradient_accumulation_steps
-    batch_size = config.global_batch_size or rows_per_group * world_size // degree
+    batch_size = config.batch_size(cluster.ranks)
     order = Order(
         _bundles(config, training), batch_size, None if config.disable_shuffling else config.seed, config.packs
     )
     steps = config.max_steps if config.max_steps > 0 else order.count_steps(config.num_train_epochs)
     schedule = own_schedule(config, count_warmup(config, steps), steps) or make_schedule(config, max(1, steps))
 
-    sides = 2 if objective.kind == "pair" and not config.shares else 1
-    max_tokens = config.max_tokens_per_rank or math.ceil(
-        config.per_device_train_batch_size * sides * config.cutoff_len / degree
+    longest, name = max(_longest(part, config.shares) for part in (training, evaluation))
+    planner = make_planner(
+        config, measure(config, policy.adapter, rules, precision, deepspeed), cluster, profile, longest
     )
-    scheme = replace(make_scheme(config, text, node_size), max_tokens=max_tokens)
-    planner = partial(
-        plan_fixed, world_size=world_size, degree=degree, max_tokens=max_tokens, token_cost=scheme.token_cost
-    )
-    batcher = Batcher(
-        objective, rules, planner, config.shares, config.group_by_media, config.cutoff_len, max_tokens * degree
-    )
-    if config.max_tokens_per_rank:
-        for part in (training, evaluation):
-            _check_lengths(part, batcher, degree)
-    data = training, evaluation, batch_size, order, steps if config.do_train else 0
-    return Job(
-        config, source, reference, rules, objective, _precision(config), *data, schedule, scheme, batcher, deepspeed
-    )
+    if strict and longest > planner.room:
+        degree = planner.degree or cluster.ranks
+        raise UserError(
+            f"{name} has {longest} tokens, and {degree} ranks hold {planner.room}. "
+            f"It needs {math.ceil(longest / planner.max_tokens)} ranks in a group, "
+            f"or max_tokens_per_rank {math.ceil(longest / degree)}, or cutoff_len below {planner.room}."
+        )
+    scheme = replace(make_scheme(config, text, cluster.node_size), max_tokens=planner.max_tokens)
+    batcher = Batcher(objective, rules, planner, config.shares, config.group_by_media, config.cutoff_len, planner.room)
+    model = source, reference, policy, rules, objective, precision, deepspeed
+    data = training, evaluation, longest, batch_size, order, steps if config.do_train else 0
+    return Job(config, *model, *data, schedule, planner, scheme, batcher)
 
 
-def _precision(config: Config) -> Precision:
-    if config.fp16:
-        return Precision(torch.float16, torch.float32)
+def choose_precision(config: Config) -> Precision:
     if config.pure_bf16:
         return Precision(torch.bfloat16, torch.bfloat16)
-    return Precision(torch.bfloat16 if config.bf16 else torch.float32, torch.float32)
+    return Precision(torch.float16 if config.fp16 else torch.bfloat16 if config.bf16 else torch.float32, torch.float32)
 
 
 def _reference(config: Config, source: Source, rules: VisionRules | None) -> Source:
@@ -111,10 +124,8 @@ def _reference(config: Config, source: Source, rules: VisionRules | None) -> Sou
     if read_vision_rules(reference.folder, reference.config) != rules:
         raise UserError(f"ref_model {reference.name} turns pictures into other tokens than {source.name} does.")
     ours, theirs = source.tokenizer.get_vocab(), reference.tokenizer.get_vocab()
-    if (
-        any(theirs.get(token, number) != number for token, number in ours.items())
-        or len(ours) > reference.config.get_text_config().vocab_size
-    ):
+    differs = any(theirs.get(token, number) != number for token, number in ours.items())
+    if differs or len(ours) > reference.config.get_text_config().vocab_size:
         raise UserError(f"ref_model {reference.name} has another vocabulary than {source.name}.")
     return reference
 
@@ -125,11 +136,12 @@ def _bundles(config: Config, rows: Rows) -> Sequence[Bundle]:
     return bundle_into_packs(bundles, rows.lengths, config.cutoff_len) if config.packs else bundles
 
 
-def _check_lengths(rows: Rows, batcher: Batcher, degree: int) -> None:
-    for row in np.flatnonzero(rows.lengths > batcher.room).tolist():
-        if (length := len(batcher.samples([rows[row]])[0])) > batcher.room:
-            raise UserError(
-                f"{rows[row].name} has {length} tokens, and {degree} ranks hold {batcher.room}. "
-                f"It needs {math.ceil(length * degree / batcher.room)} ranks in a group, or "
-                f"max_tokens_per_rank {math.ceil(length / degree)}, or a lower cutoff_len."
-            )
+def _longest(rows: Rows, share: bool) -> tuple[int, str]:
+    """The tokens and the name of the longest row, once its prefix is shared."""
+    longest, lengths = (0, ""), rows.lengths
+    for row in np.argsort(-lengths, kind="stable").tolist():
+        if lengths[row] <= longest[0]:
+            break
+        record = rows[row]
+        longest = max(longest, (record.shared_length if share else int(lengths[row]), record.name))
+    return longest

@@ -39,7 +39,7 @@ def ranks_to_start(config: Config) -> Nodes:
 
     gpus = torch.cuda.device_count()
     count, number = _number("NNODES", 1, 1), _number("NODE_RANK", 0, 0)
-    nodes = Nodes(count, number, _number("NPROC_PER_NODE", gpus or math.ceil(config.sequence_parallel_size / count), 1))
+    nodes = Nodes(count, number, _number("NPROC_PER_NODE", gpus or math.ceil(config.degree / count), 1))
     if number >= count:
         raise UserError(f"NODE_RANK is {number}, and with NNODES {count} it must be below that.")
     if count > 1 and not os.environ.get("MASTER_ADDR"):

@@ -22,8 +22,8 @@ from mmsp_models.saving import BASE_CONFIG_FILE, VALUE_HEAD_FILE, copy_companion
 from mmsp_models.source import Source
 
 
-def load_policy(job: Job, policy: Policy, kernel: Kernel, world: World) -> Engine:
-    return _load(job, job.source, policy, job.config.engine_name, kernel, world)
+def load_policy(job: Job, kernel: Kernel, world: World) -> Engine:
+    return _load(job, job.source, job.policy, job.config.engine_name, kernel, world)
 
 
 def load_reference(job: Job, kernel: Kernel, world: World) -> Engine:
@@ -57,9 +57,9 @@ def _load(job: Job, source: Source, policy: Policy, engine: str, kernel: Kernel,
 
 
 @torch.no_grad()
-def save_final(job: Job, policy: Policy, engine: Engine, world: World) -> None:
+def save_final(job: Job, engine: Engine, world: World) -> None:
     """Tensors are gathered one at a time, and the first rank writes them."""
-    folder, adapter = Path(job.config.output_dir), policy.adapter
+    folder, policy, adapter = Path(job.config.output_dir), job.policy, job.policy.adapter
     value_head = {name: engine.whole(p).cpu() for name, p in adapter.named_parameters() if name.startswith("v_head.")}
     state = adapter.model.state_dict(keep_vars=True)
     tensors = (

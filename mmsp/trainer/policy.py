@@ -29,7 +29,7 @@ class Policy:
 
 
 def design_policy(config: Config, source: Source) -> Policy:
-    adapter = build_empty(source, config.gradient_checkpointing and not config.disable_gradient_checkpointing)
+    adapter = build_empty(source, config.recomputes)
     freeze(
         adapter,
         tower=config.freeze_vision_tower,

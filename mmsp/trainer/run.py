@@ -6,7 +6,8 @@ import shutil
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from itertools import starmap
 from pathlib import Path
 
@@ -16,17 +17,21 @@ from mmsp.command import say
 from mmsp.config import Config
 from mmsp.errors import USER_ERRORS, UserError
 from mmsp.parallel.kernels import choose_kernel
+from mmsp.parallel.ring_library import import_library
 from mmsp.parallel.world import World, join_world
+from mmsp.planning.plan import Cluster
+from mmsp.trainer.batch import workload
 from mmsp.trainer.data import describe_row, load_rows
 from mmsp.trainer.features import FEATURES_FOLDER, FeatureCache
 from mmsp.trainer.feed import Feed
-from mmsp.trainer.job import Job, prepare_job
+from mmsp.trainer.job import Job, local_profile, prepare_job
 from mmsp.trainer.log import Log, is_due
 from mmsp.trainer.loop import Loop
 from mmsp.trainer.model import load_policy, save_final
-from mmsp.trainer.policy import Policy, design_policy, open_source
+from mmsp.trainer.policy import open_source
 from mmsp.trainer.reference_pass import reference_sums
 from mmsp.trainer.shards import Sharder
+from mmsp.trainer.solving import SolverAhead
 from mmsp_processors.store import REPORT
 
 
@@ -38,11 +43,13 @@ def run(config: Config) -> None:
     except USER_ERRORS as error:
         mistake = error
     with join_world(config.ddp_timeout) as world:
+        profile = local_profile(config, world)
         with world.agreeing():
             if mistake:
                 raise mistake
-            job = prepare_job(config, world.size, world.node_size, rows)
-            policy = design_policy(config, job.source)
+            job = prepare_job(config, Cluster(world.size, world.node_size), profile, rows)
+            if config.sequence_parallel_mode == "ring-flash-attn":
+                import_library()
             if world.rank == 0:
                 _claim_output(job)
         if len(set(world.gather((job.steps, job.training.store.manifest["content"])))) > 1:
@@ -50,16 +57,16 @@ def run(config: Config) -> None:
         _announce(job, world)
         torch.manual_seed(config.seed + world.rank)
         kernel = choose_kernel(world.device, job.precision.compute)
-        with _feature_cache(job, policy, world) as features:
+        with _feature_cache(job, world) as features:
             library = config.sequence_parallel_mode == "ring-flash-attn"
-            subgroup = world.subgroup(config.sequence_parallel_size, config.ddp_timeout) if library else None
+            subgroup = world.subgroup(config.degree, config.ddp_timeout) if library else None
             sharder = Sharder(job, world, kernel, features, subgroup)
             reference = reference_sums(job, sharder)
-            loop = Loop(load_policy(job, policy, kernel, world), job.objective, reference, world)
+            loop = Loop(load_policy(job, kernel, world), job.objective, reference, world)
             with Log(config, job.steps, writes=world.rank == 0) as log:
                 _train(job, loop, sharder, log)
         if config.do_train:
-            save_final(job, policy, loop.engine, world)
+            save_final(job, loop.engine, world)
             say(f"Saved the model to {config.output_dir}.")
 
 
@@ -73,7 +80,16 @@ def _train(job: Job, loop: Loop, sharder: Sharder, log: Log) -> None:
 
     if not config.do_train:
         evaluate(0, 0.0)
-    with Feed(starmap(job.batcher.for_loss, job.training_rows()), sharder) as feed:
+    with ExitStack() as stack:
+        batcher = job.batcher
+        if config.is_auto and config.plan_solver == "milp":
+            steps = (
+                [workload(sample) for sample in job.batcher.samples(records)] for records, _ in job.training_rows()
+            )
+            batcher = replace(
+                batcher, planner=stack.enter_context(SolverAhead(job.planner, steps, world.store, world.rank))
+            )
+        feed = stack.enter_context(Feed(starmap(batcher.for_loss, job.training_rows()), sharder))
         started = time.perf_counter()
         for step, batch in enumerate(feed, start=1):
             learning_rate = job.schedule(step - 1)
@@ -108,14 +124,19 @@ def _announce(job: Job, world: World) -> None:
     for kind in ("shortened", "skipped"):
         if listed := store.report[kind]:
             say(f"{len(listed)} rows are {kind}, such as {describe_row(listed[0])}. See {store.folder / REPORT}.")
+    planner = job.planner
+    tokens = job.config.max_tokens_per_rank or math.ceil(job.longest / (planner.degree or world.size))
+    if tokens > planner.memory.most_tokens(planner.profile.memory_bytes):
+        sizes = f"{planner.memory.total(tokens) / 2**30:.1f} of {planner.profile.memory_bytes / 2**30:.1f} GiB"
+        say(f"Warning: this may not fit. With {tokens} tokens a rank needs about {sizes}. See python -m mmsp.plan.")
     ranks = f"{world.size} ranks at degree {job.config.sequence_parallel_size}"
     say(f"{len(job.training)} rows, {job.batch_size} a step, {job.steps} steps, {ranks}.")
 
 
 @contextmanager
-def _feature_cache(job: Job, policy: Policy, world: World) -> Iterator[FeatureCache | None]:
+def _feature_cache(job: Job, world: World) -> Iterator[FeatureCache | None]:
     """There is one if the whole tower is frozen and the run meets its media more than once."""
-    config, tower = job.config, policy.adapter.tower
+    config, tower = job.config, job.policy.adapter.tower
     again = job.objective.needs_reference or job.steps > job.order.count_steps(1)
     if tower is None or any(p.requires_grad for p in tower.parameters()) or not again or config.feature_cache_gb == 0:
         yield None

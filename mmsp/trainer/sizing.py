@@ -1,17 +1,144 @@
-"""From a model's shape to the numbers that layouts and plans are made with."""
+"""From a config and a model's shape to the cost model, the memory model, and the planner."""
 
+import json
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
+import torch
+
 from mmsp.config import Config
+from mmsp.engines.base import Precision
+from mmsp.errors import UserError
 from mmsp.parallel.modes import Scheme
+from mmsp.planning.cost import CostModel, Prices
+from mmsp.planning.fixed import plan_fixed
+from mmsp.planning.hardware import PROFILE_VERSION, PROFILES, Profile, Sizes, cost_model
+from mmsp.planning.heuristic import plan_auto
+from mmsp.planning.memory import Memory, memory_model
+from mmsp.planning.plan import Cluster, Plan, Workload
+from mmsp.trainer.head import LOGITS_PER_CHUNK
+from mmsp_models.adapters import TextAdapter
+from mmsp_models.layers import tile_rows
+from mmsp_processors.vision import FRAMES_PER_UNIT, VisionRules
+
+_LEAST_DEFAULT_TOKENS = 1024
+
+
+def _head_size(text: Any) -> int:
+    return getattr(text, "head_dim", None) or text.hidden_size // text.num_attention_heads
 
 
 def make_scheme(config: Config, text: Any, node_size: int) -> Scheme:
-    return Scheme(config.sequence_parallel_mode, config.team_size or node_size, _token_cost(text))
+    width, key_width = (heads * _head_size(text) for heads in (text.num_attention_heads, text.num_key_value_heads))
+    token_cost = text.hidden_size * (2 * width + 2 * key_width + 3 * text.intermediate_size) / (2 * width)
+    return Scheme(config.sequence_parallel_mode, config.team_size or node_size, token_cost)
 
 
-def _token_cost(text: Any) -> float:
-    """A token's work in a layer's matrices, in query-key pairs."""
-    head_size = getattr(text, "head_dim", None) or text.hidden_size // text.num_attention_heads
-    width, key_width = text.num_attention_heads * head_size, text.num_key_value_heads * head_size
-    return text.hidden_size * (2 * width + 2 * key_width + 3 * text.intermediate_size) / (2 * width)
+def measure(
+    config: Config,
+    adapter: TextAdapter,
+    rules: VisionRules | None,
+    precision: Precision,
+    deepspeed: dict[str, Any] | None,
+) -> Sizes:
+    """`adapter` must not be inside an engine yet."""
+
+    def count(parameters: Iterable[torch.Tensor]) -> int:
+        return sum(parameter.numel() for parameter in parameters)
+
+    text, layers, tower = adapter.decoder.config, adapter.decoder.layers, adapter.tower
+    tower_weights = count(tower.parameters()) if tower else 0
+    zero: Any = deepspeed["zero_optimization"] if deepspeed else {"stage": 3 if config.engine_name == "fsdp" else 0}
+
+    def offloads(part: str) -> bool:
+        return config.fsdp_offload or (zero.get(f"offload_{part}") or {}).get("device", "none") != "none"
+
+    sizes = Sizes(
+        layers=len(layers),
+        hidden=text.hidden_size,
+        heads=text.num_attention_heads,
+        key_heads=text.num_key_value_heads,
+        head_size=_head_size(text),
+        mlp=text.intermediate_size,
+        vocabulary=1 if adapter.v_head else text.vocab_size,
+        layer_weights=count(layers[0].parameters()),
+        outer_weights=count(adapter.parameters()) - count(layers.parameters()) - tower_weights,
+        trained_weights=count(parameter for parameter in adapter.parameters() if parameter.requires_grad),
+        value_bytes=precision.compute.itemsize,
+        master_bytes=precision.master.itemsize,
+        optimizer_states=0 if config.optim == "sgd" else 2,
+        decoder_trains=layers[0].mlp.down_proj.weight.requires_grad,
+        recompute=config.recomputes,
+        zero_stage=zero["stage"],
+        offload_optimizer=offloads("optimizer"),
+        offload_weights=offloads("param"),
+    )
+    if not tower or not rules:
+        return sizes
+    return replace(
+        sizes,
+        tower_weights=tower_weights,
+        tower_width=tower.patch_embed.embed_dim,
+        tower_blocks=len(tower.blocks),
+        tower_full_blocks=len(getattr(tower, "fullatt_block_indexes", tower.blocks)),
+        pixel_bytes=3 * FRAMES_PER_UNIT * rules.token_side**2,
+        tower_trains=any(parameter.requires_grad for parameter in tower.parameters()),
+    )
+
+
+def read_profile(name: str) -> Profile:
+    if name in PROFILES:
+        return PROFILES[name]
+    try:
+        values = json.loads(Path(name).read_bytes())
+        if values.pop("version") != PROFILE_VERSION:
+            raise ValueError("it has another format version")
+        profile = Profile(**values)
+        if not all(value > 0 for key, value in values.items() if key != "name"):
+            raise ValueError("its numbers must be positive")
+    except (OSError, ValueError, TypeError, KeyError, AttributeError) as error:
+        raise UserError(
+            f"cost_profile {name} is none of {', '.join(PROFILES)}, nor a calibration's file: {error}."
+        ) from None
+    return profile
+
+
+@dataclass(frozen=True)
+class Planner:
+    cluster: Cluster
+    profile: Profile
+    sizes: Sizes
+    cost: CostModel
+    memory: Memory
+    max_tokens: int
+    degree: int | None  # None for `auto`.
+
+    @property
+    def room(self) -> int:
+        """The most tokens that a group holds in a round."""
+        return self.max_tokens * (self.degree or self.cluster.ranks)
+
+    def prices(self, samples: Sequence[Workload]) -> Prices:
+        return Prices(self.cost, samples, self.cluster)
+
+    def __call__(self, samples: Sequence[Workload]) -> Plan:
+        prices = self.prices(samples)
+        return plan_fixed(prices, self.degree, self.max_tokens) if self.degree else plan_auto(prices, self.max_tokens)
+
+
+def make_planner(config: Config, sizes: Sizes, cluster: Cluster, profile: Profile, longest: int) -> Planner:
+    """With no `max_tokens_per_rank`, a rank holds what the memory model allows, or what the longest sample needs."""
+    device = torch.device("cpu" if profile.name == "cpu" else "cuda")
+    memory = memory_model(sizes, cluster.ranks, tile_rows(1, device), LOGITS_PER_CHUNK)
+    degree = None if config.is_auto else config.degree
+    needed = math.ceil(longest / (degree or cluster.ranks))
+    max_tokens = config.max_tokens_per_rank or max(
+        memory.most_tokens(profile.memory_bytes), needed, _LEAST_DEFAULT_TOKENS
+    )
+    cost = cost_model(
+        sizes, profile, cluster, config.sequence_parallel_mode, config.team_size or cluster.node_size, max_tokens
+    )
+    return Planner(cluster, profile, sizes, cost, memory, max_tokens, degree)

@@ -11,6 +11,7 @@ from mmsp.command import say
 from mmsp.config import Config, load_config
 from mmsp.config.keys import Mode
 from mmsp.errors import USER_ERRORS, UserError
+from mmsp.prediction.forecast import forecast
 from mmsp.trainer.data import make_recipe, preprocess
 from mmsp.trainer.policy import open_source
 from mmsp.ui import charts, overview
@@ -91,6 +92,18 @@ class Preview:
         parts = charts.strip(view), charts.loads(view), pictures, rank_cards(view, self._tokenizer)
         return f'<p class="note">{note}</p>{"".join(parts)}', settings
 
+    def step(self, world_size: float | None, adaptive: bool, *values: Any) -> str:
+        try:
+            keys = {"world_size": world_size} | (
+                {"sequence_parallel_size": "auto", "sequence_parallel_ring_degree": None} if adaptive else {}
+            )
+            config = self._configured(values)
+            keys["global_batch_size"] = self._config.batch_size(int(world_size or config.node_size)) or 1
+            result = forecast(load_config(**config.stated() | keys))
+        except USER_ERRORS as error:
+            return problem(error)
+        return overview.step_plan(result)
+
     def dataset(self, *values: Any) -> tuple[str, list[list[Any]]]:
         try:
             config = self._configured(values)
@@ -134,6 +147,19 @@ def build_page(config: Config, preview: Preview) -> Any:
                     wrap=True,
                     elem_id="noted",
                 )
+            with gr.Tab("A step's plan", id="step") as step_tab:
+                with gr.Row():
+                    cluster = [
+                        gr.Number(
+                            config.world_size or max(config.node_size, config.degree),
+                            label="GPUs",
+                            precision=0,
+                            minimum=1,
+                            maximum=4096,
+                        ),
+                        gr.Checkbox(config.is_auto, label="sequence_parallel_size: auto"),
+                    ]
+                step_view = gr.HTML(elem_classes="view", elem_id="step-view")
         controls = [dataset, stage, mode, *numbers]
         changes = [control.change for control in controls]
         shown = gr.State("row")
@@ -142,10 +168,13 @@ def build_page(config: Config, preview: Preview) -> Any:
             return event.row_value[0] or 0, gr.Tabs(selected="row"), "row"
 
         def note_tab(event: gr.SelectData) -> str:
-            return "row" if event.value == "Row" else "dataset"
+            return {"Row": "row", "Whole dataset": "dataset"}.get(event.value, "step")
 
         def redraw_dataset(tab: str, *values: Any) -> Any:
             return preview.dataset(*values) if tab == "dataset" else gr.skip()
+
+        def redraw_step(tab: str, *values: Any) -> Any:
+            return preview.step(*values) if tab == "step" else gr.skip()
 
         latest = {"trigger_mode": "always_last", "show_progress": "minimal"}
         dataset.input(lambda name: (preview.stage_of(name), 0), dataset, [stage, row])
@@ -153,6 +182,14 @@ def build_page(config: Config, preview: Preview) -> Any:
         tabs.select(note_tab, None, shown)
         dataset_tab.select(preview.dataset, controls, [dataset_view, noted])
         gr.on(changes, redraw_dataset, [shown, *controls], [dataset_view, noted], **latest)
+        step_tab.select(preview.step, [*cluster, *controls], step_view)
+        gr.on(
+            [*changes, *(part.change for part in cluster)],
+            redraw_step,
+            [shown, *cluster, *controls],
+            step_view,
+            **latest,
+        )
         noted.select(open_row, None, [row, tabs, shown])
     return page
 

@@ -1,8 +1,12 @@
-"""A whole dataset: its lengths, and the rows that did not go in as they were."""
+"""A whole dataset: its lengths, the rows that did not go in as they were, and a step's plan."""
 
+import base64
+import io
 from typing import Any
 
-from mmsp.ui.markup import bar, colour, section
+from mmsp.prediction.forecast import Forecast, describe
+from mmsp.prediction.picture import draw_plan
+from mmsp.ui.markup import bar, colour, section, text
 
 _LISTED_ROWS = 1000
 
@@ -25,3 +29,10 @@ def noted_rows(report: dict[str, Any]) -> list[list[Any]]:
         for kind in ("skipped", "shortened")
         for entry in report[kind][:_LISTED_ROWS]
     ]
+
+
+def step_plan(forecast: Forecast) -> str:
+    data = io.BytesIO()
+    draw_plan(forecast).savefig(data, format="png", dpi=110)
+    picture = f'<img class="plan" src="data:image/png;base64,{base64.b64encode(data.getvalue()).decode()}">'
+    return section("The first step", f"{picture}<pre>{text(describe(forecast.facts))}</pre>")

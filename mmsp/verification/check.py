@@ -16,10 +16,11 @@ from transformers.utils import logging
 
 from mmsp.config import Config
 from mmsp.errors import UserError
+from mmsp.planning.hardware import PROFILES
+from mmsp.planning.plan import Cluster
 from mmsp.trainer.job import Job, prepare_job
 from mmsp.trainer.launch import Nodes, launch, ranks_to_start
 from mmsp.trainer.log import LOG_FILE
-from mmsp.trainer.policy import design_policy
 from mmsp.verification.trial import LEARNING_RATE, trial_config
 from mmsp.verification.unsharded import load_plain, unsharded_loss
 from mmsp_models.lora import first_value
@@ -72,10 +73,12 @@ def check(config: Config, train: Callable[[Config, int], object] = _start_ranks)
     logging.disable_progress_bar()
     logging.set_verbosity_error()
     degree = config.sequence_parallel_size
-    world_size = ranks_to_start(config).ranks_each if "NPROC_PER_NODE" in os.environ else degree
+    world_size = (
+        ranks_to_start(config).ranks_each if "NPROC_PER_NODE" in os.environ else 3 if config.is_auto else config.degree
+    )
     with tempfile.TemporaryDirectory() as scratch:
         trial = trial_config(config, Path(scratch))
-        job = prepare_job(trial, world_size, world_size)
+        job = prepare_job(trial, Cluster(world_size, world_size), PROFILES["cpu"])
         train(trial, world_size)
         errors = _compare(job)
     weights = "real weights" if config.verify_real_weights else "shrunk model"
@@ -91,7 +94,7 @@ def _compare(job: Job) -> dict[str, float]:
     config, folder = job.config, Path(job.config.output_dir)
     device = "cuda" if torch.cuda.is_available() else "cpu"
     torch.backends.cudnn.allow_tf32 = False
-    policy, is_lora = design_policy(config, job.source), config.finetuning_type == "lora"
+    policy, is_lora = job.policy, config.finetuning_type == "lora"
     trains = {name for name, parameter in policy.adapter.model.named_parameters() if parameter.requires_grad}
     model = load_plain(job.source, config.adapter_name_or_path).to(device)
     before = {

@@ -49,7 +49,7 @@ def trial_config(config: Config, folder: Path) -> Config:
         )
     trial = Config(**keys)
     if trial.finetuning_type == "lora" and not trial.adapter_name_or_path:
-        return Config(**keys | {"adapter_name_or_path": str(_random_adapter(trial, folder / "adapter"))})
+        return Config.model_validate(keys | {"adapter_name_or_path": str(_random_adapter(trial, folder / "adapter"))})
     return trial
 
 

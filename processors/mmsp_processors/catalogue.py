@@ -54,7 +54,7 @@ class Dataset(_Strict):
     subset: str | None = None
     split: str = "train"
     folder: str | None = None
-    num_samples: int | None = Field(None, ge=1)
+    num_samples: int | None = Field(default=None, ge=1)
     formatting: Literal["alpaca", "sharegpt", "openai"] = "alpaca"
     ranking: bool = False
     columns: Columns = Columns()

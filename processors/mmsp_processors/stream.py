@@ -75,6 +75,15 @@ class Record:
         return f"{self.dataset} row {self.row}"
 
     @property
+    def shared_length(self) -> int:
+        """At most this many tokens once a pair's prompt is shared. Pairs whose prompts differ count in full."""
+        total, first, last = sum(map(len, self.streams)), self.streams[0], self.streams[-1]
+        prompts = [stream.text_ids[~stream.supervised] for stream in (first, last)]
+        if first is last or first.spans != last.spans or not np.array_equal(*prompts):
+            return total
+        return total - (len(first) - int(first.supervised.sum()) - 1)
+
+    @property
     def opening(self) -> str:
         """Equal for rows that are the same up to the end of their first image or video; empty for text."""
         stream = self.streams[0]

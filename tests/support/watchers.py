@@ -81,3 +81,9 @@ def work():
         "logits": _calls(scorer, "log_probabilities", lambda hidden, *_: len(hidden)),
         "models": _calls(scorer, "log_probabilities", loaded_models),
     }
+
+
+def said():
+    from mmsp.trainer import run
+
+    return _calls(run, "say", str)

@@ -1,0 +1,105 @@
+"""Holds the cost and memory models to real CPU ranks, and times `auto` on long-tailed data over a slowed link."""
+
+import json
+import os
+import sys
+import tempfile
+import time
+from pathlib import Path
+from statistics import fmean
+
+import numpy as np
+
+from common import hardware, make_clip, make_dataset, make_model, python, question, train
+from mmsp.config import load_config
+from mmsp.prediction.forecast import forecast
+
+# On these cores, this is to compute what a link between nodes is to a GPU's: about 20,000 FLOPs a byte.
+SLOW_BYTES_PER_SECOND = 4e6
+
+
+def slowed_rank(arguments: list[str]) -> None:
+    """`mmsp.train`, with each of attention's transfers lasting as long as it would on the slow link."""
+    from mmsp import train as command
+    from mmsp.parallel.world import World
+
+    class Delay:
+        def __init__(self, seconds: float) -> None:
+            self._end = time.monotonic() + seconds
+
+        def wait(self) -> None:
+            time.sleep(max(0.0, self._end - time.monotonic()))
+
+    def exchange(self, sends, receives, real=World.exchange):
+        transfer = real(self, sends, receives)
+        seconds = max(sum(tensor.nbytes for _, tensor in side) for side in (sends, receives)) / SLOW_BYTES_PER_SECOND
+        return type(transfer)([*transfer.works, Delay(seconds)], sends, receives)
+
+    World.exchange = exchange
+    sys.exit(command.main(arguments))
+
+
+def accuracy(folder: Path, model: dict) -> None:
+    flags = [f"{key}={value}" for key, value in model.items()]
+    python("-m", "mmsp.plan", *flags, "calibrate=true", f"plan_dir={folder}", NPROC_PER_NODE=2, OMP_NUM_THREADS=1)
+    memory = []
+    for seconds in (20, 56):
+        keys = make_dataset(folder, f"clip{seconds}", [question(make_clip(folder / f"{seconds}.mp4", seconds))]) | model
+        log = train(keys, 2)
+        keys = {key: str(value) for key, value in keys.items()} | {"cost_profile": str(folder / "profile.json")}
+        facts = forecast(load_config(**keys, world_size=2, sequence_parallel_size=2)).facts
+        measured, predicted = fmean(line["step_seconds"] for line in log[1:]), facts["step_seconds"]["2"]
+        print(f"{log[0]['tokens']} tokens: {measured:.2f} s measured, {predicted:.2f} predicted")
+        memory.append(
+            (
+                log[-1]["peak_memory_bytes"],
+                sum(facts["memory_bytes"].values()) + facts["host_memory_bytes"],
+                facts["tokens_per_rank"],
+            )
+        )
+    measured, predicted, tokens = np.subtract(memory[1], memory[0])
+    print(
+        f"Memory growth: {measured / tokens / 1024:.1f} KiB a token, {predicted / tokens / 1024:.1f} predicted",
+        flush=True,
+    )
+
+
+def slow_link(folder: Path, model: dict) -> None:
+    lengths = [1500, *np.random.default_rng(0).lognormal(4.6, 0.7, 47).astype(int)]
+    rows = [
+        {"messages": [{"role": "user", "content": "x" * n}, {"role": "assistant", "content": "Yes."}]} for n in lengths
+    ]
+    profile = json.loads((folder / "profile.json").read_text()) | {"bytes_in_node": SLOW_BYTES_PER_SECOND}
+    (folder / "slow.json").write_text(json.dumps(profile))
+    keys = make_dataset(folder, "tail", rows) | model | {"max_tokens_per_rank": 1000}
+    keys |= {"engine": "replicated", "cost_profile": folder / "slow.json", "sequence_parallel_mode": "ulysses"}
+    seconds = {}
+    for degree in (2, "auto"):
+        flags = [
+            f"{key}={value}"
+            for key, value in (
+                keys | {"sequence_parallel_size": degree, "max_steps": 1, "output_dir": folder / str(degree)}
+            ).items()
+        ]
+        python(
+            "-m",
+            "torch.distributed.run",
+            "--standalone",
+            "--local-addr=127.0.0.1",
+            "--nproc-per-node=2",
+            __file__,
+            *flags,
+            OMP_NUM_THREADS=1,
+        )
+        seconds[degree] = json.loads((folder / f"{degree}/trainer_log.jsonl").read_text())["step_seconds"]
+    print(f"Ulysses on the slow link: {seconds[2]:.1f} s at degree 2, {seconds['auto']:.1f} s with auto")
+
+
+if __name__ == "__main__":
+    if "RANK" in os.environ:
+        slowed_rank(sys.argv[1:])
+    with tempfile.TemporaryDirectory() as scratch:
+        print(hardware())
+        settings = {"model_name_or_path": make_model(Path(scratch)), "finetuning_type": "full"}
+        accuracy(Path(scratch), settings)
+        slow_link(Path(scratch), settings)

@@ -1,0 +1,102 @@
+"""SIMULATED step times of the planners: nothing trains here.
+
+The text cases use the constants and the Wikipedia lengths of FlexSP's paper (arXiv 2412.01523) for GPT-7B on 64 A100s.
+"""
+
+import math
+import time
+from statistics import fmean
+
+import numpy as np
+
+from mmsp.planning.cost import CostModel, Prices
+from mmsp.planning.fixed import plan_fixed
+from mmsp.planning.hardware import PROFILES, Sizes, cost_model
+from mmsp.planning.heuristic import plan_auto
+from mmsp.planning.plan import Cluster, Workload
+from mmsp.planning.program import plan_by_program
+
+BANDWIDTHS = {2: 120e9, 4: 104e9, 8: 97e9, 16: 10.3e9, 32: 5.9e9, 64: 4.9e9}
+PERCENTILES = {0: 16, 10: 87, 25: 146, 50: 347, 75: 862, 90: 2112, 99: 10921, 99.9: 37367, 99.99: 102060}
+MAX_TOKENS, CLUSTER = 6144, Cluster(64, 8)  # 4.48 MB a token, so that 384k just fills 64 GPUs of 40 GB.
+BATCHES, SOLVED = 40, 2
+
+
+def traffic(degree: int, spans_nodes: bool) -> float:
+    """A degree between two measured ones gets the slower one's bandwidth."""
+    return 16 * 32 * 4096 / BANDWIDTHS[min(64, max(16 * spans_nodes, 2 ** math.ceil(math.log2(degree))))]
+
+
+FLEXSP = CostModel(pair=5.128e-9, token=0.184e-3, traffic=traffic, round=0.629)
+
+
+def wikipedia(random: np.random.Generator, count: int, longest: int) -> list[int]:
+    """Log-linear in the share of longer rows, between the published percentiles."""
+    tails = -np.log(1 - np.array([*PERCENTILES, 99.999]) / 100)
+    lengths = np.exp(np.interp(random.exponential(size=count), tails, np.log([*PERCENTILES.values(), longest])))
+    return lengths.astype(int).tolist()
+
+
+def text(random: np.random.Generator, count: int, longest: int) -> list[Workload]:
+    return [Workload(n, n * n) for n in wikipedia(random, count, longest)]
+
+
+def video_mix(random: np.random.Generator) -> list[Workload]:
+    """96 text rows, and 32 clips of a median minute, at 128 tokens a second, up to an hour."""
+    clips = (128 * random.lognormal(math.log(60), 1.3, 32).clip(2, 3600)).astype(int).tolist()
+    rows = [Workload(n, n * n // 2, n // 2) for n in wikipedia(random, 96, 131072)]
+    return rows + [Workload(n + 200, (n + 200) ** 2 // 2, 100, n, n * 128) for n in clips]
+
+
+def compare(name: str, batches: list[Prices], max_tokens: int, needed: int) -> None:
+    def fixed(prices: Prices, degree: int) -> float:
+        return prices.of_plan(plan_fixed(prices, degree, max_tokens))
+
+    started = time.perf_counter()
+    plans = [plan_auto(prices, max_tokens) for prices in batches]
+    planning = (time.perf_counter() - started) / len(batches)
+    auto = [prices.of_plan(plan) for prices, plan in zip(batches, plans, strict=True)]
+    best = [min(fixed(p, d) for d in (1, 2, 4, 8, 16, 32, 64) if d * max_tokens >= max(p.tokens)) for p in batches]
+    started = time.perf_counter()
+    solved = [
+        (p.of_plan(plan), ours)
+        for p, ours in zip(batches[:SOLVED], auto, strict=False)
+        if (plan := plan_by_program(p, max_tokens, 20))
+    ]
+    solving = (time.perf_counter() - started) / SOLVED
+    others = {
+        f"degree {needed}": fmean(fixed(prices, needed) for prices in batches) / fmean(auto),
+        "the best degree per batch": fmean(best) / fmean(auto),
+        f"the program ({len(solved)} batches, {solving:.0f} s each)": sum(t for t, _ in solved)
+        / sum(t for _, t in solved)
+        if solved
+        else math.nan,
+        "the lower bound": fmean(prices.lower_bound(max_tokens) for prices in batches) / fmean(auto),
+    }
+    print(f"{name}: auto takes {fmean(auto):.2f} s a step, planned in {1000 * planning:.0f} ms. Time against it:")
+    print(*(f"  {other}: {ratio:.2f}" for other, ratio in others.items()), sep="\n", flush=True)
+
+
+def main() -> None:
+    random = np.random.default_rng(0)
+    for longest in (192 * 1024, 384 * 1024):
+        batches = [Prices(FLEXSP, text(random, 512, longest), CLUSTER) for _ in range(BATCHES)]
+        compare(f"Wikipedia up to {longest // 1024}k", batches, MAX_TOKENS, longest // MAX_TOKENS)
+    qwen = Sizes(
+        28, 3584, 28, 4, 128, 18944, 152064, 233_057_792, 1_089_994_752, 7_615_616_512, 676_550_144, 1280, 32, 4
+    )
+    for mode in ("zigzag-ring", "ulysses"):
+        model, random = cost_model(qwen, PROFILES["h100"], CLUSTER, mode, 8, 32768), np.random.default_rng(1)
+        compare(
+            f"Video mix, Qwen2.5-VL-7B on H100, {mode}",
+            [Prices(model, video_mix(random), CLUSTER) for _ in range(BATCHES)],
+            32768,
+            16,
+        )
+    prices, started = Prices(FLEXSP, text(random, 8192, 384 * 1024), Cluster(1024, 8)), time.perf_counter()
+    plan_auto(prices, MAX_TOKENS)
+    print(f"1,024 ranks and 8,192 samples: planned in {time.perf_counter() - started:.2f} s")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,33 @@
+"""Hands out the consecutive ranks of one round. A group that fits a node stays inside one."""
+
+from mmsp.planning.plan import Cluster
+
+
+class Nodes:
+    """Groups wider than a node are taken from the front of the world, and the others from its back."""
+
+    def __init__(self, cluster: Cluster) -> None:
+        self._size = cluster.node_size
+        self._front, self._back = 0, cluster.ranks  # The untouched stretch.
+        self._rests: list[range] = []  # What is left of nodes that are partly taken.
+
+    def largest(self) -> int:
+        return max([self._back - self._front, *map(len, self._rests)])
+
+    def take(self, degree: int) -> range | None:
+        if degree > self._size:
+            if self._front + degree > self._back:
+                return None
+            self._front += degree
+            return range(self._front - degree, self._front)
+        while not (fitting := [rest for rest in self._rests if len(rest) >= degree]):
+            if self._back == self._front:
+                return None
+            start = max(self._front, (self._back - 1) // self._size * self._size)
+            self._rests.append(range(start, self._back))
+            self._back = start
+        rest = min(fitting, key=len)
+        self._rests.remove(rest)
+        if len(rest) > degree:
+            self._rests.append(rest[degree:])
+        return rest[:degree]

@@ -1,0 +1,1 @@
+"""Predicts a run without running it, and measures a cluster to do that well."""
