@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-EXTRAS := dev,deepspeed,decord,hub,preview
+EXTRAS := dev,deepspeed,decord,hub,preview,tensorboard,wandb
 # DeepSpeed looks for ninja there.
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 READY := .venv/.installed

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable, Sequence
 
 from mmsp.config import Config, parse_arguments
-from mmsp.errors import USER_ERRORS
+from mmsp.errors import USER_ERRORS, Interrupted, RankFailure
 
 
 def printable(text: str) -> str:
@@ -25,11 +25,11 @@ def run_command(action: Callable[[Config], int], usage: str | None, arguments: S
         return 0
     try:
         return action(parse_arguments(arguments))
-    except USER_ERRORS as error:
+    except (*USER_ERRORS, RankFailure, OSError) as error:
         say(f"error: {error}")
         return 2
-    except OSError as error:
-        say(f"error: {error}")
-        return 2
+    except Interrupted as stop:
+        say(str(stop))
+        return stop.status
     except KeyboardInterrupt:
         return 130

@@ -10,6 +10,18 @@ class UserError(Exception):
     """The message names the key, file or row, what was found, and what to do."""
 
 
+class RankFailure(Exception):
+    """Something that a user can mend, met by one rank at a point where the others cannot be told."""
+
+
+class Interrupted(KeyboardInterrupt):
+    """A signal ended the run in good order."""
+
+    def __init__(self, number: int, message: str) -> None:
+        super().__init__(message)
+        self.status = 128 + number
+
+
 USER_ERRORS = (UserError, DataError, ModelError)
 
 

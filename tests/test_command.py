@@ -1,10 +1,13 @@
 """`python -m mmsp.train` as users start it."""
 
+import os
 import shutil
 import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import psutil
 import pytest
 import yaml
 
@@ -98,6 +101,7 @@ def test_two_launchers_as_two_nodes_train_as_one_rank_does(config, tiny, dataset
         keys = steps | {
             "sequence_parallel_size": 4,
             "sequence_parallel_mode": "usp",
+            "save_strategy": "no",
             "output_dir": tmp_path / str(number),
         }
         return command("-m", "mmsp.train", config, *flags(keys), NODE_RANK=str(number), **nodes)
@@ -128,3 +132,25 @@ def test_the_deepspeed_launcher_with_flags_alone(config, truth, tmp_path):
     assert done.returncode == 0, done.stderr
     assert "2 ranks at degree 2" in done.stderr
     assert read_log(tmp_path / "out")[0]["loss"] == pytest.approx(truth("sft")[0], rel=1e-4)
+
+
+@pytest.mark.parametrize("victim", ["launcher, gently", "launcher", "rank"])
+def test_no_process_is_left_behind(victim, config, tmp_path):
+    arguments = [sys.executable, "-m", "mmsp.train", config, "max_steps=9999", "learning_rate=0.01"]
+    log, environment = tmp_path / "out/trainer_log.jsonl", os.environ | {"CUDA_VISIBLE_DEVICES": ""}
+    with subprocess.Popen(arguments, stderr=subprocess.PIPE, text=True, env=environment) as launcher:
+        try:
+            next(line for line in launcher.stderr if line.startswith("step"))
+            ranks = psutil.Process(launcher.pid).children()
+            second = next(rank for rank in ranks if rank.environ().get("RANK") == "1")
+            {"launcher, gently": launcher.terminate, "launcher": launcher.kill, "rank": second.kill}[victim]()
+            said = launcher.communicate(timeout=120)[1]  # It returns when no process holds the pipe any more.
+        finally:
+            launcher.kill()
+    if victim == "rank":
+        assert launcher.returncode == 1 and said.count("error") == 1 and "rank 1 was killed by SIGKILL" in said
+    elif victim == "launcher, gently":
+        assert (
+            launcher.returncode == 143 and (tmp_path / f"out/checkpoint-{len(log.read_text().splitlines())}").is_dir()
+        )
+    assert not [rank for rank in psutil.wait_procs(ranks, timeout=5)[1] if rank.status() != psutil.STATUS_ZOMBIE]

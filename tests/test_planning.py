@@ -70,7 +70,9 @@ def text_samples(*lengths):
 
 
 def test_degrees_are_any_integers():
-    (groups,) = plan_auto(Prices(replace(COST, traffic=lambda degree, _: degree * 1e-2), text_samples(290, 480), Cluster(8, 8)), LIMIT)
+    (groups,) = plan_auto(
+        Prices(replace(COST, traffic=lambda degree, _: degree * 1e-2), text_samples(290, 480), Cluster(8, 8)), LIMIT
+    )
     assert sorted(len(group.ranks) for group in groups) == [3, 5]
 
 

@@ -32,7 +32,6 @@ def test_tensors_keep_the_names_of_the_source(published, tiny, dataset, tmp_path
 def test_a_large_model_is_saved_in_several_files(tiny, tmp_path, monkeypatch):
     source = Source(str(tiny("qwen3")))
     tensors = reference.load(source.folder).state_dict()
-    saving.save_model(source, ((name, tensor * 0) for name, tensor in tensors.items()), tmp_path, torch.float32)
     monkeypatch.setattr(saving, "_FILE_BYTES", 100_000)
     saving.save_model(source, tensors.items(), tmp_path, torch.float32)
     assert len(list(tmp_path.glob("*.safetensors*"))) > 3

@@ -103,6 +103,8 @@ class DataKeys(_Keys):
     max_skipped_ratio: float = _key(
         0.01, "Bad rows up to this share are skipped and listed; more stop the run.", ge=0, le=1
     )
+    skip_media: Names = _key((), "Files whose rows are left out of their batches. A resumed run may add to it.")
+    skip_rows: Names = _key((), "The same for rows, each written `DATASET:ROW`.")
     disable_shuffling: bool = _key(False, "Take rows in the order of their files.")
     dataloader_num_workers: int = _key(0, "Threads per rank that decode ahead; at least one does.", ge=0)
 
@@ -193,6 +195,7 @@ class ParallelKeys(_Keys):
     feature_cache_gb: float = _key(
         100, "Disk for a frozen tower's features, at most a quarter of what is free; 0 keeps none.", ge=0
     )
+    rank_timeout: float = _key(120, "Seconds after which a dead or frozen rank ends all ranks.", ge=2)
     ddp_timeout: int = _key(1800, "Seconds that a rank waits for the others.", ge=1)
 
 
@@ -206,6 +209,19 @@ class OutputKeys(_Keys):
         None, "When to evaluate during the run. Default: `steps` if `eval_steps` is set."
     )
     eval_steps: float | None = _key(None, "Evaluate every this many steps, or share. Default: `logging_steps`.", gt=0)
+    save_strategy: Strategy = _key("steps", "When to write `checkpoint-N`.")
+    save_steps: float = _key(500, "Save every this many steps, or share.", gt=0)
+    save_total_limit: int | None = _key(None, "Keep only this many checkpoints.", ge=0)
+    save_only_model: bool = _key(False, "Leave the optimiser out. Such a checkpoint can be exported, not resumed.")
+    resume_from_checkpoint: Annotated[bool | str, Field(union_mode="left_to_right")] | None = _key(
+        None, "A checkpoint's folder; true to insist on the newest, false to take none. Default: the newest, if any."
+    )
+    report_to: Annotated[tuple[Literal["none", "tensorboard", "wandb"], ...], BeforeValidator(_split_commas)] = _key(
+        (), "Where else the log goes."
+    )
+    run_name: str | None = _key(None, "The run's name in wandb.")
+    logging_dir: str | None = _key(None, "TensorBoard's folder. Default: `output_dir/runs`.")
+    export_dir: str | None = _key(None, "`mmsp.export`: the folder to make.")
     plot_loss: bool = _key(True, "Draw `training_loss.png`.")
 
 

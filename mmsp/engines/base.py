@@ -41,6 +41,34 @@ class Engine(Protocol):
     def whole(self, tensor: Tensor) -> Tensor:
         """The full value of one of the root's parameters or buffers."""
 
+    def state(self, kinds: Sequence[str]) -> dict[str, Tensor]:
+        """`KIND/PARAMETER` of each trained parameter, to save or load into. A kind is `weights` or an Adam moment."""
+
+    def restore(self, state: dict[str, Tensor], updates: int) -> None:
+        """Takes over a `state` that was loaded into, after that many optimiser steps."""
+
+
+def adam_state(optimizer: torch.optim.Optimizer, master: Tensor) -> dict[str, Tensor]:
+    """Made here if need be, since the optimiser has none for a parameter that has not had a gradient."""
+    if not optimizer.state[master]:
+        moments = {name: torch.zeros_like(master) for name in ("exp_avg", "exp_avg_sq")}
+        optimizer.state[master] = {"step": torch.zeros((), device=master.device), **moments}
+    return optimizer.state[master]
+
+
+def live_state(optimizer: torch.optim.Optimizer, masters: dict[str, Tensor], kinds: Sequence[str]) -> dict[str, Tensor]:
+    return {
+        f"{kind}/{name}": master.detach() if kind == "weights" else adam_state(optimizer, master)[kind]
+        for name, master in masters.items()
+        for kind in kinds
+    }
+
+
+def set_updates(optimizer: torch.optim.Optimizer, updates: int) -> None:
+    for state in optimizer.state.values():
+        if "step" in state:
+            state["step"].fill_(updates)
+
 
 def clip_and_step(
     optimizer: torch.optim.Optimizer, gradients: list[Tensor], norm: Tensor, max_norm: float, learning_rate: float

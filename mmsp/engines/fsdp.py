@@ -1,5 +1,6 @@
 """FSDP2: weights, gradients and optimiser sharded over all ranks."""
 
+from collections.abc import Sequence
 from typing import Any, cast
 
 import torch
@@ -8,7 +9,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
-from mmsp.engines.base import Blueprint, clip_and_step, squared_norm
+from mmsp.engines.base import Blueprint, clip_and_step, live_state, set_updates, squared_norm
 from mmsp.parallel.world import World
 
 
@@ -26,8 +27,8 @@ class FsdpEngine:
             # On every module: set on the root alone, the layers would still average.
             sharded.set_gradient_divide_factor(1.0)
             sharded.set_force_sum_reduction_for_comms(True)
-        self._trained = [parameter for parameter in self._root.parameters() if parameter.requires_grad]
-        self._optimizer = blueprint.make_optimizer(self._trained)
+        self._trained: dict[str, Tensor] = {name: p for name, p in self._root.named_parameters() if p.requires_grad}
+        self._optimizer = blueprint.make_optimizer(self._trained.values())
 
     def forward(self, shard: Any) -> Tensor:
         sums = self._root(shard)
@@ -39,7 +40,9 @@ class FsdpEngine:
         loss.backward()
 
     def step(self, learning_rate: float) -> float:
-        gradients = [parameter.grad.to_local() for parameter in self._trained if isinstance(parameter.grad, DTensor)]
+        gradients = [
+            parameter.grad.to_local() for parameter in self._trained.values() if isinstance(parameter.grad, DTensor)
+        ]
         norm = self._world.total(squared_norm(gradients).to(self._world.device)).sqrt()
         value = clip_and_step(self._optimizer, gradients, norm, self._max_norm, learning_rate)
         self._optimizer.zero_grad()
@@ -47,3 +50,9 @@ class FsdpEngine:
 
     def whole(self, tensor: Tensor) -> Tensor:
         return cast(DTensor, tensor.to(self._world.device)).full_tensor() if isinstance(tensor, DTensor) else tensor
+
+    def state(self, kinds: Sequence[str]) -> dict[str, Tensor]:
+        return live_state(self._optimizer, self._trained, kinds)
+
+    def restore(self, state: dict[str, Tensor], updates: int) -> None:
+        set_updates(self._optimizer, updates)

@@ -1,5 +1,6 @@
 """Every rank holds the whole model, and gradients cross the network once a step. It suits LoRA."""
 
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -7,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from mmsp.engines.base import Blueprint, clip_and_step, squared_norm
+from mmsp.engines.base import Blueprint, clip_and_step, live_state, set_updates, squared_norm
 from mmsp.parallel.world import World
 
 
@@ -54,3 +55,11 @@ class ReplicatedEngine:
 
     def whole(self, tensor: Tensor) -> Tensor:
         return self._masters.get(tensor, tensor)
+
+    def state(self, kinds: Sequence[str]) -> dict[str, Tensor]:
+        masters = {name: self._masters[p] for name, p in self._root.named_parameters() if p.requires_grad}
+        return live_state(self._optimizer, masters, kinds)
+
+    def restore(self, state: dict[str, Tensor], updates: int) -> None:
+        set_updates(self._optimizer, updates)
+        self._refresh()

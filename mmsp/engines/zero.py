@@ -2,12 +2,15 @@
 
 import math
 import os
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 
-from mmsp.engines.base import Blueprint
+from mmsp.engines.base import Blueprint, adam_state, set_updates
 from mmsp.parallel.world import World
 
 
@@ -24,7 +27,7 @@ class ZeroEngine:
             os.environ.setdefault(name, str(value))
         import deepspeed
 
-        self._deepspeed, self._world_size = deepspeed, world.size
+        self._deepspeed, self._world = deepspeed, world
         root, dtype = blueprint.root, blueprint.precision.compute
         partitioned = settings["zero_optimization"]["stage"] == 3
         deepspeed.init_distributed("nccl" if world.device.type == "cuda" else "gloo", dist_init_required=False)
@@ -39,7 +42,8 @@ class ZeroEngine:
                 layer.register_forward_pre_hook(_input_needs_gradient)
             for parameter in blueprint.read_directly:
                 deepspeed.zero.register_external_parameter(root, parameter)
-        self._optimizer = blueprint.make_optimizer([p for p in root.parameters() if p.requires_grad])
+        self._trained = {name: p for name, p in root.named_parameters() if p.requires_grad}
+        self._optimizer = blueprint.make_optimizer(self._trained.values())
         buffers = [
             (module, name, buffer) for module in root.modules() for name, buffer in module.named_buffers(recurse=False)
         ]
@@ -52,7 +56,7 @@ class ZeroEngine:
 
     def backward(self, loss: Tensor, last: bool) -> None:
         self._engine.set_gradient_accumulation_boundary(last)
-        self._engine.backward(loss * self._world_size, scale_wrt_gas=False)  # It averages over ranks.
+        self._engine.backward(loss * self._world.size, scale_wrt_gas=False)  # It averages over ranks.
         if not last:
             self._engine.step()  # Only bookkeeping before the boundary.
 
@@ -67,3 +71,43 @@ class ZeroEngine:
             return self._deepspeed.utils.safe_get_full_fp32_param(tensor)
         with self._deepspeed.zero.GatheredParameters([tensor], enabled=hasattr(tensor, "ds_id")), torch.no_grad():
             return tensor.clone()
+
+    def state(self, kinds: Sequence[str]) -> dict[str, Tensor]:
+        """Copies on the host, cut by rows as FSDP's are, so that all engines read each other's checkpoints."""
+        zero, utils = self._engine.optimizer, self._deepspeed.utils
+        if len(kinds) > 1:
+            # DeepSpeed links a parameter to its moments only after a step.
+            for flat in getattr(zero, "fp32_partitioned_groups_flat", None) or zero.single_partition_of_fp32_groups:
+                adam_state(self._optimizer, flat)
+            getattr(zero, "_lazy_init_hp_params_optimizer_state", lambda: None)()
+        mesh, state = DeviceMesh.from_group(self._world.control, "cpu"), {}
+        for name, parameter in self._trained.items():
+            for kind in kinds:
+                whole = (
+                    self.whole(parameter) if kind == "weights" else utils.safe_get_full_optimizer_state(parameter, kind)
+                )
+                state[f"{kind}/{name}"] = distribute_tensor(whole.cpu(), mesh, [Shard(0)], src_data_rank=None).clone()
+        return state
+
+    @torch.no_grad()
+    def restore(self, state: dict[str, Tensor], updates: int) -> None:
+        utils = self._deepspeed.utils
+        for key, tensor in state.items():
+            kind, _, name = key.partition("/")
+            parameter: Any = self._trained[name]
+            assert isinstance(tensor, DTensor)
+            value, target = tensor.full_tensor().to(self._world.device), parameter
+            set_master, set_moment = utils.safe_set_full_fp32_param, utils.safe_set_full_optimizer_state
+            if hasattr(parameter, "ds_id"):
+                # ZeRO-3's setters of whole values forget that its partitions are padded.
+                size, target = parameter.ds_tensor.ds_numel, parameter.ds_tensor
+                value = torch.nn.functional.pad(value.flatten(), (0, size * self._world.size - value.numel())).split(
+                    size
+                )[self._world.rank]
+                set_master, set_moment = utils.safe_set_local_fp32_param, utils.safe_set_local_optimizer_state
+            if kind == "weights":
+                set_master(parameter, value)
+                target.data.copy_(value)
+            else:
+                set_moment(parameter, value, kind)
+        set_updates(self._optimizer, updates)

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from mmsp.errors import USER_ERRORS, UserError
+from mmsp.errors import USER_ERRORS, Interrupted, UserError
 
 Message = tuple[int, Tensor]  # The other rank, and a contiguous tensor.
 T = TypeVar("T")
@@ -88,7 +88,7 @@ class World:
         message = None
         try:
             yield
-        except USER_ERRORS as error:
+        except (*USER_ERRORS, OSError) as error:
             message = str(error)
         if self.largest(message is not None):
             raise UserError(next(text for text in self.gather(message) if text is not None))
@@ -113,7 +113,7 @@ def join_world(timeout_seconds: int) -> Iterator[World]:
     size = dist.get_world_size()
     try:
         yield World(dist.get_rank(), size, local_rank, size // max(1, int(nodes)), device, links, control)
-    except USER_ERRORS:
+    except (*USER_ERRORS, Interrupted):
         dist.destroy_process_group()
         raise
     # After any other error the peers may be inside a collective, and a tidy shutdown would wait for them.

@@ -80,7 +80,7 @@ def calibrate(config: Config) -> None:
             layer(hidden, position_embeddings=(rope, rope), attend=attend, kept_rows=None).backward(hidden)
 
         q, k = random(tokens, sizes.heads, sizes.head_size), random(tokens, sizes.key_heads, sizes.head_size)
-        shapes = Shapes([(tokens, tokens)], True, device)
+        shapes = Shapes([(tokens, tokens)], False, device)  # A short causal block wastes more than long ones do.
         attention = _seconds(
             lambda: kernel.backward(q, q, k, k, *kernel.forward(q, k, k, shapes, 0.1), shapes, 0.1), world
         )
@@ -107,7 +107,7 @@ def calibrate(config: Config) -> None:
         if world.size > node:
             between = _bandwidth(world, (world.rank + node) % world.size, (world.rank - node) % world.size)
         linear_flops = tokens * sizes.linear_flops(sizes.layer_weights) / max(linear - latency, linear / 10)
-        attention_flops = sizes.pair_flops * tokens * (tokens + 1) / 2 / attention
+        attention_flops = sizes.pair_flops * tokens**2 / attention
         profile = Profile(
             known.name,
             linear_flops,

@@ -81,7 +81,9 @@ class Batcher:
     def for_scores(self, records: Sequence[Record]) -> Batch:
         samples = self.samples(records)
         counts = np.array([[stream.targets for stream in record.streams] for record in records])
-        return Batch(records, samples, counts, self.planner([workload(sample) for sample in samples]))
+        return Batch(
+            records, samples, counts, self.planner([workload(sample) for sample in samples]) if samples else ()
+        )
 
     def samples(self, records: Sequence[Record]) -> list[Sample]:
         """A row's answers are always in one sample, so they share a round."""

@@ -53,6 +53,11 @@ def decoding(config: Config) -> Decoding:
     return Decoding(config.video_backend, config.decode_timeout)
 
 
+def skipped_files(config: Config) -> frozenset[str]:
+    roots = Path(config.media_dir or config.dataset_dir).resolve(), Path.cwd()
+    return frozenset(os.path.abspath(root / name) for name in config.skip_media for root in roots)
+
+
 def make_recipe(config: Config, source: Source) -> Recipe:
     limits = MediaLimits(**config.model_dump(include=set(MediaLimits.__annotations__)))
     keys = config.model_dump(include=set(EncodingSettings.__annotations__))
@@ -63,7 +68,17 @@ def make_recipe(config: Config, source: Source) -> Recipe:
     rules, how = read_vision_rules(source.folder, source.config), decoding(config)
     media_dir = Path(config.media_dir or config.dataset_dir).resolve()
     check = how if config.check_media else None
-    return Recipe(datasets, source.tokenizer, rules, settings, media_dir, config.max_samples, config.allow_urls, check)
+    return Recipe(
+        datasets,
+        source.tokenizer,
+        rules,
+        settings,
+        media_dir,
+        config.max_samples,
+        config.allow_urls,
+        check,
+        skipped_files(config),
+    )
 
 
 def preprocess(config: Config, recipe: Recipe) -> Store:
@@ -76,7 +91,7 @@ def preprocess(config: Config, recipe: Recipe) -> Store:
         )
         folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "mmsp" / name
     workers = config.preprocessing_num_workers or min(32, os.cpu_count() or 1)
-    rebuild = config.overwrite_cache and os.environ.get("RANK", "0") == "0"
+    rebuild = config.overwrite_cache and not config.skip_media and os.environ.get("RANK", "0") == "0"
     return open_store(folder.resolve(), recipe, workers, rebuild, _with_progress)
 
 

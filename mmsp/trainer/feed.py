@@ -5,8 +5,10 @@ import threading
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from mmsp.errors import UserError
 from mmsp.trainer.batch import Batch
 from mmsp.trainer.shards import Shard, Sharder
+from mmsp_processors.errors import RowError
 
 _AHEAD = 2
 
@@ -16,6 +18,7 @@ class Feed:
 
     def __init__(self, batches: Iterable[Batch], sharder: Sharder) -> None:
         self._sharder = sharder
+        self.tokens = 0  # Of this rank's latest shard.
         self._queue: queue.Queue[Any] = queue.Queue(_AHEAD)
         self._closed = threading.Event()
         self._thread = threading.Thread(target=self._produce, args=(batches,), daemon=True)
@@ -61,5 +64,9 @@ class Feed:
         for groups in batch.plan:
             # Decoding fails on one rank only, and the others would wait for it forever.
             with self._sharder.world.agreeing():
-                decoded = self._take()
+                try:
+                    decoded = self._take()
+                except RowError as error:
+                    raise UserError(f"{error}. Mend the file, or list it in skip_media.") from None
+            self.tokens = len(decoded.piece.places)
             yield batch.rows_in(groups), self._sharder.place(decoded, batch.counts.size)

@@ -20,7 +20,7 @@ from mmsp.parallel.world import World
 from mmsp.planning.hardware import Profile
 from mmsp.planning.plan import Cluster
 from mmsp.trainer.batch import Batcher
-from mmsp.trainer.data import Rows, load_rows
+from mmsp.trainer.data import Rows, load_rows, skipped_files
 from mmsp.trainer.optimizer import count_warmup, make_schedule
 from mmsp.trainer.order import Bundle, Order, bundle_by_media, bundle_into_packs
 from mmsp.trainer.policy import Policy, design_policy, open_source
@@ -54,12 +54,23 @@ class Job:
     def training_rows(self, first_step: int = 0) -> Iterator[tuple[list[Record], float]]:
         """Each step's records, and the epochs that are done after it."""
         for rows, epoch in self.order.batches(first_step, self.steps):
-            yield [self.training[row] for row in rows], epoch
+            yield self._unskipped(self.training, rows), epoch
 
     def evaluation_rows(self) -> Iterator[list[Record]]:
         order = Order(_bundles(self.config, self.evaluation), self.batch_size, None, self.config.packs)
         for rows, _ in order.batches(0, order.count_steps(1)):
-            yield [self.evaluation[row] for row in rows]
+            if records := self._unskipped(self.evaluation, rows):
+                yield records
+
+    def _unskipped(self, source: Rows, rows: list[int]) -> list[Record]:
+        """Skipping takes a row out of its batch and moves no other, so a run can resume with it."""
+        names, files = set(self.config.skip_rows), skipped_files(self.config)
+        return [
+            record
+            for record in (source[row] for row in rows)
+            if f"{record.dataset}:{record.row}" not in names
+            and not any(files.intersection(span.media.sources) for stream in record.streams for span in stream.spans)
+        ]
 
 
 def local_profile(config: Config, world: World) -> Profile:

@@ -1,5 +1,7 @@
 """Starts this node's ranks, and ends them all when one fails."""
 
+import ctypes
+import itertools
 import math
 import os
 import signal
@@ -13,6 +15,7 @@ from mmsp.command import say
 from mmsp.config import Config
 from mmsp.errors import UserError
 
+_PR_SET_PDEATHSIG = 1
 _GRACE_SECONDS = 5  # For the other ranks to report and leave by themselves.
 
 
@@ -68,18 +71,34 @@ def launch(nodes: Nodes, arguments: list[str], variables: dict[str, str] | None 
         | (variables or {})
         | {"WORLD_SIZE": str(nodes.world_size), "LOCAL_WORLD_SIZE": str(nodes.ranks_each)}
     )
-    ranks = {}
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
+    ranks: dict[int, subprocess.Popen[bytes]] = {}
+    signals = itertools.count()
+
+    def pass_on(number: int, _: object) -> None:
+        """The ranks finish their step and save. A second signal ends them at once."""
+        if next(signals):
+            sys.exit(128 + number)
+        for process in ranks.values():
+            process.send_signal(number)
+
+    earlier = {number: signal.signal(number, pass_on) for number in (signal.SIGINT, signal.SIGTERM)}
     try:
         for local_rank in range(nodes.ranks_each):
             rank = nodes.number * nodes.ranks_each + local_rank
             environment = shared | {"RANK": str(rank), "LOCAL_RANK": str(local_rank)}
-            ranks[rank] = subprocess.Popen([sys.executable, *arguments], env=environment)
+            ranks[rank] = subprocess.Popen([sys.executable, *arguments], env=environment, preexec_fn=_end_with_launcher)
         return _watch(ranks)
     finally:
         for process in ranks.values():
             process.kill()
             process.wait()
+        for number, handler in earlier.items():
+            signal.signal(number, handler)
+
+
+def _end_with_launcher() -> None:
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
 def _watch(ranks: dict[int, subprocess.Popen[bytes]]) -> int:
@@ -90,7 +109,8 @@ def _watch(ranks: dict[int, subprocess.Popen[bytes]]) -> int:
             code, rank = min(failed)
             if code < 0:
                 say(f"error: rank {rank} was killed by {signal.Signals(-code).name}.")
-            status, deadline = code if code > 0 else 1, time.monotonic() + _GRACE_SECONDS
+                return 1
+            status, deadline = code, time.monotonic() + _GRACE_SECONDS
         if None not in codes.values():
             break
         time.sleep(0.05)

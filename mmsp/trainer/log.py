@@ -1,8 +1,10 @@
-"""What the first rank shows and writes while training: the progress bar, `trainer_log.jsonl` and the loss plot."""
+"""What the first rank shows and writes while training: the progress bar and `trainer_log.jsonl`."""
 
 import json
 import math
+import os
 import time
+from contextlib import ExitStack
 from datetime import timedelta
 from pathlib import Path
 from statistics import fmean
@@ -11,9 +13,12 @@ from typing import Any
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
-from mmsp.config.keys import OutputKeys
+from mmsp.config import Config
+from mmsp.trainer.summaries import metrics_of, plot_losses, write_summaries, write_trainer_state
+from mmsp.trainer.trackers import Tracker, open_trackers
 
 LOG_FILE = "trainer_log.jsonl"
+_LOG_STATE_FILE = "log_state.json"
 
 
 def is_due(strategy: str, steps: float, step: int, total_steps: int, epoch: float) -> bool:
@@ -26,12 +31,18 @@ def is_due(strategy: str, steps: float, step: int, total_steps: int, epoch: floa
 class Log:
     """A context manager. On ranks that do not write, it does nothing."""
 
-    def __init__(self, keys: OutputKeys, total_steps: int, writes: bool) -> None:
-        self._keys, self._total_steps, self._writes = keys, total_steps, writes
-        self._path = Path(keys.output_dir) / LOG_FILE
-        self._pending: list[dict[str, float]] = []
-        self._tokens, self._started = 0, time.perf_counter()
-        self.history: list[dict[str, Any]] = []
+    def __init__(self, config: Config, total_steps: int, writes: bool, resumed: Path | None) -> None:
+        self._config, self._total_steps, self._writes = config, total_steps, writes
+        self._path, self._stack = Path(config.output_dir) / LOG_FILE, ExitStack()
+        state = json.loads((resumed / _LOG_STATE_FILE).read_bytes()) if resumed else {}
+        self.history: list[dict[str, Any]] = state.get("lines", [])
+        self._pending: list[dict[str, float]] = state.get("pending", [])
+        self._step, self._tokens, self._loss_sum = (state.get(key, 0) for key in ("step", "tokens", "loss_sum"))
+        self._started, self._run_id = (
+            time.perf_counter() - state.get("seconds", 0),
+            state.get("id", os.urandom(8).hex()),
+        )
+        self._trackers: list[Tracker] = []
         self._console = Console(stderr=True, highlight=False, markup=False, soft_wrap=True, quiet=not writes)
         columns = BarColumn(), MofNCompleteColumn(), TextColumn("{task.description}")
         self._bar = Progress(*columns, console=self._console, disable=not (writes and self._console.is_terminal))
@@ -39,25 +50,38 @@ class Log:
 
     def __enter__(self) -> "Log":
         if self._writes:
-            self._path.write_text("")
-        self._bar.start()
+            # Lines from after the checkpoint go, since those steps run again.
+            self._path.write_text("".join(json.dumps(line) + "\n" for line in self.history))
+            self._trackers = open_trackers(self._config, self._run_id, self._step, self._stack)
+        if not self._bar.disable:
+            self._stack.enter_context(self._bar)
         return self
 
-    def __exit__(self, *_: object) -> None:
-        if not self._bar.disable:
-            self._bar.stop()
-        if self._writes and self._keys.plot_loss and self.history:
-            self._plot()
+    def __exit__(self, kind: object, *_: object) -> None:
+        self._stack.close()
+        if self._writes and kind is None:
+            write_summaries(
+                self._path.parent, self.history, self._step, self._loss_sum, time.perf_counter() - self._started
+            )
+            if self._config.plot_loss and self.history:
+                plot_losses(self._path.parent, self.history)
+
+    def save(self, checkpoint: Path) -> None:
+        state = {"lines": self.history, "pending": self._pending, "step": self._step, "tokens": self._tokens}
+        state |= {"loss_sum": self._loss_sum, "seconds": time.perf_counter() - self._started, "id": self._run_id}
+        (checkpoint / _LOG_STATE_FILE).write_text(json.dumps(state))
+        write_trainer_state(checkpoint, self.history, self._step)
 
     def step(self, step: int, epoch: float, averaged: dict[str, float], latest: dict[str, float]) -> None:
         """A line holds the mean of each of `averaged` since the line before, and `latest` as it is."""
         self._pending.append(averaged)
+        self._step, self._loss_sum = step, self._loss_sum + averaged["loss"]
         self._tokens += int(averaged["tokens"])
         progress = self._progress(step, epoch)
         speed = averaged["tokens"] / averaged["step_seconds"]
         status = f"loss {averaged['loss']:.4f}  {speed:,.0f} tokens/s  {progress['remaining_time']} left"
         self._bar.update(self._task, completed=step, description=status)
-        if step == self._total_steps or is_due("steps", self._keys.logging_steps, step, self._total_steps, epoch):
+        if step == self._total_steps or is_due("steps", self._config.logging_steps, step, self._total_steps, epoch):
             names = dict.fromkeys(name for values in self._pending for name in values)
             means = {name: fmean(values[name] for values in self._pending if name in values) for name in names}
             self._pending.clear()
@@ -89,19 +113,8 @@ class Log:
         if self._writes:
             with self._path.open("a") as file:
                 file.write(json.dumps(line) + "\n")
-
-    def _plot(self) -> None:
-        from matplotlib.figure import Figure
-
-        figure = Figure(figsize=(7, 4), layout="constrained")
-        axes = figure.subplots()
-        for name in ("loss", "eval_loss"):
-            if points := [(line["current_steps"], line[name]) for line in self.history if name in line]:
-                axes.plot(*zip(*points, strict=True), marker=".", markersize=3, label=name)
-        axes.set(xlabel="step", ylabel="loss")
-        axes.grid(alpha=0.3)
-        axes.legend()
-        figure.savefig(self._path.with_name("training_loss.png"), dpi=120)
+        for track in self._trackers:
+            track(line["current_steps"], metrics_of(line))
 
 
 def _completed(metrics: dict[str, float]) -> dict[str, float]:

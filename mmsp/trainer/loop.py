@@ -1,17 +1,21 @@
 """The step, for every stage. Evaluation is the same step without gradients."""
 
+import math
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
 from mmsp.engines.base import Engine
+from mmsp.errors import UserError
 from mmsp.objectives.base import Objective, Scores
 from mmsp.parallel.world import World
 from mmsp.trainer.batch import Batch
 from mmsp.trainer.feed import Feed
 from mmsp.trainer.reference import ReferenceSums
+from mmsp_processors.stream import Record
 
 
 @dataclass
@@ -19,9 +23,11 @@ class Tally:
     """Each row's loss and metrics, kept on the device until they are read."""
 
     weight: int = 0  # What the summed losses are divided by.
+    records: list[Record] = field(default_factory=list)
     rows: dict[str, list[Tensor]] = field(default_factory=lambda: defaultdict(list))
 
-    def add(self, values: dict[str, Tensor]) -> None:
+    def add(self, records: list[Record], values: dict[str, Tensor]) -> None:
+        self.records += records
         for name, tensor in values.items():
             self.rows[name].append(tensor.detach())
 
@@ -44,12 +50,20 @@ class Loop:
     objective: Objective
     reference: ReferenceSums
     world: World
+    scales_loss: bool = False  # In fp16 an overflowing gradient is part of finding the scale.
 
-    def train(self, batch: Batch, feed: Feed, learning_rate: float) -> dict[str, float]:
+    def train(self, batch: Batch, feed: Feed, learning_rate: float) -> tuple[dict[str, float], float]:
+        """The metrics, and the gradient's norm. Nothing that is not finite reaches the weights."""
         tally = Tally()
         self._run(batch, feed, tally)
+        metrics = tally.means()
+        if not math.isfinite(metrics["loss"]):
+            finite = torch.cat(tally.rows["loss"]).isfinite().tolist()
+            raise _not_finite("loss", [record for record, good in zip(tally.records, finite, strict=True) if not good])
         grad_norm = self.engine.step(learning_rate)
-        return tally.means() | {"grad_norm": grad_norm}
+        if not math.isfinite(grad_norm) and not self.scales_loss:
+            raise _not_finite("gradient", batch.records)
+        return metrics, grad_norm
 
     @torch.no_grad()
     def evaluate(self, feed: Feed) -> dict[str, float]:
@@ -73,8 +87,13 @@ class Loop:
             )
             if torch.is_grad_enabled():
                 self.engine.backward(losses.sum() / weight, last=number == len(batch.plan))
-            tally.add(metrics | {"loss": losses})
+            tally.add([batch.records[row] for row in rows], metrics | {"loss": losses})
 
     def _kl(self, mismatched: Batch, feed: Feed) -> Tensor:
         sums = score(mismatched, feed, self.engine, self.world)
         return (sums - self.reference.of(mismatched.records).to(sums.device)).mean().clamp(min=0)
+
+
+def _not_finite(what: str, records: Sequence[Record]) -> UserError:
+    names = ",".join(f"{record.dataset}:{record.row}" for record in records)
+    return UserError(f"The {what} is not finite on these rows. Lower learning_rate, or set skip_rows={names}.")

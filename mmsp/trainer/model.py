@@ -4,16 +4,19 @@ from functools import partial
 from pathlib import Path
 
 import torch
+from safetensors import SafetensorError
 from safetensors.torch import save_file
 
 from mmsp.engines.base import Blueprint, Engine
 from mmsp.engines.fsdp import FsdpEngine
 from mmsp.engines.replicated import ReplicatedEngine
 from mmsp.engines.zero import ZeroEngine
+from mmsp.errors import UserError
 from mmsp.parallel.kernels import Kernel
 from mmsp.parallel.world import World
 from mmsp.trainer.job import Job
 from mmsp.trainer.optimizer import make_optimizer
+from mmsp.trainer.output import publish
 from mmsp.trainer.policy import Policy
 from mmsp.trainer.scorer import Scorer
 from mmsp_models.loading import Filler, build_empty, set_frozen_tower_aside
@@ -59,7 +62,7 @@ def _load(job: Job, source: Source, policy: Policy, engine: str, kernel: Kernel,
 @torch.no_grad()
 def save_final(job: Job, engine: Engine, world: World) -> None:
     """Tensors are gathered one at a time, and the first rank writes them."""
-    folder, policy, adapter = Path(job.config.output_dir), job.policy, job.policy.adapter
+    folder, policy, adapter = Path(job.config.output_dir) / "final.tmp", job.policy, job.policy.adapter
     value_head = {name: engine.whole(p).cpu() for name, p in adapter.named_parameters() if name.startswith("v_head.")}
     state = adapter.model.state_dict(keep_vars=True)
     tensors = (
@@ -68,6 +71,7 @@ def save_final(job: Job, engine: Engine, world: World) -> None:
     with world.agreeing():
         try:
             if world.rank == 0:
+                folder.mkdir()
                 if policy.lora:
                     save_lora(policy.lora, tensors, job.source, folder)
                 else:
@@ -77,6 +81,9 @@ def save_final(job: Job, engine: Engine, world: World) -> None:
                 if value_head:
                     save_file(value_head, folder / VALUE_HEAD_FILE, metadata={"format": "pt"})
                 copy_companions(job.source, folder)
+                publish(folder)
+        except SafetensorError as error:
+            raise UserError(f"Cannot save the model to {folder.parent}: {error}. Is the disk full?") from None
         finally:
             for _ in tensors:  # The others take part in every gather, also if writing fails.
                 pass

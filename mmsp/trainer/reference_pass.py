@@ -12,11 +12,13 @@ import torch
 from mmsp.command import say
 from mmsp.errors import UserError
 from mmsp.trainer.batch import mismatch
+from mmsp.trainer.checkpoints import Checkpoint
 from mmsp.trainer.feed import Feed
 from mmsp.trainer.job import Job
 from mmsp.trainer.loop import score
 from mmsp.trainer.model import load_reference
 from mmsp.trainer.reference import ReferenceSums
+from mmsp.trainer.session import naming_memory
 from mmsp.trainer.shards import Sharder
 from mmsp_processors.stream import Record
 
@@ -38,7 +40,7 @@ def _unscored(job: Job, sums: ReferenceSums, first_step: int) -> Iterator[list[R
                 yield new
 
 
-def reference_sums(job: Job, sharder: Sharder, first_step: int = 0) -> ReferenceSums:
+def reference_sums(job: Job, sharder: Sharder, resumed: Checkpoint | None) -> ReferenceSums:
     if not job.objective.needs_reference:
         return ReferenceSums()
     world, folder = sharder.world, Path(job.config.output_dir)
@@ -48,13 +50,14 @@ def reference_sums(job: Job, sharder: Sharder, first_step: int = 0) -> Reference
         if sharder.features and not job.reference.has_tower_of(job.source):
             sharder = replace(sharder, features=None)
         if world.rank == 0:
-            sums.load(folder)
-    sums = world.gather(sums)[0]
+            for place in (folder, *([resumed.folder] if resumed else [])):
+                sums.load(place)
+    sums, first_step = world.gather(sums)[0], resumed.manifest["step"] if resumed else 0
     if next(_unscored(job, sums, first_step), None) is None:
         return sums
     say("Scoring the data with the reference model.")
     engine, saved, done = load_reference(job, sharder.kernel, world), time.monotonic(), 0
-    with Feed(map(job.batcher.for_scores, _unscored(job, sums, first_step)), sharder) as feed:
+    with Feed(map(job.batcher.for_scores, _unscored(job, sums, first_step)), sharder) as feed, naming_memory(feed):
         for batch in feed:
             values = score(batch, feed, engine, world)
             if bad := [

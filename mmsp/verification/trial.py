@@ -25,7 +25,8 @@ _ONE_STEP = {
 # These go back to their defaults.
 _DROPPED = (
     "lr_scheduler_kwargs weight_decay lora_dropout bf16 pure_bf16 fp16 do_train do_eval eval_dataset val_size "
-    "eval_strategy eval_steps logging_steps rope_scaling overwrite_cache"
+    "eval_strategy eval_steps logging_steps rope_scaling overwrite_cache "
+    "save_strategy save_steps resume_from_checkpoint report_to"
 )
 
 

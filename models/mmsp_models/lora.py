@@ -3,7 +3,7 @@
 import math
 import re
 import zlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -86,6 +86,21 @@ def stored_lora(folder: Path, source: Source, dropout: float) -> Lora:
     )
 
 
+def lora_scales(folder: Path) -> Callable[[str], float]:
+    """From a layer's name to the factor of its B times A."""
+    from peft import LoraConfig
+    from peft.utils.other import get_pattern_key
+
+    config = LoraConfig.from_pretrained(folder)
+
+    def scale(name: str) -> float:
+        rank = config.rank_pattern.get(get_pattern_key(config.rank_pattern, name), config.r)
+        alpha = config.alpha_pattern.get(get_pattern_key(config.alpha_pattern, name), config.lora_alpha)
+        return alpha / (math.sqrt(rank) if config.use_rslora else rank)
+
+    return scale
+
+
 def adapter_name(name: str) -> str | None:
     """A parameter's name in an adapter's file, or None if it belongs to the base."""
     stored, found = re.subn(r"(\.lora_[AB])\.default|\.modules_to_save\.default", r"\1", name)
@@ -107,7 +122,6 @@ def first_value(name: str, shape: torch.Size, seed: int) -> torch.Tensor:
 
 def save_lora(lora: Lora, tensors: Iterable[tuple[str, torch.Tensor]], source: Source, folder: Path) -> None:
     named = {f"{_PREFIX}{adapter_name(name)}": tensor.detach().to("cpu", copy=True) for name, tensor in tensors}
-    save_file(named, folder / f"{WEIGHTS_FILE}.partial", metadata={"format": "pt"})
-    (folder / f"{WEIGHTS_FILE}.partial").replace(folder / WEIGHTS_FILE)
+    save_file(named, folder / WEIGHTS_FILE, metadata={"format": "pt"})
     config = replace(lora.config, base_model_name_or_path=source.name, revision=source.revision, inference_mode=True)
     config.save_pretrained(folder)

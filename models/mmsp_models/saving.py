@@ -26,8 +26,20 @@ _COMPANIONS = (
 )
 
 
-def save_model(source: Source, tensors: Iterable[tuple[str, torch.Tensor]], folder: Path, dtype: torch.dtype) -> None:
-    """`tensors` come under their loaded names and leave under the source's. At most one file's worth is held."""
+def save_model(
+    source: Source,
+    tensors: Iterable[tuple[str, torch.Tensor]],
+    folder: Path,
+    dtype: torch.dtype | None,
+    untied: bool = False,
+) -> None:
+    """Into an empty folder. `tensors` come under their loaded names and leave under the source's.
+
+    At most one file's worth is held. With no `dtype` they keep their own.
+    """
+    names = {name: stored.name for name, stored in source.tensors.items()} | (
+        {"lm_head.weight": "lm_head.weight"} if untied else {}
+    )
     files: list[list[str]] = []
     held: dict[str, torch.Tensor] = {}
     held_bytes = total_bytes = 0
@@ -38,25 +50,25 @@ def save_model(source: Source, tensors: Iterable[tuple[str, torch.Tensor]], fold
         held.clear()
 
     for name, tensor in tensors:
-        if name in source.tensors:  # A tied head is stored only if the source stores it.
+        if name in names:  # A tied head is stored only if the source stores it.
             if held_bytes >= _FILE_BYTES:
                 flush()
                 held_bytes = 0
             tensor = tensor.detach().to("cpu", dtype, copy=True).contiguous()
-            held[source.tensors[name].name] = tensor
+            held[names[name]] = tensor
             held_bytes, total_bytes = held_bytes + tensor.nbytes, total_bytes + tensor.nbytes
     flush()
     _publish(files, total_bytes, folder)
     config = copy.deepcopy(source.config)
     for part in (config, *(getattr(config, name) for name in config.sub_configs)):
-        part.dtype = dtype
+        part.dtype = dtype or part.dtype
+        if untied and hasattr(part, "tie_word_embeddings"):
+            part.tie_word_embeddings = False
     config.save_pretrained(folder)
 
 
 def _publish(files: list[list[str]], total_bytes: int, folder: Path) -> None:
-    """Names the files only once all are whole, and removes an earlier save's, which a loader would prefer."""
-    for stale in [*folder.glob("model-?????-of-?????.safetensors"), folder / "model.safetensors", folder / INDEX_FILE]:
-        stale.unlink(missing_ok=True)
+    """A file's name holds the number of files, which is known only now."""
     weight_map: dict[str, str] = {}
     for number, names in enumerate(files):
         file = "model.safetensors" if len(files) == 1 else f"model-{number + 1:05}-of-{len(files):05}.safetensors"

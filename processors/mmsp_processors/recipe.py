@@ -42,7 +42,7 @@ class Chunk:
     batch: pa.RecordBatch
     report: Report
     consulted: set[str]
-    content: bytes  # A digest of the records that ignores where their files lie.
+    content: bytes  # A digest of the records that ignores where their media lie and what they hold.
 
 
 @dataclass(frozen=True)
@@ -55,6 +55,7 @@ class Recipe:
     max_samples: int | None = None
     allow_urls: bool = False
     check: Decoding | None = None  # If given, every chosen frame is decoded.
+    unwatched: frozenset[str] = frozenset()  # Media files whose changes do not outdate a store.
 
     @cached_property
     def encoder(self) -> Encoder:
@@ -102,10 +103,6 @@ class Recipe:
         content = hashlib.sha256()
         for stream in (stream for record in records for stream in record.streams):
             content.update(stream.text_ids.tobytes() + stream.supervised.tobytes())
-            content.update(
-                ascii(
-                    [(span.start, span.stop, os.path.basename(span.media.sources[0])) for span in stream.spans]
-                ).encode()
-            )
+            content.update(ascii([os.path.basename(span.media.sources[0]) for span in stream.spans]).encode())
         content.update(bytes(record.desirable for record in records))
         return Chunk(to_batch(records, folder), report, parser.locate.consulted, content.digest())

@@ -18,7 +18,7 @@ from filelock import FileLock
 
 from mmsp_processors.building import build_chunks
 from mmsp_processors.errors import DataError
-from mmsp_processors.recipe import Chunk, Recipe, digest
+from mmsp_processors.recipe import Chunk, Recipe
 from mmsp_processors.report import Report
 from mmsp_processors.stream import Record
 from mmsp_processors.tables import SCHEMA, from_batch
@@ -70,20 +70,18 @@ class Store:
         for name, fingerprint in recipe.fingerprints().items():
             if fingerprint != self.manifest["fingerprints"][name] and (recipe.datasets or name != "data"):
                 return f"the {name}"
-        if _media_stamp(json.loads((self.folder / _CONSULTED).read_bytes())) != self.manifest["media"]:
+        watched = json.loads((self.folder / _CONSULTED).read_bytes())
+        if any(_stamp(path) != stamp for path, stamp in watched.items() if path not in recipe.unwatched):
             return "the media"
         return "check_media" if recipe.check and not self.manifest["checked"] else None
 
 
-def _media_stamp(paths: Iterable[str]) -> str:
-    def stamp(path: str) -> tuple[int, int] | None:
-        try:
-            status = os.stat(path)
-        except (OSError, ValueError):
-            return None
-        return status.st_size, status.st_mtime_ns
-
-    return digest([stamp(path) for path in paths])
+def _stamp(path: str) -> list[int] | None:
+    try:
+        status = os.stat(path)
+    except (OSError, ValueError):
+        return None
+    return [status.st_size, status.st_mtime_ns]
 
 
 def open_store(
@@ -140,8 +138,8 @@ def _build(folder: Path, recipe: Recipe, chunks: Iterable[Chunk]) -> None:
                 consulted |= chunk.consulted
                 content.update(chunk.content)
         (scratch / REPORT).write_text(json.dumps(report.as_json(), indent=1))
-        (scratch / _CONSULTED).write_text(json.dumps(sorted(consulted)))
-        manifest = {"version": FORMAT_VERSION, "fingerprints": fingerprints, "media": _media_stamp(sorted(consulted))}
+        (scratch / _CONSULTED).write_text(json.dumps({path: _stamp(path) for path in sorted(consulted)}))
+        manifest = {"version": FORMAT_VERSION, "fingerprints": fingerprints}
         manifest |= {"checked": recipe.check is not None, "content": content.hexdigest()}
         (scratch / MANIFEST).write_text(
             json.dumps(manifest | {"datasets": [d.name for d in recipe.datasets]}, indent=1)

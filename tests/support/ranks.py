@@ -7,8 +7,8 @@ import time
 import traceback
 from multiprocessing.connection import wait
 
-_CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(
+CONTEXT = multiprocessing.get_context("forkserver")
+CONTEXT.set_forkserver_preload(
     [
         "mmsp.trainer.run",
         "matplotlib.figure",
@@ -46,9 +46,9 @@ def on_ranks(size, function, *arguments, timeout=240, cuda=False):
     processes, waiting, results = [], {}, {}
     try:
         for rank in range(size):
-            ours, theirs = _CONTEXT.Pipe(duplex=False)
+            ours, theirs = CONTEXT.Pipe(duplex=False)
             environment = shared | {"RANK": str(rank), "LOCAL_RANK": str(rank), "LOCAL_WORLD_SIZE": str(size)}
-            processes.append(_CONTEXT.Process(target=_rank, args=(theirs, environment, function, arguments)))
+            processes.append(CONTEXT.Process(target=_rank, args=(theirs, environment, function, arguments)))
             processes[-1].start()
             theirs.close()
             waiting[ours] = rank

@@ -1,0 +1,138 @@
+"""`checkpoint-N`: the trained weights and the optimiser in one format for every engine and world size."""
+
+import json
+import os
+import shutil
+import warnings
+import zlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed.checkpoint as dcp
+
+from mmsp.engines.base import Engine
+from mmsp.errors import UserError
+from mmsp.parallel.world import World
+from mmsp.trainer.output import checkpoints_in, remove_folder
+
+FORMAT_VERSION = 1
+MANIFEST = "checkpoint.json"
+WEIGHTS, MOMENTS = ("weights",), ("exp_avg", "exp_avg_sq")
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """Its tensors are named `KIND/PARAMETER`, and `manifest["kinds"]` lists the kinds."""
+
+    folder: Path
+    manifest: dict[str, Any]
+
+    def restore(self, engine: Engine, world: World) -> None:
+        state = engine.state(self.manifest["kinds"])
+        dcp.load(state, checkpoint_id=self.folder, process_group=world.control)
+        engine.restore(state, self.manifest["updates"])
+
+    def weights(self) -> dict[str, Callable[[], torch.Tensor]]:
+        """For one process: a reader of each trained parameter."""
+
+        def reader(key: str, stored: Any) -> Callable[[], torch.Tensor]:
+            def read() -> torch.Tensor:
+                state = {key: torch.empty(stored.size, dtype=stored.properties.dtype)}
+                with warnings.catch_warnings(action="ignore"):  # That it runs in one process.
+                    dcp.load(state, checkpoint_id=self.folder, no_dist=True)
+                return state[key]
+
+            return read
+
+        listed = dcp.FileSystemReader(self.folder).read_metadata().state_dict_metadata
+        return {
+            key.removeprefix("weights/"): reader(key, stored)
+            for key, stored in listed.items()
+            if key.startswith("weights/")
+        }
+
+
+def _checksum(path: Path) -> int:
+    value = 0
+    with path.open("rb") as file:
+        while part := file.read(2**24):
+            value = zlib.crc32(part, value)
+    return value
+
+
+def _flush(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def read_checkpoint(folder: Path, part: int = 0, parts: int = 1) -> Checkpoint | str:
+    """The checkpoint, or what is damaged. Each of `parts` readers checks its share of the files."""
+    try:
+        manifest = json.loads((folder / MANIFEST).read_bytes())
+        if (version := manifest["version"]) > FORMAT_VERSION:
+            raise UserError(f"{folder} has format version {version}, and this mmsp reads up to {FORMAT_VERSION}.")
+        for name, checksum in sorted(manifest["files"].items())[part::parts]:
+            if _checksum(folder / name) != checksum:
+                return f"{name} is not as it was written"
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        return str(error)
+    return Checkpoint(folder, manifest)
+
+
+def save_checkpoint(
+    folder: Path,
+    manifest: dict[str, Any],
+    add_files: Callable[[Path], None],
+    engine: Engine,
+    world: World,
+    keep: int | None,
+) -> None:
+    """It gets its name only when every rank has finished, and older ones beyond `keep` go only after that."""
+    final = folder / f"checkpoint-{manifest['step']}"
+    scratch = final.with_name(f"{final.name}.tmp")
+    try:
+        with world.agreeing():
+            try:
+                dcp.save(engine.state(manifest["kinds"]), checkpoint_id=scratch, process_group=world.control)
+            except dcp.CheckpointException as error:
+                cause = next(iter(error.failures.values()))[0]
+                raise UserError(str(cause.__context__ or cause).partition("\n")[0]) from None
+            if world.rank == 0:
+                add_files(scratch)
+        # Each sums what it wrote, which is still in its own cache.
+        with world.agreeing():
+            own = [
+                path
+                for path in scratch.iterdir()
+                if path.name.startswith(f"__{world.rank}_") or (world.rank == 0 and path.name[:2] != "__")
+            ]
+            checksums = {path.name: _checksum(path) for path in own}
+        files = {name: checksum for part in world.gather(checksums) for name, checksum in part.items()}
+        with world.agreeing():
+            if world.rank == 0:
+                (scratch / MANIFEST).write_text(
+                    json.dumps({"version": FORMAT_VERSION, **manifest, "files": files}, indent=1)
+                )
+                for path in (*own, scratch / MANIFEST, scratch):
+                    _flush(path)
+                if final.exists():
+                    remove_folder(final)
+                scratch.rename(final)
+                _flush(folder)
+                older = [
+                    path
+                    for step, path in checkpoints_in(folder).items()
+                    if step <= manifest["step"] and (path / MANIFEST).exists()
+                ]
+                for path in older[:-keep] if keep else ():
+                    remove_folder(path)
+    except UserError as error:
+        if world.rank == 0:
+            shutil.rmtree(scratch, ignore_errors=True)
+        raise UserError(f"Cannot save {final}: {error}. Is the disk full? The earlier checkpoints are kept.") from None
