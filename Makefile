@@ -5,7 +5,7 @@ EXTRAS := dev,deepspeed,decord,hub,preview,tensorboard,wandb
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 READY := .venv/.installed
 
-.PHONY: demo test test-gpu lint bench
+.PHONY: demo test gpu lint bench
 
 $(READY): pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -25,15 +25,14 @@ lint: $(READY)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
+# PEERS names the virtual environments of LLaMA-Factory and of ms-swift; without it their rows stay as they are.
 bench: $(READY)
-	$(BIN)/python benchmarks/sft_step.py
-	$(BIN)/python benchmarks/sharing.py
-	$(BIN)/python benchmarks/modes.py
-	$(BIN)/python benchmarks/preprocessing.py
-	$(BIN)/python benchmarks/preview.py
-	$(BIN)/python benchmarks/simulation.py
-	$(BIN)/python benchmarks/prediction.py
+	for name in speed sharing length reach modes preprocessing preview prediction simulation; do \
+		$(BIN)/python benchmarks/$$name.py || exit 1; done
+	$(if $(PEERS),$(BIN)/python benchmarks/peers.py $(PEERS))
 
 # Uses the Python at hand, since GPU machines come with their own build of torch.
-test-gpu:
-	PYTHONPATH=$(CURDIR):$(CURDIR)/processors:$(CURDIR)/models:$$PYTHONPATH $(PYTHON) -m pytest -m cuda
+gpu: export PYTHONPATH := $(CURDIR):$(CURDIR)/processors:$(CURDIR)/models:$(PYTHONPATH)
+gpu:
+	$(PYTHON) -m pytest -m cuda tests/test_attention.py tests/test_cuda.py; tests=$$?; \
+		$(PYTHON) benchmarks/gpu.py && exit $$tests

@@ -2,7 +2,6 @@
 
 import json
 import os
-import platform
 import subprocess
 import sys
 from collections.abc import Callable, Iterator, Mapping
@@ -17,6 +16,10 @@ from mmsp_processors.synthetic import write_video
 
 # Qwen2.5-VL-7B at an eighth of its width.
 SHAPE = Shape(448, 7, 1, 2368, 4, 2720, tower_hidden=160, tower_heads=2, tower_mlp=428, tower_blocks=4)
+_TOWER = {"tower_hidden": 1280, "tower_heads": 16, "tower_mlp": 3420, "tower_blocks": 32}
+QWEN_3B = Shape(2048, 16, 2, 11008, 36, 151936, tied=True, **_TOWER)
+QWEN_7B = Shape(3584, 28, 4, 18944, 28, 152064, **_TOWER)
+QWEN_72B = Shape(8192, 64, 8, 29568, 80, 152064, **_TOWER)
 HEIGHT, WIDTH = 224, 448  # 128 tokens a frame pair, so 128 a second at 2 frames a second.
 TAGS = {"role_tag": "role", "content_tag": "content", "user_tag": "user", "assistant_tag": "assistant"}
 _SETTING = {"CUDA_VISIBLE_DEVICES": "", "THP_MEM_ALLOC_ENABLE": "1"}  # Rivals get mmsp's huge pages too.
@@ -66,10 +69,10 @@ def make_dataset(folder: Path, name: str, rows: list[dict[str, Any]], **entry: A
     return keys | {"cutoff_len": 10**6, "video_max_pixels": HEIGHT * WIDTH, "video_maxlen": 10**5}
 
 
-def python(*arguments: object, cores: int = 0, **environment: object) -> str:
+def python(*arguments: object, cores: int = 0, gpu: bool = False, **environment: object) -> str:
     """With `cores`, the process and its helper threads get only that many."""
     allowed = sorted(os.sched_getaffinity(0))[-cores:]
-    variables = os.environ | _SETTING | {key: str(value) for key, value in environment.items()}
+    variables = os.environ | ({} if gpu else _SETTING) | {key: str(value) for key, value in environment.items()}
     done = subprocess.run(
         [sys.executable, *map(str, arguments)],
         env=variables,
@@ -83,7 +86,7 @@ def python(*arguments: object, cores: int = 0, **environment: object) -> str:
     return done.stdout
 
 
-def train(keys: Mapping[str, Any], ranks: int, threads: int = 1) -> list[dict[str, Any]]:
+def train(keys: Mapping[str, Any], ranks: int, threads: int = 1, gpu: bool = False) -> list[dict[str, Any]]:
     """The log of `mmsp.train` with a core for each thread of each rank."""
     fixed = {"finetuning_type": "full", "max_steps": STEPS, "overwrite_output_dir": True, "plot_loss": False}
     # Every step takes the same clip, whose kept features would spare all but the first the tower.
@@ -91,7 +94,15 @@ def train(keys: Mapping[str, Any], ranks: int, threads: int = 1) -> list[dict[st
         fixed | {"feature_cache_gb": 0, "sequence_parallel_size": ranks, "per_device_train_batch_size": 1} | dict(keys)
     )
     flags = [f"{key}={value}" for key, value in keys.items()]
-    python("-m", "mmsp.train", *flags, cores=ranks * threads, NPROC_PER_NODE=ranks, OMP_NUM_THREADS=threads)
+    python(
+        "-m",
+        "mmsp.train",
+        *flags,
+        cores=0 if gpu else ranks * threads,
+        gpu=gpu,
+        NPROC_PER_NODE=ranks,
+        OMP_NUM_THREADS=threads,
+    )
     return [json.loads(line) for line in (Path(keys["output_dir"]) / "trainer_log.jsonl").read_text().splitlines()]
 
 
@@ -110,23 +121,13 @@ def race(contenders: Mapping[str, Callable[[], list[float]]], repeats: int = 2) 
     return {name: median(seconds) for name, seconds in times.items()}
 
 
-def hardware() -> str:
-    import torch
-    import transformers
-
-    info = Path("/proc/cpuinfo")
-    names = (
-        [line.split(": ")[1] for line in info.read_text().splitlines() if "model name" in line] if info.exists() else []
-    )
-    processor = names[0] if names else platform.processor()
-    return f"{os.cpu_count()} cores of {processor}, torch {torch.__version__}, transformers {transformers.__version__}"
-
-
-def baseline(keys: Mapping[str, Any], steps: int = STEPS, threads: int = 2) -> list[dict[str, Any]]:
+def baseline(keys: Mapping[str, Any], steps: int = STEPS, gpu: bool = False) -> list[dict[str, Any]]:
     """The log of `baseline.py` on the same model and rows."""
     script, rows = Path(__file__).with_name("baseline.py"), Path(keys["dataset_dir"]) / "rows.json"
-    return json.loads(python(script, keys["model_name_or_path"], rows, steps, OMP_NUM_THREADS=threads))
+    return json.loads(
+        python(script, keys["model_name_or_path"], rows, steps, keys["cutoff_len"], gpu=gpu, OMP_NUM_THREADS=2)
+    )
 
 
-def baseline_seconds(keys: Mapping[str, Any]) -> list[float]:
-    return [line["step_seconds"] for line in baseline(keys)[1:]]
+def baseline_seconds(keys: Mapping[str, Any], steps: int = STEPS) -> list[float]:
+    return [line["step_seconds"] for line in baseline(keys, steps)[1:]]

@@ -11,7 +11,8 @@ from types import SimpleNamespace
 
 import torch
 
-from common import hardware, make_clip, make_dataset, make_model, question, race, step_seconds
+from common import make_clip, make_dataset, make_model, question, race, step_seconds
+from figures import record
 from mmsp.parallel.kernels import Kernel
 from mmsp.parallel.layout import count_tokens
 from mmsp.parallel.modes import Scheme
@@ -58,16 +59,14 @@ def count(mode: str) -> list[Meter]:
 def main(folder: Path) -> None:
     keys = make_dataset(folder, "sft", [question(make_clip(folder / "clip.mp4", 32))])
     keys |= {"model_name_or_path": make_model(folder), "max_steps": 4}
-    print(hardware())
     # On two ranks usp is either of its halves, so it is not timed.
     timed = {mode: partial(step_seconds, keys | {"sequence_parallel_mode": mode}, 2) for mode in MODES if mode != "usp"}
     times = race(timed, repeats=1)
-    print("| Mode | Step time against zigzag | Most MB sent by a rank | Busiest rank's attention against the mean |")
     for mode in MODES:
         meters = count(mode)
-        ratio = f"{times[mode] / times[MODES[0]]:.2f}" if mode in times else ""
+        ratio = f"time {times[mode] / times[MODES[0]]:.2f}, " if mode in times else ""
         work = max(m.pairs for m in meters) / fmean(m.pairs for m in meters)
-        print(f"| `{mode}` | {ratio} | {max(m.bytes for m in meters) / 1e6:.1f} | {work:.3f} |")
+        record(f"Mode `{mode}`", f"{ratio}{max(m.bytes for m in meters) / 1e6:.1f} MB sent, busiest rank {work:.3f}")
 
 
 if __name__ == "__main__":

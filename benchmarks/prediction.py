@@ -10,7 +10,8 @@ from statistics import fmean
 
 import numpy as np
 
-from common import hardware, make_clip, make_dataset, make_model, python, question, train
+from common import make_clip, make_dataset, make_model, python, question, train
+from figures import record
 from mmsp.config import load_config
 from mmsp.prediction.forecast import forecast
 
@@ -42,14 +43,14 @@ def slowed_rank(arguments: list[str]) -> None:
 def accuracy(folder: Path, model: dict) -> None:
     flags = [f"{key}={value}" for key, value in model.items()]
     python("-m", "mmsp.plan", *flags, "calibrate=true", f"plan_dir={folder}", NPROC_PER_NODE=2, OMP_NUM_THREADS=1)
-    memory = []
+    memory, errors = [], []
     for seconds in (20, 56):
         keys = make_dataset(folder, f"clip{seconds}", [question(make_clip(folder / f"{seconds}.mp4", seconds))]) | model
         log = train(keys, 2)
         keys = {key: str(value) for key, value in keys.items()} | {"cost_profile": str(folder / "profile.json")}
         facts = forecast(load_config(**keys, world_size=2, sequence_parallel_size=2)).facts
         measured, predicted = fmean(line["step_seconds"] for line in log[1:]), facts["step_seconds"]["2"]
-        print(f"{log[0]['tokens']} tokens: {measured:.2f} s measured, {predicted:.2f} predicted")
+        errors.append(f"{predicted / measured - 1:+.0%} at {log[0]['tokens']:,} tokens")
         memory.append(
             (
                 log[-1]["peak_memory_bytes"],
@@ -57,11 +58,9 @@ def accuracy(folder: Path, model: dict) -> None:
                 facts["tokens_per_rank"],
             )
         )
-    measured, predicted, tokens = np.subtract(memory[1], memory[0])
-    print(
-        f"Memory growth: {measured / tokens / 1024:.1f} KiB a token, {predicted / tokens / 1024:.1f} predicted",
-        flush=True,
-    )
+    measured, predicted, _ = np.subtract(memory[1], memory[0])
+    record("Error of the predicted step time", ", ".join(errors))
+    record("Error of the predicted memory growth", f"{predicted / measured - 1:+.0%}")
 
 
 def slow_link(folder: Path, model: dict) -> None:
@@ -92,14 +91,13 @@ def slow_link(folder: Path, model: dict) -> None:
             OMP_NUM_THREADS=1,
         )
         seconds[degree] = json.loads((folder / f"{degree}/trainer_log.jsonl").read_text())["step_seconds"]
-    print(f"Ulysses on the slow link: {seconds[2]:.1f} s at degree 2, {seconds['auto']:.1f} s with auto")
+    record("`auto` against degree 2, Ulysses on a slowed link", f"{seconds[2] / seconds['auto']:.2f}x")
 
 
 if __name__ == "__main__":
     if "RANK" in os.environ:
         slowed_rank(sys.argv[1:])
     with tempfile.TemporaryDirectory() as scratch:
-        print(hardware())
         settings = {"model_name_or_path": make_model(Path(scratch)), "finetuning_type": "full"}
         accuracy(Path(scratch), settings)
         slow_link(Path(scratch), settings)

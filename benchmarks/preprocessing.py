@@ -17,7 +17,8 @@ import numpy as np
 import torch
 from transformers import AutoProcessor
 
-from common import hardware, make_clip, python, question
+from common import make_clip, python, question
+from figures import record
 from mmsp.config import load_config
 from mmsp.parallel.layout import deal
 from mmsp.trainer.data import load_rows
@@ -128,7 +129,6 @@ def main(folder: Path) -> None:
     for number in range(1000):
         os.link(clip, folder / f"{number}.mp4")
     videos = [question(str(folder / f"{number}.mp4")) for number in range(1000)]
-    print(hardware())
     for name, rows, part in (
         ("10,000 text rows", texts[:10_000], 0),
         ("100,000 text rows", texts, 10_000),
@@ -137,11 +137,9 @@ def main(folder: Path) -> None:
         seconds, main_peak, worker_peak = json.loads(
             python(__file__, model, write_rows(folder / f"{len(rows)}.jsonl", rows))
         )
-        against = f", {theirs(model, rows, part) / seconds:.1f} times as fast as the loop" if part else ""
-        print(
-            f"{name}: {seconds:.1f} s, peak {main_peak:.0f} MiB and {worker_peak:.0f} in a worker{against}", flush=True
-        )
-    print(f"The busiest rank of 8 decodes {decoded_share(model, folder):.1%} of a long video's frames")
+        against = f", {theirs(model, rows, part) / seconds:.1f}x the processor" if part else ""
+        record(f"Preprocessing {name}", f"{seconds:.1f} s, {max(main_peak, worker_peak):.0f} MiB{against}")
+    record("Frames that the busiest rank of 8 decodes", f"{decoded_share(model, folder):.1%}")
 
 
 if __name__ == "__main__":

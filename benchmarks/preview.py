@@ -5,7 +5,8 @@ import tempfile
 import time
 from pathlib import Path
 
-from common import hardware, make_clip, make_dataset, question
+from common import make_clip, make_dataset, question
+from figures import record
 from mmsp_models.tiny import Shape, make_checkpoint
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
@@ -15,7 +16,6 @@ from support import browser
 def main(folder: Path) -> None:
     keys = make_dataset(folder, "long", [question(make_clip(folder / "clip.mp4", 1563, rate=2))])
     keys["model_name_or_path"] = make_checkpoint(folder / "model", "qwen2_5_vl", Shape())
-    print(hardware())
     with (
         browser.preview(*(f"{key}={value}" for key, value in keys.items())) as address,
         browser.page_at(address) as page,
@@ -24,7 +24,7 @@ def main(folder: Path) -> None:
         started = time.perf_counter()
         page.get_by_label("Degree").fill("16")
         page.get_by_role("heading", name="Rank 15").wait_for()
-        print(f"{page.locator('#row-view h3').first.inner_text()} drawn in {time.perf_counter() - started:.1f} s")
+        record("Preview of 200,000 tokens at degree 16", f"{time.perf_counter() - started:.1f} s")
 
 
 if __name__ == "__main__":

@@ -9,6 +9,7 @@ from statistics import fmean
 
 import numpy as np
 
+from figures import record
 from mmsp.planning.cost import CostModel, Prices
 from mmsp.planning.fixed import plan_fixed
 from mmsp.planning.hardware import PROFILES, Sizes, cost_model
@@ -57,24 +58,19 @@ def compare(name: str, batches: list[Prices], max_tokens: int, needed: int) -> N
     planning = (time.perf_counter() - started) / len(batches)
     auto = [prices.of_plan(plan) for prices, plan in zip(batches, plans, strict=True)]
     best = [min(fixed(p, d) for d in (1, 2, 4, 8, 16, 32, 64) if d * max_tokens >= max(p.tokens)) for p in batches]
-    started = time.perf_counter()
     solved = [
         (p.of_plan(plan), ours)
         for p, ours in zip(batches[:SOLVED], auto, strict=False)
         if (plan := plan_by_program(p, max_tokens, 20))
     ]
-    solving = (time.perf_counter() - started) / SOLVED
     others = {
-        f"degree {needed}": fmean(fixed(prices, needed) for prices in batches) / fmean(auto),
-        "the best degree per batch": fmean(best) / fmean(auto),
-        f"the program ({len(solved)} batches, {solving:.0f} s each)": sum(t for t, _ in solved)
-        / sum(t for _, t in solved)
-        if solved
-        else math.nan,
-        "the lower bound": fmean(prices.lower_bound(max_tokens) for prices in batches) / fmean(auto),
+        "fixed": fmean(fixed(prices, needed) for prices in batches) / fmean(auto),
+        "best degree": fmean(best) / fmean(auto),
+        "program": sum(t for t, _ in solved) / sum(t for _, t in solved) if solved else math.nan,
+        "bound": fmean(prices.lower_bound(max_tokens) for prices in batches) / fmean(auto),
     }
-    print(f"{name}: auto takes {fmean(auto):.2f} s a step, planned in {1000 * planning:.0f} ms. Time against it:")
-    print(*(f"  {other}: {ratio:.2f}" for other, ratio in others.items()), sep="\n", flush=True)
+    ratios = ", ".join(f"{other} {ratio:.2f}" for other, ratio in others.items())
+    record(f"Simulated: {name}", f"{ratios}; {1000 * planning:.0f} ms")
 
 
 def main() -> None:
@@ -88,14 +84,14 @@ def main() -> None:
     for mode in ("zigzag-ring", "ulysses"):
         model, random = cost_model(qwen, PROFILES["h100"], CLUSTER, mode, 8, 32768), np.random.default_rng(1)
         compare(
-            f"Video mix, Qwen2.5-VL-7B on H100, {mode}",
+            f"video mix, {mode}",
             [Prices(model, video_mix(random), CLUSTER) for _ in range(BATCHES)],
             32768,
             16,
         )
     prices, started = Prices(FLEXSP, text(random, 8192, 384 * 1024), Cluster(1024, 8)), time.perf_counter()
     plan_auto(prices, MAX_TOKENS)
-    print(f"1,024 ranks and 8,192 samples: planned in {time.perf_counter() - started:.2f} s")
+    record("Planning 8,192 samples on 1,024 ranks", f"{time.perf_counter() - started:.2f} s")
 
 
 if __name__ == "__main__":

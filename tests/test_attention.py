@@ -7,10 +7,12 @@ import pytest
 import torch
 from torch._subclasses import FakeTensorMode
 
+from mmsp.errors import RankFailure
 from mmsp.parallel import kernels
 from mmsp.parallel.attention import DecoderAttention, WindowAttention
 from mmsp.parallel.blocks import own_blocks, remote_blocks, subtree_stops
 from mmsp.parallel.blockwise import BlockSet, RowSum, Softmax
+from mmsp.parallel.kernel_choice import fastest
 from mmsp.parallel.layout import deal
 from mmsp.parallel.modes import Scheme
 from mmsp.parallel.routes import Setting
@@ -33,6 +35,7 @@ KERNELS = [
     pytest.param("EfficientKernel", "cuda", torch.float32, marks=pytest.mark.cuda),
     pytest.param("TorchFlashKernel", "cuda", torch.bfloat16, marks=pytest.mark.cuda),
     pytest.param("TorchFlashKernel", "cuda", torch.float16, marks=pytest.mark.cuda),
+    pytest.param("CudnnKernel", "cuda", torch.bfloat16, marks=pytest.mark.cuda),
     pytest.param("FlashAttnKernel", "cuda", torch.bfloat16, marks=pytest.mark.cuda),
 ]
 
@@ -141,3 +144,16 @@ def test_log_probabilities_in_chunks(monkeypatch):
     ours = head.log_probabilities(hidden, weight, targets)
     true = -torch.nn.functional.cross_entropy(hidden @ weight.T, targets, reduction="none")
     assert_close(*([out, *torch.autograd.grad(out, (hidden, weight), grad)] for out in (ours, true)))
+
+
+def test_the_self_check_drops_kernels_that_are_wrong_or_fail():
+    class Unmerged(kernels.CpuKernel):
+        """Its backward pass takes each block for the whole of the softmax."""
+
+        def _backward(self, grad, q, out, lse, k, v, causal, scale):
+            return super()._backward(grad, q, *self._forward(q, k, v, causal, scale), k, v, causal, scale)
+
+    setting = (4, 2, 16), torch.device("cpu"), torch.float32
+    assert type(fastest([Unmerged, kernels.CudnnKernel, kernels.CpuKernel], *setting)) is kernels.CpuKernel
+    with pytest.raises(RankFailure):
+        fastest([Unmerged], *setting)

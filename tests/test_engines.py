@@ -11,6 +11,7 @@ from mmsp.errors import UserError
 from mmsp_models.tiny import Shape, make_checkpoint
 from support import reference, watchers
 from support.data import MEDIA_ROWS, TEXT_ROWS, chat
+from support.preferences import MEDIA_PAIRS, dpo
 from support.runs import assert_promise, assert_same_step, step_gradients, train
 
 VL = "qwen2_5_vl"
@@ -126,3 +127,28 @@ def test_a_json_with_its_own_optimizer_and_scheduler(tmp_path):
     config = load_config(deepspeed=str(tmp_path / "ds.json"), learning_rate=1)
     assert not {"optimizer", "scheduler"} & resolve(config, 64, 1).keys()
     assert [own_schedule(config, 2, 6)(done) for done in range(6)] == [0, 0, 0.5, 1, 0.75, 0.5]
+
+
+@pytest.mark.parametrize(
+    ("engine", "mode", "stage"),
+    [
+        ("fsdp_offload", "zigzag-ring", "dpo"),
+        ("z3", "ulysses", "sft"),
+        ("z2", "llama3", "sft"),
+        ("replicated", "usp", "sft"),
+    ],
+)
+def test_saving_memory_changes_nothing(engine, mode, stage, tiny, media, mixed, tmp_path):
+    model = tiny("qwen2_vl")  # It has two key heads.
+    keys = (
+        mixed(stage)
+        | ENGINES[engine]
+        | {"sequence_parallel_size": 3, "sequence_parallel_mode": mode, "ref_model": None}
+    )
+    result = train(3, model, tmp_path / "out", save_memory=True, watch=watchers.small_chunks_and_offloads, **keys)
+    if stage == "sft":
+        assert_promise(result, model, reference.sft(model, MEDIA_ROWS, media))
+    else:
+        assert_promise(result, model, dpo(reference.load(model), reference.load(model), model, MEDIA_PAIRS, media)[0])
+    # Each of two layers offloads its input, its attention output, and a log-sum-exp if the rank has any heads.
+    assert all(sum(returned) in (2 * 2, 2 * 3) for returned in result.watched)

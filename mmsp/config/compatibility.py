@@ -10,6 +10,7 @@ ALIASES = {
     "image_resolution": "image_max_pixels",
     "video_resolution": "video_max_pixels",
     "image_dir": "media_dir",
+    "use_unsloth_gc": "offload_activations",
     "evaluation_strategy": "eval_strategy",
 }
 NOTICED = {

@@ -192,6 +192,8 @@ class ParallelKeys(_Keys):
     )
     gradient_checkpointing: bool = _key(True, "Recompute each layer, except its attention, in the backward pass.")
     disable_gradient_checkpointing: bool = _key(False, "Turns `gradient_checkpointing` off.")
+    offload_activations: bool = _key(False, "Keep what gradient checkpointing saves in pinned host memory.")
+    save_memory: bool = _key(False, "Offload activations, and run attention and a trained tower in pieces.")
     feature_cache_gb: float = _key(
         100, "Disk for a frozen tower's features, at most a quarter of what is free; 0 keeps none.", ge=0
     )

@@ -53,7 +53,11 @@ class Config(
 
     @property
     def recomputes(self) -> bool:
-        return self.gradient_checkpointing and not self.disable_gradient_checkpointing
+        return self.offloads or (self.gradient_checkpointing and not self.disable_gradient_checkpointing)
+
+    @property
+    def offloads(self) -> bool:
+        return self.offload_activations or self.save_memory
 
     def batch_size(self, world_size: int) -> int:
         rows_per_group = self.per_device_train_batch_size * self.gradient_accumulation_steps

@@ -10,6 +10,7 @@ from torch import Tensor
 from mmsp.parallel.blocks import Block
 from mmsp.parallel.blockwise import BlockSet, RowSum, Softmax
 from mmsp.parallel.kernels import Gradients, Kernel
+from mmsp.parallel.stash import Stash
 
 
 class Mode(Protocol):
@@ -44,29 +45,31 @@ class Attention:
     its traffic is repeated.
     """
 
-    def __init__(self) -> None:
-        self._kept: dict[Hashable, tuple[Tensor, Tensor]] = {}
+    def __init__(self, stash: Stash | None = None) -> None:
+        self.stash = stash or Stash()
+        self._kept: dict[Hashable, list[Any]] = {}
 
     def _attend(self, q: Tensor, k: Tensor, v: Tensor, scale: float, layer: Hashable, mode: Mode) -> Tensor:
         k, q = k.to(v.dtype), q.to(v.dtype)
-        result = self._kept.pop(layer, None)
-        if result is None:
+        if layer in self._kept:
+            lse, out = map(self.stash.get, reversed(self._kept.pop(layer)))
+        else:
             with torch.no_grad():
-                result = mode.forward(q, k, v, scale)
+                out, lse = mode.forward(q, k, v, scale)
             if q.requires_grad or k.requires_grad or v.requires_grad:
-                self._kept[layer] = result
-        return _Attend.apply(q, k, v, mode, scale, result)
+                self._kept[layer] = [self.stash.put(out), self.stash.put(lse)]
+        return _Attend.apply(q, k, v, mode, scale, (out, lse))
 
 
 class DecoderAttention(Attention):
-    def __init__(self, mode: Mode, tokens: int, scored_only: Mode | None = None) -> None:
+    def __init__(self, mode: Mode, tokens: int, scored_only: Mode | None = None, stash: Stash | None = None) -> None:
         """Rows beyond `tokens` are filler: they attend to nothing, and nothing attends to them.
 
         `scored_only` serves the last layer, whose output is read at scored tokens alone.
         """
-        super().__init__()
+        super().__init__(stash)
         self._mode, self._tokens = mode, tokens
-        self.scored_only = scored_only and DecoderAttention(scored_only, tokens)
+        self.scored_only = scored_only and DecoderAttention(scored_only, tokens, stash=self.stash)
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, scale: float, layer: Hashable, bounds: None = None) -> Tensor:
         if len(q) == self._tokens:

@@ -7,7 +7,6 @@ blocks*, and gives this batch's share of the gradients.
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from importlib.util import find_spec
 from itertools import accumulate, groupby
 
 import torch
@@ -169,9 +168,35 @@ class FlashAttnKernel(Kernel):
         return dq, dk, dv
 
 
-def choose_kernel(device: torch.device, dtype: torch.dtype) -> Kernel:
-    if device.type == "cpu":
-        return CpuKernel()
-    if dtype == torch.float32 or torch.cuda.get_device_capability(device) < (8, 0):
-        return EfficientKernel()
-    return FlashAttnKernel() if find_spec("flash_attn_2_cuda") else TorchFlashKernel()
+class CudnnKernel(DenseKernel):
+    def _forward(self, q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float) -> Sequence[Tensor]:
+        out, lse, *_ = aten._scaled_dot_product_cudnn_attention(q, k, v, None, True, 0.0, causal, False, scale=scale)
+        return out, lse.view(q.shape[:3])
+
+    def _backward(
+        self, grad: Tensor, q: Tensor, out: Tensor, lse: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float
+    ) -> Sequence[Tensor]:
+        seed = torch.zeros((), dtype=torch.long, device=q.device)  # Read only with dropout.
+        grad, out = (tensor.transpose(1, 2).contiguous().transpose(1, 2) for tensor in (grad, out))
+        sizes = None, None, None, q.size(2), k.size(2)
+        return aten._scaled_dot_product_cudnn_attention_backward(
+            grad, q, k, v, out, lse.contiguous()[..., None], seed, seed, *sizes, 0.0, causal, scale=scale
+        )
+
+
+class LargeBlocksTo(Kernel):
+    """cuDNN builds a plan for each new shape, which pays only for a block of long pieces."""
+
+    def __init__(self, large: Kernel, general: Kernel) -> None:
+        self._large, self._general = large, general
+
+    def _for(self, shapes: Shapes) -> Kernel:
+        return self._large if len(shapes.repeats) == 1 and min(shapes.longest) >= 8192 else self._general
+
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, shapes: Shapes, scale: float) -> tuple[Tensor, Tensor]:
+        return self._for(shapes).forward(q, k, v, shapes, scale)
+
+    def backward(
+        self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, shapes: Shapes, scale: float
+    ) -> Gradients:
+        return self._for(shapes).backward(grad, q, k, v, out, lse, shapes, scale)

@@ -60,6 +60,8 @@ class Sizes:
     zero_stage: int = 3  # What is sharded: 0 nothing, 1 the optimiser, 2 gradients too, 3 weights too.
     offload_optimizer: bool = False
     offload_weights: bool = False
+    offload_activations: bool = False
+    chunks_tower: bool = False
 
     @property
     def width(self) -> int:

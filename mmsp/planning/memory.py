@@ -57,10 +57,12 @@ def memory_model(sizes: Sizes, ranks: int, tile_values: int, logit_values: int) 
         4 * sizes.tower_width * value * (sizes.tower_blocks * (2 if sizes.recompute else 20) + 30)
         + sizes.pixel_bytes * value
     )
+    away = saved * sizes.offload_activations
+    saved -= away * (1 - 2 / sizes.layers)  # One layer's are on their way back while another's are used.
     per_token = {
         "saved activations": saved,
         "one layer's work": working,
-        "media": sizes.pixel_bytes + tower * sizes.tower_trains,
+        "media": sizes.pixel_bytes + tower * (sizes.tower_trains and not sizes.chunks_tower),
     }
     host = weights * sizes.offload_weights + (gradients + optimizer) * sizes.offload_optimizer
-    return Memory(fixed, per_token, host, 4 * sizes.pixel_bytes)
+    return Memory(fixed, per_token, host, 4 * sizes.pixel_bytes + away)

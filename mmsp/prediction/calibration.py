@@ -4,6 +4,7 @@ import json
 import time
 from collections.abc import Callable
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from statistics import median
 
@@ -12,7 +13,8 @@ import torch
 from mmsp.command import say
 from mmsp.config import Config
 from mmsp.parallel.attention import DecoderAttention, WindowAttention
-from mmsp.parallel.kernels import Shapes, choose_kernel
+from mmsp.parallel.kernel_choice import choose_kernel
+from mmsp.parallel.kernels import Shapes
 from mmsp.parallel.world import World, join_world
 from mmsp.planning.hardware import PROFILE_VERSION, Profile
 from mmsp.trainer.job import choose_precision, local_profile
@@ -20,6 +22,7 @@ from mmsp.trainer.optimizer import make_optimizer
 from mmsp.trainer.policy import design_policy, open_source
 from mmsp.trainer.sizing import measure
 from mmsp_models.adapters import QwenVLAdapter
+from mmsp_models.tower import Chunk
 from mmsp_processors.vision import read_vision_rules
 
 
@@ -59,7 +62,11 @@ def calibrate(config: Config) -> None:
             source, precision = open_source(config), choose_precision(config)
             adapter, rules = design_policy(config, source).adapter, read_vision_rules(source.folder, source.config)
         sizes, known = measure(config, adapter, rules, precision, None), local_profile(config, world)
-        device, dtype, kernel = world.device, precision.compute, choose_kernel(world.device, precision.compute)
+        device, dtype, kernel = (
+            world.device,
+            precision.compute,
+            choose_kernel(world.device, precision.compute, (sizes.heads, sizes.key_heads, sizes.head_size)),
+        )
         tokens = 16384 if device.type == "cuda" else 2048
 
         def random(*shape: int) -> torch.Tensor:
@@ -88,15 +95,11 @@ def calibrate(config: Config) -> None:
         tower_flops = known.tower_flops
         if isinstance(adapter, QwenVLAdapter) and rules:
             materialise(adapter.tower)
-            units, grids = tokens // 256, torch.tensor([(tokens // 256, 16, 16)], device=device)
-            pixels = random(units * 256, sizes.pixel_bytes // 4)
+            pixels = random(tokens, sizes.pixel_bytes // 4)
+            chunks, windows = [Chunk(pixels.detach, [(tokens // 256, 16, 16)])], partial(WindowAttention, kernel)
             with torch.no_grad():
-                tower_flops = (
-                    2
-                    * sizes.tower_weights
-                    * len(pixels)
-                    / _seconds(lambda: adapter.encode(pixels, grids, WindowAttention(kernel)), world)
-                )
+                seconds = _seconds(lambda: adapter.encode(random(1), chunks, windows, False), world)
+            tower_flops = 2 * sizes.tower_weights * tokens / seconds
         weight = torch.nn.Parameter(torch.zeros(2**11, 2**11, device=device))
         weight.grad = torch.ones_like(weight)
         updates = weight.numel() / _seconds(make_optimizer(config, [weight]).step, world)

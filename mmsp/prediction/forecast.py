@@ -119,7 +119,9 @@ def describe(facts: dict[str, Any]) -> str:
     ]
     lines += [f"Least degree: {facts['least_degree'] or 'none, since the weights alone do not fit'}."]
     if not facts["recommended"]:
-        return "\n".join([*lines, "Use more ranks, offloading, LoRA with engine fsdp, or a lower cutoff_len."])
+        return "\n".join(
+            [*lines, "Use more ranks, save_memory, offloading, LoRA with engine fsdp, or a lower cutoff_len."]
+        )
     lines += [
         "",
         "Seconds a step:",

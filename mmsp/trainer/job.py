@@ -51,6 +51,10 @@ class Job:
     scheme: Scheme
     batcher: Batcher
 
+    @property
+    def heads(self) -> tuple[int, int, int]:
+        return self.planner.sizes.heads, self.planner.sizes.key_heads, self.planner.sizes.head_size
+
     def training_rows(self, first_step: int = 0) -> Iterator[tuple[list[Record], float]]:
         """Each step's records, and the epochs that are done after it."""
         for rows, epoch in self.order.batches(first_step, self.steps):

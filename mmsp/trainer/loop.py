@@ -81,10 +81,9 @@ class Loop:
         weight = int(batch.counts.sum()) if self.objective.per_token else len(batch.records)
         tally.weight += weight
         for number, (rows, shard) in enumerate(feed.shards(batch), start=1):
+            at = torch.tensor(rows).to(device, non_blocking=True)
             sums = self.world.total(self.engine.forward(shard)).view(counts.shape)
-            losses, metrics = self.objective.losses(
-                Scores(sums[rows], counts[rows], reference[rows], desirable[rows], kl)
-            )
+            losses, metrics = self.objective.losses(Scores(sums[at], counts[at], reference[at], desirable[at], kl))
             if torch.is_grad_enabled():
                 self.engine.backward(losses.sum() / weight, last=number == len(batch.plan))
             tally.add([batch.records[row] for row in rows], metrics | {"loss": losses})

@@ -43,9 +43,8 @@ def _load(job: Job, source: Source, policy: Policy, engine: str, kernel: Kernel,
     for module in adapter.modules():
         for name, buffer in module.named_buffers(recurse=False):
             setattr(module, name, buffer.to(world.device))
-    blocks = adapter.tower.blocks if adapter.tower is not None else []
-    layers = [layer for layer in (*blocks, *adapter.decoder.layers) if list(layer.parameters())]
-    root = Scorer(adapter, job.rules, kernel, job.precision.compute)
+    layers = [layer for layer in (adapter.tower, *adapter.decoder.layers) if layer and list(layer.parameters())]
+    root = Scorer(job, adapter, kernel, world.device)
     head = [] if adapter.v_head else [adapter.head_weight]
     blueprint = Blueprint(
         root, layers, head, filler.fill, partial(make_optimizer, config), job.precision, config.max_grad_norm

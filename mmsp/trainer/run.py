@@ -9,7 +9,7 @@ from pathlib import Path
 from mmsp.command import say
 from mmsp.config import Config
 from mmsp.errors import USER_ERRORS, UserError, require_extra
-from mmsp.parallel.kernels import choose_kernel
+from mmsp.parallel.kernel_choice import choose_kernel
 from mmsp.parallel.ring_library import import_library
 from mmsp.parallel.world import World, join_world
 from mmsp.planning.plan import Cluster
@@ -60,7 +60,7 @@ def _run(config: Config, rows: tuple[Rows, Rows], world: World) -> None:
         if world.rank == 0:
             output.begin(config)
     _announce(job, world)
-    kernel = choose_kernel(world.device, job.precision.compute)
+    kernel = choose_kernel(world.device, job.precision.compute, job.heads)
     subgroup = (
         world.subgroup(config.degree, config.ddp_timeout)
         if config.sequence_parallel_mode == "ring-flash-attn"

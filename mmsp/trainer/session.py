@@ -163,5 +163,5 @@ def naming_memory(feed: Feed) -> Iterator[None]:
             raise
         raise RankFailure(
             f"out of memory in a round with {feed.tokens} tokens on this rank. Lower max_tokens_per_rank or "
-            "cutoff_len, raise sequence_parallel_size, or set fsdp_offload."
+            "cutoff_len, raise sequence_parallel_size, or set save_memory or fsdp_offload."
         ) from None

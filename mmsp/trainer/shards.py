@@ -10,6 +10,7 @@ import torch
 from mmsp.parallel.attention import Mode
 from mmsp.parallel.kernels import Kernel
 from mmsp.parallel.modes import Arrangement
+from mmsp.parallel.piecewise import Piecewise
 from mmsp.parallel.routes import Setting
 from mmsp.parallel.world import World
 from mmsp.planning.plan import Round
@@ -89,4 +90,5 @@ class Sharder:
         modes = [
             self.job.scheme.build(setting, decoded.arrangement, decoded.ranks, self.subgroup) for setting in settings
         ]
+        modes = [Piecewise(mode) for mode in modes] if self.job.config.save_memory else modes
         return Shard(decoded, modes, answer_count, self.features, self.world.device)

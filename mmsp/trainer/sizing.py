@@ -74,6 +74,8 @@ def measure(
         recompute=config.recomputes,
         zero_stage=zero["stage"],
         offload_optimizer=offloads("optimizer"),
+        offload_activations=config.offloads,
+        chunks_tower=config.save_memory,
         offload_weights=offloads("param"),
     )
     if not tower or not rules:

@@ -1,11 +1,13 @@
 """One adapter per family: where its parts are, and how they are called."""
 
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
 from mmsp_models.layers import DecoderLayer, PatchProjection, TowerBlock
+from mmsp_models.tower import Chunk, run_in_chunks
 
 
 class TextAdapter(nn.Module):
@@ -79,6 +81,7 @@ class QwenVLAdapter(TextAdapter):
         super().__init__(model, recompute)
         self.tower.patch_embed.proj = PatchProjection(self.tower.patch_embed.proj)
         self.tower.blocks = nn.ModuleList(TowerBlock(block, recompute) for block in self.tower.blocks)
+        run_in_chunks(self.tower)
 
     @property
     def decoder(self) -> Any:
@@ -92,9 +95,9 @@ class QwenVLAdapter(TextAdapter):
     def projectors(self) -> list[nn.Module]:
         return [self.tower.merger]
 
-    def encode(self, pixels: Tensor, grids: Tensor, attend: Any) -> Tensor:
-        """[tokens, hidden] from [patches, values], where `grids` lists each piece's units, patch rows and columns."""
-        return self.tower(pixels, grid_thw=grids, attend=attend).pooler_output
+    def encode(self, anchor: Tensor, chunks: Sequence[Chunk], attention: Callable[[], Any], recompute: bool) -> Tensor:
+        """[tokens, hidden] of all the chunks."""
+        return self.tower(anchor, chunks=chunks, attention=attention, recompute=recompute)
 
     def _position_ids(self, positions: Tensor) -> Tensor:
         return positions[:, None]

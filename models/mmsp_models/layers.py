@@ -7,13 +7,14 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.checkpoint import checkpoint
 
 # Values in a tile's widest activation: what stays in a CPU's cache, and what keeps a GPU busy.
 _TILE_VALUES = {"cpu": 2**21, "cuda": 2**28}
 
 # A sharded engine may have freed a frozen weight again by the time that its shape would be compared.
-_checkpoint = partial(checkpoint, use_reentrant=False, determinism_check="none")
+recomputed = partial(checkpoint, use_reentrant=False, determinism_check="none")
 
 
 def tile_rows(width: int, device: torch.device) -> int:
@@ -40,7 +41,10 @@ class DecoderLayer(nn.Module):
             attend = attend.scored_only
         attention = partial(self.self_attn, position_embeddings=position_embeddings, attention_mask=None, attend=attend)
         run = partial(self._run, attention, rows, count())
-        return _checkpoint(run, hidden) if self._recompute and torch.is_grad_enabled() else run(hidden)
+        if not (self._recompute and torch.is_grad_enabled()):
+            return run(hidden)
+        with saved_tensors_hooks(attend.stash.put, attend.stash.get):
+            return recomputed(run, hidden)
 
     def _run(self, attention: Callable[..., Any], rows: Tensor | None, calls: Any, hidden: Tensor) -> Tensor:
         hidden = hidden + attention(hidden_states=self.input_layernorm(hidden))[0]
@@ -51,7 +55,7 @@ class DecoderLayer(nn.Module):
             if not self._recompute:
                 return feed_forward(hidden)
             # Recomputing the layer only has to hand each tile its input: a tile recomputes itself when its turn comes.
-            feed_forward = partial(_checkpoint, Tensor.detach if next(calls) else feed_forward)
+            feed_forward = partial(recomputed, Tensor.detach if next(calls) else feed_forward)
         tiles = [feed_forward(tile) for tile in hidden.split(tile_rows(self._width, hidden.device), dim=1)]
         return tiles[0] if len(tiles) == 1 else torch.cat(tiles, dim=1)
 
@@ -69,7 +73,7 @@ class TowerBlock(nn.Module):
 
     def forward(self, hidden: Tensor, **keywords: Any) -> Tensor:
         run = partial(self._run, keywords)
-        return _checkpoint(run, hidden) if self._recompute and torch.is_grad_enabled() else run(hidden)
+        return recomputed(run, hidden) if self._recompute and torch.is_grad_enabled() else run(hidden)
 
     def _run(self, keywords: dict[str, Any], hidden: Tensor) -> Tensor:
         hidden = hidden + self.attn(self.norm1(hidden), **keywords)

@@ -75,7 +75,10 @@ def make_config(model_type: str, shape: Shape, tokenizer: Any) -> Any:
         vision |= {"embed_dim": shape.tower_hidden, "hidden_size": shape.hidden, "mlp_ratio": 2}
     else:
         vision |= {"hidden_size": shape.tower_hidden, "out_hidden_size": shape.hidden, "tokens_per_second": 2}
-        vision |= {"intermediate_size": shape.tower_mlp, "fullatt_block_indexes": [shape.tower_blocks - 1]}
+        vision |= {
+            "intermediate_size": shape.tower_mlp,
+            "fullatt_block_indexes": list(range(shape.tower_blocks - 1, -1, -8))[::-1],
+        }
     tokens = {"image": "image_pad", "video": "video_pad", "vision_start": "vision_start", "vision_end": "vision_end"}
     ids = {f"{role}_token_id": tokenizer.convert_tokens_to_ids(f"<|{name}|>") for role, name in tokens.items()}
     return transformers.AutoConfig.for_model(
@@ -83,11 +86,18 @@ def make_config(model_type: str, shape: Shape, tokenizer: Any) -> Any:
     )
 
 
-def make_checkpoint(folder: Path, model_type: str, shape: Shape, texts: Sequence[str] = (), seed: int = 0) -> Path:
+def make_checkpoint(
+    folder: Path,
+    model_type: str,
+    shape: Shape,
+    texts: Sequence[str] = (),
+    seed: int = 0,
+    dtype: torch.dtype = torch.float32,
+) -> Path:
     tokenizer = make_tokenizer(texts)
     config = make_config(model_type, shape, tokenizer)
     torch.manual_seed(seed)
-    adapter_class(config).auto_class.from_config(config).save_pretrained(folder)
+    adapter_class(config).auto_class.from_config(config, dtype=dtype).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     if hasattr(config, "vision_config"):
         processor = transformers.Qwen2VLProcessor if model_type == "qwen2_vl" else transformers.Qwen2_5_VLProcessor

@@ -56,5 +56,7 @@ def load_patches(
 
 def normalise(patches: torch.Tensor, rules: VisionRules, dtype: torch.dtype) -> torch.Tensor:
     """The tower's input. Done on the device, so that a quarter of the bytes travel there."""
-    mean, std = (torch.tensor(values, device=patches.device)[:, None] * 255 for values in (rules.mean, rules.std))
+    mean, std = (
+        torch.tensor(values).to(patches.device, non_blocking=True)[:, None] * 255 for values in (rules.mean, rules.std)
+    )
     return patches.view(len(patches), 3, -1).float().sub_(mean).div_(std).flatten(1).to(dtype)

@@ -77,7 +77,9 @@ def work():
 
     return {
         "decoded": decoded_units(),
-        "patches": _calls(QwenVLAdapter, "encode", lambda _, pixels, *rest: len(pixels)),
+        "patches": _calls(
+            QwenVLAdapter, "encode", lambda _, anchor, chunks, *rest: sum(len(c.pixels()) for c in chunks)
+        ),
         "logits": _calls(scorer, "log_probabilities", lambda hidden, *_: len(hidden)),
         "models": _calls(scorer, "log_probabilities", loaded_models),
     }
@@ -87,3 +89,11 @@ def said():
     from mmsp.trainer import run
 
     return _calls(run, "say", str)
+
+
+def small_chunks_and_offloads():
+    from mmsp.parallel.stash import HostStash
+    from mmsp_models import layers
+
+    layers._TILE_VALUES = dict.fromkeys(["cpu", "cuda"], 1176 * 50)
+    return _calls(HostStash, "get", lambda _, ticket: isinstance(ticket, int))

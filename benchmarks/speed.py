@@ -1,0 +1,85 @@
+"""Step times of two CPU ranks, in fp32, against one rank and against unmodified `transformers` with two threads.
+
+usage: python benchmarks/speed.py [REPEATS]
+"""
+
+import sys
+import tempfile
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from common import (
+    SHAPE,
+    baseline_seconds,
+    make_clip,
+    make_dataset,
+    make_model,
+    preference,
+    python,
+    question,
+    race,
+    six_questions,
+    step_seconds,
+)
+from figures import record
+
+TOKENS = 8260
+_PEAK = """
+import time, torch
+a, b, out, times = torch.randn(4096, 2048), torch.randn(2048, 2048), torch.empty(4096, 2048), []
+for _ in range(12):
+    started = time.perf_counter(); torch.mm(a, b, out=out); times.append(time.perf_counter() - started)
+print(2 * 4096 * 2048 * 2048 / min(times))
+"""
+
+
+def flops(layers: int, trimmed: bool = True) -> float:
+    """Of a step on the 8k-token video. `trimmed` leaves out the last layer's attention and MLP, as mmsp does."""
+    hidden, mlp = SHAPE.hidden, SHAPE.hidden * SHAPE.mlp
+    projections = 2 * hidden * (hidden + hidden // SHAPE.heads * SHAPE.key_heads)
+    full = TOKENS * 2 * 11 * mlp + 14 * hidden * TOKENS**2 / 2
+    width = SHAPE.tower_hidden
+    tower = (
+        SHAPE.tower_blocks * (4 * width**2 + 3 * width * SHAPE.tower_mlp) + 1176 * width + 4 * width**2 + width * hidden
+    )
+    return layers * TOKENS * 2 * 4 * projections + (layers - trimmed) * full + 4 * 8192 * 2 * tower
+
+
+def main(folder: Path, repeats: int = 2) -> None:
+    clip, model = make_clip(folder / "clip.mp4", 64), {"model_name_or_path": make_model(folder)}
+    sft = make_dataset(folder, "sft", [question(clip)]) | model
+    contenders = {
+        "two": partial(step_seconds, sft, 2),
+        "one": partial(step_seconds, sft, 1),
+        "baseline": partial(baseline_seconds, sft),
+    }
+    times = race(contenders, repeats)
+    gain, deep = times["baseline"] / times["two"], flops(4) / flops(4, False) / (flops(28) / flops(28, False))
+    record("SFT on an 8k-token video, against one rank", f"{times['one'] / times['two']:.2f}x")
+    record("SFT on that video, against the baseline", f"{gain:.2f}x; about {gain * deep:.1f}x at 28 layers")
+    record("Share of the matmul peak", f"{flops(4) / times['two'] / float(python('-c', _PEAK, OMP_NUM_THREADS=2)):.0%}")
+
+    pair = make_dataset(folder, "pair", [preference(clip)]) | {"stage": "dpo"}
+    six = make_dataset(folder, "six", six_questions(make_clip(folder / "half.mp4", 32))) | {"group_by_media": True}
+    lengths = np.random.default_rng(0).lognormal(5.2, 1.0, 8).astype(int).clip(max=990)
+    texts = [
+        {"messages": [{"role": "user", "content": "x" * n}, {"role": "assistant", "content": "Yes."}]} for n in lengths
+    ]
+    tail = make_dataset(folder, "tail", texts) | {"cutoff_len": 1024}
+    for name, keys in (
+        ("DPO on that video", pair),
+        ("Six questions on a 4k-token video", six),
+        ("Long-tailed text", tail),
+    ):
+        times = race(
+            {"two": partial(step_seconds, keys | model, 2), "baseline": partial(baseline_seconds, keys | model, 2)}, 1
+        )
+        gain = times["baseline"] / times["two"]
+        record(f"{name}, against the baseline", f"{gain:.2f}x; about {gain * deep:.1f}x at 28 layers")
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as scratch:
+        main(Path(scratch), *map(int, sys.argv[1:]))
