@@ -1,4 +1,4 @@
 """Exact sequence-parallel fine-tuning of Qwen-VL and Qwen.
 
-Public: the commands, their keys and their output files. Every module is internal unless the docs say otherwise.
+Public: the commands, their keys and their output files. Every module is internal.
 """

@@ -27,9 +27,10 @@ def _find(config: Config) -> Path:
     if isinstance(config.resume_from_checkpoint, str):
         return Path(config.resume_from_checkpoint)
     if config.output_dir and read_run(folder := Path(config.output_dir)):
-        if read_run(folder)["files"]:
+        run, checkpoints = read_run(folder), checkpoints_in(folder)
+        if run["files"] and run["step"] >= max(checkpoints, default=0):
             return folder
-        if checkpoints := checkpoints_in(folder):
+        if checkpoints:
             return checkpoints[max(checkpoints)]
         raise UserError(f"output_dir {folder} holds neither a finished model nor a checkpoint.")
     if config.adapter_name_or_path:

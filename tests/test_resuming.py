@@ -11,7 +11,10 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from mmsp.config import load_config
 from mmsp.errors import UserError
+from mmsp.exporting import export
+from mmsp.trainer.output import claim
 from support import faults, watchers
 from support.data import MEDIA_ROWS, TEXT_ROWS, chat
 from support.preferences import MEDIA_PAIRS, PAIR_COLUMNS, TEXT_PAIRS
@@ -92,6 +95,10 @@ def test_what_changed_is_named(text, dataset, tmp_path):
         ({"global_batch_size": 2}, "global batch size is 2"),
         ({"max_samples": 5}, "the dataset changed"),
         ({"seed": 1}, "seed changed"),
+        ({"rope_scaling": "yarn", "cutoff_len": 50_000}, "rope_scaling changed"),
+        ({"do_train": False, "val_size": 1, "overwrite_output_dir": True}, "To evaluate that"),
+        ({"ref_model": str(tmp_path / "out"), "overwrite_output_dir": True}, "own folder"),
+        ({"resume_from_checkpoint": str(tmp_path / "elsewhere/checkpoint-2")}, "already holds a run"),
         ({"resume_from_checkpoint": False}, "already holds a run"),
     ):
         with pytest.raises(UserError, match=message):
@@ -134,11 +141,8 @@ def test_overwriting_removes_only_what_mmsp_wrote(text, tmp_path):
 
 
 def test_two_runs_cannot_share_a_folder(text, tmp_path):
-    from mmsp.config import load_config
-    from mmsp.trainer.output import claim
-
     with (
-        claim(load_config(output_dir=str(tmp_path / "out")), text["model"]),
+        claim(load_config(output_dir=str(tmp_path / "out"))),
         pytest.raises(UserError, match="Another run"),
     ):
         train(2, folder=tmp_path / "out", overwrite_output_dir=True, **text)
@@ -262,3 +266,19 @@ def test_reports_and_trackers(text, tmp_path):
         event.value for event in EventAccumulator(str(result.folder / "runs")).Reload().Scalars("train/loss")
     ] == pytest.approx(losses)
     assert b"train/loss" in next(result.folder.glob("wandb/offline-run-*/*.wandb")).read_bytes()
+
+
+def test_a_fresh_zero_2_run_saves_and_can_be_rolled_back(text, tmp_path):
+    folder = train(2, folder=tmp_path / "out", deepspeed=str(DEEPSPEED / "z2.json"), **text).folder
+    before = curve(folder)
+    train(1, folder=folder, resume_from_checkpoint=str(folder / "checkpoint-2"), **text | {"save_steps": 3})
+    assert curve(folder) == pytest.approx(before, rel=1e-4)
+    assert checkpoints(folder) == ["checkpoint-2", "checkpoint-3", "checkpoint-5"]
+    assert len(list(folder.glob("abandoned-*"))) == 2
+
+
+def test_export_prefers_a_checkpoint_that_is_later_than_the_finished_model(text, tmp_path):
+    train(1, folder=tmp_path / "out", **text | {"max_steps": 1})
+    faults.suffer(1, folder=tmp_path / "out", fault=partial(faults.in_step, 2, 0, signal.SIGTERM), **text)
+    config = load_config(output_dir=str(tmp_path / "out"), export_dir=str(tmp_path / "export"))
+    assert export(config).name == "checkpoint-3"

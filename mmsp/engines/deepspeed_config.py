@@ -48,6 +48,8 @@ def resolve(config: Config, hidden_size: int, world_size: int) -> dict[str, Any]
         if stated and (not isinstance(stated, dict) or stated.get("enabled", True) not in (False, "auto")):
             raise UserError(f"{config.deepspeed} turns on {name}, which mmsp does not support.")
         values.pop(name, None)
+    if (zero.get("offload_optimizer") or {}).get("ratio", 1) != 1:
+        raise UserError(f"{config.deepspeed} has an offload_optimizer ratio, and mmsp offloads all of it or none.")
     settle(values.setdefault("bf16", values.pop("bfloat16", {})), "enabled", config.bf16 or config.pure_bf16, "bf16")
     settle(values.setdefault("fp16", {}), "enabled", config.fp16, "fp16")
     settle(values, "gradient_clipping", config.max_grad_norm, "max_grad_norm")

@@ -76,9 +76,10 @@ class ZeroEngine:
         """Copies on the host, cut by rows as FSDP's are, so that all engines read each other's checkpoints."""
         zero, utils = self._engine.optimizer, self._deepspeed.utils
         if len(kinds) > 1:
-            # DeepSpeed links a parameter to its moments only after a step.
+            # ZeRO-1 and -2 link parameters to their moments once, after a step, and then only the first group's.
             for flat in getattr(zero, "fp32_partitioned_groups_flat", None) or zero.single_partition_of_fp32_groups:
                 adam_state(self._optimizer, flat)
+            zero._hp_optimizer_states_linked = False
             getattr(zero, "_lazy_init_hp_params_optimizer_state", lambda: None)()
         mesh, state = DeviceMesh.from_group(self._world.control, "cpu"), {}
         for name, parameter in self._trained.items():

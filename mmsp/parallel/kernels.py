@@ -109,6 +109,7 @@ class EfficientKernel(DenseKernel):
     ) -> Sequence[Tensor]:
         group = q.size(1) // k.size(1)
         k, v = k.repeat_interleave(group, 1), v.repeat_interleave(group, 1)
+        out = out.transpose(1, 2).contiguous().transpose(1, 2)  # It assumes this layout, whatever the strides say.
         lse = pad(lse, (0, -q.size(2) % 32), value=torch.inf).contiguous()
         seed = torch.zeros((), dtype=torch.long)  # Read only with dropout.
         dq, dk, dv, _ = aten._scaled_dot_product_efficient_attention_backward(

@@ -91,7 +91,7 @@ def preprocess(config: Config, recipe: Recipe) -> Store:
         )
         folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "mmsp" / name
     workers = config.preprocessing_num_workers or min(32, os.cpu_count() or 1)
-    rebuild = config.overwrite_cache and not config.skip_media and os.environ.get("RANK", "0") == "0"
+    rebuild = config.overwrite_cache and not config.skip_media
     return open_store(folder.resolve(), recipe, workers, rebuild, _with_progress)
 
 

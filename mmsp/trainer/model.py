@@ -80,7 +80,7 @@ def save_final(job: Job, engine: Engine, world: World) -> None:
                 if value_head:
                     save_file(value_head, folder / VALUE_HEAD_FILE, metadata={"format": "pt"})
                 copy_companions(job.source, folder)
-                publish(folder)
+                publish(folder, job.steps)
         except SafetensorError as error:
             raise UserError(f"Cannot save the model to {folder.parent}: {error}. Is the disk full?") from None
         finally:

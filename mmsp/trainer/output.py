@@ -52,12 +52,28 @@ def remove_folder(path: Path) -> None:
     shutil.rmtree(path.rename(path.with_name("removed.tmp")))
 
 
+def _named_step(config: Config) -> int | None:
+    """The step of the checkpoint that `resume_from_checkpoint` names, if that is one of `output_dir`'s own."""
+    asked, own = config.resume_from_checkpoint, checkpoints_in(Path(config.output_dir))
+    return next(
+        (n for n, path in own.items() if isinstance(asked, str) and path.resolve() == Path(asked).resolve()), None
+    )
+
+
+def _continues(config: Config) -> bool:
+    """Whether the run goes on from a checkpoint in its own `output_dir`."""
+    if config.resume_from_checkpoint is None:
+        return not config.overwrite_output_dir and bool(checkpoints_in(Path(config.output_dir)))
+    return config.resume_from_checkpoint is True or _named_step(config) is not None
+
+
 @contextmanager
-def claim(config: Config, model_folder: Path) -> Iterator[None]:
+def claim(config: Config) -> Iterator[None]:
     """For the first rank. The lock ends with its process, however that ends."""
     folder = Path(config.output_dir)
-    if folder.resolve() == model_folder.resolve():
-        raise UserError(f"output_dir {folder} is the model's own folder. Choose another.")
+    for key in ("model_name_or_path", "ref_model", "adapter_name_or_path"):
+        if (name := getattr(config, key)) and Path(name).resolve() == folder.resolve():
+            raise UserError(f"output_dir {folder} is the model's own folder ({key}). Choose another.")
     try:
         folder.mkdir(parents=True, exist_ok=True)
         lock = FileLock(folder / "mmsp.lock", blocking=False).acquire()
@@ -66,16 +82,18 @@ def claim(config: Config, model_folder: Path) -> Iterator[None]:
     except OSError as error:
         raise UserError(f"Cannot write to output_dir {folder}: {error.strerror}.") from None
     with lock:
-        has_model, has_checkpoints = any(folder.glob("*config.json")), bool(checkpoints_in(folder))
-        if (has_model or has_checkpoints) and not read_run(folder):
-            raise UserError(
-                f"output_dir {folder} holds a model or checkpoints that mmsp did not write. Choose another."
-            )
-        resumes = config.resume_from_checkpoint not in (None, False) or (
-            has_checkpoints and config.resume_from_checkpoint is None
-        )
-        if (has_model or has_checkpoints) and not (config.overwrite_output_dir or resumes):
-            raise UserError(f"output_dir {folder} already holds a run. Choose another, or set overwrite_output_dir.")
+        if any(folder.glob("*config.json")) or checkpoints_in(folder):
+            if not read_run(folder):
+                raise UserError(f"output_dir {folder} holds a model or checkpoints that mmsp did not write.")
+            if not config.do_train:
+                raise UserError(
+                    f"output_dir {folder} holds a run. To evaluate that, give it as model_name_or_path or "
+                    "adapter_name_or_path, with another output_dir."
+                )
+            if not (config.overwrite_output_dir or _continues(config)):
+                raise UserError(
+                    f"output_dir {folder} already holds a run. Choose another, or set overwrite_output_dir."
+                )
         yield
 
 
@@ -87,9 +105,11 @@ def begin(config: Config) -> None:
     for path in folder.iterdir() if earlier else ():
         if _SCRATCH.fullmatch(path.name):
             shutil.rmtree(path)
-    if earlier and config.overwrite_output_dir and not config.resume_from_checkpoint:
-        if config.adapter_name_or_path and Path(config.adapter_name_or_path).resolve() == folder.resolve():
-            raise UserError(f"output_dir {folder} is the adapter's own folder. Choose another.")
+    if (named := _named_step(config)) is not None:
+        # Going back abandons the later ones, which the next start would otherwise resume from.
+        for path in (path for step, path in checkpoints_in(folder).items() if step > named):
+            path.rename(path.with_name(f"abandoned-{os.urandom(2).hex()}-{path.name}"))
+    if earlier and config.overwrite_output_dir and not _continues(config):
         for path in checkpoints_in(folder).values():
             if (path / RUN_FILE).exists():
                 remove_folder(path)
@@ -100,19 +120,19 @@ def begin(config: Config) -> None:
     if Path(config.model_name_or_path).is_dir():
         keys["model_name_or_path"] = os.path.abspath(config.model_name_or_path)
     versions = {name: found[0].version for name in _LIBRARIES if (found := list(metadata.distributions(name=name)))}
-    write_json(folder / RUN_FILE, {"version": RUN_VERSION, "config": keys, "libraries": versions, "files": files})
-
-
-def publish(scratch: Path) -> None:
-    """Moves a finished model's files up into `output_dir`, in place of an earlier one's, the config last."""
-    folder, names = (
-        scratch.parent,
-        sorted(os.listdir(scratch), key=lambda name: name in ("config.json", "adapter_config.json")),
+    write_json(
+        folder / RUN_FILE, earlier | {"version": RUN_VERSION, "config": keys, "libraries": versions, "files": files}
     )
+
+
+def publish(scratch: Path, step: int) -> None:
+    """Moves a finished model's files up into `output_dir`, in place of an earlier one's, the config last."""
+    folder = scratch.parent
+    names = sorted(os.listdir(scratch), key=lambda name: name in ("config.json", "adapter_config.json"))
     run = read_run(folder)
     for name in reversed(run["files"]):
         (folder / Path(name).name).unlink(missing_ok=True)
-    write_json(folder / RUN_FILE, run | {"files": names})
+    write_json(folder / RUN_FILE, run | {"files": names, "step": step})
     for name in names:
         (scratch / name).replace(folder / name)
     scratch.rmdir()

@@ -13,7 +13,7 @@ from mmsp.trainer.checkpoints import MOMENTS, WEIGHTS, Checkpoint, read_checkpoi
 from mmsp.trainer.job import Job
 from mmsp.trainer.output import checkpoints_in, read_run
 
-_SAME_KEYS = ("stage", "finetuning_type", "seed", "disable_shuffling", "group_by_media", "packs")
+_SAME_KEYS = ("stage", "pref_loss", "finetuning_type", "seed", "disable_shuffling", "group_by_media", "packs")
 
 
 def check_shared_folder(config: Config, world: World) -> None:
@@ -75,6 +75,8 @@ def identify(job: Job) -> dict[str, Any]:
     trained = [(name, list(p.shape)) for name, p in job.policy.adapter.named_parameters() if p.requires_grad]
     return {key: getattr(config, key) for key in _SAME_KEYS} | {
         "the model": job.source.identity(),
+        "ref_model": job.reference.identity() if job.reference is not job.source else None,
+        "rope_scaling": job.source.config.get_text_config().rope_parameters.get("factor"),
         "the choice of trained weights": hashlib.sha256(repr(trained).encode()).hexdigest(),
         "LoRA's scale": job.policy.lora and [job.policy.lora.config.lora_alpha, job.policy.lora.config.use_rslora],
         "the optimiser": config.optim == "sgd",
@@ -87,7 +89,9 @@ def state_kinds(config: Config) -> tuple[str, ...]:
 
 
 def check_same_run(checkpoint: Checkpoint, identity: dict[str, Any], job: Job) -> None:
-    if changed := [name for name, value in identity.items() if checkpoint.manifest["identity"][name] != value]:
+    if changed := [
+        name for name, value in identity.items() if checkpoint.manifest["identity"].get(name, value) != value
+    ]:
         raise UserError(
             f"Cannot resume from {checkpoint.folder}: {' and '.join(changed)} changed since. "
             "Undo that, or start again with overwrite_output_dir or in another output_dir."

@@ -19,7 +19,7 @@ from mmsp.trainer.features import FEATURES_FOLDER, FeatureCache
 from mmsp.trainer.job import Job, local_profile, prepare_job
 from mmsp.trainer.log import Log
 from mmsp.trainer.loop import Loop
-from mmsp.trainer.model import load_policy, save_final
+from mmsp.trainer.model import load_policy
 from mmsp.trainer.policy import open_source
 from mmsp.trainer.reference_pass import reference_sums
 from mmsp.trainer.session import Session
@@ -41,7 +41,7 @@ def run(config: Config) -> None:
             if isinstance(rows, Exception):
                 raise rows
             if world.rank == 0:
-                stack.enter_context(output.claim(config, open_source(config).folder))
+                stack.enter_context(output.claim(config))
         _run(config, rows, world)
 
 
@@ -61,11 +61,8 @@ def _run(config: Config, rows: tuple[Rows, Rows], world: World) -> None:
             output.begin(config)
     _announce(job, world)
     kernel = choose_kernel(world.device, job.precision.compute, job.heads)
-    subgroup = (
-        world.subgroup(config.degree, config.ddp_timeout)
-        if config.sequence_parallel_mode == "ring-flash-attn"
-        else None
-    )
+    library = config.sequence_parallel_mode == "ring-flash-attn"
+    subgroup = world.subgroup(config.degree, config.ddp_timeout) if library else None
     with _feature_cache(job, world) as features:
         sharder = Sharder(job, world, kernel, features, subgroup)
         reference = reference_sums(job, sharder, checkpoint)
@@ -73,13 +70,9 @@ def _run(config: Config, rows: tuple[Rows, Rows], world: World) -> None:
         if checkpoint:
             say(f"Resuming from {checkpoint.folder}.")
             checkpoint.restore(engine, world)
+        loop = Loop(engine, job.objective, reference, world, config.fp16)
         with Log(config, job.steps, world.rank == 0, checkpoint and checkpoint.folder) as log:
-            Session(
-                job, Loop(engine, job.objective, reference, world, config.fp16), sharder, log, identity, checkpoint
-            ).run()
-    if config.do_train:
-        save_final(job, engine, world)
-        say(f"Saved the model to {config.output_dir}.")
+            Session(job, loop, sharder, log, identity, checkpoint).run()
 
 
 def _check_extras(config: Config) -> None:

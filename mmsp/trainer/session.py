@@ -24,6 +24,7 @@ from mmsp.trainer.feed import Feed
 from mmsp.trainer.job import Job
 from mmsp.trainer.log import Log, is_due
 from mmsp.trainer.loop import Loop
+from mmsp.trainer.model import save_final
 from mmsp.trainer.output import RUN_FILE
 from mmsp.trainer.reference import REFERENCE_FILE
 from mmsp.trainer.resuming import state_kinds
@@ -61,6 +62,8 @@ class Session:
                     raise Interrupted(number, f"Stopped by {signal.Signals(number).name}. {self._save_for_resuming()}")
                 self._save_if_due(batch.epoch)
                 started = time.perf_counter()
+            save_final(self._job, self._loop.engine, self._world)
+            say(f"Saved the model to {self._config.output_dir}.")
 
     def _train(self, batch: Batch, feed: Feed, started: float) -> None:
         step, learning_rate = self._step + 1, self._job.schedule(self._step)
@@ -114,7 +117,8 @@ class Session:
             return "Nothing was saved, since save_strategy is no and the nodes may share no disk."
         if self._step > self._saved:
             self._save(state_kinds(self._config))
-        return f"The run resumes from checkpoint-{self._step}." if self._step else "No step was done yet."
+        how = " if you set overwrite_output_dir=false" * self._config.overwrite_output_dir
+        return f"The run resumes from checkpoint-{self._step}{how}." if self._step else "No step was done yet."
 
     def _save(self, kinds: tuple[str, ...]) -> None:
         output = Path(self._config.output_dir)

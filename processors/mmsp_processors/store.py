@@ -100,7 +100,9 @@ def open_store(
             if store is None:
                 raise DataError(f"tokenized_path {folder} is read-only and must be built, since {reason}.")
             return store
+        before = _stamp(str(folder / MANIFEST))
         with FileLock(folder / LOCK):
+            rebuild &= _stamp(str(folder / MANIFEST)) == before  # Otherwise another rank just did it.
             store, reason = _current(folder, recipe, rebuild and bool(recipe.datasets))
             if store is not None:
                 return store
