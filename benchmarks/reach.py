@@ -15,12 +15,18 @@ def main(folder: Path) -> None:
         make_config("qwen2_5_vl", shape, make_tokenizer()).save_pretrained(folder)
         figures = []
         for saving in (False, True):
-            keys = {"model_name_or_path": str(folder), "finetuning_type": "full", "bf16": True, "save_memory": saving}
+            keys = {
+                "model_name_or_path": str(folder),
+                "finetuning_type": "full",
+                "bf16": True,
+                "save_memory": saving,
+                "fsdp_offload": saving,
+            }
             result = forecast(load_config(**keys, world_size=ranks, sequence_parallel_size=ranks))
             tokens, memory = result.facts["longest_that_fits"], result.planner.memory
             host = 8 * (memory.host_fixed + memory.host_per_token * tokens / ranks) / 2**30
             figures.append(f"{tokens / 1e6:.2f}M tokens and {host:,.0f} GiB a node")
-        record(f"Predicted longest sample, {name} H100s", "; with `save_memory` ".join(figures))
+        record(f"Predicted longest sample, {name} H100s", "; with `save_memory` and `fsdp_offload` ".join(figures))
 
 
 if __name__ == "__main__":

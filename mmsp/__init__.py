@@ -1,4 +1,4 @@
 """Exact sequence-parallel fine-tuning of Qwen-VL and Qwen.
 
-Public: the commands, their keys and their output files. Every module is internal.
+Public: the commands, their keys and their output files. Of the modules, only `mmsp.api` is public.
 """

@@ -3,6 +3,7 @@
 import os
 import sys
 from collections.abc import Callable, Sequence
+from typing import NoReturn
 
 from mmsp.config import Config, parse_arguments
 from mmsp.errors import USER_ERRORS, Interrupted, RankFailure
@@ -33,3 +34,13 @@ def run_command(action: Callable[[Config], int], usage: str | None, arguments: S
         return stop.status
     except KeyboardInterrupt:
         return 130
+
+
+def leave(status: int) -> NoReturn:
+    """Ends a process that was a rank, whose files are all closed by now.
+
+    In an ordinary shutdown a gloo thread may still be releasing its last tensor, and would then abort the process.
+    """
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(status)

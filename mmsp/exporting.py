@@ -87,7 +87,9 @@ def _save_media_settings(config: Config, folder: Path) -> None:
         processor: Any = AutoProcessor.from_pretrained(folder)
         for kind, part in (("image", processor.image_processor), ("video", processor.video_processor)):
             least, most = (getattr(config, f"{kind}_{end}_pixels") for end in ("min", "max"))
-            part.size = {"shortest_edge": min(least, most), "longest_edge": most}
+            # Qwen3-VL's processor limits a video's frames together.
+            frames = config.video_maxlen if kind == "video" and "Qwen3" in type(part).__name__ else 1
+            part.size = {"shortest_edge": min(least, most), "longest_edge": most * frames}
         processor.video_processor.fps, processor.video_processor.max_frames = config.video_fps, config.video_maxlen
         for stale in folder.glob("*processor_config.json"):
             stale.unlink()

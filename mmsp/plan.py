@@ -12,30 +12,24 @@ example: python -m mmsp.plan examples/qwen2_5_vl_sft.yaml world_size=64
 """
 
 import json
-import os
 import sys
-from functools import partial
 from pathlib import Path
 
-from mmsp.command import run_command
+from mmsp.command import leave, run_command
 from mmsp.config import Config
+from mmsp.trainer.launch import on_ranks
 
 
-def _calibrate(arguments: list[str], config: Config) -> int:
-    from mmsp.trainer.launch import launch, ranks_to_start
-
-    if "RANK" not in os.environ and (nodes := ranks_to_start(config)).world_size > 1:
-        return launch(nodes, ["-m", "mmsp.plan", *arguments])
+def _calibrate(config: Config) -> None:
     from mmsp.prediction.calibration import calibrate
 
     calibrate(config)
-    return 0
 
 
-def _plan(arguments: list[str], config: Config) -> int:
+def _plan(config: Config) -> int:
     config.require("model_name_or_path")
     if config.calibrate:
-        return _calibrate(arguments, config)
+        return on_ranks(config, "plan", _calibrate)
     from mmsp.prediction.forecast import describe, forecast
     from mmsp.prediction.picture import draw_plan
 
@@ -48,8 +42,8 @@ def _plan(arguments: list[str], config: Config) -> int:
 
 
 def main(arguments: list[str]) -> int:
-    return run_command(partial(_plan, arguments), __doc__, arguments)
+    return run_command(_plan, __doc__, arguments)
 
 
 if __name__ == "__main__":
-    sys.exit(main(sys.argv[1:]))
+    leave(main(sys.argv[1:]))

@@ -11,30 +11,28 @@ example: python -m mmsp.train examples/qwen2_5_vl_sft.yaml sequence_parallel_siz
 
 import os
 import sys
-from functools import partial
 
-from mmsp.command import run_command
+from mmsp.command import leave, run_command
 from mmsp.config import Config
+from mmsp.trainer.launch import on_ranks
 
 
-def _train(arguments: list[str], config: Config) -> int:
-    # Faulting in fresh pages costs CPU ranks a tenth of a step, and huge pages avoid most of that.
-    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
-    # Imported late, so that help and a mistake in the config answer at once.
-    from mmsp.trainer.launch import launch, ranks_to_start
-
-    config.require("model_name_or_path", "output_dir", *["dataset"] * (config.do_train and not config.tokenized_path))
-    if "RANK" not in os.environ and (nodes := ranks_to_start(config)).world_size > 1:
-        return launch(nodes, ["-m", "mmsp.train", *arguments])
-    from mmsp.trainer.run import run
+def _run(config: Config) -> None:
+    from mmsp.trainer.run import run  # Late, so that help and a mistake in the config answer at once.
 
     run(config)
-    return 0
+
+
+def start(config: Config) -> int:
+    config.require("model_name_or_path", "output_dir", *["dataset"] * (config.do_train and not config.tokenized_path))
+    # Faulting in fresh pages costs CPU ranks a tenth of a step, and huge pages avoid most of that.
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+    return on_ranks(config, "train", _run)
 
 
 def main(arguments: list[str]) -> int:
-    return run_command(partial(_train, arguments), __doc__, arguments)
+    return run_command(start, __doc__, arguments)
 
 
 if __name__ == "__main__":
-    sys.exit(main(sys.argv[1:]))
+    leave(main(sys.argv[1:]))

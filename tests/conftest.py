@@ -15,6 +15,7 @@ from support import data, preferences, reference  # noqa: E402
 SHAPES = {
     "qwen2_vl": Shape(initializer_range=0.1, tied=True),
     "qwen2_5_vl": Shape(initializer_range=0.1, hidden=112, heads=7, key_heads=1),
+    "qwen3_vl": Shape(initializer_range=0.1, layers=3),
     "qwen3": Shape(initializer_range=0.1, tied=True),
     "qwen2": Shape(initializer_range=0.1),
     "llama": Shape(initializer_range=0.1, key_heads=4),

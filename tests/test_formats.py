@@ -369,14 +369,15 @@ def assert_as_the_processor(model, rows, records, folder):
                 torch.testing.assert_close(ours, wanted[name], rtol=0, atol=1e-5)
 
 
-@pytest.mark.parametrize("family", ["qwen2_vl", VL])
+@pytest.mark.parametrize("family", ["qwen2_vl", VL, "qwen3_vl"])
 def test_ids_positions_and_pixels_equal_the_processors(family, load, tiny, media):
     assert_as_the_processor(tiny(family), MEDIA_ROWS, load(MEDIA_ROWS, family), media)
 
 
 @pytest.mark.parametrize(
     ("family", "name"),
-    [(f, n) for f in ("qwen2_vl", VL) for n in ("mllm_demo", "mllm_video_demo")] + [("qwen3", "kto_en_demo")],
+    [(f, n) for f in ("qwen2_vl", VL, "qwen3_vl") for n in ("mllm_demo", "mllm_video_demo")]
+    + [("qwen3", "kto_en_demo")],
 )
 def test_the_same_on_real_files(family, name, load, tiny, cases):
     records = load(name, family, dataset_dir=str(cases), media_dir=None, cutoff_len=100_000)

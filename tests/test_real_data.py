@@ -27,7 +27,7 @@ def test_photos_and_videos_give_one_curve_at_degrees_1_and_2(name, tiny, cases, 
 
 
 def test_real_weights_give_one_curve_at_degrees_1_and_2(cases, tmp_path):
-    keys = {"dataset": "alpaca_en_demo", "dataset_dir": str(cases), "learning_rate": 2e-5, "max_steps": 3}
+    keys = {"dataset": "alpaca_en_demo", "dataset_dir": str(cases), "learning_rate": 2e-5, "max_steps": 2}
     losses = curves(SMOL, tmp_path, disable_shuffling=True, **keys)
     rows = json.loads((cases / "alpaca_en_demo.json").read_text())[:2]
     turns = [["\n".join(filter(None, [row["instruction"], row["input"]])), row["output"]] for row in rows]

@@ -8,7 +8,7 @@ from mmsp.config import load_config
 from mmsp.verification import check as checking
 from support.data import MEDIA_ROWS, TEXT_ROWS
 from support.preferences import MEDIA_PAIRS, PAIR_COLUMNS, TEXT_PAIRS
-from support.runs import command, flags, train
+from support.runs import command, family_of, flags, train
 
 ROOT = Path(__file__).parents[1]
 
@@ -23,10 +23,13 @@ def test_it_passes_on_the_examples(path, tiny, dataset, monkeypatch):
     """With a tiny model of the same family, and test data, in place of the example's."""
     monkeypatch.chdir(ROOT)
     example = load_config(path)
-    name = example.model_name_or_path
-    family = "qwen2_vl" if "Qwen2-VL" in name else "qwen3" if "Qwen3" in name else "qwen2_5_vl"
+    family = family_of(example.model_name_or_path)
     rows, pairs = (MEDIA_ROWS, MEDIA_PAIRS) if family.endswith("_vl") else (TEXT_ROWS, TEXT_PAIRS)
     keys = dataset(pairs, **PAIR_COLUMNS) if example.stage == "dpo" else dataset(rows)
+    # Eight ranks are the default example's; the others run on fewer, to keep the suite short.
+    keys |= (
+        {} if example.is_auto or path.stem == "qwen2_5_vl_sft" else {"sequence_parallel_size": min(2, example.degree)}
+    )
     verdict = checking.check(load_config(path, model_name_or_path=str(tiny(family)), **keys), on_pool)
     assert verdict.passed, str(verdict)
     assert {"loss", "gradient: attention", "gradient: MLP"} <= verdict.errors.keys()

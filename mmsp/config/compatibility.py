@@ -20,6 +20,11 @@ NOTICED = {
     "gradient_checkpointing_kwargs": "mmsp chooses how layers are recomputed",
     "per_device_eval_batch_size": "evaluation is planned in rounds, as training is",
     "preprocessing_batch_size": "mmsp sizes its own chunks",
+    "ddp_find_unused_parameters": "every rank runs the same modules",
+    "dataloader_pin_memory": "mmsp moves its own tensors",
+    "export_size": "a file holds about 4 GiB",
+    "export_device": "exporting runs on the CPU",
+    "export_legacy_format": "weights are always safetensors",
     "trust_remote_code": "only the model classes of transformers itself are run",
 }
 # From the start of a key's name to what it would turn on.
@@ -30,6 +35,17 @@ REFUSED = {
     "galore": "GaLore",
     "ppo": "PPO",
     "reward_model": "PPO",
+    "export_quantization": "quantisation",
+    "use_dora": "DoRA",
+    "pissa": "PiSSA",
+    "loraplus": "LoRA+",
+    "use_badam": "BAdam",
+    "use_apollo": "APOLLO",
+    "use_unsloth": "Unsloth",
+    "neftune": "NEFTune",
+    "streaming": "streamed datasets",
+    "do_predict": "generation",
+    "predict_with_generate": "generation",
     "audio": "audio",
 }
 

@@ -66,6 +66,7 @@ class MethodKeys(_Keys):
     additional_target: Names = _key((), "Modules that train whole beside LoRA.")
     freeze_vision_tower: bool = _key(True, "Keep the tower's patch embedding and blocks fixed.")
     freeze_multi_modal_projector: bool = _key(True, "Keep the tower's merger fixed.")
+    train_mm_proj_only: bool = _key(False, "Train the merger alone, whatever the `freeze_*` keys say.")
     freeze_language_model: bool = _key(False, "Keep a vision-language model's decoder, embedding and head fixed.")
 
 
@@ -106,6 +107,7 @@ class DataKeys(_Keys):
     skip_media: Names = _key((), "Files whose rows are left out of their batches. A resumed run may add to it.")
     skip_rows: Names = _key((), "The same for rows, each written `DATASET:ROW`.")
     disable_shuffling: bool = _key(False, "Take rows in the order of their files.")
+    dataloader_drop_last: bool = _key(False, "Leave out an epoch's last batch if it is short.")
     dataloader_num_workers: int = _key(0, "Threads per rank that decode ahead; at least one does.", ge=0)
 
 

@@ -24,6 +24,11 @@ class Config(
     _notices: tuple[str, ...] = PrivateAttr(())
 
     @property
+    def foreign_notices(self) -> tuple[str, ...]:
+        """Those of `notices` about keys that the config does not keep."""
+        return self._notices
+
+    @property
     def notices(self) -> tuple[str, ...]:
         """One line for each key that was accepted and changes nothing."""
         sharing = self.share_prefix and (self.stage in ("dpo", "rm") or self.group_by_media)

@@ -41,8 +41,9 @@ def memory_model(sizes: Sizes, ranks: int, tile_values: int, logit_values: int) 
     optimizer = (
         trained * sizes.master_bytes * (sizes.optimizer_states + (value < sizes.master_bytes)) / (ranks if stage else 1)
     )
-    # The root's weights and two layers', each with a gradient that is summed in fp32.
-    gathered = (sizes.outer_weights + 2 * sizes.layer_weights) * (value + (value + 4) * sizes.decoder_trains)
+    # The root's weights and two layers' with their gradients, and the head's, half of the root's, summed in fp32.
+    gathered = (sizes.outer_weights + 2 * sizes.layer_weights) * value * (1 + sizes.decoder_trains)
+    gathered += sizes.outer_weights / 2 * 4 * sizes.decoder_trains
     fixed = {
         "weights": frozen_tower * value + weights * (not sizes.offload_weights),
         "gradients": gradients * (not sizes.offload_optimizer),

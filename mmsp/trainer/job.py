@@ -103,7 +103,11 @@ def prepare_job(
     training, evaluation = rows or load_rows(config, source)
     batch_size = config.batch_size(cluster.ranks)
     order = Order(
-        _bundles(config, training), batch_size, None if config.disable_shuffling else config.seed, config.packs
+        _bundles(config, training),
+        batch_size,
+        None if config.disable_shuffling else config.seed,
+        config.packs,
+        config.dataloader_drop_last,
     )
     steps = config.max_steps if config.max_steps > 0 else order.count_steps(config.num_train_epochs)
     schedule = own_schedule(config, count_warmup(config, steps), steps) or make_schedule(config, max(1, steps))

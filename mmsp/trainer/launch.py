@@ -8,8 +8,12 @@ import signal
 import socket
 import subprocess
 import sys
+import tempfile
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
+
+import yaml
 
 from mmsp.command import say
 from mmsp.config import Config
@@ -53,14 +57,31 @@ def ranks_to_start(config: Config) -> Nodes:
     return nodes
 
 
+def on_ranks(config: Config, command: str, work: Callable[[Config], None]) -> int:
+    """Does `work` here if this process is a rank, or the only one needed. Otherwise starts ranks of `command`."""
+    if "RANK" not in os.environ and (nodes := ranks_to_start(config)).world_size > 1:
+        return launch(nodes, command, config)
+    work(config)
+    return 0
+
+
 def _free_port() -> int:
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         return probe.getsockname()[1]
 
 
-def launch(nodes: Nodes, arguments: list[str], variables: dict[str, str] | None = None) -> int:
-    """Runs `python ARGUMENTS` once for each rank of this node. Returns the status of the first that fails."""
+def launch(nodes: Nodes, command: str, config: Config, variables: dict[str, str] | None = None) -> int:
+    """Runs an mmsp command once for each rank of this node. Returns the status of the first that fails."""
+    for notice in config.foreign_notices:
+        say(notice)
+    with tempfile.NamedTemporaryFile("w", suffix=".yaml") as file:
+        yaml.safe_dump(config.stated(), file)
+        file.flush()
+        return _start(nodes, ["-m", f"mmsp.{command}", file.name], variables)
+
+
+def _start(nodes: Nodes, arguments: list[str], variables: dict[str, str] | None) -> int:
     threads = max(
         1, (len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1) // nodes.ranks_each
     )

@@ -35,12 +35,15 @@ def bundle_into_packs(bundles: Sequence[Bundle], lengths: np.ndarray, cutoff: in
 
 
 class Order:
-    """A step takes whole bundles while they fit the batch size, and at least one. No row is ever dropped."""
+    """A step takes whole bundles while they fit the batch size, and at least one."""
 
-    def __init__(self, bundles: Sequence[Bundle], batch_size: int, seed: int | None, packs: bool = False) -> None:
+    def __init__(
+        self, bundles: Sequence[Bundle], batch_size: int, seed: int | None, packs: bool = False, drop_last: bool = False
+    ) -> None:
         """With `packs` a bundle counts as one row. A seed of None keeps the order of the files."""
         self._bundles, self._batch_size, self._seed = bundles, batch_size, seed
         self._sizes = np.ones(len(bundles), dtype=np.int64) if packs else np.fromiter(map(len, bundles), np.int64)
+        self._drop_last = drop_last
         self._epoch = lru_cache(maxsize=1)(self._make_epoch)
 
     def _make_epoch(self, epoch: int) -> tuple[np.ndarray, list[int]]:
@@ -53,7 +56,8 @@ class Order:
         while bounds[-1] < len(order):
             fitting = int(np.searchsorted(ends, ends[bounds[-1]] + self._batch_size, side="right")) - 1
             bounds.append(max(fitting, bounds[-1] + 1))
-        return order, bounds
+        short = len(bounds) > 2 and ends[-1] - ends[bounds[-2]] < self._batch_size
+        return order, bounds[:-1] if short and self._drop_last else bounds
 
     def _steps_in(self, epoch: int) -> int:
         return len(self._epoch(epoch)[1]) - 1

@@ -32,9 +32,9 @@ def design_policy(config: Config, source: Source) -> Policy:
     adapter = build_empty(source, config.recomputes)
     freeze(
         adapter,
-        tower=config.freeze_vision_tower,
-        projector=config.freeze_multi_modal_projector,
-        language_model=config.freeze_language_model,
+        tower=config.freeze_vision_tower or config.train_mm_proj_only,
+        projector=config.freeze_multi_modal_projector and not config.train_mm_proj_only,
+        language_model=config.freeze_language_model or config.train_mm_proj_only,
     )
     lora, folder = None, source.folder
     if config.finetuning_type == "lora":

@@ -13,7 +13,16 @@ from mmsp.trainer.checkpoints import MOMENTS, WEIGHTS, Checkpoint, read_checkpoi
 from mmsp.trainer.job import Job
 from mmsp.trainer.output import checkpoints_in, read_run
 
-_SAME_KEYS = ("stage", "pref_loss", "finetuning_type", "seed", "disable_shuffling", "group_by_media", "packs")
+_SAME_KEYS = (
+    "stage",
+    "pref_loss",
+    "finetuning_type",
+    "seed",
+    "disable_shuffling",
+    "group_by_media",
+    "dataloader_drop_last",
+    "packs",
+)
 
 
 def check_shared_folder(config: Config, world: World) -> None:

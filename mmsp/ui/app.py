@@ -13,10 +13,10 @@ from mmsp.config.keys import Mode
 from mmsp.errors import USER_ERRORS, UserError
 from mmsp.prediction.forecast import forecast
 from mmsp.trainer.data import make_recipe, preprocess
+from mmsp.trainer.inspection import inspect_row
 from mmsp.trainer.policy import open_source
 from mmsp.ui import charts, overview
 from mmsp.ui.cards import rank_cards
-from mmsp.ui.inspection import inspect_row
 from mmsp.ui.markup import problem, text
 from mmsp_processors.catalogue import read_entries
 

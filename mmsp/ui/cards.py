@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from mmsp.trainer.inspection import Inspection
 from mmsp.ui.charts import segment_name, stretches, token_kinds
-from mmsp.ui.inspection import Inspection
 from mmsp.ui.markup import colour, problem, section, text
 from mmsp_processors.errors import RowError
 from mmsp_processors.media import Media

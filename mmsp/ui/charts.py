@@ -6,7 +6,7 @@ from statistics import fmean
 import numpy as np
 
 from mmsp.parallel.blocks import subtree_stops
-from mmsp.ui.inspection import Inspection
+from mmsp.trainer.inspection import Inspection
 from mmsp.ui.markup import bar, box, colour, lane, section
 
 _KINDS = ("text", "supervised", "image", "video")

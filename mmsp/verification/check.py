@@ -10,7 +10,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
-import yaml
 from safetensors.torch import load_file
 from transformers.utils import logging
 
@@ -62,10 +61,8 @@ class Verdict:
 
 
 def _start_ranks(config: Config, world_size: int) -> None:
-    path = Path(config.output_dir).with_suffix(".yaml")
-    path.write_text(yaml.safe_dump(config.stated()))
     hidden = {} if torch.cuda.device_count() >= world_size else {"CUDA_VISIBLE_DEVICES": ""}
-    if status := launch(Nodes(1, 0, world_size), ["-m", "mmsp.train", str(path)], hidden):
+    if status := launch(Nodes(1, 0, world_size), "train", config, hidden):
         raise UserError(f"The trial step ended with status {status}.")
 
 

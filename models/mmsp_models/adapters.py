@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
@@ -56,7 +57,9 @@ class TextAdapter(nn.Module):
     ) -> Tensor:
         """[scored rows, hidden] after the last norm. `features` replace the tokens at `media_rows`."""
         embeddings = self.decoder.embed_tokens(ids)
+        extra: dict[str, Any] = {}
         if features is not None:
+            features, extra = self._unpack(features, media_rows, len(ids))
             # Also with no rows: that is how a blank picture's features enter the graph, with zero gradient.
             embeddings = embeddings.index_copy(0, media_rows, features.to(embeddings.dtype))
         output = self.decoder(
@@ -64,9 +67,14 @@ class TextAdapter(nn.Module):
             position_ids=self._position_ids(positions),
             use_cache=False,
             attend=attend,
-            kept_rows=scored_rows,
+            **{"kept_rows": scored_rows} | extra,
         )
-        return output.last_hidden_state.squeeze(0)
+        hidden = output.last_hidden_state.squeeze(0)
+        return hidden[scored_rows] if "kept_rows" in extra else hidden
+
+    def _unpack(self, features: Tensor, rows: Tensor, tokens: int) -> tuple[Tensor, dict[str, Any]]:
+        """The embeddings among the tower's features, and the decoder's arguments for the rest."""
+        return features, {}
 
     def _position_ids(self, positions: Tensor) -> Tensor:
         return positions[:1]
@@ -96,12 +104,25 @@ class QwenVLAdapter(TextAdapter):
         return [self.tower.merger]
 
     def encode(self, anchor: Tensor, chunks: Sequence[Chunk], attention: Callable[[], Any], recompute: bool) -> Tensor:
-        """[tokens, hidden] of all the chunks."""
+        """[tokens, feature size] of all the chunks."""
         return self.tower(anchor, chunks=chunks, attention=attention, recompute=recompute)
 
     def _position_ids(self, positions: Tensor) -> Tensor:
         return positions[:, None]
 
 
+class Qwen3VLAdapter(QwenVLAdapter):
+    """Its tower also gives deepstack features, which the first layers add to a rank's own media tokens."""
+
+    def _unpack(self, features: Tensor, rows: Tensor, tokens: int) -> tuple[Tensor, dict[str, Any]]:
+        embeddings, *deepstack = features.split(self.decoder.config.hidden_size, dim=1)
+        mask = rows.new_zeros(tokens, dtype=torch.bool).index_fill(0, rows, True)
+        extra: dict[str, Any] = {"visual_pos_masks": mask[None], "deepstack_visual_embeds": deepstack}
+        # A last layer that is followed by such features must keep all its rows.
+        return embeddings, extra | ({"kept_rows": None} if len(deepstack) >= len(self.decoder.layers) else {})
+
+
 def adapter_class(config: Any) -> type[TextAdapter]:
+    if config.model_type == "qwen3_vl":
+        return Qwen3VLAdapter
     return QwenVLAdapter if hasattr(config, "vision_config") else TextAdapter

@@ -31,7 +31,9 @@ def save_shrunk(source: Source, folder: Path, seed: int) -> Path:
             vision.embed_dim, vision.hidden_size = 32, text.hidden_size
         else:
             vision.hidden_size, vision.intermediate_size, vision.out_hidden_size = 32, 64, text.hidden_size
-            vision.fullatt_block_indexes = [_LAYERS - 1]
+            setattr(
+                vision, "deepstack_visual_indexes" if config.model_type == "qwen3_vl" else "fullatt_block_indexes", [1]
+            )
     torch.manual_seed(seed)
     adapter_class(config).auto_class.from_config(config, dtype=torch.float32).save_pretrained(folder)
     copy_companions(source, folder)

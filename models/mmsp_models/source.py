@@ -17,7 +17,7 @@ from transformers import AutoConfig, AutoTokenizer
 
 from mmsp_models.errors import ModelError
 
-MODEL_TYPES = ("qwen2_vl", "qwen2_5_vl", "qwen3", "qwen2", "llama")
+MODEL_TYPES = ("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3", "qwen2", "llama")
 INDEX_FILE = "model.safetensors.index.json"
 _SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model"]
 
@@ -93,7 +93,8 @@ class Source:
             raise ModelError(f"Cannot read {path}: {error}") from None
         if stated.get("model_type") not in MODEL_TYPES:
             raise ModelError(
-                f"{self.name} is a {stated.get('model_type')} model; mmsp trains {', '.join(MODEL_TYPES)}."
+                f"{self.name} is a {stated.get('model_type')} model; mmsp trains {', '.join(MODEL_TYPES)}. "
+                "Experts' balancing losses, linear attention and audio cannot be sharded exactly."
             )
         if stated.get("quantization_config"):
             raise ModelError(f"{self.name} is quantised, which mmsp does not train. Use the unquantised checkpoint.")

@@ -73,6 +73,14 @@ def make_config(model_type: str, shape: Shape, tokenizer: Any) -> Any:
     }
     if model_type == "qwen2_vl":
         vision |= {"embed_dim": shape.tower_hidden, "hidden_size": shape.hidden, "mlp_ratio": 2}
+    elif model_type == "qwen3_vl":
+        text["head_dim"], rope["mrope_interleaved"] = head_size, True
+        vision |= {
+            "hidden_size": shape.tower_hidden,
+            "out_hidden_size": shape.hidden,
+            "intermediate_size": shape.tower_mlp,
+        }
+        vision |= {"deepstack_visual_indexes": [0, 1], "num_position_embeddings": 36}
     else:
         vision |= {"hidden_size": shape.tower_hidden, "out_hidden_size": shape.hidden, "tokens_per_second": 2}
         vision |= {
@@ -99,8 +107,12 @@ def make_checkpoint(
     torch.manual_seed(seed)
     adapter_class(config).auto_class.from_config(config, dtype=dtype).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
-    if hasattr(config, "vision_config"):
+    if model_type == "qwen3_vl":
+        images = transformers.Qwen2VLImageProcessor(patch_size=16, image_mean=[0.5] * 3, image_std=[0.5] * 3)
+        parts = images, tokenizer, transformers.Qwen3VLVideoProcessor()
+        transformers.Qwen3VLProcessor(*parts, chat_template=_CHAT_TEMPLATE).save_pretrained(folder)
+    elif model_type.endswith("_vl"):
         processor = transformers.Qwen2VLProcessor if model_type == "qwen2_vl" else transformers.Qwen2_5_VLProcessor
-        images, videos = transformers.Qwen2VLImageProcessor(), transformers.Qwen2VLVideoProcessor()
-        processor(images, tokenizer, videos, chat_template=_CHAT_TEMPLATE).save_pretrained(folder)
+        parts = transformers.Qwen2VLImageProcessor(), tokenizer, transformers.Qwen2VLVideoProcessor()
+        processor(*parts, chat_template=_CHAT_TEMPLATE).save_pretrained(folder)
     return folder

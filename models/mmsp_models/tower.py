@@ -5,7 +5,11 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from transformers.vision_utils import get_vision_position_ids, get_vision_window_index
+from transformers.vision_utils import (
+    get_vision_interpolation_indices_and_weights,
+    get_vision_position_ids,
+    get_vision_window_index,
+)
 
 from mmsp_models.layers import recomputed
 
@@ -29,9 +33,8 @@ class _Chunked:
             pixels, grids = chunk.pixels(), torch.tensor(chunk.grids)
             pixels = pixels + anchor if anchor.requires_grad else pixels
             stock: Any = super(_Chunked, self)
-            return stock.forward(
-                pixels, grid_thw=grids, attend=attention(), **_indices(self, grids, pixels.device)
-            ).pooler_output
+            output = stock.forward(pixels, grid_thw=grids, attend=attention(), **_indices(self, grids, pixels.device))
+            return torch.cat([output.pooler_output, *output.get("deepstack_features", ())], dim=1)
 
         def run(chunk: Chunk) -> Tensor:
             if recompute and len(chunks) > 1 and torch.is_grad_enabled():
@@ -47,6 +50,15 @@ def _indices(tower: Any, grids: Tensor, device: torch.device) -> dict[str, Tenso
     if hasattr(tower, "window_size"):
         order, bounds = get_vision_window_index(grids, tower.spatial_merge_size, tower.window_size, tower.patch_size)
         indices |= {"window_index": order.to(device, non_blocking=True), "cu_window_seqlens": bounds}
+    if hasattr(tower, "pos_embed"):
+        options = {"mode": tower.interpolation_mode, "align_corners": tower.interpolation_align_corners}
+        taps = get_vision_interpolation_indices_and_weights(
+            grids, tower.num_grid_per_side, spatial_merge_size=tower.spatial_merge_size, **options
+        )
+        indices |= {
+            name: tap.to(device, non_blocking=True)
+            for name, tap in zip(("interp_indices", "interp_weights"), taps, strict=True)
+        }
     return indices
 
 

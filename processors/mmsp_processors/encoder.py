@@ -1,7 +1,7 @@
 """From a conversation to token streams that fit `cutoff_len`, without decoding any media."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from itertools import chain, groupby
 from typing import Any
@@ -17,7 +17,7 @@ from mmsp_processors.stream import Record, Span, Stream
 from mmsp_processors.tokens import Tokenizer
 from mmsp_processors.vision import VisionRules
 
-_Piece = tuple[list[int], bool]  # Ids, with one placeholder for each image or video, and whether they are supervised.
+_Piece = tuple[list[int], bool]  # Ids, with one placeholder for each span of media, and whether they are supervised.
 
 
 @dataclass(frozen=True)
@@ -48,10 +48,11 @@ class Encoder:
         """One record, or for a long document several."""
         if conversation.document:
             return self._document(conversation.document, dataset, row)
-        files = [_files(branch) for branch in conversation.branches]
         tools = [self._tokenizer.escape(tool) for tool in conversation.tools]
-        branches = [self._pieces(branch, tools) for branch in conversation.branches]
-        streams, shortened = self._fit_media(branches, files) if any(files) else self._fit_text(branches)
+        if any(map(_files, conversation.branches)):
+            streams, shortened = self._fit_media(conversation.branches, tools)
+        else:
+            streams, shortened = self._fit_text([self._pieces(branch, tools, {}) for branch in conversation.branches])
         if not all(stream.targets for stream in streams):
             raise RowError("an answer has no supervised token")
         return [Record(dataset, row, streams, shortened, conversation.desirable)]
@@ -64,12 +65,12 @@ class Encoder:
         starts = range(0, len(ids) - 1, cutoff)  # A last piece of one token would predict nothing.
         return [Record(dataset, row, (self._stream([(ids[start : start + cutoff], True)]),)) for start in starts]
 
-    def _pieces(self, turns: Sequence[Turn], tools: Sequence[str]) -> list[_Piece]:
+    def _pieces(self, turns: Sequence[Turn], tools: Sequence[str], marks: Mapping[MediaFile, str]) -> list[_Piece]:
         """Prompts and answers in turn. They are tokenised apart, as they are at inference."""
         settings, encode = self._settings, self._tokenizer.encode
         last_only = settings.kind != "dialogue"
         exchanges = self._chat.render(
-            [(turn.role, self._text(turn)) for turn in turns], tools, last_only or settings.mask_history
+            [(turn.role, self._text(turn, marks)) for turn in turns], tools, last_only or settings.mask_history
         )
         trained = [turn.trained for turn in turns if turn.role == "assistant"]
         if last_only:
@@ -82,7 +83,7 @@ class Encoder:
             pieces += [(encode(before), settings.train_on_prompt), (encode(answer), flag)]
         return pieces
 
-    def _text(self, turn: Turn) -> str:
+    def _text(self, turn: Turn, marks: Mapping[MediaFile, str]) -> str:
         if len(turn.parts) == 1 and isinstance(turn.parts[0], str):
             return self._tokenizer.escape(turn.parts[0])
         text = ""
@@ -91,8 +92,7 @@ class Encoder:
             if is_text:
                 text += self._tokenizer.escape("".join(map(str, parts)))
             else:
-                kinds = [part.kind for part in parts if isinstance(part, MediaFile)]
-                text += "".join(f"<|vision_start|><|{kind}_pad|><|vision_end|>" for kind in kinds)
+                text += "".join(marks[part] for part in parts if isinstance(part, MediaFile))
         return text
 
     def _fit_text(self, branches: list[list[_Piece]]) -> tuple[tuple[Stream, ...], str]:
@@ -112,35 +112,31 @@ class Encoder:
                 own[:] = cut + own if self._settings.mask_history else own + cut
         return tuple(map(self._stream, kept)), f"text cut from {longest} tokens"
 
-    def _fit_media(self, branches: list[list[_Piece]], files: list[list[MediaFile]]) -> tuple[tuple[Stream, ...], str]:
+    def _fit_media(self, branches: Sequence[Sequence[Turn]], tools: Sequence[str]) -> tuple[tuple[Stream, ...], str]:
         rules, cutoff, limits = self._rules, self._settings.cutoff_len, self._settings.limits
         if rules is None:
             raise RowError("it has images or videos, and the model reads only text")
-        probes = [[self._probe(file) for file in branch] for branch in files]
+        probes = {file: self._probe(file) for branch in branches for file in _files(branch)}
 
-        def media(limits: MediaLimits) -> list[list[Media]]:
-            return [[lay_out(found, limits, rules) for found in branch] for branch in probes]
-
-        def length(chosen: list[list[Media]]) -> int:
-            pairs = zip(branches, chosen, strict=True)
-            return max(_length(pieces) + sum(item.tokens - 1 for item in items) for pieces, items in pairs)
-
-        chosen, shortened = media(limits), ""
-        if (asked := length(chosen)) > cutoff:
-            fitting = fit_limits(limits, lambda limits: length(media(limits)) <= cutoff)
-            if fitting is None:
-                raise RowError(f"it passes cutoff_len {cutoff} even with its media at their smallest")
-            smaller = (fitting.image_max_pixels, fitting.video_max_pixels) != (
-                limits.image_max_pixels,
-                limits.video_max_pixels,
+        def streams(limits: MediaLimits) -> tuple[Stream, ...]:
+            spelt = {file: _spell(lay_out(found, limits, rules), rules) for file, found in probes.items()}
+            marks = {file: text for file, (text, _) in spelt.items()}
+            return tuple(
+                self._stream(
+                    self._pieces(branch, tools, marks), [span for file in _files(branch) for span in spelt[file][1]]
+                )
+                for branch in branches
             )
-            chosen, shortened = (
-                media(fitting),
-                f"{'smaller pictures' if smaller else 'fewer frames'}, from {asked} tokens",
-            )
-        return tuple(map(self._stream, branches, chosen)), shortened
 
-    def _stream(self, pieces: list[_Piece], media: Sequence[Media] = ()) -> Stream:
+        if (asked := max(map(len, whole := streams(limits)))) <= cutoff:
+            return whole, ""
+        fitting = fit_limits(limits, lambda limits: max(map(len, streams(limits))) <= cutoff)
+        if fitting is None:
+            raise RowError(f"it passes cutoff_len {cutoff} even with its media at their smallest")
+        same_size = replace(fitting, video_maxlen=limits.video_maxlen) == limits
+        return streams(fitting), f"{'fewer frames' if same_size else 'smaller pictures'}, from {asked} tokens"
+
+    def _stream(self, pieces: list[_Piece], media: Sequence[Span] = ()) -> Stream:
         ids = np.fromiter(chain.from_iterable(tokens for tokens, _ in pieces), dtype=np.int32)
         supervised = np.frombuffer(b"".join(bytes([flag]) * len(tokens) for tokens, flag in pieces), dtype=bool)
         if not media or self._rules is None:
@@ -149,10 +145,20 @@ class Encoder:
         if is_media.sum() != len(media):
             raise RowError("the chat template drops or repeats one of its images or videos")
         spans, added = [], 0
-        for place, item in zip(np.flatnonzero(is_media).tolist(), media, strict=True):
-            spans.append(Span(place + added, place + added + item.tokens, item))
-            added += item.tokens - 1
+        for place, span in zip(np.flatnonzero(is_media).tolist(), media, strict=True):
+            spans.append(span.moved(place + added))
+            added += span.stop - 1
         return Stream(ids[~is_media], supervised[~is_media], tuple(spans))
+
+
+def _spell(media: Media, rules: VisionRules) -> tuple[str, list[Span]]:
+    """The text that stands for it, and for each placeholder in that the tokens, as a span from 0."""
+    mark = f"<|vision_start|><|{media.kind}_pad|><|vision_end|>"
+    if not (rules.timestamps and media.frames):
+        return mark, [Span(0, media.tokens, media)]
+    pairs = zip(media.frames[::2], media.frames[1::2], strict=True)
+    text = "".join(f"<{(first.seconds + second.seconds) / 2:.1f} seconds>{mark}" for first, second in pairs)
+    return text, [Span(0, media.unit_tokens, media, unit * media.unit_tokens) for unit in range(media.units)]
 
 
 def _files(turns: Sequence[Turn]) -> list[MediaFile]:

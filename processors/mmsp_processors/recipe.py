@@ -67,7 +67,12 @@ class Recipe:
             "tokenizer": digest(
                 [[file.name, hashlib.sha256(file.read_bytes()).hexdigest()] for file in files if file.is_file()]
             ),
-            "settings": digest([asdict(self.settings), self.rules and asdict(self.rules)]),
+            "settings": digest(
+                [
+                    asdict(self.settings),
+                    self.rules and {key: value for key, value in asdict(self.rules).items() if value is not False},
+                ]
+            ),
             "data": digest(
                 [[dataset.stamp() for dataset in self.datasets], self.media_dir, self.max_samples, self.allow_urls]
             ),

@@ -19,6 +19,7 @@ class VisionRules:
     steps_per_second: float | None = None  # Rope steps per second of video; None gives one step per frame pair.
     mean: tuple[float, ...] = _CLIP_MEAN
     std: tuple[float, ...] = _CLIP_STD
+    timestamps: bool = False  # Each frame pair stands alone, after its time as text.
 
     @property
     def token_side(self) -> int:
@@ -34,14 +35,16 @@ def read_vision_rules(folder: Path, config: Any) -> VisionRules | None:
     pixels = _read(folder / "processor_config.json").get("image_processor") or _read(
         folder / "preprocessor_config.json"
     )
+    timestamps = config.model_type == "qwen3_vl"
     return VisionRules(
         config.image_token_id,
         config.video_token_id,
         vision.patch_size,
         vision.spatial_merge_size,
         vision.tokens_per_second if config.model_type == "qwen2_5_vl" else None,
-        tuple(pixels.get("image_mean", _CLIP_MEAN)),
-        tuple(pixels.get("image_std", _CLIP_STD)),
+        tuple(pixels.get("image_mean", (0.5,) * 3 if timestamps else _CLIP_MEAN)),
+        tuple(pixels.get("image_std", (0.5,) * 3 if timestamps else _CLIP_STD)),
+        timestamps,
     )
 
 

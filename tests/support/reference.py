@@ -7,7 +7,9 @@ import av
 import numpy as np
 import torch
 from PIL import Image
-from qwen_vl_utils.vision_process import smart_nframes
+from qwen_vl_utils.vision_process import smart_nframes, smart_resize
+from torchvision.transforms.v2 import InterpolationMode
+from torchvision.transforms.v2.functional import resize
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, AutoProcessor, AutoTokenizer
 
 
@@ -36,6 +38,11 @@ def _sampled(path):
     return np.stack([frames[number] for number in chosen]), metadata
 
 
+def _resized(frames, size):
+    shape = smart_resize(*frames.shape[1:3], 32, size["shortest_edge"], size["longest_edge"])
+    return resize(torch.from_numpy(frames).permute(0, 3, 1, 2), shape, InterpolationMode.BICUBIC, antialias=True)
+
+
 @cache
 def _processor(folder):
     is_vl = hasattr(AutoConfig.from_pretrained(folder), "vision_config")
@@ -55,6 +62,12 @@ def model_inputs(folder, row, media_dir=None, last_only=False):
     if row.get("videos"):
         media["videos"], metadata = map(list, zip(*(_sampled(media_dir / n) for n in row["videos"]), strict=True))
         size = {"shortest_edge": 16 * 16, "longest_edge": 256 * 256}
+        if "Qwen3" in type(processor).__name__:
+            # Its processor limits a video's frames together. qwen-vl-utils, which Qwen's examples use, limits each.
+            media["videos"], size = (
+                [_resized(frames, size) for frames in media["videos"]],
+                {"shortest_edge": 1, "longest_edge": 2**40},
+            )
         media["videos_kwargs"] = {"size": size, "do_sample_frames": False, "video_metadata": metadata}
     inputs = dict(processor(text=[text], return_tensors="pt", **media))
     inputs.pop("video_metadata", None)

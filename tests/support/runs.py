@@ -106,3 +106,9 @@ def command(*arguments, timeout=300, cwd=None, **environment):
 
 def flags(keys):
     return [f"{key}={value}" for key, value in keys.items()]
+
+
+def family_of(name):
+    """The model type of an example's model."""
+    known = {"Qwen2-VL": "qwen2_vl", "Qwen3-VL": "qwen3_vl", "Qwen3": "qwen3"}
+    return next((family for part, family in known.items() if part in name), "qwen2_5_vl")

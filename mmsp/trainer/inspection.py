@@ -1,4 +1,4 @@
-"""One row, split by the trainer's own code, with the counts that the page shows."""
+"""One row, split by the trainer's own code, with each rank's counts."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -1,0 +1,27 @@
+# Hour-long videos at 128 tokens a second, on 8 GPUs of 80 GB.
+model_name_or_path: Qwen/Qwen2.5-VL-7B-Instruct
+stage: sft
+finetuning_type: full
+template: qwen2_vl
+rope_scaling: yarn
+
+dataset: my_videos
+cutoff_len: 512000
+video_fps: 2
+video_maxlen: 7200
+video_max_pixels: 100352
+dataloader_num_workers: 8
+group_by_media: true
+
+sequence_parallel_size: 8
+save_memory: true
+global_batch_size: 8
+learning_rate: 1e-5
+lr_scheduler_type: cosine
+warmup_ratio: 0.05
+num_train_epochs: 1
+bf16: true
+
+output_dir: saves/hour_sft_7b
+save_steps: 50
+save_total_limit: 2

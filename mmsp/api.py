@@ -1,0 +1,47 @@
+"""The public Python interface. Everything in `__all__` keeps working in later releases."""
+
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from mmsp.config import Config, load_config
+from mmsp.errors import USER_ERRORS, UserError
+from mmsp.train import start
+
+if TYPE_CHECKING:
+    import numpy as np
+
+__all__ = ["USER_ERRORS", "Config", "RankShare", "load_config", "shard_sample", "train"]
+
+
+def train(config: Config) -> None:
+    """As `mmsp train`: it joins a launcher's world, or else starts its own ranks if it needs several."""
+    if status := start(config):
+        raise UserError(f"Training ended with status {status}, for the reason that its ranks printed.")
+
+
+@dataclass(frozen=True, eq=False)
+class RankShare:
+    """One rank's part of a sample."""
+
+    places: "np.ndarray"  # [tokens]: where each stands in the whole sample.
+    ids: "np.ndarray"  # [tokens]
+    targets: "np.ndarray"  # [tokens]: the next token where that is supervised, else -100.
+    positions: "np.ndarray"  # [3, tokens]: rope's t, h and w.
+    media: list[tuple[tuple[str, ...], tuple[int, ...]]]  # The files of each image or video, and the units to decode.
+
+
+def shard_sample(config: Config, row: int = 0) -> list[RankShare]:
+    """A row of the first dataset, alone in a group of `sequence_parallel_size` ranks. It decodes nothing."""
+    from mmsp.trainer.inspection import inspect_row
+    from mmsp.trainer.policy import open_source
+
+    config.require("model_name_or_path", "dataset")
+    with tempfile.TemporaryDirectory() as scratch:
+        view = inspect_row(config, open_source(config), row, Path(scratch))
+    sample, shares = view.sample, []
+    for rank in view.ranks:
+        at, media = rank.piece.places, [(media.sources, units) for media, units in rank.piece.units]
+        shares.append(RankShare(at, sample.ids[at], sample.targets[at], sample.positions[:, at], media))
+    return shares
