@@ -43,7 +43,7 @@ def memory_model(sizes: Sizes, ranks: int, tile_values: int, logit_values: int) 
     )
     # The root's weights and two layers' with their gradients, and the head's, half of the root's, summed in fp32.
     gathered = (sizes.outer_weights + 2 * sizes.layer_weights) * value * (1 + sizes.decoder_trains)
-    gathered += sizes.outer_weights / 2 * 4 * sizes.decoder_trains
+    gathered += sizes.outer_weights // 2 * 4 * sizes.decoder_trains
     fixed = {
         "weights": frozen_tower * value + weights * (not sizes.offload_weights),
         "gradients": gradients * (not sizes.offload_optimizer),
@@ -59,7 +59,7 @@ def memory_model(sizes: Sizes, ranks: int, tile_values: int, logit_values: int) 
         + sizes.pixel_bytes * value
     )
     away = saved * sizes.offload_activations
-    saved -= away * (1 - 2 / sizes.layers)  # One layer's are on their way back while another's are used.
+    saved -= away - 2 * away // sizes.layers  # One layer's are on their way back while another's are used.
     per_token = {
         "saved activations": saved,
         "one layer's work": working,

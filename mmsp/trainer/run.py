@@ -71,7 +71,7 @@ def _run(config: Config, rows: tuple[Rows, Rows], world: World) -> None:
             say(f"Resuming from {checkpoint.folder}.")
             checkpoint.restore(engine, world)
         loop = Loop(engine, job.objective, reference, world, config.fp16)
-        with Log(config, job.steps, world.rank == 0, checkpoint and checkpoint.folder) as log:
+        with Log(config, job.steps, world.rank == 0, checkpoint.folder if checkpoint else None) as log:
             Session(job, loop, sharder, log, identity, checkpoint).run()
 
 
