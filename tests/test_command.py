@@ -12,9 +12,9 @@ import pytest
 import yaml
 
 from mmsp.errors import UserError
+from mmsp.trainer.launch import free_port
 from support import reference
 from support.data import MEDIA_ROWS, TEXT_ROWS, chat
-from support.ranks import free_port
 from support.runs import ONE_STEP, command, flags, read_log, train
 
 ROOT = Path(__file__).parents[1]

@@ -4,6 +4,7 @@ import ctypes
 import itertools
 import math
 import os
+import random
 import signal
 import socket
 import subprocess
@@ -11,6 +12,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 
 import yaml
@@ -65,10 +67,13 @@ def on_ranks(config: Config, command: str, work: Callable[[Config], None]) -> in
     return 0
 
 
-def _free_port() -> int:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+def free_port() -> int:
+    """Below the range of outgoing connections, one of which could take it before the first rank listens."""
+    for port in random.SystemRandom().sample(range(10000, 29000), 100):
+        with socket.socket() as probe, suppress(OSError):
+            probe.bind(("", port))
+            return port
+    raise UserError("No free port was found. Set MASTER_PORT.")
 
 
 def launch(nodes: Nodes, command: str, config: Config, variables: dict[str, str] | None = None) -> int:
@@ -85,7 +90,7 @@ def _start(nodes: Nodes, arguments: list[str], variables: dict[str, str] | None)
     threads = max(
         1, (len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1) // nodes.ranks_each
     )
-    port = _free_port() if nodes.count == 1 else 29500
+    port = free_port() if nodes.count == 1 else 29500
     shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "OMP_NUM_THREADS": str(threads)}
     shared |= (
         os.environ

@@ -5,8 +5,9 @@ import signal
 import sys
 import time
 
+from mmsp.trainer.launch import free_port
 from support import watchers
-from support.ranks import CONTEXT, free_port
+from support.ranks import CONTEXT
 from support.runs import ONE_STEP, flags
 
 

@@ -2,10 +2,11 @@
 
 import multiprocessing
 import os
-import socket
 import time
 import traceback
 from multiprocessing.connection import wait
+
+from mmsp.trainer.launch import free_port
 
 CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(
@@ -20,12 +21,6 @@ CONTEXT.set_forkserver_preload(
         "pytest",
     ]
 )
-
-
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
 
 
 def _rank(pipe, environment, function, arguments):
