@@ -16,10 +16,6 @@ from mmsp_processors.synthetic import write_video
 
 # Qwen2.5-VL-7B at an eighth of its width.
 SHAPE = Shape(448, 7, 1, 2368, 4, 2720, tower_hidden=160, tower_heads=2, tower_mlp=428, tower_blocks=4)
-_TOWER = {"tower_hidden": 1280, "tower_heads": 16, "tower_mlp": 3420, "tower_blocks": 32}
-QWEN_3B = Shape(2048, 16, 2, 11008, 36, 151936, tied=True, **_TOWER)
-QWEN_7B = Shape(3584, 28, 4, 18944, 28, 152064, **_TOWER)
-QWEN_72B = Shape(8192, 64, 8, 29568, 80, 152064, **_TOWER)
 HEIGHT, WIDTH = 224, 448  # 128 tokens a frame pair, so 128 a second at 2 frames a second.
 TAGS = {"role_tag": "role", "content_tag": "content", "user_tag": "user", "assistant_tag": "assistant"}
 _SETTING = {"CUDA_VISIBLE_DEVICES": "", "THP_MEM_ALLOC_ENABLE": "1"}  # Rivals get mmsp's huge pages too.

@@ -14,7 +14,7 @@ from pathlib import Path
 
 import torch
 
-from common import QWEN_3B, QWEN_7B, baseline, make_clip, make_dataset, question, train
+from common import baseline, make_clip, make_dataset, question, train
 from mmsp.config import load_config
 from mmsp.parallel.kernel_choice import choose_kernel
 from mmsp.parallel.kernels import Shapes
@@ -24,7 +24,7 @@ from mmsp.planning.plan import Cluster
 from mmsp.trainer.job import prepare_job
 from mmsp.trainer.model import load_policy
 from mmsp.trainer.shards import Sharder
-from mmsp_models.tiny import Shape, make_checkpoint
+from mmsp_models.tiny import REAL_SHAPES, Shape, make_checkpoint
 
 SMOKE = "--smoke" in sys.argv
 DEVICE, GPUS = torch.device("cpu" if SMOKE else "cuda:0"), max(1, torch.cuda.device_count())
@@ -64,7 +64,7 @@ def case(folder: Path, shape: Shape, tokens: int) -> dict:
 
 
 def step_speed(folder: Path) -> None:
-    keys, shape = case(folder, QWEN_3B, 32768), QWEN_3B
+    keys, shape = case(folder, REAL_SHAPES["3B"], 32768), REAL_SHAPES["3B"]
     line, theirs = train(keys, GPUS, gpu=not SMOKE)[-1], baseline(keys, gpu=not SMOKE)[-1]["step_seconds"]
     weights = shape.hidden * (2 * shape.hidden + 2 * 128 * shape.key_heads + 3 * shape.mlp)
     useful = shape.layers * 6 * line["tokens"] * (weights + shape.hidden * line["tokens"])  # No recomputation counted.
@@ -77,7 +77,7 @@ def step_speed(folder: Path) -> None:
 
 def longest(folder: Path) -> None:
     """Attention's time grows with the square, so one length is run, and the limit is scaled from its memory."""
-    keys = case(folder, QWEN_7B, 262144) | {"finetuning_type": "lora", "save_memory": True, "max_steps": 1}
+    keys = case(folder, REAL_SHAPES["7B"], 262144) | {"finetuning_type": "lora", "save_memory": True, "max_steps": 1}
     (line,) = train(keys, GPUS, gpu=not SMOKE)
     weights = sum(file.stat().st_size for file in Path(keys["model_name_or_path"]).glob("*.safetensors"))
     room = (2**34 if SMOKE else 0.9 * torch.cuda.get_device_properties(0).total_memory) - weights
@@ -93,7 +93,7 @@ class Silent(World):
 
 
 def one_of_eight(folder: Path) -> None:
-    keys = {key: str(value) for key, value in case(folder, QWEN_7B, 131072).items()}
+    keys = {key: str(value) for key, value in case(folder, REAL_SHAPES["7B"], 131072).items()}
     job = prepare_job(load_config(**keys, sequence_parallel_size=8), Cluster(8, 8), PROFILES["h100"])
     with join_world(60) as world:
         kernel, batch = choose_kernel(DEVICE, torch.bfloat16, job.heads), job.batcher.for_loss([job.training[0]])

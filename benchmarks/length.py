@@ -11,10 +11,8 @@ SECONDS = (16, 64)  # Of video, at 128 tokens each.
 
 
 def main(folder: Path) -> None:
-    clips, model = (
-        [make_clip(folder / f"{n}.mp4", n) for n in SECONDS],
-        {"model_name_or_path": make_model(folder), "max_steps": 1},
-    )
+    clips = [make_clip(folder / f"{n}.mp4", n) for n in SECONDS]
+    model = {"model_name_or_path": make_model(folder), "max_steps": 1}
     sft = [make_dataset(folder, f"sft{n}", [question(clip)]) | model for n, clip in enumerate(clips)]
     dpo = [
         make_dataset(folder, f"dpo{n}", [preference(clip)]) | model | {"stage": "dpo"} for n, clip in enumerate(clips)

@@ -114,7 +114,7 @@ def decoded_share(model: str, folder: Path) -> float:
     for runs in deal(sample.segments, 8):
         counts.append(0)
         for media, units in take_piece(sample, runs).units:
-            decode_units(media, units, rules)
+            list(decode_units(media, units, rules))
     return max(counts) / (600 * 12)
 
 

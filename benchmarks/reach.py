@@ -3,15 +3,14 @@
 import tempfile
 from pathlib import Path
 
-from common import QWEN_7B, QWEN_72B
 from figures import record
 from mmsp.config import load_config
 from mmsp.prediction.forecast import forecast
-from mmsp_models.tiny import make_config, make_tokenizer
+from mmsp_models.tiny import REAL_SHAPES, make_config, make_tokenizer
 
 
 def main(folder: Path) -> None:
-    for name, shape, ranks in (("7B on 8", QWEN_7B, 8), ("72B on 32", QWEN_72B, 32)):
+    for name, shape, ranks in (("7B on 8", REAL_SHAPES["7B"], 8), ("72B on 32", REAL_SHAPES["72B"], 32)):
         make_config("qwen2_5_vl", shape, make_tokenizer()).save_pretrained(folder)
         figures = []
         for saving in (False, True):

@@ -14,9 +14,9 @@ from mmsp.errors import UserError
 from mmsp.trainer.checkpoints import read_checkpoint
 from mmsp.trainer.output import checkpoints_in, read_run
 from mmsp.trainer.policy import open_source
-from mmsp_models.lora import WEIGHTS_FILE, adapter_name, lora_scales, stored_lora
+from mmsp_models.lora import WEIGHTS_FILE, adapter_name, fetch_adapter, lora_scales, stored_lora
 from mmsp_models.saving import VALUE_HEAD_FILE, copy_companions, save_model
-from mmsp_models.source import Source, fetch
+from mmsp_models.source import Source
 from mmsp_processors.media import MediaLimits
 
 Readers = dict[str, Callable[[], torch.Tensor]]
@@ -34,7 +34,7 @@ def _find(config: Config) -> Path:
             return checkpoints[max(checkpoints)]
         raise UserError(f"output_dir {folder} holds neither a finished model nor a checkpoint.")
     if config.adapter_name_or_path:
-        return fetch(config.adapter_name_or_path, ["adapter_*", VALUE_HEAD_FILE], cache_dir=config.cache_dir)
+        return fetch_adapter(config.adapter_name_or_path, config.cache_dir)
     if config.model_name_or_path and read_run(Path(config.model_name_or_path)):
         return Path(config.model_name_or_path)
     raise UserError(

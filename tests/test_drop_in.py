@@ -13,7 +13,7 @@ from mmsp.config import Config, load_config, parse_arguments
 from mmsp.config.reference import render
 from mmsp.errors import UserError
 from mmsp.prediction.forecast import forecast
-from mmsp_models.tiny import Shape, make_config, make_tokenizer
+from mmsp_models.tiny import REAL_SHAPES, make_config, make_tokenizer
 from support import reference
 from support.data import MEDIA_ROWS, TEXT_ROWS
 from support.runs import assert_promise, command, family_of, read_log, train
@@ -134,20 +134,12 @@ def test_sharding_one_sample(tiny, media, dataset):
     assert len(shares) == 3 and {unit for share in shares for _, units in share.media for unit in units} == {0, 1, 2}
 
 
-TOWER = {"tower_hidden": 1280, "tower_heads": 16, "tower_mlp": 3420, "tower_blocks": 32}
-SHAPES = {
-    "72B": Shape(8192, 64, 8, 29568, 80, 152064, **TOWER),
-    "7B": Shape(3584, 28, 4, 18944, 28, 152064, **TOWER),
-    "8B": Shape(4096, 32, 8, 12288, 36, 151936, **TOWER),
-}
-
-
 @pytest.mark.parametrize(
     "path", sorted(set(ROOT.glob("examples/*.yaml")) - {ROOT / "examples/demo.yaml"}), ids=lambda p: p.name
 )
 def test_each_example_is_predicted_to_fit(path, tmp_path):
     example = load_config(path)
-    shape = next(shape for size, shape in SHAPES.items() if size in example.model_name_or_path)
+    shape = next(shape for size, shape in REAL_SHAPES.items() if size in example.model_name_or_path)
     make_config(family_of(example.model_name_or_path), shape, make_tokenizer()).save_pretrained(tmp_path)
     world = 8 if example.is_auto else example.degree
     facts = forecast(load_config(path, model_name_or_path=str(tmp_path), dataset=None, world_size=world)).facts

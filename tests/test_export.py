@@ -38,10 +38,8 @@ def test_an_export_has_the_trained_logits_and_generates(family, keys, what, tiny
     trained = reference.load_with_adapter(tiny(family), folder) if "finetuning_type" in keys else reference.load(folder)
     inputs = reference.model_inputs(tiny(family), rows[0], media)
     del inputs["labels"]
-    exported, options = (
-        reference.load(tmp_path / "export"),
-        {"max_new_tokens": 4, "output_logits": True, "return_dict_in_generate": True},
-    )
+    exported = reference.load(tmp_path / "export")
+    options = {"max_new_tokens": 4, "output_logits": True, "return_dict_in_generate": True}
     ours, theirs, untrained = (
         torch.cat(m.generate(**inputs, **options).logits) for m in (exported, trained, reference.load(tiny(family)))
     )

@@ -14,7 +14,7 @@ from mmsp_processors.conversation import MediaFile
 from mmsp_processors.errors import RowError
 from mmsp_processors.images import decode_image, probe_image
 from mmsp_processors.media import MediaLimits, lay_out, probe
-from mmsp_processors.pixels import Decoding, decode_units
+from mmsp_processors.pixels import Decoding
 from mmsp_processors.synthetic import write_video
 from mmsp_processors.video import decode_video, probe_video
 from mmsp_processors.vision import VisionRules
@@ -46,6 +46,10 @@ def clip(request, tmp_path_factory):
     return str(
         write_video(tmp_path_factory.mktemp("clip") / request.param, pictures(COUNT, 64, 96), **VIDEOS[request.param])
     )
+
+
+def decode_units(*arguments):
+    return torch.stack(list(pixels.decode_units(*arguments)))
 
 
 def media_of(path, **limits):
@@ -132,7 +136,7 @@ def test_decoding_has_a_time_limit(media, monkeypatch):
 def test_a_list_of_frames(media):
     files = tuple(str(media / name) for name in ("large.png", "small.jpg", "small.jpg"))
     chosen = lay_out(probe(MediaFile("video", files)), MediaLimits(video_fps=1), RULES)
-    frames = pixels.decode_units(chosen, [0, 1], RULES).flatten(0, 1)
+    frames = decode_units(chosen, [0, 1], RULES).flatten(0, 1)
     assert (chosen.seconds_per_unit, len(frames)) == (2, 4)
     assert torch.equal(frames[1], frames[3]) and not torch.equal(frames[0], frames[1])
 

@@ -17,11 +17,12 @@ from mmsp.config import load_config
 from mmsp.errors import UserError
 from mmsp.planning.cost import CostModel, Prices
 from mmsp.planning.fixed import plan_fixed
+from mmsp.planning.hardware import read_profile
 from mmsp.planning.heuristic import plan_auto
 from mmsp.planning.plan import Cluster, Workload
 from mmsp.planning.program import bucket, plan_by_program
 from mmsp.prediction.calibration import calibrate
-from mmsp.trainer.sizing import Planner, read_profile
+from mmsp.trainer.sizing import Planner
 from mmsp.trainer.solving import SolverAhead
 from support import preferences, reference, watchers
 from support.data import MEDIA_ROWS, chat

@@ -112,10 +112,8 @@ def test_what_changed_is_named(text, dataset, tmp_path):
 def test_a_damaged_checkpoint_is_named_and_the_one_before_is_used(damage, text, tmp_path):
     folder = train(2, folder=tmp_path / "out", save_total_limit=2, **text).folder
     assert checkpoints(folder) == ["checkpoint-4", "checkpoint-5"]
-    before, part = (
-        curve(folder),
-        folder / "checkpoint-5" / ("checkpoint.json" if damage == "manifest" else "__1_0.distcp"),
-    )
+    before = curve(folder)
+    part = folder / "checkpoint-5" / ("checkpoint.json" if damage == "manifest" else "__1_0.distcp")
     data = bytearray(part.read_bytes())
     data[len(data) // 2] ^= 1
     part.unlink() if damage == "missing" else part.write_bytes(data[:50] if damage == "manifest" else data)

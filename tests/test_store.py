@@ -53,10 +53,8 @@ def test_the_command_reports_on_screen_and_in_files(keys, tmp_path):
     )
     assert done.returncode == 0, done.stderr
     assert "504 kept, of which 1 shortened; 7 skipped" in done.stdout
-    report, stored = (
-        json.loads((tmp_path / "store/report.json").read_text()),
-        rows_of(keys, max_skipped_ratio=1, cutoff_len=220),
-    )
+    report = json.loads((tmp_path / "store/report.json").read_text())
+    stored = rows_of(keys, max_skipped_ratio=1, cutoff_len=220)
     assert [record.row for record in stored] == [*range(4), *range(11, 511)]
     assert report["tokens"] == sum(report["tokens_by_kind"].values()) == stored.lengths.sum()
     assert report["supervised_tokens"] == sum(record.streams[0].supervised.sum() for record in stored)

@@ -36,16 +36,21 @@ class Config(
             "ring-flash-attn cannot share prefixes, so each answer is computed with its own prompt.": sharing
             and not self.shares,
             "The Ulysses and ring degrees apply only to usp.": self.team_size and self.sequence_parallel_mode != "usp",
-            "lora_dropout is off in preference stages.": self.lora_dropout and self.stage not in ("sft", "pt"),
+            "lora_dropout is off in preference stages.": self.lora_dropout and not self.predicts_tokens,
             "packing applies only to the stages sft and pt.": (self.packing or self.neat_packing) and not self.packs,
             "group_by_media shares nothing while share_prefix is false.": self.group_by_media and not self.share_prefix,
         }
         return (*self._notices, *(text for text, applies in idle.items() if applies))
 
     @property
+    def predicts_tokens(self) -> bool:
+        """Otherwise it is a preference stage."""
+        return self.stage in ("sft", "pt")
+
+    @property
     def packs(self) -> bool:
         wanted = self.neat_packing or (self.stage == "pt" if self.packing is None else self.packing)
-        return wanted and self.stage in ("sft", "pt")
+        return wanted and self.predicts_tokens
 
     @property
     def degree(self) -> int:

@@ -14,10 +14,8 @@ from mmsp.demo.task import COLOURS, QUESTION, RATE, SECONDS
 @torch.no_grad()
 def accuracy(model_folder: Path, data_folder: Path) -> float:
     """The share of clips for which the right colour is the likeliest of the colours."""
-    model, processor = (
-        AutoModelForImageTextToText.from_pretrained(model_folder),
-        AutoProcessor.from_pretrained(model_folder),
-    )
+    model = AutoModelForImageTextToText.from_pretrained(model_folder)
+    processor = AutoProcessor.from_pretrained(model_folder)
     question = [{"role": "user", "content": [{"type": "video"}, {"type": "text", "text": QUESTION}]}]
     prompt = processor.apply_chat_template(question, add_generation_prompt=True, tokenize=False)
     names, right = list(COLOURS), []

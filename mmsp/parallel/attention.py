@@ -71,7 +71,7 @@ class DecoderAttention(Attention):
         self._mode, self._tokens = mode, tokens
         self.scored_only = scored_only and DecoderAttention(scored_only, tokens, stash=self.stash)
 
-    def __call__(self, q: Tensor, k: Tensor, v: Tensor, scale: float, layer: Hashable, bounds: None = None) -> Tensor:
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor, scale: float, layer: Hashable) -> Tensor:
         if len(q) == self._tokens:
             return self._attend(q, k, v, scale, layer, self._mode)
         out = self._attend(q[: self._tokens], k[: self._tokens], v[: self._tokens], scale, layer, self._mode)

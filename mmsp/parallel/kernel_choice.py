@@ -28,12 +28,10 @@ _TIMED_TOKENS = {"cpu": 256, "cuda": 16384}
 def attend(kernel: Kernel, blocks: Sequence[Block], tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
     """From q, k, v and the output's gradient, to the output and the gradients of q, k and v."""
     q, k, v, grad = tensors
-    prepared, softmax, sums, scale = (
-        BlockSet(blocks, kernel, q.device),
-        Softmax(q),
-        [RowSum(t) for t in (q, k, v)],
-        q.size(2) ** -0.5,
-    )
+    prepared = BlockSet(blocks, kernel, q.device)
+    softmax = Softmax(q)
+    sums = [RowSum(t) for t in (q, k, v)]
+    scale = q.size(2) ** -0.5
     prepared.forward(q, k, v, scale, softmax)
     out, lse = softmax.result()
     prepared.backward(grad, q, k, v, out, lse, scale, sums)

@@ -83,6 +83,11 @@ def deal(
         cut = max(cut + 1, cut * 3 // 2)
 
 
+def team_of(mode: str, degree: int, usp_team: int) -> int:
+    """How many consecutive ranks of a group trade heads."""
+    return {"ulysses": degree, "usp": math.gcd(degree, usp_team)}.get(mode, 1)
+
+
 def divide(runs: Sequence[Run], parts: int) -> Layout:
     """The same tokens in the same order, in parts of nearly equal size."""
     total, offset = count_tokens(runs), 0
@@ -90,10 +95,8 @@ def divide(runs: Sequence[Run], parts: int) -> Layout:
     for run in runs:
         shift = run.start - offset
         for number, part in enumerate(divided):
-            start, stop = (
-                max(run.start, total * number // parts + shift),
-                min(run.stop, total * (number + 1) // parts + shift),
-            )
+            start = max(run.start, total * number // parts + shift)
+            stop = min(run.stop, total * (number + 1) // parts + shift)
             if start < stop:
                 part.append(Run(run.segment, start, stop))
         offset += run.stop - run.start

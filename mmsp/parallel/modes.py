@@ -7,7 +7,7 @@ from typing import Any
 
 from mmsp.parallel.attention import Mode
 from mmsp.parallel.gather import Gather
-from mmsp.parallel.layout import Layout, Segment, count_tokens, deal, divide
+from mmsp.parallel.layout import Layout, Segment, count_tokens, deal, divide, team_of
 from mmsp.parallel.ring import Ring
 from mmsp.parallel.ring_library import LibraryRing, deal_equal
 from mmsp.parallel.routes import Setting
@@ -32,7 +32,7 @@ class Scheme:
     max_tokens: float = math.inf
 
     def arrange(self, segments: Sequence[Segment], degree: int) -> Arrangement:
-        team = {"ulysses": degree, "usp": math.gcd(degree, self.team_size)}.get(self.name, 1)
+        team = team_of(self.name, degree, self.team_size)
         if self.name == "ring-flash-attn":
             ring = deal_equal(segments, degree)
         else:

@@ -1,6 +1,8 @@
 """The ranks of a run, and every way in which mmsp itself talks between them."""
 
 import os
+import resource
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -74,6 +76,13 @@ class World:
         tensor = torch.tensor(value, dtype=torch.float64)
         dist.all_reduce(tensor, dist.ReduceOp.MAX, self.control)
         return tensor.item()
+
+    def peak_memory(self) -> int:
+        """In bytes, on the rank that has needed most."""
+        if self.device.type == "cuda":
+            return int(self.largest(torch.cuda.max_memory_allocated(self.device)))
+        unit = 1 if sys.platform == "darwin" else 1024
+        return int(self.largest(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit))
 
     def gather(self, value: T) -> list[T]:
         values: list[Any] = [None] * self.size

@@ -6,7 +6,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from mmsp.parallel.layout import team_of
+from mmsp.planning.hardware import Profile
 from mmsp.planning.plan import Cluster, Group, Plan, Round, Workload
+from mmsp.planning.sizes import Sizes
 
 
 @dataclass(frozen=True)
@@ -27,6 +30,56 @@ class CostModel:
     whole_below: int = 0  # Samples this short stay on one rank of their group, and send nothing.
     imbalance: Callable[[int], float] = lambda degree: 1.0  # The busiest rank's attention against the mean.
     waits: bool = False  # Sharded weights make ranks wait for each other in tower, decoder and head.
+
+
+def cost_model(
+    sizes: Sizes, profile: Profile, cluster: Cluster, mode: str, team_size: int, max_tokens: int
+) -> CostModel:
+    def team(degree: int) -> int:
+        return team_of(mode, degree, team_size)
+
+    def traffic(degree: int, spans_nodes: bool) -> float:
+        members = team(degree)
+        keys = 2 * sizes.key_width * max(1, team(degree) / sizes.key_heads)
+        node = cluster.node_size
+        slow = profile.bytes_between_nodes if spans_nodes else profile.bytes_in_node
+        traded = (members - 1) / members * (6 * sizes.width + 3 * keys)
+        circulated = 2.25 * (degree / members - 1) * keys
+        fast = profile.bytes_in_node if members < degree and node % members == 0 else slow
+        return sizes.layers * sizes.value_bytes * (traded / fast + circulated / slow)
+
+    def imbalance(degree: int) -> float:
+        return 2 - 1 / degree if mode == "ring" else math.ceil(sizes.heads / team(degree)) * team(degree) / sizes.heads
+
+    # The last layer's attention and MLP run only at scored tokens.
+    per_token = sizes.linear_flops(sizes.layers * sizes.layer_weights - sizes.mlp_weights)
+    per_scored = sizes.linear_flops(sizes.mlp_weights) + 2 * sizes.hidden * sizes.vocabulary * (
+        3 + sizes.decoder_trains
+    )
+    tower_passes = 3 + sizes.recompute if sizes.tower_trains else 1
+    link = (
+        profile.bytes_in_node if cluster.ranks <= cluster.node_size else profile.bytes_between_nodes * cluster.node_size
+    )
+    spread = (cluster.ranks - 1) / cluster.ranks / min(link, profile.bytes_in_node)
+    gathered = 2 * (sizes.weights - sizes.tower_weights * (not sizes.tower_trains)) * sizes.value_bytes * spread
+    reduced = sizes.trained_weights * 4 * spread
+    updated = sizes.trained_weights / (cluster.ranks if sizes.zero_stage else 1) / profile.updates
+    return CostModel(
+        pair=max(1, sizes.layers - 1) * sizes.pair_flops / profile.attention_flops,
+        token=per_token / profile.linear_flops,
+        traffic=traffic,
+        scored=per_scored / profile.linear_flops,
+        media=tower_passes * 2 * 4 * sizes.tower_weights / profile.tower_flops,
+        media_pair=tower_passes * 4 * 16 * sizes.tower_width * sizes.tower_full_blocks / profile.attention_flops,
+        round=sizes.layers * profile.layer_seconds
+        + gathered * (sizes.zero_stage == 3)
+        + reduced * (sizes.zero_stage >= 2),
+        step=updated + 2 * reduced * (sizes.zero_stage < 2),
+        overlapped=mode not in ("ulysses", "usp"),
+        whole_below=max_tokens // 8 if mode in ("zigzag-ring", "ring", "llama3") else 0,
+        imbalance=imbalance,
+        waits=sizes.zero_stage == 3,
+    )
 
 
 class Prices:

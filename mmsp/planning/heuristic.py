@@ -52,10 +52,8 @@ class _Packer:
 
     def _top_up(self, members: list[int], left: list[int], degree: int, deadline: float) -> list[int]:
         (seconds, bounds), tokens, token_bounds = self.times(degree), self.tokens, self._token_bounds
-        time, room = (
-            deadline - sum(seconds[n] for n in members),
-            degree * self.max_tokens - sum(tokens[n] for n in members),
-        )
+        time = deadline - sum(seconds[n] for n in members)
+        room = degree * self.max_tokens - sum(tokens[n] for n in members)
         while place := bisect_left(left, min(bisect_right(bounds, time), bisect_right(token_bounds, room))):
             members.append(sample := left.pop(place - 1))
             time, room = time - seconds[sample], room - tokens[sample]

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from mmsp.planning.hardware import Sizes
+from mmsp.planning.sizes import Sizes
 
 # The share of a device that plans may fill. The rest is for fragmentation, NCCL's buffers and the model's error.
 USABLE = 0.85

@@ -1,9 +1,7 @@
 """Measures a profile on real ranks, all busy at once, with one random layer, and the tower, of the user's model."""
 
-import json
 import time
 from collections.abc import Callable
-from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 from statistics import median
@@ -16,7 +14,7 @@ from mmsp.parallel.attention import DecoderAttention, WindowAttention
 from mmsp.parallel.kernel_choice import choose_kernel
 from mmsp.parallel.kernels import Shapes
 from mmsp.parallel.world import World, join_world
-from mmsp.planning.hardware import PROFILE_VERSION, Profile
+from mmsp.planning.hardware import Profile, write_profile
 from mmsp.trainer.job import choose_precision, local_profile
 from mmsp.trainer.optimizer import make_optimizer
 from mmsp.trainer.policy import design_policy, open_source
@@ -62,11 +60,9 @@ def calibrate(config: Config) -> None:
             source, precision = open_source(config), choose_precision(config)
             adapter, rules = design_policy(config, source).adapter, read_vision_rules(source.folder, source.config)
         sizes, known = measure(config, adapter, rules, precision, None), local_profile(config, world)
-        device, dtype, kernel = (
-            world.device,
-            precision.compute,
-            choose_kernel(world.device, precision.compute, (sizes.heads, sizes.key_heads, sizes.head_size)),
-        )
+        device = world.device
+        dtype = precision.compute
+        kernel = choose_kernel(world.device, precision.compute, (sizes.heads, sizes.key_heads, sizes.head_size))
         tokens = 16384 if device.type == "cuda" else 2048
 
         def random(*shape: int) -> torch.Tensor:
@@ -124,7 +120,5 @@ def calibrate(config: Config) -> None:
         )
         with world.agreeing():
             if world.rank == 0:
-                path = Path(config.plan_dir) / "profile.json"
-                path.parent.mkdir(parents=True, exist_ok=True)
-                path.write_text(json.dumps({"version": PROFILE_VERSION} | asdict(profile), indent=1))
+                write_profile(profile, path := Path(config.plan_dir) / "profile.json")
                 say(f"Measured on {world.size} ranks. Use it with cost_profile={path}")

@@ -9,11 +9,12 @@ from typing import Any
 
 from mmsp.config import Config
 from mmsp.engines.deepspeed_config import read_json
+from mmsp.planning.hardware import read_profile
 from mmsp.planning.plan import Cluster, Plan, Workload
 from mmsp.trainer.batch import workload
 from mmsp.trainer.job import choose_precision, prepare_job
 from mmsp.trainer.policy import design_policy, open_source
-from mmsp.trainer.sizing import Planner, make_planner, measure, read_profile
+from mmsp.trainer.sizing import Planner, make_planner, measure
 from mmsp_processors.vision import read_vision_rules
 
 _SAMPLED_STEPS = 8

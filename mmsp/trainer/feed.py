@@ -5,7 +5,9 @@ import threading
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from mmsp.errors import UserError
+import torch
+
+from mmsp.errors import RankFailure, UserError
 from mmsp.trainer.batch import Batch
 from mmsp.trainer.shards import Shard, Sharder
 from mmsp_processors.errors import RowError
@@ -18,7 +20,7 @@ class Feed:
 
     def __init__(self, batches: Iterable[Batch], sharder: Sharder) -> None:
         self._sharder = sharder
-        self.tokens = 0  # Of this rank's latest shard.
+        self._tokens = 0  # Of this rank's latest shard.
         self._queue: queue.Queue[Any] = queue.Queue(_AHEAD)
         self._closed = threading.Event()
         self._thread = threading.Thread(target=self._produce, args=(batches,), daemon=True)
@@ -27,9 +29,16 @@ class Feed:
         self._thread.start()
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
         self._closed.set()
         self._thread.join(timeout=10)
+        if isinstance(error, torch.OutOfMemoryError | MemoryError) or (
+            isinstance(error, RuntimeError) and "can't allocate memory" in str(error)
+        ):
+            raise RankFailure(
+                f"out of memory in a round with {self._tokens} tokens on this rank. Lower max_tokens_per_rank or "
+                "cutoff_len, raise sequence_parallel_size, or set save_memory or fsdp_offload."
+            ) from None
 
     def _produce(self, batches: Iterable[Batch]) -> None:
         try:
@@ -68,5 +77,5 @@ class Feed:
                     decoded = self._take()
                 except RowError as error:
                     raise UserError(f"{error}. Mend the file, or list it in skip_media.") from None
-            self.tokens = len(decoded.piece.places)
+            self._tokens = len(decoded.piece.places)
             yield batch.rows_in(groups), self._sharder.place(decoded, batch.counts.size)

@@ -9,7 +9,7 @@ import torch
 
 from mmsp.trainer.features import FeatureCache
 from mmsp_processors.media import Media
-from mmsp_processors.pixels import Decoding, load_patches
+from mmsp_processors.pixels import Decoding, empty_patches, load_patches
 from mmsp_processors.vision import VisionRules
 
 Units = Sequence[tuple[Media, Sequence[int]]]
@@ -43,5 +43,9 @@ def _decode(units: Units, rules: VisionRules, how: Decoding, threads: int) -> to
     jobs = [
         (media, part.tolist()) for media, chosen in units for part in np.array_split(chosen, min(len(chosen), threads))
     ]
+    tokens = [len(chosen) * media.unit_tokens for media, chosen in jobs]
+    patches = empty_patches(sum(tokens), rules)
+    parts = patches.split([count * rules.merge_size**2 for count in tokens])
     with ThreadPoolExecutor(threads) as pool:
-        return torch.cat(list(pool.map(lambda job: load_patches(job[0], job[1], rules, how), jobs)))
+        list(pool.map(lambda job, part: load_patches(job[0], job[1], rules, how, part), jobs, parts))
+    return patches

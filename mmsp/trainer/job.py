@@ -17,14 +17,14 @@ from mmsp.objectives.base import Objective
 from mmsp.objectives.stages import choose_objective
 from mmsp.parallel.modes import Scheme
 from mmsp.parallel.world import World
-from mmsp.planning.hardware import Profile
+from mmsp.planning.hardware import Profile, read_profile
 from mmsp.planning.plan import Cluster
 from mmsp.trainer.batch import Batcher
 from mmsp.trainer.data import Rows, load_rows, skipped_files
 from mmsp.trainer.optimizer import count_warmup, make_schedule
 from mmsp.trainer.order import Bundle, Order, bundle_by_media, bundle_into_packs
 from mmsp.trainer.policy import Policy, design_policy, open_source
-from mmsp.trainer.sizing import Planner, make_planner, make_scheme, measure, read_profile
+from mmsp.trainer.sizing import Planner, make_planner, make_scheme, measure
 from mmsp_models.source import Source
 from mmsp_processors.stream import Record
 from mmsp_processors.vision import VisionRules, read_vision_rules
@@ -73,7 +73,7 @@ class Job:
             record
             for record in (source[row] for row in rows)
             if f"{record.dataset}:{record.row}" not in names
-            and not any(files.intersection(span.media.sources) for stream in record.streams for span in stream.spans)
+            and not any(files.intersection(media.sources) for media in record.media)
         ]
 
 
@@ -125,9 +125,26 @@ def prepare_job(
         )
     scheme = replace(make_scheme(config, text, cluster.node_size), max_tokens=planner.max_tokens)
     batcher = Batcher(objective, rules, planner, config.shares, config.group_by_media, config.cutoff_len, planner.room)
-    model = source, reference, policy, rules, objective, precision, deepspeed
-    data = training, evaluation, longest, batch_size, order, steps if config.do_train else 0
-    return Job(config, *model, *data, schedule, planner, scheme, batcher)
+    return Job(
+        config=config,
+        source=source,
+        reference=reference,
+        policy=policy,
+        rules=rules,
+        objective=objective,
+        precision=precision,
+        deepspeed=deepspeed,
+        training=training,
+        evaluation=evaluation,
+        longest=longest,
+        order=order,
+        steps=steps if config.do_train else 0,
+        batch_size=batch_size,
+        schedule=schedule,
+        planner=planner,
+        scheme=scheme,
+        batcher=batcher,
+    )
 
 
 def choose_precision(config: Config) -> Precision:

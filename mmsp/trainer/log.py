@@ -14,10 +14,10 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
 from mmsp.config import Config
+from mmsp.trainer.output import LOG_FILE
 from mmsp.trainer.summaries import metrics_of, plot_losses, write_summaries, write_trainer_state
 from mmsp.trainer.trackers import Tracker, open_trackers
 
-LOG_FILE = "trainer_log.jsonl"
 _LOG_STATE_FILE = "log_state.json"
 
 
@@ -38,10 +38,8 @@ class Log:
         self.history: list[dict[str, Any]] = state.get("lines", [])
         self._pending: list[dict[str, float]] = state.get("pending", [])
         self._step, self._tokens, self._loss_sum = (state.get(key, 0) for key in ("step", "tokens", "loss_sum"))
-        self._started, self._run_id = (
-            time.perf_counter() - state.get("seconds", 0),
-            state.get("id", os.urandom(8).hex()),
-        )
+        self._started = time.perf_counter() - state.get("seconds", 0)
+        self._run_id = state.get("id", os.urandom(8).hex())
         self._trackers: list[Tracker] = []
         self._console = Console(stderr=True, highlight=False, markup=False, soft_wrap=True, quiet=not writes)
         columns = BarColumn(), MofNCompleteColumn(), TextColumn("{task.description}")

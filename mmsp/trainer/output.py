@@ -14,11 +14,13 @@ from filelock import FileLock, Timeout
 
 from mmsp.config import Config
 from mmsp.errors import UserError
+from mmsp.trainer.reference import REFERENCE_FILE
 
 RUN_FILE = "mmsp_run.json"
 RUN_VERSION = 1
+LOG_FILE, STATE_FILE, PLOT_FILE = "trainer_log.jsonl", "trainer_state.json", "training_loss.png"
 _LIBRARIES = ("mmsp", "torch", "transformers", "peft", "deepspeed", "av", "pillow", "flash-attn")
-_REPORTS = ("trainer_log.jsonl", "trainer_state.json", "training_loss.png", "reference_sums.npz")
+_REPORTS = (LOG_FILE, STATE_FILE, PLOT_FILE, REFERENCE_FILE)
 _RESULTS = ("train_results.json", "eval_results.json", "all_results.json")
 _SCRATCH = re.compile(r"(checkpoint-\d+|final|removed)\.tmp")
 

@@ -9,9 +9,9 @@ from mmsp.config import Config
 from mmsp.errors import UserError
 from mmsp_models.adapters import TextAdapter
 from mmsp_models.loading import build_empty, freeze
-from mmsp_models.lora import Lora, new_lora, stored_lora
+from mmsp_models.lora import Lora, fetch_adapter, new_lora, stored_lora
 from mmsp_models.saving import VALUE_HEAD_FILE
-from mmsp_models.source import RopeScaling, Source, fetch
+from mmsp_models.source import RopeScaling, Source
 
 
 def open_source(config: Config) -> Source:
@@ -38,9 +38,9 @@ def design_policy(config: Config, source: Source) -> Policy:
     )
     lora, folder = None, source.folder
     if config.finetuning_type == "lora":
-        dropout = config.lora_dropout if config.stage in ("sft", "pt") else 0.0
+        dropout = config.lora_dropout if config.predicts_tokens else 0.0
         if config.adapter_name_or_path:
-            folder = fetch(config.adapter_name_or_path, ["adapter_*", VALUE_HEAD_FILE], cache_dir=config.cache_dir)
+            folder = fetch_adapter(config.adapter_name_or_path, config.cache_dir)
             lora = stored_lora(folder, source, dropout)
         else:
             options = {"r": config.lora_rank, "lora_alpha": config.lora_alpha or 2 * config.lora_rank}

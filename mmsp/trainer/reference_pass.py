@@ -18,7 +18,6 @@ from mmsp.trainer.job import Job
 from mmsp.trainer.loop import score
 from mmsp.trainer.model import load_reference
 from mmsp.trainer.reference import ReferenceSums
-from mmsp.trainer.session import naming_memory
 from mmsp.trainer.shards import Sharder
 from mmsp_processors.stream import Record
 
@@ -57,7 +56,7 @@ def reference_sums(job: Job, sharder: Sharder, resumed: Checkpoint | None) -> Re
         return sums
     say("Scoring the data with the reference model.")
     engine, saved, done = load_reference(job, sharder.kernel, world), time.monotonic(), 0
-    with Feed(map(job.batcher.for_scores, _unscored(job, sums, first_step)), sharder) as feed, naming_memory(feed):
+    with Feed(map(job.batcher.for_scores, _unscored(job, sums, first_step)), sharder) as feed:
         for batch in feed:
             values = score(batch, feed, engine, world)
             if bad := [

@@ -16,7 +16,7 @@ from mmsp_models.adapters import QwenVLAdapter, TextAdapter
 from mmsp_models.layers import tile_rows
 from mmsp_models.tower import Chunk, split_grids
 from mmsp_processors.pixels import normalise
-from mmsp_processors.vision import FRAMES_PER_UNIT, VisionRules
+from mmsp_processors.vision import VisionRules
 
 
 class Scorer(nn.Module):
@@ -60,7 +60,7 @@ class Scorer(nn.Module):
         grids = [(len(units), media.rows * merge, media.columns * merge) for media, units in shard.units]
         if not grids:
             # A tower that trains is sharded, so every rank must call it once a round: here on one blank token.
-            grids, patches = [(1, merge, merge)], patches.new_zeros(merge**2, 3 * FRAMES_PER_UNIT * rules.patch_size**2)
+            grids, patches = [(1, merge, merge)], patches.new_zeros(merge**2, rules.patch_values)
         groups = split_grids(grids, tile_rows(patches.size(1), patches.device) if self._chunks_tower else math.inf)
         parts = patches.split([sum(map(math.prod, group)) for group in groups])
         chunks = [

@@ -1,10 +1,8 @@
 """The steps of a run in order, with its evaluations and checkpoints, and how it stops."""
 
 import math
-import resource
 import shutil
 import signal
-import sys
 import threading
 import time
 from collections.abc import Iterator
@@ -17,7 +15,7 @@ from typing import Any
 import torch
 
 from mmsp.command import say
-from mmsp.errors import Interrupted, RankFailure, UserError
+from mmsp.errors import Interrupted, UserError
 from mmsp.trainer.batch import Batch, Batcher, workload
 from mmsp.trainer.checkpoints import WEIGHTS, Checkpoint, save_checkpoint
 from mmsp.trainer.feed import Feed
@@ -54,9 +52,8 @@ class Session:
                 try:
                     self._train(batch, feed, started)
                     self._evaluate_if_due(batch.epoch)
-                except (
-                    UserError
-                ) as error:  # All ranks have agreed on it, and the weights are those of the last good step.
+                except UserError as error:
+                    # All ranks have agreed on it, and the weights are those of the last good step.
                     raise UserError(f"{error} {self._save_for_resuming()}") from None
                 if number := int(self._world.largest(self._signal)):
                     raise Interrupted(number, f"Stopped by {signal.Signals(number).name}. {self._save_for_resuming()}")
@@ -69,9 +66,8 @@ class Session:
         step, learning_rate = self._step + 1, self._job.schedule(self._step)
         if batch.records:  # All of a step's rows may be listed to be skipped.
             torch.manual_seed(hash((self._config.seed, step, self._world.rank)))  # Dropout repeats after resuming.
-            with naming_memory(feed):
-                metrics, grad_norm = self._loop.train(batch, feed, learning_rate)
-            latest = {"lr": learning_rate, "peak_memory_bytes": self._peak_memory()}
+            metrics, grad_norm = self._loop.train(batch, feed, learning_rate)
+            latest = {"lr": learning_rate, "peak_memory_bytes": self._world.peak_memory()}
             if math.isfinite(grad_norm):
                 latest["grad_norm"], self._updates = grad_norm, self._updates + 1
             else:
@@ -100,10 +96,7 @@ class Session:
 
     def _evaluate(self, epoch: float) -> None:
         if any(True for _ in self._job.evaluation_rows()):
-            with (
-                Feed(map(self._job.batcher.for_loss, self._job.evaluation_rows()), self._sharder) as feed,
-                naming_memory(feed),
-            ):
+            with Feed(map(self._job.batcher.for_loss, self._job.evaluation_rows()), self._sharder) as feed:
                 self._log.evaluation(self._step, epoch, self._loop.evaluate(feed))
 
     def _save_if_due(self, epoch: float) -> None:
@@ -149,23 +142,3 @@ class Session:
         finally:
             for number, handler in earlier.items():
                 signal.signal(number, handler)
-
-    def _peak_memory(self) -> int:
-        """The largest over all ranks."""
-        if self._world.device.type == "cuda":
-            return int(self._world.largest(torch.cuda.max_memory_allocated(self._world.device)))
-        unit = 1 if sys.platform == "darwin" else 1024
-        return int(self._world.largest(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit))
-
-
-@contextmanager
-def naming_memory(feed: Feed) -> Iterator[None]:
-    try:
-        yield
-    except (RuntimeError, MemoryError) as error:
-        if not isinstance(error, torch.OutOfMemoryError | MemoryError) and "can't allocate memory" not in str(error):
-            raise
-        raise RankFailure(
-            f"out of memory in a round with {feed.tokens} tokens on this rank. Lower max_tokens_per_rank or "
-            "cutoff_len, raise sequence_parallel_size, or set save_memory or fsdp_offload."
-        ) from None

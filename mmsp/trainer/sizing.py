@@ -1,28 +1,26 @@
 """From a config and a model's shape to the cost model, the memory model, and the planner."""
 
-import json
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 import torch
 
 from mmsp.config import Config
 from mmsp.engines.base import Precision
-from mmsp.errors import UserError
 from mmsp.parallel.modes import Scheme
-from mmsp.planning.cost import CostModel, Prices
+from mmsp.planning.cost import CostModel, Prices, cost_model
 from mmsp.planning.fixed import plan_fixed
-from mmsp.planning.hardware import PROFILE_VERSION, PROFILES, Profile, Sizes, cost_model
+from mmsp.planning.hardware import Profile
 from mmsp.planning.heuristic import plan_auto
 from mmsp.planning.memory import Memory, memory_model
 from mmsp.planning.plan import Cluster, Plan, Workload
+from mmsp.planning.sizes import Sizes
 from mmsp.trainer.head import LOGITS_PER_CHUNK
 from mmsp_models.adapters import TextAdapter
 from mmsp_models.layers import tile_rows
-from mmsp_processors.vision import FRAMES_PER_UNIT, VisionRules
+from mmsp_processors.vision import VisionRules
 
 _LEAST_DEFAULT_TOKENS = 1024
 
@@ -86,26 +84,9 @@ def measure(
         tower_width=tower.patch_embed.embed_dim,
         tower_blocks=len(tower.blocks),
         tower_full_blocks=len(getattr(tower, "fullatt_block_indexes", tower.blocks)),
-        pixel_bytes=3 * FRAMES_PER_UNIT * rules.token_side**2,
+        pixel_bytes=rules.patch_values * rules.merge_size**2,
         tower_trains=any(parameter.requires_grad for parameter in tower.parameters()),
     )
-
-
-def read_profile(name: str) -> Profile:
-    if name in PROFILES:
-        return PROFILES[name]
-    try:
-        values = json.loads(Path(name).read_bytes())
-        if values.pop("version") != PROFILE_VERSION:
-            raise ValueError("it has another format version")
-        profile = Profile(**values)
-        if not all(value > 0 for key, value in values.items() if key != "name"):
-            raise ValueError("its numbers must be positive")
-    except (OSError, ValueError, TypeError, KeyError, AttributeError) as error:
-        raise UserError(
-            f"cost_profile {name} is none of {', '.join(PROFILES)}, nor a calibration's file: {error}."
-        ) from None
-    return profile
 
 
 @dataclass(frozen=True)

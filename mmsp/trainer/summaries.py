@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from mmsp.trainer.output import write_json
+from mmsp.trainer.output import PLOT_FILE, STATE_FILE, write_json
 
 Lines = Sequence[dict[str, Any]]
 _PROGRESS = ("current_steps", "total_steps", "percentage", "elapsed_time", "remaining_time")
@@ -18,7 +18,7 @@ def write_trainer_state(folder: Path, lines: Lines, step: int) -> None:
     last = lines[-1] if lines else {}
     state = {"global_step": step, "max_steps": last.get("total_steps"), "epoch": last.get("epoch")}
     history = [metrics_of(line) | {"step": line["current_steps"]} for line in lines]
-    write_json(folder / "trainer_state.json", state | {"log_history": history})
+    write_json(folder / STATE_FILE, state | {"log_history": history})
 
 
 def write_summaries(folder: Path, lines: Lines, steps: int, loss_sum: float, seconds: float) -> None:
@@ -46,4 +46,4 @@ def plot_losses(folder: Path, lines: Lines) -> None:
     axes.set(xlabel="step", ylabel="loss")
     axes.grid(alpha=0.3)
     axes.legend()
-    figure.savefig(folder / "training_loss.png", dpi=120)
+    figure.savefig(folder / PLOT_FILE, dpi=120)

@@ -72,7 +72,8 @@ def _frames(view: Inspection, number: int) -> str:
         # The trainer's own decoding, with tokens of fewer pixels.
         small = replace(view.rules, patch_size=-(-_THUMBNAIL_PIXELS // max(media.rows, media.columns)), merge_size=1)
         try:
-            pictures = decode_units(media, [units[place] for place in shown], small)[:, 0].permute(0, 2, 3, 1).numpy()
+            decoded = decode_units(media, [units[place] for place in shown], small)
+            pictures = [frames[0].permute(1, 2, 0).numpy() for frames in decoded]
         except RowError as error:
             parts.append(problem(error))
             continue

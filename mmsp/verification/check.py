@@ -19,7 +19,7 @@ from mmsp.planning.hardware import PROFILES
 from mmsp.planning.plan import Cluster
 from mmsp.trainer.job import Job, prepare_job
 from mmsp.trainer.launch import Nodes, launch, ranks_to_start
-from mmsp.trainer.log import LOG_FILE
+from mmsp.trainer.output import LOG_FILE
 from mmsp.verification.trial import LEARNING_RATE, trial_config
 from mmsp.verification.unsharded import load_plain, unsharded_loss
 from mmsp_models.lora import first_value

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
@@ -59,7 +58,7 @@ class TextAdapter(nn.Module):
         embeddings = self.decoder.embed_tokens(ids)
         extra: dict[str, Any] = {}
         if features is not None:
-            features, extra = self._unpack(features, media_rows, len(ids))
+            features, extra = self._unpack(features, media_rows)
             # Also with no rows: that is how a blank picture's features enter the graph, with zero gradient.
             embeddings = embeddings.index_copy(0, media_rows, features.to(embeddings.dtype))
         output = self.decoder(
@@ -72,7 +71,7 @@ class TextAdapter(nn.Module):
         hidden = output.last_hidden_state.squeeze(0)
         return hidden[scored_rows] if "kept_rows" in extra else hidden
 
-    def _unpack(self, features: Tensor, rows: Tensor, tokens: int) -> tuple[Tensor, dict[str, Any]]:
+    def _unpack(self, features: Tensor, rows: Tensor) -> tuple[Tensor, dict[str, Any]]:
         """The embeddings among the tower's features, and the decoder's arguments for the rest."""
         return features, {}
 
@@ -114,10 +113,14 @@ class QwenVLAdapter(TextAdapter):
 class Qwen3VLAdapter(QwenVLAdapter):
     """Its tower also gives deepstack features, which the first layers add to a rank's own media tokens."""
 
-    def _unpack(self, features: Tensor, rows: Tensor, tokens: int) -> tuple[Tensor, dict[str, Any]]:
+    def _unpack(self, features: Tensor, rows: Tensor) -> tuple[Tensor, dict[str, Any]]:
         embeddings, *deepstack = features.split(self.decoder.config.hidden_size, dim=1)
-        mask = rows.new_zeros(tokens, dtype=torch.bool).index_fill(0, rows, True)
-        extra: dict[str, Any] = {"visual_pos_masks": mask[None], "deepstack_visual_embeds": deepstack}
+
+        def add(layer: int, hidden: Tensor) -> Tensor:
+            # By index: the stock decoder adds them through a mask, which makes the host wait for a GPU.
+            return hidden.index_add(1, rows, deepstack[layer][None].to(hidden.dtype)) if deepstack[layer:] else hidden
+
+        extra: dict[str, Any] = {"after_layer": add}
         # A last layer that is followed by such features must keep all its rows.
         return embeddings, extra | ({"kept_rows": None} if len(deepstack) >= len(self.decoder.layers) else {})
 

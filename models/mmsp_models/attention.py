@@ -1,6 +1,6 @@
 """Hands a stock model's attention to the function that travels with the call, as the keyword `attend`."""
 
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from transformers import AttentionInterface
@@ -34,3 +34,20 @@ def route_attention(model: torch.nn.Module) -> None:
     for module in model.modules():
         if (config := getattr(module, "config", None)) is not None:
             config._attn_implementation = _NAME
+
+
+class _Projected(Exception):
+    """Carries the queries, keys and values out of a stock attention module, which has no other way to stop at them."""
+
+
+def _stop_at_attention(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, *_: Any) -> NoReturn:
+    raise _Projected(query, key, value)
+
+
+def project(module: torch.nn.Module, hidden: torch.Tensor, rope: tuple[torch.Tensor, ...]) -> tuple[torch.Tensor, ...]:
+    """The part of a stock attention module before attention itself: its q, k and v, with their norms and rope."""
+    try:
+        module(hidden_states=hidden, position_embeddings=rope, attention_mask=None, attend=_stop_at_attention)
+    except _Projected as projected:
+        return projected.args
+    raise AssertionError("route_attention was not called on this model")

@@ -1,6 +1,6 @@
 """Calls a stock layer's own parts, in its own order, with less work and memory. Tensors keep their names."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import count
 from typing import Any
@@ -9,6 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.checkpoint import checkpoint
+
+from mmsp_models.attention import project
 
 # Values in a tile's widest activation: what stays in a CPU's cache, and what keeps a GPU busy.
 _TILE_VALUES = {"cpu": 2**21, "cuda": 2**28}
@@ -21,8 +23,12 @@ def tile_rows(width: int, device: torch.device) -> int:
     return max(1, _TILE_VALUES[device.type] // width)
 
 
+def _joined(tiles: Sequence[Tensor], dim: int) -> Tensor:
+    return tiles[0] if len(tiles) == 1 else torch.cat(tiles, dim)
+
+
 class DecoderLayer(nn.Module):
-    """With `recompute`, only its input is kept for the backward pass, and its MLP runs in tiles along the sequence.
+    """With `recompute`, only its input is kept for the backward pass, and all but attention runs in tiles of tokens.
 
     The last layer takes `kept_rows`, and gives only those: nothing reads the others.
     """
@@ -34,32 +40,49 @@ class DecoderLayer(nn.Module):
         self._recompute, self._last, self._width = recompute, last, stock.mlp.intermediate_size
 
     def forward(
-        self, hidden: Tensor, *, position_embeddings: Any, attend: Any, kept_rows: Tensor | None, **_: Any
+        self,
+        hidden: Tensor,
+        *,
+        position_embeddings: Sequence[Tensor],
+        attend: Any,
+        kept_rows: Tensor | None,
+        after_layer: Callable[[int, Tensor], Tensor] | None = None,
+        **_: Any,
     ) -> Tensor:
         rows = kept_rows if self._last else None
-        if rows is not None:
-            attend = attend.scored_only
-        attention = partial(self.self_attn, position_embeddings=position_embeddings, attention_mask=None, attend=attend)
-        run = partial(self._run, attention, rows, count())
-        if not (self._recompute and torch.is_grad_enabled()):
-            return run(hidden)
-        with saved_tensors_hooks(attend.stash.put, attend.stash.get):
-            return recomputed(run, hidden)
+        run = partial(self._run, position_embeddings, attend if rows is None else attend.scored_only, rows, count())
+        if self._recompute and torch.is_grad_enabled():
+            with saved_tensors_hooks(attend.stash.put, attend.stash.get):
+                hidden = recomputed(run, hidden)
+        else:
+            hidden = run(hidden)
+        return after_layer(self.self_attn.layer_idx, hidden) if after_layer else hidden
 
-    def _run(self, attention: Callable[..., Any], rows: Tensor | None, calls: Any, hidden: Tensor) -> Tensor:
-        hidden = hidden + attention(hidden_states=self.input_layernorm(hidden))[0]
-        if rows is not None:
-            hidden = hidden[:, rows]
-        feed_forward: Callable[[Tensor], Tensor] = self._feed_forward
-        if torch.is_grad_enabled():
-            if not self._recompute:
-                return feed_forward(hidden)
+    def _run(
+        self, rope: Sequence[Tensor], attend: Any, rows: Tensor | None, calls: Iterator[int], hidden: Tensor
+    ) -> Tensor:
+        keeps_all = torch.is_grad_enabled() and not self._recompute
+        size = hidden.size(1) if keeps_all else tile_rows(self._width, hidden.device)
+        before: Callable[..., Any] = self._before_attention
+        after: Callable[..., Any] = self._after_attention
+        if torch.is_grad_enabled() and self._recompute:
+            before = partial(recomputed, before) if hidden.size(1) > size else before
             # Recomputing the layer only has to hand each tile its input: a tile recomputes itself when its turn comes.
-            feed_forward = partial(recomputed, Tensor.detach if next(calls) else feed_forward)
-        tiles = [feed_forward(tile) for tile in hidden.split(tile_rows(self._width, hidden.device), dim=1)]
-        return tiles[0] if len(tiles) == 1 else torch.cat(tiles, dim=1)
+            after = partial(recomputed, (lambda tile, _: tile.detach()) if next(calls) else after)
+        tiles = hidden.split(size, dim=1)
+        projected = map(before, tiles, *(table.split(size, dim=-2) for table in rope))
+        q, k, v = (_joined(parts, dim=0) for parts in zip(*projected, strict=True))
+        attended = attend(q, k, v, self.self_attn.scaling, self.self_attn).flatten(1)[None]
+        del q, k, v
+        if rows is not None:
+            tiles, attended = hidden[:, rows].split(size, dim=1), attended[:, rows]
+        return _joined(list(map(after, tiles, attended.split(size, dim=1))), dim=1)
 
-    def _feed_forward(self, hidden: Tensor) -> Tensor:
+    def _before_attention(self, hidden: Tensor, *rope: Tensor) -> tuple[Tensor, ...]:
+        return project(self.self_attn, self.input_layernorm(hidden), rope)
+
+    def _after_attention(self, hidden: Tensor, attended: Tensor) -> Tensor:
+        hidden = hidden + self.self_attn.o_proj(attended)
         return hidden + self.mlp(self.post_attention_layernorm(hidden))
 
 

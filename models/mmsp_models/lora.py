@@ -13,7 +13,8 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 
 from mmsp_models.errors import ModelError
-from mmsp_models.source import Source
+from mmsp_models.saving import VALUE_HEAD_FILE
+from mmsp_models.source import Source, fetch
 
 WEIGHTS_FILE = "adapter_model.safetensors"
 _PREFIX = "base_model.model."
@@ -62,6 +63,10 @@ def new_lora(model: nn.Module, targets: Sequence[str], additional: Sequence[str]
         LoraConfig(task_type="CAUSAL_LM", target_modules=chosen, modules_to_save=list(additional) or None, **options),
         {},
     )
+
+
+def fetch_adapter(name: str, cache_dir: str | None) -> Path:
+    return fetch(name, ["adapter_*", VALUE_HEAD_FILE], cache_dir=cache_dir)
 
 
 def stored_lora(folder: Path, source: Source, dropout: float) -> Lora:

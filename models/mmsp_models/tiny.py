@@ -37,6 +37,16 @@ class Shape:
     initializer_range: float = 0.02
 
 
+_TOWER: dict[str, Any] = {"tower_hidden": 1280, "tower_heads": 16, "tower_mlp": 3420, "tower_blocks": 32}
+# Qwen2.5-VL's, and for 8B Qwen3's.
+REAL_SHAPES = {
+    "72B": Shape(8192, 64, 8, 29568, 80, 152064, **_TOWER),
+    "8B": Shape(4096, 32, 8, 12288, 36, 151936, **_TOWER),
+    "7B": Shape(3584, 28, 4, 18944, 28, 152064, **_TOWER),
+    "3B": Shape(2048, 16, 2, 11008, 36, 151936, tied=True, **_TOWER),
+}
+
+
 def make_tokenizer(texts: Sequence[str] = ()) -> Any:
     """A token for each byte and for each word of `texts`, and Qwen's control tokens."""
     tokenizer = transformers.Qwen2Tokenizer(vocab={c: n for n, c in enumerate(sorted(ByteLevel.alphabet()))}, merges=[])

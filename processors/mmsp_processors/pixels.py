@@ -24,14 +24,15 @@ DEFAULT_DECODING = Decoding()
 
 def decode_units(
     media: Media, units: Sequence[int], rules: VisionRules, how: Decoding = DEFAULT_DECODING
-) -> torch.Tensor:
-    """uint8 [units, frames in a unit, 3, height, width] at the model's size. `units` ascend."""
+) -> Iterator[torch.Tensor]:
+    """For each of `units`, which ascend: uint8 [frames in a unit, 3, height, width] at the model's size."""
     size = [media.rows * rules.token_side, media.columns * rules.token_side]
-    frames = [
+    frames = (
         resize(torch.from_numpy(picture).permute(2, 0, 1), size, InterpolationMode.BICUBIC, antialias=True)
         for picture in _pictures(media, units, how)
-    ]
-    return torch.stack(frames).view(len(units), -1, 3, *size).expand(-1, FRAMES_PER_UNIT, -1, -1, -1)
+    )
+    for first in frames:
+        yield torch.stack([first, first if media.kind == "image" else next(frames)])
 
 
 def _pictures(media: Media, units: Sequence[int], how: Decoding) -> Iterator[np.ndarray]:
@@ -44,14 +45,25 @@ def _pictures(media: Media, units: Sequence[int], how: Decoding) -> Iterator[np.
     return (decode_image(media.sources[place]) for place in places)
 
 
+def empty_patches(tokens: int, rules: VisionRules) -> torch.Tensor:
+    return torch.empty(tokens * rules.merge_size**2, rules.patch_values, dtype=torch.uint8)
+
+
 def load_patches(
-    media: Media, units: Sequence[int], rules: VisionRules, how: Decoding = DEFAULT_DECODING
+    media: Media,
+    units: Sequence[int],
+    rules: VisionRules,
+    how: Decoding = DEFAULT_DECODING,
+    out: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    """uint8 [patches, 3 * 2 * patch * patch], with each token's patches next to each other."""
+    """uint8 [patches, values of one], with each token's patches next to each other. No second copy is ever held."""
     merge, patch = rules.merge_size, rules.patch_size
-    frames = decode_units(media, units, rules, how)
-    frames = frames.unflatten(4, (media.columns, merge, patch)).unflatten(3, (media.rows, merge, patch))
-    return frames.permute(0, 3, 6, 4, 7, 2, 1, 5, 8).reshape(-1, 3 * FRAMES_PER_UNIT * patch * patch)
+    out = empty_patches(len(units) * media.unit_tokens, rules) if out is None else out
+    for frames, part in zip(decode_units(media, units, rules, how), out.chunk(len(units)), strict=True):
+        frames = frames.unflatten(3, (media.columns, merge, patch)).unflatten(2, (media.rows, merge, patch))
+        frames = frames.permute(2, 5, 3, 6, 1, 0, 4, 7)
+        part.view(frames.shape).copy_(frames)
+    return out
 
 
 def normalise(patches: torch.Tensor, rules: VisionRules, dtype: torch.dtype) -> torch.Tensor:

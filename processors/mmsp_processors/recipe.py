@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+from collections import deque
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from functools import cached_property
@@ -88,10 +89,8 @@ class Recipe:
         """Of one row, as a reader gave it."""
         records = self.encoder.encode(parser.parse(realise(row)), parser.dataset.name, number)
         if self.check and self.rules:
-            for media in {
-                span.media.key: span.media for stream in records[0].streams for span in stream.spans
-            }.values():
-                decode_units(media, range(media.units), self.rules, self.check)
+            for media in records[0].media:
+                deque(decode_units(media, range(media.units), self.rules, self.check), maxlen=0)
         return records
 
     def process(self, dataset: Dataset, first: int, rows: Sequence[Any], folder: Path) -> Chunk:

@@ -36,7 +36,7 @@ class Report:
                 self.counts["supervised"] += stream.targets
                 for span in stream.spans:
                     self.counts[span.media.kind] += span.stop - span.start
-            for media in {span.media.key: span.media for stream in record.streams for span in stream.spans}.values():
+            for media in record.media:
                 self.counts[f"{media.kind}s"] += 1
                 if media.frames:
                     self.counts["frames"] += len(media.frames)

@@ -75,6 +75,11 @@ class Record:
         return f"{self.dataset} row {self.row}"
 
     @property
+    def media(self) -> list[Media]:
+        """Each image and video once."""
+        return list({span.media.key: span.media for stream in self.streams for span in stream.spans}.values())
+
+    @property
     def shared_length(self) -> int:
         """At most this many tokens once a pair's prompt is shared. Pairs whose prompts differ count in full."""
         total, first, last = sum(map(len, self.streams)), self.streams[0], self.streams[-1]

@@ -40,14 +40,12 @@ def _nested(arrays: list[np.ndarray], counts: list[int], dtype: type) -> pa.Arra
 
 
 def _describe_media(record: Record, folder: Path) -> str:
-    media = {span.media.key: span.media for stream in record.streams for span in stream.spans}
-    if not media:
+    if not (media := record.media):
         return ""
-    numbers = {key: number for number, key in enumerate(media)}
+    numbers = {item.key: number for number, item in enumerate(media)}
     # The store's own files are named from its folder, so that it can move.
     listed = [
-        replace(item, sources=tuple(path.removeprefix(f"{folder}{os.sep}") for path in item.sources))
-        for item in media.values()
+        replace(item, sources=tuple(path.removeprefix(f"{folder}{os.sep}") for path in item.sources)) for item in media
     ]
     spans = [
         [[span.start, span.stop, numbers[span.media.key], span.offset] for span in stream.spans]
@@ -57,10 +55,8 @@ def _describe_media(record: Record, folder: Path) -> str:
 
 
 def to_batch(records: Sequence[Record], folder: Path) -> pa.RecordBatch:
-    streams, counts = (
-        [stream for record in records for stream in record.streams],
-        [len(record.streams) for record in records],
-    )
+    streams = [stream for record in records for stream in record.streams]
+    counts = [len(record.streams) for record in records]
     columns = {
         name: [getattr(record, name) for record in records]
         for name in ("dataset", "row", "shortened", "desirable", "opening")

@@ -26,6 +26,10 @@ class VisionRules:
         """The side, in pixels, of the square that becomes one token."""
         return self.patch_size * self.merge_size
 
+    @property
+    def patch_values(self) -> int:
+        return 3 * FRAMES_PER_UNIT * self.patch_size**2
+
 
 def read_vision_rules(folder: Path, config: Any) -> VisionRules | None:
     """None for a text model. `config` is the checkpoint's `transformers` config."""

@@ -49,9 +49,7 @@ def install():
     for name in ("flash_attn", "flash_attn.flash_attn_interface"):
         module = sys.modules[name] = ModuleType(name)
         module.__spec__ = ModuleSpec(name, None)
-    module._flash_attn_varlen_forward, module._flash_attn_varlen_backward = (
-        _flash_attn_varlen_forward,
-        _flash_attn_varlen_backward,
-    )
+    module._flash_attn_varlen_forward = _flash_attn_varlen_forward
+    module._flash_attn_varlen_backward = _flash_attn_varlen_backward
     module._flash_attn_forward = module._flash_attn_backward = None
     sys.modules["flash_attn"].flash_attn_interface = module

@@ -64,10 +64,8 @@ def model_inputs(folder, row, media_dir=None, last_only=False):
         size = {"shortest_edge": 16 * 16, "longest_edge": 256 * 256}
         if "Qwen3" in type(processor).__name__:
             # Its processor limits a video's frames together. qwen-vl-utils, which Qwen's examples use, limits each.
-            media["videos"], size = (
-                [_resized(frames, size) for frames in media["videos"]],
-                {"shortest_edge": 1, "longest_edge": 2**40},
-            )
+            media["videos"] = [_resized(frames, size) for frames in media["videos"]]
+            size = {"shortest_edge": 1, "longest_edge": 2**40}
         media["videos_kwargs"] = {"size": size, "do_sample_frames": False, "video_metadata": metadata}
     inputs = dict(processor(text=[text], return_tensors="pt", **media))
     inputs.pop("video_metadata", None)
