@@ -23,7 +23,7 @@ def main(folder: Path) -> None:
             }
             result = forecast(load_config(**keys, world_size=ranks, sequence_parallel_size=ranks))
             tokens, memory = result.facts["longest_that_fits"], result.planner.memory
-            host = 8 * (memory.host_fixed + memory.host_per_token * tokens / ranks) / 2**30
+            host = 8 * memory.on_host(tokens // ranks) / 2**30
             figures.append(f"{tokens / 1e6:.2f}M tokens and {host:,.0f} GiB a node")
         record(f"Predicted longest sample, {name} H100s", "; with `save_memory` and `fsdp_offload` ".join(figures))
 

@@ -9,11 +9,11 @@ NODE_RANK, MASTER_ADDR and MASTER_PORT on each.
 example: python -m mmsp.train examples/qwen2_5_vl_sft.yaml sequence_parallel_size=8
 """
 
-import os
 import sys
 
 from mmsp.command import leave, run_command
 from mmsp.config import Config
+from mmsp.trainer.allocator import use_huge_pages
 from mmsp.trainer.launch import on_ranks
 
 
@@ -25,8 +25,7 @@ def _run(config: Config) -> None:
 
 def start(config: Config) -> int:
     config.require("model_name_or_path", "output_dir", *["dataset"] * (config.do_train and not config.tokenized_path))
-    # Faulting in fresh pages costs CPU ranks a tenth of a step, and huge pages avoid most of that.
-    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+    use_huge_pages()
     return on_ranks(config, "train", _run)
 
 

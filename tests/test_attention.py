@@ -137,7 +137,7 @@ def test_the_replay_finds_what_would_hang():
 
 
 def test_log_probabilities_in_chunks(monkeypatch):
-    monkeypatch.setattr(head, "LOGITS_PER_CHUNK", 3 * 11)
+    monkeypatch.setattr(head, "_LOGITS_PER_CHUNK", 3 * 11)
     torch.manual_seed(0)
     hidden, weight = torch.randn(10, 8, requires_grad=True), torch.randn(11, 8, requires_grad=True)
     targets, grad = torch.randint(11, (10,)), torch.randn(10)

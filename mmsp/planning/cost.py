@@ -52,10 +52,9 @@ def cost_model(
         return 2 - 1 / degree if mode == "ring" else math.ceil(sizes.heads / team(degree)) * team(degree) / sizes.heads
 
     # The last layer's attention and MLP run only at scored tokens.
-    per_token = sizes.linear_flops(sizes.layers * sizes.layer_weights - sizes.mlp_weights)
-    per_scored = sizes.linear_flops(sizes.mlp_weights) + 2 * sizes.hidden * sizes.vocabulary * (
-        3 + sizes.decoder_trains
-    )
+    before, after = sizes.linear_flops
+    per_token = sizes.layers * (before + after) - after
+    per_scored = after + 2 * sizes.hidden * sizes.vocabulary * (3 + sizes.decoder_trains)
     tower_passes = 3 + sizes.recompute if sizes.tower_trains else 1
     link = (
         profile.bytes_in_node if cluster.ranks <= cluster.node_size else profile.bytes_between_nodes * cluster.node_size

@@ -1,5 +1,6 @@
 """How much memory a rank needs: a fixed part, and a part that grows with its tokens."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from mmsp.planning.sizes import Sizes
@@ -7,8 +8,7 @@ from mmsp.planning.sizes import Sizes
 # The share of a device that plans may fill. The rest is for fragmentation, NCCL's buffers and the model's error.
 USABLE = 0.85
 _CONTEXT_BYTES = 2**30
-# What one layer's backward pass holds at its peak, in values of the hidden size a token, beside what it saved.
-_WORKING_SET = 12
+ROUNDS_AHEAD = 2  # Whose pixels wait in host memory, beside those of the round that runs.
 
 
 @dataclass(frozen=True)
@@ -17,21 +17,27 @@ class Memory:
 
     fixed: dict[str, float]
     per_token: dict[str, float]
+    phases: Sequence[tuple[float, float]]  # What each phase of a round adds, fixed and per token. They never coincide.
     host_fixed: float
     host_per_token: float
 
     def parts(self, tokens: int) -> dict[str, float]:
-        return self.fixed | {name: size * tokens for name, size in self.per_token.items()}
+        work = max(fixed + size * tokens for fixed, size in self.phases)
+        return self.fixed | {name: size * tokens for name, size in self.per_token.items()} | {"working set": work}
 
     def total(self, tokens: int) -> float:
         return sum(self.parts(tokens).values())
 
+    def on_host(self, tokens: int) -> float:
+        return self.host_fixed + self.host_per_token * tokens
+
     def most_tokens(self, device_bytes: float) -> int:
-        return max(0, int((USABLE * device_bytes - self.total(0)) / sum(self.per_token.values())))
+        room, always = USABLE * device_bytes - sum(self.fixed.values()), sum(self.per_token.values())
+        return max(0, int(min((room - fixed) / (always + size) for fixed, size in self.phases)))
 
 
 def memory_model(sizes: Sizes, ranks: int, tile_values: int, logit_values: int) -> Memory:
-    """For a vision-language model, every token is taken to be video."""
+    """For a vision-language model, every token is taken to be video; for a text model, to be supervised."""
     value, stage, trained = sizes.value_bytes, sizes.zero_stage, sizes.trained_weights
     frozen_tower = 0 if sizes.tower_trains else sizes.tower_weights
     held = sizes.weights - frozen_tower
@@ -49,21 +55,33 @@ def memory_model(sizes: Sizes, ranks: int, tile_values: int, logit_values: int) 
         "gradients": gradients * (not sizes.offload_optimizer),
         "optimiser": optimizer * (not sizes.offload_optimizer),
         "gathered layers": gathered * (stage == 3),
-        "tiles and logits": _CONTEXT_BYTES + max(6 * tile_values * value, logit_values * (8 + value)),
+        "runtime": _CONTEXT_BYTES,
     }
-    whole_layer = 8 * sizes.hidden + 4 * sizes.mlp
-    saved = sizes.layers * ((sizes.hidden + sizes.width if sizes.recompute else whole_layer) * value + 4 * sizes.heads)
-    working = _WORKING_SET * sizes.hidden * (value + 4) / 2 + 12 * sizes.key_width * value
+    if sizes.recompute:
+        layer = (sizes.hidden + sizes.width) * value + 4 * sizes.heads
+    else:
+        layer = (6 * sizes.hidden + 4 * sizes.mlp) * value + 8 * sizes.hidden
     tower = (
-        4 * sizes.tower_width * value * (sizes.tower_blocks * (2 if sizes.recompute else 20) + 30)
-        + sizes.pixel_bytes * value
-    )
-    away = saved * sizes.offload_activations
-    saved -= away - 2 * away // sizes.layers  # One layer's are on their way back while another's are used.
+        4 * sizes.tower_width * (sizes.tower_blocks * (2 if sizes.recompute else 20) + 30) + sizes.pixel_bytes
+    ) * value
     per_token = {
-        "saved activations": saved,
-        "one layer's work": working,
-        "media": sizes.pixel_bytes + tower * (sizes.tower_trains and not sizes.chunks_tower),
+        # Offloaded, one layer's are on their way back while another's are used.
+        "saved activations": layer * (2 if sizes.offload_activations else sizes.layers),
+        "media": sizes.pixel_bytes + tower * (sizes.tower_trains and not sizes.saves_memory),
     }
     host = weights * sizes.offload_weights + (gradients + optimizer) * sizes.offload_optimizer
-    return Memory(fixed, per_token, host, 4 * sizes.pixel_bytes + away)
+    away = sizes.layers * layer * sizes.offload_activations
+    phases = _phases(sizes, tile_values, logit_values)
+    return Memory(fixed, per_token, phases, host, (ROUNDS_AHEAD + 1) * sizes.pixel_bytes + away)
+
+
+def _phases(sizes: Sizes, tile_values: int, logit_values: int) -> list[tuple[float, float]]:
+    """The backward passes of an MLP's tile, of attention, and of the head with the last norm."""
+    value, hidden, width = sizes.value_bytes, sizes.hidden, sizes.width
+    # The gradients of the layer's output and of the tiles' two inputs, and q, k and v.
+    tile = (2 * hidden + 2 * width + 2 * sizes.key_width) * value
+    # A sum in fp32 and its next term, and under Ulysses the traded copies of q, the output and their gradients.
+    buffers = width * (4 + value + 4 * value * sizes.trades_heads) / (sizes.key_heads if sizes.saves_memory else 1)
+    attention = (hidden + 3 * width + 12 * sizes.key_width) * value + buffers
+    head = 0 if sizes.pixel_bytes else hidden * (3 * value + 16)
+    return [(6 * tile_values * value, tile), (0, attention), (logit_values * (8 + value), head)]

@@ -32,7 +32,8 @@ class Sizes:
     offload_optimizer: bool = False
     offload_weights: bool = False
     offload_activations: bool = False
-    chunks_tower: bool = False
+    saves_memory: bool = False  # Attention and a trained tower run in pieces.
+    trades_heads: bool = False
 
     @property
     def width(self) -> int:
@@ -43,17 +44,27 @@ class Sizes:
         return self.key_heads * self.head_size
 
     @property
-    def mlp_weights(self) -> int:
-        return 3 * self.hidden * self.mlp
-
-    @property
     def weights(self) -> int:
         return self.layers * self.layer_weights + self.outer_weights + self.tower_weights
 
-    def linear_flops(self, weights: float) -> float:
-        """Of one token through that many of a layer's weights. Recomputation skips the MLP's last matrix."""
-        recomputed = self.recompute * (1 - self.hidden * self.mlp / self.layer_weights)
-        return 2 * weights * (2 + self.decoder_trains + recomputed)
+    @property
+    def projection_weights(self) -> int:
+        """Of a layer's q, k and v."""
+        return self.hidden * (self.width + 2 * self.key_width)
+
+    @property
+    def linear_flops(self) -> tuple[float, float]:
+        """Of one token in one layer, before attention and after it.
+
+        What comes before is recomputed twice. What comes after is recomputed once, less the MLP's last matrix.
+        """
+        before, after, passes = (
+            self.projection_weights,
+            self.layer_weights - self.projection_weights,
+            2 + self.decoder_trains,
+        )
+        again = after - self.hidden * self.mlp
+        return 2 * before * (passes + 2 * self.recompute), 2 * (after * passes + again * self.recompute)
 
     @property
     def pair_flops(self) -> float:

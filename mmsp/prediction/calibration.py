@@ -2,9 +2,10 @@
 
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from statistics import median
+from typing import Any
 
 import torch
 
@@ -12,9 +13,11 @@ from mmsp.command import say
 from mmsp.config import Config
 from mmsp.parallel.attention import DecoderAttention, WindowAttention
 from mmsp.parallel.kernel_choice import choose_kernel
-from mmsp.parallel.kernels import Shapes
+from mmsp.parallel.kernels import Kernel, Shapes
 from mmsp.parallel.world import World, join_world
 from mmsp.planning.hardware import Profile, write_profile
+from mmsp.planning.sizes import Sizes
+from mmsp.trainer.allocator import return_freed_tensors
 from mmsp.trainer.job import choose_precision, local_profile
 from mmsp.trainer.optimizer import make_optimizer
 from mmsp.trainer.policy import design_policy, open_source
@@ -22,6 +25,11 @@ from mmsp.trainer.sizing import measure
 from mmsp_models.adapters import QwenVLAdapter
 from mmsp_models.tower import Chunk
 from mmsp_processors.vision import read_vision_rules
+
+_TURNS = 8
+_LINK_VALUES, _UPDATED_VALUES = 2**22, 2**22
+Work = Callable[[], object]
+Random = Callable[..., torch.Tensor]  # From a shape.
 
 
 class _NoAttention:
@@ -36,89 +44,95 @@ class _NoAttention:
         return grad, k, v
 
 
-def _seconds(work: Callable[[], object], world: World) -> float:
-    """The slowest rank's, as in a step."""
-    times = []
-    for _ in range(5):
-        world.largest(0)
-        started = time.perf_counter()
-        work()
-        if world.device.type == "cuda":
-            torch.cuda.synchronize()
-        times.append(world.largest(time.perf_counter() - started))
-    return median(times[1:])
+def _seconds(works: dict[str, Work], world: World) -> dict[str, float]:
+    """The mean of each on the slowest rank. They take turns, so that a busy spell of the machine hits them all."""
+    totals = dict.fromkeys(works, 0.0)
+    for turn in range(_TURNS + 1):
+        for name, work in works.items():
+            world.largest(0)
+            started = time.perf_counter()
+            work()
+            torch.get_device_module(world.device).synchronize()
+            totals[name] += time.perf_counter() - started if turn else 0  # The first warms up.
+    return {name: world.largest(total / _TURNS) for name, total in totals.items()}
 
 
-def _bandwidth(world: World, after: int, before: int) -> float:
-    sent, received = (torch.zeros(2**22, device=world.device) for _ in range(2))
-    return sent.nbytes / _seconds(lambda: world.exchange([(after, sent)], [(before, received)]).wait(), world)
+def _fill(module: torch.nn.Module, random: Random, device: torch.device) -> None:
+    for parameter in module.parameters():
+        torch.utils.swap_tensors(parameter, torch.nn.Parameter(random(*parameter.shape) / 50, parameter.requires_grad))
+    module.to(device)
+
+
+def _layer(layer: torch.nn.Module, sizes: Sizes, tokens: int, random: Random) -> Work:
+    hidden, rope = random(1, tokens, sizes.hidden), random(1, tokens, sizes.head_size)
+
+    def work() -> None:
+        attend, given = DecoderAttention(_NoAttention(), tokens), hidden.detach().requires_grad_()  # type: ignore[arg-type]
+        layer(given, position_embeddings=(rope, rope), attend=attend, kept_rows=None).backward(hidden)
+
+    return work
+
+
+def _attention(kernel: Kernel, sizes: Sizes, tokens: int, random: Random) -> Work:
+    q, k = random(tokens, sizes.heads, sizes.head_size), random(tokens, sizes.key_heads, sizes.head_size)
+    shapes = Shapes([(tokens, tokens)], False, q.device)  # A short causal block wastes more than long ones do.
+    return lambda: kernel.backward(q, q, k, k, *kernel.forward(q, k, k, shapes, 0.1), shapes, 0.1)
+
+
+def _tower(adapter: QwenVLAdapter, kernel: Kernel, sizes: Sizes, patches: int, random: Random) -> Work:
+    chunks = [Chunk(random(patches, sizes.pixel_bytes // 4).detach, [(patches // 256, 16, 16)])]
+    return torch.no_grad()(partial(adapter.encode, random(1), chunks, partial(WindowAttention, kernel), False))
+
+
+def _update(config: Config, device: torch.device) -> Work:
+    weight = torch.nn.Parameter(torch.zeros(_UPDATED_VALUES, device=device))
+    weight.grad = torch.ones_like(weight)
+    return make_optimizer(config, [weight]).step
+
+
+def _links(world: World) -> dict[str, Work]:
+    """By the profile's names, for the links that this world has."""
+    sent, received = (torch.zeros(_LINK_VALUES, device=world.device) for _ in range(2))
+
+    def ring(first: int, size: int, stride: int) -> Work:
+        after, before = (first + (world.rank - first + step) % size for step in (stride, -stride))
+        return lambda: world.exchange([(after, sent)], [(before, received)]).wait()
+
+    links = {"bytes_in_node": ring(world.rank - world.local_rank, world.node_size, 1)} if world.node_size > 1 else {}
+    return links | (
+        {"bytes_between_nodes": ring(0, world.size, world.node_size)} if world.size > world.node_size else {}
+    )
+
+
+def _measure_profile(config: Config, world: World) -> Profile:
+    with world.agreeing():
+        source, precision = open_source(config), choose_precision(config)
+        adapter, rules = design_policy(config, source).adapter, read_vision_rules(source.folder, source.config)
+    sizes, known = measure(config, adapter, rules, precision, None), local_profile(config, world)
+    kernel = choose_kernel(world.device, precision.compute, (sizes.heads, sizes.key_heads, sizes.head_size))
+    random: Random = partial(torch.randn, device=world.device, dtype=precision.compute)
+    tokens, layer = 16384 if world.device.type == "cuda" else 2048, adapter.decoder.layers[0]
+    _fill(layer, random, world.device)
+    # For each rate of the profile: some work, and how much it is.
+    rates: dict[str, tuple[Work, float]] = {name: (work, 4 * _LINK_VALUES) for name, work in _links(world).items()}
+    rates["linear_flops"] = _layer(layer, sizes, tokens, random), tokens * sum(sizes.linear_flops)
+    rates["attention_flops"] = _attention(kernel, sizes, tokens, random), sizes.pair_flops * tokens**2
+    rates["updates"] = _update(config, world.device), _UPDATED_VALUES
+    if isinstance(adapter, QwenVLAdapter):
+        _fill(adapter.tower, random, world.device)
+        rates["tower_flops"] = _tower(adapter, kernel, sizes, tokens, random), 2 * sizes.tower_weights * tokens
+    works = {name: work for name, (work, _) in rates.items()}
+    seconds = _seconds(works | {"latency": _layer(layer, sizes, 1, random)}, world)
+    seconds["linear_flops"] = max(seconds["linear_flops"] - seconds["latency"], seconds["linear_flops"] / 10)
+    measured: dict[str, Any] = {name: amount / seconds[name] for name, (_, amount) in rates.items()}
+    return replace(known, layer_seconds=seconds["latency"], **measured)
 
 
 def calibrate(config: Config) -> None:
     with join_world(config.ddp_timeout) as world:
-        with world.agreeing():
-            source, precision = open_source(config), choose_precision(config)
-            adapter, rules = design_policy(config, source).adapter, read_vision_rules(source.folder, source.config)
-        sizes, known = measure(config, adapter, rules, precision, None), local_profile(config, world)
-        device = world.device
-        dtype = precision.compute
-        kernel = choose_kernel(world.device, precision.compute, (sizes.heads, sizes.key_heads, sizes.head_size))
-        tokens = 16384 if device.type == "cuda" else 2048
-
-        def random(*shape: int) -> torch.Tensor:
-            return torch.randn(*shape, device=device, dtype=dtype)
-
-        def materialise(module: torch.nn.Module) -> None:
-            for parameter in module.parameters():
-                torch.utils.swap_tensors(
-                    parameter, torch.nn.Parameter(random(*parameter.shape) / 50, parameter.requires_grad)
-                )
-            module.to(device)
-
-        materialise(layer := adapter.decoder.layers[0])
-
-        def run_layer(length: int) -> None:
-            hidden, rope = random(1, length, sizes.hidden).requires_grad_(), random(1, length, sizes.head_size)
-            attend = DecoderAttention(_NoAttention(), length)  # type: ignore[arg-type]
-            layer(hidden, position_embeddings=(rope, rope), attend=attend, kept_rows=None).backward(hidden)
-
-        q, k = random(tokens, sizes.heads, sizes.head_size), random(tokens, sizes.key_heads, sizes.head_size)
-        shapes = Shapes([(tokens, tokens)], False, device)  # A short causal block wastes more than long ones do.
-        attention = _seconds(
-            lambda: kernel.backward(q, q, k, k, *kernel.forward(q, k, k, shapes, 0.1), shapes, 0.1), world
-        )
-        latency, linear = _seconds(lambda: run_layer(1), world), _seconds(lambda: run_layer(tokens), world)
-        tower_flops = known.tower_flops
-        if isinstance(adapter, QwenVLAdapter) and rules:
-            materialise(adapter.tower)
-            pixels = random(tokens, sizes.pixel_bytes // 4)
-            chunks, windows = [Chunk(pixels.detach, [(tokens // 256, 16, 16)])], partial(WindowAttention, kernel)
-            with torch.no_grad():
-                seconds = _seconds(lambda: adapter.encode(random(1), chunks, windows, False), world)
-            tower_flops = 2 * sizes.tower_weights * tokens / seconds
-        weight = torch.nn.Parameter(torch.zeros(2**11, 2**11, device=device))
-        weight.grad = torch.ones_like(weight)
-        updates = weight.numel() / _seconds(make_optimizer(config, [weight]).step, world)
-        node, first = world.node_size, world.rank - world.local_rank
-        inside, between = known.bytes_in_node, known.bytes_between_nodes
-        if node > 1:
-            inside = _bandwidth(world, first + (world.local_rank + 1) % node, first + (world.local_rank - 1) % node)
-        if world.size > node:
-            between = _bandwidth(world, (world.rank + node) % world.size, (world.rank - node) % world.size)
-        linear_flops = tokens * sizes.linear_flops(sizes.layer_weights) / max(linear - latency, linear / 10)
-        attention_flops = sizes.pair_flops * tokens**2 / attention
-        profile = Profile(
-            known.name,
-            linear_flops,
-            attention_flops,
-            tower_flops,
-            inside,
-            between,
-            updates,
-            latency,
-            known.memory_bytes,
-        )
+        return_freed_tensors(world.device.type)
+        profile, path = _measure_profile(config, world), Path(config.plan_dir) / "profile.json"
         with world.agreeing():
             if world.rank == 0:
-                write_profile(profile, path := Path(config.plan_dir) / "profile.json")
+                write_profile(profile, path)
                 say(f"Measured on {world.size} ranks. Use it with cost_profile={path}")

@@ -80,7 +80,7 @@ def forecast(config: Config) -> Forecast:
         "longest_sample": longest,
         "tokens_per_rank": tokens,
         "memory_bytes": {name: round(part) for name, part in memory.parts(tokens).items()},
-        "host_memory_bytes": round(memory.host_fixed + tokens * memory.host_per_token),
+        "host_memory_bytes": round(memory.on_host(tokens)),
         "device_bytes": round(device),
         "fits": tokens <= fitting,
         "longest_that_fits": fitting * size,

@@ -8,11 +8,10 @@ from typing import Any
 import torch
 
 from mmsp.errors import RankFailure, UserError
+from mmsp.planning.memory import ROUNDS_AHEAD
 from mmsp.trainer.batch import Batch
 from mmsp.trainer.shards import Shard, Sharder
 from mmsp_processors.errors import RowError
-
-_AHEAD = 2
 
 
 class Feed:
@@ -21,7 +20,8 @@ class Feed:
     def __init__(self, batches: Iterable[Batch], sharder: Sharder) -> None:
         self._sharder = sharder
         self._tokens = 0  # Of this rank's latest shard.
-        self._queue: queue.Queue[Any] = queue.Queue(_AHEAD)
+        self._queue: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self._credit = threading.Semaphore(ROUNDS_AHEAD)
         self._closed = threading.Event()
         self._thread = threading.Thread(target=self._produce, args=(batches,), daemon=True)
 
@@ -31,6 +31,7 @@ class Feed:
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
         self._closed.set()
+        self._credit.release()
         self._thread.join(timeout=10)
         if isinstance(error, torch.OutOfMemoryError | MemoryError) or (
             isinstance(error, RuntimeError) and "can't allocate memory" in str(error)
@@ -43,22 +44,16 @@ class Feed:
     def _produce(self, batches: Iterable[Batch]) -> None:
         try:
             for batch in batches:
-                self._put(batch)
+                self._queue.put(batch)
                 for part in filter(None, (batch.mismatched, batch)):
                     for groups in part.plan:
+                        self._credit.acquire()
                         if self._closed.is_set():
                             return
-                        self._put(self._sharder.decode(part.samples, groups))
-            self._put(None)
+                        self._queue.put(self._sharder.decode(part.samples, groups))
+            self._queue.put(None)
         except Exception as error:
-            self._put(error)
-
-    def _put(self, item: object) -> None:
-        while not self._closed.is_set():
-            try:
-                return self._queue.put(item, timeout=0.05)
-            except queue.Full:
-                pass
+            self._queue.put(error)
 
     def _take(self) -> Any:
         if isinstance(item := self._queue.get(), Exception):
@@ -77,5 +72,6 @@ class Feed:
                     decoded = self._take()
                 except RowError as error:
                     raise UserError(f"{error}. Mend the file, or list it in skip_media.") from None
+            self._credit.release()
             self._tokens = len(decoded.piece.places)
             yield batch.rows_in(groups), self._sharder.place(decoded, batch.counts.size)

@@ -5,11 +5,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-LOGITS_PER_CHUNK = 2**27  # 512 MiB in fp32.
+_LOGITS_PER_CHUNK = 2**27  # 512 MiB in fp32.
+
+
+def chunk_rows(vocabulary: int) -> int:
+    return max(1, min(1024, _LOGITS_PER_CHUNK // vocabulary))
 
 
 def _chunks(tokens: int, vocabulary: int) -> list[slice]:
-    size = max(1, LOGITS_PER_CHUNK // vocabulary)
+    size = chunk_rows(vocabulary)
     return [slice(start, start + size) for start in range(0, tokens, size)]
 
 

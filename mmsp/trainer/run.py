@@ -14,6 +14,7 @@ from mmsp.parallel.ring_library import import_library
 from mmsp.parallel.world import World, join_world
 from mmsp.planning.plan import Cluster
 from mmsp.trainer import output, resuming
+from mmsp.trainer.allocator import return_freed_tensors
 from mmsp.trainer.data import Rows, describe_row, load_rows
 from mmsp.trainer.features import FEATURES_FOLDER, FeatureCache
 from mmsp.trainer.job import Job, local_profile, prepare_job
@@ -46,6 +47,7 @@ def run(config: Config) -> None:
 
 
 def _run(config: Config, rows: tuple[Rows, Rows], world: World) -> None:
+    return_freed_tensors(world.device.type)
     resuming.check_shared_folder(config, world)
     profile, checkpoint = local_profile(config, world), resuming.find_checkpoint(config, world)
     with world.agreeing():

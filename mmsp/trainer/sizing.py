@@ -17,7 +17,7 @@ from mmsp.planning.heuristic import plan_auto
 from mmsp.planning.memory import Memory, memory_model
 from mmsp.planning.plan import Cluster, Plan, Workload
 from mmsp.planning.sizes import Sizes
-from mmsp.trainer.head import LOGITS_PER_CHUNK
+from mmsp.trainer.head import chunk_rows
 from mmsp_models.adapters import TextAdapter
 from mmsp_models.layers import tile_rows
 from mmsp_processors.vision import VisionRules
@@ -73,7 +73,8 @@ def measure(
         zero_stage=zero["stage"],
         offload_optimizer=offloads("optimizer"),
         offload_activations=config.offloads,
-        chunks_tower=config.save_memory,
+        saves_memory=config.save_memory,
+        trades_heads=config.sequence_parallel_mode in ("ulysses", "usp"),
         offload_weights=offloads("param"),
     )
     if not tower or not rules:
@@ -115,7 +116,7 @@ class Planner:
 def make_planner(config: Config, sizes: Sizes, cluster: Cluster, profile: Profile, longest: int) -> Planner:
     """With no `max_tokens_per_rank`, a rank holds what the memory model allows, or what the longest sample needs."""
     device = torch.device("cpu" if profile.name == "cpu" else "cuda")
-    memory = memory_model(sizes, cluster.ranks, tile_rows(1, device), LOGITS_PER_CHUNK)
+    memory = memory_model(sizes, cluster.ranks, tile_rows(1, device), chunk_rows(sizes.vocabulary) * sizes.vocabulary)
     degree = None if config.is_auto else config.degree
     needed = math.ceil(longest / (degree or cluster.ranks))
     max_tokens = config.max_tokens_per_rank or max(
