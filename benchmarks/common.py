@@ -17,6 +17,7 @@ from mmsp_processors.synthetic import write_video
 # Qwen2.5-VL-7B at an eighth of its width.
 SHAPE = Shape(448, 7, 1, 2368, 4, 2720, tower_hidden=160, tower_heads=2, tower_mlp=428, tower_blocks=4)
 HEIGHT, WIDTH = 224, 448  # 128 tokens a frame pair, so 128 a second at 2 frames a second.
+TOKENS = 8260  # Of `question` on 64 seconds.
 TAGS = {"role_tag": "role", "content_tag": "content", "user_tag": "user", "assistant_tag": "assistant"}
 _SETTING = {"CUDA_VISIBLE_DEVICES": "", "THP_MEM_ALLOC_ENABLE": "1"}  # Rivals get mmsp's huge pages too.
 STEPS = 3  # The first is not counted.

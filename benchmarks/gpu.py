@@ -9,21 +9,15 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
-from dataclasses import replace
 from pathlib import Path
 
 import torch
 
 from common import baseline, make_clip, make_dataset, question, train
-from mmsp.config import load_config
+from lone_rank import first_round, group_job
 from mmsp.parallel.kernel_choice import choose_kernel
 from mmsp.parallel.kernels import Shapes
-from mmsp.parallel.world import Transfer, World, join_world
-from mmsp.planning.hardware import PROFILES
-from mmsp.planning.plan import Cluster
-from mmsp.trainer.job import prepare_job
-from mmsp.trainer.model import load_policy
-from mmsp.trainer.shards import Sharder
+from mmsp.parallel.world import join_world
 from mmsp_models.tiny import REAL_SHAPES, Shape, make_checkpoint
 
 SMOKE = "--smoke" in sys.argv
@@ -87,20 +81,11 @@ def longest(folder: Path) -> None:
     print(f"  So about {limit:,.0f} tokens would fit.", flush=True)
 
 
-class Silent(World):
-    def exchange(self, sends, receives) -> Transfer:
-        return Transfer((), sends, [(peer, tensor.zero_()) for peer, tensor in receives])
-
-
 def one_of_eight(folder: Path) -> None:
-    keys = {key: str(value) for key, value in case(folder, REAL_SHAPES["7B"], 131072).items()}
-    job = prepare_job(load_config(**keys, sequence_parallel_size=8), Cluster(8, 8), PROFILES["h100"])
+    job = group_job(case(folder, REAL_SHAPES["7B"], 131072), 8)
     with join_world(60) as world:
-        kernel, batch = choose_kernel(DEVICE, torch.bfloat16, job.heads), job.batcher.for_loss([job.training[0]])
-        sharder = Sharder(job, replace(Silent(**vars(world)), rank=3, size=8), kernel, None)
-        engine, shard = load_policy(job, kernel, world), sharder.place(sharder.decode(batch.samples, batch.plan[0]), 1)
-        taken = seconds(lambda: engine.backward(engine.forward(shard).sum(), last=True), repeats=1)
-    print(f"One rank of 8, 7B LoRA at {batch.tokens:,} tokens, with no traffic: {taken:.2f} s")
+        taken = seconds(first_round(job, choose_kernel(DEVICE, torch.bfloat16, job.heads), world), repeats=1)
+    print(f"One rank of 8, 7B LoRA at {job.longest:,} tokens, with no traffic: {taken:.2f} s")
 
 
 if __name__ == "__main__":

@@ -7,12 +7,13 @@ from common import baseline, make_clip, make_dataset, make_model, preference, qu
 from figures import record
 from mmsp_models.tiny import Shape
 
-SECONDS = (16, 64)  # Of video, at 128 tokens each.
+SECONDS = (32, 80)  # Of video, at 128 tokens each.
+STEPS = 2  # The second has the optimiser's state beside its activations.
 
 
 def main(folder: Path) -> None:
     clips = [make_clip(folder / f"{n}.mp4", n) for n in SECONDS]
-    model = {"model_name_or_path": make_model(folder), "max_steps": 1}
+    model = {"model_name_or_path": make_model(folder), "max_steps": STEPS}
     sft = [make_dataset(folder, f"sft{n}", [question(clip)]) | model for n, clip in enumerate(clips)]
     dpo = [
         make_dataset(folder, f"dpo{n}", [preference(clip)]) | model | {"stage": "dpo"} for n, clip in enumerate(clips)
@@ -22,13 +23,13 @@ def main(folder: Path) -> None:
         short, long = (run(keys, *arguments)[-1]["peak_memory_bytes"] for keys in cases)
         return (long - short) / (128 * (SECONDS[1] - SECONDS[0])) / 1024
 
-    one = growth(train, sft, 1, 2)
-    record("Memory growth on one rank", f"{one:.0f} KiB a token; the baseline {growth(baseline, sft, 1):.0f}")
+    one = growth(train, sft, 1)
+    record("Memory growth on one rank", f"{one:.0f} KiB a token; the baseline {growth(baseline, sft, STEPS):.0f}")
     record(
         "The same on each of 2 and 4 ranks",
         " and ".join(f"{growth(train, sft, n) / one:.2f}" for n in (2, 4)) + " of that",
     )
-    record("The same for DPO", f"{growth(train, dpo, 1, 2) / one:.2f} of SFT's")
+    record("The same for DPO", f"{growth(train, dpo, 1) / one:.2f} of SFT's")
 
     hour = make_dataset(folder, "hour", [question(make_clip(folder / "hour.mp4", 3600, 2, 168, 200))])
     tiny = make_model(folder / "hour", Shape(hidden=32, heads=1, key_heads=1))

@@ -2,7 +2,8 @@
 
 usage: python benchmarks/peers.py LLAMA_FACTORY_VENV MS_SWIFT_VENV
 
-A peer gets one process of two threads, SDPA, and no gradient checkpointing, which is its fastest setting.
+A peer gets its fastest settings: one process of two threads, SDPA, no gradient checkpointing, and a worker that decodes
+ahead, as mmsp's thread does.
 """
 
 import json
@@ -11,40 +12,53 @@ import re
 import subprocess
 import sys
 import tempfile
+from functools import partial
 from pathlib import Path
-from statistics import median
 
-from common import HEIGHT, WIDTH, make_clip, make_dataset, make_model, question, step_seconds
+from common import HEIGHT, TOKENS, WIDTH, make_clip, make_dataset, make_model, question, race, step_seconds
 from figures import record
 
 STEPS = 3
-SHARED = f"--max_steps {STEPS} --logging_steps 1 --per_device_train_batch_size 1"
-SHARED += " --gradient_accumulation_steps 1 --save_strategy no --report_to none --use_cpu true"
+SHARED = (
+    f"--max_steps {STEPS} --logging_steps 1 --per_device_train_batch_size 1 --gradient_accumulation_steps 1 "
+    "--save_strategy no --report_to none --use_cpu true --dataloader_num_workers 1 --include_num_input_tokens_seen true"
+)
+# ms-swift knows Qwen's media tokens by their numbers, and would take the whole video for one token of this vocabulary.
+PLUGIN = """
+from swift.template.templates.qwen import Qwen2VLTemplate
+Qwen2VLTemplate.image_token_id, Qwen2VLTemplate.video_token_id = {image_token_id}, {video_token_id}
+"""
 
 
-def peer_seconds(venv: str, module: str, flags: str, output: Path, **variables: object) -> float | str:
-    """A step's seconds after the first, from the peer's own log, or why it did not run."""
-    environment = os.environ | {
-        "OMP_NUM_THREADS": "2",
-        "THP_MEM_ALLOC_ENABLE": "1",
-        "HF_HUB_OFFLINE": "1",
-        "PYTHONPATH": "",
-    }
-    environment |= {"PATH": f"{venv}/bin:{os.environ['PATH']}"} | {key: str(value) for key, value in variables.items()}
-    command = [f"{venv}/bin/{module}", *f"{flags} {SHARED} --output_dir {output}".split()]
-    done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=900)
-    lines = [json.loads(line) for log in output.rglob("*log*.jsonl") for line in log.read_text().splitlines()]
-    clocks = [[float(n) for n in re.findall(r"[\d.]+", line["elapsed_time"])] for line in lines if "loss" in line]
-    if len(clocks) < STEPS:
-        print(done.stderr[-3000:], file=sys.stderr)
-        return "did not run"
-    first, last = (sum(part * 60**place for place, part in enumerate(reversed(clocks[n]))) for n in (0, STEPS - 1))
-    return (last - first) / (STEPS - 1)
+class DidNotRun(Exception):
+    pass
+
+
+def peer_seconds(program: str, flags: str, **variables: object) -> list[float]:
+    """A step's seconds after the first, from the peer's own log."""
+    settings = {"OMP_NUM_THREADS": 2, "THP_MEM_ALLOC_ENABLE": 1, "HF_HUB_OFFLINE": 1, "PYTHONPATH": ""} | variables
+    settings["PATH"] = f"{Path(program).parent}:{os.environ['PATH']}"
+    environment = os.environ | {key: str(value) for key, value in settings.items()}
+    with tempfile.TemporaryDirectory() as output:
+        command = [program, *f"{flags} {SHARED} --output_dir {output}".split()]
+        done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=900)
+        logs = [log.read_text() for log in Path(output).rglob("*log*.jsonl")]
+    lines = [line for log in logs for line in map(json.loads, log.splitlines()) if "loss" in line]
+    if len(lines) < STEPS:
+        raise DidNotRun(done.stderr[-3000:])
+    tokens = lines[0].get("total_tokens") or lines[0]["num_input_tokens_seen"]
+    if abs(float(tokens) / TOKENS - 1) > 0.01:
+        raise SystemExit(f"{program} trained on {tokens} tokens, not {TOKENS}.")
+    clocks = [re.findall(r"[\d.]+", lines[number]["elapsed_time"]) for number in (0, STEPS - 1)]
+    first, last = (sum(float(part) * 60**place for place, part in enumerate(reversed(clock))) for clock in clocks)
+    return [(last - first) / (STEPS - 1)]
 
 
 def main(folder: Path, factory: str, swift: str) -> None:
-    model = make_model(folder)
-    keys = make_dataset(folder, "sft", [question(make_clip(folder / "clip.mp4", 64))]) | {"model_name_or_path": model}
+    model, clip = make_model(folder), make_clip(folder / "clip.mp4", 64)
+    # A worker decodes ahead only within an epoch.
+    keys = make_dataset(folder, "sft", [question(clip)] * STEPS) | {"model_name_or_path": model, "global_batch_size": 1}
+    (folder / "plugin.py").write_text(PLUGIN.format(**json.loads(Path(model, "config.json").read_text())))
     factory_flags = (
         f"train --model_name_or_path {model} --do_train --finetuning_type full --template qwen2_vl --dataset sft "
         f"--dataset_dir {keys['dataset_dir']} --cutoff_len 16384 --video_max_pixels {HEIGHT * WIDTH} "
@@ -53,20 +67,25 @@ def main(folder: Path, factory: str, swift: str) -> None:
     swift_flags = (
         f"sft --model {model} --model_type qwen2_5_vl --template qwen2_5_vl --tuner_type full --torch_dtype float32 "
         f"--dataset {keys['dataset_dir']}/rows.json --max_length 16384 --attn_impl sdpa --fp16 false --bf16 false "
-        "--gradient_checkpointing false --use_logits_to_keep true --check_model false --dataloader_num_workers 0"
+        f"--gradient_checkpointing false --use_logits_to_keep true --check_model false "
+        f"--external_plugins {folder}/plugin.py"
     )
     frames = {"VIDEO_MAX_PIXELS": HEIGHT * WIDTH, "VIDEO_MIN_PIXELS": 256, "FPS_MAX_FRAMES": 128}
-    ours = median(step_seconds(keys, 2))
-    split = f"{swift_flags} --sequence_parallel_size 2 --ddp_backend gloo"
-    for name, run in {
-        "LLaMA-Factory": lambda: peer_seconds(factory, "llamafactory-cli", factory_flags, folder / "factory"),
-        "ms-swift": lambda: peer_seconds(swift, "swift", swift_flags, folder / "swift", **frames),
-        "ms-swift at degree 2": lambda: peer_seconds(
-            swift, "swift", split, folder / "split", **frames, NPROC_PER_NODE=2, OMP_NUM_THREADS=1
-        ),
-    }.items():
-        seconds = run()
-        record(f"SFT on that video, against {name}", seconds if isinstance(seconds, str) else f"{seconds / ours:.2f}x")
+    run_swift = partial(peer_seconds, f"{swift}/bin/swift", **frames)
+    peers = {
+        "LLaMA-Factory": partial(peer_seconds, f"{factory}/bin/llamafactory-cli", factory_flags),
+        "ms-swift": partial(run_swift, swift_flags),
+    }
+    times = race({"mmsp": partial(step_seconds, keys, 2)} | peers)
+    for name in peers:
+        record(f"SFT on that video, against {name}", f"{times[name] / times['mmsp']:.2f}x")
+    try:
+        split = f"{swift_flags} --sequence_parallel_size 2 --ddp_backend gloo --padding_free true"
+        figure = f"{run_swift(split, NPROC_PER_NODE=2, OMP_NUM_THREADS=1)[0] / times['mmsp']:.2f}x"
+    except DidNotRun as error:
+        print(error, file=sys.stderr)
+        figure = "it does not run"
+    record("SFT on that video, against ms-swift at degree 2", figure)
 
 
 if __name__ == "__main__":

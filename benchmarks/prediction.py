@@ -6,7 +6,7 @@ import sys
 import tempfile
 import time
 from pathlib import Path
-from statistics import fmean
+from statistics import median
 
 import numpy as np
 
@@ -17,6 +17,8 @@ from mmsp.prediction.forecast import forecast
 
 # On these cores, this is to compute what a link between nodes is to a GPU's: about 20,000 FLOPs a byte.
 SLOW_BYTES_PER_SECOND = 4e6
+SECONDS = (28, 64)  # Of video. The calibration runs 2,048 tokens a rank, which neither of them gives.
+TURNS = 3
 
 
 def slowed_rank(arguments: list[str]) -> None:
@@ -40,26 +42,35 @@ def slowed_rank(arguments: list[str]) -> None:
     sys.exit(command.main(arguments))
 
 
+def compare(keys: dict, profile: Path) -> dict[str, float]:
+    log = train(keys, 2)
+    config = load_config(**{key: str(value) for key, value in keys.items()}, cost_profile=str(profile), world_size=2)
+    facts = forecast(config).facts
+    parts = facts["memory_bytes"]
+    return {
+        "tokens": log[0]["tokens"],
+        "error": facts["step_seconds"]["2"] / median(line["step_seconds"] for line in log[1:]) - 1,
+        "measured": log[-1]["peak_memory_bytes"],
+        "predicted": sum(parts.values()) - parts["media"] + facts["host_memory_bytes"],  # Here the host is the device.
+    }
+
+
 def accuracy(folder: Path, model: dict) -> None:
-    flags = [f"{key}={value}" for key, value in model.items()]
-    python("-m", "mmsp.plan", *flags, "calibrate=true", f"plan_dir={folder}", NPROC_PER_NODE=2, OMP_NUM_THREADS=1)
-    memory, errors = [], []
-    for seconds in (20, 56):
-        keys = make_dataset(folder, f"clip{seconds}", [question(make_clip(folder / f"{seconds}.mp4", seconds))]) | model
-        log = train(keys, 2)
-        keys = {key: str(value) for key, value in keys.items()} | {"cost_profile": str(folder / "profile.json")}
-        facts = forecast(load_config(**keys, world_size=2, sequence_parallel_size=2)).facts
-        measured, predicted = fmean(line["step_seconds"] for line in log[1:]), facts["step_seconds"]["2"]
-        errors.append(f"{predicted / measured - 1:+.0%} at {log[0]['tokens']:,} tokens")
-        memory.append(
-            (
-                log[-1]["peak_memory_bytes"],
-                sum(facts["memory_bytes"].values()) + facts["host_memory_bytes"],
-                facts["tokens_per_rank"],
-            )
-        )
-    measured, predicted, _ = np.subtract(memory[1], memory[0])
-    record("Error of the predicted step time", ", ".join(errors))
+    flags, keys = (
+        [f"{key}={value}" for key, value in model.items()],
+        model | {"sequence_parallel_size": 2, "max_steps": 4},
+    )
+    cases = [make_dataset(folder, f"clip{n}", [question(make_clip(folder / f"{n}.mp4", n))]) | keys for n in SECONDS]
+    turns = []
+    for _ in range(TURNS):
+        python("-m", "mmsp.plan", *flags, "calibrate=true", f"plan_dir={folder}", NPROC_PER_NODE=2, OMP_NUM_THREADS=1)
+        turns.append([compare(case, folder / "profile.json") for case in cases])
+    figures = []
+    for runs in zip(*turns, strict=True):
+        low, middle, high = np.percentile([run["error"] for run in runs], (0, 50, 100))
+        figures.append(f"{middle:+.0%} at {runs[0]['tokens']:,} tokens ({low:+.0%} to {high:+.0%})")
+    record("Error of the predicted step time", ", ".join(figures))
+    predicted, measured = (median(long[key] - short[key] for short, long in turns) for key in ("predicted", "measured"))
     record("Error of the predicted memory growth", f"{predicted / measured - 1:+.0%}")
 
 

@@ -13,19 +13,19 @@ def main(folder: Path) -> None:
     for name, shape, ranks in (("7B on 8", REAL_SHAPES["7B"], 8), ("72B on 32", REAL_SHAPES["72B"], 32)):
         make_config("qwen2_5_vl", shape, make_tokenizer()).save_pretrained(folder)
         figures = []
-        for saving in (False, True):
-            keys = {
+        for switches in ([], ["save_memory"], ["save_memory", "fsdp_offload"]):
+            keys = dict.fromkeys(["bf16", *switches], True) | {
                 "model_name_or_path": str(folder),
                 "finetuning_type": "full",
-                "bf16": True,
-                "save_memory": saving,
-                "fsdp_offload": saving,
             }
             result = forecast(load_config(**keys, world_size=ranks, sequence_parallel_size=ranks))
-            tokens, memory = result.facts["longest_that_fits"], result.planner.memory
-            host = 8 * memory.on_host(tokens // ranks) / 2**30
-            figures.append(f"{tokens / 1e6:.2f}M tokens and {host:,.0f} GiB a node")
-        record(f"Predicted longest sample, {name} H100s", "; with `save_memory` and `fsdp_offload` ".join(figures))
+            tokens = result.facts["longest_that_fits"]
+            host = 8 * result.planner.memory.on_host(tokens // ranks) / 2**30
+            figures.append(f"{tokens / 1e6:.2f}M ({host:,.0f} GiB)")
+        record(
+            f"Predicted longest sample, {name} H100s",
+            "{}; with `save_memory` {}; and `fsdp_offload` {}".format(*figures),
+        )
 
 
 if __name__ == "__main__":

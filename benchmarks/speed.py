@@ -7,11 +7,13 @@ import sys
 import tempfile
 from functools import partial
 from pathlib import Path
+from statistics import median
 
 import numpy as np
 
 from common import (
     SHAPE,
+    TOKENS,
     baseline_seconds,
     make_clip,
     make_dataset,
@@ -25,41 +27,43 @@ from common import (
 )
 from figures import record
 
-TOKENS = 8260
-_PEAK = """
+_MATMULS = """
 import time, torch
-a, b, out, times = torch.randn(4096, 2048), torch.randn(2048, 2048), torch.empty(4096, 2048), []
-for _ in range(12):
-    started = time.perf_counter(); torch.mm(a, b, out=out); times.append(time.perf_counter() - started)
-print(2 * 4096 * 2048 * 2048 / min(times))
+a, b, out = torch.randn(4096, 2048), torch.randn(2048, 2048), torch.empty(4096, 2048)
+for _ in range(30):
+    started = time.perf_counter(); torch.mm(a, b, out=out); print(2 * 4096 * 2048**2 / (time.perf_counter() - started))
 """
 
 
 def flops(layers: int, trimmed: bool = True) -> float:
-    """Of a step on the 8k-token video. `trimmed` leaves out the last layer's attention and MLP, as mmsp does."""
-    hidden, mlp = SHAPE.hidden, SHAPE.hidden * SHAPE.mlp
-    projections = 2 * hidden * (hidden + hidden // SHAPE.heads * SHAPE.key_heads)
-    full = TOKENS * 2 * 11 * mlp + 14 * hidden * TOKENS**2 / 2
-    width = SHAPE.tower_hidden
-    tower = (
-        SHAPE.tower_blocks * (4 * width**2 + 3 * width * SHAPE.tower_mlp) + 1176 * width + 4 * width**2 + width * hidden
-    )
-    return layers * TOKENS * 2 * 4 * projections + (layers - trimmed) * full + 4 * 8192 * 2 * tower
+    """That mmsp executes on the 8k-token video. `trimmed` leaves out the last layer from its attention on."""
+    hidden, width = SHAPE.hidden, SHAPE.tower_hidden
+    before = 5 * hidden * (hidden + 2 * hidden // SHAPE.heads * SHAPE.key_heads)
+    after = 4 * hidden**2 + 11 * hidden * SHAPE.mlp + 7 * hidden * TOKENS / 2
+    tower = SHAPE.tower_blocks * (4 * width**2 + 3 * width * SHAPE.tower_mlp) + width * (1176 + 4 * width + hidden)
+    return 2 * TOKENS * (layers * before + (layers - trimmed) * after) + 2 * 4 * 8192 * tower
 
 
 def main(folder: Path, repeats: int = 2) -> None:
     clip, model = make_clip(folder / "clip.mp4", 64), {"model_name_or_path": make_model(folder)}
     sft = make_dataset(folder, "sft", [question(clip)]) | model
-    contenders = {
-        "two": partial(step_seconds, sft, 2),
-        "one": partial(step_seconds, sft, 1),
-        "baseline": partial(baseline_seconds, sft),
-    }
-    times = race(contenders, repeats)
+    rates: list[float] = []
+
+    def two_ranks() -> list[float]:
+        """With the matmul's rate taken just before and after."""
+        rates.extend(map(float, python("-c", _MATMULS, OMP_NUM_THREADS=2).split()))
+        seconds = step_seconds(sft, 2)
+        rates.extend(map(float, python("-c", _MATMULS, OMP_NUM_THREADS=2).split()))
+        return seconds
+
+    times = race(
+        {"one": partial(step_seconds, sft, 1), "two": two_ranks, "baseline": partial(baseline_seconds, sft)}, repeats
+    )
     gain, deep = times["baseline"] / times["two"], flops(4) / flops(4, False) / (flops(28) / flops(28, False))
     record("SFT on an 8k-token video, against one rank", f"{times['one'] / times['two']:.2f}x")
     record("SFT on that video, against the baseline", f"{gain:.2f}x; about {gain * deep:.1f}x at 28 layers")
-    record("Share of the matmul peak", f"{flops(4) / times['two'] / float(python('-c', _PEAK, OMP_NUM_THREADS=2)):.0%}")
+    rate = flops(4) / times["two"]
+    record("Share of the matmul peak", f"{rate / max(rates):.0%}; of the median matmul {rate / median(rates):.0%}")
 
     pair = make_dataset(folder, "pair", [preference(clip)]) | {"stage": "dpo"}
     six = make_dataset(folder, "six", six_questions(make_clip(folder / "half.mp4", 32))) | {"group_by_media": True}

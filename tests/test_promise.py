@@ -158,6 +158,12 @@ def test_shuffled_adamw_steps_with_clipping_and_a_schedule(tiny, dataset, tmp_pa
         optimizer.step(), scheduler.step(), optimizer.zero_grad()
 
 
+def test_no_norm_sees_more_than_a_tile(tiny, dataset, tmp_path):
+    keys = dataset(MEDIA_ROWS) | {"freeze_vision_tower": True, "freeze_multi_modal_projector": True}
+    result = train(1, tiny("qwen2_5_vl"), tmp_path / "out", watch=watchers.layer_norm_rows_in_small_tiles, **keys)
+    assert max(result.watched[0]) == 50 < result.log[0]["tokens"]
+
+
 def test_tiles_run_twice_and_the_last_layer_only_at_scored_tokens(tiny, dataset, expected, tmp_path):
     keys = dataset(MEDIA_ROWS) | {"freeze_vision_tower": True, "freeze_multi_modal_projector": True}
     result = train(1, tiny("qwen2_5_vl"), tmp_path / "out", watch=watchers.mlp_rows_in_small_tiles, **keys)

@@ -21,6 +21,15 @@ SPLITS = [(1, 1), (2, 2), (3, 3), (4, 2)]
 WAYS = [
     (*split, lora, share) for split, lora, share in zip(SPLITS, (0, 0, 1, 1), (False, True, True, False), strict=True)
 ]
+in_every_mode = pytest.mark.parametrize(
+    ("world", "degree", "lora", "share", "mode"),
+    [
+        *((*way, "zigzag-ring") for way in WAYS),
+        (3, 3, 0, True, "ulysses"),
+        (4, 4, 1, True, "usp"),
+        (2, 2, 0, True, "llama3"),
+    ],
+)
 LOSS_KEYS = {
     "sigmoid": {"dpo_label_smoothing": 0.1, "pref_ftx": 0.3},
     "hinge": {"pref_beta": 0.01},
@@ -37,7 +46,12 @@ def adapter(tiny, tmp_path_factory):
 
 
 @pytest.fixture
-def subject(tiny, adapter, tmp_path):
+def mode():
+    return "zigzag-ring"
+
+
+@pytest.fixture
+def subject(tiny, adapter, mode, tmp_path):
     """The policy in plain `transformers`, and a function that trains it with mmsp and checks the step."""
 
     def make(family, lora, folder=None):
@@ -52,6 +66,7 @@ def subject(tiny, adapter, tmp_path):
 
         def check(expected, world, degree, **keys):
             keys |= {"finetuning_type": "lora", "adapter_name_or_path": str(adapter(family))} if lora else {}
+            keys |= {"sequence_parallel_mode": mode, "sequence_parallel_ulysses_degree": 2 if mode == "usp" else None}
             result = train(world, folder, tmp_path / "out", sequence_parallel_size=degree, **keys)
             if expected:
                 assert_same_step(result.log[0], step_gradients(load(), load(result.folder)), expected)
@@ -182,6 +197,22 @@ def test_sft_with_lora(world, degree, subject, tiny, media, dataset):
     check((loss.item(), reference.gradients(model, loss)), world, degree, **dataset(MEDIA_ROWS))
 
 
+def test_recomputed_tiles_repeat_their_dropout(tiny, adapter, dataset, tmp_path):
+    keys = dataset(TEXT_ROWS) | {
+        "finetuning_type": "lora",
+        "adapter_name_or_path": str(adapter(VL)),
+        "lora_dropout": 0.5,
+    }
+    kept, recomputed = (
+        train(1, tiny(VL), tmp_path / watch.__name__, watch=watch, **keys)
+        for watch in (watchers.small_tiles_never_recomputed, watchers.mlp_rows_in_small_tiles)
+    )
+    start = reference.load_with_adapter(tiny(VL), adapter(VL))
+    found, wanted = (step_gradients(start, reference.load_with_adapter(tiny(VL), r.folder)) for r in (recomputed, kept))
+    assert max(kept.watched[0]) == 50 and sum(recomputed.watched[0]) == 2 * sum(kept.watched[0])
+    assert_same_step(recomputed.log[0], found, (kept.log[0]["loss"], wanted))
+
+
 @pytest.mark.parametrize("engine", ["fsdp", "replicated"])
 def test_a_new_adapter_with_additional_targets(engine, tiny, dataset, tmp_path):
     keys = dataset(TEXT_ROWS) | {"finetuning_type": "lora", "lora_target": "q_proj,up_proj", "use_rslora": True}
@@ -194,8 +225,8 @@ def test_a_new_adapter_with_additional_targets(engine, tiny, dataset, tmp_path):
     assert loss.item() == pytest.approx(reference.sft(tiny("qwen3"), TEXT_ROWS)[0])
 
 
-@pytest.mark.parametrize(("world", "degree", "lora", "_"), WAYS)
-def test_pre_training(world, degree, lora, _, subject, tiny, tmp_path):
+@in_every_mode
+def test_pre_training(world, degree, lora, share, subject, tiny, tmp_path):
     texts = ["A long document. " * 9, "Short.", "Another short one."]
     keys = write_dataset(
         tmp_path / "data", [{"text": text} for text in texts], formatting="alpaca", columns={"prompt": "text"}
@@ -216,7 +247,7 @@ def test_pre_training(world, degree, lora, _, subject, tiny, tmp_path):
     )
 
 
-@pytest.mark.parametrize(("world", "degree", "lora", "share"), WAYS)
+@in_every_mode
 def test_reward_model(world, degree, lora, share, subject, tiny, adapter, media, dataset, tmp_path):
     folder = shutil.copytree(tiny(VL), tmp_path / "model")
     torch.manual_seed(0)
@@ -238,9 +269,9 @@ def test_reward_model(world, degree, lora, share, subject, tiny, adapter, media,
     assert_same_step(result.log[0], found, (loss.item(), wanted))
 
 
-@pytest.mark.parametrize(("world", "degree", "lora", "_"), WAYS)
+@in_every_mode
 @pytest.mark.parametrize("diverges", [True, False])
-def test_kto(diverges, world, degree, lora, _, subject, tiny, media, dataset):
+def test_kto(diverges, world, degree, lora, share, subject, tiny, media, dataset):
     rows = [row | {"label": label} for row, label in zip(MEDIA_ROWS, (True, False, False, True), strict=True)]
     swapped = [
         row | {"messages": [*row["messages"][:-1], other["messages"][-1]]}

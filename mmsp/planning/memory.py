@@ -71,17 +71,19 @@ def memory_model(sizes: Sizes, ranks: int, tile_values: int, logit_values: int) 
     }
     host = weights * sizes.offload_weights + (gradients + optimizer) * sizes.offload_optimizer
     away = sizes.layers * layer * sizes.offload_activations
-    phases = _phases(sizes, tile_values, logit_values)
+    phases = _phases(sizes, ranks, tile_values, logit_values)
     return Memory(fixed, per_token, phases, host, (ROUNDS_AHEAD + 1) * sizes.pixel_bytes + away)
 
 
-def _phases(sizes: Sizes, tile_values: int, logit_values: int) -> list[tuple[float, float]]:
+def _phases(sizes: Sizes, ranks: int, tile_values: int, logit_values: int) -> list[tuple[float, float]]:
     """The backward passes of an MLP's tile, of attention, and of the head with the last norm."""
     value, hidden, width = sizes.value_bytes, sizes.hidden, sizes.width
     # The gradients of the layer's output and of the tiles' two inputs, and q, k and v.
     tile = (2 * hidden + 2 * width + 2 * sizes.key_width) * value
     # A sum in fp32 and its next term, and under Ulysses the traded copies of q, the output and their gradients.
     buffers = width * (4 + value + 4 * value * sizes.trades_heads) / (sizes.key_heads if sizes.saves_memory else 1)
+    # Ulysses also gives each member a whole key head, however few there are.
+    buffers += 6 * value * sizes.head_size * min(ranks, sizes.heads) * sizes.trades_heads
     attention = (hidden + 3 * width + 12 * sizes.key_width) * value + buffers
     head = 0 if sizes.pixel_bytes else hidden * (3 * value + 16)
     return [(6 * tile_values * value, tile), (0, attention), (logit_values * (8 + value), head)]

@@ -63,6 +63,20 @@ def mlp_rows_in_small_tiles():
     return _calls(Qwen2MLP, "forward", lambda _, hidden: hidden.size(1))
 
 
+def layer_norm_rows_in_small_tiles():
+    from mmsp_models.layers import DecoderLayer
+
+    mlp_rows_in_small_tiles()
+    return _calls(DecoderLayer, "_before_attention", lambda _, hidden, *rope: hidden.size(1))
+
+
+def small_tiles_never_recomputed():
+    from mmsp_models import layers
+
+    layers.recomputed = lambda work, *arguments: work(*arguments)
+    return mlp_rows_in_small_tiles()
+
+
 def work():
     """Decoded units, patches through the tower, rows through the head, and live models at each head call."""
     import gc

@@ -1,0 +1,73 @@
+"""Holds the memory model to the bytes of live tensors, in the bf16 settings of a long GPU run. One CPU rank of 8.
+
+The model has 7B's heads and proportions at a sixteenth of its width. Attention's arithmetic is left out, and its
+results are allocated as a kernel's are.
+"""
+
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from common import make_clip, make_dataset, make_model, question
+from figures import record
+from lone_rank import first_round, group_job
+from mmsp.parallel.kernels import Kernel
+from mmsp.parallel.stash import HostStash
+from mmsp.parallel.world import World, join_world
+from mmsp_models import layers
+from mmsp_models.tiny import Shape
+
+SHAPE, DEGREE, TOKENS = Shape(224, 28, 4, 1184, 6), 8, (4096, 8192)  # The tokens of one rank.
+SETTINGS = {
+    "default": {},
+    "`save_memory`": {"save_memory": True},
+    "with Ulysses": {"save_memory": True, "sequence_parallel_mode": "ulysses"},
+}
+
+
+class Hollow(Kernel):
+    def forward(self, q, k, v, shapes, scale):
+        return q.new_zeros(q.shape), torch.zeros(q.shape[:2])
+
+    def backward(self, grad, q, k, v, out, lse, shapes, scale):
+        return q.new_zeros(q.shape), k.new_zeros(k.shape), v.new_zeros(v.shape)
+
+
+def put_outside_torch(stash: HostStash, tensor: torch.Tensor) -> int:
+    """NumPy's memory stands for the host's, since the profiler does not count it."""
+    host = torch.from_numpy(np.empty(tensor.nbytes, np.uint8)).view(tensor.dtype).view(tensor.shape)
+    stash._away.append(host.copy_(tensor.detach()))
+    return len(stash._away) - 1
+
+
+def peaks(keys: dict, tokens: int, world: World) -> tuple[float, float]:
+    """Predicted and live. The pixels are there before the round starts, so neither counts them."""
+    job = group_job(keys, DEGREE)
+    work, parts = first_round(job, Hollow(), world), job.planner.memory.parts(tokens)
+    with torch.profiler.profile(profile_memory=True) as profile:
+        work()
+    changes = [(e.start_ns(), e.nbytes()) for e in profile.profiler.kineto_results.events() if e.name() == "[memory]"]
+    return sum(parts.values()) - parts["media"], np.cumsum([size for _, size in sorted(changes)]).max()
+
+
+def main(folder: Path, world: World) -> None:
+    # Tiles and logits stay small beside the tokens, as they are at a GPU's lengths.
+    HostStash.put, layers._TILE_VALUES = put_outside_torch, dict.fromkeys(["cpu", "cuda"], 128 * SHAPE.mlp)
+    model = {"model_name_or_path": make_model(folder, SHAPE), "bf16": True, "finetuning_type": "full"}
+    clips = [make_clip(folder / f"{n}.mp4", n * DEGREE // 128, rate=2) for n in TOKENS]
+    cases = [
+        make_dataset(folder, Path(clip).stem, [question(clip)]) | model | {"engine": "replicated"} for clip in clips
+    ]
+    figures = []
+    for name, keys in SETTINGS.items():
+        short, long = (peaks(case | keys, tokens, world) for case, tokens in zip(cases, TOKENS, strict=True))
+        predicted, live = np.subtract(long, short)
+        figures.append(f"{name} {predicted / live - 1:+.0%}")
+    record("The same in bf16 at degree 8, against live tensors", ", ".join(figures))
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as scratch, join_world(60) as alone:
+        main(Path(scratch), alone)
