@@ -94,8 +94,8 @@ def forecast(config: Config) -> Forecast:
 def _recommend(config: Config, seconds: dict[str, float], limit: int, size: int) -> dict[str, Any]:
     if not seconds:
         return {}
-    # A fixed degree is easier to reason about, so `auto` has to earn its place.
-    best = min(seconds, key=lambda degree: seconds[degree] * (1.02 if degree == "auto" else 1))
+    # The least degree of those that are about as quick, and `auto` only if it earns its place.
+    best = next(degree for degree, value in seconds.items() if value <= 1.02 * min(seconds.values()))
     degree = best if best == "auto" else int(best)
     return {
         "sequence_parallel_size": degree,
@@ -126,7 +126,7 @@ def describe(facts: dict[str, Any]) -> str:
     lines += [
         "",
         "Seconds a step:",
-        *(f"  degree {degree:6}{value:10.2f}" for degree, value in facts["step_seconds"].items()),
+        *(f"  degree {degree:6}{value:10.4g}" for degree, value in facts["step_seconds"].items()),
     ]
     return "\n".join(
         [*lines, "", "Recommended:", *(f"  {key}: {value}" for key, value in facts["recommended"].items())]

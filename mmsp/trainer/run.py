@@ -100,8 +100,8 @@ def _announce(job: Job, world: World) -> None:
     if tokens > planner.memory.most_tokens(planner.profile.memory_bytes):
         sizes = f"{planner.memory.total(tokens) / 2**30:.1f} of {planner.profile.memory_bytes / 2**30:.1f} GiB"
         say(f"Warning: this may not fit. With {tokens} tokens a rank needs about {sizes}. See python -m mmsp.plan.")
-    ranks = f"{world.size} ranks at degree {job.config.sequence_parallel_size}"
-    say(f"{len(job.training)} rows, {job.batch_size} a step, {job.steps} steps, {ranks}.")
+    rows, ranks = len(job.training), f"{world.size} at degree {job.config.sequence_parallel_size}"
+    say(f"Rows: {rows}, {min(job.batch_size, rows)} a step. Steps: {job.steps}. Ranks: {ranks}.")
 
 
 @contextmanager

@@ -30,7 +30,9 @@ def fetch(name: str, patterns: list[str], revision: str | None = None, cache_dir
         return Path(snapshot_download(name, revision=revision, cache_dir=cache_dir, allow_patterns=patterns))
     except Exception as error:  # The hub's client raises a family of its own and its HTTP library's.
         reason = str(error).strip().partition("\n")[0]
-        raise ModelError(f"{name} is no folder, and the hub did not give it: {reason}") from None
+        raise ModelError(
+            f"{name} is no folder, and the hub did not give it. Check the name and your access. ({reason})"
+        ) from None
 
 
 class RopeScaling(NamedTuple):

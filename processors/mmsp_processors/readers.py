@@ -168,7 +168,10 @@ def data_files(path: Path) -> list[Path]:
         else [file for file in sorted(path.iterdir()) if file.name[0] != "." and file.name not in notes]
     )
     if not (files := [file for file in found if file.suffix.lower() in READERS and file.is_file()]):
-        raise DataError(f"{path} is none of, and holds none of, {', '.join(READERS)}.")
+        raise DataError(
+            f"{path} is none of, and holds none of, {', '.join(READERS)}. "
+            "A dataset is a file of questions and answers, whose rows name their images and videos."
+        )
     return files
 
 
