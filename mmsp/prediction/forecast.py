@@ -76,7 +76,7 @@ def forecast(config: Config) -> Forecast:
     facts = {
         "profile": planner.profile.name,
         "world_size": size,
-        "data": "dataset" if config.dataset or config.tokenized_path else "every row at cutoff_len",
+        "data": "the dataset" if config.dataset or config.tokenized_path else "every row at cutoff_len",
         "longest_sample": longest,
         "tokens_per_rank": tokens,
         "memory_bytes": {name: round(part) for name, part in memory.parts(tokens).items()},
