@@ -79,7 +79,7 @@ def python(*arguments: object, cores: int = 0, gpu: bool = False, **environment:
         preexec_fn=lambda: os.sched_setaffinity(0, allowed),
     )
     if done.returncode:
-        raise SystemExit(done.stderr)
+        raise SystemExit(f"{done.stderr}\nIt ended with status {done.returncode}.")
     return done.stdout
 
 

@@ -59,14 +59,13 @@ def case(folder: Path, shape: Shape, tokens: int) -> dict:
 
 def step_speed(folder: Path) -> None:
     keys, shape = case(folder, REAL_SHAPES["3B"], 32768), REAL_SHAPES["3B"]
-    line, theirs = train(keys, GPUS, gpu=not SMOKE)[-1], baseline(keys, gpu=not SMOKE)[-1]["step_seconds"]
+    line = train(keys, GPUS, gpu=not SMOKE)[-1]
     weights = shape.hidden * (2 * shape.hidden + 2 * 128 * shape.key_heads + 3 * shape.mlp)
     useful = shape.layers * 6 * line["tokens"] * (weights + shape.hidden * line["tokens"])  # No recomputation counted.
     share = useful / line["step_seconds"] / GPUS / PEAK_FLOPS
-    print(
-        f"3B at 32k: {line['step_seconds']:.2f} s, {share:.0%} of peak; the baseline on one GPU {theirs:.2f} s",
-        flush=True,
-    )
+    print(f"3B at 32k: {line['step_seconds']:.2f} s, {share:.0%} of peak", flush=True)
+    theirs = baseline(keys, gpu=not SMOKE)[-1]["step_seconds"]
+    print(f"  The baseline on one GPU: {theirs:.2f} s, {theirs / line['step_seconds']:.2f} times as long", flush=True)
 
 
 def longest(folder: Path) -> None:
@@ -78,7 +77,7 @@ def longest(folder: Path) -> None:
     limit = line["tokens"] * room / (line["peak_memory_bytes"] - weights)
     used = line["peak_memory_bytes"] / 2**30
     print(f"7B LoRA at {line['tokens']:,} tokens: {line['step_seconds']:.0f} s, {used:.1f} GiB")
-    print(f"  So about {limit:,.0f} tokens would fit.", flush=True)
+    print(f"  So about {limit:,.0f} tokens would fit the GPU, given the host memory.", flush=True)
 
 
 def one_of_eight(folder: Path) -> None:
@@ -90,9 +89,12 @@ def one_of_eight(folder: Path) -> None:
 
 if __name__ == "__main__":
     kernel_speed()
+    failed = False
     with tempfile.TemporaryDirectory() as scratch:
         for part in (step_speed, longest, one_of_eight):
             try:
                 part(Path(scratch))
             except SystemExit as failure:  # Such as running out of memory. The other parts still count.
                 print(f"{part.__name__} failed: {str(failure)[-600:]}")
+                failed = True
+    sys.exit(failed)

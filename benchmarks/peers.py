@@ -7,8 +7,10 @@ ahead, as mmsp's thread does.
 """
 
 import json
+import math
 import os
 import re
+import signal
 import subprocess
 import sys
 import tempfile
@@ -30,22 +32,26 @@ Qwen2VLTemplate.image_token_id, Qwen2VLTemplate.video_token_id = {image_token_id
 """
 
 
-class DidNotRun(Exception):
-    pass
-
-
 def peer_seconds(program: str, flags: str, **variables: object) -> list[float]:
-    """A step's seconds after the first, from the peer's own log."""
+    """A step's seconds after the first, from the peer's own log. Infinite if it does not run."""
     settings = {"OMP_NUM_THREADS": 2, "THP_MEM_ALLOC_ENABLE": 1, "HF_HUB_OFFLINE": 1, "PYTHONPATH": ""} | variables
     settings["PATH"] = f"{Path(program).parent}:{os.environ['PATH']}"
     environment = os.environ | {key: str(value) for key, value in settings.items()}
     with tempfile.TemporaryDirectory() as output:
         command = [program, *f"{flags} {SHARED} --output_dir {output}".split()]
-        done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=900)
+        with subprocess.Popen(
+            command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, process_group=0
+        ) as peer:
+            try:
+                said = peer.communicate(timeout=600)[0]
+            except subprocess.TimeoutExpired:
+                os.killpg(peer.pid, signal.SIGKILL)
+                said = "It ran out of time."
         logs = [log.read_text() for log in Path(output).rglob("*log*.jsonl")]
     lines = [line for log in logs for line in map(json.loads, log.splitlines()) if "loss" in line]
     if len(lines) < STEPS:
-        raise DidNotRun(done.stderr[-3000:])
+        print(said[-6000:], file=sys.stderr)
+        return [math.inf]
     tokens = lines[0].get("total_tokens") or lines[0]["num_input_tokens_seen"]
     if abs(float(tokens) / TOKENS - 1) > 0.01:
         raise SystemExit(f"{program} trained on {tokens} tokens, not {TOKENS}.")
@@ -72,20 +78,16 @@ def main(folder: Path, factory: str, swift: str) -> None:
     )
     frames = {"VIDEO_MAX_PIXELS": HEIGHT * WIDTH, "VIDEO_MIN_PIXELS": 256, "FPS_MAX_FRAMES": 128}
     run_swift = partial(peer_seconds, f"{swift}/bin/swift", **frames)
+    split = "--sequence_parallel_size 2 --ddp_backend gloo --padding_free true"
     peers = {
         "LLaMA-Factory": partial(peer_seconds, f"{factory}/bin/llamafactory-cli", factory_flags),
         "ms-swift": partial(run_swift, swift_flags),
+        "ms-swift at degree 2": partial(run_swift, f"{swift_flags} {split}", NPROC_PER_NODE=2, OMP_NUM_THREADS=1),
     }
     times = race({"mmsp": partial(step_seconds, keys, 2)} | peers)
     for name in peers:
-        record(f"SFT on that video, against {name}", f"{times[name] / times['mmsp']:.2f}x")
-    try:
-        split = f"{swift_flags} --sequence_parallel_size 2 --ddp_backend gloo --padding_free true"
-        figure = f"{run_swift(split, NPROC_PER_NODE=2, OMP_NUM_THREADS=1)[0] / times['mmsp']:.2f}x"
-    except DidNotRun as error:
-        print(error, file=sys.stderr)
-        figure = "it does not run"
-    record("SFT on that video, against ms-swift at degree 2", figure)
+        figure = f"{times[name] / times['mmsp']:.2f}x" if math.isfinite(times[name]) else "it does not run"
+        record(f"SFT on that video, against {name}", figure)
 
 
 if __name__ == "__main__":

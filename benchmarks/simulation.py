@@ -10,6 +10,7 @@ from statistics import fmean
 import numpy as np
 
 from figures import record
+from mmsp.parallel.modes import Scheme
 from mmsp.planning.cost import CostModel, Prices, cost_model
 from mmsp.planning.fixed import plan_fixed
 from mmsp.planning.hardware import PROFILES
@@ -83,7 +84,10 @@ def main() -> None:
         28, 3584, 28, 4, 128, 18944, 152064, 233_057_792, 1_089_994_752, 7_615_616_512, 676_550_144, 1280, 32, 4
     )
     for mode in ("zigzag-ring", "ulysses"):
-        model, random = cost_model(qwen, PROFILES["h100"], CLUSTER, mode, 8, 32768), np.random.default_rng(1)
+        model, random = (
+            cost_model(qwen, PROFILES["h100"], CLUSTER, mode, Scheme(mode).team, 32768),
+            np.random.default_rng(1),
+        )
         compare(
             f"video mix, {mode}",
             [Prices(model, video_mix(random), CLUSTER) for _ in range(BATCHES)],

@@ -13,8 +13,8 @@ import torch
 from common import make_clip, make_dataset, make_model, question
 from figures import record
 from lone_rank import first_round, group_job
+from mmsp.parallel import stash
 from mmsp.parallel.kernels import Kernel
-from mmsp.parallel.stash import HostStash
 from mmsp.parallel.world import World, join_world
 from mmsp_models import layers
 from mmsp_models.tiny import Shape
@@ -35,11 +35,9 @@ class Hollow(Kernel):
         return q.new_zeros(q.shape), k.new_zeros(k.shape), v.new_zeros(v.shape)
 
 
-def put_outside_torch(stash: HostStash, tensor: torch.Tensor) -> int:
+def outside_torch(like: torch.Tensor) -> torch.Tensor:
     """NumPy's memory stands for the host's, since the profiler does not count it."""
-    host = torch.from_numpy(np.empty(tensor.nbytes, np.uint8)).view(tensor.dtype).view(tensor.shape)
-    stash._away.append(host.copy_(tensor.detach()))
-    return len(stash._away) - 1
+    return torch.from_numpy(np.empty(like.nbytes, np.uint8)).view(like.dtype)
 
 
 def peaks(keys: dict, tokens: int, world: World) -> tuple[float, float]:
@@ -54,7 +52,7 @@ def peaks(keys: dict, tokens: int, world: World) -> tuple[float, float]:
 
 def main(folder: Path, world: World) -> None:
     # Tiles and logits stay small beside the tokens, as they are at a GPU's lengths.
-    HostStash.put, layers._TILE_VALUES = put_outside_torch, dict.fromkeys(["cpu", "cuda"], 128 * SHAPE.mlp)
+    stash._on_host, layers._TILE_VALUES = outside_torch, dict.fromkeys(["cpu", "cuda"], 128 * SHAPE.mlp)
     model = {"model_name_or_path": make_model(folder, SHAPE), "bf16": True, "finetuning_type": "full"}
     clips = [make_clip(folder / f"{n}.mp4", n * DEGREE // 128, rate=2) for n in TOKENS]
     cases = [

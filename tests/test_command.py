@@ -33,7 +33,7 @@ def test_it_starts_ranks_or_joins_them(torchrun, config, tiny, media, tmp_path):
     launcher = ["-m", "torch.distributed.run", "--nproc-per-node=2", f"--master-port={free_port()}"] if torchrun else []
     done = command(*launcher, "-m", "mmsp.train", config, "--seed", "3")
     assert done.returncode == 0, done.stderr
-    assert "2 ranks at degree 2" in done.stderr and "tokens/s" in done.stderr
+    assert "Ranks: 2 at degree 2" in done.stderr and "tokens/s" in done.stderr
     (line,) = read_log(tmp_path / "out")
     fields = "current_steps total_steps loss lr epoch percentage elapsed_time remaining_time throughput total_tokens"
     assert line.keys() == {*fields.split(), "grad_norm", "step_seconds", "tokens", "peak_memory_bytes"}
@@ -130,7 +130,7 @@ def test_the_deepspeed_launcher_with_flags_alone(config, truth, tmp_path):
     arguments = [item for key, value in keys.items() for item in (f"--{key}", value)]
     done = command("-m", "deepspeed.launcher.runner", *launcher, "--module", "mmsp.train", "--do_train", *arguments)
     assert done.returncode == 0, done.stderr
-    assert "2 ranks at degree 2" in done.stderr
+    assert "Ranks: 2 at degree 2" in done.stderr
     assert read_log(tmp_path / "out")[0]["loss"] == pytest.approx(truth("sft")[0], rel=1e-4)
 
 

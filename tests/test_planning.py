@@ -22,8 +22,10 @@ from mmsp.planning.heuristic import plan_auto
 from mmsp.planning.plan import Cluster, Workload
 from mmsp.planning.program import bucket, plan_by_program
 from mmsp.prediction.calibration import calibrate
+from mmsp.prediction.forecast import forecast
 from mmsp.trainer.sizing import Planner
 from mmsp.trainer.solving import SolverAhead
+from mmsp_models.tiny import REAL_SHAPES, make_config, make_tokenizer
 from support import preferences, reference, watchers
 from support.data import MEDIA_ROWS, chat
 from support.preferences import PAIR_COLUMNS, pair
@@ -169,7 +171,7 @@ def test_a_sample_too_long_for_the_world_is_named(tiny, mixed, tmp_path):
 
 def test_a_run_that_may_not_fit_is_warned_of(tiny, mixed, tmp_path):
     result = train(1, tiny(VL), tmp_path / "out", max_tokens_per_rank=10**9, watch=watchers.said, **mixed("sft"))
-    assert any("may not fit" in line for line in result.watched[0])
+    assert ["host memory" in line for line in result.watched[0] if "may not fit" in line] == [False, True]
 
 
 def test_the_command_after_a_calibration(tiny, dataset, tmp_path, capsys):
@@ -182,3 +184,34 @@ def test_the_command_after_a_calibration(tiny, dataset, tmp_path, capsys):
     assert facts["step_seconds"]["auto"] == min(facts["step_seconds"].values())
     assert str(facts["recommended"]["sequence_parallel_size"]) in facts["step_seconds"]
     assert "Least degree: 3" in capsys.readouterr().out and (tmp_path / "plan.png").stat().st_size
+
+
+def real_model(folder):
+    make_config(VL, REAL_SHAPES["7B"], make_tokenizer()).save_pretrained(folder)
+    return {"model_name_or_path": str(folder), "bf16": True, "world_size": 1, "cutoff_len": 65536}
+
+
+def test_offloading_packs_no_more_into_a_round_than_fits_without_it(tmp_path):
+    plain, saving = (forecast(load_config(**real_model(tmp_path), save_memory=on)).facts for on in (False, True))
+    assert saving["longest_that_fits"] > 4 * plain["longest_that_fits"]
+    assert saving["tokens_per_rank"] == plain["tokens_per_rank"] == 65536
+    assert saving["recommended"]["max_tokens_per_rank"] < 2 * 65536
+
+
+def test_a_limit_that_does_not_fit_is_not_recommended(tmp_path):
+    facts = forecast(load_config(**real_model(tmp_path), max_tokens_per_rank=10**6)).facts
+    assert not facts["fits"] and facts["recommended"]["max_tokens_per_rank"] == facts["longest_that_fits"]
+
+
+@pytest.mark.parametrize(
+    "keys", [{"do_train": False, "eval_dataset": "rows"}, {"skip_rows": "rows:1", "global_batch_size": 1}]
+)
+def test_a_forecast_of_steps_that_train_nothing(keys, tiny, dataset):
+    facts = forecast(load_config(**dataset(MEDIA_ROWS) | keys, model_name_or_path=str(tiny(VL)))).facts
+    assert min(facts["step_seconds"].values()) > 0
+
+
+def test_a_lone_short_sample_pays_for_its_traffic():
+    model, cluster = replace(COST, whole_below=50), Cluster(2, 2)
+    alone, among_many = (Prices(model, text_samples(*[40] * count), cluster).seconds(2)[0] for count in (1, 8))
+    assert alone - among_many == pytest.approx(40 * COST.traffic(2, False) / 2)

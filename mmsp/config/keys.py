@@ -187,7 +187,7 @@ class ParallelKeys(_Keys):
         None, "How weights are held. Default: `replicated` for LoRA, else `fsdp`."
     )
     max_tokens_per_rank: int | None = _key(
-        None, "The most that a rank holds in one round. Default: what the memory model allows.", ge=1
+        None, "The most that a rank holds in one round. Default: by the memory model.", ge=1
     )
     vision_scope: Literal["local", "replicated"] = _key(
         "local", "Whether a rank decodes and encodes only its own frames, or all of its group's."

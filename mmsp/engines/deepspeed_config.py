@@ -31,11 +31,18 @@ def read_json(path: str) -> dict[str, Any]:
     return values
 
 
+def zero_settings(values: dict[str, Any]) -> dict[str, Any]:
+    """Stage 0 becomes stage 1, which needs less memory, and has fp32 weights and a gradient norm."""
+    zero = values.setdefault("zero_optimization", {})
+    zero["stage"] = zero.get("stage") or 1
+    return zero
+
+
 def resolve(config: Config, hidden_size: int, world_size: int) -> dict[str, Any]:
     """What `deepspeed.initialize` gets. The optimiser and the schedule are taken out: mmsp supplies both."""
     require_extra("deepspeed", "deepspeed", "The key deepspeed")
     values = read_json(config.deepspeed or "")
-    zero = values.setdefault("zero_optimization", {})
+    zero = zero_settings(values)
 
     def settle(section: dict[str, Any], name: str, value: Any, key: str) -> None:
         if section.get(name, "auto") not in ("auto", value):
@@ -70,8 +77,6 @@ def resolve(config: Config, hidden_size: int, world_size: int) -> dict[str, Any]
         "stage3_param_persistence_threshold": 10 * hidden_size,
     }
     zero |= {name: size for name, size in sizes.items() if zero.get(name) == "auto"}
-    # Stage 0 is stage 1 with more memory, and without its fp32 weights and its gradient norm.
-    zero["stage"] = zero.get("stage") or 1
     values.setdefault("data_types", {}).setdefault("grad_accum_dtype", "fp32")
     values.setdefault("communication_data_type", "fp32")
     values["bf16"]["check_grad_overflow"] = True

@@ -83,11 +83,6 @@ def deal(
         cut = max(cut + 1, cut * 3 // 2)
 
 
-def team_of(mode: str, degree: int, usp_team: int) -> int:
-    """How many consecutive ranks of a group trade heads."""
-    return {"ulysses": degree, "usp": math.gcd(degree, usp_team)}.get(mode, 1)
-
-
 def divide(runs: Sequence[Run], parts: int) -> Layout:
     """The same tokens in the same order, in parts of nearly equal size."""
     total, offset = count_tokens(runs), 0

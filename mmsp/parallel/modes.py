@@ -7,7 +7,7 @@ from typing import Any
 
 from mmsp.parallel.attention import Mode
 from mmsp.parallel.gather import Gather
-from mmsp.parallel.layout import Layout, Segment, count_tokens, deal, divide, team_of
+from mmsp.parallel.layout import Layout, Segment, count_tokens, deal, divide
 from mmsp.parallel.ring import Ring
 from mmsp.parallel.ring_library import LibraryRing, deal_equal
 from mmsp.parallel.routes import Setting
@@ -31,8 +31,12 @@ class Scheme:
     token_cost: float = 0.0
     max_tokens: float = math.inf
 
+    def team(self, degree: int) -> int:
+        """How many consecutive ranks of a group trade heads."""
+        return {"ulysses": degree, "usp": math.gcd(degree, self.team_size)}.get(self.name, 1)
+
     def arrange(self, segments: Sequence[Segment], degree: int) -> Arrangement:
-        team = team_of(self.name, degree, self.team_size)
+        team = self.team(degree)
         if self.name == "ring-flash-attn":
             ring = deal_equal(segments, degree)
         else:

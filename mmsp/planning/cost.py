@@ -6,7 +6,6 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from mmsp.parallel.layout import team_of
 from mmsp.planning.hardware import Profile
 from mmsp.planning.plan import Cluster, Group, Plan, Round, Workload
 from mmsp.planning.sizes import Sizes
@@ -33,10 +32,9 @@ class CostModel:
 
 
 def cost_model(
-    sizes: Sizes, profile: Profile, cluster: Cluster, mode: str, team_size: int, max_tokens: int
+    sizes: Sizes, profile: Profile, cluster: Cluster, mode: str, team: Callable[[int], int], max_tokens: int
 ) -> CostModel:
-    def team(degree: int) -> int:
-        return team_of(mode, degree, team_size)
+    """`team` gives, for a degree, how many ranks trade heads."""
 
     def traffic(degree: int, spans_nodes: bool) -> float:
         members = team(degree)
@@ -88,6 +86,8 @@ class Prices:
         self.model, self.cluster = model, cluster
         self._columns = np.array(samples, dtype=np.float64).reshape(-1, len(Workload._fields)).T
         self.tokens: list[int] = [sample.tokens for sample in samples]
+        # Layouts cut even a short sample if it is much of a rank's share.
+        self._whole_below = min(model.whole_below, sum(self.tokens) / cluster.ranks / 2)
         self._phases: dict[tuple[int, bool], np.ndarray] = {}
 
     def phases(self, degree: int, spans_nodes: bool) -> np.ndarray:
@@ -95,7 +95,7 @@ class Prices:
         if (degree, spans_nodes) not in self._phases:
             model, (tokens, pairs, scored, media, media_pairs) = self.model, self._columns
             attention = model.pair * model.imbalance(degree) * pairs
-            traffic = (tokens > model.whole_below) * tokens * (model.traffic(degree, spans_nodes) if degree > 1 else 0)
+            traffic = (tokens > self._whole_below) * tokens * (model.traffic(degree, spans_nodes) if degree > 1 else 0)
             decoder = model.token * tokens + (
                 np.maximum(attention, traffic) if model.overlapped else attention + traffic
             )

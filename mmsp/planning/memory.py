@@ -64,19 +64,20 @@ def memory_model(sizes: Sizes, ranks: int, tile_values: int, logit_values: int) 
     tower = (
         4 * sizes.tower_width * (sizes.tower_blocks * (2 if sizes.recompute else 20) + 30) + sizes.pixel_bytes
     ) * value
-    per_token = {
+    media = max(sizes.pixel_bytes, sizes.cached_bytes)
+    per_token: dict[str, float] = {
         # Offloaded, one layer's are on their way back while another's are used.
         "saved activations": layer * (2 if sizes.offload_activations else sizes.layers),
-        "media": sizes.pixel_bytes + tower * (sizes.tower_trains and not sizes.saves_memory),
+        "media": media + tower * (sizes.tower_trains and not sizes.saves_memory),
     }
     host = weights * sizes.offload_weights + (gradients + optimizer) * sizes.offload_optimizer
     away = sizes.layers * layer * sizes.offload_activations
     phases = _phases(sizes, ranks, tile_values, logit_values)
-    return Memory(fixed, per_token, phases, host, (ROUNDS_AHEAD + 1) * sizes.pixel_bytes + away)
+    return Memory(fixed, per_token, phases, host, (ROUNDS_AHEAD + 1) * media + away)
 
 
 def _phases(sizes: Sizes, ranks: int, tile_values: int, logit_values: int) -> list[tuple[float, float]]:
-    """The backward passes of an MLP's tile, of attention, and of the head with the last norm."""
+    """The backward passes of a tile or a tower's chunk, of attention, and of the head with the last norm."""
     value, hidden, width = sizes.value_bytes, sizes.hidden, sizes.width
     # The gradients of the layer's output and of the tiles' two inputs, and q, k and v.
     tile = (2 * hidden + 2 * width + 2 * sizes.key_width) * value

@@ -22,6 +22,7 @@ class Sizes:
     tower_blocks: int = 0
     tower_full_blocks: int = 0  # Those that attend over a whole unit.
     pixel_bytes: int = 0  # Of one token.
+    cached_bytes: int = 0  # Of one token's features, which may come in place of its pixels.
     value_bytes: int = 2
     master_bytes: int = 4
     optimizer_states: int = 2

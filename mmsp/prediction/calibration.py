@@ -27,7 +27,8 @@ from mmsp_models.tower import Chunk
 from mmsp_processors.vision import read_vision_rules
 
 _TURNS = 8
-_LINK_VALUES, _UPDATED_VALUES = 2**22, 2**22
+# Enough that launching the work does not count.
+_TOKENS, _VALUES = {"cpu": 2048, "cuda": 16384}, {"cpu": 2**22, "cuda": 2**27}
 Work = Callable[[], object]
 Random = Callable[..., torch.Tensor]  # From a shape.
 
@@ -85,14 +86,14 @@ def _tower(adapter: QwenVLAdapter, kernel: Kernel, sizes: Sizes, patches: int, r
 
 
 def _update(config: Config, device: torch.device) -> Work:
-    weight = torch.nn.Parameter(torch.zeros(_UPDATED_VALUES, device=device))
+    weight = torch.nn.Parameter(torch.zeros(_VALUES[device.type], device=device))
     weight.grad = torch.ones_like(weight)
     return make_optimizer(config, [weight]).step
 
 
 def _links(world: World) -> dict[str, Work]:
     """By the profile's names, for the links that this world has."""
-    sent, received = (torch.zeros(_LINK_VALUES, device=world.device) for _ in range(2))
+    sent, received = (torch.zeros(_VALUES[world.device.type], device=world.device) for _ in range(2))
 
     def ring(first: int, size: int, stride: int) -> Work:
         after, before = (first + (world.rank - first + step) % size for step in (stride, -stride))
@@ -111,13 +112,13 @@ def _measure_profile(config: Config, world: World) -> Profile:
     sizes, known = measure(config, adapter, rules, precision, None), local_profile(config, world)
     kernel = choose_kernel(world.device, precision.compute, (sizes.heads, sizes.key_heads, sizes.head_size))
     random: Random = partial(torch.randn, device=world.device, dtype=precision.compute)
-    tokens, layer = 16384 if world.device.type == "cuda" else 2048, adapter.decoder.layers[0]
+    tokens, values, layer = _TOKENS[world.device.type], _VALUES[world.device.type], adapter.decoder.layers[0]
     _fill(layer, random, world.device)
     # For each rate of the profile: some work, and how much it is.
-    rates: dict[str, tuple[Work, float]] = {name: (work, 4 * _LINK_VALUES) for name, work in _links(world).items()}
+    rates: dict[str, tuple[Work, float]] = {name: (work, 4 * values) for name, work in _links(world).items()}
     rates["linear_flops"] = _layer(layer, sizes, tokens, random), tokens * sum(sizes.linear_flops)
     rates["attention_flops"] = _attention(kernel, sizes, tokens, random), sizes.pair_flops * tokens**2
-    rates["updates"] = _update(config, world.device), _UPDATED_VALUES
+    rates["updates"] = _update(config, world.device), values
     if isinstance(adapter, QwenVLAdapter):
         _fill(adapter.tower, random, world.device)
         rates["tower_flops"] = _tower(adapter, kernel, sizes, tokens, random), 2 * sizes.tower_weights * tokens

@@ -9,12 +9,13 @@ from typing import Any
 
 from mmsp.config import Config
 from mmsp.engines.deepspeed_config import read_json
+from mmsp.errors import UserError
 from mmsp.planning.hardware import read_profile
 from mmsp.planning.plan import Cluster, Plan, Workload
 from mmsp.trainer.batch import workload
 from mmsp.trainer.job import choose_precision, prepare_job
 from mmsp.trainer.policy import design_policy, open_source
-from mmsp.trainer.sizing import Planner, make_planner, measure
+from mmsp.trainer.sizing import Planner, default_tokens, make_planner, measure
 from mmsp_processors.vision import read_vision_rules
 
 _SAMPLED_STEPS = 8
@@ -33,22 +34,31 @@ def _steps(config: Config, cluster: Cluster) -> tuple[Planner, list[list[Workloa
     profile = read_profile(config.cost_profile or "h100")
     if config.dataset or config.tokenized_path:
         job = prepare_job(config, cluster, profile, strict=False)
-        steps = [
-            [workload(s) for s in job.batcher.samples(records)]
-            for records, _ in islice(job.training_rows(), _SAMPLED_STEPS)
-        ]
+        batches = (records for records, _ in job.training_rows() if records) if job.steps else job.evaluation_rows()
+        steps = [list(map(workload, job.batcher.samples(records))) for records in islice(batches, _SAMPLED_STEPS)]
+        if not steps:
+            raise UserError("skip_rows and skip_media leave no row to plan for.")
         return job.planner, steps, job.longest
     source, length = open_source(config), config.cutoff_len
     rules = read_vision_rules(source.folder, source.config)
-    zero = (
-        {"zero_optimization": {"stage": 1} | read_json(config.deepspeed).get("zero_optimization", {})}
-        if config.deepspeed
-        else None
-    )
+    zero = read_json(config.deepspeed) if config.deepspeed else None
     sizes = measure(config, design_policy(config, source).adapter, rules, choose_precision(config), zero)
     media = (length, length * config.video_max_pixels // rules.token_side**2) if rules else (0, 0)
     sample = Workload(length, length * (length + 1) // 2, min(length, 256), *media)
     return make_planner(config, sizes, cluster, profile, length), [[sample] * config.batch_size(cluster.ranks)], length
+
+
+def _trials(config: Config, planner: Planner, longest: int, most: int) -> dict[str, Planner]:
+    """For each degree at which the longest sample fits `most` tokens a rank, from the least, and then for `auto`."""
+    size, trials = planner.cluster.ranks, {}
+    auto = [] if config.sequence_parallel_mode == "ring-flash-attn" else [None]
+    for degree in [*(degree for degree in range(1, size + 1) if size % degree == 0), *auto]:
+        if (needed := math.ceil(longest / (degree or size))) <= most:
+            limit = config.max_tokens_per_rank or default_tokens(
+                planner.sizes, planner.cluster, planner.profile, needed
+            )
+            trials[str(degree or "auto")] = replace(planner, degree=degree, max_tokens=min(limit, most))
+    return trials
 
 
 def forecast(config: Config) -> Forecast:
@@ -57,15 +67,10 @@ def forecast(config: Config) -> Forecast:
     planner, steps, longest = _steps(config, Cluster(size, min(size, config.node_size)))
     memory, device = planner.memory, planner.profile.memory_bytes
     fitting = memory.most_tokens(device)
-    limit = config.max_tokens_per_rank or fitting
-    least = math.ceil(longest / limit) if limit else None
-    seconds = {}
-    for degree in [*(d for d in range(1, size + 1) if size % d == 0), None] if least else []:
-        if (degree or size) * limit >= longest and not (
-            degree is None and config.sequence_parallel_mode == "ring-flash-attn"
-        ):
-            trial = replace(planner, degree=degree, max_tokens=limit)
-            seconds[str(degree or "auto")] = fmean(trial.prices(samples).of_plan(trial(samples)) for samples in steps)
+    most = min(config.max_tokens_per_rank or fitting, fitting)
+    least = math.ceil(longest / most) if most else None
+    trials = _trials(config, planner, longest, most)
+    seconds = {name: fmean(t.prices(samples).of_plan(t(samples)) for samples in steps) for name, t in trials.items()}
     plan = planner(steps[0])
     held = [
         math.ceil(sum(steps[0][n].tokens for n in group.samples) / len(group.ranks))
@@ -86,21 +91,20 @@ def forecast(config: Config) -> Forecast:
         "longest_that_fits": fitting * size,
         "least_degree": least,
         "step_seconds": seconds,
-        "recommended": _recommend(config, seconds, limit, size),
+        "recommended": _recommend(config, seconds, trials),
     }
     return Forecast(facts, planner, steps[0], plan)
 
 
-def _recommend(config: Config, seconds: dict[str, float], limit: int, size: int) -> dict[str, Any]:
+def _recommend(config: Config, seconds: dict[str, float], trials: dict[str, Planner]) -> dict[str, Any]:
     if not seconds:
         return {}
     # The least degree of those that are about as quick, and `auto` only if it earns its place.
     best = next(degree for degree, value in seconds.items() if value <= 1.02 * min(seconds.values()))
-    degree = best if best == "auto" else int(best)
     return {
-        "sequence_parallel_size": degree,
-        "max_tokens_per_rank": limit,
-        "global_batch_size": config.batch_size(size),
+        "sequence_parallel_size": trials[best].degree or "auto",
+        "max_tokens_per_rank": trials[best].max_tokens,
+        "global_batch_size": config.batch_size(trials[best].cluster.ranks),
     }
 
 

@@ -3,12 +3,14 @@
 import os
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from mmsp_processors.media import Media
 
 FEATURES_FOLDER = "tower_features.tmp"
+Units = Sequence[tuple[Media, Sequence[int]]]
 
 
 class FeatureCache:
@@ -16,6 +18,7 @@ class FeatureCache:
 
     def __init__(self, folder: Path, budget_bytes: float, dtype: torch.dtype) -> None:
         self._folder, self._room, self._dtype = folder, budget_bytes, dtype
+        self._taken: tuple[Units, torch.Tensor, Any] | None = None
 
     def read(self, media: Media, unit: int) -> torch.Tensor | None:
         """[tokens of a unit, feature size]"""
@@ -25,19 +28,30 @@ class FeatureCache:
             return None
         return torch.frombuffer(data, dtype=self._dtype).view(media.unit_tokens, -1)
 
-    def write(self, units: Sequence[tuple[Media, Sequence[int]]], features: torch.Tensor) -> None:
-        """Stops for good once the budget or the disk is full; the rest is then computed each time."""
-        start = 0
+    def take(self, units: Units, features: torch.Tensor) -> None:
+        """Starts their copy to the host, and does not wait for it."""
+        if self._room:
+            copy = features.to("cpu", self._dtype, non_blocking=True)
+            self._taken = units, copy, torch.cuda.current_stream().record_event() if features.is_cuda else None
+
+    def write_taken(self) -> None:
+        """Between rounds. It stops for good once the budget or the disk is full; the rest is computed each time."""
+        if self._taken is None:
+            return
+        (units, features, arrival), self._taken, start = self._taken, None, 0
+        if arrival is not None:
+            arrival.synchronize()
         for media, chosen in units:
             for unit in chosen:
                 part, start = features[start : start + media.unit_tokens], start + media.unit_tokens
                 if part.nbytes > self._room:
+                    self._room = 0
                     return
                 self._room -= part.nbytes
                 partial = self._folder / media.key / f"{unit}.{os.urandom(8).hex()}"
                 try:
                     partial.parent.mkdir(parents=True, exist_ok=True)
-                    partial.write_bytes(part.to("cpu", self._dtype).view(torch.uint8).numpy().tobytes())
+                    partial.write_bytes(part.view(torch.uint8).numpy().tobytes())
                     partial.replace(partial.with_suffix(""))
                 except OSError:
                     self._room = 0

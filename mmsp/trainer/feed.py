@@ -75,3 +75,5 @@ class Feed:
             self._credit.release()
             self._tokens = len(decoded.piece.places)
             yield batch.rows_in(groups), self._sharder.place(decoded, batch.counts.size)
+            if self._sharder.features:
+                self._sharder.features.write_taken()

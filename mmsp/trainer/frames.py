@@ -1,18 +1,14 @@
 """The tower's input for a rank's units: features where the cache has them, and decoded frames where not."""
 
-from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 
-from mmsp.trainer.features import FeatureCache
-from mmsp_processors.media import Media
+from mmsp.trainer.features import FeatureCache, Units
 from mmsp_processors.pixels import Decoding, empty_patches, load_patches
 from mmsp_processors.vision import VisionRules
-
-Units = Sequence[tuple[Media, Sequence[int]]]
 
 
 @dataclass(frozen=True, eq=False)

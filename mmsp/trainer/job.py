@@ -77,13 +77,18 @@ class Job:
         ]
 
 
+def host_share(world: World) -> int:
+    """The bytes of a node's memory for each of its ranks."""
+    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") // world.node_size
+
+
 def local_profile(config: Config, world: World) -> Profile:
     """The config's profile, or the nearest built-in one, with the memory of the smallest device. All ranks call it."""
     if world.device.type == "cuda":
         device = torch.cuda.get_device_properties(world.device)
         name, memory = "h100" if device.major >= 9 else "a100", device.total_memory
     else:
-        name, memory = "cpu", os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") // world.node_size
+        name, memory = "cpu", host_share(world)
     with world.agreeing():
         profile = read_profile(config.cost_profile or name)
     return replace(world.gather(profile)[0], memory_bytes=-world.largest(-memory))

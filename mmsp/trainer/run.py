@@ -17,7 +17,7 @@ from mmsp.trainer import output, resuming
 from mmsp.trainer.allocator import return_freed_tensors
 from mmsp.trainer.data import Rows, describe_row, load_rows
 from mmsp.trainer.features import FEATURES_FOLDER, FeatureCache
-from mmsp.trainer.job import Job, local_profile, prepare_job
+from mmsp.trainer.job import Job, host_share, local_profile, prepare_job
 from mmsp.trainer.log import Log
 from mmsp.trainer.loop import Loop
 from mmsp.trainer.model import load_policy
@@ -99,6 +99,9 @@ def _announce(job: Job, world: World) -> None:
     tokens = job.config.max_tokens_per_rank or math.ceil(job.longest / (planner.degree or world.size))
     if tokens > planner.memory.most_tokens(planner.profile.memory_bytes):
         sizes = f"{planner.memory.total(tokens) / 2**30:.1f} of {planner.profile.memory_bytes / 2**30:.1f} GiB"
+        say(f"Warning: this may not fit. With {tokens} tokens a rank needs about {sizes}. See python -m mmsp.plan.")
+    if (host := planner.memory.on_host(tokens)) > host_share(world):
+        sizes = f"{host / 2**30:.1f} GiB of host memory, and has {host_share(world) / 2**30:.1f}"
         say(f"Warning: this may not fit. With {tokens} tokens a rank needs about {sizes}. See python -m mmsp.plan.")
     rows, ranks = len(job.training), f"{world.size} at degree {job.config.sequence_parallel_size}"
     say(f"Rows: {rows}, {min(job.batch_size, rows)} a step. Steps: {job.steps}. Ranks: {ranks}.")

@@ -51,7 +51,7 @@ class Scorer(nn.Module):
         if self._rules and (shard.units or self._tower_trains):
             parts.insert(0, self._encode(shard, self._rules))
             if shard.cache:
-                shard.cache.write(shard.units, parts[0])
+                shard.cache.take(shard.units, parts[0])
         return (torch.cat(parts) if parts[1:] else parts[0])[shard.feature_rows] if parts else None
 
     def _encode(self, shard: Shard, rules: VisionRules) -> Tensor:
@@ -61,7 +61,11 @@ class Scorer(nn.Module):
         if not grids:
             # A tower that trains is sharded, so every rank must call it once a round: here on one blank token.
             grids, patches = [(1, merge, merge)], patches.new_zeros(merge**2, rules.patch_values)
-        groups = split_grids(grids, tile_rows(patches.size(1), patches.device) if self._chunks_tower else math.inf)
+        # A chunk needs about the memory of a layer's tile. One that trains keeps something of every block.
+        tower = self.adapter.tower
+        width = tower.patch_embed.embed_dim * (max(4, len(tower.blocks) // 2) if self._tower_trains else 4)
+        most = tile_rows(max(width, rules.patch_values), patches.device) if self._chunks_tower else math.inf
+        groups = split_grids(grids, most)
         parts = patches.split([sum(map(math.prod, group)) for group in groups])
         chunks = [
             Chunk(partial(normalise, part, rules, self._dtype), group)

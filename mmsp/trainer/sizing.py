@@ -9,6 +9,7 @@ import torch
 
 from mmsp.config import Config
 from mmsp.engines.base import Precision
+from mmsp.engines.deepspeed_config import zero_settings
 from mmsp.parallel.modes import Scheme
 from mmsp.planning.cost import CostModel, Prices, cost_model
 from mmsp.planning.fixed import plan_fixed
@@ -49,7 +50,9 @@ def measure(
 
     text, layers, tower = adapter.decoder.config, adapter.decoder.layers, adapter.tower
     tower_weights = count(tower.parameters()) if tower else 0
-    zero: Any = deepspeed["zero_optimization"] if deepspeed else {"stage": 3 if config.engine_name == "fsdp" else 0}
+    zero: Any = (
+        zero_settings(deepspeed) if deepspeed is not None else {"stage": 3 if config.engine_name == "fsdp" else 0}
+    )
 
     def offloads(part: str) -> bool:
         return config.fsdp_offload or (zero.get(f"offload_{part}") or {}).get("device", "none") != "none"
@@ -79,14 +82,17 @@ def measure(
     )
     if not tower or not rules:
         return sizes
+    trains = any(parameter.requires_grad for parameter in tower.parameters())
+    features = text.hidden_size * (1 + len(getattr(tower, "deepstack_visual_indexes", ()))) * sizes.value_bytes
     return replace(
         sizes,
+        cached_bytes=features if config.feature_cache_gb and not trains else 0,
         tower_weights=tower_weights,
         tower_width=tower.patch_embed.embed_dim,
         tower_blocks=len(tower.blocks),
         tower_full_blocks=len(getattr(tower, "fullatt_block_indexes", tower.blocks)),
         pixel_bytes=rules.patch_values * rules.merge_size**2,
-        tower_trains=any(parameter.requires_grad for parameter in tower.parameters()),
+        tower_trains=trains,
     )
 
 
@@ -113,16 +119,21 @@ class Planner:
         return plan_fixed(prices, self.degree, self.max_tokens) if self.degree else plan_auto(prices, self.max_tokens)
 
 
+def _memory(sizes: Sizes, cluster: Cluster, profile: Profile) -> Memory:
+    tile_values = tile_rows(1, torch.device("cpu" if profile.name == "cpu" else "cuda"))
+    return memory_model(sizes, cluster.ranks, tile_values, chunk_rows(sizes.vocabulary) * sizes.vocabulary)
+
+
+def default_tokens(sizes: Sizes, cluster: Cluster, profile: Profile, needed: int) -> int:
+    """What a rank holds in a round: what fits with no offloading, which fills the host, or else what is `needed`."""
+    fitting = _memory(replace(sizes, offload_activations=False), cluster, profile).most_tokens(profile.memory_bytes)
+    return max(fitting, needed, _LEAST_DEFAULT_TOKENS)
+
+
 def make_planner(config: Config, sizes: Sizes, cluster: Cluster, profile: Profile, longest: int) -> Planner:
-    """With no `max_tokens_per_rank`, a rank holds what the memory model allows, or what the longest sample needs."""
-    device = torch.device("cpu" if profile.name == "cpu" else "cuda")
-    memory = memory_model(sizes, cluster.ranks, tile_rows(1, device), chunk_rows(sizes.vocabulary) * sizes.vocabulary)
-    degree = None if config.is_auto else config.degree
+    degree, mode = None if config.is_auto else config.degree, config.sequence_parallel_mode
     needed = math.ceil(longest / (degree or cluster.ranks))
-    max_tokens = config.max_tokens_per_rank or max(
-        memory.most_tokens(profile.memory_bytes), needed, _LEAST_DEFAULT_TOKENS
-    )
-    cost = cost_model(
-        sizes, profile, cluster, config.sequence_parallel_mode, config.team_size or cluster.node_size, max_tokens
-    )
-    return Planner(cluster, profile, sizes, cost, memory, max_tokens, degree)
+    max_tokens = config.max_tokens_per_rank or default_tokens(sizes, cluster, profile, needed)
+    team = Scheme(mode, config.team_size or cluster.node_size).team
+    cost = cost_model(sizes, profile, cluster, mode, team, max_tokens)
+    return Planner(cluster, profile, sizes, cost, _memory(sizes, cluster, profile), max_tokens, degree)

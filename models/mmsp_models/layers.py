@@ -24,7 +24,7 @@ def tile_rows(width: int, device: torch.device) -> int:
 
 
 def _joined(tiles: Sequence[Tensor], dim: int) -> Tensor:
-    return tiles[0] if len(tiles) == 1 else torch.cat(tiles, dim)
+    return tiles[0] if len(tiles) == 1 else torch.cat(list(tiles), dim)
 
 
 class DecoderLayer(nn.Module):

@@ -106,8 +106,9 @@ def said():
 
 
 def small_chunks_and_offloads():
-    from mmsp.parallel.stash import HostStash
+    from mmsp.parallel import stash
     from mmsp_models import layers
 
+    stash._PIECE_BYTES = 2**12
     layers._TILE_VALUES = dict.fromkeys(["cpu", "cuda"], 1176 * 50)
-    return _calls(HostStash, "get", lambda _, ticket: isinstance(ticket, int))
+    return _calls(stash.HostStash, "get", lambda _, ticket: isinstance(ticket, int))
