@@ -13,6 +13,7 @@ import numpy as np
 
 from common import (
     SHAPE,
+    STEPS,
     TOKENS,
     baseline_seconds,
     make_clip,
@@ -44,6 +45,16 @@ def flops(layers: int, trimmed: bool = True) -> float:
     return 2 * TOKENS * (layers * before + (layers - trimmed) * after) + 2 * 4 * 8192 * tower
 
 
+def describe(gain: float) -> str:
+    deep = flops(4) / flops(4, False) / (flops(28) / flops(28, False))
+    return f"{gain:.2f}x; about {gain * deep:.1f}x at 28 layers"
+
+
+def against_baseline(name: str, keys: dict, steps: int = 2) -> None:
+    times = race({"two": partial(step_seconds, keys, 2), "baseline": partial(baseline_seconds, keys, steps)}, 1)
+    record(f"{name}, against the baseline", describe(times["baseline"] / times["two"]))
+
+
 def main(folder: Path, repeats: int = 2) -> None:
     clip, model = make_clip(folder / "clip.mp4", 64), {"model_name_or_path": make_model(folder)}
     sft = make_dataset(folder, "sft", [question(clip)]) | model
@@ -59,29 +70,22 @@ def main(folder: Path, repeats: int = 2) -> None:
     times = race(
         {"one": partial(step_seconds, sft, 1), "two": two_ranks, "baseline": partial(baseline_seconds, sft)}, repeats
     )
-    gain, deep = times["baseline"] / times["two"], flops(4) / flops(4, False) / (flops(28) / flops(28, False))
     record("SFT on an 8k-token video, against one rank", f"{times['one'] / times['two']:.2f}x")
-    record("SFT on that video, against the baseline", f"{gain:.2f}x; about {gain * deep:.1f}x at 28 layers")
+    record("SFT on that video, against the baseline", describe(times["baseline"] / times["two"]))
     rate = flops(4) / times["two"]
     record("Share of the matmul peak", f"{rate / max(rates):.0%}; of the median matmul {rate / median(rates):.0%}")
 
-    pair = make_dataset(folder, "pair", [preference(clip)]) | {"stage": "dpo"}
+    # The reference's pass leaves the tower's features in the cache, also in a run of one epoch.
+    pair = make_dataset(folder, "pair", [preference(clip)]) | {"stage": "dpo", "feature_cache_gb": 1}
     six = make_dataset(folder, "six", six_questions(make_clip(folder / "half.mp4", 32))) | {"group_by_media": True}
     lengths = np.random.default_rng(0).lognormal(5.2, 1.0, 8).astype(int).clip(max=990)
     texts = [
         {"messages": [{"role": "user", "content": "x" * n}, {"role": "assistant", "content": "Yes."}]} for n in lengths
     ]
     tail = make_dataset(folder, "tail", texts) | {"cutoff_len": 1024}
-    for name, keys in (
-        ("DPO on that video", pair),
-        ("Six questions on a 4k-token video", six),
-        ("Long-tailed text", tail),
-    ):
-        times = race(
-            {"two": partial(step_seconds, keys | model, 2), "baseline": partial(baseline_seconds, keys | model, 2)}, 1
-        )
-        gain = times["baseline"] / times["two"]
-        record(f"{name}, against the baseline", f"{gain:.2f}x; about {gain * deep:.1f}x at 28 layers")
+    against_baseline("DPO on that video", pair | model, STEPS)
+    against_baseline("Six questions on a 4k-token video", six | model)
+    against_baseline("Long-tailed text", tail | model)
 
 
 if __name__ == "__main__":

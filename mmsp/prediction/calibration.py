@@ -12,8 +12,9 @@ import torch
 from mmsp.command import say
 from mmsp.config import Config
 from mmsp.parallel.attention import DecoderAttention, WindowAttention
-from mmsp.parallel.kernel_choice import choose_kernel
-from mmsp.parallel.kernels import Kernel, Shapes
+from mmsp.parallel.blocks import Block
+from mmsp.parallel.kernel_choice import attend, choose_kernel
+from mmsp.parallel.kernels import Kernel
 from mmsp.parallel.world import World, join_world
 from mmsp.planning.hardware import Profile, write_profile
 from mmsp.planning.sizes import Sizes
@@ -46,7 +47,7 @@ class _NoAttention:
 
 
 def _seconds(works: dict[str, Work], world: World) -> dict[str, float]:
-    """The mean of each on the slowest rank. They take turns, so that a busy spell of the machine hits them all."""
+    """Means of the slowest rank's, as in a step. They take turns, so that a busy spell of the machine hits them all."""
     totals = dict.fromkeys(works, 0.0)
     for turn in range(_TURNS + 1):
         for name, work in works.items():
@@ -54,8 +55,8 @@ def _seconds(works: dict[str, Work], world: World) -> dict[str, float]:
             started = time.perf_counter()
             work()
             torch.get_device_module(world.device).synchronize()
-            totals[name] += time.perf_counter() - started if turn else 0  # The first warms up.
-    return {name: world.largest(total / _TURNS) for name, total in totals.items()}
+            totals[name] += world.largest(time.perf_counter() - started) if turn else 0  # The first warms up.
+    return {name: total / _TURNS for name, total in totals.items()}
 
 
 def _fill(module: torch.nn.Module, random: Random, device: torch.device) -> None:
@@ -68,16 +69,17 @@ def _layer(layer: torch.nn.Module, sizes: Sizes, tokens: int, random: Random) ->
     hidden, rope = random(1, tokens, sizes.hidden), random(1, tokens, sizes.head_size)
 
     def work() -> None:
-        attend, given = DecoderAttention(_NoAttention(), tokens), hidden.detach().requires_grad_()  # type: ignore[arg-type]
-        layer(given, position_embeddings=(rope, rope), attend=attend, kept_rows=None).backward(hidden)
+        attention, given = DecoderAttention(_NoAttention(), tokens), hidden.detach().requires_grad_()  # type: ignore[arg-type]
+        layer(given, position_embeddings=(rope, rope), attend=attention, kept_rows=None).backward(hidden)
 
     return work
 
 
 def _attention(kernel: Kernel, sizes: Sizes, tokens: int, random: Random) -> Work:
     q, k = random(tokens, sizes.heads, sizes.head_size), random(tokens, sizes.key_heads, sizes.head_size)
-    shapes = Shapes([(tokens, tokens)], False, q.device)  # A short causal block wastes more than long ones do.
-    return lambda: kernel.backward(q, q, k, k, *kernel.forward(q, k, k, shapes, 0.1), shapes, 0.1)
+    # A causal block, in which a kernel does some needless work, and a full one: a ring has both.
+    blocks = [Block(range(tokens), range(tokens), causal=True), Block(range(tokens // 2, tokens), range(tokens))]
+    return partial(attend, kernel, blocks, (q, k, k, q))
 
 
 def _tower(adapter: QwenVLAdapter, kernel: Kernel, sizes: Sizes, patches: int, random: Random) -> Work:
