@@ -13,6 +13,7 @@ from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 from mmsp.config import Config
 from mmsp.errors import UserError, require_extra
 from mmsp.objectives.stages import choose_objective
+from mmsp.trainer.cores import usable_cores
 from mmsp_models.source import Source
 from mmsp_processors.catalogue import find_dataset
 from mmsp_processors.encoder import EncodingSettings
@@ -90,7 +91,7 @@ def preprocess(config: Config, recipe: Recipe) -> Store:
             [places, recipe.max_samples, recipe.media_dir, asdict(recipe.settings), config.model_name_or_path]
         )
         folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "mmsp" / name
-    workers = config.preprocessing_num_workers or min(32, os.cpu_count() or 1)
+    workers = config.preprocessing_num_workers or min(32, usable_cores())
     rebuild = config.overwrite_cache and not config.skip_media
     return open_store(folder.resolve(), recipe, workers, rebuild, _with_progress)
 

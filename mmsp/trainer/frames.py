@@ -20,8 +20,14 @@ class Frames:
 
 
 def load_frames(
-    units: Units, rules: VisionRules | None, cache: FeatureCache | None, how: Decoding, threads: int
+    units: Units,
+    rules: VisionRules | None,
+    cache: FeatureCache | None,
+    how: Decoding,
+    threads: int,
+    pinned: bool = False,
 ) -> Frames:
+    """With `pinned`, the tensors are in pinned memory, from which a GPU copies while the host goes on."""
     fresh, cached, is_cached, sizes = [], [], [], []
     for media, chosen in units:
         found = [cache.read(media, unit) if cache else None for unit in chosen]
@@ -31,16 +37,21 @@ def load_frames(
         is_cached += [features is not None for features in found]
         sizes += [media.unit_tokens] * len(chosen)
     rows = np.argsort(np.argsort(np.repeat(is_cached, sizes) if sizes else [], kind="stable"))
-    patches = _decode(fresh, rules, how, threads) if fresh and rules else torch.empty(0, dtype=torch.uint8)
-    return Frames(fresh, patches, torch.cat(cached) if cached else None, rows)
+    patches = _decode(fresh, rules, how, threads, pinned) if fresh and rules else torch.empty(0, dtype=torch.uint8)
+    return Frames(fresh, patches, _joined(cached, pinned) if cached else None, rows)
 
 
-def _decode(units: Units, rules: VisionRules, how: Decoding, threads: int) -> torch.Tensor:
+def _joined(features: list[torch.Tensor], pinned: bool) -> torch.Tensor:
+    out = torch.empty(sum(map(len, features)), features[0].shape[1], dtype=features[0].dtype, pin_memory=pinned)
+    return torch.cat(features, out=out)
+
+
+def _decode(units: Units, rules: VisionRules, how: Decoding, threads: int, pinned: bool) -> torch.Tensor:
     jobs = [
         (media, part.tolist()) for media, chosen in units for part in np.array_split(chosen, min(len(chosen), threads))
     ]
     tokens = [len(chosen) * media.unit_tokens for media, chosen in jobs]
-    patches = empty_patches(sum(tokens), rules)
+    patches = empty_patches(sum(tokens), rules, pinned)
     parts = patches.split([count * rules.merge_size**2 for count in tokens])
     with ThreadPoolExecutor(threads) as pool:
         list(pool.map(lambda job, part: load_patches(job[0], job[1], rules, how, part), jobs, parts))

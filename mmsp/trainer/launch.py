@@ -20,6 +20,7 @@ import yaml
 from mmsp.command import say
 from mmsp.config import Config
 from mmsp.errors import UserError
+from mmsp.trainer.cores import usable_cores
 
 _PR_SET_PDEATHSIG = 1
 _GRACE_SECONDS = 5  # For the other ranks to report and leave by themselves.
@@ -87,9 +88,7 @@ def launch(nodes: Nodes, command: str, config: Config, variables: dict[str, str]
 
 
 def _start(nodes: Nodes, arguments: list[str], variables: dict[str, str] | None) -> int:
-    threads = max(
-        1, (len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1) // nodes.ranks_each
-    )
+    threads = max(1, usable_cores() // nodes.ranks_each)
     port = free_port() if nodes.count == 1 else 29500
     shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "OMP_NUM_THREADS": str(threads)}
     shared |= (

@@ -14,6 +14,7 @@ from mmsp.parallel.piecewise import Piecewise
 from mmsp.parallel.routes import Setting
 from mmsp.parallel.world import World
 from mmsp.planning.plan import Round
+from mmsp.trainer.cores import decoding_threads
 from mmsp.trainer.data import decoding
 from mmsp.trainer.features import FeatureCache
 from mmsp.trainer.frames import Frames, load_frames
@@ -77,9 +78,8 @@ class Sharder:
         piece = take_piece(
             sample, arrangement.layout[group.ranks.index(self.world.rank)], config.vision_scope == "replicated"
         )
-        frames = load_frames(
-            piece.units, job.rules, self.features, decoding(config), max(1, config.dataloader_num_workers)
-        )
+        threads = decoding_threads(config.dataloader_num_workers, self.world.node_size)
+        frames = load_frames(piece.units, job.rules, self.features, decoding(config), threads)
         return Decoded(sample, arrangement, group.ranks, piece, frames)
 
     def place(self, decoded: Decoded, answer_count: int) -> Shard:

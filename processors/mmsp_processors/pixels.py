@@ -45,8 +45,8 @@ def _pictures(media: Media, units: Sequence[int], how: Decoding) -> Iterator[np.
     return (decode_image(media.sources[place]) for place in places)
 
 
-def empty_patches(tokens: int, rules: VisionRules) -> torch.Tensor:
-    return torch.empty(tokens * rules.merge_size**2, rules.patch_values, dtype=torch.uint8)
+def empty_patches(tokens: int, rules: VisionRules, pinned: bool = False) -> torch.Tensor:
+    return torch.empty(tokens * rules.merge_size**2, rules.patch_values, dtype=torch.uint8, pin_memory=pinned)
 
 
 def load_patches(
