@@ -1,14 +1,20 @@
 """The tower's input for a rank's units: features where the cache has them, and decoded frames where not."""
 
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from contextlib import suppress
 from dataclasses import dataclass
+from itertools import groupby
+from queue import Empty, PriorityQueue
+from threading import Event
 
 import numpy as np
 import torch
 
 from mmsp.trainer.features import FeatureCache, Units
-from mmsp_processors.pixels import Decoding, empty_patches, load_patches
-from mmsp_processors.vision import VisionRules
+from mmsp_processors.media import Media
+from mmsp_processors.pixels import Decoding, empty_patches, fill_patches
+from mmsp_processors.vision import FRAMES_PER_UNIT, VisionRules
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,12 +53,72 @@ def _joined(features: list[torch.Tensor], pinned: bool) -> torch.Tensor:
 
 
 def _decode(units: Units, rules: VisionRules, how: Decoding, threads: int, pinned: bool) -> torch.Tensor:
-    jobs = [
-        (media, part.tolist()) for media, chosen in units for part in np.array_split(chosen, min(len(chosen), threads))
-    ]
+    jobs = split_units(units, threads)
     tokens = [len(chosen) * media.unit_tokens for media, chosen in jobs]
     patches = empty_patches(sum(tokens), rules, pinned)
     parts = patches.split([count * rules.merge_size**2 for count in tokens])
-    with ThreadPoolExecutor(threads) as pool:
-        list(pool.map(lambda job, part: load_patches(job[0], job[1], rules, how, part), jobs, parts))
+    # Threads that no job is left for go to the codecs, which use them less well.
+    steps = [
+        fill_patches(part, media, chosen, rules, how, max(1, threads // len(jobs)))
+        for (media, chosen), part in zip(jobs, parts, strict=True)
+    ]
+    _finish_together(steps, [(len(chosen), _unit_frames(media)) for media, chosen in jobs], min(threads, len(jobs)))
     return patches
+
+
+def _unit_frames(media: Media) -> float:
+    """How many of the file's frames a unit spans, as a measure of the work of decoding it."""
+    return (media.frames[-1].number + 1) / media.units if media.from_video_file else 1
+
+
+def split_units(units: Units, threads: int) -> Units:
+    """The same units in the same order, as jobs of about half a thread's share where a file allows it.
+
+    A video is cut only at keyframes, since a job that began between two would decode again all frames since the first.
+    """
+    if threads == 1:
+        return units
+    most = sum(len(chosen) * _unit_frames(media) for media, chosen in units) / (2 * threads)
+    jobs: list[tuple[Media, list[int]]] = []
+    for media, chosen in units:
+        jobs.append((media, []))
+        for run in _by_keyframe(media, chosen):
+            if jobs[-1][1] and (len(jobs[-1][1]) + len(run)) * _unit_frames(media) > most:
+                jobs.append((media, []))
+            jobs[-1][1].extend(run)
+    return jobs
+
+
+def _by_keyframe(media: Media, chosen: Sequence[int]) -> list[list[int]]:
+    if not media.from_video_file:
+        return [[unit] for unit in chosen]
+    return [list(run) for _, run in groupby(chosen, lambda unit: media.frames[unit * FRAMES_PER_UNIT].keyframe)]
+
+
+def _finish_together(jobs: Sequence[Iterator[None]], sizes: Sequence[tuple[int, float]], threads: int) -> None:
+    """Exhausts the jobs, longest first. `sizes` has each one's number of steps and the cost of a step.
+
+    The last few take turns, so that no thread idles while another ends a job alone. Until then a job is run to its end,
+    since each that has begun holds an open decoder.
+    """
+    waiting: PriorityQueue[tuple[float, int]] = PriorityQueue()  # Minus the cost that is left, and the job's number.
+    for number, (steps, cost) in enumerate(sizes):
+        waiting.put((-steps * cost, number))
+    failed = Event()
+
+    def work() -> None:
+        with suppress(Empty):
+            while not failed.is_set():
+                priority, number = waiting.get_nowait()
+                for _ in jobs[number]:
+                    priority += sizes[number][1]
+                    if waiting.qsize() <= threads or failed.is_set():
+                        waiting.put((priority, number))
+                        break
+
+    with ThreadPoolExecutor(threads) as pool:
+        try:
+            for worker in as_completed([pool.submit(work) for _ in range(threads)]):
+                worker.result()
+        finally:
+            failed.set()

@@ -1,5 +1,6 @@
 """Decodes chosen units of an image or video into the tower's patches."""
 
+from collections import deque
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -23,25 +24,30 @@ DEFAULT_DECODING = Decoding()
 
 
 def decode_units(
-    media: Media, units: Sequence[int], rules: VisionRules, how: Decoding = DEFAULT_DECODING
+    media: Media, units: Sequence[int], rules: VisionRules, how: Decoding = DEFAULT_DECODING, threads: int = 1
 ) -> Iterator[torch.Tensor]:
     """For each of `units`, which ascend: uint8 [frames in a unit, 3, height, width] at the model's size."""
     size = [media.rows * rules.token_side, media.columns * rules.token_side]
     frames = (
         resize(torch.from_numpy(picture).permute(2, 0, 1), size, InterpolationMode.BICUBIC, antialias=True)
-        for picture in _pictures(media, units, how)
+        for picture in _pictures(media, units, how, threads)
     )
     for first in frames:
-        yield torch.stack([first, first if media.kind == "image" else next(frames)])
+        # numpy copies here and below, since torch would start a team of threads for each thread that decodes.
+        pair = np.empty((FRAMES_PER_UNIT, *first.shape), np.uint8)
+        pair[0], pair[1] = first.numpy(), (first if media.kind == "image" else next(frames)).numpy()
+        yield torch.from_numpy(pair)
 
 
-def _pictures(media: Media, units: Sequence[int], how: Decoding) -> Iterator[np.ndarray]:
+def _pictures(media: Media, units: Sequence[int], how: Decoding, threads: int) -> Iterator[np.ndarray]:
     if media.kind == "image":
         return map(decode_image, media.sources)
     places = [unit * FRAMES_PER_UNIT + offset for unit in units for offset in range(FRAMES_PER_UNIT)]
     if media.from_video_file:
-        decode = decode_with_decord if how.backend == "decord" and media.plain else decode_video
-        return decode(media.sources[0], [media.frames[place] for place in places], how.seconds)
+        frames = [media.frames[place] for place in places]
+        if how.backend == "decord" and media.plain:
+            return decode_with_decord(media.sources[0], frames, how.seconds)
+        return decode_video(media.sources[0], frames, how.seconds, threads)
     return (decode_image(media.sources[place]) for place in places)
 
 
@@ -50,20 +56,25 @@ def empty_patches(tokens: int, rules: VisionRules, pinned: bool = False) -> torc
 
 
 def load_patches(
-    media: Media,
-    units: Sequence[int],
-    rules: VisionRules,
-    how: Decoding = DEFAULT_DECODING,
-    out: torch.Tensor | None = None,
+    media: Media, units: Sequence[int], rules: VisionRules, how: Decoding = DEFAULT_DECODING
 ) -> torch.Tensor:
     """uint8 [patches, values of one], with each token's patches next to each other. No second copy is ever held."""
-    merge, patch = rules.merge_size, rules.patch_size
-    out = empty_patches(len(units) * media.unit_tokens, rules) if out is None else out
-    for frames, part in zip(decode_units(media, units, rules, how), out.chunk(len(units)), strict=True):
-        frames = frames.unflatten(3, (media.columns, merge, patch)).unflatten(2, (media.rows, merge, patch))
-        frames = frames.permute(2, 5, 3, 6, 1, 0, 4, 7)
-        part.view(frames.shape).copy_(frames)
+    out = empty_patches(len(units) * media.unit_tokens, rules)
+    deque(fill_patches(out, media, units, rules, how), maxlen=0)
     return out
+
+
+def fill_patches(
+    out: torch.Tensor, media: Media, units: Sequence[int], rules: VisionRules, how: Decoding, threads: int = 1
+) -> Iterator[None]:
+    """Writes what `load_patches` returns into `out`, and pauses after each unit. The codec may use `threads`."""
+    merge, patch = rules.merge_size, rules.patch_size
+    line = np.dtype((np.void, patch))  # A patch's row of pixels moves as one item, which is several times faster.
+    for frames, part in zip(decode_units(media, units, rules, how, threads), out.chunk(len(units)), strict=True):
+        lines = frames.numpy().view(line).reshape(FRAMES_PER_UNIT, 3, media.rows, merge, patch, media.columns, merge)
+        lines = lines.transpose(2, 5, 3, 6, 1, 0, 4)
+        part.numpy().view(line).reshape(lines.shape)[...] = lines
+        yield
 
 
 def normalise(patches: torch.Tensor, rules: VisionRules, dtype: torch.dtype) -> torch.Tensor:

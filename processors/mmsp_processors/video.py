@@ -4,17 +4,23 @@ import io
 import struct
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
+from itertools import dropwhile
 from typing import NamedTuple
 
 import av
 import numpy as np
 from av.container import InputContainer
+from av.video.reformatter import VideoReformatter
 
 from mmsp_processors.errors import RowError
 
 _PROBE_SECONDS = 120  # For any one read.
+# H.264 never keeps a non-reference frame, so nothing can depend on one. In HEVC a higher temporal layer may, and from
+# FFmpeg 8 on the decoder withholds a frame whose reference is missing, or marks it corrupt.
+_SKIPPING_CODECS = ("h264", "hevc") if av.library_versions["libavcodec"][0] >= 62 else ("h264",)
+_MOST_CODEC_THREADS = 8  # Frames wait for their references, so more threads only hold more memory.
 
 
 class Frame(NamedTuple):
@@ -49,11 +55,13 @@ class VideoIndex:
 
 
 @contextmanager
-def _opened(path: str, seconds: float = _PROBE_SECONDS) -> Iterator[tuple[InputContainer, av.VideoStream]]:
+def _opened(
+    path: str, seconds: float = _PROBE_SECONDS, **options: str
+) -> Iterator[tuple[InputContainer, av.VideoStream]]:
     try:
         # A path is only ever a local file, also when it looks like a URL or names a playlist.
         with av.open(
-            f"file:{path}", options={"protocol_whitelist": "file"}, metadata_errors="ignore", timeout=seconds
+            f"file:{path}", options={"protocol_whitelist": "file", **options}, metadata_errors="ignore", timeout=seconds
         ) as container:
             streams = [s for s in container.streams.video if not s.disposition & av.stream.Disposition.attached_pic]
             if not streams or streams[0].codec_context is None:
@@ -63,6 +71,18 @@ def _opened(path: str, seconds: float = _PROBE_SECONDS) -> Iterator[tuple[InputC
         raise RowError(f"the video {path} does not exist") from None
     except (av.FFmpegError, OSError) as error:
         raise RowError(f"the video {path} cannot be read: {error.strerror}") from None
+
+
+@contextmanager
+def _opened_quickly(path: str, seconds: float) -> Iterator[tuple[InputContainer, av.VideoStream]]:
+    """FFmpeg decodes a few frames to learn about a file. That is spared where its headers say all that is needed."""
+    with _opened(path, seconds, skip_frame="all") as (container, stream):
+        if container.format.name.startswith(("mov", "matroska")) and stream.codec_context.name in _SKIPPING_CODECS:
+            stream.codec_context.options = {}
+            yield container, stream
+            return
+    with _opened(path, seconds) as opened:
+        yield opened
 
 
 def _display_matrix(stream: av.VideoStream) -> tuple[int, int, int, int]:
@@ -89,7 +109,8 @@ def _upright(picture: np.ndarray, matrix: tuple[int, int, int, int]) -> np.ndarr
     a, b, c, d = matrix
     if abs(b) > abs(a):
         picture, a, d = picture.swapaxes(0, 1), c, b
-    return np.ascontiguousarray(picture[:: -1 if d < 0 else 1, :: -1 if a < 0 else 1])
+    pixels = picture.view("V3")  # A pixel moves as one item, which is twice as fast.
+    return np.ascontiguousarray(pixels[:: -1 if d < 0 else 1, :: -1 if a < 0 else 1]).view(np.uint8)
 
 
 def probe_video(path: str) -> VideoIndex:
@@ -130,16 +151,22 @@ def probe_video(path: str) -> VideoIndex:
         return VideoIndex(height, width, len(pts), rate, pts, starts if seekable else None, plain and agrees)
 
 
-def decode_video(path: str, frames: Sequence[Frame], seconds: float) -> Iterator[np.ndarray]:
+def decode_video(path: str, frames: Sequence[Frame], seconds: float, threads: int = 1) -> Iterator[np.ndarray]:
     """uint8 [height, width, 3] for each of `frames`, which ascend and may repeat. Each may take `seconds`."""
-    done = 0
-    # A file with a poor index can land a seek beyond the frame, so the rest is then read from the start.
-    for seek in (True, False) if frames[0].keyframe is not None else (False,):
-        with _opened(path, seconds) as (container, stream):
+    done, reformatter = 0, VideoReformatter()
+    # Each attempt goes on where the one before missed a frame. The first takes shortcuts and gives up at anything
+    # unusual. The last reads from the start, since a file with a poor index can land a seek beyond the frame.
+    for quick, seek in [(True, True), (False, True), (False, False)][: 2 if frames[0].keyframe is None else 3]:
+        with (
+            (_opened_quickly if quick else _opened)(path, seconds) as (container, stream),
+            suppress(av.FFmpegError) if quick else nullcontext(),
+        ):
             matrix = _display_matrix(stream)
-            for frame in _find(container, stream, frames[done:], seek, seconds):
+            stream.codec_context.thread_type = "AUTO"
+            stream.codec_context.thread_count = min(threads, _MOST_CODEC_THREADS) if quick else 1
+            for frame in _find(container, stream, frames[done:], quick, seek, seconds):
                 # One thread: more deadlock in a forked worker, and callers decode several clips at once.
-                yield _upright(frame.reformat(format="rgb24", threads=1).to_ndarray(), matrix)
+                yield _upright(reformatter.reformat(frame, format="rgb24", threads=1).to_ndarray(), matrix)
                 done += 1
         if done == len(frames):
             return
@@ -147,27 +174,45 @@ def decode_video(path: str, frames: Sequence[Frame], seconds: float) -> Iterator
 
 
 def _find(
-    container: InputContainer, stream: av.VideoStream, frames: Sequence[Frame], seek: bool, seconds: float
+    container: InputContainer, stream: av.VideoStream, frames: Sequence[Frame], quick: bool, seek: bool, seconds: float
 ) -> Iterator[av.VideoFrame]:
     """Yields the frames in order, and ends early at one that it does not find."""
-    decoded = enumerate(container.decode(stream))
+    # Frames that are known by their count must all come out of the decoder.
+    skips = quick and frames[0].pts is not None and stream.codec_context.name in _SKIPPING_CODECS
+    needed = {frame.pts for frame in frames} if skips else None
+    decoded = enumerate(_decoded(container, stream, needed))
     place, current = None, None
     for wanted in frames:
         deadline = time.monotonic() + seconds
         goal = wanted.number if wanted.pts is None else wanted.pts
         if seek and wanted.keyframe is not None and (place is None or place < wanted.keyframe):
             container.seek(wanted.keyframe, stream=stream)
-            decoded = enumerate(container.decode(stream))
+            decoded = enumerate(_decoded(container, stream, needed, wanted.keyframe if quick else None))
         while place is None or place < goal:
             number, current = next(decoded, (0, None))
             if time.monotonic() > deadline:
                 raise TimeoutError(0, f"frame {wanted.number} took longer than decode_timeout, {seconds} s")
-            if current is None:
+            # A corrupt frame may lack a reference that was skipped. An interlaced frame's second field may be a packet
+            # of its own, with a timestamp that is not needed.
+            if current is None or (quick and current.is_corrupt) or (skips and current.interlaced_frame):
                 return
             place = number if wanted.pts is None else current.pts
         if place != goal or current is None:
             return
         yield current
+
+
+def _decoded(
+    container: InputContainer, stream: av.VideoStream, needed: set[int | None] | None, keyframe: int | None = None
+) -> Iterator[av.VideoFrame]:
+    """From where the file stands. Given `needed` timestamps, it leaves out other frames that nothing refers to."""
+    packets = container.demux(stream)
+    if keyframe is not None:
+        # With an edit list, a seek lands one keyframe early.
+        packets = dropwhile(lambda packet: not packet.is_keyframe or (packet.pts or 0) < keyframe, packets)
+    for packet in packets:
+        stream.codec_context.skip_frame = "DEFAULT" if needed is None or packet.pts in needed else "NONREF"
+        yield from stream.decode(packet)
 
 
 def decode_with_decord(path: str, frames: Sequence[Frame], seconds: float) -> Iterator[np.ndarray]:
