@@ -7,7 +7,6 @@ template: qwen2_vl
 dataset: my_videos,my_documents
 cutoff_len: 128000
 video_maxlen: 2048
-dataloader_num_workers: 8
 
 sequence_parallel_size: auto
 global_batch_size: 128

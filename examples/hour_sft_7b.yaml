@@ -10,7 +10,6 @@ cutoff_len: 512000
 video_fps: 2
 video_maxlen: 7200
 video_max_pixels: 100352
-dataloader_num_workers: 8
 group_by_media: true
 
 sequence_parallel_size: 8

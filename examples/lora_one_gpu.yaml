@@ -7,7 +7,6 @@ template: qwen2_vl
 dataset: my_videos
 cutoff_len: 65536
 video_maxlen: 1024
-dataloader_num_workers: 8
 
 sequence_parallel_size: 1
 save_memory: true

@@ -9,7 +9,6 @@ dataset_dir: data
 cutoff_len: 128000
 video_fps: 2
 video_maxlen: 2048
-dataloader_num_workers: 4
 group_by_media: true
 
 sequence_parallel_size: 8

@@ -11,7 +11,6 @@ dataset_dir: data
 cutoff_len: 32768
 video_fps: 2
 video_maxlen: 512
-dataloader_num_workers: 4
 group_by_media: true
 
 sequence_parallel_size: 8
