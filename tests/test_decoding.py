@@ -126,6 +126,14 @@ def test_frames_that_nothing_refers_to_are_skipped(name, clips, decoded):
     assert len(decoded) < 0.7 * 93
 
 
+@pytest.mark.parametrize("name", ["pyramid.mp4", "edit list.mp4", "hevc.mp4"])
+def test_a_keyframe_costs_one_frame(name, clips, decoded):
+    index = probe_video(clips(name))
+    wanted = index.frames(np.searchsorted(index.pts, index.keyframes[1:]))
+    list(decode_video(clips(name), wanted, 60))
+    assert decoded == [frame.pts for frame in wanted]
+
+
 def remux(source, target, change):
     """`change(number, data)` edits each packet's bytes in place."""
     with av.open(source) as old, av.open(str(target), "w") as new:
@@ -205,6 +213,13 @@ def test_the_last_jobs_take_turns_and_few_are_open_at_once():
 
     frames._finish_together([job(number) for number in range(4)], [(4, 1)] * 4, 1)
     assert order == [0] * 4 + [1] * 4 + [2, 3] * 4
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux has a priority for each thread")
+def test_only_the_decoding_threads_give_way():
+    before, seen = os.nice(0), []
+    frames._finish_together([(seen.append(os.nice(0)) for _ in range(1))], [(1, 1)], 1)
+    assert (seen, os.nice(0)) == ([min(19, before + 10)], before)
 
 
 def test_a_failure_in_one_thread_is_raised(clips, tmp_path):

@@ -1,5 +1,7 @@
 """The tower's input for a rank's units: features where the cache has them, and decoded frames where not."""
 
+import os
+import sys
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import suppress
@@ -116,9 +118,16 @@ def _finish_together(jobs: Sequence[Iterator[None]], sizes: Sequence[tuple[int, 
                         waiting.put((priority, number))
                         break
 
-    with ThreadPoolExecutor(threads) as pool:
+    with ThreadPoolExecutor(threads, initializer=_give_way) as pool:
         try:
             for worker in as_completed([pool.submit(work) for _ in range(threads)]):
                 worker.result()
         finally:
             failed.set()
+
+
+def _give_way() -> None:
+    """Decoding fills every core, and the threads that train must not wait for one."""
+    if sys.platform == "linux":  # Elsewhere a priority is the whole process's.
+        with suppress(OSError):
+            os.nice(10)

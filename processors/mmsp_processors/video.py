@@ -6,7 +6,8 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
-from itertools import dropwhile
+from itertools import dropwhile, groupby
+from operator import attrgetter
 from typing import NamedTuple
 
 import av
@@ -179,15 +180,16 @@ def _find(
     """Yields the frames in order, and ends early at one that it does not find."""
     # Frames that are known by their count must all come out of the decoder.
     skips = quick and frames[0].pts is not None and stream.codec_context.name in _SKIPPING_CODECS
-    needed = {frame.pts for frame in frames} if skips else None
-    decoded = enumerate(_decoded(container, stream, needed))
+    needed = {key: {frame.pts for frame in run} for key, run in groupby(frames, attrgetter("keyframe")) if skips}
+    decoded = enumerate(_decoded(container, stream, needed.get(None)))
     place, current = None, None
     for wanted in frames:
         deadline = time.monotonic() + seconds
         goal = wanted.number if wanted.pts is None else wanted.pts
         if seek and wanted.keyframe is not None and (place is None or place < wanted.keyframe):
             container.seek(wanted.keyframe, stream=stream)
-            decoded = enumerate(_decoded(container, stream, needed, wanted.keyframe if quick else None))
+            start = wanted.keyframe if quick else None
+            decoded = enumerate(_decoded(container, stream, needed.get(wanted.keyframe), start))
         while place is None or place < goal:
             number, current = next(decoded, (0, None))
             if time.monotonic() > deadline:
@@ -205,14 +207,22 @@ def _find(
 def _decoded(
     container: InputContainer, stream: av.VideoStream, needed: set[int | None] | None, keyframe: int | None = None
 ) -> Iterator[av.VideoFrame]:
-    """From where the file stands. Given `needed` timestamps, it leaves out other frames that nothing refers to."""
+    """From where the file stands, or from the `keyframe` ahead of that.
+
+    Given `needed` timestamps, it leaves out other frames that nothing refers to, and ends with the last needed packet.
+    """
     packets = container.demux(stream)
     if keyframe is not None:
         # With an edit list, a seek lands one keyframe early.
         packets = dropwhile(lambda packet: not packet.is_keyframe or (packet.pts or 0) < keyframe, packets)
+    missing = set(needed or ())
     for packet in packets:
-        stream.codec_context.skip_frame = "DEFAULT" if needed is None or packet.pts in needed else "NONREF"
+        stream.codec_context.skip_frame = "NONREF" if needed and packet.pts not in needed else "DEFAULT"
         yield from stream.decode(packet)
+        missing.discard(packet.pts)
+        if needed and not missing:
+            yield from stream.decode(None)  # The decoder would hold the last frames back until it had decoded more.
+            return
 
 
 def decode_with_decord(path: str, frames: Sequence[Frame], seconds: float) -> Iterator[np.ndarray]:
