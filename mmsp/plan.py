@@ -17,7 +17,7 @@ from pathlib import Path
 
 from mmsp.command import leave, run_command
 from mmsp.config import Config
-from mmsp.trainer.allocator import use_huge_pages
+from mmsp.trainer.allocator import prepare_environment
 from mmsp.trainer.launch import on_ranks
 
 
@@ -30,7 +30,7 @@ def _calibrate(config: Config) -> None:
 def _plan(config: Config) -> int:
     config.require("model_name_or_path")
     if config.calibrate:
-        use_huge_pages()
+        prepare_environment()
         return on_ranks(config, "plan", _calibrate)
     from mmsp.prediction.forecast import describe, forecast
     from mmsp.prediction.picture import draw_plan

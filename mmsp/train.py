@@ -13,7 +13,7 @@ import sys
 
 from mmsp.command import leave, run_command
 from mmsp.config import Config
-from mmsp.trainer.allocator import use_huge_pages
+from mmsp.trainer.allocator import prepare_environment
 from mmsp.trainer.launch import on_ranks
 
 
@@ -25,7 +25,7 @@ def _run(config: Config) -> None:
 
 def start(config: Config) -> int:
     config.require("model_name_or_path", "output_dir", *["dataset"] * (config.do_train and not config.tokenized_path))
-    use_huge_pages()
+    prepare_environment()
     return on_ranks(config, "train", _run)
 
 

@@ -3,7 +3,8 @@
 usage: python -m mmsp.verify CONFIG.yaml [key=value | --key value ...]
 
 It trains one step on a few rows with your parallel settings, on a shrunk copy of your model's
-architecture, and prints the errors of the loss and the gradients. Exit status 1 is a mismatch.
+architecture, and prints the errors of the loss and the gradients. It does so in fp32, and then in
+the precision and with the kernels that the config trains with. Exit status 1 is a mismatch.
 
   verify_rows=4              rows from each dataset
   verify_cutoff_len=1024     they are shortened to this

@@ -14,7 +14,7 @@ from support import data, preferences, reference  # noqa: E402
 # Weights large enough that attention is far from uniform, so that a wrong position or mask shows.
 SHAPES = {
     "qwen2_vl": Shape(initializer_range=0.1, tied=True),
-    "qwen2_5_vl": Shape(initializer_range=0.1, hidden=112, heads=7, key_heads=1),
+    "qwen2_5_vl": Shape(initializer_range=0.1, hidden=112, heads=7, key_heads=1, tower_mlp=44),
     "qwen3_vl": Shape(initializer_range=0.1, layers=3),
     "qwen3": Shape(initializer_range=0.1, tied=True),
     "qwen2": Shape(initializer_range=0.1),
@@ -25,6 +25,11 @@ SHAPES = {
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda") and not torch.cuda.is_available():
         pytest.skip("no GPU")
+
+
+@pytest.fixture(params=["simulated", pytest.param("cuda", marks=pytest.mark.cuda)])
+def gpu(request):
+    return request.param
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -2,98 +2,39 @@
 
 from itertools import product
 
-import numpy as np
 import pytest
 import torch
 from torch._subclasses import FakeTensorMode
 
-from mmsp.errors import RankFailure
 from mmsp.parallel import kernels
-from mmsp.parallel.attention import DecoderAttention, WindowAttention
-from mmsp.parallel.blocks import own_blocks, remote_blocks, subtree_stops
-from mmsp.parallel.blockwise import BlockSet, RowSum, Softmax
-from mmsp.parallel.kernel_choice import fastest
-from mmsp.parallel.layout import deal
+from mmsp.parallel.attention import DecoderAttention
 from mmsp.parallel.modes import Scheme
 from mmsp.parallel.routes import Setting
 from mmsp.parallel.world import join_world
 from mmsp.trainer import head
 from support import lockstep
+from support.attention import TREE, assert_blocks_of_three_ranks, assert_close, assert_windows
 from support.ranks import on_ranks
 from support.trees import dense_attention, dense_mask, forest, places
 
 FORESTS = [
     forest([(5, 0), (17, 0), (2, 0)]),
     forest([(2, 0)]),
-    forest([(150, 0), (9, 1), (3, 2), (4, 2), (70, 1), (1, 1), (33, 0)]),
+    TREE,
 ]
 HEADS = [(7, 1), (28, 4), (2, 2)]  # Query heads and key heads.
-TOLERANCES = {torch.float32: 1e-5, torch.bfloat16: 2e-2, torch.float16: 3e-3}
-KERNELS = [
-    ("CpuKernel", "cpu", torch.float32),
-    ("CpuKernel", "cpu", torch.bfloat16),
-    pytest.param("EfficientKernel", "cuda", torch.float32, marks=pytest.mark.cuda),
-    pytest.param("TorchFlashKernel", "cuda", torch.bfloat16, marks=pytest.mark.cuda),
-    pytest.param("TorchFlashKernel", "cuda", torch.float16, marks=pytest.mark.cuda),
-    pytest.param("CudnnKernel", "cuda", torch.bfloat16, marks=pytest.mark.cuda),
-    pytest.param("FlashAttnKernel", "cuda", torch.bfloat16, marks=pytest.mark.cuda),
-]
 
 
-def make_kernel(name):
-    if name == "FlashAttnKernel":
-        pytest.importorskip("flash_attn")
-    return getattr(kernels, name)()
-
-
-def assert_close(found, wanted, dtype=torch.float32):
-    for ours, true in zip(found, wanted, strict=True):
-        assert (ours.cpu().double() - true).norm() <= TOLERANCES[dtype] * true.norm() + 1e-6
-
-
-@pytest.mark.parametrize(("name", "device", "dtype"), KERNELS)
-def test_a_kernel_on_the_blocks_of_one_rank_of_three(name, device, dtype):
-    kernel, segments, device = make_kernel(name), FORESTS[2], torch.device(device)
-    layout, stops, mask = deal(segments, 3), subtree_stops(segments), dense_mask(segments)
-    inputs, wanted = dense_attention(mask, size=64)
-    q, k, v, grad = (tensor.to(device, dtype) for tensor in inputs)
-    found = [torch.zeros_like(tensor, dtype=torch.float32) for tensor in (q, q, k, v)]
-    for runs in layout:
-        rows, sets = places(runs), []
-        for other in layout:
-            needed, blocks = (
-                remote_blocks(runs, other, stops)
-                if other is not runs
-                else ([range(len(rows))], own_blocks(runs, stops))
-            )
-            sets.append((places(other)[[row for part in needed for row in part]], BlockSet(blocks, kernel, device)))
-        softmax = Softmax(q[rows])
-        for keys, blocks in sets:
-            blocks.forward(q[rows], k[keys], v[keys], 64**-0.5, softmax)
-        out, lse = softmax.result()
-        found[0][rows] = out.float()
-        for keys, blocks in sets:
-            sums = RowSum(q[rows]), RowSum(k[keys]), RowSum(v[keys])
-            blocks.backward(grad[rows], q[rows], k[keys], v[keys], out, lse, 64**-0.5, sums)
-            for total, where, term in zip(found[1:], (rows, keys, keys), sums, strict=True):
-                total[where] += term.result()
-    assert_close(found, wanted, dtype)
-
-
-@pytest.mark.parametrize(("name", "device", "dtype"), KERNELS)
-def test_windows(name, device, dtype):
-    sizes = [64, 16, 4] * 5
-    window = np.repeat(range(len(sizes)), sizes)
-    inputs, wanted = dense_attention(window[:, None] == window, heads=2, size=80)
-    q, k, v, grad = (tensor.to(device, dtype).requires_grad_() for tensor in inputs)
-    out = WindowAttention(make_kernel(name))(q, k, v, 80**-0.5, 0, torch.tensor(np.cumsum([0, *sizes])))
-    assert_close([out, *torch.autograd.grad(out, (q, k, v), grad)], wanted, dtype)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_the_cpu_kernel(dtype):
+    assert_blocks_of_three_ranks(kernels.CpuKernel(), torch.device("cpu"), dtype)
+    assert_windows(kernels.CpuKernel(), torch.device("cpu"), dtype, 80)
 
 
 @pytest.mark.parametrize(("name", "dtype"), [("EfficientKernel", torch.float32), ("TorchFlashKernel", torch.bfloat16)])
 def test_cuda_kernels_match_the_signatures_of_this_torch(name, dtype):
     """On tensors with shapes and no values, so it needs no GPU and says nothing about numbers."""
-    kernel = make_kernel(name)
+    kernel = getattr(kernels, name)()
     with FakeTensorMode():
         shapes = kernels.Shapes([(5, 9), (7, 3)], False, torch.device("cpu"))
         q, k = torch.empty(12, 4, 64, dtype=dtype), torch.empty(12, 2, 64, dtype=dtype)
@@ -138,6 +79,7 @@ def test_the_replay_finds_what_would_hang():
 
 def test_log_probabilities_in_chunks(monkeypatch):
     monkeypatch.setattr(head, "_LOGITS_PER_CHUNK", 3 * 11)
+    monkeypatch.setattr(head, "_BACKWARD_COLUMNS", 4)
     torch.manual_seed(0)
     hidden, weight = torch.randn(10, 8, requires_grad=True), torch.randn(11, 8, requires_grad=True)
     targets, grad = torch.randint(11, (10,)), torch.randn(10)
@@ -146,14 +88,15 @@ def test_log_probabilities_in_chunks(monkeypatch):
     assert_close(*([out, *torch.autograd.grad(out, (hidden, weight), grad)] for out in (ours, true)))
 
 
-def test_the_self_check_drops_kernels_that_are_wrong_or_fail():
-    class Unmerged(kernels.CpuKernel):
-        """Its backward pass takes each block for the whole of the softmax."""
-
-        def _backward(self, grad, q, out, lse, k, v, causal, scale):
-            return super()._backward(grad, q, *self._forward(q, k, v, causal, scale), k, v, causal, scale)
-
-    setting = (4, 2, 16), torch.device("cpu"), torch.float32
-    assert type(fastest([Unmerged, kernels.CudnnKernel, kernels.CpuKernel], *setting)) is kernels.CpuKernel
-    with pytest.raises(RankFailure):
-        fastest([Unmerged], *setting)
+def test_the_gradient_of_a_nearly_certain_target_keeps_its_precision():
+    torch.manual_seed(0)
+    weight = torch.eye(8).add(0.1 * torch.randn(8, 8))
+    hidden, targets = (12 * weight + 20 * weight.sum(0) / 8).requires_grad_(), torch.arange(8)
+    (ours,) = torch.autograd.grad(head.log_probabilities(hidden, weight, targets).sum(), hidden)
+    true, stock = (
+        torch.autograd.grad(
+            -torch.nn.functional.cross_entropy((hidden @ weight.T).to(dtype), targets, reduction="sum"), hidden
+        )[0]
+        for dtype in (torch.float64, torch.float32)
+    )
+    assert (ours - true).norm() <= 2 * (stock - true).norm()

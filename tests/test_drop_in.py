@@ -32,7 +32,7 @@ max_grad_norm optim bf16 pure_bf16 fp16 seed gradient_checkpointing disable_grad
 ddp_timeout output_dir overwrite_output_dir logging_steps save_strategy save_steps save_total_limit save_only_model
 resume_from_checkpoint eval_strategy eval_steps plot_loss report_to run_name export_dir pref_beta pref_loss pref_ftx
 dpo_label_smoothing simpo_gamma kto_chosen_weight kto_rejected_weight sequence_parallel_size sequence_parallel_mode
-sequence_parallel_ulysses_degree sequence_parallel_ring_degree
+sequence_parallel_ulysses_degree sequence_parallel_ring_degree enable_liger_kernel
 """
 RENAMED = {
     "image_resolution": ("image_max_pixels", 4096),
@@ -41,7 +41,7 @@ RENAMED = {
     "evaluation_strategy": ("eval_strategy", "no"),
     "use_unsloth_gc": ("offload_activations", True),
 }
-NOTICED = "flash_attn enable_liger_kernel use_reentrant_gc gradient_checkpointing_kwargs trust_remote_code"
+NOTICED = "flash_attn use_reentrant_gc gradient_checkpointing_kwargs trust_remote_code"
 REFUSED = "quantization_bit quantization_method fp8 use_galore ppo_epochs audio_sampling_rate use_dora"
 
 

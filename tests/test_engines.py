@@ -70,13 +70,6 @@ def test_engines_follow_one_curve_with_adamw_clipping_evaluation_and_tied_weight
     assert others == [pytest.approx(first, rel=1e-4)] * 3
 
 
-def allow_fp16():
-    """DeepSpeed refuses it on CPUs without fp16 instructions, where torch still computes it, slowly."""
-    from deepspeed.accelerator import get_accelerator
-
-    get_accelerator().is_fp16_supported = lambda: True
-
-
 @pytest.mark.parametrize(("engine", "precision"), [("z2", "bf16"), ("z3", "bf16"), ("z1", "fp16"), ("z3", "fp16")])
 def test_half_precision_stays_close_to_fp32(engine, precision, tiny, mixed, truth, tmp_path):
     keys = (
@@ -89,7 +82,7 @@ def test_half_precision_stays_close_to_fp32(engine, precision, tiny, mixed, trut
             "max_steps": 6 if precision == "fp16" else 1,
         }
     )
-    line = train(2, tiny(VL), tmp_path / "out", watch=allow_fp16, **keys).log[
+    line = train(2, tiny(VL), tmp_path / "out", watch=watchers.allow_fp16, **keys).log[
         -1
     ]  # fp16 first has to find its loss scale.
     loss, gradients = truth("sft")

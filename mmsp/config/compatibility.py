@@ -14,14 +14,13 @@ ALIASES = {
     "evaluation_strategy": "eval_strategy",
 }
 NOTICED = {
-    "flash_attn": "the fastest fused attention kernel at hand is always used",
-    "enable_liger_kernel": "logits are always computed in chunks",
+    "flash_attn": "mmsp uses the fastest attention kernel that works, or the one that attention_kernel names",
     "use_reentrant_gc": "mmsp chooses how layers are recomputed",
     "gradient_checkpointing_kwargs": "mmsp chooses how layers are recomputed",
     "per_device_eval_batch_size": "evaluation is planned in rounds, as training is",
     "preprocessing_batch_size": "mmsp sizes its own chunks",
     "ddp_find_unused_parameters": "every rank runs the same modules",
-    "dataloader_pin_memory": "mmsp moves its own tensors",
+    "dataloader_pin_memory": "what goes to a GPU is always pinned",
     "export_size": "a file holds about 4 GiB",
     "export_device": "exporting runs on the CPU",
     "export_legacy_format": "weights are always safetensors",

@@ -108,7 +108,9 @@ class DataKeys(_Keys):
     skip_rows: Names = _key((), "The same for rows, each written `DATASET:ROW`.")
     disable_shuffling: bool = _key(False, "Take rows in the order of their files.")
     dataloader_drop_last: bool = _key(False, "Leave out an epoch's last batch if it is short.")
-    dataloader_num_workers: int = _key(0, "Threads per rank that decode ahead; at least one does.", ge=0)
+    dataloader_num_workers: int = _key(
+        0, "Threads that decode media on each rank. 0 uses the rank's share of the node's cores.", ge=0
+    )
 
 
 class MediaKeys(_Keys):
@@ -192,6 +194,14 @@ class ParallelKeys(_Keys):
     vision_scope: Literal["local", "replicated"] = _key(
         "local", "Whether a rank decodes and encodes only its own frames, or all of its group's."
     )
+    attention_kernel: Literal["auto", "flash", "flash-attn", "fa3", "fa4", "cudnn", "efficient"] = _key(
+        "auto", "The attention kernel on GPUs. `auto` takes the fastest that passes a self-check at start-up."
+    )
+    enable_liger_kernel: bool | None = _key(
+        None,
+        "Fuse RMSNorm, rope, SwiGLU and the loss on GPUs, with `torch.compile`. By default each is fused if it passes "
+        "a self-check and is faster; true fuses each that passes, and false none.",
+    )
     gradient_checkpointing: bool = _key(True, "Recompute each layer, except its attention, in the backward pass.")
     disable_gradient_checkpointing: bool = _key(False, "Turns `gradient_checkpointing` off.")
     offload_activations: bool = _key(False, "Keep what gradient checkpointing saves in pinned host memory.")
@@ -226,6 +236,9 @@ class OutputKeys(_Keys):
     run_name: str | None = _key(None, "The run's name in wandb.")
     logging_dir: str | None = _key(None, "TensorBoard's folder. Default: `output_dir/runs`.")
     export_dir: str | None = _key(None, "`mmsp.export`: the folder to make.")
+    peak_tflops: float | None = _key(
+        None, "One GPU's peak TFLOP/s, for the log's `mfu`. Default: its data sheet's, where mmsp knows it.", gt=0
+    )
     plot_loss: bool = _key(True, "Draw `training_loss.png`.")
 
 

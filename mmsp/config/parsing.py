@@ -64,7 +64,7 @@ def parse_arguments(arguments: Sequence[str]) -> Config:
 
 def _takes(key: str, following: str) -> bool:
     """Whether `following` is the value of the flag `--key`."""
-    if key in Config.model_fields and Config.model_fields[key].annotation is bool:
+    if key in Config.model_fields and Config.model_fields[key].annotation in (bool, bool | None):
         return following.lower() in ("true", "false", "yes", "no", "1", "0")
     return not following.startswith("--")
 

@@ -10,6 +10,7 @@ from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionP
 from torch.distributed.tensor import DTensor
 
 from mmsp.engines.base import Blueprint, clip_and_step, live_state, set_updates, squared_norm
+from mmsp.parallel.device import is_gpu
 from mmsp.parallel.world import World
 
 
@@ -20,7 +21,7 @@ class FsdpEngine:
         mesh = init_device_mesh(world.device.type, (world.size,))
         # Inputs are not cast: a tower's rope tables are fp32 on purpose.
         policy = MixedPrecisionPolicy(precision.compute, torch.float32, cast_forward_inputs=False)
-        placement = CPUOffloadPolicy(pin_memory=world.device.type == "cuda") if offload else OffloadPolicy()
+        placement = CPUOffloadPolicy(pin_memory=is_gpu(world.device)) if offload else OffloadPolicy()
         for module in (*blueprint.layers, self._root):
             blueprint.fill(module.parameters(), precision.master, precision.compute)
             sharded = fully_shard(module, mesh=mesh, mp_policy=policy, offload_policy=placement)

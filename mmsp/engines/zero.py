@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.distributed import get_default_backend_for_device
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 
@@ -30,7 +31,7 @@ class ZeroEngine:
         self._deepspeed, self._world = deepspeed, world
         root, dtype = blueprint.root, blueprint.precision.compute
         partitioned = settings["zero_optimization"]["stage"] == 3
-        deepspeed.init_distributed("nccl" if world.device.type == "cuda" else "gloo", dist_init_required=False)
+        deepspeed.init_distributed(get_default_backend_for_device(world.device), dist_init_required=False)
         for module in (*blueprint.layers, root):
             blueprint.fill(module.parameters(), dtype, dtype)
             if partitioned:

@@ -7,8 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mmsp.parallel.blocks import Block, into_batches
-from mmsp.parallel.kernels import Kernel, Shapes
+from mmsp.parallel.blocks import Block
+from mmsp.parallel.kernels import Backend, Shapes
+from mmsp_models.transfer import to_device
 
 Rows = slice | Tensor
 
@@ -18,7 +19,7 @@ def select_rows(ranges: Sequence[range], device: torch.device) -> Rows:
     if all(left.stop == right.start for left, right in pairwise(ranges)):
         return slice(ranges[0].start, ranges[-1].stop) if ranges else slice(0, 0)
     rows = np.concatenate([np.arange(piece.start, piece.stop) for piece in ranges])
-    return torch.from_numpy(rows).to(device, non_blocking=True)
+    return to_device(torch.from_numpy(rows), device)
 
 
 def _is_all(rows: Rows, count: int) -> bool:
@@ -78,19 +79,16 @@ class Softmax:
 class BlockSet:
     """Blocks with their indices on the device. Built once a round, and used by every layer."""
 
-    def __init__(self, blocks: Sequence[Block], kernel: Kernel, device: torch.device) -> None:
-        self._kernel = kernel
-        self._batches = []
-        for batch in into_batches(blocks):
-            if kernel.calls_per_shape and len(batch) > 2 * len({(len(b.queries), len(b.keys)) for b in batch}):
-                batch.sort(key=lambda block: (len(block.queries), len(block.keys)))
+    def __init__(self, blocks: Sequence[Block], backend: Backend, device: torch.device) -> None:
+        self._calls = []
+        for kernel, batch in backend.calls(blocks):
             shapes = Shapes([(len(block.queries), len(block.keys)) for block in batch], batch[0].causal, device)
             queries = select_rows([block.queries for block in batch], device)
-            self._batches.append((queries, select_rows([block.keys for block in batch], device), shapes))
+            self._calls.append((kernel, queries, select_rows([block.keys for block in batch], device), shapes))
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, scale: float, into: Softmax) -> None:
-        for queries, keys, shapes in self._batches:
-            into.merge(queries, *self._kernel.forward(q[queries], k[keys], v[keys], shapes, scale))
+        for kernel, queries, keys, shapes in self._calls:
+            into.merge(queries, *kernel.forward(q[queries], k[keys], v[keys], shapes, scale))
 
     def backward(
         self,
@@ -104,8 +102,8 @@ class BlockSet:
         into: Sequence[RowSum],
     ) -> None:
         """Adds to the gradients of q, k and v, in that order."""
-        for queries, keys, shapes in self._batches:
-            terms = self._kernel.backward(
+        for kernel, queries, keys, shapes in self._calls:
+            terms = kernel.backward(
                 grad[queries], q[queries], k[keys], v[keys], out[queries], lse[queries], shapes, scale
             )
             for total, rows, term in zip(into, (queries, keys, keys), terms, strict=True):

@@ -7,11 +7,16 @@ blocks*, and gives this batch's share of the gradients.
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 from itertools import accumulate, groupby
+from typing import Protocol
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
+
+from mmsp.parallel.blocks import Block, into_batches
+from mmsp_models.transfer import to_device
 
 aten = torch.ops.aten
 Gradients = tuple[Tensor, Tensor, Tensor]
@@ -21,15 +26,28 @@ class Shapes:
     """The query and key counts of a batch's blocks, none of them zero."""
 
     def __init__(self, sizes: Sequence[tuple[int, int]], causal: bool, device: torch.device) -> None:
-        self.causal = causal
+        self.causal, self._sizes, self._device = causal, sizes, device
         self.repeats = [(len(list(equal)), *size) for size, equal in groupby(sizes)]
-        self.longest = [max(side) for side in zip(*sizes, strict=True)]
-        bounds = [list(accumulate(side, initial=0)) for side in zip(*sizes, strict=True)]
-        self.bounds = torch.tensor(bounds, dtype=torch.int32).to(device, non_blocking=True).unbind()
+        # Upper bounds. At 1, FlashAttention would take its path for decoding, which rearranges the heads.
+        self.longest = [max(2, *side) for side in zip(*sizes, strict=True)]
+
+    @cached_property
+    def bounds(self) -> Sequence[Tensor]:
+        """Where each block's queries, and each block's keys, start and stop."""
+        sides = (list(accumulate(side, initial=0)) for side in zip(*self._sizes, strict=True))
+        return [to_device(torch.tensor(side, dtype=torch.int32), self._device) for side in sides]
+
+
+class Backend(Protocol):
+    """A kernel, or several that share the work."""
+
+    def calls(self, blocks: Sequence[Block]) -> Iterator[tuple["Kernel", list[Block]]]:
+        """Batches of blocks that together cover `blocks`, each with the kernel that computes it in one call."""
 
 
 class Kernel(ABC):
-    calls_per_shape = False  # If so, callers put blocks of equal shape next to each other.
+    def calls(self, blocks: Sequence[Block]) -> Iterator[tuple["Kernel", list[Block]]]:
+        return ((self, batch) for batch in into_batches(blocks))
 
     @abstractmethod
     def forward(self, q: Tensor, k: Tensor, v: Tensor, shapes: Shapes, scale: float) -> tuple[Tensor, Tensor]: ...
@@ -43,7 +61,11 @@ class Kernel(ABC):
 class DenseKernel(Kernel):
     """Over a kernel that takes [blocks, heads, tokens, head size], so only blocks of one shape at a time."""
 
-    calls_per_shape = True
+    def calls(self, blocks: Sequence[Block]) -> Iterator[tuple[Kernel, list[Block]]]:
+        for batch in into_batches(blocks):
+            if len(batch) > 2 * len({(len(block.queries), len(block.keys)) for block in batch}):
+                batch.sort(key=lambda block: (len(block.queries), len(block.keys)))
+            yield self, batch
 
     @abstractmethod
     def _forward(self, q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float) -> Sequence[Tensor]: ...
@@ -170,6 +192,8 @@ class FlashAttnKernel(Kernel):
 
 
 class CudnnKernel(DenseKernel):
+    """Only for the tiles of `FixedShapes`: it is slow on each new shape, and on some key counts its `dq` is NaN."""
+
     def _forward(self, q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float) -> Sequence[Tensor]:
         out, lse, *_ = aten._scaled_dot_product_cudnn_attention(q, k, v, None, True, 0.0, causal, False, scale=scale)
         return out, lse.view(q.shape[:3])
@@ -183,21 +207,3 @@ class CudnnKernel(DenseKernel):
         return aten._scaled_dot_product_cudnn_attention_backward(
             grad, q, k, v, out, lse.contiguous()[..., None], seed, seed, *sizes, 0.0, causal, scale=scale
         )
-
-
-class LargeBlocksTo(Kernel):
-    """cuDNN builds a plan for each new shape, which pays only for a block of long pieces."""
-
-    def __init__(self, large: Kernel, general: Kernel) -> None:
-        self._large, self._general = large, general
-
-    def _for(self, shapes: Shapes) -> Kernel:
-        return self._large if len(shapes.repeats) == 1 and min(shapes.longest) >= 8192 else self._general
-
-    def forward(self, q: Tensor, k: Tensor, v: Tensor, shapes: Shapes, scale: float) -> tuple[Tensor, Tensor]:
-        return self._for(shapes).forward(q, k, v, shapes, scale)
-
-    def backward(
-        self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, shapes: Shapes, scale: float
-    ) -> Gradients:
-        return self._for(shapes).backward(grad, q, k, v, out, lse, shapes, scale)

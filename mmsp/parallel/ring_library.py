@@ -14,6 +14,7 @@ from mmsp.errors import UserError
 from mmsp.parallel.blockwise import select_rows
 from mmsp.parallel.kernels import Gradients
 from mmsp.parallel.layout import Layout, Run, Segment
+from mmsp_models.transfer import to_device
 
 
 def import_library() -> Any:
@@ -61,9 +62,9 @@ class LibraryRing:
         self._length, bounds = starts[-1], torch.tensor(starts[::2], dtype=torch.int32)
         halves = [self._library.get_half_index(bounds, front=front) for front in (True, False)]
         self._arguments = (
-            bounds.to(device),
+            to_device(bounds, device),
             2 * max(sizes),
-            *(h if isinstance(h, slice) else h.to(device) for h in halves),
+            *(h if isinstance(h, slice) else to_device(h, device) for h in halves),
         )
 
     def _padded(self, tensor: Tensor) -> Tensor:

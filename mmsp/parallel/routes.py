@@ -9,7 +9,7 @@ from torch import Tensor
 
 from mmsp.parallel.blocks import Block, only_queries, own_blocks, remote_blocks, subtree_stops
 from mmsp.parallel.blockwise import BlockSet, Rows, RowSum, Softmax, select_rows
-from mmsp.parallel.kernels import Kernel
+from mmsp.parallel.kernels import Backend
 from mmsp.parallel.layout import Layout, Segment, token_places
 from mmsp.parallel.world import Message, World
 
@@ -20,7 +20,7 @@ class Setting:
 
     segments: Sequence[Segment]
     world: World
-    kernel: Kernel
+    backend: Backend
     wanted: np.ndarray | None = None  # A mask over the stream. If given, only those tokens' outputs need be right.
 
 
@@ -68,7 +68,7 @@ def find_routes(setting: Setting, layout: Layout, ranks: Sequence[int]) -> tuple
     rows = None if wanted is None else np.flatnonzero(wanted[token_places(layout[place])]).tolist()
 
     def prepared(blocks: Sequence[Block]) -> BlockSet:
-        return BlockSet(blocks if rows is None else only_queries(blocks, rows), setting.kernel, device)
+        return BlockSet(blocks if rows is None else only_queries(blocks, rows), setting.backend, device)
 
     hops = []
     for distance in range(1, len(ranks)):

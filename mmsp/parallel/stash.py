@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from mmsp.parallel.device import is_gpu
+
 _AHEAD = 3  # One layer's input, attention output and log-sum-exp.
 # torch rounds a pinned block up to a power of two, and reuses it only for that size. Equal pieces waste neither way.
 _PIECE_BYTES = 2**26
@@ -26,7 +28,7 @@ def _pieces(tensor: Tensor) -> Sequence[Tensor]:
 
 
 def _on_host(like: Tensor) -> Tensor:
-    return torch.empty(like.shape, dtype=like.dtype, pin_memory=like.is_cuda)
+    return torch.empty(like.shape, dtype=like.dtype, pin_memory=is_gpu(like.device))
 
 
 class HostStash(Stash):
@@ -47,7 +49,7 @@ class HostStash(Stash):
             for target, source in zip(targets, sources, strict=True):
                 target.copy_(source, non_blocking=True)
         for tensor in (targets[0], sources[0]):
-            if tensor.is_cuda:
+            if is_gpu(tensor.device):
                 tensor.record_stream(self._stream)
         return self._stream.record_event()
 

@@ -12,6 +12,7 @@ from torch import Tensor
 from mmsp.parallel.attention import Mode
 from mmsp.parallel.kernels import Gradients
 from mmsp.parallel.world import Message, World
+from mmsp_models.transfer import to_device
 
 Split = Sequence[slice]  # Each member's heads.
 
@@ -66,7 +67,7 @@ class Ulysses:
         """The key head of each of this rank's query heads, if they do not fall into equal groups as kernels want."""
         mine, first = queries[self._place], keys[self._place].start
         owners = [head // group - first for head in range(mine.start, mine.stop)]
-        return None if len({owners.count(owner) for owner in owners}) <= 1 else torch.tensor(owners, device=device)
+        return None if len({owners.count(owner) for owner in owners}) <= 1 else to_device(torch.tensor(owners), device)
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, scale: float) -> tuple[Tensor, Tensor]:
         queries, keys = split_heads(q.size(1), k.size(1), len(self._ranks))

@@ -14,6 +14,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from mmsp.errors import USER_ERRORS, Interrupted, UserError
+from mmsp.parallel.device import is_gpu, local_device
 
 Message = tuple[int, Tensor]  # The other rank, and a contiguous tensor.
 T = TypeVar("T")
@@ -55,6 +56,17 @@ class World:
         assert all(operation.tensor.is_contiguous() for operation in operations), "gloo would be silently wrong"
         return Transfer(dist.batch_isend_irecv(operations) if operations else (), sends, receives)
 
+    def connect(self, group_size: int) -> None:
+        """Exchanges a value with each other rank of this one's group of consecutive ranks. All ranks must call it.
+
+        NCCL allocates a pair's buffers at its first message, which would otherwise come when a step has filled the GPU.
+        """
+        first = self.rank - self.rank % group_size
+        for distance in range(1, group_size):
+            after, before = (first + (self.rank + step) % group_size for step in (distance, -distance))
+            sent, received = (torch.zeros(1, device=self.device) for _ in range(2))
+            self.exchange([(after, sent)], [(before, received)]).wait()
+
     def total(self, local: Tensor) -> Tensor:
         """The sum over all ranks, through which gradients flow to this rank's own term alone."""
         total = local.detach().clone(memory_format=torch.contiguous_format)
@@ -79,8 +91,8 @@ class World:
 
     def peak_memory(self) -> int:
         """In bytes, on the rank that has needed most."""
-        if self.device.type == "cuda":
-            return int(self.largest(torch.cuda.max_memory_allocated(self.device)))
+        if is_gpu(self.device):
+            return int(self.largest(torch.get_device_module(self.device).max_memory_allocated(self.device)))
         unit = 1 if sys.platform == "darwin" else 1024
         return int(self.largest(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit))
 
@@ -108,11 +120,11 @@ def join_world(timeout_seconds: int) -> Iterator[World]:
     """Joins the world that the launcher's variables describe, or makes one of this process alone."""
     timeout = timedelta(seconds=timeout_seconds)
     local_rank = int(os.environ.get("LOCAL_RANK", 0))
-    device = torch.device("cuda", local_rank) if torch.cuda.is_available() else torch.device("cpu")
+    device = local_device(local_rank)
     options: dict[str, Any] = {} if "RANK" in os.environ else {"store": dist.HashStore(), "rank": 0, "world_size": 1}
-    if device.type == "cuda":
-        torch.cuda.set_device(device)
-    dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo", timeout=timeout, **options)
+    torch.get_device_module(device).set_device(device)
+    backend = f"cpu:gloo,{device.type}:{dist.get_default_backend_for_device(device)}" if is_gpu(device) else "gloo"
+    dist.init_process_group(backend, timeout=timeout, **options)
     links: Any = dist.new_group(timeout=timeout)
     control: Any = dist.new_group(timeout=timeout, backend="gloo")
     # NCCL lets some of a group's ranks exchange messages only after all of them have used the group.

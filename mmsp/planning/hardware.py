@@ -1,6 +1,7 @@
 """What a cluster can do: the built-in profiles, and a calibration's file."""
 
 import json
+import re
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
@@ -30,6 +31,24 @@ PROFILES = {
     "h100": Profile("h100", 550e12, 340e12, 330e12, 250e9, 40e9, 8e10, 2e-3, 79 * 2**30),
     "cpu": Profile("cpu", 7e10, 6e10, 5e10, 1e9, 1e8, 3e8, 1e-2, 16 * 2**30),
 }
+
+# Data sheets' dense bf16 TFLOP/s with fp32 sums. The first pattern that a device's name holds counts.
+_PEAK_TFLOPS = {
+    "H[18]00 PCIe": 756,
+    "H[128]00 NVL": 835,
+    "G?H[128]00": 989,
+    "H20": 148,
+    "GB200": 2500,
+    "B200": 2250,
+    "A[18]00": 312,
+    "L40S": 362,
+    "RTX 4090": 165,
+}
+
+
+def peak_flops(device_name: str) -> float | None:
+    known = (peak for pattern, peak in _PEAK_TFLOPS.items() if re.search(rf"\b{pattern}\b", device_name))
+    return next((peak * 1e12 for peak in known), None)
 
 
 def read_profile(name: str) -> Profile:

@@ -18,6 +18,7 @@ class Sizes:
     outer_weights: int  # Embedding and head.
     trained_weights: int
     tower_weights: int = 0
+    projector_weights: int = 0  # Those of the tower's that merge patches into tokens.
     tower_width: int = 0
     tower_blocks: int = 0
     tower_full_blocks: int = 0  # Those that attend over a whole unit.
@@ -28,6 +29,7 @@ class Sizes:
     optimizer_states: int = 2
     decoder_trains: bool = True  # Whether its own matrices get gradients.
     tower_trains: bool = False
+    tower_blocks_train: bool = False  # Otherwise at most its projector does.
     recompute: bool = True
     zero_stage: int = 3  # What is sharded: 0 nothing, 1 the optimiser, 2 gradients too, 3 weights too.
     offload_optimizer: bool = False
@@ -35,6 +37,7 @@ class Sizes:
     offload_activations: bool = False
     saves_memory: bool = False  # Attention and a trained tower run in pieces.
     trades_heads: bool = False
+    gathered_ranks: float = 0  # The largest group whose keys a rank holds all at once.
 
     @property
     def width(self) -> int:

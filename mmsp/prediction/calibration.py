@@ -13,23 +13,26 @@ from mmsp.command import say
 from mmsp.config import Config
 from mmsp.parallel.attention import DecoderAttention, WindowAttention
 from mmsp.parallel.blocks import Block
-from mmsp.parallel.kernel_choice import attend, choose_kernel
-from mmsp.parallel.kernels import Kernel
+from mmsp.parallel.device import is_gpu
+from mmsp.parallel.kernels import Backend, Kernel
 from mmsp.parallel.world import World, join_world
 from mmsp.planning.hardware import Profile, write_profile
 from mmsp.planning.sizes import Sizes
+from mmsp.selfcheck.attention import attend
+from mmsp.selfcheck.choice import choose_kernels
 from mmsp.trainer.allocator import return_freed_tensors
 from mmsp.trainer.job import choose_precision, local_profile
 from mmsp.trainer.optimizer import make_optimizer
 from mmsp.trainer.policy import design_policy, open_source
 from mmsp.trainer.sizing import measure
 from mmsp_models.adapters import QwenVLAdapter
+from mmsp_models.fusing import fuse
 from mmsp_models.tower import Chunk
 from mmsp_processors.vision import read_vision_rules
 
 _TURNS = 8
 # Enough that launching the work does not count.
-_TOKENS, _VALUES = {"cpu": 2048, "cuda": 16384}, {"cpu": 2**22, "cuda": 2**27}
+_TOKENS, _VALUES = {"cpu": 2048, "gpu": 16384}, {"cpu": 2**22, "gpu": 2**27}
 Work = Callable[[], object]
 Random = Callable[..., torch.Tensor]  # From a shape.
 
@@ -75,11 +78,11 @@ def _layer(layer: torch.nn.Module, sizes: Sizes, tokens: int, random: Random) ->
     return work
 
 
-def _attention(kernel: Kernel, sizes: Sizes, tokens: int, random: Random) -> Work:
+def _attention(backend: Backend, sizes: Sizes, tokens: int, random: Random) -> Work:
     q, k = random(tokens, sizes.heads, sizes.head_size), random(tokens, sizes.key_heads, sizes.head_size)
     # A causal block, in which a kernel does some needless work, and a full one: a ring has both.
     blocks = [Block(range(tokens), range(tokens), causal=True), Block(range(tokens // 2, tokens), range(tokens))]
-    return partial(attend, kernel, blocks, (q, k, k, q))
+    return partial(attend, backend, blocks, (q, k, k, q))
 
 
 def _tower(adapter: QwenVLAdapter, kernel: Kernel, sizes: Sizes, patches: int, random: Random) -> Work:
@@ -87,15 +90,15 @@ def _tower(adapter: QwenVLAdapter, kernel: Kernel, sizes: Sizes, patches: int, r
     return torch.no_grad()(partial(adapter.encode, random(1), chunks, partial(WindowAttention, kernel), False))
 
 
-def _update(config: Config, device: torch.device) -> Work:
-    weight = torch.nn.Parameter(torch.zeros(_VALUES[device.type], device=device))
+def _update(config: Config, values: int, device: torch.device) -> Work:
+    weight = torch.nn.Parameter(torch.zeros(values, device=device))
     weight.grad = torch.ones_like(weight)
     return make_optimizer(config, [weight]).step
 
 
-def _links(world: World) -> dict[str, Work]:
+def _links(world: World, values: int) -> dict[str, Work]:
     """By the profile's names, for the links that this world has."""
-    sent, received = (torch.zeros(_VALUES[world.device.type], device=world.device) for _ in range(2))
+    sent, received = (torch.zeros(values, device=world.device) for _ in range(2))
 
     def ring(first: int, size: int, stride: int) -> Work:
         after, before = (first + (world.rank - first + step) % size for step in (stride, -stride))
@@ -112,18 +115,19 @@ def _measure_profile(config: Config, world: World) -> Profile:
         source, precision = open_source(config), choose_precision(config)
         adapter, rules = design_policy(config, source).adapter, read_vision_rules(source.folder, source.config)
     sizes, known = measure(config, adapter, rules, precision, None), local_profile(config, world)
-    kernel = choose_kernel(world.device, precision.compute, (sizes.heads, sizes.key_heads, sizes.head_size))
+    kernels, kind = choose_kernels(config, source, precision.compute, world), "gpu" if is_gpu(world.device) else "cpu"
+    fuse(adapter, kernels.fused)
     random: Random = partial(torch.randn, device=world.device, dtype=precision.compute)
-    tokens, values, layer = _TOKENS[world.device.type], _VALUES[world.device.type], adapter.decoder.layers[0]
+    tokens, values, layer = _TOKENS[kind], _VALUES[kind], adapter.decoder.layers[0]
     _fill(layer, random, world.device)
     # For each rate of the profile: some work, and how much it is.
-    rates: dict[str, tuple[Work, float]] = {name: (work, 4 * values) for name, work in _links(world).items()}
+    rates: dict[str, tuple[Work, float]] = {name: (work, 4 * values) for name, work in _links(world, values).items()}
     rates["linear_flops"] = _layer(layer, sizes, tokens, random), tokens * sum(sizes.linear_flops)
-    rates["attention_flops"] = _attention(kernel, sizes, tokens, random), sizes.pair_flops * tokens**2
-    rates["updates"] = _update(config, world.device), values
+    rates["attention_flops"] = _attention(kernels.decoder, sizes, tokens, random), sizes.pair_flops * tokens**2
+    rates["updates"] = _update(config, values, world.device), values
     if isinstance(adapter, QwenVLAdapter):
         _fill(adapter.tower, random, world.device)
-        rates["tower_flops"] = _tower(adapter, kernel, sizes, tokens, random), 2 * sizes.tower_weights * tokens
+        rates["tower_flops"] = _tower(adapter, kernels.tower, sizes, tokens, random), 2 * sizes.tower_weights * tokens
     works = {name: work for name, (work, _) in rates.items()}
     seconds = _seconds(works | {"latency": _layer(layer, sizes, 1, random)}, world)
     seconds["linear_flops"] = max(seconds["linear_flops"] - seconds["latency"], seconds["linear_flops"] / 10)

@@ -1,4 +1,4 @@
-"""How a CPU rank gets its tensors' memory from the system."""
+"""How a rank gets its tensors' memory, and what its libraries must be told before they start."""
 
 import ctypes
 import os
@@ -7,9 +7,15 @@ import platform
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
-def use_huge_pages() -> None:
-    """Faulting in fresh pages costs a tenth of a step, and huge ones avoid most of that. torch reads this only once."""
+def prepare_environment() -> None:
+    """Before torch is imported, since each of these is read only once. What the user has set stays."""
+    # On the CPU, faulting in fresh pages costs a tenth of a step, and huge ones avoid most of that.
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+    # Lengths change with every step, and fixed segments would fragment a GPU that a plan has nearly filled.
+    if "PYTORCH_ALLOC_CONF" not in os.environ:
+        os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
+    # The engine's and attention's communicators run at once, which can deadlock unless NCCL orders their kernels.
+    os.environ.setdefault("NCCL_LAUNCH_ORDER_IMPLICIT", "1")
 
 
 def return_freed_tensors(device_type: str) -> None:

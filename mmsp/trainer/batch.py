@@ -23,12 +23,9 @@ class Batch:
     samples: Sequence[Sample]
     counts: np.ndarray  # [rows, answers in a row]: supervised tokens.
     plan: Plan
+    work: Workload  # Of all its samples.
     mismatched: "Batch | None" = None  # For KTO: each prompt with the next row's answer. It runs first.
     epoch: float = 0.0
-
-    @property
-    def tokens(self) -> int:
-        return sum(map(len, self.samples))
 
     def rows_in(self, groups: Round) -> list[int]:
         segments = [
@@ -81,9 +78,9 @@ class Batcher:
     def for_scores(self, records: Sequence[Record]) -> Batch:
         samples = self.samples(records)
         counts = np.array([[stream.targets for stream in record.streams] for record in records])
-        return Batch(
-            records, samples, counts, self.planner([workload(sample) for sample in samples]) if samples else ()
-        )
+        works = [workload(sample) for sample in samples]
+        total = Workload(*map(sum, zip(Workload(0, 0), *works, strict=True)))
+        return Batch(records, samples, counts, self.planner(works) if samples else (), total)
 
     def samples(self, records: Sequence[Record]) -> list[Sample]:
         """A row's answers are always in one sample, so they share a round."""

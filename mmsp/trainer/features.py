@@ -1,7 +1,9 @@
 """A frozen tower's features on disk, so that a unit which a run meets again is neither decoded nor encoded again."""
 
 import os
+from collections import deque
 from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +20,8 @@ class FeatureCache:
 
     def __init__(self, folder: Path, budget_bytes: float, dtype: torch.dtype) -> None:
         self._folder, self._room, self._dtype = folder, budget_bytes, dtype
-        self._taken: tuple[Units, torch.Tensor, Any] | None = None
+        self._writer = ThreadPoolExecutor(1)
+        self._writes: deque[Future[None]] = deque()
 
     def read(self, media: Media, unit: int) -> torch.Tensor | None:
         """[tokens of a unit, feature size]"""
@@ -29,18 +32,25 @@ class FeatureCache:
         return torch.frombuffer(data, dtype=self._dtype).view(media.unit_tokens, -1)
 
     def take(self, units: Units, features: torch.Tensor) -> None:
-        """Starts their copy to the host, and does not wait for it."""
+        """Starts their copy to the host and then to the disk, and waits for neither."""
         if self._room:
             copy = features.to("cpu", self._dtype, non_blocking=True)
-            self._taken = units, copy, torch.cuda.current_stream().record_event() if features.is_cuda else None
+            arrival = torch.get_device_module(features.device).current_stream().record_event()
+            self._writes.append(self._writer.submit(self._write, units, copy, arrival))
 
-    def write_taken(self) -> None:
-        """Between rounds. It stops for good once the budget or the disk is full; the rest is computed each time."""
-        if self._taken is None:
-            return
-        (units, features, arrival), self._taken, start = self._taken, None, 0
+    def wait(self, pending: int = 0) -> None:
+        """Until at most that many writes are unfinished, so that a slow disk cannot fill the host's memory."""
+        while len(self._writes) > pending:
+            self._writes.popleft().result()
+
+    def close(self) -> None:
+        self._writer.shutdown(cancel_futures=True)
+
+    def _write(self, units: Units, features: torch.Tensor, arrival: Any) -> None:
+        """It stops for good once the budget or the disk is full; the rest is computed each time."""
         if arrival is not None:
             arrival.synchronize()
+        start = 0
         for media, chosen in units:
             for unit in chosen:
                 part, start = features[start : start + media.unit_tokens], start + media.unit_tokens
@@ -51,7 +61,7 @@ class FeatureCache:
                 partial = self._folder / media.key / f"{unit}.{os.urandom(8).hex()}"
                 try:
                     partial.parent.mkdir(parents=True, exist_ok=True)
-                    partial.write_bytes(part.view(torch.uint8).numpy().tobytes())
+                    partial.write_bytes(part.view(torch.uint8).numpy().data)
                     partial.replace(partial.with_suffix(""))
                 except OSError:
                     self._room = 0

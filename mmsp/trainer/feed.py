@@ -2,6 +2,7 @@
 
 import queue
 import threading
+import time
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -20,6 +21,7 @@ class Feed:
     def __init__(self, batches: Iterable[Batch], sharder: Sharder) -> None:
         self._sharder = sharder
         self._tokens = 0  # Of this rank's latest shard.
+        self._waited, self._encoded = 0.0, 0
         self._queue: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._credit = threading.Semaphore(ROUNDS_AHEAD)
         self._closed = threading.Event()
@@ -33,6 +35,8 @@ class Feed:
         self._closed.set()
         self._credit.release()
         self._thread.join(timeout=10)
+        if self._sharder.features and error is None:
+            self._sharder.features.wait()
         if isinstance(error, torch.OutOfMemoryError | MemoryError) or (
             isinstance(error, RuntimeError) and "can't allocate memory" in str(error)
         ):
@@ -43,6 +47,8 @@ class Feed:
 
     def _produce(self, batches: Iterable[Batch]) -> None:
         try:
+            # A new thread would pin memory through the first GPU, and take some of that one's own for a context.
+            torch.get_device_module(self._sharder.world.device).set_device(self._sharder.world.device)
             for batch in batches:
                 self._queue.put(batch)
                 for part in filter(None, (batch.mismatched, batch)):
@@ -56,9 +62,16 @@ class Feed:
             self._queue.put(error)
 
     def _take(self) -> Any:
-        if isinstance(item := self._queue.get(), Exception):
+        started, item = time.perf_counter(), self._queue.get()
+        self._waited += time.perf_counter() - started
+        if isinstance(item, Exception):
             raise item
         return item
+
+    def take_counts(self) -> tuple[float, int]:
+        """Since the last call: the seconds that this rank waited for data, and its tokens that the tower encoded."""
+        counts, self._waited, self._encoded = (self._waited, self._encoded), 0.0, 0
+        return counts
 
     def __iter__(self) -> Iterator[Batch]:
         return iter(self._take, None)
@@ -74,6 +87,7 @@ class Feed:
                     raise UserError(f"{error}. Mend the file, or list it in skip_media.") from None
             self._credit.release()
             self._tokens = len(decoded.piece.places)
+            self._encoded += decoded.encoded_tokens
             yield batch.rows_in(groups), self._sharder.place(decoded, batch.counts.size)
             if self._sharder.features:
-                self._sharder.features.write_taken()
+                self._sharder.features.wait(pending=1)

@@ -15,6 +15,7 @@ from mmsp.engines.deepspeed_config import own_schedule, resolve
 from mmsp.errors import UserError
 from mmsp.objectives.base import Objective
 from mmsp.objectives.stages import choose_objective
+from mmsp.parallel.device import is_gpu
 from mmsp.parallel.modes import Scheme
 from mmsp.parallel.world import World
 from mmsp.planning.hardware import Profile, read_profile
@@ -51,10 +52,6 @@ class Job:
     scheme: Scheme
     batcher: Batcher
 
-    @property
-    def heads(self) -> tuple[int, int, int]:
-        return self.planner.sizes.heads, self.planner.sizes.key_heads, self.planner.sizes.head_size
-
     def training_rows(self, first_step: int = 0) -> Iterator[tuple[list[Record], float]]:
         """Each step's records, and the epochs that are done after it."""
         for rows, epoch in self.order.batches(first_step, self.steps):
@@ -84,8 +81,8 @@ def host_share(world: World) -> int:
 
 def local_profile(config: Config, world: World) -> Profile:
     """The config's profile, or the nearest built-in one, with the memory of the smallest device. All ranks call it."""
-    if world.device.type == "cuda":
-        device = torch.cuda.get_device_properties(world.device)
+    if is_gpu(world.device):
+        device = torch.get_device_module(world.device).get_device_properties(world.device)
         name, memory = "h100" if device.major >= 9 else "a100", device.total_memory
     else:
         name, memory = "cpu", host_share(world)

@@ -45,9 +45,9 @@ def _number(variable: str, default: int, least: int) -> int:
 
 
 def ranks_to_start(config: Config) -> Nodes:
-    import torch
+    from mmsp.parallel.device import gpu_count
 
-    gpus = torch.cuda.device_count()
+    gpus = gpu_count()
     count, number = _number("NNODES", 1, 1), _number("NODE_RANK", 0, 0)
     nodes = Nodes(count, number, _number("NPROC_PER_NODE", gpus or math.ceil(config.degree / count), 1))
     if number >= count:

@@ -77,7 +77,9 @@ class Log:
         self._tokens += int(averaged["tokens"])
         progress = self._progress(step, epoch)
         speed = averaged["tokens"] / averaged["step_seconds"]
-        status = f"loss {averaged['loss']:.4f}  {speed:,.0f} tokens/s  {progress['remaining_time']} left"
+        status = f"loss {averaged['loss']:.4f}  {speed:,.0f} tokens/s  "
+        status += f"{averaged['mfu']:.0%} of peak  " if "mfu" in averaged else ""
+        status += f"{progress['remaining_time']} left"
         self._bar.update(self._task, completed=step, description=status)
         if step == self._total_steps or is_due("steps", self._config.logging_steps, step, self._total_steps, epoch):
             names = dict.fromkeys(name for values in self._pending for name in values)

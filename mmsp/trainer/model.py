@@ -12,31 +12,33 @@ from mmsp.engines.fsdp import FsdpEngine
 from mmsp.engines.replicated import ReplicatedEngine
 from mmsp.engines.zero import ZeroEngine
 from mmsp.errors import UserError
-from mmsp.parallel.kernels import Kernel
 from mmsp.parallel.world import World
+from mmsp.selfcheck.choice import Kernels
 from mmsp.trainer.job import Job
 from mmsp.trainer.optimizer import make_optimizer
 from mmsp.trainer.output import publish
 from mmsp.trainer.policy import Policy
 from mmsp.trainer.scorer import Scorer
+from mmsp_models.fusing import fuse
 from mmsp_models.loading import Filler, build_empty, set_frozen_tower_aside
 from mmsp_models.lora import save_lora
 from mmsp_models.saving import BASE_CONFIG_FILE, VALUE_HEAD_FILE, copy_companions, save_model
 from mmsp_models.source import Source
 
 
-def load_policy(job: Job, kernel: Kernel, world: World) -> Engine:
-    return _load(job, job.source, job.policy, job.config.engine_name, kernel, world)
+def load_policy(job: Job, kernels: Kernels, world: World) -> Engine:
+    return _load(job, job.source, job.policy, job.config.engine_name, kernels, world)
 
 
-def load_reference(job: Job, kernel: Kernel, world: World) -> Engine:
+def load_reference(job: Job, kernels: Kernels, world: World) -> Engine:
     adapter = build_empty(job.reference, recompute=False).requires_grad_(False)
     engine = "replicated" if job.config.engine_name == "replicated" else "fsdp"
-    return _load(job, job.reference, Policy(adapter, None, {}), engine, kernel, world)
+    return _load(job, job.reference, Policy(adapter, None, {}), engine, kernels, world)
 
 
-def _load(job: Job, source: Source, policy: Policy, engine: str, kernel: Kernel, world: World) -> Engine:
+def _load(job: Job, source: Source, policy: Policy, engine: str, kernels: Kernels, world: World) -> Engine:
     config, adapter = job.config, policy.adapter
+    fuse(adapter, kernels.fused)
     with world.agreeing():
         filler = Filler(adapter, source, world.device, policy.given, config.seed)
         set_frozen_tower_aside(adapter, filler, job.precision.compute)
@@ -44,7 +46,7 @@ def _load(job: Job, source: Source, policy: Policy, engine: str, kernel: Kernel,
         for name, buffer in module.named_buffers(recurse=False):
             setattr(module, name, buffer.to(world.device))
     layers = [layer for layer in (adapter.tower, *adapter.decoder.layers) if layer and list(layer.parameters())]
-    root = Scorer(job, adapter, kernel, world.device)
+    root = Scorer(job, adapter, kernels, world.device)
     head = [] if adapter.v_head else [adapter.head_weight]
     blueprint = Blueprint(
         root, layers, head, filler.fill, partial(make_optimizer, config), job.precision, config.max_grad_norm

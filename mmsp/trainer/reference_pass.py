@@ -7,10 +7,10 @@ from dataclasses import replace
 from itertools import chain
 from pathlib import Path
 
-import torch
-
 from mmsp.command import say
 from mmsp.errors import UserError
+from mmsp.parallel.device import release_cached_memory
+from mmsp.selfcheck.choice import Kernels
 from mmsp.trainer.batch import mismatch
 from mmsp.trainer.checkpoints import Checkpoint
 from mmsp.trainer.feed import Feed
@@ -39,7 +39,7 @@ def _unscored(job: Job, sums: ReferenceSums, first_step: int) -> Iterator[list[R
                 yield new
 
 
-def reference_sums(job: Job, sharder: Sharder, resumed: Checkpoint | None) -> ReferenceSums:
+def reference_sums(job: Job, kernels: Kernels, sharder: Sharder, resumed: Checkpoint | None) -> ReferenceSums:
     if not job.objective.needs_reference:
         return ReferenceSums()
     world, folder = sharder.world, Path(job.config.output_dir)
@@ -55,7 +55,7 @@ def reference_sums(job: Job, sharder: Sharder, resumed: Checkpoint | None) -> Re
     if next(_unscored(job, sums, first_step), None) is None:
         return sums
     say("Scoring the data with the reference model.")
-    engine, saved, done = load_reference(job, sharder.kernel, world), time.monotonic(), 0
+    engine, saved, done = load_reference(job, kernels, world), time.monotonic(), 0
     with Feed(map(job.batcher.for_scores, _unscored(job, sums, first_step)), sharder) as feed:
         for batch in feed:
             values = score(batch, feed, engine, world)
@@ -74,5 +74,5 @@ def reference_sums(job: Job, sharder: Sharder, resumed: Checkpoint | None) -> Re
             sums.save(folder)
     del engine
     gc.collect()
-    torch.cuda.empty_cache()
+    release_cached_memory(world.device)
     return sums

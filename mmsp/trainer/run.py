@@ -3,16 +3,17 @@
 import math
 import shutil
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
 from mmsp.command import say
 from mmsp.config import Config
 from mmsp.errors import USER_ERRORS, UserError, require_extra
-from mmsp.parallel.kernel_choice import choose_kernel
+from mmsp.parallel.device import is_gpu
 from mmsp.parallel.ring_library import import_library
 from mmsp.parallel.world import World, join_world
 from mmsp.planning.plan import Cluster
+from mmsp.selfcheck.choice import choose_kernels
 from mmsp.trainer import output, resuming
 from mmsp.trainer.allocator import return_freed_tensors
 from mmsp.trainer.data import Rows, describe_row, load_rows
@@ -29,7 +30,8 @@ from mmsp.trainer.watchdog import Watchdog
 from mmsp_processors.store import REPORT
 
 
-def run(config: Config) -> None:
+def run(config: Config, short_tiles: bool = False) -> None:
+    """With `short_tiles`, short samples reach the attention kernel that otherwise gets only long blocks."""
     # Before the ranks meet: preprocessing may outlast their timeout, and it forks.
     rows: tuple[Rows, Rows] | Exception
     try:
@@ -43,10 +45,10 @@ def run(config: Config) -> None:
                 raise rows
             if world.rank == 0:
                 stack.enter_context(output.claim(config))
-        _run(config, rows, world)
+        _run(config, rows, world, short_tiles)
 
 
-def _run(config: Config, rows: tuple[Rows, Rows], world: World) -> None:
+def _run(config: Config, rows: tuple[Rows, Rows], world: World, short_tiles: bool) -> None:
     return_freed_tensors(world.device.type)
     resuming.check_shared_folder(config, world)
     profile, checkpoint = local_profile(config, world), resuming.find_checkpoint(config, world)
@@ -58,17 +60,21 @@ def _run(config: Config, rows: tuple[Rows, Rows], world: World) -> None:
             resuming.check_same_run(checkpoint, identity, job)
     if any(other != (identity, job.steps, job.longest) for other in world.gather((identity, job.steps, job.longest))):
         raise UserError("The nodes differ. Each needs the same config, model, datasets and media.")
+    # Before an earlier run is cleared away, since a forced kernel may be refused.
+    kernels = choose_kernels(config, job.source, job.precision.compute, world)
+    kernels = kernels.with_short_tiles() if short_tiles else kernels
     with world.agreeing():
         if world.rank == 0:
             output.begin(config)
     _announce(job, world)
-    kernel = choose_kernel(world.device, job.precision.compute, job.heads)
+    if is_gpu(world.device):
+        world.connect(world.size if config.is_auto else config.degree)
     library = config.sequence_parallel_mode == "ring-flash-attn"
     subgroup = world.subgroup(config.degree, config.ddp_timeout) if library else None
     with _feature_cache(job, world) as features:
-        sharder = Sharder(job, world, kernel, features, subgroup)
-        reference = reference_sums(job, sharder, checkpoint)
-        engine = load_policy(job, kernel, world)
+        sharder = Sharder(job, world, kernels.decoder, features, subgroup)
+        reference = reference_sums(job, kernels, sharder, checkpoint)
+        engine = load_policy(job, kernels, world)
         if checkpoint:
             say(f"Resuming from {checkpoint.folder}.")
             checkpoint.restore(engine, world)
@@ -122,6 +128,7 @@ def _feature_cache(job: Job, world: World) -> Iterator[FeatureCache | None]:
     world.largest(0)
     budget = min(config.feature_cache_gb * 1e9, shutil.disk_usage(config.output_dir).free / 4)
     try:
-        yield FeatureCache(folder, budget / world.size, job.precision.compute)
+        with closing(FeatureCache(folder, budget / world.size, job.precision.compute)) as cache:
+            yield cache
     finally:
         shutil.rmtree(folder, ignore_errors=True)

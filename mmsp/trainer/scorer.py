@@ -7,8 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from mmsp.parallel.attention import DecoderAttention, WindowAttention
-from mmsp.parallel.kernels import Kernel
 from mmsp.parallel.stash import HostStash, Stash
+from mmsp.selfcheck.choice import Kernels
+from mmsp.selfcheck.fused import LOSS
 from mmsp.trainer.head import log_probabilities
 from mmsp.trainer.job import Job
 from mmsp.trainer.shards import Shard
@@ -20,10 +21,11 @@ from mmsp_processors.vision import VisionRules
 
 
 class Scorer(nn.Module):
-    def __init__(self, job: Job, adapter: TextAdapter, kernel: Kernel, device: torch.device) -> None:
+    def __init__(self, job: Job, adapter: TextAdapter, kernels: Kernels, device: torch.device) -> None:
         super().__init__()
         self.adapter = adapter
-        self._rules, self._kernel, self._dtype = job.rules, kernel, job.precision.compute
+        self._rules, self._kernel, self._dtype = job.rules, kernels.tower, job.precision.compute
+        self._fuses_loss = LOSS in kernels.fused
         self._tower_trains = adapter.tower is not None and any(p.requires_grad for p in adapter.tower.parameters())
         self._chunks_tower = job.config.save_memory or not self._tower_trains
         self._side_stream = torch.get_device_module(device).Stream() if job.config.offloads else None
@@ -38,7 +40,7 @@ class Scorer(nn.Module):
             shard.ids, shard.positions, self._features(shard), shard.media_rows, shard.scored_rows, attend
         )
         if adapter.v_head is None:
-            values = log_probabilities(hidden, adapter.head_weight, shard.targets)
+            values = log_probabilities(hidden, adapter.head_weight, shard.targets, self._fuses_loss)
         else:
             values = adapter.v_head["summary"](hidden).squeeze(1)
         # In fp64, since fp32 would lose the later tokens of a long answer.
@@ -64,7 +66,7 @@ class Scorer(nn.Module):
         # A chunk needs about the memory of a layer's tile. One that trains keeps something of every block.
         tower = self.adapter.tower
         width = tower.patch_embed.embed_dim * (max(4, len(tower.blocks) // 2) if self._tower_trains else 4)
-        most = tile_rows(max(width, rules.patch_values), patches.device) if self._chunks_tower else math.inf
+        most = tile_rows(max(width, rules.patch_values), patches.is_cpu) if self._chunks_tower else math.inf
         groups = split_grids(grids, most)
         parts = patches.split([sum(map(math.prod, group)) for group in groups])
         chunks = [

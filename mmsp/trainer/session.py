@@ -16,8 +16,11 @@ import torch
 
 from mmsp.command import say
 from mmsp.errors import Interrupted, UserError
+from mmsp.parallel.device import device_name
+from mmsp.planning.hardware import peak_flops
 from mmsp.trainer.batch import Batch, Batcher, workload
 from mmsp.trainer.checkpoints import WEIGHTS, Checkpoint, save_checkpoint
+from mmsp.trainer.cores import decoding_threads
 from mmsp.trainer.feed import Feed
 from mmsp.trainer.job import Job
 from mmsp.trainer.log import Log, is_due
@@ -28,6 +31,7 @@ from mmsp.trainer.reference import REFERENCE_FILE
 from mmsp.trainer.resuming import state_kinds
 from mmsp.trainer.shards import Sharder
 from mmsp.trainer.solving import SolverAhead
+from mmsp.trainer.throughput import Throughput, feeding_advice
 
 
 class Session:
@@ -39,6 +43,10 @@ class Session:
         # Steps that are done, those of them that changed the weights, and the newest that can be resumed from.
         self._step, self._updates = (resumed.manifest[key] if resumed else 0 for key in ("step", "updates"))
         self._saved, self._signal = self._step, 0
+        config, world = self._config, self._world
+        peak = config.peak_tflops * 1e12 if config.peak_tflops else peak_flops(device_name(world.device))
+        threads, cores = (decoding_threads(stated, world.node_size) for stated in (config.dataloader_num_workers, 0))
+        self._throughput = Throughput(job.planner.sizes, world.size, peak, feeding_advice(threads, cores))
 
     def run(self) -> None:
         if not self._config.do_train:
@@ -72,7 +80,9 @@ class Session:
                 latest["grad_norm"], self._updates = grad_norm, self._updates + 1
             else:
                 say(f"Step {step} overflowed fp16 and was skipped; the loss scale adapts.")
-            timing = {"step_seconds": time.perf_counter() - started, "tokens": batch.tokens}
+            waits, encoded = zip(*self._world.gather(feed.take_counts()), strict=True)
+            encoded_tokens = min(sum(encoded), batch.work.media)  # KTO's extra pass is not counted.
+            timing = self._throughput.of_step(batch.work, encoded_tokens, time.perf_counter() - started, max(waits))
             self._log.step(step, batch.epoch, metrics | timing, latest)
         self._step = step
 

@@ -8,7 +8,8 @@ import numpy as np
 import torch
 
 from mmsp.parallel.attention import Mode
-from mmsp.parallel.kernels import Kernel
+from mmsp.parallel.device import is_gpu
+from mmsp.parallel.kernels import Backend
 from mmsp.parallel.modes import Arrangement
 from mmsp.parallel.piecewise import Piecewise
 from mmsp.parallel.routes import Setting
@@ -20,6 +21,7 @@ from mmsp.trainer.features import FeatureCache
 from mmsp.trainer.frames import Frames, load_frames
 from mmsp.trainer.job import Job
 from mmsp.trainer.pieces import Piece, take_piece
+from mmsp_models.transfer import to_device
 from mmsp_processors.sample import NO_TARGET, Sample, pack
 
 
@@ -32,6 +34,12 @@ class Decoded:
     ranks: range
     piece: Piece
     frames: Frames
+
+    @property
+    def encoded_tokens(self) -> int:
+        """The rank's media tokens whose features were not cached."""
+        fresh = sum(media.unit_tokens * len(units) for media, units in self.frames.fresh)
+        return int((self.frames.rows[self.piece.feature_rows] < fresh).sum())
 
 
 class Shard:
@@ -46,7 +54,7 @@ class Shard:
         device: torch.device,
     ) -> None:
         def moved(array: np.ndarray) -> torch.Tensor:
-            return torch.from_numpy(array).to(device, non_blocking=True)
+            return to_device(torch.from_numpy(array), device)
 
         sample, piece, frames = decoded.sample, decoded.piece, decoded.frames
         self.mode, self.last_layer_mode = modes
@@ -57,15 +65,15 @@ class Shard:
         self.scored_rows, self.answers = moved(piece.scored_rows), moved(piece.answers)
         self.targets = moved(sample.targets[piece.places[piece.scored_rows]])
         self.media_rows, self.feature_rows = moved(piece.media_rows), moved(frames.rows[piece.feature_rows])
-        self.units, self.patches, self.cache = frames.fresh, frames.patches.to(device, non_blocking=True), cache
-        self.cached_features = None if frames.cached is None else frames.cached.to(device, non_blocking=True)
+        self.units, self.patches, self.cache = frames.fresh, to_device(frames.patches, device), cache
+        self.cached_features = None if frames.cached is None else to_device(frames.cached, device)
 
 
 @dataclass(frozen=True)
 class Sharder:
     job: Job
     world: World
-    kernel: Kernel
+    backend: Backend
     features: FeatureCache | None
     subgroup: Any = None
 
@@ -79,12 +87,14 @@ class Sharder:
             sample, arrangement.layout[group.ranks.index(self.world.rank)], config.vision_scope == "replicated"
         )
         threads = decoding_threads(config.dataloader_num_workers, self.world.node_size)
-        frames = load_frames(piece.units, job.rules, self.features, decoding(config), threads)
+        frames = load_frames(
+            piece.units, job.rules, self.features, decoding(config), threads, is_gpu(self.world.device)
+        )
         return Decoded(sample, arrangement, group.ranks, piece, frames)
 
     def place(self, decoded: Decoded, answer_count: int) -> Shard:
         settings = [
-            Setting(decoded.sample.segments, self.world, self.kernel, wanted)
+            Setting(decoded.sample.segments, self.world, self.backend, wanted)
             for wanted in (None, decoded.sample.targets != NO_TARGET)
         ]
         modes = [

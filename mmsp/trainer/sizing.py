@@ -78,6 +78,11 @@ def measure(
         offload_activations=config.offloads,
         saves_memory=config.save_memory,
         trades_heads=config.sequence_parallel_mode in ("ulysses", "usp"),
+        gathered_ranks=0
+        if config.sequence_parallel_mode != "llama3"
+        else math.inf
+        if config.is_auto
+        else config.degree,
         offload_weights=offloads("param"),
     )
     if not tower or not rules:
@@ -93,6 +98,8 @@ def measure(
         tower_full_blocks=len(getattr(tower, "fullatt_block_indexes", tower.blocks)),
         pixel_bytes=rules.patch_values * rules.merge_size**2,
         tower_trains=trains,
+        tower_blocks_train=any(parameter.requires_grad for parameter in tower.blocks.parameters()),
+        projector_weights=sum(count(module.parameters()) for module in adapter.projectors),
     )
 
 
@@ -120,8 +127,9 @@ class Planner:
 
 
 def _memory(sizes: Sizes, cluster: Cluster, profile: Profile) -> Memory:
-    tile_values = tile_rows(1, torch.device("cpu" if profile.name == "cpu" else "cuda"))
-    return memory_model(sizes, cluster.ranks, tile_values, chunk_rows(sizes.vocabulary) * sizes.vocabulary)
+    on_cpu = profile.name == "cpu"
+    tile_values = tile_rows(1, on_cpu)
+    return memory_model(sizes, cluster.ranks, tile_values, chunk_rows(sizes.vocabulary) * sizes.vocabulary, on_cpu)
 
 
 def default_tokens(sizes: Sizes, cluster: Cluster, profile: Profile, needed: int) -> int:

@@ -17,7 +17,7 @@ import torch.distributed as dist
 from mmsp.errors import USER_ERRORS, RankFailure
 from mmsp.parallel.world import World
 
-_ALARM = "alarm"
+_ALARM, _FIRST_ERROR = "alarm", "first error"
 _ROLL_CALL_SECONDS = 3
 
 
@@ -67,20 +67,25 @@ class Watchdog:
             if time.monotonic() - self._heard > self._seconds:
                 self._lost_first_rank()
 
-    def _lost_first_rank(self) -> NoReturn:
-        self._leave("rank 0 is dead, frozen or out of reach." if self._world.rank == 1 else None, 1)
+    def _lost_first_rank(self, report: str = "") -> NoReturn:
+        self._leave(f"rank 0 is dead, frozen or out of reach. {report}" if self._world.rank == 1 else None, 1)
 
     def _roll_call(self, error: BaseException) -> NoReturn:
-        """The ranks that were waiting all end up here, so the one at fault is the one that does not."""
+        """The ranks that lost a peer all end up here, so one that does not may be at fault.
+
+        It may also be waiting for the rank that failed first, such as for lack of memory. So that error is always told.
+        """
+        report = f"Rank {self._world.rank} reported {type(error).__name__}: {' '.join(str(error).split())}"
         try:
+            report = self._store.compare_set(_FIRST_ERROR, "", report).decode()
             self._store.set(f"waiting {self._world.rank}", "")
             time.sleep(_ROLL_CALL_SECONDS)
             missing = [str(rank) for rank in range(self._world.size) if not self._store.check([f"waiting {rank}"])]
         except RuntimeError:
-            self._lost_first_rank()
-        self._end(
-            f"rank {', '.join(missing)} died or stalled (ddp_timeout)." if missing else f"the ranks lost touch: {error}"
-        )
+            self._lost_first_rank(report)
+        if missing:
+            self._end(f"rank {', '.join(missing)} died or stalled (ddp_timeout), or is still waiting. {report}")
+        self._end(f"the ranks lost touch. {report}")
 
     def _end(self, message: str | None, status: int = 1) -> NoReturn:
         """The first to raise the alarm is the one that speaks."""

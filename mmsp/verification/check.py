@@ -1,124 +1,92 @@
-"""Runs the trial step on real ranks and in plain `transformers`, and compares."""
+"""Runs the trial steps on real ranks and in plain `transformers`, and compares."""
 
 import json
-import math
 import os
 import tempfile
-from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import torch
 from safetensors.torch import load_file
+from torch import Tensor
 from transformers.utils import logging
 
 from mmsp.config import Config
 from mmsp.errors import UserError
+from mmsp.parallel.device import device_name, gpu_count, is_gpu, local_device
 from mmsp.planning.hardware import PROFILES
 from mmsp.planning.plan import Cluster
+from mmsp.selfcheck.choice import PRECISION_NAMES
+from mmsp.trainer.checkpoints import Checkpoint
 from mmsp.trainer.job import Job, prepare_job
 from mmsp.trainer.launch import Nodes, launch, ranks_to_start
 from mmsp.trainer.output import LOG_FILE
-from mmsp.verification.trial import LEARNING_RATE, trial_config
-from mmsp.verification.unsharded import load_plain, unsharded_loss
-from mmsp_models.lora import first_value
+from mmsp.verification.trial import trial_configs
+from mmsp.verification.unsharded import load_plain, unsharded_step
+from mmsp.verification.verdict import Comparison, Step, Verdict, relative_errors
 from mmsp_models.saving import VALUE_HEAD_FILE
 from mmsp_models.source import Source
 
-# The first of these that a parameter's name holds gives its group.
-_GROUPS = {
-    "v_head": "value head",
-    "merger": "projector",
-    "visual": "vision tower",
-    "embed_tokens": "embedding",
-    "lm_head": "head",
-    "norm": "norms",
-    "self_attn": "attention",
-    "": "MLP",
-}
-
-
-@dataclass(frozen=True)
-class Verdict:
-    setting: str
-    errors: dict[str, float]  # Relative.
-    tolerance: float
-
-    @property
-    def passed(self) -> bool:
-        return all(error <= self.tolerance for error in self.errors.values())
-
-    def __str__(self) -> str:
-        lines = [
-            f"  {name:24}{error:9.1e}  {'ok' if error <= self.tolerance else 'MISMATCH'}"
-            for name, error in self.errors.items()
-        ]
-        outcome = "matches" if self.passed else "DOES NOT match"
-        return "\n".join(
-            [self.setting, *lines, f"The step {outcome} unmodified transformers within {self.tolerance:.0e}."]
-        )
-
 
 def _start_ranks(config: Config, world_size: int) -> None:
-    hidden = {} if torch.cuda.device_count() >= world_size else {"CUDA_VISIBLE_DEVICES": ""}
-    if status := launch(Nodes(1, 0, world_size), "train", config, hidden):
+    hidden = {} if gpu_count() >= world_size else {"CUDA_VISIBLE_DEVICES": ""}
+    if status := launch(Nodes(1, 0, world_size), "verification.rank", config, hidden):
         raise UserError(f"The trial step ended with status {status}.")
 
 
 def check(config: Config, train: Callable[[Config, int], object] = _start_ranks) -> Verdict:
     logging.disable_progress_bar()
     logging.set_verbosity_error()
-    degree = config.sequence_parallel_size
     world_size = (
         ranks_to_start(config).ranks_each if "NPROC_PER_NODE" in os.environ else 3 if config.is_auto else config.degree
     )
+    device = local_device(0) if gpu_count() >= world_size else torch.device("cpu")
     with tempfile.TemporaryDirectory() as scratch:
-        trial = trial_config(config, Path(scratch))
-        job = prepare_job(trial, Cluster(world_size, world_size), PROFILES["cpu"])
-        train(trial, world_size)
-        errors = _compare(job)
+        trials = trial_configs(config, Path(scratch), real_heads=is_gpu(device))
+        jobs = [prepare_job(trial, Cluster(world_size, world_size), PROFILES["cpu"]) for trial in trials]
+        for trial in trials:  # All before any reference, which would hold memory on the first GPU.
+            train(trial, world_size)
+        comparisons = [_compare(job, device) for job in jobs]
     weights = "real weights" if config.verify_real_weights else "shrunk model"
-    setting = (
-        f"{trial.stage}, {trial.finetuning_type}, {trial.engine_name}, {trial.sequence_parallel_mode} "
-        f"at degree {degree} on {world_size} ranks.\n"
-        f"Relative errors on {len(job.training)} rows ({weights}, {'bf16' if trial.bf16 else 'fp32'}):"
+    lines = [
+        f"{config.stage}, {config.finetuning_type}, {config.engine_name}, {config.sequence_parallel_mode} "
+        f"at degree {config.sequence_parallel_size} on {world_size} ranks.",
+        _describe_device(device, world_size),
+        f"Relative errors against unmodified transformers in fp32, on {len(jobs[0].training)} rows ({weights}):",
+    ]
+    return Verdict("\n".join(lines), comparisons)
+
+
+def _describe_device(device: torch.device, world_size: int) -> str:
+    if is_gpu(device):
+        return f"Device: {device_name(device)}."
+    if not (gpus := gpu_count()):
+        return "Device: CPU, since no GPU was found. No GPU kernel was checked."
+    return (
+        f"Device: CPU, since the check needs {world_size} GPUs and this machine has {gpus}. No GPU kernel was checked; "
+        f"to check them, add sequence_parallel_size={gpus}."
     )
-    return Verdict(setting, errors, 1e-1 if trial.bf16 else 1e-4)
 
 
-def _compare(job: Job) -> dict[str, float]:
-    config, folder = job.config, Path(job.config.output_dir)
-    device = "cuda" if torch.cuda.is_available() else "cpu"
+def _compare(job: Job, device: torch.device) -> Comparison:
     torch.backends.cudnn.allow_tf32 = False
-    policy, is_lora = job.policy, config.finetuning_type == "lora"
-    trains = {name for name, parameter in policy.adapter.model.named_parameters() if parameter.requires_grad}
-    model = load_plain(job.source, config.adapter_name_or_path).to(device)
-    before = {
-        name: parameter
-        for name, parameter in model.named_parameters()
-        if parameter.requires_grad_(name in trains).requires_grad
-    }
-    after = dict((load_plain(job.source, folder) if is_lora else load_plain(Source(str(folder)))).named_parameters())
-    value_head = None
-    if job.objective.value_head:
-        value_head = torch.nn.Linear(policy.adapter.head_weight.size(1), 1, device=device)
-        for name, parameter in value_head.named_parameters("v_head.summary"):
-            parameter.data.copy_(policy.given.get(name, first_value(name, parameter.shape, config.seed)))
-            before[name] = parameter
-        after |= load_file(folder / VALUE_HEAD_FILE)
-    loss = unsharded_loss(job, model, value_head, next(job.training_rows())[0])
-    loss.backward()
-    differences: dict[str, float] = defaultdict(float)
-    sizes: dict[str, float] = defaultdict(float)
-    for name, parameter in before.items():
-        group = "gradient: " + next(group for part, group in _GROUPS.items() if part in name)
-        wanted = torch.zeros(()) if parameter.grad is None else parameter.grad.cpu()
-        found = (parameter.detach().cpu() - after[name].detach()) / LEARNING_RATE
-        differences[group] += (found - wanted).square().sum().item()
-        sizes[group] += wanted.square().sum().item()
-    logged = json.loads((folder / LOG_FILE).read_text().splitlines()[0])["loss"]
-    errors = {
-        group: math.sqrt(differences[group] / (size or sum(sizes.values()) or 1)) for group, size in sizes.items()
-    }
-    return {"loss": abs(logged - loss.item()) / (abs(loss.item()) or 1)} | errors
+    config, dtype = job.config, job.precision.compute
+    in_precision = partial(unsharded_step, job, device)
+    wanted, before = in_precision(torch.float32)
+    after = _stepped_weights(job)
+    loss = json.loads((Path(config.output_dir) / LOG_FILE).read_text().splitlines()[0])["loss"]
+    gradients = {name: (weight - after.pop(name)) / config.learning_rate for name, weight in before.items()}
+    errors = relative_errors(Step(loss, gradients), wanted)
+    stock = None if dtype == torch.float32 else relative_errors(in_precision(dtype)[0], wanted)
+    return Comparison(PRECISION_NAMES[dtype], errors, stock)
+
+
+def _stepped_weights(job: Job) -> dict[str, Tensor]:
+    folder = Path(job.config.output_dir)
+    if job.precision.compute != torch.float32:  # The saved model is rounded, and the checkpoint is not.
+        stored = Checkpoint(folder / "checkpoint-1", {}).weights()
+        return {name.removeprefix("adapter.").removeprefix("model."): read() for name, read in stored.items()}
+    model = load_plain(job.source, folder) if job.policy.lora else load_plain(Source(str(folder)))
+    value_head = load_file(folder / VALUE_HEAD_FILE) if job.objective.value_head else {}
+    return {name: parameter.detach() for name, parameter in model.named_parameters()} | value_head

@@ -1,4 +1,4 @@
-"""Turns a user's config into one SGD step, whose gradient can be read off the weights that it saves."""
+"""Turns a user's config into single SGD steps, whose gradient can be read off the weights that they save."""
 
 import json
 from pathlib import Path
@@ -12,10 +12,11 @@ from mmsp.trainer.policy import design_policy, open_source
 from mmsp_models.lora import base_name, first_value, save_lora
 from mmsp_models.shrinking import save_shrunk
 
-LEARNING_RATE = 4096.0  # So large that the step, and not the weight, sets the rounding of their difference.
+_LEARNING_RATE = 4096.0  # So large that the step, and not the weight, sets the rounding of their difference.
+FP16_LOSS_SCALE = 1024
 _ONE_STEP = {
     "optim": "sgd",
-    "learning_rate": LEARNING_RATE,
+    "learning_rate": _LEARNING_RATE,
     "lr_scheduler_type": "constant",
     "max_grad_norm": 0,
     "max_steps": 1,
@@ -26,32 +27,50 @@ _ONE_STEP = {
 _DROPPED = (
     "lr_scheduler_kwargs weight_decay lora_dropout bf16 pure_bf16 fp16 do_train do_eval eval_dataset val_size "
     "eval_strategy eval_steps logging_steps rope_scaling overwrite_cache "
-    "save_strategy save_steps resume_from_checkpoint report_to"
+    "attention_kernel save_only_model save_strategy save_steps resume_from_checkpoint report_to"
 )
 
 
-def trial_config(config: Config, folder: Path) -> Config:
+def trial_configs(config: Config, folder: Path, real_heads: bool) -> list[Config]:
+    """A step in fp32, and one in half precision if the config trains in that. Both start from the same weights."""
+    keys = _fp32_keys(config, folder, real_heads)
+    trials = [] if config.sequence_parallel_mode == "ring-flash-attn" else [keys]  # That mode has no fp32.
+    if config.bf16 or config.pure_bf16 or config.fp16:
+        half = config.model_dump(include={"bf16", "pure_bf16", "fp16", "attention_kernel"})
+        # The step must dwarf the rounding of a starting weight to half precision.
+        half |= {"output_dir": str(folder / "half"), "learning_rate": 2.0**24, "save_steps": 1}
+        # Otherwise the chance error of a few sums scales whole gradients, in transformers as much as in mmsp.
+        trials.append(keys | half | {"pref_beta": min(config.pref_beta, 0.005)})
+    if config.finetuning_type == "lora" and not keys.get("adapter_name_or_path"):
+        adapter = _random_adapter(Config(**trials[0]), folder / "adapter")
+        trials = [trial | {"adapter_name_or_path": str(adapter)} for trial in trials]
+    return [Config(**trial) for trial in trials]
+
+
+def _fp32_keys(config: Config, folder: Path, real_heads: bool) -> dict[str, Any]:
     source = open_source(config)
     keys: dict[str, Any] = {key: value for key, value in config.stated().items() if key not in _DROPPED.split()}
     keys |= _ONE_STEP | {"output_dir": str(folder / "trained"), "max_samples": config.verify_rows}
     keys |= {"tokenized_path": str(folder / "samples"), "max_skipped_ratio": 1}
     keys |= {"cutoff_len": min(config.cutoff_len, config.verify_cutoff_len)}
-    keys |= {"bf16": config.sequence_parallel_mode == "ring-flash-attn"}  # It has no fp32.
+    if real_heads and config.enable_liger_kernel is None:
+        keys["enable_liger_kernel"] = True  # What is faster on the real model need not be so on a shrunk one.
     if config.verify_real_weights:
         keys["model_name_or_path"] = str(source.linked_copy(folder / "model"))
     else:
-        keys |= {"model_name_or_path": str(save_shrunk(source, folder / "model", seed=0)), "adapter_name_or_path": None}
+        keys |= {
+            "model_name_or_path": str(save_shrunk(source, folder / "model", 0, real_heads)),
+            "adapter_name_or_path": None,
+        }
         if config.stage in ("dpo", "kto"):
-            keys["ref_model"] = str(save_shrunk(source, folder / "reference", seed=1))
+            keys["ref_model"] = str(save_shrunk(source, folder / "reference", 1, real_heads))
     if config.deepspeed:
         keys["deepspeed"] = str(folder / "deepspeed.json")
+        zero = read_json(config.deepspeed).get("zero_optimization", {})
         Path(keys["deepspeed"]).write_text(
-            json.dumps({"zero_optimization": read_json(config.deepspeed).get("zero_optimization", {})})
+            json.dumps({"zero_optimization": zero, "fp16": {"loss_scale": FP16_LOSS_SCALE}})
         )
-    trial = Config(**keys)
-    if trial.finetuning_type == "lora" and not trial.adapter_name_or_path:
-        return Config.model_validate(keys | {"adapter_name_or_path": str(_random_adapter(trial, folder / "adapter"))})
-    return trial
+    return keys
 
 
 def _random_adapter(config: Config, folder: Path) -> Path:

@@ -10,7 +10,10 @@ from torch import Tensor
 from mmsp.objectives.base import Scores
 from mmsp.trainer.batch import mismatch
 from mmsp.trainer.job import Job
+from mmsp.verification.trial import FP16_LOSS_SCALE
+from mmsp.verification.verdict import Step
 from mmsp_models.adapters import adapter_class
+from mmsp_models.lora import first_value
 from mmsp_models.source import Source
 from mmsp_processors.pixels import load_patches, normalise
 from mmsp_processors.sample import NO_TARGET, make_sample
@@ -18,10 +21,10 @@ from mmsp_processors.stream import Record, Stream
 from mmsp_processors.vision import VisionRules
 
 
-def load_plain(source: Source, adapter: Path | str | None = None) -> Any:
+def load_plain(source: Source, adapter: Path | str | None = None, dtype: torch.dtype = torch.float32) -> Any:
     options = {
         "config": source.config,
-        "dtype": torch.float32,
+        "dtype": dtype,
         "revision": source.revision,
         "cache_dir": source.cache_dir,
     }
@@ -29,7 +32,7 @@ def load_plain(source: Source, adapter: Path | str | None = None) -> Any:
     if adapter:
         from peft import PeftModel
 
-        model = PeftModel.from_pretrained(model, str(adapter), is_trainable=True).base_model.model
+        model = PeftModel.from_pretrained(model, str(adapter), is_trainable=True, torch_device="cpu").base_model.model
     return model.eval()
 
 
@@ -54,21 +57,21 @@ def _sums(model: Any, records: Sequence[Record], rules: VisionRules | None, valu
         sample = make_sample(stream, 0, rules)
         inputs = {name: t.to(model.device) for name, t in _inputs(stream, torch.from_numpy(sample.ids), rules).items()}
         if value_head is not None:
-            return value_head(model.model(**inputs, use_cache=False).last_hidden_state[0, -1]).squeeze()
+            return value_head(model.model(**inputs, use_cache=False).last_hidden_state[0, -1]).squeeze().float()
         targets = torch.from_numpy(sample.targets).to(model.device)
         places = torch.nonzero(targets != NO_TARGET).squeeze(1)
         logits = model(**inputs, use_cache=False, logits_to_keep=places).logits[0]
-        return -torch.nn.functional.cross_entropy(logits, targets[places], reduction="sum")
+        return -torch.nn.functional.cross_entropy(logits.float(), targets[places], reduction="sum")
 
     return torch.stack([torch.stack([one(stream) for stream in record.streams]) for record in records]).cpu()
 
 
-def unsharded_loss(job: Job, model: Any, value_head: Any, records: Sequence[Record]) -> Tensor:
+def _loss(job: Job, model: Any, value_head: Any, records: Sequence[Record]) -> Tensor:
     counts = torch.tensor([[stream.targets for stream in record.streams] for record in records])
     reference, kl = torch.zeros(counts.shape), torch.zeros(())
     if job.objective.needs_reference:
         with torch.no_grad():
-            frozen = load_plain(job.reference).to(model.device)
+            frozen = load_plain(job.reference, dtype=model.dtype).to(model.device)
             reference = _sums(frozen, records, job.rules)
             if job.objective.kind == "verdict":
                 swapped = mismatch(records, job.config.cutoff_len)
@@ -79,3 +82,24 @@ def unsharded_loss(job: Job, model: Any, value_head: Any, records: Sequence[Reco
         Scores(_sums(model, records, job.rules, value_head), counts, reference, desirable, kl)
     )
     return losses.sum() / (counts.sum() if job.objective.per_token else len(records))
+
+
+def unsharded_step(job: Job, device: torch.device, dtype: torch.dtype) -> tuple[Step, dict[str, Tensor]]:
+    """The job's first step, and the weights that train, all in fp32 on the host."""
+    config, policy = job.config, job.policy
+    trains = {name for name, parameter in policy.adapter.model.named_parameters() if parameter.requires_grad}
+    model = load_plain(job.source, config.adapter_name_or_path, dtype).to(device)
+    trained = {name: p for name, p in model.named_parameters() if p.requires_grad_(name in trains).requires_grad}
+    value_head = None
+    if job.objective.value_head:
+        value_head = torch.nn.Linear(policy.adapter.head_weight.size(1), 1, device=device, dtype=dtype)
+        for name, parameter in value_head.named_parameters("v_head.summary"):
+            parameter.data.copy_(policy.given.get(name, first_value(name, parameter.shape, config.seed)))
+            trained[name] = parameter
+    loss = _loss(job, model, value_head, next(job.training_rows())[0])
+    scale = FP16_LOSS_SCALE if dtype == torch.float16 else 1
+    (loss * scale).backward()
+    gradients = {
+        name: torch.zeros(()) if p.grad is None else p.grad.cpu().float() / scale for name, p in trained.items()
+    }
+    return Step(loss.item(), gradients), {name: p.detach().cpu().float() for name, p in trained.items()}

@@ -10,17 +10,17 @@ from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.checkpoint import checkpoint
 
-from mmsp_models.attention import project
+from mmsp_models.operators import rotate
 
 # Values in a tile's widest activation: what stays in a CPU's cache, and what keeps a GPU busy.
-_TILE_VALUES = {"cpu": 2**21, "cuda": 2**28}
+_TILE_VALUES = {"cpu": 2**21, "gpu": 2**28}
 
 # A sharded engine may have freed a frozen weight again by the time that its shape would be compared.
 recomputed = partial(checkpoint, use_reentrant=False, determinism_check="none")
 
 
-def tile_rows(width: int, device: torch.device) -> int:
-    return max(1, _TILE_VALUES[device.type] // width)
+def tile_rows(width: int, on_cpu: bool) -> int:
+    return max(1, _TILE_VALUES["cpu" if on_cpu else "gpu"] // width)
 
 
 def _joined(tiles: Sequence[Tensor], dim: int) -> Tensor:
@@ -38,6 +38,7 @@ class DecoderLayer(nn.Module):
         self.self_attn, self.mlp = stock.self_attn, stock.mlp
         self.input_layernorm, self.post_attention_layernorm = stock.input_layernorm, stock.post_attention_layernorm
         self._recompute, self._last, self._width = recompute, last, stock.mlp.intermediate_size
+        self.rotate = rotate
 
     def forward(
         self,
@@ -62,7 +63,7 @@ class DecoderLayer(nn.Module):
         self, rope: Sequence[Tensor], attend: Any, rows: Tensor | None, calls: Iterator[int], hidden: Tensor
     ) -> Tensor:
         keeps_all = torch.is_grad_enabled() and not self._recompute
-        size = hidden.size(1) if keeps_all else tile_rows(self._width, hidden.device)
+        size = hidden.size(1) if keeps_all else tile_rows(self._width, hidden.is_cpu)
         before: Callable[..., Any] = self._before_attention
         after: Callable[..., Any] = self._after_attention
         if torch.is_grad_enabled() and self._recompute:
@@ -78,8 +79,16 @@ class DecoderLayer(nn.Module):
             tiles, attended = hidden[:, rows].split(size, dim=1), attended[:, rows]
         return _joined(list(map(after, tiles, attended.split(size, dim=1))), dim=1)
 
-    def _before_attention(self, hidden: Tensor, *rope: Tensor) -> tuple[Tensor, ...]:
-        return project(self.self_attn, self.input_layernorm(hidden), rope)
+    def _before_attention(self, hidden: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, ...]:
+        """q, k and v as [tokens, heads, head size]."""
+        attention, hidden = self.self_attn, self.input_layernorm(hidden).squeeze(0)
+        q, k, v = (
+            projection(hidden).unflatten(1, (-1, attention.head_dim))
+            for projection in (attention.q_proj, attention.k_proj, attention.v_proj)
+        )
+        if hasattr(attention, "q_norm"):
+            q, k = attention.q_norm(q), attention.k_norm(k)
+        return self.rotate(q, cos[0], sin[0]), self.rotate(k, cos[0], sin[0]), v
 
     def _after_attention(self, hidden: Tensor, attended: Tensor) -> Tensor:
         hidden = hidden + self.self_attn.o_proj(attended)
@@ -92,14 +101,21 @@ class TowerBlock(nn.Module):
     def __init__(self, stock: Any, recompute: bool) -> None:
         super().__init__()
         self.norm1, self.norm2, self.attn, self.mlp = stock.norm1, stock.norm2, stock.attn, stock.mlp
-        self._recompute = recompute
+        self._recompute, self.rotate = recompute, rotate
 
-    def forward(self, hidden: Tensor, **keywords: Any) -> Tensor:
-        run = partial(self._run, keywords)
+    def forward(
+        self, hidden: Tensor, *, cu_seqlens: Tensor, position_embeddings: Sequence[Tensor], attend: Any, **_: Any
+    ) -> Tensor:
+        """`cu_seqlens` are the bounds of the windows, on the host."""
+        cos, sin = position_embeddings
+        run = partial(self._run, partial(attend, bounds=cu_seqlens), cos, sin)
         return recomputed(run, hidden) if self._recompute and torch.is_grad_enabled() else run(hidden)
 
-    def _run(self, keywords: dict[str, Any], hidden: Tensor) -> Tensor:
-        hidden = hidden + self.attn(self.norm1(hidden), **keywords)
+    def _run(self, attend: Any, cos: Tensor, sin: Tensor, hidden: Tensor) -> Tensor:
+        attention = self.attn
+        q, k, v = attention.qkv(self.norm1(hidden)).unflatten(1, (3, attention.num_heads, -1)).unbind(1)
+        q, k = (self.rotate(tensor, cos.float(), sin.float()) for tensor in (q, k))
+        hidden = hidden + attention.proj(attend(q, k, v, attention.scaling, attention).flatten(1))
         return hidden + self.mlp(self.norm2(hidden))
 
 

@@ -9,7 +9,6 @@ from accelerate import init_empty_weights
 from torch import nn
 
 from mmsp_models.adapters import TextAdapter, adapter_class
-from mmsp_models.attention import route_attention
 from mmsp_models.errors import ModelError
 from mmsp_models.lora import adapter_name, base_name, first_value
 from mmsp_models.source import Source
@@ -21,7 +20,10 @@ def build_empty(source: Source, recompute: bool) -> TextAdapter:
     with init_empty_weights(include_buffers=False):
         model = kind.auto_class.from_config(copy.deepcopy(source.config), dtype=torch.float32)
     model.tie_weights()
-    route_attention(model)
+    # mmsp's layers bring their own attention. Under a name that it does not know, the stock decoder builds no mask.
+    for module in model.modules():
+        if (config := getattr(module, "config", None)) is not None:
+            config._attn_implementation = "mmsp"
     return kind(model, recompute).train()
 
 

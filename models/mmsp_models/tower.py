@@ -12,6 +12,7 @@ from transformers.vision_utils import (
 )
 
 from mmsp_models.layers import recomputed
+from mmsp_models.transfer import to_device
 
 Grid = tuple[int, int, int]  # Units, and each one's rows and columns of patches.
 
@@ -46,18 +47,17 @@ class _Chunked:
 
 def _indices(tower: Any, grids: Tensor, device: torch.device) -> dict[str, Tensor]:
     """Worked out on the host: left to the tower, each would stop a GPU to read `grids` back."""
-    indices = {"position_ids": get_vision_position_ids(grids, tower.spatial_merge_size).to(device, non_blocking=True)}
+    indices = {"position_ids": to_device(get_vision_position_ids(grids, tower.spatial_merge_size), device)}
     if hasattr(tower, "window_size"):
         order, bounds = get_vision_window_index(grids, tower.spatial_merge_size, tower.window_size, tower.patch_size)
-        indices |= {"window_index": order.to(device, non_blocking=True), "cu_window_seqlens": bounds}
+        indices |= {"window_index": to_device(order, device), "cu_window_seqlens": bounds}
     if hasattr(tower, "pos_embed"):
         options = {"mode": tower.interpolation_mode, "align_corners": tower.interpolation_align_corners}
         taps = get_vision_interpolation_indices_and_weights(
             grids, tower.num_grid_per_side, spatial_merge_size=tower.spatial_merge_size, **options
         )
         indices |= {
-            name: tap.to(device, non_blocking=True)
-            for name, tap in zip(("interp_indices", "interp_weights"), taps, strict=True)
+            name: to_device(tap, device) for name, tap in zip(("interp_indices", "interp_weights"), taps, strict=True)
         }
     return indices
 

@@ -5,6 +5,8 @@ import signal
 import sys
 import time
 
+import torch
+
 from mmsp.trainer.launch import free_port
 from support import watchers
 from support.ranks import CONTEXT
@@ -21,10 +23,15 @@ def at_call(owner, name, call, rank, action):
     seen = watchers._calls(owner, name, count)
 
 
+def fail_in_nccl():
+    raise torch.distributed.DistBackendError("NCCL error in: NCCLUtils.cpp\nCuda failure 2 'out of memory'")
+
+
 def in_step(step, rank, what):
     from mmsp.trainer.loop import Loop
 
-    actions = {"stall": lambda: time.sleep(600), "exhaust": lambda: __import__("torch").empty(2**60, dtype=bool)}
+    actions = {"stall": lambda: time.sleep(600), "exhaust": lambda: torch.empty(2**60, dtype=bool)}
+    actions["nccl"] = fail_in_nccl
     at_call(Loop, "train", step, rank, actions.get(what) or (lambda: os.kill(os.getpid(), what)))
 
 
@@ -36,8 +43,6 @@ def killed_in_save(number):
 
 
 def _rank(environment, arguments, errors, fault):
-    import torch
-
     from mmsp import train
 
     os.environ.update(environment)

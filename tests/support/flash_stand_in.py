@@ -1,22 +1,26 @@
-"""Stands in for flash-attn's two varlen functions, on the CPU kernel, so that ring-flash-attn runs without a GPU."""
+"""Stands in for flash-attn's two varlen functions, on torch's kernels, so that ring-flash-attn runs without a GPU."""
 
 import sys
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 
-import torch
+from mmsp.parallel.kernels import CpuKernel, Shapes, TorchFlashKernel
+from simulated.tensor import values
 
-from mmsp.parallel.kernels import CpuKernel, Shapes
+
+def _kernel(q):
+    return CpuKernel() if q.is_cpu else TorchFlashKernel()
 
 
 def _shapes(queries, keys, causal):
-    return Shapes(list(zip(queries.diff().tolist(), keys.diff().tolist(), strict=True)), causal, torch.device("cpu"))
+    sizes = zip(*(values(bounds).diff().tolist() for bounds in (queries, keys)), strict=True)
+    return Shapes(list(sizes), causal, queries.device)
 
 
 def _flash_attn_varlen_forward(
     q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, dropout_p, softmax_scale, causal, **_
 ):
-    out, lse = CpuKernel().forward(q, k, v, _shapes(cu_seqlens_q, cu_seqlens_k, causal), softmax_scale)
+    out, lse = _kernel(q).forward(q, k, v, _shapes(cu_seqlens_q, cu_seqlens_k, causal), softmax_scale)
     return out, lse.T.contiguous(), None, None
 
 
@@ -40,7 +44,7 @@ def _flash_attn_varlen_backward(
     **_,
 ):
     shapes = _shapes(cu_seqlens_q, cu_seqlens_k, causal)
-    gradients = CpuKernel().backward(dout, q, k, v, out, softmax_lse.T, shapes, softmax_scale)
+    gradients = _kernel(q).backward(dout, q, k, v, out, softmax_lse.T, shapes, softmax_scale)
     for buffer, gradient in zip((dq, dk, dv), gradients, strict=True):
         buffer.copy_(gradient)
 

@@ -1,4 +1,4 @@
-"""Real ranks over gloo. They are forked from one server that has done the slow imports."""
+"""Real ranks, on the CPU, the simulated GPU or real ones."""
 
 import multiprocessing
 import os
@@ -6,8 +6,11 @@ import time
 import traceback
 from multiprocessing.connection import wait
 
+import simulated
+from mmsp.trainer.allocator import prepare_environment
 from mmsp.trainer.launch import free_port
 
+# Ranks are forked from one server that has done the slow imports.
 CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(
     [
@@ -23,27 +26,62 @@ CONTEXT.set_forkserver_preload(
 )
 
 
-def _rank(pipe, environment, function, arguments):
+def _rank(pipe, environment, device, function, arguments):
     import torch
 
     os.environ.update(environment)
     torch.set_num_threads(1)
     try:
+        if device == "simulated":
+            simulated.install()
+        elif device == "cuda":
+            prepare_environment()
+            torch.backends.cudnn.allow_tf32 = False
+            _forbid_host_waits()
         pipe.send((True, function(*arguments)))
     except BaseException:
         pipe.send((False, traceback.format_exc()))
 
 
-def on_ranks(size, function, *arguments, timeout=240, cuda=False):
+def _forbid_host_waits():
+    """In the forward pass. The simulated GPU watches the backward pass too, where FSDP's offloading has to wait."""
+    import torch
+
+    from mmsp.trainer.scorer import Scorer
+
+    forward = Scorer.forward
+
+    def guarded(self, shard):
+        torch.cuda.set_sync_debug_mode("error")
+        sums = forward(self, shard)
+        torch.cuda.set_sync_debug_mode("default")
+        return sums
+
+    Scorer.forward = guarded
+
+
+def _place(rank, size, device):
+    import torch
+
+    place = {"RANK": str(rank), "LOCAL_RANK": str(rank), "LOCAL_WORLD_SIZE": str(size)}
+    if device == "cuda" and torch.cuda.device_count() < size:
+        # NCCL refuses two ranks on one GPU, unless it takes them for two hosts.
+        hosts = {"NCCL_HOSTID": f"rank{rank}", "NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
+        return place | hosts | {"LOCAL_RANK": "0", "LOCAL_WORLD_SIZE": "1"}
+    return place | ({"CUDA_VISIBLE_DEVICES": ""} if device == "cpu" else {})
+
+
+def on_ranks(size, function, *arguments, timeout=240, device="cpu"):
     """What `function(*arguments)` returns on each rank."""
     shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "WORLD_SIZE": str(size)}
-    shared |= {} if cuda else {"CUDA_VISIBLE_DEVICES": ""}
+    # CUDA does not survive a fork, and the server's import of DeepSpeed has started it.
+    context = multiprocessing.get_context("spawn") if device == "cuda" else CONTEXT
     processes, waiting, results = [], {}, {}
     try:
         for rank in range(size):
-            ours, theirs = CONTEXT.Pipe(duplex=False)
-            environment = shared | {"RANK": str(rank), "LOCAL_RANK": str(rank), "LOCAL_WORLD_SIZE": str(size)}
-            processes.append(CONTEXT.Process(target=_rank, args=(theirs, environment, function, arguments)))
+            ours, theirs = context.Pipe(duplex=False)
+            environment = shared | _place(rank, size, device)
+            processes.append(context.Process(target=_rank, args=(theirs, environment, device, function, arguments)))
             processes[-1].start()
             theirs.close()
             waiting[ours] = rank

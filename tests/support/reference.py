@@ -13,10 +13,10 @@ from torchvision.transforms.v2.functional import resize
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, AutoProcessor, AutoTokenizer
 
 
-def load(folder, **options):
+def load(folder, dtype=torch.float32, **options):
     is_vl = hasattr(AutoConfig.from_pretrained(folder), "vision_config")
     kind = AutoModelForImageTextToText if is_vl else AutoModelForCausalLM
-    model, info = kind.from_pretrained(folder, dtype=torch.float32, output_loading_info=True, **options)
+    model, info = kind.from_pretrained(folder, dtype=dtype, output_loading_info=True, **options)
     assert not info["missing_keys"] and not info["unexpected_keys"], info
     return model
 
@@ -86,7 +86,7 @@ def log_probability(model, inputs):
     """The sum over the supervised tokens, and their count."""
     labels = inputs["labels"][0, 1:]
     logits = model(**{key: value for key, value in inputs.items() if key != "labels"}, use_cache=False).logits[0, :-1]
-    return -torch.nn.functional.cross_entropy(logits, labels, reduction="sum"), int((labels != -100).sum())
+    return -torch.nn.functional.cross_entropy(logits.float(), labels, reduction="sum"), int((labels != -100).sum())
 
 
 def sft_loss(model, batch):
@@ -109,10 +109,10 @@ def sft(folder, rows, media_dir=None):
     return loss.item(), gradients(model, loss)
 
 
-def load_with_adapter(folder, adapter):
+def load_with_adapter(folder, adapter, dtype=torch.float32):
     from peft import PeftModel
 
-    return PeftModel.from_pretrained(load(folder), adapter, is_trainable=True)
+    return PeftModel.from_pretrained(load(folder, dtype), adapter, is_trainable=True)
 
 
 def make_adapter(folder, adapter, targets=r".*\.(q_proj|v_proj|down_proj|qkv)"):

@@ -110,5 +110,12 @@ def small_chunks_and_offloads():
     from mmsp_models import layers
 
     stash._PIECE_BYTES = 2**12
-    layers._TILE_VALUES = dict.fromkeys(["cpu", "cuda"], 1176 * 50)
+    layers._TILE_VALUES = dict.fromkeys(["cpu", "gpu"], 1176 * 50)
     return _calls(stash.HostStash, "get", lambda _, ticket: isinstance(ticket, int))
+
+
+def allow_fp16():
+    """DeepSpeed refuses it on CPUs without fp16 instructions, where torch still computes it, slowly."""
+    from deepspeed.accelerator import get_accelerator
+
+    get_accelerator().is_fp16_supported = lambda: True

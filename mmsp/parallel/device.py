@@ -1,0 +1,33 @@
+"""The one place that says which device a rank has. Other code asks only whether that is the CPU."""
+
+import torch
+
+
+def gpu_type() -> str | None:
+    return "cuda" if torch.cuda.is_available() else None
+
+
+def gpu_count() -> int:
+    return torch.get_device_module(kind).device_count() if (kind := gpu_type()) else 0
+
+
+def local_device(local_rank: int) -> torch.device:
+    return torch.device(kind, local_rank) if (kind := gpu_type()) else torch.device("cpu")
+
+
+def is_gpu(device: torch.device) -> bool:
+    return device.type != "cpu"
+
+
+def device_name(device: torch.device) -> str:
+    return torch.get_device_module(device).get_device_properties(device).name if is_gpu(device) else "CPU"
+
+
+def compute_capability(device: torch.device) -> int:
+    """Of a GPU: 8 is Ampere, and 9 is Hopper."""
+    return torch.get_device_module(device).get_device_properties(device).major
+
+
+def release_cached_memory(device: torch.device) -> None:
+    if is_gpu(device):
+        torch.get_device_module(device).empty_cache()

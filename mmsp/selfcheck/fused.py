@@ -1,0 +1,103 @@
+"""Checks each fused operator against the model's own stock module, and times both."""
+
+import copy
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from mmsp.parallel.world import World
+from mmsp.selfcheck.trials import gpu_seconds, on_all_ranks, require_close
+from mmsp.trainer.head import log_probabilities
+from mmsp_models.adapters import TextAdapter
+from mmsp_models.fusing import Site, find_sites, fuse_module
+from mmsp_models.operators import fused_rotate, rotate
+
+LOSS = "loss"
+_CHECKED_TOKENS = 203
+
+
+class _Case(NamedTuple):
+    """Both functions take the same arguments, of which the first `trained` get gradients."""
+
+    stock: Callable[..., Tensor]
+    fused: Callable[..., Tensor]
+    arguments: list[Tensor]
+    trained: int
+
+
+def _module_case(site: Site, stock: Any, random: Callable[..., Tensor], tokens: int) -> _Case:
+    fused = copy.deepcopy(stock)
+    fuse_module(site, fused)
+    weights = {
+        name: random(*p.shape) * (p.size(1) ** -0.5 if p.dim() > 1 else 1) for name, p in stock.named_parameters()
+    }
+
+    def call(module: Any, x: Tensor, *values: Tensor) -> Tensor:
+        return torch.func.functional_call(module, dict(zip(weights, values, strict=True)), (x,))
+
+    arguments = [random(tokens, site.sizes[-1]), *weights.values()]
+    return _Case(partial(call, stock), partial(call, fused), arguments, len(arguments))
+
+
+def _rope_case(site: Site, random: Callable[..., Tensor], tokens: int) -> _Case:
+    """With the strides and types of the real call, so that training finds it compiled."""
+    size, *heads = site.sizes
+    inputs = [random(tokens, 3, *heads, size)] if site.in_tower else [random(tokens, count, size) for count in heads]
+    tables = [random(tokens, size).float() if site.in_tower else random(tokens, size) for _ in range(2)]
+
+    def call(function: Callable[..., Tensor], *arguments: Tensor) -> Tensor:
+        parts = arguments[0].unbind(1)[:2] if site.in_tower else arguments[:2]
+        return torch.cat([function(part, *arguments[-2:]) for part in parts], dim=1)
+
+    return _Case(partial(call, rotate), partial(call, fused_rotate), [*inputs, *tables], len(inputs))
+
+
+def _loss_case(vocabulary: int, random: Callable[..., Tensor], tokens: int) -> _Case:
+    """On a narrow head, since its matmuls are the same either way."""
+    hidden, weight = random(tokens, 64), random(vocabulary, 64) / 8
+    targets = torch.randint(vocabulary, (tokens,), device=hidden.device)
+    return _Case(log_probabilities, partial(log_probabilities, fused=True), [hidden, weight, targets], 2)
+
+
+@torch.enable_grad()
+def _run(function: Callable[..., Tensor], arguments: Sequence[Tensor], trained: int, grad: Tensor) -> list[Tensor]:
+    leaves = [tensor.detach().requires_grad_() for tensor in arguments[:trained]]
+    out = function(*leaves, *arguments[trained:])
+    return [out.detach(), *torch.autograd.grad(out, leaves, grad.to(out.dtype))]
+
+
+def _relative_time(make: Callable[[int], _Case], tokens: int, dtype: torch.dtype) -> float:
+    """The fused operator's time over the stock one's. The long input comes first, since the compiler tunes for that."""
+    stock, fused, arguments, trained = make(tokens)
+    grad = torch.randn_like(stock(*arguments))
+    before, after = (gpu_seconds(partial(_run, f, arguments, trained, grad), grad.device) for f in (stock, fused))
+    stock, fused, arguments, trained = make(_CHECKED_TOKENS)
+    grad = torch.randn_like(stock(*arguments))
+    wanted = _run(stock, [t.float() if t.is_floating_point() else t for t in arguments], trained, grad)
+    require_close(f"{_CHECKED_TOKENS} tokens", _run(fused, arguments, trained, grad), wanted, dtype)
+    return after / before
+
+
+def choose_fused(
+    world: World, dtype: torch.dtype, adapter: TextAdapter, tokens: int, even_if_slower: bool
+) -> tuple[list[Site | str], dict[str, str]]:
+    """The operators to fuse, and why each other is not. All ranks call it, and get the same. `adapter` has no LoRA."""
+    random = partial(torch.randn, device=world.device, dtype=dtype)
+    makers: dict[Site | str, Callable[[int], _Case]] = {
+        site: partial(_rope_case, site, random)
+        if site.operator == "rope"
+        else partial(_module_case, site, module, random)
+        for site, module in find_sites(adapter)
+    }
+    makers[LOSS] = partial(_loss_case, len(adapter.head_weight), random)
+    chosen, rejected = [], {}
+    for site, make in makers.items():
+        ratio, fault = on_all_ranks(world, partial(_relative_time, make, tokens, dtype))
+        if fault or not (ratio < 1 or even_if_slower):
+            rejected[f"fused {site}"] = fault or f"took {ratio:.2f} times as long as the plain one"
+        else:
+            chosen.append(site)
+    return chosen, rejected

@@ -1,0 +1,19 @@
+"""A rank of the trial step: `mmsp.train`, except that the trial's short samples reach every attention kernel."""
+
+import sys
+
+from mmsp.command import leave, run_command
+from mmsp.config import Config
+from mmsp.trainer.allocator import prepare_environment
+
+
+def _train(config: Config) -> int:
+    prepare_environment()
+    from mmsp.trainer.run import run
+
+    run(config, short_tiles=True)
+    return 0
+
+
+if __name__ == "__main__":
+    leave(run_command(_train, __doc__, sys.argv[1:]))

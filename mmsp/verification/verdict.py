@@ -1,0 +1,90 @@
+"""A step's errors against the fp32 reference, what each may be, and how that is printed."""
+
+import math
+from collections import defaultdict
+from dataclasses import dataclass
+from statistics import median
+from typing import NamedTuple
+
+from torch import Tensor
+
+EXACT = 1e-4
+_TIMES_STOCK = 2
+# The first of these that a parameter's name holds gives its group.
+_GROUPS = {
+    "v_head": "value head",
+    "merger": "projector",
+    "visual": "vision tower",
+    "embed_tokens": "embedding",
+    "lm_head": "head",
+    "norm": "norms",
+    "self_attn": "attention",
+    "": "MLP",
+}
+
+
+class Step(NamedTuple):
+    loss: float
+    gradients: dict[str, Tensor]
+
+
+def relative_errors(found: Step, wanted: Step) -> dict[str, float]:
+    """Of the loss, and of each group of gradients."""
+    differences: dict[str, float] = defaultdict(float)
+    sizes: dict[str, float] = defaultdict(float)
+    for name, gradient in wanted.gradients.items():
+        group = "gradient: " + next(group for part, group in _GROUPS.items() if part in name)
+        differences[group] += (found.gradients[name] - gradient).square().sum().item()
+        sizes[group] += gradient.square().sum().item()
+    errors = {
+        group: math.sqrt(differences[group] / (size or sum(sizes.values()) or 1)) for group, size in sizes.items()
+    }
+    return {"loss": abs(found.loss - wanted.loss) / (abs(wanted.loss) or 1)} | errors
+
+
+@dataclass(frozen=True)
+class Comparison:
+    precision: str
+    errors: dict[str, float]
+    stock: dict[str, float] | None = None  # In half precision: the errors of unmodified transformers in that type.
+
+    def is_within_limit(self, name: str) -> bool:
+        if self.stock is None:
+            return self.errors[name] <= EXACT
+        # The loss, or a small group, can come out nearly right by chance. So none is held to less than the typical one.
+        typical = median(error for key, error in self.stock.items() if key != "loss")
+        return self.errors[name] <= _TIMES_STOCK * max(self.stock[name], typical)
+
+    @property
+    def passed(self) -> bool:
+        return all(map(self.is_within_limit, self.errors))
+
+    def __str__(self) -> str:
+        columns = {"mmsp": self.errors} | ({"transformers": self.stock} if self.stock else {})
+        lines = [f"In {self.precision}".ljust(26) + "".join(f"{title:>14}" for title in columns)]
+        for name in self.errors:
+            figures = "".join(f"{errors[name]:14.1e}" for errors in columns.values())
+            lines.append(f"  {name:24}{figures}  {'ok' if self.is_within_limit(name) else 'MISMATCH'}")
+        if self.stock is None:
+            lines.append(
+                f"The step {'matches' if self.passed else 'DOES NOT match'} unmodified transformers within {EXACT:.0e}."
+            )
+        else:
+            outcome = "is about as close to" if self.passed else "is MUCH FURTHER from"
+            lines.append(
+                f"The step {outcome} fp32 {'as' if self.passed else 'than'} unmodified transformers in {self.precision} is."
+            )
+        return "\n".join(lines)
+
+
+@dataclass(frozen=True)
+class Verdict:
+    setting: str
+    comparisons: list[Comparison]
+
+    @property
+    def passed(self) -> bool:
+        return all(comparison.passed for comparison in self.comparisons)
+
+    def __str__(self) -> str:
+        return "\n\n".join([self.setting, *map(str, self.comparisons)])

@@ -1,0 +1,158 @@
+"""Rope, and fused forms of rope, RMSNorm and SwiGLU.
+
+Each fused operator is a forward and a backward function, compiled apart and joined by autograd by hand. So no
+compiled graph holds a weight or a saved tensor, and checkpointing and the engines see ordinary operators.
+"""
+
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import linear, pad, silu
+
+_ALIGNMENT = 8  # A GPU's fast matmuls need rows of a multiple of 16 bytes.
+
+
+class Compiled:
+    """A function of tensors, compiled once for any number of rows.
+
+    Arguments with two or more dimensions have a row for each token, and all their other sizes are fixed.
+    """
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self.plain = function
+
+    @cached_property
+    def _compiled(self) -> Callable[..., Any]:
+        return torch.compile(self.plain, dynamic=False)
+
+    @torch.no_grad()
+    def __call__(self, *arguments: Any) -> Any:
+        if len(arguments[0]) < 2:  # torch would compile these sizes anew.
+            return self.plain(*arguments)
+        # An engine's parameter or a view would be compiled anew too, and `data` is neither.
+        arguments = tuple(value.data if isinstance(value, Tensor) else value for value in arguments)
+        for value in arguments:
+            if isinstance(value, Tensor) and value.dim() > 1:
+                torch._dynamo.maybe_mark_dynamic(value, 0)
+        return self._compiled(*arguments)
+
+
+def _rows(tensor: Tensor) -> Tensor:
+    return tensor.flatten(0, -2).contiguous()
+
+
+def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """Rope on [tokens, heads, head size], computed in the type of the tables, which are [tokens, head size]."""
+    wide = x.to(cos.dtype)
+    first, second = wide.chunk(2, dim=-1)
+    return (wide * cos[:, None] + torch.cat([-second, first], dim=-1) * sin[:, None]).to(x.dtype)
+
+
+@Compiled
+def _rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    return rotate(x, cos.float(), sin.float())
+
+
+@Compiled
+def _rope_backward(grad: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    first, second = (grad.float() * sin[:, None]).chunk(2, dim=-1)
+    return (grad.float() * cos[:, None] + torch.cat([second, -first], dim=-1)).to(grad.dtype)
+
+
+class _Rope(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        ctx.save_for_backward(cos, sin)
+        return _rope(x, cos, sin)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        return _rope_backward(grad.contiguous(), *ctx.saved_tensors), None, None
+
+
+def fused_rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    return _Rope.apply(x, cos.contiguous(), sin.contiguous())
+
+
+def _normalised(x: Tensor, epsilon: float) -> tuple[Tensor, Tensor]:
+    factor = torch.rsqrt(x.float().square().mean(1, keepdim=True) + epsilon)
+    return x * factor, factor
+
+
+@Compiled
+def _norm(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+    return (_normalised(x, epsilon)[0] * weight).to(x.dtype)
+
+
+@Compiled
+def _norm_backward(grad: Tensor, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+    (unit, factor), weighted = _normalised(x, epsilon), grad.float() * weight
+    return ((weighted - unit * (weighted * unit).mean(1, keepdim=True)) * factor).to(x.dtype)
+
+
+@Compiled
+def _norm_weight_backward(grad: Tensor, x: Tensor, epsilon: float) -> Tensor:
+    return (grad * _normalised(x, epsilon)[0]).sum(0).to(x.dtype)
+
+
+class _Norm(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+        ctx.epsilon = epsilon
+        ctx.save_for_backward(x, weight)
+        return _norm(x, weight, epsilon)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        (x, weight), grad = ctx.saved_tensors, grad.contiguous()
+        weight_grad = _norm_weight_backward(grad, x, ctx.epsilon) if ctx.needs_input_grad[1] else None
+        return _norm_backward(grad, x, weight, ctx.epsilon), weight_grad, None
+
+
+def fused_norm(stock: Any, x: Tensor) -> Tensor:
+    """In place of a stock RMSNorm's `forward`."""
+    return _Norm.apply(_rows(x), stock.weight, stock.variance_epsilon).view(x.shape)
+
+
+@Compiled
+def _swiglu(gate: Tensor, up: Tensor) -> Tensor:
+    return (silu(gate.float()) * up).to(gate.dtype)
+
+
+@Compiled
+def _swiglu_backward(grad: Tensor, gate: Tensor, up: Tensor) -> tuple[Tensor, Tensor]:
+    sigmoid = gate.float().sigmoid()
+    slope = sigmoid * (1 + gate * (1 - sigmoid))
+    return (slope * up * grad).to(gate.dtype), (sigmoid * gate * grad).to(gate.dtype)
+
+
+class _SwiGlu(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, gate: Tensor, up: Tensor) -> Tensor:
+        ctx.save_for_backward(gate, up)
+        return _swiglu(gate, up)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        return _swiglu_backward(grad.contiguous(), *ctx.saved_tensors)
+
+
+def fused_mlp(stock: Any, x: Tensor) -> Tensor:
+    """In place of a stock SwiGLU MLP's `forward`."""
+    rows, layers = _rows(x), (stock.gate_proj, stock.up_proj, stock.down_proj)
+    missing = -stock.intermediate_size % _ALIGNMENT
+    if not missing or any(type(layer) is not nn.Linear for layer in layers):
+        return stock.down_proj(_SwiGlu.apply(stock.gate_proj(rows), stock.up_proj(rows))).view(x.shape)
+    # Qwen2.5-VL's tower is 3420 wide. Zeros change no result, and padding copies leaves the stored weights as they are.
+    gate, up = (
+        linear(
+            rows, pad(layer.weight, (0, 0, 0, missing)), None if layer.bias is None else pad(layer.bias, (0, missing))
+        )
+        for layer in layers[:2]
+    )
+    return linear(_SwiGlu.apply(gate, up), pad(stock.down_proj.weight, (0, missing)), stock.down_proj.bias).view(
+        x.shape
+    )

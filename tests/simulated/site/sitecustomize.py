@@ -1,0 +1,3 @@
+import simulated
+
+simulated.install()

@@ -1,0 +1,54 @@
+"""The device's settings, its clock, and what it records."""
+
+import threading
+import traceback
+from collections import Counter
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+import torch
+
+
+@dataclass
+class State:
+    name: str = "Simulated H100"
+    major: int = 9
+    # An H100's FLOP/s. Its memory is made much faster, so that attention dominates at the tests' sizes too.
+    flops: dict = field(default_factory=lambda: {"flash": 350e12, "cudnn": 530e12, "efficient": 100e12})
+    bytes_per_second: float = 1e16
+    compiler: object = None  # A backend of torch.compile. With none, functions run as they are.
+    computes: bool = True  # Otherwise attention only checks its arguments and counts.
+
+    seconds: float = 0.0
+    pairs: Counter = field(default_factory=Counter)  # Query-key pairs of the forward passes, by kernel.
+    cudnn_shapes: set = field(default_factory=set)
+    compiled_calls: Counter = field(default_factory=Counter)
+    unaligned_widths: Counter = field(default_factory=Counter)  # Of half-precision matrices in matmuls.
+
+    def spend(self, values):
+        self.seconds += sum(v.nbytes for v in values if isinstance(v, torch.Tensor)) / self.bytes_per_second
+
+
+STATE = State()
+_guard = threading.local()
+
+
+class HostWait(AssertionError):
+    pass
+
+
+@contextmanager
+def no_host_waits():
+    earlier, _guard.on = getattr(_guard, "on", False), True
+    try:
+        yield
+    finally:
+        _guard.on = earlier
+
+
+def host_wait(what):
+    if getattr(_guard, "on", False):
+        # FSDP's offloading adds a step's later gradients on the host, and has to wait for them.
+        callers = [frame.name for frame in traceback.extract_stack() if "_fully_shard" in frame.filename]
+        if what not in ("a blocking copy to the host", "synchronize") or not callers:
+            raise HostWait(f"{what} makes the host wait for the GPU")
