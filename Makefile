@@ -5,7 +5,7 @@ EXTRAS := dev,deepspeed,decord,hub,preview,tensorboard,wandb
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 READY := .venv/.installed
 
-.PHONY: demo test gpu lint bench
+.PHONY: demo test gpu wheels lint bench
 
 $(READY): pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -27,12 +27,21 @@ lint: $(READY)
 
 # PEERS names the virtual environments of LLaMA-Factory and of ms-swift; without it their rows stay as they are.
 bench: $(READY)
-	for name in speed sharing length reach modes preprocessing preview prediction working_set simulation; do \
+	for name in speed sharing length reach modes preprocessing preview prediction working_set simulation feeding \
+			kernel_shapes; do \
 		$(BIN)/python benchmarks/$$name.py || exit 1; done
 	$(if $(PEERS),$(BIN)/python benchmarks/peers.py $(PEERS))
 
-# Uses the Python at hand, since GPU machines come with their own build of torch.
-gpu: export PYTHONPATH := $(CURDIR):$(CURDIR)/processors:$(CURDIR)/models:$(PYTHONPATH)
+# Uses the Python at hand, since GPU machines come with their own build of torch, and any wheels in wheels/.
+# ONLY names some of the checks, CLIPS a folder of videos, and SIMULATED=1 rehearses without a GPU.
+REPORT ?= gpu_report.txt
 gpu:
-	$(PYTHON) -m pytest -m cuda tests/test_attention.py tests/test_cuda.py; tests=$$?; \
-		$(PYTHON) benchmarks/gpu.py && exit $$tests
+	$(PYTHON) benchmarks/gpu_report.py $(ONLY) --report "$(REPORT)" $(if $(SIMULATED),--simulated)
+
+# Run this where there is a network, for an x86-64 GPU machine that has none. Others add packages with ALSO="rich joblib".
+GPU_PYTHON ?= 3.12
+wheels:
+	rm -f wheels/*.whl
+	$(PYTHON) -m pip download --quiet --no-deps --only-binary=:all: --python-version $(GPU_PYTHON) --dest wheels \
+		$(foreach tag,_2_28 _2_27 _2_26 _2_17 2014,--platform manylinux$(tag)_x86_64) -r benchmarks/gpu_wheels.txt $(ALSO)
+	du -sh --apparent-size wheels

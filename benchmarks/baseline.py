@@ -3,12 +3,13 @@
 Frames are decoded, and a reference is scored, before the clock starts; mmsp's steps include decoding.
 Rows with no video are padded to PAD tokens. On a GPU it computes in bf16.
 
-usage: python benchmarks/baseline.py MODEL ROWS.json STEPS PAD
+usage: python benchmarks/baseline.py MODEL ROWS.json STEPS PAD ROWS_A_STEP
 """
 
 import json
 import sys
 import time
+from itertools import cycle, islice
 from pathlib import Path
 from typing import Any
 
@@ -51,20 +52,22 @@ def log_probability(model: Any, inputs: dict[str, Any], places: torch.Tensor) ->
     return -torch.nn.functional.cross_entropy(logits.float(), inputs["input_ids"][0, places + 1], reduction="sum")
 
 
-def main(folder: str, rows_file: str, steps: str, pad: str) -> None:
+def main(folder: str, rows_file: str, steps: str, pad: str, rows_a_step: str) -> None:
     model = AutoModelForImageTextToText.from_pretrained(folder, dtype=torch.float32).train().to(DEVICE)
     model.model.visual.requires_grad_(False)
     model.gradient_checkpointing_enable({"use_reentrant": False})
     model.disable_input_require_grads()
     optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], 5e-5, fused=True)
-    processor, batch = AutoProcessor.from_pretrained(folder), []
+    processor, rows = AutoProcessor.from_pretrained(folder), []
     for row in json.loads(Path(rows_file).read_text()):
         endings = [[row["chosen"]], [row["rejected"]]] if "chosen" in row else [[]]
         sides = [prepare(processor, row["messages"] + ending, row.get("videos", []), int(pad)) for ending in endings]
         with torch.no_grad():
-            batch.append((sides, [log_probability(model, *side) for side in sides] if "chosen" in row else None))
+            rows.append((sides, [log_probability(model, *side) for side in sides] if "chosen" in row else None))
     log = []
+    waiting = cycle(rows)
     for _ in range(int(steps)):
+        batch = list(islice(waiting, int(rows_a_step)))
         started, total = time.perf_counter(), 0.0
         for sides, reference in batch:
             sums = [log_probability(model, *side) for side in sides]

@@ -121,9 +121,8 @@ def race(contenders: Mapping[str, Callable[[], list[float]]], repeats: int = 2) 
 def baseline(keys: Mapping[str, Any], steps: int = STEPS, gpu: bool = False) -> list[dict[str, Any]]:
     """The log of `baseline.py` on the same model and rows."""
     script, rows = Path(__file__).with_name("baseline.py"), Path(keys["dataset_dir"]) / "rows.json"
-    return json.loads(
-        python(script, keys["model_name_or_path"], rows, steps, keys["cutoff_len"], gpu=gpu, OMP_NUM_THREADS=2)
-    )
+    arguments = keys["model_name_or_path"], rows, steps, keys["cutoff_len"], keys["global_batch_size"]
+    return json.loads(python(script, *arguments, gpu=gpu, OMP_NUM_THREADS=2).splitlines()[-1])
 
 
 def baseline_seconds(keys: Mapping[str, Any], steps: int = STEPS) -> list[float]:

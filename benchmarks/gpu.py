@@ -1,100 +1,124 @@
-"""The GPU suite, on random weights of Qwen2.5-VL's real shapes. It uses all GPUs, and prints its figures.
+"""The GPU measurements, on random weights of Qwen2.5-VL's real shapes. `make gpu` runs them all.
 
-usage: python benchmarks/gpu.py [--smoke]
+usage: python benchmarks/gpu.py PART [--smoke]
 
-`--smoke` runs the same code on the CPU at toy sizes, which checks the script and measures nothing.
+`--smoke` runs the same code at toy sizes, which checks the script and measures nothing.
 """
 
+import os
+import subprocess
 import sys
 import tempfile
-import time
-from collections.abc import Callable
+from functools import partial
 from pathlib import Path
+from statistics import median
 
 import torch
 
 from common import baseline, make_clip, make_dataset, question, train
 from lone_rank import first_round, group_job
-from mmsp.parallel.kernel_choice import choose_kernel
-from mmsp.parallel.kernels import Shapes
+from mmsp.config import load_config
+from mmsp.parallel.blocks import Block
+from mmsp.parallel.blockwise import BlockSet, Softmax
+from mmsp.parallel.device import gpu_count, local_device, release_cached_memory
+from mmsp.parallel.kernels import Backend
 from mmsp.parallel.world import join_world
-from mmsp_models.tiny import REAL_SHAPES, Shape, make_checkpoint
+from mmsp.selfcheck.attention import attend
+from mmsp.selfcheck.choice import choose_kernels
+from mmsp.selfcheck.trials import gpu_seconds
+from mmsp.trainer.allocator import prepare_environment
+from mmsp_models.source import Source
+from mmsp_models.tiny import REAL_SHAPES, Shape, make_checkpoint, make_config, make_tokenizer
 
 SMOKE = "--smoke" in sys.argv
-DEVICE, GPUS = torch.device("cpu" if SMOKE else "cuda:0"), max(1, torch.cuda.device_count())
 SCALE = 128 if SMOKE else 1  # Divides every length.
-PEAK_FLOPS = 989e12  # An H100's, dense bf16.
+TINY = Shape(hidden=256, heads=2, key_heads=1, tower_hidden=160, tower_mlp=44)  # With the real sizes of heads.
+SHAPES = dict.fromkeys(REAL_SHAPES, TINY) if SMOKE else REAL_SHAPES
 
 
-def seconds(work: Callable[[], object], repeats: int = 3) -> float:
-    work()
-    torch.get_device_module(DEVICE).synchronize()
-    started = time.perf_counter()
-    for _ in range(repeats):
-        work()
-    torch.get_device_module(DEVICE).synchronize()
-    return (time.perf_counter() - started) / repeats
+def attention_speed(backend: Backend, block: Block, shape: Shape) -> str:
+    """With the padding, the remainders and the merging inside the clock, and only the block's own FLOPs counted."""
+    device = local_device(0)
+    random = partial(torch.randn, device=device, dtype=torch.bfloat16)
+    q, k = random(len(block.queries), shape.heads, 128), random(len(block.keys), shape.key_heads, 128)
+    blocks, flops = BlockSet([block], backend, device), 4 * block.pairs * shape.heads * 128 / 1e12
+    forward = gpu_seconds(lambda: blocks.forward(q, k, k, 128**-0.5, Softmax(q)), device)
+    both = gpu_seconds(partial(attend, backend, [block], (q, k, k, q)), device)
+    return f"{flops / forward:.0f} and {2.5 * flops / (both - forward):.0f}"
 
 
-def kernel_speed() -> None:
-    kernel, tokens = choose_kernel(DEVICE, torch.bfloat16, (28, 4, 128)), 32768 // SCALE
-    q, k = (torch.randn(tokens, heads, 128, device=DEVICE, dtype=torch.bfloat16) for heads in (28, 4))
-    shapes, flops = Shapes([(tokens, tokens)], True, DEVICE), 2 * tokens**2 * 28 * 128 / 1e12
-    result = kernel.forward(q, k, k, shapes, 0.1)
-    forward = flops / seconds(lambda: kernel.forward(q, k, k, shapes, 0.1))
-    backward = 2.5 * flops / seconds(lambda: kernel.backward(q, q, k, k, *result, shapes, 0.1))
-    print(f"{type(kernel).__name__}: {forward:.0f} TFLOP/s forward, {backward:.0f} backward", flush=True)
+def kernels(folder: Path) -> None:
+    make_config("qwen2_5_vl", SHAPES["7B"], make_tokenizer()).save_pretrained(folder)
+    with join_world(600) as world:
+        chosen = choose_kernels(load_config(), Source(str(folder)), torch.bfloat16, world)
+    print("Attention's TFLOP/s, forward (target 550) and backward: as chosen; without cuDNN")
+    blocks = {f"causal, {n:,} tokens": Block(range(n // SCALE), range(n // SCALE), True) for n in (32768, 45001)}
+    for n in (40_001, 100_001, 500_001):
+        blocks[f"a hop of {n:,} tokens on 8 ranks"] = Block(range(n // 8 // SCALE), range(n // 16 // SCALE))
+    for name, block in blocks.items():
+        print(f"  {name}:", "; ".join(attention_speed(b, block, SHAPES["7B"]) for b in (chosen.decoder, chosen.tower)))
 
 
-def case(folder: Path, shape: Shape, tokens: int) -> dict:
-    model = folder / f"model{shape.hidden}"
-    if not model.exists():
-        with DEVICE:
-            make_checkpoint(model, "qwen2_5_vl", Shape() if SMOKE else shape, dtype=torch.bfloat16)
-        torch.cuda.empty_cache()
-    clip = make_clip(folder / f"{tokens}.mp4", tokens // 128 // SCALE, rate=2)
-    keys = make_dataset(folder, f"{shape.hidden}_{tokens}", [question(clip)]) | {"model_name_or_path": str(model)}
-    return keys | {"bf16": True, "dataloader_num_workers": 8, "cutoff_len": 10**7}
+def first_run(folder: Path) -> None:
+    """On the videos in the folder that CLIPS names, or else on made-up ones."""
+    own = sorted(path for path in Path(os.environ.get("CLIPS") or folder).glob("*") if path.suffix in (".mp4", ".avi"))
+    clips = [str(path.resolve()) for path in own[:4]] or [make_clip(folder / f"{n}.mp4", n) for n in (2, 5)]
+    keys = make_dataset(folder, "rows", [question(clip) for clip in clips])
+    keys |= {"model_name_or_path": make_checkpoint(folder / "model", "qwen2_5_vl", TINY), "finetuning_type": "full"}
+    keys |= {"bf16": True, "sequence_parallel_size": gpu_count(), "learning_rate": 1e-3, "video_max_pixels": 2**15}
+    print(f"Training on {', '.join(Path(clip).name for clip in clips)}")
+    flags = [f"{key}={value}" for key, value in keys.items()]
+    failures = [subprocess.call([sys.executable, "-m", f"mmsp.{command}", *flags]) for command in ("train", "verify")]
+    sys.exit(any(failures))
 
 
-def step_speed(folder: Path) -> None:
-    keys, shape = case(folder, REAL_SHAPES["3B"], 32768), REAL_SHAPES["3B"]
-    line = train(keys, GPUS, gpu=not SMOKE)[-1]
-    weights = shape.hidden * (2 * shape.hidden + 2 * 128 * shape.key_heads + 3 * shape.mlp)
-    useful = shape.layers * 6 * line["tokens"] * (weights + shape.hidden * line["tokens"])  # No recomputation counted.
-    share = useful / line["step_seconds"] / GPUS / PEAK_FLOPS
-    print(f"3B at 32k: {line['step_seconds']:.2f} s, {share:.0%} of peak", flush=True)
-    theirs = baseline(keys, gpu=not SMOKE)[-1]["step_seconds"]
-    print(f"  The baseline on one GPU: {theirs:.2f} s, {theirs / line['step_seconds']:.2f} times as long", flush=True)
+def case(folder: Path, shape: Shape, *lengths: int) -> dict:
+    with torch.device("cpu") if SMOKE else local_device(0):
+        make_checkpoint(folder / "model", "qwen2_5_vl", shape, dtype=torch.bfloat16)
+    release_cached_memory(local_device(0))
+    rows = [question(make_clip(folder / f"{n}.mp4", max(2, n // 128 // SCALE), rate=2)) for n in lengths]
+    keys = make_dataset(folder, "rows", rows) | {"model_name_or_path": str(folder / "model"), "global_batch_size": 1}
+    return keys | {"bf16": True, "cutoff_len": 10**7, "disable_shuffling": True, "max_steps": len(rows)}
+
+
+def step(folder: Path) -> None:
+    """Each step has another length, as in real training. The first is not counted."""
+    keys = case(folder, SHAPES["3B"], 32_000, 31_000, 33_500, 32_400, 34_000)
+    log = train(keys, gpu_count(), gpu=True)[1:]
+    ours, tflops, waited = (
+        median(line[key] for line in log) for key in ("step_seconds", "tflops_per_gpu", "data_wait_seconds")
+    )
+    share = f", {median(line['mfu'] for line in log):.0%} of peak (target 50%)" if "mfu" in log[0] else ""
+    print(f"mmsp on {gpu_count()} GPUs: {ours:.2f} s a step, {tflops:.0f} TFLOP/s each{share}")
+    print(f"  {waited:.2f} s of that waiting for data; {log[-1]['peak_memory_bytes'] / 2**30:.1f} GiB")
+    theirs = median(line["step_seconds"] for line in baseline(keys, keys["max_steps"], gpu=True)[1:])
+    print(f"transformers on one GPU: {theirs:.2f} s, {theirs / ours / gpu_count():.2f} times the GPU time (target 1.5)")
 
 
 def longest(folder: Path) -> None:
     """Attention's time grows with the square, so one length is run, and the limit is scaled from its memory."""
-    keys = case(folder, REAL_SHAPES["7B"], 262144) | {"finetuning_type": "lora", "save_memory": True, "max_steps": 1}
-    (line,) = train(keys, GPUS, gpu=not SMOKE)
+    keys = case(folder, SHAPES["7B"], 262144) | {"finetuning_type": "lora", "save_memory": True}
+    (line,) = train(keys, gpu_count(), gpu=True)
     weights = sum(file.stat().st_size for file in Path(keys["model_name_or_path"]).glob("*.safetensors"))
-    room = (2**34 if SMOKE else 0.9 * torch.cuda.get_device_properties(0).total_memory) - weights
+    room = 0.9 * torch.get_device_module(local_device(0)).get_device_properties(0).total_memory - weights
     limit = line["tokens"] * room / (line["peak_memory_bytes"] - weights)
     used = line["peak_memory_bytes"] / 2**30
     print(f"7B LoRA at {line['tokens']:,} tokens: {line['step_seconds']:.0f} s, {used:.1f} GiB")
-    print(f"  So about {limit:,.0f} tokens would fit the GPU, given the host memory.", flush=True)
+    print(f"  So about {limit:,.0f} tokens would fit, given the host memory.")
 
 
 def one_of_eight(folder: Path) -> None:
-    job = group_job(case(folder, REAL_SHAPES["7B"], 131072), 8)
-    with join_world(60) as world:
-        taken = seconds(first_round(job, choose_kernel(DEVICE, torch.bfloat16, job.heads), world), repeats=1)
+    job = group_job(case(folder, SHAPES["7B"], 131072), 8)
+    with join_world(600) as world:
+        chosen = choose_kernels(job.config, job.source, torch.bfloat16, world)
+        taken = gpu_seconds(first_round(job, chosen, world), world.device)
     print(f"One rank of 8, 7B LoRA at {job.longest:,} tokens, with no traffic: {taken:.2f} s")
 
 
 if __name__ == "__main__":
-    kernel_speed()
-    failed = False
+    prepare_environment()
+    parts = {part.__name__: part for part in (kernels, first_run, step, one_of_eight, longest)}
+    if not gpu_count() or sys.argv[1:2] not in ([name] for name in parts):
+        sys.exit(f"It needs a GPU, and one of the parts {', '.join(parts)}.")
     with tempfile.TemporaryDirectory() as scratch:
-        for part in (step_speed, longest, one_of_eight):
-            try:
-                part(Path(scratch))
-            except SystemExit as failure:  # Such as running out of memory. The other parts still count.
-                print(f"{part.__name__} failed: {str(failure)[-600:]}")
-                failed = True
-    sys.exit(failed)
+        parts[sys.argv[1]](Path(scratch))

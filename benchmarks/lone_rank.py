@@ -4,10 +4,10 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from mmsp.config import load_config
-from mmsp.parallel.kernels import Kernel
 from mmsp.parallel.world import Transfer, World
 from mmsp.planning.hardware import PROFILES
 from mmsp.planning.plan import Cluster
+from mmsp.selfcheck.choice import Kernels
 from mmsp.trainer.job import Job, prepare_job
 from mmsp.trainer.model import load_policy
 from mmsp.trainer.shards import Sharder
@@ -18,14 +18,18 @@ class _Silent(World):
         return Transfer((), sends, [(peer, tensor.zero_()) for peer, tensor in receives])
 
 
+def silent(world: World, rank: int, size: int) -> World:
+    return replace(_Silent(**vars(world)), rank=rank, size=size)
+
+
 def group_job(keys: dict, degree: int) -> Job:
     config = load_config(**{key: str(value) for key, value in keys.items()}, sequence_parallel_size=degree)
     return prepare_job(config, Cluster(degree, degree), PROFILES["h100"])
 
 
-def first_round(job: Job, kernel: Kernel, world: World) -> Callable[[], None]:
+def first_round(job: Job, kernels: Kernels, world: World) -> Callable[[], None]:
     """Forward and backward of the first row, on a rank in the middle of the group."""
     batch, degree = job.batcher.for_loss([job.training[0]]), job.config.degree
-    sharder = Sharder(job, replace(_Silent(**vars(world)), rank=degree // 2, size=degree), kernel, None)
-    engine, shard = load_policy(job, kernel, world), sharder.place(sharder.decode(batch.samples, batch.plan[0]), 1)
+    sharder = Sharder(job, silent(world, degree // 2, degree), kernels.decoder, None)
+    engine, shard = load_policy(job, kernels, world), sharder.place(sharder.decode(batch.samples, batch.plan[0]), 1)
     return lambda: engine.backward(engine.forward(shard).sum(), last=True)

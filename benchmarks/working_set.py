@@ -1,7 +1,7 @@
 """Holds the memory model to the bytes of live tensors, in the bf16 settings of a long GPU run. One CPU rank of 8.
 
 The model has 7B's heads and proportions at a sixteenth of its width. Attention's arithmetic is left out, and its
-results are allocated as a kernel's are.
+results and scratch are allocated as FlashAttention 2's are.
 """
 
 import tempfile
@@ -16,6 +16,7 @@ from lone_rank import first_round, group_job
 from mmsp.parallel import stash
 from mmsp.parallel.kernels import Kernel
 from mmsp.parallel.world import World, join_world
+from mmsp.selfcheck.choice import Kernels
 from mmsp_models import layers
 from mmsp_models.tiny import Shape
 
@@ -24,6 +25,8 @@ SETTINGS = {
     "default": {},
     "`save_memory`": {"save_memory": True},
     "with Ulysses": {"save_memory": True, "sequence_parallel_mode": "ulysses"},
+    "`llama3`": {"sequence_parallel_mode": "llama3"},
+    "`llama3` with `save_memory`": {"save_memory": True, "sequence_parallel_mode": "llama3"},
 }
 
 
@@ -32,6 +35,7 @@ class Hollow(Kernel):
         return q.new_zeros(q.shape), torch.zeros(q.shape[:2])
 
     def backward(self, grad, q, k, v, out, lse, shapes, scale):
+        _scratch = torch.empty(q.shape), q.new_empty(2, len(k), *q.shape[1:])
         return q.new_zeros(q.shape), k.new_zeros(k.shape), v.new_zeros(v.shape)
 
 
@@ -43,7 +47,7 @@ def outside_torch(like: torch.Tensor) -> torch.Tensor:
 def peaks(keys: dict, tokens: int, world: World) -> tuple[float, float]:
     """Predicted and live. The pixels are there before the round starts, so neither counts them."""
     job = group_job(keys, DEGREE)
-    work, parts = first_round(job, Hollow(), world), job.planner.memory.parts(tokens)
+    work, parts = first_round(job, Kernels(Hollow(), Hollow()), world), job.planner.memory.parts(tokens)
     with torch.profiler.profile(profile_memory=True) as profile:
         work()
     changes = [(e.start_ns(), e.nbytes()) for e in profile.profiler.kineto_results.events() if e.name() == "[memory]"]
@@ -52,7 +56,7 @@ def peaks(keys: dict, tokens: int, world: World) -> tuple[float, float]:
 
 def main(folder: Path, world: World) -> None:
     # Tiles and logits stay small beside the tokens, as they are at a GPU's lengths.
-    stash._on_host, layers._TILE_VALUES = outside_torch, dict.fromkeys(["cpu", "cuda"], 128 * SHAPE.mlp)
+    stash._on_host, layers._TILE_VALUES = outside_torch, dict.fromkeys(["cpu", "gpu"], 128 * SHAPE.mlp)
     model = {"model_name_or_path": make_model(folder, SHAPE), "bf16": True, "finetuning_type": "full"}
     clips = [make_clip(folder / f"{n}.mp4", n * DEGREE // 128, rate=2) for n in TOKENS]
     cases = [

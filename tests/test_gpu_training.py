@@ -1,4 +1,4 @@
-"""Whole steps on the GPU code path, simulated and real, against unmodified transformers. Options are covered in pairs."""
+"""Whole steps on the GPU code path, simulated and real, against unmodified transformers. Options go in pairs."""
 
 import json
 from functools import partial

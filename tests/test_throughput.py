@@ -70,7 +70,7 @@ def late_data(rank):
 def test_waiting_for_data_on_any_rank_is_logged_and_warned_of_once(tiny, dataset, tmp_path):
     keys = dataset([*TEXT_ROWS[1:], chat("a", "b")]) | {"max_steps": 4, "learning_rate": 0}
     result = train(2, tiny("qwen3"), tmp_path / "out", partial(late_data, 1), **keys)
-    assert all(0.5 < line["data_wait_seconds"] for line in result.log)
+    assert all(line["data_wait_seconds"] > 0.5 for line in result.log)
     (warning,) = result.watched[0]
     assert "waiting for data" in warning and "more cores" in warning
     assert "Remove that key" in feeding_advice(4, 14)

@@ -70,10 +70,8 @@ class Comparison:
                 f"The step {'matches' if self.passed else 'DOES NOT match'} unmodified transformers within {EXACT:.0e}."
             )
         else:
-            outcome = "is about as close to" if self.passed else "is MUCH FURTHER from"
-            lines.append(
-                f"The step {outcome} fp32 {'as' if self.passed else 'than'} unmodified transformers in {self.precision} is."
-            )
+            outcome = "about as close to fp32 as" if self.passed else "MUCH FURTHER from fp32 than"
+            lines.append(f"The step is {outcome} unmodified transformers in {self.precision} is.")
         return "\n".join(lines)
 
 

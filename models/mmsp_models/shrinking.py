@@ -14,7 +14,7 @@ _LAYERS = 2
 
 
 def save_shrunk(source: Source, folder: Path, seed: int, real_heads: bool = False) -> Path:
-    """With `real_heads`, heads keep their size too, so that a GPU runs the kernels that it runs for the model itself."""
+    """With `real_heads`, heads keep their size too, so that a GPU takes the kernels of the model itself."""
     config = copy.deepcopy(source.config)
     text = config.get_text_config()
     own_size = getattr(text, "head_dim", None) or text.hidden_size // text.num_attention_heads

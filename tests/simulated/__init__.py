@@ -1,9 +1,9 @@
 """A simulated GPU, on which mmsp's CUDA code runs with real values.
 
 It is a torch device of its own, whose tensors keep their values in CPU tensors. It fails where a GPU would fail or
-stall: on mixed devices, on an attention kernel's broken precondition, on reading memory that was never written or that
-FSDP has freed (both hold NaN), and on a host wait inside the forward or backward pass. It knows nothing of races between
-streams, of NCCL, or of what the real kernels compute. DeepSpeed has its own device layer, and cannot run on it.
+stall: on mixed devices, on an attention kernel's broken precondition, on reading memory that was never written or
+that FSDP has freed (both hold NaN), and on a host wait inside the forward or backward pass. It knows nothing of races
+between streams, of NCCL, or of what the real kernels compute. DeepSpeed has its own device layer, so cannot run on it.
 
 `install()` makes it the device of this process. With `site/` and `tests/` on PYTHONPATH, every Python process has it.
 """

@@ -1,4 +1,4 @@
-"""torch's CUDA attention operators, computed on the CPU in fp32, with the preconditions and layouts of the real ones."""
+"""torch's CUDA attention operators, computed on the CPU in fp32, with the real ones' preconditions and layouts."""
 
 from itertools import pairwise
 
@@ -50,6 +50,8 @@ def _forward(kernel, q, k, v, causal, scale):
 def _backward(kernel, grad, q, k, v, out, lse, causal, scale):
     _spend(kernel, q, k, causal, 5)
     _require(lse.dtype == torch.float32, "the log-sum-exp must be fp32")
+    if not STATE.computes:
+        return [torch.zeros_like(tensor) for tensor in (q, k, v)]
     tensors = _plain(grad, q, k, v, out, lse)
     results = aten._scaled_dot_product_flash_attention_for_cpu_backward(*tensors, 0.0, causal, scale=scale)
     return [torch.empty_like(like).copy_(result) for like, result in zip((q, k, v), results, strict=True)]

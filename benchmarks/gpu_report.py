@@ -1,0 +1,146 @@
+"""Runs every GPU check, the most informative first, and writes one report to paste into a bug report.
+
+It goes on after a failure, and rewrites the report after each check. It needs only the standard library, so that it
+can still say what a machine lacks.
+"""
+
+import argparse
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import suppress
+from importlib.util import find_spec
+from pathlib import Path
+
+ROOT = Path(__file__).parents[1]
+WHEELS = ROOT / "wheels"
+_KEPT_LINES = 60  # Of each check's output.
+MACHINE = """
+import importlib, platform, subprocess, shutil
+print(platform.platform(), "Python", platform.python_version())
+missing = []
+for name in '''torch torchvision triton transformers accelerate peft av pydantic pillow_heif qwen_vl_utils joblib psutil
+        pyarrow scipy matplotlib rich pytest pytest_timeout deepspeed flash_attn'''.split():
+    try:
+        print(name, getattr(importlib.import_module(name), "__version__", ""), end="; ")
+    except Exception as error:
+        missing += [] if name in ("deepspeed", "flash_attn") else [f"{name} ({error})"]
+import torch
+from mmsp.parallel.device import device_name, gpu_count, local_device
+from mmsp.trainer.cores import usable_cores
+print(f"\\n{gpu_count()} x {device_name(local_device(0))}, {usable_cores()} cores, CUDA {torch.version.cuda}")
+if torch.cuda.is_available():
+    print("cuDNN", torch.backends.cudnn.version(), "NCCL", torch.cuda.nccl.version(), flush=True)
+if shutil.which("nvidia-smi"):
+    subprocess.run(["nvidia-smi", "--query-gpu=name,driver_version,memory.total,memory.used", "--format=csv"])
+if missing or not gpu_count():
+    raise SystemExit(f"Missing: {', '.join(missing) or 'a GPU that torch can use'}.")
+"""
+
+
+def checks(simulated: bool) -> dict[str, tuple[str, int, list[str]]]:
+    """By name: what it does, its limit in seconds, and Python's arguments."""
+
+    def tests(file: str, *words: str) -> list[str]:
+        workers = ["-n", str(max(1, min(4, (os.cpu_count() or 1) // 4)))] if find_spec("xdist") else []
+        chosen = " and ".join(["simulated" if simulated else "cuda", *words])
+        return [
+            "-m",
+            "pytest",
+            f"tests/{file}",
+            "-k",
+            chosen,
+            "-q",
+            "--tb=short",
+            "-rfEs",
+            "--show-capture=no",
+            *workers,
+        ]
+
+    def measure(part: str) -> list[str]:
+        return ["benchmarks/gpu.py", part, *["--smoke"] * simulated]
+
+    return {
+        "machine": ("Versions and devices", 120, ["-c", MACHINE]),
+        "kernels": ("The self-check at Qwen2.5-VL-7B's shape, and attention's speed", 400, measure("kernels")),
+        "first_run": ("mmsp train and mmsp verify on a tiny model", 500, measure("first_run")),
+        "kernel_tests": ("Each kernel against dense attention", 300, tests("test_gpu_kernels.py")),
+        "one_rank": ("Steps on one rank against transformers", 550, tests("test_gpu_training.py", "one_rank")),
+        "step": ("Qwen2.5-VL-3B's shape near 32k tokens against transformers", 550, measure("step")),
+        "two_ranks": (
+            "Steps on two NCCL ranks, sharing a GPU if need be",
+            550,
+            tests("test_gpu_training.py", "2_ranks"),
+        ),
+        "more_ranks": ("The same on three and four", 400, tests("test_gpu_training.py", "not (one_rank or 2_ranks)")),
+        "one_of_eight": ("One rank's work in a group of 8, with 7B's shape", 400, measure("one_of_eight")),
+        "longest": ("7B's shape with LoRA at 262,144 tokens", 550, measure("longest")),
+    }
+
+
+def run(arguments: list[str], seconds: int, environment: dict[str, str]) -> tuple[str, str]:
+    """The outcome, and the output."""
+    with tempfile.TemporaryFile("w+", errors="replace") as output:
+        options = {"stdout": output, "stderr": output, "env": environment, "cwd": ROOT, "start_new_session": True}
+        process = subprocess.Popen([sys.executable, *arguments], **options)
+        try:
+            outcome = "FAILED" if process.wait(seconds) else "passed"
+        except subprocess.TimeoutExpired:
+            outcome = "TIMED OUT"
+        finally:
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)  # With any ranks that it started.
+        output.seek(0)
+        return outcome, output.read()
+
+
+def shortened(output: str) -> str:
+    lines = [line[:300] for line in output.strip().splitlines()]
+    if len(lines) > _KEPT_LINES:
+        lines[15 : 15 - _KEPT_LINES] = ["[...]"]
+    return "\n".join(lines)
+
+
+def main(scratch: Path) -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("only", nargs="*", metavar="CHECK", help=f"default: all of {', '.join(checks(False))}")
+    parser.add_argument("--report", type=Path, default=Path("gpu_report.txt"))
+    parser.add_argument("--simulated", action="store_true", help="rehearse on the tests' simulated GPU, at toy sizes")
+    options = parser.parse_args()
+    listed = checks(options.simulated)
+    if unknown := [name for name in options.only if name not in listed]:
+        parser.error(f"{unknown[0]} is none of {', '.join(listed)}")
+    listed = {name: check for name, check in listed.items() if name in ("machine", *(options.only or listed))}
+    if wheels := sorted(map(str, WHEELS.glob("*.whl"))):
+        install = ["-m", "pip", "install", "-q", "--no-index", "--no-deps", "--target", str(scratch), *wheels]
+        listed = {"wheels": ("Installing wheels/ into a temporary folder", 200, install)} | listed
+    paths = [scratch, ROOT, ROOT / "processors", ROOT / "models", *filter(None, [os.environ.get("PYTHONPATH")])]
+    title = (
+        "mmsp's GPU report"
+        + " (SIMULATED: nothing here ran on a GPU, and no figure means anything)" * options.simulated
+    )
+    outcomes, details = dict.fromkeys(listed, "not run"), []
+    for name, (purpose, seconds, arguments) in listed.items():
+        print(f"== {name}: {purpose}", flush=True)
+        # pytest's ranks take the simulated GPU themselves.
+        simulates = options.simulated and arguments[0] != "-m"
+        path = os.pathsep.join(map(str, paths + [ROOT / "tests/simulated/site", ROOT / "tests"] * simulates))
+        started = time.monotonic()
+        outcome, output = run(arguments, seconds, os.environ | {"PYTHONPATH": path, "PYTHONUNBUFFERED": "1"})
+        outcomes[name] = f"{outcome} in {time.monotonic() - started:.0f} s"
+        details.append(f"== {name}: {purpose}\n{shortened(output)}")
+        print(shortened(output), outcomes[name], sep="\n", flush=True)
+        summary = "\n".join([title, *(f"  {name:14}{outcome}" for name, outcome in outcomes.items())])
+        options.report.write_text("\n\n".join([summary, *details]) + "\n")
+        if "Missing: a GPU" in output:
+            break
+    print(f"\n{summary}\nThe whole report is in {options.report}.")
+    return int(not all(outcome.startswith("passed") for outcome in outcomes.values()))
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as folder:
+        sys.exit(main(Path(folder)))

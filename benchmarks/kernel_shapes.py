@@ -1,0 +1,60 @@
+"""COUNTED on the tests' simulated GPU: the shapes that cuDNN gets, and its share of attention, on 8 ranks.
+
+The ring's real code runs forward and backward for one rank after another, with no traffic and no arithmetic.
+"""
+
+import math
+import sys
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from figures import record
+from lone_rank import silent
+from mmsp.parallel.device import local_device
+from mmsp.parallel.fixed_shapes import FixedShapes
+from mmsp.parallel.kernels import CudnnKernel, TorchFlashKernel
+from mmsp.parallel.modes import Scheme
+from mmsp.parallel.routes import Setting
+from mmsp.parallel.tiling import TILES
+from mmsp.parallel.world import World
+from mmsp_processors.sample import Segment
+
+RANKS, LONGEST = 8, 2**19
+
+
+def cudnn_share(length: int, world: World, state) -> float:
+    """Of the sample's own query-key pairs, so padding counts for nothing."""
+    scheme, segments = Scheme("zigzag-ring"), [Segment(0, length)]
+    arrangement, backend = scheme.arrange(segments, RANKS), FixedShapes(CudnnKernel(), TorchFlashKernel(), TILES)
+    state.pairs.clear()
+    for rank, runs in enumerate(arrangement.layout):
+        mode = scheme.build(Setting(segments, silent(world, rank, RANKS), backend), arrangement, range(RANKS))
+        tokens = sum(run.stop - run.start for run in runs)
+        q, k = (torch.zeros(tokens, heads, 8, dtype=torch.bfloat16, device=world.device) for heads in (2, 1))
+        mode.backward(q, q, k, k, *mode.forward(q, k, k, 1.0), 1.0)
+    return 1 - state.pairs["flash"] / (length**2 / 2)
+
+
+def main() -> None:
+    sys.path.append(str(Path(__file__).parents[1] / "tests"))
+    import simulated
+
+    state = simulated.install()
+    state.computes, random = False, np.random.default_rng(0)
+    world = World(0, 1, 0, 1, local_device(0), None, None)
+    for length in random.integers(2, LONGEST, 100).tolist():
+        cudnn_share(length, world, state)
+    record("Counted: cuDNN shapes over 100 steps of random lengths up to 512k", str(len(state.cudnn_shapes)))
+    figures, least = [], 1.0
+    for shortest in (2**15, 2**16, 2**17, 2**18):
+        lengths = random.integers(shortest, 2 * shortest, 30).tolist()
+        shares = [cudnn_share(length, world, state) for length in lengths]
+        mean, least = np.average(shares, weights=np.square(lengths)), min(least, *shares)
+        figures.append(f"{math.floor(100 * mean)}% at {shortest >> 10}k to {shortest >> 9}k")
+    record("Counted: cuDNN's share of attention FLOPs", f"{', '.join(figures)}; the worst sample {least:.0%}")
+
+
+if __name__ == "__main__":
+    main()
