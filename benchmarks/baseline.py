@@ -1,7 +1,7 @@
 """Unmodified `transformers` at its best: gradient checkpointing, a frozen tower, and logits at supervised tokens only.
 
 Frames are decoded, and a reference is scored, before the clock starts; mmsp's steps include decoding.
-Rows with no video are padded to PAD tokens. On a GPU it computes in bf16.
+Rows with no video are padded to PAD tokens. On a GPU it computes in bf16, with no kernels from the hub.
 
 usage: python benchmarks/baseline.py MODEL ROWS.json STEPS PAD ROWS_A_STEP
 """
@@ -53,7 +53,9 @@ def log_probability(model: Any, inputs: dict[str, Any], places: torch.Tensor) ->
 
 
 def main(folder: str, rows_file: str, steps: str, pad: str, rows_a_step: str) -> None:
-    model = AutoModelForImageTextToText.from_pretrained(folder, dtype=torch.float32).train().to(DEVICE)
+    model = (
+        AutoModelForImageTextToText.from_pretrained(folder, dtype=torch.float32, use_kernels=False).train().to(DEVICE)
+    )
     model.model.visual.requires_grad_(False)
     model.gradient_checkpointing_enable({"use_reentrant": False})
     model.disable_input_require_grads()

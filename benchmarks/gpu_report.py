@@ -6,6 +6,7 @@ can still say what a machine lacks.
 
 import argparse
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -18,6 +19,7 @@ from pathlib import Path
 ROOT = Path(__file__).parents[1]
 WHEELS = ROOT / "wheels"
 _KEPT_LINES = 60  # Of each check's output.
+_PLAIN_OUTPUT = {"PYTHONUNBUFFERED": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
 MACHINE = """
 import importlib, platform, subprocess, shutil
 print(platform.platform(), "Python", platform.python_version())
@@ -57,6 +59,7 @@ def checks(simulated: bool) -> dict[str, tuple[str, int, list[str]]]:
             "--tb=short",
             "-rfEs",
             "--show-capture=no",
+            "--disable-warnings",
             *workers,
         ]
 
@@ -100,7 +103,9 @@ def run(arguments: list[str], seconds: int, environment: dict[str, str]) -> tupl
 def shortened(output: str) -> str:
     lines = [line[:300] for line in output.strip().splitlines()]
     if len(lines) > _KEPT_LINES:
-        lines[15 : 15 - _KEPT_LINES] = ["[...]"]
+        middle = slice(15, 15 - _KEPT_LINES)
+        errors = dict.fromkeys(line for line in lines[middle] if re.search(r"^____|Error\b|error:|^E +assert", line))
+        lines[middle] = ["[Only errors are kept from here ...]", *list(errors)[:_KEPT_LINES], "[... to here.]"]
     return "\n".join(lines)
 
 
@@ -129,7 +134,7 @@ def main(scratch: Path) -> int:
         simulates = options.simulated and arguments[0] != "-m"
         path = os.pathsep.join(map(str, paths + [ROOT / "tests/simulated/site", ROOT / "tests"] * simulates))
         started = time.monotonic()
-        outcome, output = run(arguments, seconds, os.environ | {"PYTHONPATH": path, "PYTHONUNBUFFERED": "1"})
+        outcome, output = run(arguments, seconds, os.environ | _PLAIN_OUTPUT | {"PYTHONPATH": path})
         outcomes[name] = f"{outcome} in {time.monotonic() - started:.0f} s"
         details.append(f"== {name}: {purpose}\n{shortened(output)}")
         print(shortened(output), outcomes[name], sep="\n", flush=True)

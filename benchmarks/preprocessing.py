@@ -99,18 +99,14 @@ def decoded_share(model: str, folder: Path) -> float:
     )
     source = open_source(config)
     rules = read_vision_rules(source.folder, source.config)
-    sample, find, counts = make_sample(load_rows(config, source)[0][0].streams[0], 0, rules), video._find, []
+    sample, decoded, counts = make_sample(load_rows(config, source)[0][0].streams[0], 0, rules), video._decoded, []
 
-    class Counting:
-        def __init__(self, container):
-            self.seek, self._container = container.seek, container
+    def counting(*arguments):
+        for frame in decoded(*arguments):
+            counts[-1] += 1
+            yield frame
 
-        def decode(self, stream):
-            for frame in self._container.decode(stream):
-                counts[-1] += 1
-                yield frame
-
-    video._find = lambda container, *rest: find(Counting(container), *rest)
+    video._decoded = counting
     for runs in deal(sample.segments, 8):
         counts.append(0)
         for media, units in take_piece(sample, runs).units:

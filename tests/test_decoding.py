@@ -24,6 +24,7 @@ from mmsp_processors.pixels import Decoding, load_patches
 from mmsp_processors.synthetic import footage, write_video
 from mmsp_processors.video import decode_video, probe_video
 from mmsp_processors.vision import VisionRules
+from support.ranks import on_ranks
 from support.reference import all_frames
 
 RULES, COUNT = VisionRules(0, 1), 100
@@ -230,14 +231,23 @@ def test_a_failure_in_one_thread_is_raised(clips, tmp_path):
         load_frames(units, RULES, None, Decoding(), 3)
 
 
-@pytest.mark.cuda
-def test_pinned_frames(clips, tmp_path):
-    item, cache = media_of(clips("pyramid.mp4")), FeatureCache(tmp_path, 1e9, torch.bfloat16)
+def _pinned_frames(item, folder):
+    cache = FeatureCache(folder, 1e9, torch.bfloat16)
     cache.take([(item, [1, 2])], torch.randn(2 * item.unit_tokens, 8))
-    cache.write_taken()
+    cache.wait()
     usual, pinned = (load_frames([(item, [0, 1, 2, 3])], RULES, cache, Decoding(), 2, pin) for pin in (False, True))
     assert pinned.patches.is_pinned() and pinned.cached.is_pinned()
     assert torch.equal(usual.patches, pinned.patches) and torch.equal(usual.cached, pinned.cached)
+
+
+def test_pinned_frames(gpu, clips, tmp_path):
+    on_ranks(1, _pinned_frames, media_of(clips("pyramid.mp4")), tmp_path, device=gpu)
+
+
+def test_a_title_that_is_not_utf_8(tmp_path):
+    path = write_video(tmp_path / "clip.mkv", footage(3, 64, 64))
+    path.write_bytes(path.read_bytes().replace(b"Lavf", "视频".encode("gbk")))
+    assert video.probe_video(str(path)).count == 3
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="affinity is Linux's")

@@ -27,6 +27,7 @@ def load_plain(source: Source, adapter: Path | str | None = None, dtype: torch.d
         "dtype": dtype,
         "revision": source.revision,
         "cache_dir": source.cache_dir,
+        "use_kernels": False,  # On a GPU it would download kernels, and no longer be plain torch.
     }
     model = adapter_class(source.config).auto_class.from_pretrained(source.name, **options)
     if adapter:

@@ -25,7 +25,8 @@ def write_video(
         assert isinstance(stream, av.VideoStream)
         for number, picture in enumerate(pictures):
             if number == 0:
-                stream.height, stream.width, stream.pix_fmt = *picture.shape[:2], "yuv420p"
+                encoder = stream.codec_context
+                encoder.height, encoder.width, encoder.pix_fmt = *picture.shape[:2], "yuv420p"
                 if rotation:
                     stream.set_display_rotation(rotation)
             frame = av.VideoFrame.from_ndarray(picture, format="rgb24").reformat(format="yuv420p", threads=1)

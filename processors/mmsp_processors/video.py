@@ -8,7 +8,7 @@ from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from itertools import dropwhile, groupby
 from operator import attrgetter
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import av
 import numpy as np
@@ -21,6 +21,8 @@ _PROBE_SECONDS = 120  # For any one read.
 # H.264 never keeps a non-reference frame, so nothing can depend on one. In HEVC a higher temporal layer may, and from
 # FFmpeg 8 on the decoder withholds a frame whose reference is missing, or marks it corrupt.
 _SKIPPING_CODECS = ("h264", "hevc") if av.library_versions["libavcodec"][0] >= 62 else ("h264",)
+# PyAV 18 fails on a title that is not UTF-8 unless it is told otherwise. PyAV 19 never does, and has no such argument.
+_LENIENT: dict[str, Any] = {"metadata_errors": "ignore"} if av.__version__.startswith("18.") else {}
 _MOST_CODEC_THREADS = 8  # Frames wait for their references, so more threads only hold more memory.
 
 
@@ -62,7 +64,7 @@ def _opened(
     try:
         # A path is only ever a local file, also when it looks like a URL or names a playlist.
         with av.open(
-            f"file:{path}", options={"protocol_whitelist": "file", **options}, metadata_errors="ignore", timeout=seconds
+            f"file:{path}", options={"protocol_whitelist": "file", **options}, timeout=seconds, **_LENIENT
         ) as container:
             streams = [s for s in container.streams.video if not s.disposition & av.stream.Disposition.attached_pic]
             if not streams or streams[0].codec_context is None:
@@ -118,7 +120,8 @@ def probe_video(path: str) -> VideoIndex:
     """Reads headers and packets, and decodes nothing."""
     with _opened(path) as (container, stream):
         a, b, _, d = _display_matrix(stream)
-        height, width = (stream.width, stream.height) if abs(b) > abs(a) else (stream.height, stream.width)
+        codec = stream.codec_context
+        height, width = (codec.width, codec.height) if abs(b) > abs(a) else (codec.height, codec.width)
         shown, keyframes, packets = [], [], 0
         for packet in container.demux(stream):
             packets += packet.size > 0

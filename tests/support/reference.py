@@ -16,7 +16,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageText
 def load(folder, dtype=torch.float32, **options):
     is_vl = hasattr(AutoConfig.from_pretrained(folder), "vision_config")
     kind = AutoModelForImageTextToText if is_vl else AutoModelForCausalLM
-    model, info = kind.from_pretrained(folder, dtype=dtype, output_loading_info=True, **options)
+    model, info = kind.from_pretrained(folder, dtype=dtype, use_kernels=False, output_loading_info=True, **options)
     assert not info["missing_keys"] and not info["unexpected_keys"], info
     return model
 
