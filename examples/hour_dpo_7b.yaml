@@ -1,9 +1,9 @@
-# Preference pairs on hour-long videos, on 8 GPUs of 80 GB.
+# Preference pairs on hour-long videos, on 8 GPUs of 80 GB. A video's positions grow with its time and not with
+# its tokens, so an hour needs no rope_scaling.
 model_name_or_path: Qwen/Qwen2.5-VL-7B-Instruct
 stage: dpo
 finetuning_type: full
 template: qwen2_vl
-rope_scaling: yarn
 
 dataset: my_video_pairs
 cutoff_len: 512000

@@ -1,9 +1,9 @@
-# Hour-long videos at 128 tokens a second, on 8 GPUs of 80 GB.
+# Hour-long videos at 128 tokens a second, on 8 GPUs of 80 GB. A video's positions grow with its time and not with
+# its tokens, so an hour needs no rope_scaling.
 model_name_or_path: Qwen/Qwen2.5-VL-7B-Instruct
 stage: sft
 finetuning_type: full
 template: qwen2_vl
-rope_scaling: yarn
 
 dataset: my_videos
 cutoff_len: 512000

@@ -1,6 +1,9 @@
 """Mistakes that a user can mend. They end a command with one message and exit status 2."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib.util import find_spec
+from pathlib import Path
 
 from mmsp_models.errors import ModelError
 from mmsp_processors.errors import DataError
@@ -23,6 +26,17 @@ class Interrupted(KeyboardInterrupt):
 
 
 USER_ERRORS = (UserError, DataError, ModelError)
+
+
+@contextmanager
+def writing(path: Path | str) -> Iterator[None]:
+    """Names the file, which the system's error for a full disk does not."""
+    try:
+        yield
+    except OSError as error:
+        raise OSError(
+            f"Cannot write {path}: {error.strerror or error}. Make room or mend that, and run it again."
+        ) from None
 
 
 def require_extra(module: str, extra: str, purpose: str) -> None:

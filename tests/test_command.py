@@ -11,8 +11,10 @@ import psutil
 import pytest
 import yaml
 
+from mmsp.config import load_config
 from mmsp.errors import UserError
-from mmsp.trainer.launch import free_port
+from mmsp.trainer import launch
+from mmsp.trainer.launch import Nodes, free_port
 from support import reference
 from support.data import MEDIA_ROWS, TEXT_ROWS, chat
 from support.runs import ONE_STEP, command, flags, read_log, train
@@ -154,3 +156,42 @@ def test_no_process_is_left_behind(victim, config, tmp_path):
             launcher.returncode == 143 and (tmp_path / f"out/checkpoint-{len(log.read_text().splitlines())}").is_dir()
         )
     assert not [rank for rank in psutil.wait_procs(ranks, timeout=5)[1] if rank.status() != psutil.STATUS_ZOMBIE]
+
+
+KILLED_ONCE = """
+import os, signal, sys
+from mmsp import train
+from support import faults
+if os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
+    faults.in_step(3, 1, signal.SIGKILL)
+train.leave(train.main(sys.argv[1:]))
+"""
+
+
+def test_torchrun_restarts_resume_also_where_the_config_overwrites(config, tmp_path):
+    (tmp_path / "killed_once.py").write_text(KILLED_ONCE)
+    launcher = ["--nproc-per-node=2", "--max-restarts=1", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
+    keys = flags({"max_steps": 3, "save_steps": 2, "learning_rate": 0.01, "overwrite_output_dir": True})
+    path = os.pathsep.join([str(ROOT / "tests"), os.environ.get("PYTHONPATH", "")])
+    done = command(
+        "-m", "torch.distributed.run", *launcher, tmp_path / "killed_once.py", config, *keys, PYTHONPATH=path
+    )
+    assert done.returncode == 0, done.stderr
+    assert "Resuming from" in done.stderr and len(read_log(tmp_path / "out")) == 3
+
+
+@pytest.mark.parametrize(
+    ("variables", "started"),
+    [
+        ("RANK=0 WORLD_SIZE=1 NPROC_PER_NODE=2", Nodes(1, 0, 2)),
+        ("RANK=2 WORLD_SIZE=3 NPROC_PER_NODE=2", Nodes(3, 2, 2)),
+        ("RANK=1 WORLD_SIZE=8 PET_NNODES=2 PET_NODE_RANK=1 PET_NPROC_PER_NODE=4", Nodes(2, 1, 4)),
+        ("RANK=1 WORLD_SIZE=2 LOCAL_RANK=1 NPROC_PER_NODE=2", "as a rank"),
+    ],
+)
+def test_a_pod_starts_its_nodes_ranks(variables, started, monkeypatch):
+    monkeypatch.setattr(os, "environ", dict(item.split("=") for item in f"MASTER_ADDR=first {variables}".split()))
+    seen = []
+    monkeypatch.setattr(launch, "launch", lambda nodes, *_: seen.append(nodes))
+    launch.on_ranks(load_config(), "train", lambda _: seen.append("as a rank"))
+    assert seen == [started]

@@ -93,7 +93,7 @@ def test_what_changed_is_named(text, dataset, tmp_path):
     run(**text | {"max_steps": 2})
     for change, message in (
         ({"global_batch_size": 2}, "global batch size is 2"),
-        ({"max_samples": 5}, "the dataset changed"),
+        ({"max_samples": 5}, "max_samples changed from unset to 5"),
         ({"seed": 1}, "seed changed"),
         ({"rope_scaling": "yarn", "cutoff_len": 50_000}, "rope_scaling changed"),
         ({"do_train": False, "val_size": 1, "overwrite_output_dir": True}, "To evaluate that"),
@@ -264,7 +264,8 @@ def test_reports_and_trackers(text, tmp_path):
     assert [
         event.value for event in EventAccumulator(str(result.folder / "runs")).Reload().Scalars("train/loss")
     ] == pytest.approx(losses)
-    assert b"train/loss" in next(result.folder.glob("wandb/offline-run-*/*.wandb")).read_bytes()
+    tracked = next(result.folder.glob("wandb/offline-run-*/*.wandb")).read_bytes()
+    assert b"train/loss" in tracked and b"train/global_step" in tracked
 
 
 def test_a_fresh_zero_2_run_saves_and_can_be_rolled_back(text, tmp_path):

@@ -1,8 +1,10 @@
 """The preprocessing command and its store."""
 
+import base64
 import json
 import os
 import shutil
+from pathlib import Path
 
 import pytest
 
@@ -11,7 +13,9 @@ from mmsp.config import load_config
 from mmsp.errors import USER_ERRORS
 from mmsp.trainer.data import load_rows
 from mmsp.trainer.policy import open_source
+from mmsp_processors.keeping import StoreFolder
 from mmsp_processors.recipe import Recipe
+from mmsp_processors.store import Store
 from support import watchers
 from support.data import MEDIA_ROWS, TEXT_ROWS, chat
 from support.runs import command, flags, train
@@ -126,3 +130,56 @@ def built_chunks():
 def test_training_builds_it_on_one_rank_only(keys, tmp_path):
     result = train(3, keys.pop("model_name_or_path"), tmp_path / "out", watch=built_chunks, **keys)
     assert sorted(map(len, result.watched)) == [0, 0, 1]
+
+
+def test_evaluation_data_beside_a_store_leaves_the_store_alone(keys, tmp_path):
+    (tmp_path / "held_out.json").write_text(json.dumps(TEXT_ROWS))
+    rows_of(keys)
+    (tmp_path / "rows.json").unlink()
+    before = (tmp_path / "store/records.arrow").read_bytes()
+    config = load_config(**keys | {"dataset": None, "eval_dataset": str(tmp_path / "held_out.json")})
+    training, evaluation = load_rows(config, open_source(config))
+    assert (len(training), len(evaluation)) == (4, 3) and (tmp_path / "store/records.arrow").read_bytes() == before
+
+
+def test_a_store_alone_does_not_train_on_its_evaluation_data(keys, tmp_path):
+    (tmp_path / "held_out.json").write_text(json.dumps(TEXT_ROWS))
+    rows_of(keys, eval_dataset=str(tmp_path / "held_out.json"))
+    config = load_config(**keys | {"dataset": None})
+    assert list(map(len, load_rows(config, open_source(config)))) == [4, 3]
+
+
+def test_a_store_that_could_not_be_built_again_is_kept(keys, tmp_path, capsys):
+    rows_of(keys)
+    (tmp_path / "rows.json").unlink()
+    (tmp_path / "other.json").write_text(json.dumps(TEXT_ROWS))
+    assert len(rows_of(keys, dataset=str(tmp_path / "other.json"), overwrite_cache=True)) == 3
+    (kept,) = (tmp_path / "store/earlier").iterdir()
+    assert str(kept) in capsys.readouterr().err
+    assert len(rows_of(keys, dataset=None, tokenized_path=str(kept))) == 4
+
+
+def test_a_build_and_its_embedded_media_last_as_long_as_a_run_needs_them(keys, media, tmp_path):
+    embedded = [base64.b64encode((media / name).read_bytes()).decode() for name in ("small.jpg", "large.png")]
+    rows = [chat("<image>", "A", images=[f"data:image;base64,{data}"]) for data in embedded]
+    (tmp_path / "rows.json").write_text(json.dumps(rows))
+    config, run = load_config(**keys), tmp_path / "out"
+    live, _ = load_rows(config, open_source(config), run)
+    assert len(rows_of(keys, max_samples=1)) == 1
+    assert Path(live[1].media[0].sources[0]).read_bytes() == (media / "large.png").read_bytes()
+    StoreFolder(tmp_path / "store", run, print).release(())
+    rows_of(keys, max_samples=1, overwrite_cache=True)
+    assert not os.listdir(tmp_path / "store/earlier") and len(os.listdir(tmp_path / "store/media")) == 1
+
+
+def test_max_samples_cuts_what_num_samples_drew_from_the_whole_dataset(keys, dataset):
+    data = dataset([chat(f"Row {number}", "A") for number in range(100)], num_samples=50)
+    drawn = [record.row for record in rows_of(keys, **data, max_samples=10)]
+    assert len(drawn) == len(set(drawn)) == 10 and max(drawn) >= 10
+
+
+def test_a_store_of_format_1_is_kept_when_a_new_run_builds_its_own(keys, tmp_path):
+    shutil.copytree(Path(__file__).with_name("fixtures") / "format_1/store", tmp_path / "store")
+    before = len(Store(tmp_path / "store"))
+    assert len(rows_of(keys)) == 4
+    assert len(Store(*(tmp_path / "store/earlier").iterdir())) == before

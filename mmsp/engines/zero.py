@@ -14,6 +14,8 @@ from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 from mmsp.engines.base import Blueprint, adam_state, set_updates
 from mmsp.parallel.world import World
 
+_SCALER_STATE = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis")
+
 
 def _input_needs_gradient(_: torch.nn.Module, inputs: tuple[Tensor, ...]) -> None:
     """ZeRO-3 frees a layer when its input has its gradient: too early if that needs none, as under LoRA."""
@@ -66,6 +68,17 @@ class ZeroEngine:
             group["lr"] = learning_rate
         self._engine.step()
         return float(self._engine.get_global_grad_norm()) if self._engine.was_step_applied() else math.inf
+
+    @property
+    def loss_scale(self) -> dict[str, float]:
+        """The state of fp16's search for its scale. It is empty in other precisions and with a fixed scale."""
+        scaler = self._engine.optimizer.loss_scaler
+        return {name: getattr(scaler, name) for name in _SCALER_STATE if scaler.dynamic}
+
+    @loss_scale.setter
+    def loss_scale(self, state: dict[str, float]) -> None:
+        for name in state.keys() & self.loss_scale.keys():
+            setattr(self._engine.optimizer.loss_scaler, name, state[name])
 
     def whole(self, tensor: Tensor) -> Tensor:
         if tensor.requires_grad:

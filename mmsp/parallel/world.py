@@ -121,19 +121,23 @@ def join_world(timeout_seconds: int) -> Iterator[World]:
     timeout = timedelta(seconds=timeout_seconds)
     local_rank = int(os.environ.get("LOCAL_RANK", 0))
     device = local_device(local_rank)
-    options: dict[str, Any] = {} if "RANK" in os.environ else {"store": dist.HashStore(), "rank": 0, "world_size": 1}
+    store: dist.Store = dist.HashStore()
+    rank, size = 0, 1
+    if "RANK" in os.environ and os.environ.get("WORLD_SIZE") != "1":
+        store, rank, size = next(dist.rendezvous("env://", timeout=timeout))
+        # torchrun keeps its store when it restarts the ranks, which would read the dead ones' addresses from it.
+        store = dist.PrefixStore(f"attempt {os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
     torch.get_device_module(device).set_device(device)
     backend = f"cpu:gloo,{device.type}:{dist.get_default_backend_for_device(device)}" if is_gpu(device) else "gloo"
-    dist.init_process_group(backend, timeout=timeout, **options)
+    dist.init_process_group(backend, timeout=timeout, store=store, rank=rank, world_size=size)
     links: Any = dist.new_group(timeout=timeout)
     control: Any = dist.new_group(timeout=timeout, backend="gloo")
     # NCCL lets some of a group's ranks exchange messages only after all of them have used the group.
     dist.all_reduce(torch.zeros(1, device=device), group=links)
     nodes = torch.tensor(int(local_rank == 0))
     dist.all_reduce(nodes, group=control)
-    size = dist.get_world_size()
     try:
-        yield World(dist.get_rank(), size, local_rank, size // max(1, int(nodes)), device, links, control)
+        yield World(rank, size, local_rank, size // max(1, int(nodes)), device, links, control)
     except (*USER_ERRORS, Interrupted):
         dist.destroy_process_group()
         raise

@@ -97,4 +97,6 @@ def _phases(sizes: Sizes, ranks: int, tile_values: int, logit_values: int, on_cp
     buffers += 6 * value * sizes.head_size * min(ranks, sizes.heads) * sizes.trades_heads
     attention = (hidden + 3 * width + 12 * sizes.key_width) * value + buffers
     head = 0 if sizes.pixel_bytes else hidden * (3 * value + 16)
-    return [(6 * tile_values * value, tile), (0, attention), (logit_values * (8 + value), head)]
+    # The tiles' gradients of a layer's weights add up in fp32.
+    sums = 4 * sizes.layer_weights * (sizes.decoder_trains and sizes.recompute and value < 4)
+    return [(6 * tile_values * value + sums, tile), (0, attention), (logit_values * (8 + value), head)]

@@ -2,10 +2,11 @@
 
 import json
 import os
+import re
 import shutil
 import warnings
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,12 +14,14 @@ from typing import Any
 import torch
 import torch.distributed.checkpoint as dcp
 
+from mmsp.command import say
 from mmsp.engines.base import Engine
+from mmsp.engines.zero import ZeroEngine
 from mmsp.errors import UserError
 from mmsp.parallel.world import World
 from mmsp.trainer.output import checkpoints_in, remove_folder
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST = "checkpoint.json"
 WEIGHTS, MOMENTS = ("weights",), ("exp_avg", "exp_avg_sq")
 
@@ -34,6 +37,8 @@ class Checkpoint:
         state = engine.state(self.manifest["kinds"])
         dcp.load(state, checkpoint_id=self.folder, process_group=world.control)
         engine.restore(state, self.manifest["updates"])
+        if isinstance(engine, ZeroEngine):
+            engine.loss_scale = self.manifest.get("loss_scale", {})
 
     def weights(self) -> dict[str, Callable[[], torch.Tensor]]:
         """For one process: a reader of each trained parameter."""
@@ -63,6 +68,27 @@ def _checksum(path: Path) -> int:
     return value
 
 
+def _manifest_checksum(manifest: dict[str, Any]) -> int:
+    return zlib.crc32(
+        json.dumps({key: manifest[key] for key in manifest if key != "checksum"}, sort_keys=True).encode()
+    )
+
+
+def _is_intact(manifest: dict[str, Any], folder: Path) -> bool:
+    if "checksum" in manifest or manifest["version"] == 2:
+        return manifest["checksum"] == _manifest_checksum(manifest)
+    if manifest["version"] != 1:
+        return manifest["version"] > FORMAT_VERSION
+    # Format version 1 has no checksum of its own, so it is held against what else the folder says.
+    named = re.fullmatch(r"checkpoint-(\d+)", folder.name)
+    return (
+        manifest["step"] == (int(named[1]) if named else manifest["step"])
+        and 0 <= manifest["updates"] <= manifest["step"]
+        and tuple(manifest["kinds"]) in (WEIGHTS, WEIGHTS + MOMENTS)
+        and isinstance(manifest["identity"], dict)
+    )
+
+
 def _flush(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
@@ -75,14 +101,29 @@ def read_checkpoint(folder: Path, part: int = 0, parts: int = 1) -> Checkpoint |
     """The checkpoint, or what is damaged. Each of `parts` readers checks its share of the files."""
     try:
         manifest = json.loads((folder / MANIFEST).read_bytes())
+        if not _is_intact(manifest, folder):
+            return f"{MANIFEST} is not as it was written"
         if (version := manifest["version"]) > FORMAT_VERSION:
             raise UserError(f"{folder} has format version {version}, and this mmsp reads up to {FORMAT_VERSION}.")
         for name, checksum in sorted(manifest["files"].items())[part::parts]:
             if _checksum(folder / name) != checksum:
                 return f"{name} is not as it was written"
-    except (OSError, ValueError, KeyError, TypeError) as error:
+    except OSError as error:
         return str(error)
+    except (ValueError, KeyError, TypeError, AttributeError):
+        return f"{MANIFEST} is not as it was written"
     return Checkpoint(folder, manifest)
+
+
+def newest_whole(folders: Sequence[Path], read: Callable[[Path], Checkpoint | str] = read_checkpoint) -> Checkpoint:
+    """`folders` are oldest first, and there is at least one."""
+    *earlier, newest = folders
+    if isinstance(found := read(newest), Checkpoint):
+        return found
+    if not earlier:
+        raise UserError(f"{newest} is damaged ({found}), and there is no earlier one to use.")
+    say(f"{newest} is damaged ({found}). Trying the one before it.")
+    return newest_whole(earlier, read)
 
 
 def save_checkpoint(
@@ -116,8 +157,10 @@ def save_checkpoint(
         files = {name: checksum for part in world.gather(checksums) for name, checksum in part.items()}
         with world.agreeing():
             if world.rank == 0:
+                manifest = {"version": FORMAT_VERSION, **manifest, "files": files}
+                manifest |= {"loss_scale": engine.loss_scale} if isinstance(engine, ZeroEngine) else {}
                 (scratch / MANIFEST).write_text(
-                    json.dumps({"version": FORMAT_VERSION, **manifest, "files": files}, indent=1)
+                    json.dumps(manifest | {"checksum": _manifest_checksum(manifest)}, indent=1)
                 )
                 for path in (*own, scratch / MANIFEST, scratch):
                     _flush(path)

@@ -1,26 +1,31 @@
 """The config's datasets, through the store, as rows to train and to evaluate on."""
 
 import math
-import os
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
+from mmsp.command import say
 from mmsp.config import Config
 from mmsp.errors import UserError, require_extra
 from mmsp.objectives.stages import choose_objective
 from mmsp.trainer.cores import usable_cores
+from mmsp.trainer.skipping import Skips, named_files
+from mmsp_models.digests import cache_home
 from mmsp_models.source import Source
 from mmsp_processors.catalogue import find_dataset
 from mmsp_processors.encoder import EncodingSettings
+from mmsp_processors.errors import DataError
+from mmsp_processors.keeping import StoreFolder
 from mmsp_processors.media import MediaLimits
 from mmsp_processors.pixels import Decoding
 from mmsp_processors.recipe import Chunk, Recipe, digest
-from mmsp_processors.store import REPORT, Store, open_store
+from mmsp_processors.store import MANIFEST, REPORT, Store
 from mmsp_processors.stream import Record
 from mmsp_processors.vision import read_vision_rules
 
@@ -31,6 +36,7 @@ class Rows:
 
     store: Store
     numbers: np.ndarray
+    datasets: Sequence[str]  # Those that they come from.
 
     def __len__(self) -> int:
         return len(self.numbers)
@@ -54,11 +60,6 @@ def decoding(config: Config) -> Decoding:
     return Decoding(config.video_backend, config.decode_timeout)
 
 
-def skipped_files(config: Config) -> frozenset[str]:
-    roots = Path(config.media_dir or config.dataset_dir).resolve(), Path.cwd()
-    return frozenset(os.path.abspath(root / name) for name in config.skip_media for root in roots)
-
-
 def make_recipe(config: Config, source: Source) -> Recipe:
     limits = MediaLimits(**config.model_dump(include=set(MediaLimits.__annotations__)))
     keys = config.model_dump(include=set(EncodingSettings.__annotations__))
@@ -69,31 +70,32 @@ def make_recipe(config: Config, source: Source) -> Recipe:
     rules, how = read_vision_rules(source.folder, source.config), decoding(config)
     media_dir = Path(config.media_dir or config.dataset_dir).resolve()
     check = how if config.check_media else None
-    return Recipe(
-        datasets,
-        source.tokenizer,
-        rules,
-        settings,
-        media_dir,
-        config.max_samples,
-        config.allow_urls,
-        check,
-        skipped_files(config),
+    recipe = Recipe(
+        datasets, source.tokenizer, rules, settings, media_dir, config.max_samples, config.allow_urls, check
     )
+    roots = [media_dir, *(root for dataset in datasets for root in recipe.parser(dataset, media_dir).locate.roots)]
+    return replace(recipe, unwatched=frozenset(path for name in config.skip_media for path in named_files(name, roots)))
 
 
-def preprocess(config: Config, recipe: Recipe) -> Store:
+def _store_path(config: Config, recipe: Recipe) -> Path:
     if config.tokenized_path:
-        folder = Path(config.tokenized_path)
-    else:
-        places = [[dataset.name, dataset.file_name] for dataset in recipe.datasets]
-        name = digest(
-            [places, recipe.max_samples, recipe.media_dir, asdict(recipe.settings), config.model_name_or_path]
-        )
-        folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "mmsp" / name
+        return Path(config.tokenized_path).resolve()
+    places = [[dataset.name, dataset.file_name] for dataset in recipe.datasets]
+    name = digest([places, recipe.max_samples, recipe.media_dir, asdict(recipe.settings), config.model_name_or_path])
+    return (cache_home() / name).resolve()
+
+
+def preprocess(config: Config, recipe: Recipe, run: Path | None = None, earlier: dict[str, Any] | None = None) -> Store:
+    """`run` is the `output_dir` that will depend on the store, and `earlier` the record of the run that it resumes."""
+    folder = _store_path(config, recipe)
+    if earlier:
+        recorded = earlier.get("store", {})
+        for place in dict.fromkeys([folder, Path(recorded.get("folder", folder))]):
+            if (store := StoreFolder(place, run, say).resumed(recipe, recorded.get("build"))) is not None:
+                return store
+    evaluation = [name for name in config.eval_dataset if name not in config.dataset]
     workers = config.preprocessing_num_workers or min(32, usable_cores())
-    rebuild = config.overwrite_cache and not config.skip_media
-    return open_store(folder.resolve(), recipe, workers, rebuild, _with_progress)
+    return StoreFolder(folder, run, say).current(recipe, evaluation, workers, config.overwrite_cache, _with_progress)
 
 
 def _with_progress(chunks: Iterable[Chunk], reason: str) -> Iterator[Chunk]:
@@ -120,7 +122,8 @@ def describe_row(entry: dict[str, object]) -> str:
 
 
 def check_skipped(config: Config, store: Store) -> None:
-    skipped, kept = store.report["skipped"], store.report["kept"]
+    skips, kept = Skips(config, [store]), store.report["kept"]
+    skipped = [entry for entry in store.report["skipped"] if not (kept and skips.covers(entry))]
     if not kept or len(skipped) > config.max_skipped_ratio * (kept + len(skipped)):
         if not skipped:
             raise UserError(f"The dataset {', '.join(store.manifest['datasets'])} has no rows.")
@@ -130,21 +133,52 @@ def check_skipped(config: Config, store: Store) -> None:
         )
 
 
-def load_rows(config: Config, source: Source) -> tuple[Rows, Rows]:
-    """Those to train on, and those to evaluate on."""
-    recipe = make_recipe(config, source)
-    store = preprocess(config, recipe)
-    check_skipped(config, store)
-    random = np.random.RandomState(config.seed)
-    sizes = {dataset.name: dataset.num_samples for dataset in recipe.datasets}
+def _open_stores(
+    config: Config, source: Source, run: Path | None, earlier: dict[str, Any] | None
+) -> tuple[Store, Store, dict[str, int | None]]:
+    """The store to train on, the one to evaluate on, and each dataset's `num_samples`."""
 
-    def numbers(name: str) -> np.ndarray:
+    def opened(config: Config, earlier: dict[str, Any] | None) -> tuple[Store, dict[str, int | None]]:
+        recipe = make_recipe(config, source)
+        check_skipped(config, store := preprocess(config, recipe, run, earlier))
+        return store, {dataset.name: dataset.num_samples for dataset in recipe.datasets}
+
+    is_stored = config.tokenized_path and (config.do_train or (Path(config.tokenized_path) / MANIFEST).exists())
+    if config.dataset or not (is_stored and config.eval_dataset):
+        store, sizes = opened(config, earlier)
+        return store, store, sizes
+    # The store stands for the datasets to train on, which are not at hand to build it again with others added.
+    store, _ = opened(config.model_copy(update={"eval_dataset": ()}), earlier)
+    apart = config.model_copy(update={"tokenized_path": None})
+    try:
+        make_recipe(apart, source)
+    except DataError:  # The evaluation data's files are gone too, and the store may hold it.
+        if not set(config.eval_dataset) <= set(store.manifest["datasets"]):
+            raise
+        return store, store, {}
+    return store, *opened(apart, None)
+
+
+def load_rows(
+    config: Config, source: Source, run: Path | None = None, earlier: dict[str, Any] | None = None
+) -> tuple[Rows, Rows]:
+    """Those to train on, and those to evaluate on. See `preprocess` for `run` and `earlier`."""
+    store, eval_store, sizes = _open_stores(config, source, run, earlier)
+    random = np.random.RandomState(config.seed)
+
+    def numbers(store: Store, name: str) -> np.ndarray:
         if not len(found := store.numbers(name)):
             raise UserError(f"The dataset {name} has no usable rows.")
-        return np.resize(random.permutation(found), size) if (size := sizes.get(name)) else found
+        if not (size := sizes.get(name)):
+            return found
+        is_cut = config.max_samples and store.manifest["version"] > 1  # A run on format 1 resumes with its own rows.
+        return np.resize(random.permutation(found), size)[: config.max_samples if is_cut else None]
 
-    parts = [numbers(name) for name in config.dataset or ([] if recipe.datasets else store.manifest["datasets"])]
-    evaluation = np.concatenate([np.empty(0, np.int64), *map(numbers, config.eval_dataset)])
+    eval_names = config.eval_dataset or (() if config.dataset or config.val_size else store.manifest["evaluation"])
+    held_out = {*eval_names, *store.manifest["evaluation"]}
+    names = config.dataset or [name for name in store.manifest["datasets"] if name not in held_out]
+    parts = [numbers(store, name) for name in names]
+    evaluation = np.concatenate([np.empty(0, np.int64), *(numbers(eval_store, name) for name in eval_names)])
     training = np.concatenate([np.empty(0, np.int64), *parts])
     if config.mix_strategy != "concat" and parts:
         training = _interleave(parts, config.interleave_probs, config.mix_strategy == "interleave_over", random)
@@ -156,8 +190,9 @@ def load_rows(config: Config, source: Source) -> tuple[Rows, Rows]:
         )
         training = training[~np.isin(training, evaluation)]
     if config.do_train and not len(training):
-        raise UserError(f"val_size {config.val_size} leaves no rows to train on.")
-    return Rows(store, training), Rows(store, evaluation)
+        cause = f"val_size {config.val_size} leaves" if parts else f"{store.home} holds, beside evaluation data,"
+        raise UserError(f"{cause} no rows to train on.")
+    return Rows(store, training, names), Rows(eval_store, evaluation, eval_names)
 
 
 def _interleave(

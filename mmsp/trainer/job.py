@@ -21,11 +21,12 @@ from mmsp.parallel.world import World
 from mmsp.planning.hardware import Profile, read_profile
 from mmsp.planning.plan import Cluster
 from mmsp.trainer.batch import Batcher
-from mmsp.trainer.data import Rows, load_rows, skipped_files
+from mmsp.trainer.data import Rows, load_rows
 from mmsp.trainer.optimizer import count_warmup, make_schedule
 from mmsp.trainer.order import Bundle, Order, bundle_by_media, bundle_into_packs
 from mmsp.trainer.policy import Policy, design_policy, open_source
 from mmsp.trainer.sizing import Planner, make_planner, make_scheme, measure
+from mmsp.trainer.skipping import Skips
 from mmsp_models.source import Source
 from mmsp_processors.stream import Record
 from mmsp_processors.vision import VisionRules, read_vision_rules
@@ -43,6 +44,7 @@ class Job:
     deepspeed: dict[str, Any] | None
     training: Rows
     evaluation: Rows
+    skips: Skips
     longest: int
     batch_size: int
     order: Order
@@ -64,14 +66,7 @@ class Job:
                 yield records
 
     def _unskipped(self, source: Rows, rows: list[int]) -> list[Record]:
-        """Skipping takes a row out of its batch and moves no other, so a run can resume with it."""
-        names, files = set(self.config.skip_rows), skipped_files(self.config)
-        return [
-            record
-            for record in (source[row] for row in rows)
-            if f"{record.dataset}:{record.row}" not in names
-            and not any(files.intersection(media.sources) for media in record.media)
-        ]
+        return [record for row in rows if (record := source[row]) not in self.skips]
 
 
 def host_share(world: World) -> int:
@@ -138,6 +133,7 @@ def prepare_job(
         deepspeed=deepspeed,
         training=training,
         evaluation=evaluation,
+        skips=Skips(config, list(dict.fromkeys([training.store, evaluation.store]))),
         longest=longest,
         order=order,
         steps=steps if config.do_train else 0,

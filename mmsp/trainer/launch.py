@@ -11,7 +11,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -37,19 +37,25 @@ class Nodes:
         return self.count * self.ranks_each
 
 
-def _number(variable: str, default: int, least: int) -> int:
-    text = os.environ.get(variable) or str(default)
-    if not text.isdecimal() or int(text) < least:
+def _number(variables: Sequence[str], default: int, least: int) -> int:
+    """From the first of them that is set."""
+    variable = next((name for name in variables if os.environ.get(name, "") not in ("", "auto", "gpu")), None)
+    if variable is None:
+        return default
+    if not (text := os.environ[variable]).isdecimal() or int(text) < least:
         raise UserError(f"{variable} is {text!r}, not a whole number of {least} or more.")
     return int(text)
 
 
 def ranks_to_start(config: Config) -> Nodes:
+    """Kubeflow and Volcano start one process a node, and count nodes in RANK and WORLD_SIZE or in PET_ variables."""
     from mmsp.parallel.device import gpu_count
 
-    gpus = gpu_count()
-    count, number = _number("NNODES", 1, 1), _number("NODE_RANK", 0, 0)
-    nodes = Nodes(count, number, _number("NPROC_PER_NODE", gpus or math.ceil(config.degree / count), 1))
+    gpus, in_pod = gpu_count(), "RANK" in os.environ and "LOCAL_RANK" not in os.environ
+    count = _number(["NNODES", *["PET_NNODES", "WORLD_SIZE"] * in_pod], 1, 1)
+    number = _number(["NODE_RANK", *["PET_NODE_RANK", "RANK"] * in_pod], 0, 0)
+    each = _number(["NPROC_PER_NODE", *["PET_NPROC_PER_NODE"] * in_pod], gpus or math.ceil(config.degree / count), 1)
+    nodes = Nodes(count, number, each)
     if number >= count:
         raise UserError(f"NODE_RANK is {number}, and with NNODES {count} it must be below that.")
     if count > 1 and not os.environ.get("MASTER_ADDR"):
@@ -62,7 +68,8 @@ def ranks_to_start(config: Config) -> Nodes:
 
 def on_ranks(config: Config, command: str, work: Callable[[Config], None]) -> int:
     """Does `work` here if this process is a rank, or the only one needed. Otherwise starts ranks of `command`."""
-    if "RANK" not in os.environ and (nodes := ranks_to_start(config)).world_size > 1:
+    is_rank = "RANK" in os.environ and "LOCAL_RANK" in os.environ
+    if not is_rank and (nodes := ranks_to_start(config)).world_size > 1:
         return launch(nodes, command, config)
     work(config)
     return 0

@@ -14,6 +14,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
 from mmsp.config import Config
+from mmsp.errors import writing
 from mmsp.trainer.output import LOG_FILE
 from mmsp.trainer.summaries import metrics_of, plot_losses, write_summaries, write_trainer_state
 from mmsp.trainer.trackers import Tracker, open_trackers
@@ -39,7 +40,9 @@ class Log:
         self._pending: list[dict[str, float]] = state.get("pending", [])
         self._step, self._tokens, self._loss_sum = (state.get(key, 0) for key in ("step", "tokens", "loss_sum"))
         self._started = time.perf_counter() - state.get("seconds", 0)
-        self._run_id = state.get("id", os.urandom(8).hex())
+        # A checkpoint that is taken to another folder starts a run of its own there.
+        is_same_run = resumed is not None and resumed.resolve().parent == self._path.resolve().parent
+        self._run_id = state["id"] if is_same_run else os.urandom(8).hex()
         self._trackers: list[Tracker] = []
         self._console = Console(stderr=True, highlight=False, markup=False, soft_wrap=True, quiet=not writes)
         columns = BarColumn(), MofNCompleteColumn(), TextColumn("{task.description}")
@@ -49,7 +52,8 @@ class Log:
     def __enter__(self) -> "Log":
         if self._writes:
             # Lines from after the checkpoint go, since those steps run again.
-            self._path.write_text("".join(json.dumps(line) + "\n" for line in self.history))
+            with writing(self._path):
+                self._path.write_text("".join(json.dumps(line) + "\n" for line in self.history))
             self._trackers = open_trackers(self._config, self._run_id, self._step, self._stack)
         if not self._bar.disable:
             self._stack.enter_context(self._bar)
@@ -111,10 +115,11 @@ class Log:
     def _write(self, line: dict[str, Any]) -> None:
         self.history.append(line)
         if self._writes:
-            with self._path.open("a") as file:
+            with writing(self._path), self._path.open("a") as file:
                 file.write(json.dumps(line) + "\n")
         for track in self._trackers:
-            track(line["current_steps"], metrics_of(line))
+            with writing(f"the log of report_to {','.join(self._config.report_to)}"):
+                track(line["current_steps"], metrics_of(line))
 
 
 def _completed(metrics: dict[str, float]) -> dict[str, float]:

@@ -4,17 +4,22 @@ import json
 import os
 import re
 import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from importlib import metadata
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
 
+from mmsp.command import say
 from mmsp.config import Config
-from mmsp.errors import UserError
+from mmsp.config.effects import Change
+from mmsp.engines.deepspeed_config import read_json
+from mmsp.errors import UserError, writing
 from mmsp.trainer.reference import REFERENCE_FILE
+from mmsp_processors.keeping import StoreFolder
+from mmsp_processors.store import Store
 
 RUN_FILE = "mmsp_run.json"
 RUN_VERSION = 1
@@ -28,7 +33,8 @@ _SCRATCH = re.compile(r"(checkpoint-\d+|final|removed)\.tmp")
 def write_json(path: Path, value: Any) -> None:
     """Whole or not at all."""
     partial = path.with_name(f"{path.name}.partial")
-    partial.write_text(json.dumps(value, indent=1))
+    with writing(path):
+        partial.write_text(json.dumps(value, indent=1))
     partial.replace(path)
 
 
@@ -48,6 +54,17 @@ def checkpoints_in(folder: Path) -> dict[int, Path]:
     return dict(sorted((int(match[1]), path) for match, path in found if match and path.is_dir()))
 
 
+def is_finished(folder: Path) -> bool:
+    """Whether the model in it is the outcome of its run, which has not gone on since."""
+    run = read_run(folder)
+    return bool(run.get("finished", run.get("files")) and run["step"] >= max(checkpoints_in(folder), default=0))
+
+
+def recorded_schedule(config: Config) -> Any:
+    """A DeepSpeed config's scheduler, which shapes the optimisation as keys do."""
+    return read_json(config.deepspeed).get("scheduler") if config.deepspeed else None
+
+
 def remove_folder(path: Path) -> None:
     """It loses its name first, so that no half of it is ever mistaken for a checkpoint."""
     shutil.rmtree(path.with_name("removed.tmp"), ignore_errors=True)
@@ -62,7 +79,7 @@ def _named_step(config: Config) -> int | None:
     )
 
 
-def _continues(config: Config) -> bool:
+def continues(config: Config) -> bool:
     """Whether the run goes on from a checkpoint in its own `output_dir`."""
     if config.resume_from_checkpoint is None:
         return not config.overwrite_output_dir and bool(checkpoints_in(Path(config.output_dir)))
@@ -92,17 +109,21 @@ def claim(config: Config) -> Iterator[None]:
                     f"output_dir {folder} holds a run. To evaluate that, give it as model_name_or_path or "
                     "adapter_name_or_path, with another output_dir."
                 )
-            if not (config.overwrite_output_dir or _continues(config)):
+            if not (config.overwrite_output_dir or continues(config)):
+                state = ", which has already finished" * is_finished(folder)
                 raise UserError(
-                    f"output_dir {folder} already holds a run. Choose another, or set overwrite_output_dir."
+                    f"output_dir {folder} already holds a run{state}. Choose another, or set overwrite_output_dir."
                 )
         yield
 
 
-def begin(config: Config) -> None:
-    """Once the config has proved sound: clears away what an earlier run left, and records this one."""
+def begin(config: Config, stores: Sequence[Store], resumed: Path | None, step: int, changes: Sequence[Change]) -> None:
+    """Once the config has proved sound: clears away what an earlier run left, and records this one.
+
+    `stores` are those that it uses, the one to train on first. It starts after `step`, with those `changes`.
+    """
     folder = Path(config.output_dir)
-    earlier = read_run(folder)
+    earlier, history = read_run(folder), read_run(resumed).get("changes", []) if resumed else []
     files = earlier.get("files", [])
     for path in folder.iterdir() if earlier else ():
         if _SCRATCH.fullmatch(path.name):
@@ -111,7 +132,7 @@ def begin(config: Config) -> None:
         # Going back abandons the later ones, which the next start would otherwise resume from.
         for path in (path for step, path in checkpoints_in(folder).items() if step > named):
             path.rename(path.with_name(f"abandoned-{os.urandom(2).hex()}-{path.name}"))
-    if earlier and config.overwrite_output_dir and not _continues(config):
+    if earlier and config.overwrite_output_dir and not continues(config):
         for path in checkpoints_in(folder).values():
             if (path / RUN_FILE).exists():
                 remove_folder(path)
@@ -122,9 +143,25 @@ def begin(config: Config) -> None:
     if Path(config.model_name_or_path).is_dir():
         keys["model_name_or_path"] = os.path.abspath(config.model_name_or_path)
     versions = {name: found[0].version for name in _LIBRARIES if (found := list(metadata.distributions(name=name)))}
-    write_json(
-        folder / RUN_FILE, earlier | {"version": RUN_VERSION, "config": keys, "libraries": versions, "files": files}
-    )
+    record = {
+        "version": RUN_VERSION,
+        "config": keys,
+        "schedule": recorded_schedule(config),
+        "changes": history + [{"after_step": step, **change._asdict()} for change in changes],
+        "store": {"folder": str(stores[0].home), "build": stores[0].manifest["build"]},
+        "launch": os.environ.get("TORCHELASTIC_RUN_ID"),
+        "libraries": versions,
+        "files": files,
+        "finished": False,
+    }
+    write_json(folder / RUN_FILE, earlier | record)
+    # The builds that no checkpoint needs any more may go.
+    kept = {store.manifest["build"] for store in stores}
+    for path in checkpoints_in(folder).values():
+        with suppress(UserError, KeyError):
+            kept.add(read_run(path)["store"]["build"])
+    for home in {*(store.home for store in stores), Path(earlier.get("store", record["store"])["folder"])}:
+        StoreFolder(home, folder.resolve(), say).release(kept)
 
 
 def publish(scratch: Path, step: int) -> None:
@@ -138,3 +175,4 @@ def publish(scratch: Path, step: int) -> None:
     for name in names:
         (scratch / name).replace(folder / name)
     scratch.rmdir()
+    write_json(folder / RUN_FILE, read_run(folder) | {"finished": True})

@@ -7,6 +7,7 @@ from zipfile import BadZipFile
 import numpy as np
 import torch
 
+from mmsp.errors import writing
 from mmsp_processors.stream import Record
 
 REFERENCE_FILE = "reference_sums.npz"
@@ -36,7 +37,7 @@ class ReferenceSums:
     def save(self, folder: Path) -> None:
         keys = np.frombuffer(b"".join(self._sums), dtype=np.uint8).reshape(-1, 16)
         partial = folder / f"{REFERENCE_FILE}.partial"
-        with partial.open("wb") as file:
+        with writing(folder / REFERENCE_FILE), partial.open("wb") as file:
             np.savez(file, version=FORMAT_VERSION, identity=self._identity, keys=keys, sums=list(self._sums.values()))
         partial.replace(folder / REFERENCE_FILE)
 

@@ -19,6 +19,7 @@ from mmsp.trainer.loop import score
 from mmsp.trainer.model import load_reference
 from mmsp.trainer.reference import ReferenceSums
 from mmsp.trainer.shards import Sharder
+from mmsp_processors.recipe import digest
 from mmsp_processors.stream import Record
 
 _SECONDS_BETWEEN_SAVES = 60
@@ -45,7 +46,11 @@ def reference_sums(job: Job, kernels: Kernels, sharder: Sharder, resumed: Checkp
     world, folder = sharder.world, Path(job.config.output_dir)
     with world.agreeing():
         rope = job.reference.config.get_text_config().rope_parameters
-        sums = ReferenceSums(f"{job.reference.identity()} {job.precision.compute} {sorted(rope.items())}")
+        model = job.reference.weights_digest(), job.reference.config_digest(), rope, job.precision.compute
+        # A row's key holds the paths of its media, and not what is in them.
+        stores = (rows.store for rows in (job.training, job.evaluation))
+        media = [store.manifest.get("identities") or store.files.described for store in stores] if job.rules else None
+        sums = ReferenceSums(digest([model, job.rules, media]))
         if sharder.features and not job.reference.has_tower_of(job.source):
             sharder = replace(sharder, features=None)
         if world.rank == 0:

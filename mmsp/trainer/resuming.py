@@ -1,28 +1,49 @@
 """Which checkpoint a run resumes from, and whether it is still the same run."""
 
-import hashlib
 import os
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from mmsp.command import say
 from mmsp.config import Config
+from mmsp.config.effects import BATCH_FACTORS, KEYS, LOCATIONS, Change, Effect, find_changes
 from mmsp.errors import UserError
 from mmsp.parallel.world import World
-from mmsp.trainer.checkpoints import MOMENTS, WEIGHTS, Checkpoint, read_checkpoint
+from mmsp.trainer.checkpoints import MOMENTS, WEIGHTS, Checkpoint, newest_whole, read_checkpoint
+from mmsp.trainer.identity import DATASET, differences, replaced_files
 from mmsp.trainer.job import Job
-from mmsp.trainer.output import checkpoints_in, read_run
+from mmsp.trainer.output import checkpoints_in, continues, is_finished, read_run, recorded_schedule
 
-_SAME_KEYS = (
-    "stage",
-    "pref_loss",
-    "finetuning_type",
-    "seed",
-    "disable_shuffling",
-    "group_by_media",
-    "dataloader_drop_last",
-    "packs",
-)
+_WAYS_ON = "Undo that, or start again with overwrite_output_dir or in another output_dir."
+
+
+def after_restart(config: Config) -> Config:
+    """When torchrun restarts its ranks, they go on from what they have saved, and do not overwrite it."""
+    is_restart = int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)) > 0 and config.do_train
+    folder = Path(config.output_dir)
+    if (
+        is_restart
+        and checkpoints_in(folder)
+        and read_run(folder).get("launch") == os.environ.get("TORCHELASTIC_RUN_ID")
+    ):
+        return config.model_copy(update={"overwrite_output_dir": False, "resume_from_checkpoint": None})
+    return config
+
+
+def earlier_run(config: Config) -> dict[str, Any]:
+    """The record of the run that this one goes on with, if any. Another value of a key that shapes the data is refused
+    here, before anything is preprocessed.
+    """
+    asked = config.resume_from_checkpoint
+    if not config.do_train or not (isinstance(asked, str) or continues(config)):
+        return {}
+    run = read_run(folder := Path(asked if isinstance(asked, str) else config.output_dir))
+    keys = [key for key in KEYS[Effect.DATA] if key not in (*LOCATIONS, *BATCH_FACTORS)]
+    if changes := find_changes(run.get("config", {}), config, keys):
+        raise UserError(f"Cannot resume the run in {folder}: {', and '.join(map(str, changes))}. {_WAYS_ON}")
+    return run
 
 
 def check_shared_folder(config: Config, world: World) -> None:
@@ -45,16 +66,14 @@ def find_checkpoint(config: Config, world: World) -> Checkpoint | None:
     if asked is False or not config.do_train or (config.overwrite_output_dir and not asked):
         return None
     listed = [Path(asked)] if isinstance(asked, str) else list(checkpoints_in(Path(config.output_dir)).values())
-    candidates = world.gather(listed)[0]
-    for folder in reversed(candidates):
+
+    def read(folder: Path) -> Checkpoint | str:
         with world.agreeing():
             found = read_checkpoint(folder, world.rank, world.size)
-        if not (damage := [text for text in world.gather(found) if isinstance(text, str)]):
-            assert isinstance(found, Checkpoint)
-            return found
-        if folder == candidates[0]:
-            raise UserError(f"{folder} is damaged ({damage[0]}), and there is no earlier one to resume from.")
-        say(f"{folder} is damaged ({damage[0]}). Trying the one before it.")
+        return next((damage for damage in world.gather(found) if isinstance(damage, str)), found)
+
+    if candidates := world.gather(listed)[0]:
+        return newest_whole(candidates, read)
     if asked:
         raise UserError(f"resume_from_checkpoint is set, and {config.output_dir} holds no checkpoint.")
     return None
@@ -76,36 +95,60 @@ def keep_batch_size(config: Config, checkpoint: Checkpoint | None, world_size: i
     return config.model_copy(update={"global_batch_size": size})
 
 
-def identify(job: Job) -> dict[str, Any]:
-    """What must stay the same for a run to be resumed. No engine may hold the model yet."""
-    config, rows = job.config, job.training
-    data = hashlib.sha256(rows.store.manifest["content"].encode() + rows.numbers.astype("<i8").tobytes())
-    data.update(rows.lengths.astype("<i8").tobytes() if config.packs else b"")
-    trained = [(name, list(p.shape)) for name, p in job.policy.adapter.named_parameters() if p.requires_grad]
-    return {key: getattr(config, key) for key in _SAME_KEYS} | {
-        "the model": job.source.identity(),
-        "ref_model": job.reference.identity() if job.reference is not job.source else None,
-        "rope_scaling": job.source.config.get_text_config().rope_parameters.get("factor"),
-        "the choice of trained weights": hashlib.sha256(repr(trained).encode()).hexdigest(),
-        "LoRA's scale": job.policy.lora and [job.policy.lora.config.lora_alpha, job.policy.lora.config.use_rslora],
-        "the optimiser": config.optim == "sgd",
-        "the dataset": data.hexdigest(),
-    }
-
-
 def state_kinds(config: Config) -> tuple[str, ...]:
     return WEIGHTS + (() if config.optim == "sgd" else MOMENTS)
 
 
 def check_same_run(checkpoint: Checkpoint, identity: dict[str, Any], job: Job) -> None:
-    if changed := [
-        name for name, value in identity.items() if checkpoint.manifest["identity"].get(name, value) != value
-    ]:
+    stored = checkpoint.manifest["identity"]
+    changed = differences(stored, identity)
+    if changed == [DATASET] and (replaced := list(replaced_files(job, stored))):
+        return _check_replaced_media(checkpoint, replaced, job)
+    if changed:
+        moved = find_changes(read_run(checkpoint.folder)["config"], job.config, LOCATIONS)
+        detail = f" ({'; '.join(map(str, moved))})" if moved else ""
         raise UserError(
-            f"Cannot resume from {checkpoint.folder}: {' and '.join(changed)} changed since. "
-            "Undo that, or start again with overwrite_output_dir or in another output_dir."
+            f"Cannot resume from {checkpoint.folder}: {' and '.join(changed)} changed since{detail}. {_WAYS_ON}"
         )
-    if len(checkpoint.manifest["kinds"]) < len(state_kinds(job.config)):
+
+
+def _check_replaced_media(checkpoint: Checkpoint, replaced: list[tuple[str, list[int]]], job: Job) -> None:
+    """A file may be mended until it is trained on: the run is then the one that it would have been with that file."""
+    rows, reached = job.training, np.zeros(len(job.training.store), dtype=bool)
+    for batch, _ in job.order.batches(0, checkpoint.manifest["step"]):
+        reached[rows.numbers[batch]] = True
+    for path, records in replaced:
+        if any(reached[number] and rows.store[number] not in job.skips for number in records):
+            raise UserError(
+                f"Cannot resume from {checkpoint.folder}: the file {path} has changed since the run reached it. "
+                "Restore it, list it in skip_media, or start again with overwrite_output_dir or in another output_dir."
+            )
+    for path, _ in replaced:
+        say(f"The file {path} has changed. No step has used it yet, so the run goes on with the new one.")
+
+
+def check_remaining(checkpoint: Checkpoint, job: Job) -> list[Change] | None:
+    """What changes in the optimisation from here on, or None if the run has already finished."""
+    config, step, folder = job.config, checkpoint.manifest["step"], Path(job.config.output_dir)
+    # Going back to an earlier checkpoint, by name or because a later one is damaged, does the later steps again.
+    own, run = checkpoints_in(folder), read_run(folder)
+    is_newest = step == max(own, default=None) and own[step].resolve() == checkpoint.folder.resolve()
+    finished = is_newest and is_finished(folder)
+    finished = finished and (step == run["step"] or not isinstance(config.resume_from_checkpoint, str))
+    run, done = (run, run["step"]) if finished else (read_run(checkpoint.folder), step)
+    changes = find_changes(run["config"], config, KEYS[Effect.OPTIMISATION])
+    if run.get("schedule", schedule := recorded_schedule(config)) != schedule:
+        changes.append(Change("the DeepSpeed config's scheduler", run["schedule"], schedule))
+    if job.steps <= done and changes:
+        raise UserError(
+            f"The run in {checkpoint.folder.parent} has done {done} steps, and this config has {job.steps}, so no step "
+            f"would use what is new in it: {', and '.join(map(str, changes))}. To train on, raise num_train_epochs or "
+            "max_steps. To start again, set overwrite_output_dir or another output_dir."
+        )
+    if job.steps <= done and finished:
+        return None
+    if len(checkpoint.manifest["kinds"]) < len(state_kinds(config)):
         raise UserError(f"{checkpoint.folder} was saved with save_only_model, so it can be exported but not resumed.")
-    if checkpoint.manifest["step"] > job.steps:
+    if step > job.steps:
         raise UserError(f"{checkpoint.folder} is beyond this run's {job.steps} steps.")
+    return changes

@@ -1,6 +1,5 @@
 """One rank's whole run: check, load, train, save."""
 
-import math
 import shutil
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
@@ -8,6 +7,7 @@ from pathlib import Path
 
 from mmsp.command import say
 from mmsp.config import Config
+from mmsp.config.effects import Change
 from mmsp.errors import USER_ERRORS, UserError, require_extra
 from mmsp.parallel.device import is_gpu
 from mmsp.parallel.ring_library import import_library
@@ -16,9 +16,11 @@ from mmsp.planning.plan import Cluster
 from mmsp.selfcheck.choice import choose_kernels
 from mmsp.trainer import output, resuming
 from mmsp.trainer.allocator import return_freed_tensors
-from mmsp.trainer.data import Rows, describe_row, load_rows
+from mmsp.trainer.announcing import announce
+from mmsp.trainer.data import Rows, load_rows
 from mmsp.trainer.features import FEATURES_FOLDER, FeatureCache
-from mmsp.trainer.job import Job, host_share, local_profile, prepare_job
+from mmsp.trainer.identity import identify
+from mmsp.trainer.job import Job, local_profile, prepare_job
 from mmsp.trainer.log import Log
 from mmsp.trainer.loop import Loop
 from mmsp.trainer.model import load_policy
@@ -27,7 +29,6 @@ from mmsp.trainer.reference_pass import reference_sums
 from mmsp.trainer.session import Session
 from mmsp.trainer.shards import Sharder
 from mmsp.trainer.watchdog import Watchdog
-from mmsp_processors.store import REPORT
 
 
 def run(config: Config, short_tiles: bool = False) -> None:
@@ -36,7 +37,9 @@ def run(config: Config, short_tiles: bool = False) -> None:
     rows: tuple[Rows, Rows] | Exception
     try:
         _check_extras(config)
-        rows = load_rows(config, open_source(config))
+        config = resuming.after_restart(config)
+        earlier = resuming.earlier_run(config)
+        rows = load_rows(config, open_source(config), Path(config.output_dir).resolve(), earlier)
     except USER_ERRORS as error:
         rows = error
     with join_world(config.ddp_timeout) as world, Watchdog(world, config.rank_timeout), ExitStack() as stack:
@@ -55,18 +58,23 @@ def _run(config: Config, rows: tuple[Rows, Rows], world: World, short_tiles: boo
     with world.agreeing():
         config = resuming.keep_batch_size(config, checkpoint, world.size)
         job = prepare_job(config, Cluster(world.size, world.node_size), profile, rows)
-        identity = resuming.identify(job)
+        identity = identify(job)
+        changes: list[Change] | None = []
         if checkpoint:
             resuming.check_same_run(checkpoint, identity, job)
+            changes = resuming.check_remaining(checkpoint, job)
     if any(other != (identity, job.steps, job.longest) for other in world.gather((identity, job.steps, job.longest))):
         raise UserError("The nodes differ. Each needs the same config, model, datasets and media.")
+    if changes is None:
+        return say(f"The run in {config.output_dir} has already finished, and nothing has changed. Its model is there.")
     # Before an earlier run is cleared away, since a forced kernel may be refused.
     kernels = choose_kernels(config, job.source, job.precision.compute, world)
     kernels = kernels.with_short_tiles() if short_tiles else kernels
     with world.agreeing():
         if world.rank == 0:
-            output.begin(config)
-    _announce(job, world)
+            resumed, step = (checkpoint.folder, checkpoint.manifest["step"]) if checkpoint else (None, 0)
+            output.begin(config, [part.store for part in rows], resumed, step, changes)
+    announce(job, world)
     if is_gpu(world.device):
         world.connect(world.size if config.is_auto else config.degree)
     library = config.sequence_parallel_mode == "ring-flash-attn"
@@ -77,6 +85,8 @@ def _run(config: Config, rows: tuple[Rows, Rows], world: World, short_tiles: boo
         engine = load_policy(job, kernels, world)
         if checkpoint:
             say(f"Resuming from {checkpoint.folder}.")
+            for change in changes:
+                say(f"From here on the run differs: {change}.")
             checkpoint.restore(engine, world)
         loop = Loop(engine, job.objective, reference, world, config.fp16)
         with Log(config, job.steps, world.rank == 0, checkpoint.folder if checkpoint else None) as log:
@@ -88,29 +98,6 @@ def _check_extras(config: Config) -> None:
         require_extra(tracker, tracker, f"report_to {tracker}")
     if config.sequence_parallel_mode == "ring-flash-attn":
         import_library()
-
-
-def _announce(job: Job, world: World) -> None:
-    for notice in job.config.notices:
-        say(notice)
-    if getattr(job.source.config.get_text_config(), "attention_dropout", 0):
-        say("The model's attention dropout is set to 0.")
-    if job.config.rope_scaling and not job.source.is_scaled:
-        say("rope_scaling changes nothing: cutoff_len is within the model's own length.")
-    store = job.training.store
-    for kind in ("shortened", "skipped"):
-        if listed := store.report[kind]:
-            say(f"{len(listed)} rows are {kind}, such as {describe_row(listed[0])}. See {store.folder / REPORT}.")
-    planner = job.planner
-    tokens = job.config.max_tokens_per_rank or math.ceil(job.longest / (planner.degree or world.size))
-    if tokens > planner.memory.most_tokens(planner.profile.memory_bytes):
-        sizes = f"{planner.memory.total(tokens) / 2**30:.1f} of {planner.profile.memory_bytes / 2**30:.1f} GiB"
-        say(f"Warning: this may not fit. With {tokens} tokens a rank needs about {sizes}. See python -m mmsp.plan.")
-    if (host := planner.memory.on_host(tokens)) > host_share(world):
-        sizes = f"{host / 2**30:.1f} GiB of host memory, and has {host_share(world) / 2**30:.1f}"
-        say(f"Warning: this may not fit. With {tokens} tokens a rank needs about {sizes}. See python -m mmsp.plan.")
-    rows, ranks = len(job.training), f"{world.size} at degree {job.config.sequence_parallel_size}"
-    say(f"Rows: {rows}, {min(job.batch_size, rows)} a step. Steps: {job.steps}. Ranks: {ranks}.")
 
 
 @contextmanager

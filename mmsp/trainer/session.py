@@ -67,6 +67,15 @@ class Session:
                     raise Interrupted(number, f"Stopped by {signal.Signals(number).name}. {self._save_for_resuming()}")
                 self._save_if_due(batch.epoch)
                 started = time.perf_counter()
+            if not self._updates:
+                raise UserError(
+                    "No step changed the weights, so no model is saved. "
+                    + (
+                        "Every step overflowed fp16; use bf16."
+                        if self._log.history
+                        else "skip_rows and skip_media leave no row."
+                    )
+                )
             save_final(self._job, self._loop.engine, self._world)
             say(f"Saved the model to {self._config.output_dir}.")
 

@@ -90,6 +90,10 @@ class Sharder:
         frames = load_frames(
             piece.units, job.rules, self.features, decoding(config), threads, is_gpu(self.world.device)
         )
+        for media, _ in frames.fresh:  # Afterwards, so that a file which changed while it was read is noticed too.
+            for path in media.sources:
+                for rows in (job.training, job.evaluation):
+                    rows.store.files.require_unchanged(path)
         return Decoded(sample, arrangement, group.ranks, piece, frames)
 
     def place(self, decoded: Decoded, answer_count: int) -> Shard:

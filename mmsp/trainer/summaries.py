@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from mmsp.errors import writing
 from mmsp.trainer.output import PLOT_FILE, STATE_FILE, write_json
 
 Lines = Sequence[dict[str, Any]]
@@ -46,4 +47,5 @@ def plot_losses(folder: Path, lines: Lines) -> None:
     axes.set(xlabel="step", ylabel="loss")
     axes.grid(alpha=0.3)
     axes.legend()
-    figure.savefig(folder / PLOT_FILE, dpi=120)
+    with writing(folder / PLOT_FILE):
+        figure.savefig(folder / PLOT_FILE, dpi=120)

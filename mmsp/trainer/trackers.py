@@ -39,7 +39,9 @@ def _wandb(config: Config, run_id: str, first_step: int) -> Iterator[Tracker]:
 
     options: dict[str, Any] = {"name": config.run_name, "dir": config.output_dir, "config": config.stated()}
     with wandb.init(id=run_id, resume="allow", **options) as run:
-        yield lambda step, values: run.log(_named(values), step=step)
+        # wandb's own step never goes back, so it would drop the steps that a resumed run does again.
+        run.define_metric("*", step_metric="train/global_step")
+        yield lambda step, values: run.log(_named(values) | {"train/global_step": step})
 
 
 def open_trackers(config: Config, run_id: str, first_step: int, stack: ExitStack) -> list[Tracker]:

@@ -42,7 +42,7 @@ class Watchdog:
             self._closed.set()
             if self._world.size > 1:
                 self._threads[0].join(timeout=2)
-        elif isinstance(error, RankFailure):
+        elif isinstance(error, RankFailure | OSError):
             self._end(f"rank {self._world.rank}: {error}", 2)
         elif _is_lost_peer(error):
             self._roll_call(error)

@@ -10,10 +10,15 @@ from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.checkpoint import checkpoint
 
+from mmsp_models.errors import ModelError
 from mmsp_models.operators import rotate
+from mmsp_models.summing import summing_in_fp32
 
 # Values in a tile's widest activation: what stays in a CPU's cache, and what keeps a GPU busy.
 _TILE_VALUES = {"cpu": 2**21, "gpu": 2**28}
+
+# What a stock attention module would hand to its attention function, beyond q, k, v and their scale.
+_ATTENTION_OPTIONS = ("sliding_window", "attn_logit_softcapping", "softcap", "sinks")
 
 # A sharded engine may have freed a frozen weight again by the time that its shape would be compared.
 recomputed = partial(checkpoint, use_reentrant=False, determinism_check="none")
@@ -35,6 +40,9 @@ class DecoderLayer(nn.Module):
 
     def __init__(self, stock: Any, recompute: bool, last: bool) -> None:
         super().__init__()
+        for option in _ATTENTION_OPTIONS:
+            if getattr(stock.self_attn, option, None) is not None:
+                raise ModelError(f"The model's attention has {option} set, which mmsp's attention does not compute.")
         self.self_attn, self.mlp = stock.self_attn, stock.mlp
         self.input_layernorm, self.post_attention_layernorm = stock.input_layernorm, stock.post_attention_layernorm
         self._recompute, self._last, self._width = recompute, last, stock.mlp.intermediate_size
@@ -67,7 +75,10 @@ class DecoderLayer(nn.Module):
         before: Callable[..., Any] = self._before_attention
         after: Callable[..., Any] = self._after_attention
         if torch.is_grad_enabled() and self._recompute:
-            before = partial(recomputed, before) if hidden.size(1) > size else before
+            if hidden.size(1) > size:
+                attention_parts = [part for name, part in self.self_attn.named_children() if name != "o_proj"]
+                before = partial(recomputed, summing_in_fp32(before, [self.input_layernorm, *attention_parts]))
+                after = summing_in_fp32(after, [self.self_attn.o_proj, self.post_attention_layernorm, self.mlp])
             # Recomputing the layer only has to hand each tile its input: a tile recomputes itself when its turn comes.
             after = partial(recomputed, (lambda tile, _: tile.detach()) if next(calls) else after)
         tiles = hidden.split(size, dim=1)

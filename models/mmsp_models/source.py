@@ -15,10 +15,13 @@ from huggingface_hub import snapshot_download
 from safetensors import SafetensorError, safe_open
 from transformers import AutoConfig, AutoTokenizer
 
+from mmsp_models.digests import digest_files
 from mmsp_models.errors import ModelError
 
 MODEL_TYPES = ("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3", "qwen2", "llama")
 INDEX_FILE = "model.safetensors.index.json"
+# Keys of config.json that say how it was saved, and nothing of what the model computes.
+_INCIDENTAL = ("transformers_version", "_name_or_path", "dtype", "torch_dtype", "use_cache")
 _SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model"]
 
 
@@ -64,7 +67,7 @@ class Source:
     @cached_property
     def config(self) -> Any:
         """With the rope scaling, by LLaMA-Factory's rule: a whole factor, and none if the length is within reach."""
-        config = copy.deepcopy(self._own_config)
+        config = copy.deepcopy(self.own_config)
         text = config.get_text_config()
         rope = text.rope_parameters
         native = rope.get("original_max_position_embeddings") or text.max_position_embeddings
@@ -84,10 +87,10 @@ class Source:
 
     @property
     def is_scaled(self) -> bool:
-        return self.config.get_text_config().rope_parameters != self._own_config.get_text_config().rope_parameters
+        return self.config.get_text_config().rope_parameters != self.own_config.get_text_config().rope_parameters
 
     @cached_property
-    def _own_config(self) -> Any:
+    def own_config(self) -> Any:
         path = self.folder / "config.json"
         try:
             stated = json.loads(path.read_bytes())
@@ -156,8 +159,18 @@ class Source:
         with safe_open(stored.file, "pt") as opened:
             return opened.get_tensor(stored.name)
 
-    def identity(self) -> str:
-        """Tells checkpoints apart by a sample of their bytes, so it is quick, and the same when the folder moves."""
+    def weights_digest(self) -> str:
+        return digest_files({stored.file for stored in self.tensors.values()})
+
+    def config_digest(self) -> str:
+        def essential(values: dict[str, Any]) -> dict[str, Any]:
+            return {key: value for key, value in values.items() if key not in _INCIDENTAL}
+
+        stated = json.loads((self.folder / "config.json").read_bytes(), object_hook=essential)
+        return hashlib.sha256(json.dumps(stated, sort_keys=True).encode()).hexdigest()
+
+    def sampled_digest(self) -> str:
+        """Of some of the weights' bytes, which is all that a checkpoint of format version 1 knows of its model."""
         digest = hashlib.sha256()
         for file in sorted({stored.file for stored in self.tensors.values()}):
             with file.open("rb") as opened:
@@ -169,7 +182,9 @@ class Source:
     def has_tower_of(self, other: "Source") -> bool:
         ours, theirs = ({name for name in source.tensors if ".visual." in name} for source in (self, other))
         return self == other or (
-            ours == theirs and all(torch.equal(self.read(name), other.read(name)) for name in ours)
+            ours == theirs
+            and self.config.vision_config.to_dict() == other.config.vision_config.to_dict()
+            and all(torch.equal(self.read(name), other.read(name)) for name in ours)
         )
 
     def linked_copy(self, folder: Path) -> Path:

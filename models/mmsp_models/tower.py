@@ -12,6 +12,7 @@ from transformers.vision_utils import (
 )
 
 from mmsp_models.layers import recomputed
+from mmsp_models.summing import summing_in_fp32
 from mmsp_models.transfer import to_device
 
 Grid = tuple[int, int, int]  # Units, and each one's rows and columns of patches.
@@ -37,12 +38,10 @@ class _Chunked:
             output = stock.forward(pixels, grid_thw=grids, attend=attention(), **_indices(self, grids, pixels.device))
             return torch.cat([output.pooler_output, *output.get("deepstack_features", ())], dim=1)
 
-        def run(chunk: Chunk) -> Tensor:
-            if recompute and len(chunks) > 1 and torch.is_grad_enabled():
-                return recomputed(lambda anchor: encode(anchor, chunk), anchor)
-            return encode(anchor, chunk)
-
-        return torch.cat([run(chunk) for chunk in chunks])
+        if recompute and len(chunks) > 1 and torch.is_grad_enabled():
+            summing = summing_in_fp32(encode, [self])
+            return torch.cat([recomputed(summing, anchor, chunk) for chunk in chunks])
+        return torch.cat([encode(anchor, chunk) for chunk in chunks])
 
 
 def _indices(tower: Any, grids: Tensor, device: torch.device) -> dict[str, Tensor]:

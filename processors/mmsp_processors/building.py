@@ -8,26 +8,43 @@ from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
-from itertools import chain, count, islice
+from itertools import chain, islice
 from multiprocessing.connection import wait
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
+from mmsp_processors.catalogue import Dataset
 from mmsp_processors.errors import DataError
 from mmsp_processors.recipe import Chunk, Recipe
+from mmsp_processors.store import drawn_datasets
 
 _ROWS_PER_CHUNK = 128
 _Task = tuple[int, int, list[Any]]  # The dataset's place in the recipe, the first row's number, and the rows.
 _inherited: dict[str, Any] = {}  # Filled in each worker as it starts.
 
 
+def _chosen_rows(recipe: Recipe, dataset: Dataset) -> Iterator[tuple[int, Any]]:
+    """With their numbers. As in LLaMA-Factory, `max_samples` cuts what `num_samples` drew from all the rows."""
+    if dataset.name not in drawn_datasets(recipe):
+        return islice(enumerate(dataset.rows()), recipe.max_samples)
+    # With a seed of its own, so that the store does not depend on the run's.
+    chosen = set(np.random.RandomState(0).permutation(sum(1 for _ in dataset.rows()))[: recipe.max_samples].tolist())
+    return ((number, row) for number, row in enumerate(dataset.rows()) if number in chosen)
+
+
 def _tasks(recipe: Recipe) -> Iterator[_Task]:
     for place, dataset in enumerate(recipe.datasets):
-        rows = islice(dataset.rows(), recipe.max_samples)
-        for first in count(0, _ROWS_PER_CHUNK):
-            if not (chunk := list(islice(rows, _ROWS_PER_CHUNK))):
-                break
-            yield place, first, chunk
+        first, rows = 0, list[Any]()
+        for number, row in _chosen_rows(recipe, dataset):
+            if rows and (number != first + len(rows) or len(rows) == _ROWS_PER_CHUNK):
+                yield place, first, rows
+                rows = []
+            first = first if rows else number
+            rows.append(row)
+        if rows:
+            yield place, first, rows
 
 
 def _start_worker(recipe: Recipe, folder: Path) -> None:

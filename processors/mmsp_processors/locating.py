@@ -17,10 +17,23 @@ MAX_DOWNLOAD_BYTES = 2**36
 _DOWNLOAD_TIMEOUT_SECONDS = 60
 
 
+def places_of(name: str, roots: Sequence[Path]) -> list[str]:
+    """Where a path that a row gives may lead, the likeliest first."""
+    name = unquote(name[7:]) if name.startswith("file://") else name
+    # Lists made on Windows use backslashes, and macOS spells accents in two characters.
+    plain = os.path.expanduser(name.replace("\\", "/"))
+    spellings = dict.fromkeys([name, plain, unicodedata.normalize("NFC", plain), unicodedata.normalize("NFD", plain)])
+    return [os.path.abspath(os.path.join(root, spelling)) for root in roots for spelling in spellings]
+
+
+def url_file_name(url: str) -> str:
+    return hashlib.sha256(url.encode(errors="replace")).hexdigest()
+
+
 class Locator:
     def __init__(self, roots: Sequence[Path], folder: Path, allow_urls: bool) -> None:
         """A relative path is tried under each of `roots`. Bytes and downloads become files in `folder`."""
-        self._roots, self._folder, self._allow_urls = roots, folder, allow_urls
+        self.roots, self._folder, self._allow_urls = roots, folder, allow_urls
         self.consulted: set[str] = set()  # Every path that was tried: if one changes, so may the result.
 
     def __call__(self, value: Any) -> str:
@@ -37,15 +50,10 @@ class Locator:
                 raise RowError("one of its data: URLs is not valid base64") from None
         if value.lower().startswith(("http://", "https://")):
             return self._download(value)
-        return self._find(unquote(value[7:]) if value.startswith("file://") else value)
+        return self._find(value)
 
     def _find(self, name: str) -> str:
-        # Lists made on Windows use backslashes, and macOS spells accents in two characters.
-        plain = os.path.expanduser(name.replace("\\", "/"))
-        spellings = dict.fromkeys(
-            [name, plain, unicodedata.normalize("NFC", plain), unicodedata.normalize("NFD", plain)]
-        )
-        paths = [os.path.abspath(os.path.join(root, spelling)) for root in self._roots for spelling in spellings]
+        paths = places_of(name, self.roots)
         for path in paths:
             self.consulted.add(path)
             if os.path.isfile(path):
@@ -55,7 +63,7 @@ class Locator:
     def _download(self, url: str) -> str:
         if not self._allow_urls:
             raise RowError(f"it names the URL {url}; set allow_urls to fetch those")
-        name = hashlib.sha256(url.encode(errors="replace")).hexdigest()
+        name = url_file_name(url)
         if (self._folder / name).exists():
             return str(self._folder / name)
         try:
@@ -69,6 +77,8 @@ class Locator:
             raise RowError(f"{url} cannot be fetched: {error}") from None
 
     def _keep(self, name: str, parts: Iterable[bytes]) -> str:
+        if (self._folder / name).exists():  # A run may be reading it.
+            return str(self._folder / name)
         partial = self._folder / f"{name}.{os.getpid()}"
         try:
             with partial.open("wb") as file:

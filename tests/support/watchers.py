@@ -100,9 +100,9 @@ def work():
 
 
 def said():
-    from mmsp.trainer import run
+    from mmsp import command
 
-    return _calls(run, "say", str)
+    return _calls(command, "printable", str)
 
 
 def small_chunks_and_offloads():

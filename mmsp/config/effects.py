@@ -1,0 +1,84 @@
+"""What each key changes, which decides whether a run may resume with another value of it."""
+
+from collections.abc import Mapping
+from enum import Enum
+from typing import Any, NamedTuple
+
+from mmsp.config.settings import Config
+
+
+class Effect(Enum):
+    """Each value says what resuming does."""
+
+    DATA = "Refused"  # The data, the objective or the starting weights.
+    OPTIMISATION = "Announced"
+    NONE = "Free"  # Speed, memory and reporting.
+
+
+# These say where things lie, so it is the things that are compared.
+_LOCATIONS = """
+model_name_or_path model_revision adapter_name_or_path ref_model dataset dataset_dir media_dir tokenized_path
+"""
+LOCATIONS = _LOCATIONS.split()
+# These count only through the global batch size, which a resumed run keeps.
+BATCH_FACTORS = ["global_batch_size", "per_device_train_batch_size", "gradient_accumulation_steps"]
+_DATA = """
+rope_scaling stage finetuning_type lora_rank lora_alpha lora_target use_rslora additional_target freeze_vision_tower
+freeze_multi_modal_projector train_mm_proj_only freeze_language_model val_size template default_system enable_thinking
+cutoff_len max_samples train_on_prompt mask_history packing neat_packing group_by_media mix_strategy interleave_probs
+disable_shuffling dataloader_drop_last image_max_pixels image_min_pixels video_max_pixels video_min_pixels video_fps
+video_maxlen seed pref_loss
+"""
+_OPTIMISATION = """
+lora_dropout skip_media skip_rows learning_rate num_train_epochs max_steps lr_scheduler_type lr_scheduler_kwargs
+warmup_ratio warmup_steps optim weight_decay adam_beta1 adam_beta2 adam_epsilon max_grad_norm bf16 pure_bf16 fp16
+pref_beta pref_ftx dpo_label_smoothing simpo_gamma kto_chosen_weight kto_rejected_weight
+"""
+_NONE = """
+cache_dir do_train do_eval eval_dataset overwrite_cache preprocessing_num_workers max_skipped_ratio
+dataloader_num_workers video_backend decode_timeout check_media allow_urls share_prefix sequence_parallel_size
+plan_solver cost_profile sequence_parallel_mode sequence_parallel_ulysses_degree sequence_parallel_ring_degree deepspeed
+fsdp_offload engine max_tokens_per_rank vision_scope attention_kernel enable_liger_kernel gradient_checkpointing
+disable_gradient_checkpointing offload_activations save_memory feature_cache_gb rank_timeout ddp_timeout output_dir
+overwrite_output_dir logging_steps eval_strategy eval_steps save_strategy save_steps save_total_limit save_only_model
+resume_from_checkpoint report_to run_name logging_dir export_dir peak_tflops plot_loss verify_rows verify_cutoff_len
+verify_real_weights server_name server_port node_size world_size plan_dir calibrate
+"""
+KEYS = {
+    Effect.DATA: [*LOCATIONS, *BATCH_FACTORS, *_DATA.split()],
+    Effect.OPTIMISATION: _OPTIMISATION.split(),
+    Effect.NONE: _NONE.split(),
+}
+
+
+class Change(NamedTuple):
+    key: str
+    before: Any
+    after: Any
+
+    def __str__(self) -> str:
+        before, after = (
+            "unset" if value in (None, [], {}) else ",".join(map(str, value)) if isinstance(value, list) else value
+            for value in (self.before, self.after)
+        )
+        return f"{self.key} changed from {before} to {after}"
+
+
+def _meaning(values: Mapping[str, Any], key: str) -> Any:
+    """The same for two spellings of one thing."""
+    if key == "lora_alpha":
+        return values[key] or 2 * values["lora_rank"]
+    if key in ("packing", "neat_packing"):
+        return Config.model_construct(**values).packs
+    return values[key]
+
+
+def find_changes(recorded: Mapping[str, Any], config: Config, keys: list[str]) -> list[Change]:
+    """Against a run's recorded keys, which lack those that came later."""
+    now = config.model_dump(mode="json")
+    before = now | dict(recorded)
+    return [
+        Change(key, before[key], now[key])
+        for key in keys
+        if before[key] != now[key] and _meaning(before, key) != _meaning(now, key)
+    ]
