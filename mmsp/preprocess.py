@@ -11,7 +11,7 @@ example: python -m mmsp.preprocess examples/qwen2_5_vl_sft.yaml dataset=my/video
 import sys
 from typing import Any
 
-from mmsp.command import printable, run_command
+from mmsp.command import printable, run_command, say
 from mmsp.config import Config
 
 _LISTED_ROWS = 10
@@ -38,11 +38,13 @@ def _summary(report: dict[str, Any]) -> list[str]:
         )
     for kind in ("shortened", "skipped"):
         lines += [f"{kind.capitalize()} {describe_row(entry)}" for entry in report[kind][:_LISTED_ROWS]]
-    return [printable(line) for line in lines]
+    return [printable(line) for line in (*lines, *report.get("notices", []))]
 
 
 def _preprocess(config: Config) -> int:
     config.require("model_name_or_path", "dataset")
+    for notice in config.notices:
+        say(notice)
 
     from mmsp.trainer.data import check_skipped, make_recipe, preprocess
     from mmsp.trainer.policy import open_source

@@ -341,7 +341,8 @@ def test_mixing(load, tmp_path):
     def names(data, **keys):
         return "".join(record.dataset[0] for record in load(data, **keys))
 
-    assert names("a5,b", max_samples=3) == "aaaaabbb"
+    assert names("a5,b", max_samples=3) == "aaabbb"
+    assert names("a5,b", max_samples=6) == "aaaaabbbbbb"
     assert names("a,b", mix_strategy="interleave_under") == "abab"
     assert names("a,b", mix_strategy="interleave_over") == "ab" * 40
     over = names("a,b", mix_strategy="interleave_over", interleave_probs="0.8,0.2")

@@ -2,6 +2,7 @@
 
 import struct
 import zlib
+from fractions import Fraction
 
 import av
 import numpy as np
@@ -9,13 +10,13 @@ import pytest
 import torch
 from PIL import Image, ImageCms
 
-from mmsp_processors import pixels, video
+from mmsp_processors import images, pixels, video
 from mmsp_processors.conversation import MediaFile
 from mmsp_processors.errors import RowError
 from mmsp_processors.images import decode_image, probe_image
 from mmsp_processors.media import MediaLimits, lay_out, probe
 from mmsp_processors.pixels import Decoding
-from mmsp_processors.synthetic import write_video
+from mmsp_processors.synthetic import footage, write_video
 from mmsp_processors.video import decode_video, probe_video
 from mmsp_processors.vision import VisionRules
 from support.data import pictures
@@ -133,6 +134,54 @@ def test_decoding_has_a_time_limit(media, monkeypatch):
         decode_units(media_of(media / "long.mp4"), [3], RULES, Decoding(seconds=50))
 
 
+@pytest.mark.parametrize("suffix", ["mp4", "mkv", "ts"])
+def test_a_screen_recording_is_sampled_and_labelled_by_its_real_times(suffix, tmp_path):
+    ticks = [*range(60), *range(60, 600, 30)]  # 2 s at 30 a second, then 18 s at 1.
+    path = write_video(tmp_path / f"screen.{suffix}", pictures(78), rate=30, ticks=ticks)
+    media = media_of(path)
+    assert (len(media.frames), media.seconds_per_unit) == (40, pytest.approx(1, abs=1e-3))
+    for frame, moment in zip(media.frames, np.linspace(0, 19, 40), strict=True):
+        assert frame.number == sum(tick / 30 <= moment for tick in ticks) - 1
+        assert frame.seconds == pytest.approx(ticks[frame.number] / 30, abs=1e-3)
+    plain = all_frames(path)[0]
+    for frame, picture in zip(media.frames, decode_video(str(path), media.frames, 60), strict=True):
+        assert np.array_equal(picture, plain[frame.number])
+
+
+@pytest.mark.parametrize("starts", [(0, 20_000), (20_000, 0), (300, 0), (0, 0), (0, 25), (0, 9000, 100)], ids=str)
+def test_recordings_that_were_joined_follow_each_other(starts, tmp_path):
+    parts = [
+        write_video(tmp_path / f"{n}.ts", pictures(50, seed=n), options=GOP, ticks=list(range(start, start + 50)))
+        for n, start in enumerate(starts)
+    ]
+    (path := tmp_path / "joined.ts").write_bytes(b"".join(part.read_bytes() for part in parts))
+    plain, media = [picture for part in parts for picture in all_frames(part)[0]], media_of(path)
+    assert (len(media.frames), media.frames[-1].number) == (10 * len(parts), len(plain) - 1)
+    assert [frame.seconds for frame in media.frames] == pytest.approx([frame.number / 10 for frame in media.frames])
+    for frame, picture in zip(media.frames, decode_video(str(path), media.frames, 60), strict=True):
+        assert np.array_equal(picture, plain[frame.number])
+    assert [note.name for note in probe_video(str(path)).notes] == ["a video whose timestamps jump"]
+
+
+@pytest.mark.parametrize("suffix", ["mp4", "mkv", "ts", "avi"])
+def test_rounded_timestamps_are_still_a_constant_rate(suffix, tmp_path):
+    path = write_video(tmp_path / f"film.{suffix}", pictures(100), rate=Fraction(24000, 1001))
+    frames, rate = media_of(path).frames, probe_video(str(path)).rate
+    assert [frame.number for frame in frames] == [0, 14, 28, 42, 57, 71, 85, 99]
+    assert [frame.seconds for frame in frames] == [frame.number / rate for frame in frames]
+    assert rate == pytest.approx(24000 / 1001, rel=1e-3)
+
+
+def test_a_camera_that_drops_a_frame_is_sampled_as_at_inference(tmp_path):
+    path = write_video(tmp_path / "phone.mp4", pictures(90), rate=30, ticks=[n + (n > 5) for n in range(90)])
+    assert [frame.number for frame in media_of(path).frames] == [0, 18, 36, 53, 71, 89]
+
+
+def test_pixels_that_are_not_square_are_noted(tmp_path):
+    path = write_video(tmp_path / "dvd.mp4", pictures(2), options={"x264-params": "sar=32/27"})
+    assert [note.name for note in probe_video(str(path)).notes] == ["a video whose pixels are not square"]
+
+
 def test_a_list_of_frames(media):
     files = tuple(str(media / name) for name in ("large.png", "small.jpg", "small.jpg"))
     chosen = lay_out(probe(MediaFile("video", files)), MediaLimits(video_fps=1), RULES)
@@ -198,9 +247,28 @@ def test_any_size_and_shape(size, tmp_path):
     assert decode_units(media, [0], RULES)[0, 0, :, 0, 0].tolist() == [255, 0, 0]
 
 
-def test_a_picture_of_absurd_size_is_refused_by_its_header(tmp_path):
+@pytest.mark.parametrize(("mode", "name"), [("RGBA", "a.png"), ("P", "a.png"), ("I", "a.tiff"), ("RGB", "a.jpg")])
+def test_a_huge_picture_is_converted_in_strips_and_shrunk_as_it_is_read(mode, name, tmp_path, monkeypatch):
+    image = Image.fromarray(next(footage(1, 360, 480))).convert(mode)
+    if mode == "RGBA":
+        image.putalpha(Image.radial_gradient("L").resize(image.size))
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    image.save(path := str(tmp_path / name), exif=exif)
+    whole = decode_image(path, (40, 30))
+    monkeypatch.setattr(images, "_STRIP_PIXELS", 5000)
+    assert np.array_equal(decode_image(path, (40, 30)), whole)
+    monkeypatch.setattr(images, "_WHOLE_PIXELS", 5000)
+    small = decode_image(path, (40, 30))
+    assert (whole.shape, small.shape) == ((480, 360, 3), (120, 90, 3))
+    assert np.abs(small - whole.reshape(120, 4, 90, 4, 3).mean((1, 3))).mean() < 2
+
+
+@pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")
+@pytest.mark.parametrize("side", [17_300, 90_000])
+def test_a_picture_of_absurd_size_is_refused_by_its_header(side, tmp_path):
     _flat("RGB", 0).save(path := tmp_path / "bomb.png")
-    data, header = path.read_bytes(), b"IHDR" + struct.pack(">2I5B", 90_000, 90_000, 8, 2, 0, 0, 0)
+    data, header = path.read_bytes(), b"IHDR" + struct.pack(">2I5B", side, side, 8, 2, 0, 0, 0)
     path.write_bytes(data[:12] + header + struct.pack(">I", zlib.crc32(header)) + data[33:])
-    with pytest.raises(RowError, match="more than 300,000,000 pixels"):
+    with pytest.raises(RowError, match="more than 210,000,000 pixels"):
         probe_image(str(path))

@@ -9,12 +9,13 @@ from hypothesis import strategies as st
 
 from mmsp_models.source import Source
 from mmsp_models.tiny import make_tokenizer
+from mmsp_processors import tokens
 from mmsp_processors.catalogue import Dataset
 from mmsp_processors.encoder import Encoder, EncodingSettings
 from mmsp_processors.errors import RowError
 from mmsp_processors.locating import Locator
 from mmsp_processors.media import Media, MediaLimits
-from mmsp_processors.rope import rope_index
+from mmsp_processors.rope import highest_position, rope_index
 from mmsp_processors.rows import RowParser
 from mmsp_processors.sample import NO_TARGET, make_sample, pack
 from mmsp_processors.stream import Span
@@ -62,6 +63,20 @@ def supervised(source, sample):
 def test_time_scaled_positions(seconds, offsets):
     video = Media("video", ("clip",), 1, 1, (Frame(0, 0.0),) * 8, seconds)
     assert rope_index(5, [Span(0, 4, video)], 2)[0].tolist() == [*offsets, offsets[-1] + 1]
+
+
+@settings(derandomize=True, max_examples=200, deadline=None, database=None)
+@given(
+    parts=st.lists(st.tuples(*[st.integers(0, 5)] * 2, *[st.integers(1, 6)] * 2, st.floats(0.01, 60)), max_size=4),
+    after=st.integers(0, 3),
+    steps=st.sampled_from([None, 2, 25]),
+)
+def test_the_highest_position_is_that_of_the_whole_index(parts, after, steps):
+    spans, length = [], 1
+    for before, units, rows, columns, seconds in parts:
+        media = Media("video" if units else "image", ("a",), rows, columns, (Frame(0, 0.0),) * 2 * units, seconds)
+        spans.append(Span(length + before, length := length + before + media.tokens, media))
+    assert highest_position(length + after, spans, steps) == rope_index(length + after, spans, steps).max()
 
 
 def test_seconds_per_pair_follow_the_achieved_rate(sample_of, tmp_path):
@@ -112,3 +127,12 @@ def test_a_bad_row_is_named(row, message, sample_of):
 def test_remembering_words_changes_no_id(text, wordy):
     plain, ours = wordy
     assert ours.encode(text) == plain.encode(text)
+
+
+def test_tokenising_in_blocks_changes_no_id(wordy, monkeypatch):
+    plain, ours = wordy
+    monkeypatch.setattr(tokens, "_BLOCK_CHARACTERS", 64)
+    for words in (WORDS, ["the", "e", ".\n", "\n\n", "日"]):
+        text = "".join(np.random.default_rng(0).choice(words, 3000))
+        assert max(map(len, tokens._blocks(text))) <= 64
+        assert ours.encode(text) == plain.encode(text)

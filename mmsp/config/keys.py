@@ -43,7 +43,7 @@ class ModelKeys(_Keys):
 
     model_name_or_path: str = _key("", "A checkpoint's folder, or its name on the Hugging Face hub.")
     model_revision: str | None = _key(None, "The hub branch, tag or commit.")
-    cache_dir: str | None = _key(None, "Where hub downloads are kept.")
+    cache_dir: str | None = _key(None, "Where models and adapters from the hub are kept.")
     rope_scaling: Literal["yarn", "linear"] | None = _key(
         None, "Stretch the model's length to `cutoff_len`. Dynamic scaling cannot be sharded exactly."
     )
@@ -80,7 +80,11 @@ class DataKeys(_Keys):
     media_dir: str | None = _key(None, "Where relative media paths start. Default: `dataset_dir`.")
     template: str | None = _key(None, "A chat template by name. Default: the checkpoint's own.")
     default_system: str | None = _key(None, "The system text of rows that have none.")
-    enable_thinking: bool = _key(True, "Qwen3: supervise the thinking block; if false, an empty one joins the prompt.")
+    enable_thinking: bool | None = _key(
+        True,
+        "Qwen3: if true, an answer without thoughts gets an empty thinking block, which is supervised. If null, that "
+        "block joins the prompt. If false, thoughts are also removed.",
+    )
     cutoff_len: int = _key(2048, "The most tokens in a sample. Nothing is padded to it.", ge=2)
     max_samples: int | None = _key(None, "Use only this many rows of each dataset.", ge=1)
     train_on_prompt: bool = _key(False, "SFT: supervise the prompts' text too.")

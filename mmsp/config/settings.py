@@ -15,6 +15,7 @@ from mmsp.config.keys import (
     ParallelKeys,
     PreferenceKeys,
 )
+from mmsp.config.notices import find_notices
 from mmsp.errors import UserError
 
 
@@ -31,16 +32,7 @@ class Config(
     @property
     def notices(self) -> tuple[str, ...]:
         """One line for each key that was accepted and changes nothing."""
-        sharing = self.share_prefix and (self.stage in ("dpo", "rm") or self.group_by_media)
-        idle = {
-            "ring-flash-attn cannot share prefixes, so each answer is computed with its own prompt.": sharing
-            and not self.shares,
-            "The Ulysses and ring degrees apply only to usp.": self.team_size and self.sequence_parallel_mode != "usp",
-            "lora_dropout is off in preference stages.": self.lora_dropout and not self.predicts_tokens,
-            "packing applies only to the stages sft and pt.": (self.packing or self.neat_packing) and not self.packs,
-            "group_by_media shares nothing while share_prefix is false.": self.group_by_media and not self.share_prefix,
-        }
-        return (*self._notices, *(text for text, applies in idle.items() if applies))
+        return (*self._notices, *find_notices(self))
 
     @property
     def predicts_tokens(self) -> bool:

@@ -20,7 +20,8 @@ def histogram(report: dict[str, Any]) -> str:
     )
     title = f"{report['kept']:,} rows kept, {len(report['shortened']):,} shortened, {len(report['skipped']):,} skipped"
     note = f"Samples by length. {report['tokens']:,} tokens, of which {report['supervised_tokens']:,} are supervised."
-    return section(title, f'<table class="loads lengths">{rows}</table>', note)
+    notices = "".join(f'<p class="note">{text(notice)}</p>' for notice in report.get("notices", []))
+    return section(title, f'<table class="loads lengths">{rows}</table>{notices}', note)
 
 
 def noted_rows(report: dict[str, Any]) -> list[list[Any]]:

@@ -47,7 +47,9 @@ TEMPLATES = {
 class Chat:
     """One of LLaMA-Factory's templates by name, or else the checkpoint's own."""
 
-    def __init__(self, tokenizer: Any, name: str | None, default_system: str | None, enable_thinking: bool) -> None:
+    def __init__(
+        self, tokenizer: Any, name: str | None, default_system: str | None, enable_thinking: bool | None
+    ) -> None:
         self._enable_thinking = enable_thinking
         if name is not None and name not in TEMPLATES:
             raise DataError(f"template: {name} is not one of {', '.join(TEMPLATES)}. Omit it to use the model's own.")
@@ -61,7 +63,7 @@ class Chat:
                 "tools": None,
                 "documents": None,
             }
-            self._variables["enable_thinking"] = enable_thinking
+            self._variables["enable_thinking"] = enable_thinking is not False
         if name and "<|im_start|>" not in tokenizer.get_added_vocab():
             raise DataError(f"template: {name} needs the token <|im_start|>, which this model lacks. Omit the key.")
         self._system = self._named.system if self._named and default_system is None else default_system
@@ -86,10 +88,10 @@ class Chat:
 
     def _place_thought(self, prompt: str, answer: str) -> Exchange:
         if self._named and self._named.thinks:
-            if not self._enable_thinking:
+            if self._enable_thinking is False:
                 return prompt + _EMPTY_THOUGHT, _THOUGHT.sub("", answer)
             if "<think>" not in answer and "</think>" not in answer:
-                return prompt, _EMPTY_THOUGHT + answer
+                return (prompt, _EMPTY_THOUGHT + answer) if self._enable_thinking else (prompt + _EMPTY_THOUGHT, answer)
         elif not self._named and not self._enable_thinking and answer.startswith(_EMPTY_THOUGHT):
             return prompt + _EMPTY_THOUGHT, answer.removeprefix(_EMPTY_THOUGHT)
         return prompt, answer

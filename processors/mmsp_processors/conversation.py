@@ -31,4 +31,4 @@ class Conversation:
     branches: tuple[tuple[Turn, ...], ...] = ()
     tools: tuple[str, ...] = ()  # Each one's description, as JSON.
     desirable: bool = True
-    document: str = ""  # Plain text, which has no branches.
+    document: tuple[str | MediaFile, ...] = ()  # Text to pre-train on, with any media in it. It has no branches.

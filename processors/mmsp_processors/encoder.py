@@ -1,9 +1,9 @@
 """From a conversation to token streams that fit `cutoff_len`, without decoding any media."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import lru_cache
-from itertools import chain, groupby
+from functools import lru_cache, partial
+from itertools import chain, groupby, islice
 from typing import Any
 
 import numpy as np
@@ -13,11 +13,15 @@ from mmsp_processors.conversation import Conversation, MediaFile, RowKind, Turn
 from mmsp_processors.errors import RowError
 from mmsp_processors.fitting import fit_limits, share_budget
 from mmsp_processors.media import Media, MediaLimits, lay_out, probe
+from mmsp_processors.notes import Note
 from mmsp_processors.stream import Record, Span, Stream
 from mmsp_processors.tokens import Tokenizer
 from mmsp_processors.vision import VisionRules
 
 _Piece = tuple[list[int], bool]  # Ids, with one placeholder for each span of media, and whether they are supervised.
+_Marks = Mapping[MediaFile, str]  # The text that stands for each file.
+# A dialogue is tokenised whole before it is cut, so this bounds the memory that one takes.
+MAX_DIALOGUE_CHARACTERS = 2**24
 
 
 @dataclass(frozen=True)
@@ -25,7 +29,7 @@ class EncodingSettings:
     kind: RowKind = "dialogue"
     template: str | None = None
     default_system: str | None = None
-    enable_thinking: bool = True
+    enable_thinking: bool | None = True
     cutoff_len: int = 2048
     train_on_prompt: bool = False
     mask_history: bool = False
@@ -44,33 +48,77 @@ class Encoder:
             self._chat = Chat(tokenizer, settings.template, settings.default_system, settings.enable_thinking)
         self._probe = lru_cache(maxsize=64)(probe)  # Many questions on one clip usually stand together.
 
-    def encode(self, conversation: Conversation, dataset: str, row: int) -> list[Record]:
-        """One record, or for a long document several."""
+    def encode(
+        self, conversation: Conversation, dataset: str, row: int, notes: set[Note] | None = None
+    ) -> list[Record]:
+        """One record, or for a long document several. Adds to `notes` what is not trained as it was written."""
+        notes = set() if notes is None else notes
         if conversation.document:
-            return self._document(conversation.document, dataset, row)
-        tools = [self._tokenizer.escape(tool) for tool in conversation.tools]
-        if any(map(_files, conversation.branches)):
-            streams, shortened = self._fit_media(conversation.branches, tools)
+            document = self._escaped(Turn("user", conversation.document), notes)
+            if not _files([document]):
+                return self._document(_text(document, {}), dataset, row)
+            self._check_size([[document]], ())
+            streams, shortened = self._fit_media([[document]], self._illustrated, notes)
         else:
-            streams, shortened = self._fit_text([self._pieces(branch, tools, {}) for branch in conversation.branches])
+            self._check_size(conversation.branches, conversation.tools)
+            tools = [self._tokenizer.escape(tool, notes) for tool in conversation.tools]
+            branches = [[self._escaped(turn, notes) for turn in branch] for branch in conversation.branches]
+            if any(map(_files, branches)):
+                streams, shortened = self._fit_media(branches, partial(self._pieces, tools), notes)
+            else:
+                streams, shortened = self._fit_text([self._pieces(tools, branch, {}) for branch in branches])
         if not all(stream.targets for stream in streams):
             raise RowError("an answer has no supervised token")
         return [Record(dataset, row, streams, shortened, conversation.desirable)]
 
-    def _document(self, text: str, dataset: str, row: int) -> list[Record]:
-        ids = self._start + self._tokenizer.encode(self._tokenizer.escape(text)) + self._end
-        cutoff = self._settings.cutoff_len
-        if len(ids) > cutoff and not self._settings.split_documents:
-            return [Record(dataset, row, (self._stream([(ids[:cutoff], True)]),), f"text cut from {len(ids)} tokens")]
-        starts = range(0, len(ids) - 1, cutoff)  # A last piece of one token would predict nothing.
-        return [Record(dataset, row, (self._stream([(ids[start : start + cutoff], True)]),)) for start in starts]
+    def _check_size(self, branches: Sequence[Sequence[Turn]], tools: Sequence[str]) -> None:
+        most = max(MAX_DIALOGUE_CHARACTERS, 16 * self._settings.cutoff_len)
+        for branch in branches:
+            size = sum([len(part) for turn in branch for part in turn.parts if isinstance(part, str)])
+            if (size := size + sum(map(len, tools))) > most:
+                raise RowError(f"its text has {size:,} characters, and the limit is {most:,}; shorten it or split it")
 
-    def _pieces(self, turns: Sequence[Turn], tools: Sequence[str], marks: Mapping[MediaFile, str]) -> list[_Piece]:
+    def _escaped(self, turn: Turn, notes: set[Note]) -> Turn:
+        if len(turn.parts) == 1 and isinstance(text := turn.parts[0], str):
+            escaped = self._tokenizer.escape(text, notes)
+            return turn if escaped is text else replace(turn, parts=(escaped,))
+        parts: list[str | MediaFile] = []
+        # Neighbouring texts are escaped as one, or their ends could join into a control token.
+        for is_text, group in groupby(turn.parts, key=lambda part: isinstance(part, str)):
+            run = list(group)
+            parts += [self._tokenizer.escape("".join(map(str, run)), notes)] if is_text else run
+        return replace(turn, parts=tuple(parts))
+
+    def _document(self, text: str, dataset: str, row: int) -> list[Record]:
+        """Only the ids that are kept are ever held together."""
+        ids = chain(self._start, chain.from_iterable(self._tokenizer.encode_blocks(text)), self._end)
+        cutoff, records = self._settings.cutoff_len, []
+        while len(piece := list(islice(ids, cutoff))) > 1:  # A last piece of one token would predict nothing.
+            lost = 0 if self._settings.split_documents else sum(1 for _ in ids)
+            shortened = f"text cut from {cutoff + lost} tokens" if lost else ""
+            records.append(Record(dataset, row, (self._stream([(piece, True)]),), shortened))
+        return records
+
+    def _illustrated(self, turns: Sequence[Turn], marks: _Marks) -> list[_Piece]:
+        """A document with media. Its text is supervised, and what stands for a file is not."""
+        pieces, text, encode = [(self._start, True)], "", self._tokenizer.encode
+        for part in turns[0].parts:
+            if isinstance(part, str):
+                text += part
+                continue
+            # The bracket that opens a frame's time can share a token with the text before it.
+            shared = 0 if marks[part].startswith("<|") else 1
+            before, mark = encode(text + marks[part][:shared]), encode(marks[part][shared:])
+            pieces += [(before[: len(before) - shared], True), (before[len(before) - shared :] + mark, False)]
+            text = ""
+        return [*pieces, (encode(text) + self._end, True)]
+
+    def _pieces(self, tools: Sequence[str], turns: Sequence[Turn], marks: _Marks) -> list[_Piece]:
         """Prompts and answers in turn. They are tokenised apart, as they are at inference."""
         settings, encode = self._settings, self._tokenizer.encode
         last_only = settings.kind != "dialogue"
         exchanges = self._chat.render(
-            [(turn.role, self._text(turn, marks)) for turn in turns], tools, last_only or settings.mask_history
+            [(turn.role, _text(turn, marks)) for turn in turns], tools, last_only or settings.mask_history
         )
         trained = [turn.trained for turn in turns if turn.role == "assistant"]
         if last_only:
@@ -82,18 +130,6 @@ class Encoder:
         for (before, answer), flag in zip(exchanges, trained, strict=True):
             pieces += [(encode(before), settings.train_on_prompt), (encode(answer), flag)]
         return pieces
-
-    def _text(self, turn: Turn, marks: Mapping[MediaFile, str]) -> str:
-        if len(turn.parts) == 1 and isinstance(turn.parts[0], str):
-            return self._tokenizer.escape(turn.parts[0])
-        text = ""
-        # Neighbouring texts are escaped as one, or their ends could join into a control token.
-        for is_text, parts in groupby(turn.parts, key=lambda part: isinstance(part, str)):
-            if is_text:
-                text += self._tokenizer.escape("".join(map(str, parts)))
-            else:
-                text += "".join(marks[part] for part in parts if isinstance(part, MediaFile))
-        return text
 
     def _fit_text(self, branches: list[list[_Piece]]) -> tuple[tuple[Stream, ...], str]:
         cutoff = self._settings.cutoff_len
@@ -112,19 +148,23 @@ class Encoder:
                 own[:] = cut + own if self._settings.mask_history else own + cut
         return tuple(map(self._stream, kept)), f"text cut from {longest} tokens"
 
-    def _fit_media(self, branches: Sequence[Sequence[Turn]], tools: Sequence[str]) -> tuple[tuple[Stream, ...], str]:
+    def _fit_media(
+        self,
+        branches: Sequence[Sequence[Turn]],
+        pieces: Callable[[Sequence[Turn], _Marks], list[_Piece]],
+        notes: set[Note],
+    ) -> tuple[tuple[Stream, ...], str]:
         rules, cutoff, limits = self._rules, self._settings.cutoff_len, self._settings.limits
         if rules is None:
             raise RowError("it has images or videos, and the model reads only text")
         probes = {file: self._probe(file) for branch in branches for file in _files(branch)}
+        notes.update(note for found in probes.values() if found.video for note in found.video.notes)
 
         def streams(limits: MediaLimits) -> tuple[Stream, ...]:
             spelt = {file: _spell(lay_out(found, limits, rules), rules) for file, found in probes.items()}
             marks = {file: text for file, (text, _) in spelt.items()}
             return tuple(
-                self._stream(
-                    self._pieces(branch, tools, marks), [span for file in _files(branch) for span in spelt[file][1]]
-                )
+                self._stream(pieces(branch, marks), [span for file in _files(branch) for span in spelt[file][1]])
                 for branch in branches
             )
 
@@ -159,6 +199,10 @@ def _spell(media: Media, rules: VisionRules) -> tuple[str, list[Span]]:
     pairs = zip(media.frames[::2], media.frames[1::2], strict=True)
     text = "".join(f"<{(first.seconds + second.seconds) / 2:.1f} seconds>{mark}" for first, second in pairs)
     return text, [Span(0, media.unit_tokens, media, unit * media.unit_tokens) for unit in range(media.units)]
+
+
+def _text(turn: Turn, marks: _Marks) -> str:
+    return "".join([part if isinstance(part, str) else marks[part] for part in turn.parts])
 
 
 def _files(turns: Sequence[Turn]) -> list[MediaFile]:

@@ -2,7 +2,7 @@
 
 import io
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 import numpy as np
@@ -11,12 +11,20 @@ from pillow_heif import register_heif_opener
 
 from mmsp_processors.errors import RowError
 
-MAX_PIXELS = 300_000_000  # Phones take 200 million, which Pillow's own limit refuses.
-Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS or MAX_PIXELS, MAX_PIXELS // 2)
+MAX_PIXELS = 210_000_000  # Phones take 200 million, which Pillow's own limit refuses.
+_DECODED_PIXELS = 300_000_000  # A store that an earlier version built may name such pictures.
+Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS or _DECODED_PIXELS, _DECODED_PIXELS // 2)
+_STRIP_PIXELS = 2**22  # Colours are converted this many at a time, since each conversion makes a copy.
+_WHOLE_PIXELS = 2**26  # A larger picture is averaged down as it is read.
+_REDUCING_GAP = 3  # It stays this many times its final size, where the result looks the same as without that step.
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
 register_heif_opener()
 # Not EPS, which Pillow would hand to Ghostscript as a program.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "HEIF", "JPEG2000", "PPM", "PSD", "ICO", "TGA")
+
+
+def _too_large(path: str) -> RowError:
+    return RowError(f"the image {path} has more than {MAX_PIXELS:,} pixels; scale it down")
 
 
 @contextmanager
@@ -27,7 +35,7 @@ def _opened(path: str) -> Iterator[Image.Image]:
     except FileNotFoundError:
         raise RowError(f"the image {path} does not exist") from None
     except Image.DecompressionBombError:
-        raise RowError(f"the image {path} has more than {MAX_PIXELS:,} pixels") from None
+        raise _too_large(path) from None
     except (OSError, ValueError, SyntaxError, EOFError, RuntimeError) as error:
         raise RowError(f"the image {path} cannot be read: {error}") from None
 
@@ -42,32 +50,62 @@ def _orientation(image: Image.Image) -> int:
 def probe_image(path: str) -> tuple[int, int]:
     """Height and width once the image is upright."""
     with _opened(path) as image:
+        if image.width * image.height > MAX_PIXELS:
+            raise _too_large(path)
         return (image.width, image.height) if _orientation(image) in (5, 6, 7, 8) else (image.height, image.width)
 
 
-def decode_image(path: str) -> np.ndarray:
-    """uint8 sRGB [height, width, 3] of the first frame, upright, with transparency laid over white."""
-    with _opened(path) as opened:
-        image = _eight_bits(ImageOps.exif_transpose(opened) if _orientation(opened) != 1 else opened)
-        if not image.has_transparency_data:
-            return np.array(_srgb(image, opened.info.get("icc_profile")))
-        image = image.convert("RGBA")
-        page = Image.new("RGB", image.size, "white")
-        page.paste(_srgb(image.convert("RGB"), opened.info.get("icc_profile")), mask=image.getchannel("A"))
+def decode_image(path: str, size: Sequence[int] | None = None) -> np.ndarray:
+    """uint8 sRGB [height, width, 3] of the first frame, upright, with transparency laid over white.
+
+    Given the `size` that it will be scaled to, a huge picture comes out smaller than it is.
+    """
+    with _opened(path) as image:
+        orientation, factor = _orientation(image), 1
+        if size and image.width * image.height > _WHOLE_PIXELS:
+            least = [_REDUCING_GAP * side for side in (size if orientation in (5, 6, 7, 8) else size[::-1])]
+            image.draft(None, (least[0], least[1]))  # JPEG can be decoded at a fraction of its size.
+            factor = max(1, min(image.width // least[0], image.height // least[1]))
+        image.load()
+        page = Image.new("RGB", (-(-image.width // factor), -(-image.height // factor)))
+        white = _white_level(image)
+        for top, strip in _strips(image, factor):
+            page.paste(_as_seen(strip, white, image.info.get("icc_profile")).reduce(factor), (0, top // factor))
+        image.close()
+        page.getexif()[ExifTags.Base.Orientation] = orientation
+        ImageOps.exif_transpose(page, in_place=True)
         return np.array(page)
 
 
-def _eight_bits(image: Image.Image) -> Image.Image:
-    """Pillow's own conversion clips deep greys, which turns a 16-bit scan white."""
+def _strips(image: Image.Image, multiple: int = 1) -> Iterator[tuple[int, Image.Image]]:
+    rows = max(1, _STRIP_PIXELS // (image.width * multiple)) * multiple
+    for top in range(0, image.height, rows):
+        yield top, image if rows >= image.height else image.crop((0, top, image.width, min(top + rows, image.height)))
+
+
+def _greys(image: Image.Image) -> np.ndarray:
+    return np.nan_to_num(np.asarray(image, dtype=np.float32))
+
+
+def _white_level(image: Image.Image) -> float | None:
+    """Of deep greys. Pillow's own conversion clips them, which turns a 16-bit scan white."""
     if not image.mode.startswith(("I", "F")):
-        return image
-    values = np.nan_to_num(np.asarray(image, dtype=np.float32))
-    top = (
-        65535
-        if image.mode.startswith("I;16")
-        else next((top for top in (1, 255, 65535) if values.max() <= top), values.max())
-    )
-    return Image.fromarray((values.clip(0) * (255 / top)).round().astype(np.uint8))
+        return None
+    if image.mode.startswith("I;16"):
+        return 65535
+    brightest = max(_greys(strip).max() for _, strip in _strips(image))
+    return next((level for level in (1, 255, 65535) if brightest <= level), brightest)
+
+
+def _as_seen(image: Image.Image, white: float | None, profile: bytes | None) -> Image.Image:
+    if white:
+        image = Image.fromarray((_greys(image).clip(0) * (255 / white)).round().astype(np.uint8))
+    if not image.has_transparency_data:
+        return _srgb(image, profile)
+    image = image.convert("RGBA")
+    page = Image.new("RGB", image.size, "white")
+    page.paste(_srgb(image.convert("RGB"), profile), mask=image.getchannel("A"))
+    return page
 
 
 def _srgb(image: Image.Image, profile: bytes | None) -> Image.Image:

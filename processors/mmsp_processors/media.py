@@ -4,6 +4,7 @@ import hashlib
 from dataclasses import dataclass
 from functools import cached_property
 
+import numpy as np
 import torch
 from qwen_vl_utils.vision_process import FPS_MIN_FRAMES, MAX_RATIO, smart_nframes, smart_resize
 
@@ -84,6 +85,15 @@ def choose_frames(total: int, rate: float, limits: MediaLimits) -> list[int]:
     return _spread(total, min(count, limits.video_maxlen))
 
 
+def choose_frames_by_time(times: np.ndarray, seconds: float, limits: MediaLimits) -> list[int]:
+    """For a variable rate: the frames on screen at evenly spaced moments, so one that stays long is taken again."""
+    steps = np.diff(times)
+    rate = min(limits.video_fps, 1 / steps[steps > 0].min())
+    count = min(max(int(seconds * rate + 1e-6), FPS_MIN_FRAMES), limits.video_maxlen)
+    moments = np.linspace(0, times[-1], count - count % FRAMES_PER_UNIT)
+    return (np.searchsorted(times, moments + 1e-6, side="right") - 1).tolist()
+
+
 def _spread(total: int, count: int) -> list[int]:
     count -= count % FRAMES_PER_UNIT
     # In float32, as qwen-vl-utils does it: a near tie must round the same way.
@@ -119,7 +129,10 @@ def lay_out(found: Probe, limits: MediaLimits, rules: VisionRules) -> Media:
         sources = tuple(sources[index] for index in indices)
     else:
         seconds = found.video.count / found.video.rate
-        frames = found.video.frames(choose_frames(found.video.count, found.video.rate, limits))
+        if found.video.times is None:
+            frames = found.video.frames(choose_frames(found.video.count, found.video.rate, limits))
+        else:
+            frames = found.video.frames(choose_frames_by_time(found.video.times, seconds, limits))
     return Media(
         "video",
         sources,

@@ -30,7 +30,7 @@ def decode_units(
     size = [media.rows * rules.token_side, media.columns * rules.token_side]
     frames = (
         resize(torch.from_numpy(picture).permute(2, 0, 1), size, InterpolationMode.BICUBIC, antialias=True)
-        for picture in _pictures(media, units, how, threads)
+        for picture in _pictures(media, units, size, how, threads)
     )
     for first in frames:
         # numpy copies here and below, since torch would start a team of threads for each thread that decodes.
@@ -39,16 +39,18 @@ def decode_units(
         yield torch.from_numpy(pair)
 
 
-def _pictures(media: Media, units: Sequence[int], how: Decoding, threads: int) -> Iterator[np.ndarray]:
+def _pictures(
+    media: Media, units: Sequence[int], size: Sequence[int], how: Decoding, threads: int
+) -> Iterator[np.ndarray]:
     if media.kind == "image":
-        return map(decode_image, media.sources)
+        return (decode_image(source, size) for source in media.sources)
     places = [unit * FRAMES_PER_UNIT + offset for unit in units for offset in range(FRAMES_PER_UNIT)]
     if media.from_video_file:
         frames = [media.frames[place] for place in places]
         if how.backend == "decord" and media.plain:
             return decode_with_decord(media.sources[0], frames, how.seconds)
         return decode_video(media.sources[0], frames, how.seconds, threads)
-    return (decode_image(media.sources[place]) for place in places)
+    return (decode_image(media.sources[place], size) for place in places)
 
 
 def empty_patches(tokens: int, rules: VisionRules, pinned: bool = False) -> torch.Tensor:

@@ -12,12 +12,13 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from mmsp_processors.errors import DataError, RowError
+from mmsp_processors.nesting import MAX_NESTING, TOO_DEEP, is_too_deep
 from mmsp_processors.textfiles import open_text
 
-MAX_ROW_CHARACTERS = 2**28
-MAX_NESTING = 64
+MAX_ROW_CHARACTERS = 2**26
 _TOO_LARGE = f"it is longer than {MAX_ROW_CHARACTERS:,} characters"
-_TOO_DEEP = f"it is nested more than {MAX_NESTING} levels deep"
+_TOO_DEEP = f"it {TOO_DEEP}"
+_DESCRIPTIONS = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json", "README.md")
 _BETWEEN_VALUES = re.compile(r"[\s,\ufeff]*")
 
 
@@ -41,15 +42,9 @@ def realise(row: Any) -> Any:
             raise RowError(f"it is not valid JSON: {str(error).replace('line 1 ', '')}") from None
         if shallow:
             return row
-    level = [row]
-    for _ in range(MAX_NESTING + 1):
-        nested = [
-            value.values() if isinstance(value, dict) else value for value in level if isinstance(value, dict | list)
-        ]
-        if not nested:
-            return row
-        level = list(chain(*nested))
-    raise RowError(_TOO_DEEP)
+    if is_too_deep(row):
+        raise RowError(_TOO_DEEP)
+    return row
 
 
 def _lines(file: TextIO) -> Iterator[str | RowError]:
@@ -85,6 +80,7 @@ def _json_values(file: TextIO, in_list: bool) -> Iterator[Any]:
         if closers and text.startswith(closers[0], place):
             closers, place = closers[1:], place + 1
             continue
+        start = place
         try:
             value, place = decoder.raw_decode(text, place)
         except RecursionError:
@@ -100,7 +96,9 @@ def _json_values(file: TextIO, in_list: bool) -> Iterator[Any]:
                 return
             problem = "the file ends too early" if place == len(text) else error.msg
             raise ValueError(f"row {row} is not valid JSON at line {lines + error.lineno - 1}: {problem}") from None
-        yield value
+        # Here, since such a value could not be sent to a worker.
+        may_be_deep = text.count("[", start, place) + text.count("{", start, place) > MAX_NESTING
+        yield RowError(f"{_TOO_DEEP}, in {file.name}") if may_be_deep and is_too_deep(value) else value
         row += 1
 
 
@@ -159,14 +157,16 @@ READERS: dict[str, Callable[[Path], Iterator[Any]]] = {
 }
 
 
+def folder_entries(path: Path) -> list[Path]:
+    """The file itself, or what a folder holds beside hidden files and descriptions, in the order of the names."""
+    if path.is_file():
+        return [path]
+    return [file for file in sorted(path.iterdir()) if file.name[0] != "." and file.name not in _DESCRIPTIONS]
+
+
 def data_files(path: Path) -> list[Path]:
-    """The file itself, or a folder's data files in the order of their names."""
-    notes = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json")
-    found = (
-        [path]
-        if path.is_file()
-        else [file for file in sorted(path.iterdir()) if file.name[0] != "." and file.name not in notes]
-    )
+    """Those of `folder_entries` that hold rows."""
+    found = folder_entries(path)
     if not (files := [file for file in found if file.suffix.lower() in READERS and file.is_file()]):
         raise DataError(
             f"{path} is none of, and holds none of, {', '.join(READERS)}. "

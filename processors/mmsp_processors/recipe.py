@@ -16,6 +16,7 @@ from mmsp_processors.catalogue import Dataset
 from mmsp_processors.encoder import Encoder, EncodingSettings
 from mmsp_processors.errors import RowError
 from mmsp_processors.locating import Locator
+from mmsp_processors.notes import Note
 from mmsp_processors.pixels import Decoding, decode_units
 from mmsp_processors.readers import realise
 from mmsp_processors.report import Report
@@ -62,6 +63,10 @@ class Recipe:
     def encoder(self) -> Encoder:
         return Encoder(self.tokenizer, self.rules, self.settings)
 
+    @cached_property
+    def _notices(self) -> dict[str, list[str]]:
+        return {dataset.name: dataset.notices(self.settings.kind) for dataset in self.datasets}
+
     def fingerprints(self) -> dict[str, str]:
         files = sorted(file for pattern in _TOKENIZER_FILES for file in Path(self.tokenizer.name_or_path).glob(pattern))
         return {
@@ -85,24 +90,27 @@ class Recipe:
         locator = Locator([self.media_dir, *beside], folder, self.allow_urls)
         return RowParser(dataset, self.settings.kind, locator, self.rules is not None)
 
-    def records(self, parser: RowParser, number: int, row: Any) -> list[Record]:
+    def records(self, parser: RowParser, number: int, row: Any, notes: set[Note] | None = None) -> list[Record]:
         """Of one row, as a reader gave it."""
-        records = self.encoder.encode(parser.parse(realise(row)), parser.dataset.name, number)
-        if self.check and self.rules:
+        records = self.encoder.encode(parser.parse(realise(row), notes), parser.dataset.name, number, notes)
+        if self.check and self.rules and records:
             for media in records[0].media:
                 deque(decode_units(media, range(media.units), self.rules, self.check), maxlen=0)
         return records
 
     def process(self, dataset: Dataset, first: int, rows: Sequence[Any], folder: Path) -> Chunk:
         parser, report, records = self.parser(dataset, folder), Report(), []
+        report.notices += self._notices.get(dataset.name, [])
         for number, row in enumerate(rows, start=first):
+            notes: set[Note] = set()
             try:
-                made = self.records(parser, number, row)
+                made = self.records(parser, number, row, notes)
             except RowError as error:
                 reason = str(error).encode(errors="backslashreplace").decode()[:1000]
                 report.skipped.append({"dataset": dataset.name, "row": number, "reason": reason})
             else:
-                report.keep(made)
+                report.keep(made, self.rules.steps_per_second if self.rules else None)
+                report.note(dataset.name, notes)
                 records += made
         content = hashlib.sha256()
         for stream in (stream for record in records for stream in record.streams):

@@ -2,14 +2,17 @@
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from mmsp_processors.notes import Note, sentences
+from mmsp_processors.rope import highest_position
 from mmsp_processors.stream import Record
 from mmsp_processors.vision import FRAMES_PER_UNIT
 
 _BINS_PER_DOUBLING = 2
+_MOST_NOTES = 1000  # Of one dataset, whose rows could each have a column of their own.
 
 
 @dataclass
@@ -21,8 +24,18 @@ class Report:
     longest: int = 0
     video_seconds: float = 0.0
     lowest_fps: float = math.inf
+    highest_position: int = 0
+    rows: Counter[str] = field(default_factory=Counter)  # Those kept of each dataset.
+    notes: dict[str, Counter[Note]] = field(default_factory=dict)  # By dataset, the kept rows that have each.
+    notices: list[str] = field(default_factory=list)  # On whole datasets.
 
-    def keep(self, records: Sequence[Record]) -> None:
+    def note(self, dataset: str, notes: Iterable[Note]) -> None:
+        """Those of one kept row."""
+        self.rows[dataset] += 1
+        if notes:
+            self.notes.setdefault(dataset, Counter()).update(notes)
+
+    def keep(self, records: Sequence[Record], steps_per_second: float | None) -> None:
         """The records of one row."""
         self.counts["kept"] += 1
         for record in records:
@@ -32,6 +45,8 @@ class Report:
             self.longest = max(self.longest, length)
             self.bins[int(math.log2(length) * _BINS_PER_DOUBLING)] += 1
             for stream in record.streams:
+                highest = highest_position(len(stream), stream.spans, steps_per_second)
+                self.highest_position = max(self.highest_position, highest)
                 self.counts["text"] += len(stream.text_ids)
                 self.counts["supervised"] += stream.targets
                 for span in stream.spans:
@@ -49,6 +64,12 @@ class Report:
         self.skipped += other.skipped
         self.shortened += other.shortened
         self.video_seconds += other.video_seconds
+        self.highest_position = max(self.highest_position, other.highest_position)
+        self.rows.update(other.rows)
+        self.notices += [notice for notice in other.notices if notice not in self.notices]
+        for dataset, counts in other.notes.items():
+            own = self.notes.setdefault(dataset, Counter())
+            own.update({note: count for note, count in counts.items() if note in own or len(own) < _MOST_NOTES})
         self.longest, self.lowest_fps = max(self.longest, other.longest), min(self.lowest_fps, other.lowest_fps)
 
     def as_json(self) -> dict[str, Any]:
@@ -64,6 +85,7 @@ class Report:
             "supervised_tokens": counts["supervised"],
             "tokens_by_kind": kinds,
             "longest": self.longest,
+            "highest_position": self.highest_position,
             "histogram": [{"from": edges[n], "to": edges[n + 1] - 1, "count": self.bins[n]} for n in list(edges)[:-1]],
             "images": counts["images"],
             "videos": counts["videos"],
@@ -71,6 +93,8 @@ class Report:
             "achieved_fps": {"mean": counts["frames"] / self.video_seconds, "lowest": self.lowest_fps}
             if counts["frames"]
             else None,
+            "notices": self.notices
+            + [line for name, notes in self.notes.items() for line in sentences(name, notes, self.rows[name])],
             "shortened": self.shortened,
             "skipped": self.skipped,
         }

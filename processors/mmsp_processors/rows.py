@@ -1,49 +1,31 @@
 """A row in any of the known shapes, as a conversation. The shape is recognised row by row."""
 
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 from mmsp_processors.catalogue import Dataset, Tags
+from mmsp_processors.columns import ColumnNames, Row
 from mmsp_processors.conversation import Conversation, MediaFile, MediaKind, RowKind, Turn
 from mmsp_processors.errors import RowError
 from mmsp_processors.locating import Locator
-from mmsp_processors.messages import Inline, Message, check_order, parse_json, read_content, read_messages, read_tools
+from mmsp_processors.markup import PLACEHOLDER, check_markup
+from mmsp_processors.messages import (
+    TRUTH,
+    Inline,
+    Message,
+    check_order,
+    note_media_fields,
+    parse_json,
+    read_content,
+    read_messages,
+    read_tools,
+)
+from mmsp_processors.notes import Note
 
-_PLACEHOLDER = re.compile(r"<(image|video)>")
 _KINDS: tuple[MediaKind, ...] = ("image", "video")
-# The usual names of each column, tried where `dataset_info.json` names none.
-_USUAL = {
-    "messages": ("conversations", "messages"),
-    "prompt": ("instruction", "prompt", "query", "question", "text"),
-    "query": ("input",),
-    "response": ("output", "response", "completion", "answer"),
-    "chosen": ("chosen",),
-    "rejected": ("rejected", "rejected_response"),
-    "kto_tag": ("kto_tag", "label"),
-    "images": ("images", "image"),
-    "videos": ("videos", "video"),
-}
-# LLaMA-Factory reads these only where an entry names them, so they are looked for in bare files alone.
-_OPT_IN = {"system": ("system",), "history": ("history",), "tools": ("tools",)}
-_VERDICTS = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
-
-
-class _Row:
-    def __init__(self, values: dict[str, Any], tags: Tags, names: dict[str, Sequence[str]]) -> None:
-        self.values, self.tags, self._names = values, tags, names
-
-    def get(self, column: str) -> Any:
-        for name in self._names[column]:
-            if (value := self.values.get(name)) is not None and value != "":
-                return value
-        return None
-
-    def lacks(self, what: str, *columns: str) -> RowError:
-        names = ", ".join(name for column in columns for name in self._names[column])
-        return RowError(f"it has no {what} (looked for in {names}; its columns are {', '.join(map(str, self.values))})")
+_AUDIO_COLUMNS = ("audios", "audio", "rejected_audios")
 
 
 @dataclass(frozen=True)
@@ -54,42 +36,53 @@ class RowParser:
     sees_media: bool
 
     @cached_property
-    def _names(self) -> dict[str, Sequence[str]]:
-        usual = _USUAL | (dict.fromkeys(_OPT_IN, ()) if self.dataset.described else _OPT_IN)
-        stated = self.dataset.columns.model_dump(exclude_unset=True)
-        return {**usual, **{column: [name] if name else [] for column, name in stated.items()}}
+    def _names(self) -> ColumnNames:
+        return ColumnNames(self.dataset, self.kind)
 
-    def parse(self, values: Any) -> Conversation:
+    def parse(self, values: Any, notes: set[Note] | None = None) -> Conversation:
+        """Adds to `notes` whatever the row holds and the conversation does not."""
         if not isinstance(values, dict):
             raise RowError(f"it is a {type(values).__name__}, not an object")
-        if values.get("audios") or values.get("audio"):
-            raise RowError("it has audio, which mmsp does not train on")
-        row = _Row(values, self.dataset.tags, self._names)
+        for name in _AUDIO_COLUMNS:
+            if values.get(name) and name not in self._names.stated:
+                raise RowError(f"it has audio in the column {name}, which mmsp does not train on")
+        row = Row(values, self._names, set() if notes is None else notes)
         if self.kind == "text":
-            if not isinstance(text := row.get("prompt"), str) or not text.strip():
-                raise row.lacks("text", "prompt")
-            return Conversation(document=text)
-        branches = _pair(row) if self.kind == "pair" else [_dialogue(row)]
-        system = [Message("system", read_content(text))] if (text := row.get("system")) else []
-        turns = []
+            conversation = Conversation(document=self._bind([_document(row, self.dataset.tags)], row, "")[0].parts)
+        else:
+            conversation = self._conversation(row)
+        row.note_the_rest()
+        return conversation
+
+    def _conversation(self, row: Row) -> Conversation:
+        tags, turns = self.dataset.tags, []
+        branches = _pair(row, tags) if self.kind == "pair" else [_dialogue(row, tags)]
         for messages, prefix in zip(branches, ("", "rejected_"), strict=False):
             check_order(messages)
-            turns.append(self._bind(messages if messages[0].role == "system" else system + messages, row, prefix))
-        return Conversation(tuple(turns), read_tools(row.get("tools")), self.kind != "verdict" or _verdict(row))
+            if messages[0].role != "system" and (text := row.get("system")):
+                messages = [Message("system", read_content(text, row.notes)), *messages]
+            turns.append(self._bind(messages, row, prefix))
+        tools = read_tools(row.get("tools"))
+        if self.kind == "pair" and (others := row.get("rejected_tools")) and read_tools(others) != tools:
+            raise RowError("its rejected_tools differ from its tools, and mmsp gives both answers the same tools")
+        return Conversation(tuple(turns), tools, self.kind != "verdict" or _verdict(row))
 
-    def _bind(self, messages: list[Message], row: _Row, prefix: str) -> tuple[Turn, ...]:
+    def _bind(self, messages: list[Message], row: Row, prefix: str) -> tuple[Turn, ...]:
         """Puts files in place of placeholders. In an answer, and for a text model, a placeholder is only text."""
-        files = {kind: _listed(row.values.get(f"{prefix}{kind}s") if prefix else None, kind) for kind in _KINDS}
-        files = {kind: own or _listed(row.get(f"{kind}s"), kind) for kind, own in files.items()}
+        files = {
+            kind: _listed((prefix and row.get(f"{prefix}{kind}s")) or row.get(f"{kind}s"), kind) for kind in _KINDS
+        }
         if not any(files.values()) and all(
             isinstance(part, str) and "<" not in part for m in messages for part in m.parts
         ):
             return tuple(Turn(m.role, m.parts, m.trained) for m in messages)  # type: ignore[arg-type]
-        inline = any(isinstance(part, Inline) for message in messages for part in message.parts)
-        if (inline and not any(files.values())) or not (self.sees_media or any(files.values())):
-            split = [list(message.parts) for message in messages]
-        else:
-            split = [list(m.parts) if m.role == "assistant" else _split(m.parts) for m in messages]
+        split, has_objects = [], bool(row.values.get(f"{prefix}objects") or row.values.get("objects"))
+        for message in messages:
+            takes_media = message.role != "assistant" and (self.sees_media or any(files.values()))
+            split.append(_split(message.parts) if takes_media else list(message.parts))
+            for part in split[-1]:
+                if isinstance(part, str):
+                    check_markup(part, takes_media, has_objects, row.notes)
         wanted = [part.kind for parts in split for part in parts if isinstance(part, Inline) and part.value is None]
         # LLaVA's video data marks its clip with <image>.
         as_video = wanted == ["image"] and not files["image"] and len(files["video"]) == 1 and "video" in row.values
@@ -99,13 +92,19 @@ class RowParser:
             if wanted.count(kind) != len(files[kind]):
                 raise RowError(f"it has {wanted.count(kind)} <{kind}> placeholders and {len(files[kind])} {kind}s")
 
+        def located(value: Any) -> str:
+            if isinstance(value, dict):
+                # Beside bytes, a path is only the name that the file once had.
+                note_media_fields(value, ("bytes", "path") if value.get("path") else ("bytes", "url"), row.notes)
+            return self.locate(value)
+
         def bound(part: str | Inline) -> str | MediaFile:
             if isinstance(part, str):
                 return part
             kind: MediaKind = "video" if as_video and part.value is None else part.kind
             value = files[kind].pop(0) if part.value is None else part.value
             frames = kind == "video" and isinstance(value, list) and value
-            return MediaFile(kind, tuple(map(self.locate, value)) if frames else self.locate(value))
+            return MediaFile(kind, tuple(map(located, value)) if frames else located(value))
 
         return tuple(
             Turn(m.role, tuple(map(bound, parts)), m.trained) for m, parts in zip(messages, split, strict=True)
@@ -115,7 +114,7 @@ class RowParser:
 def _split(parts: Sequence[str | Inline]) -> list[str | Inline]:
     result: list[str | Inline] = []
     for part in parts:
-        pieces: list[Any] = _PLACEHOLDER.split(part) if isinstance(part, str) else [part]
+        pieces: list[Any] = PLACEHOLDER.split(part) if isinstance(part, str) else [part]
         result += [Inline(piece) if place % 2 else piece for place, piece in enumerate(pieces)]
     return result
 
@@ -133,58 +132,91 @@ def _is_messages(value: Any) -> bool:
     return isinstance(value, list) and bool(value) and isinstance(value[0], dict) and "type" not in value[0]
 
 
-def _opening(row: _Row) -> list[Message]:
+def _prompt(row: Row) -> tuple[str | Inline, ...]:
+    parts = [read_content(value, row.notes) for value in (row.get("prompt"), row.get("query")) if value is not None]
+    return (*parts[0], "\n", *parts[1]) if parts[1:] else parts[0] if parts else ()
+
+
+def _document(row: Row, tags: Tags) -> Message:
+    """As a prompt, since media can stand in it."""
+    parts: tuple[str | Inline, ...] = ()
+    if row.has("prompt") and not (row.names.messages_stated and row.has("messages")):
+        parts = _prompt(row)
+    elif (listed := row.get("messages")) is not None:  # ms-swift's form is an answer with no prompt.
+        messages = read_messages(listed, tags, "its messages column", row.notes)
+        if len(messages) > 1:
+            raise RowError("it is a dialogue, which needs stage sft; stage pt reads text, or a single message")
+        if not all(message.trained for message in messages):
+            raise RowError("its message is left out of the loss, so it has no supervised token")
+        parts = messages[0].parts if messages else ()
+    if not any(isinstance(part, Inline) or (part and not part.isspace()) for part in parts):
+        raise row.lacks("text", "prompt", "messages")
+    return Message("user", parts)
+
+
+def _opening(row: Row, tags: Tags) -> list[Message]:
     """The row's messages, or its history and prompt."""
-    if (listed := row.get("messages")) is not None:
-        return read_messages(listed, row.tags, "its messages column")
-    prompt, query = row.get("prompt"), row.get("query")
-    if _is_messages(prompt):
-        return read_messages(prompt, row.tags, "its prompt")
+    if not (row.names.prompt_first and row.has("prompt")) and (listed := row.get("messages")) is not None:
+        return read_messages(listed, tags, "its messages column", row.notes)
+    if _is_messages(prompt := row.get("prompt")):
+        return read_messages(prompt, tags, "its prompt", row.notes)
+    if not (parts := _prompt(row)):
+        return []
     history = parse_json(row.get("history") or [], "its history")
     if not isinstance(history, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
         raise RowError("its history is not a list of [prompt, answer] pairs")
-    messages = [
-        m
-        for asked, said in history
-        for m in (Message("user", read_content(asked)), Message("assistant", read_content(said)))
-    ]
-    parts = [read_content(value) for value in (prompt, query) if value is not None]
-    return [*messages, Message("user", (*parts[0], "\n", *parts[1]) if parts[1:] else parts[0])] if parts else []
+    messages = []
+    for asked, said in history:
+        messages += [
+            Message("user", read_content(asked, row.notes)),
+            Message("assistant", read_content(said, row.notes)),
+        ]
+    return [*messages, Message("user", parts)]
 
 
-def _answered(opening: list[Message], answer: Any, row: _Row) -> list[Message]:
-    if isinstance(answer, dict) or _is_messages(answer):
-        messages = read_messages([answer] if isinstance(answer, dict) else answer, row.tags, "an answer")
-        # An answer may repeat the whole dialogue.
-        return messages if messages[0].role != "assistant" else opening + messages
-    return [*opening, Message("assistant", read_content(answer))]
+def _answered(opening: list[Message], answer: Any, row: Row, tags: Tags) -> list[Message]:
+    if not (isinstance(answer, dict) or _is_messages(answer)):
+        return [*opening, Message("assistant", read_content(answer, row.notes))]
+    messages = read_messages([answer] if isinstance(answer, dict) else answer, tags, "an answer", row.notes)
+    if messages[0].role == "assistant":
+        return opening + messages
+    if any(message not in messages for message in opening if message.role != "assistant"):
+        advice = "The answer holds a whole dialogue of its own, with another prompt."
+        row.notes.add(Note("{} is not read", "the prompt", advice))
+    return messages
 
 
-def _dialogue(row: _Row) -> list[Message]:
-    if not (opening := _opening(row)):
+def _dialogue(row: Row, tags: Tags) -> list[Message]:
+    if not (opening := _opening(row, tags)):
         raise row.lacks("prompt or messages", "messages", "prompt")
     if opening[-1].role == "assistant":
         return opening
     if (answer := row.get("response")) is not None:
-        return _answered(opening, answer, row)
-    if row.get("chosen") is not None:
+        return _answered(opening, answer, row, tags)
+    if row.has("chosen"):
         raise RowError("it is a preference pair, which needs stage dpo or rm")
-    raise RowError("it does not end with an answer") if row.get("messages") else row.lacks("answer", "response")
+    raise RowError("it does not end with an answer") if row.has("messages") else row.lacks("answer", "response")
 
 
-def _pair(row: _Row) -> list[list[Message]]:
-    opening, chosen, rejected = _opening(row), row.get("chosen"), row.get("rejected")
-    best = _dialogue(row) if chosen is None else _answered(opening, chosen, row)
-    if rejected is not None:
-        return [best, _answered(best[:-1] if chosen is None else opening, rejected, row)]
-    if listed := row.values.get("rejected_messages"):
-        return [best, read_messages(listed, row.tags, "rejected_messages")]
-    if row.values.get("rejected_images") or row.values.get("rejected_videos"):
+def _pair(row: Row, tags: Tags) -> list[list[Message]]:
+    if (chosen := row.get("chosen")) is not None:
+        opening = _opening(row, tags)
+        best = _answered(opening, chosen, row, tags)
+    else:
+        best = _dialogue(row, tags)
+        # As in ms-swift, a rejected answer replaces all that follows the user's last message, tool calls included.
+        asked = [place for place, message in enumerate(best) if message.role == "user" and not message.is_result]
+        opening = best[: max(asked, default=len(best) - 2) + 1]
+    if (rejected := row.get("rejected")) is not None:
+        return [best, _answered(opening, rejected, row, tags)]
+    if listed := row.get("rejected_messages"):
+        return [best, read_messages(listed, tags, "rejected_messages", row.notes)]
+    if row.has("rejected_images") or row.has("rejected_videos"):
         return [best, best]
     raise row.lacks("rejected answer", "rejected")
 
 
-def _verdict(row: _Row) -> bool:
-    if (verdict := _VERDICTS.get(str(row.get("kto_tag")).lower())) is None:
+def _verdict(row: Row) -> bool:
+    if (verdict := TRUTH.get(str(row.get("kto_tag")).lower())) is None:
         raise row.lacks("true or false verdict", "kto_tag")
     return verdict

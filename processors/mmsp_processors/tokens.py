@@ -3,17 +3,27 @@
 import copy
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from itertools import chain
 from typing import Any
 
+from jinja2 import TemplateError
+
 from mmsp_processors.errors import RowError
+from mmsp_processors.notes import Note
 
 # A lone surrogate: valid text never holds one, so it can mark escaped text without being forged.
 _ESCAPE = "\ud800"
-# Grounding data types these around boxes and names. They carry no structure, so they stay tokens.
-_GROUNDING = re.compile(r"<\|(box|quad|object_ref)_(start|end)\|>")
-
+_QWEN_CONTROL = re.compile(
+    r"<\|(im_start|im_end|endoftext|vision_start|vision_end|vision_pad|image_pad|video_pad)\|>|<(image|video|audio)>"
+)
+# Templates write these too, but they belong to a message's own text.
+_CONTENT = re.compile(r"</?(think|tool_call|tool_response)>")
+_TYPED = "The chat template and the media place those tokens, so remove them from the rows unless they are quoted."
+# A tokenizer needs over a hundred bytes for each character, so it gets long text in blocks.
+_BLOCK_CHARACTERS = 2**20
+_LAST_WORD_START = re.compile(r".*(?:\S(?= )|\n(?=\S))", re.DOTALL)
 
 # Cuts before each space that follows a character which is not white space.
 _WORD = re.compile(r"\s*\S+(?:[^\S ]\s*\S*)*|\s+")
@@ -39,6 +49,34 @@ def _encodes_words_apart(tokenizer: Any) -> bool:
     )
 
 
+def _control_tokens(tokenizer: Any, special: dict[str, int]) -> set[str]:
+    """The special tokens that mark turns, media or the ends of a text. Any other is a word that rows may use."""
+    # Rendering finds the tokens that a template puts together from a role's name.
+    written = "".join(re.findall(r"<\|[^<>\s]+\|>", str(tokenizer.chat_template)))
+    dialogue = [{"role": role, "content": "."} for role in ("system", "user", "assistant", "user")]
+    for messages in (dialogue, dialogue[1:]) if tokenizer.chat_template else ():
+        with suppress(TemplateError, TypeError, ValueError):  # Some templates refuse a system message.
+            written += tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
+            break
+    ends = (tokenizer.bos_token, tokenizer.eos_token, tokenizer.pad_token, tokenizer.unk_token)
+    return {
+        token
+        for token in special
+        if token in ends or _QWEN_CONTROL.fullmatch(token) or (token in written and not _CONTENT.fullmatch(token))
+    }
+
+
+def _blocks(text: str) -> Iterator[str]:
+    """Cut where a word or a line starts, which changes no id. Only a block with neither is cut within a word."""
+    start = 0
+    while len(text) - start > _BLOCK_CHARACTERS:
+        found = _LAST_WORD_START.match(text, start, start + _BLOCK_CHARACTERS)
+        stop = found.end() if found else start + _BLOCK_CHARACTERS
+        yield text[start:stop]
+        start = stop
+    yield text[start:]
+
+
 class _Remembered(dict[str, list[int]]):
     """Looking a word up is several times as fast as tokenising it."""
 
@@ -62,29 +100,52 @@ class Tokenizer:
         self._plain.encode_special_tokens = True
         added = self._plain.get_added_tokens_decoder()
         self.special = {token.content: number for number, token in added.items() if token.special}
+        self._control = _control_tokens(tokenizer, self.special)
         longest_first = sorted(self.special, key=len, reverse=True)
         self._pattern = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
+        # A token that a user adds may be set to take in the white space beside it.
+        words = [token for token in added.values() if token.special and token.content not in self._control]
+        self._strips_left = {token.content for token in words if token.lstrip}
+        self._strips_right = {token.content for token in words if token.rstrip}
         self._remembered, self._by_words = _Remembered(self._encode_plain), _encodes_words_apart(self._plain)
 
-    def escape(self, text: str) -> str:
+    def escape(self, text: str, notes: set[Note]) -> str:
         try:
             text.encode()
         except UnicodeEncodeError:
             raise RowError(
                 "its text is not valid Unicode; if the file is in another encoding, save it as UTF-8"
             ) from None
-        return self._pattern.sub(lambda m: m[0] if _GROUNDING.fullmatch(m[0]) else _ESCAPE.join(m[0]), text)
+
+        def escaped(found: re.Match[str]) -> str:
+            if found[0] not in self._control:
+                return found[0]
+            notes.add(Note("the typed control token {} is plain text", found[0], _TYPED))
+            return _ESCAPE.join(found[0])
+
+        return self._pattern.sub(escaped, text)
 
     def encode(self, text: str) -> list[int]:
         ids: list[int] = []
-        for place, piece in enumerate(self._pattern.split(text)):
-            if place % 2:
-                ids.append(self.special[piece])
-            elif piece:
-                ids += chain.from_iterable(
-                    map(self._remembered.__getitem__, _WORD.findall(piece) if self._by_words else [piece])
-                )
+        for block in self.encode_blocks(text):
+            ids += block
         return ids
+
+    def encode_blocks(self, text: str) -> Iterator[Iterable[int]]:
+        """The ids of `encode`, a bounded number at a time."""
+        pieces = self._pattern.split(text)
+        for place in range(1, len(pieces), 2) if self._strips_left or self._strips_right else ():
+            if pieces[place] in self._strips_left:
+                pieces[place - 1] = pieces[place - 1].rstrip()
+            if pieces[place] in self._strips_right:
+                pieces[place + 1] = pieces[place + 1].lstrip()
+        for place, piece in enumerate(pieces):
+            if place % 2:
+                yield (self.special[piece],)
+            elif piece:
+                for block in _blocks(piece) if len(piece) > _BLOCK_CHARACTERS else (piece,):
+                    words = _WORD.findall(block) if self._by_words else [block]
+                    yield chain.from_iterable(map(self._remembered.__getitem__, words))
 
     def _encode_plain(self, text: str) -> list[int]:
         # The batch call is the one that skips character offsets.

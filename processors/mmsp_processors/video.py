@@ -3,10 +3,12 @@
 import io
 import struct
 import time
+from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
-from itertools import dropwhile, groupby
+from functools import partial
+from itertools import chain, dropwhile, groupby
 from operator import attrgetter
 from typing import Any, NamedTuple
 
@@ -16,6 +18,8 @@ from av.container import InputContainer
 from av.video.reformatter import VideoReformatter
 
 from mmsp_processors.errors import RowError
+from mmsp_processors.notes import Note
+from mmsp_processors.timing import find_jumps, read_timing
 
 _PROBE_SECONDS = 120  # For any one read.
 # H.264 never keeps a non-reference frame, so nothing can depend on one. In HEVC a higher temporal layer may, and from
@@ -24,6 +28,7 @@ _SKIPPING_CODECS = ("h264", "hevc") if av.library_versions["libavcodec"][0] >= 6
 # PyAV 18 fails on a title that is not UTF-8 unless it is told otherwise. PyAV 19 never does, and has no such argument.
 _LENIENT: dict[str, Any] = {"metadata_errors": "ignore"} if av.__version__.startswith("18.") else {}
 _MOST_CODEC_THREADS = 8  # Frames wait for their references, so more threads only hold more memory.
+_BROADCAST_FORMATS = ("mpegts", "mpeg")  # They have no index to seek by, and their clock may jump.
 
 
 class Frame(NamedTuple):
@@ -44,6 +49,8 @@ class VideoIndex:
     pts: np.ndarray | None  # Sorted.
     keyframes: np.ndarray | None  # Sorted.
     plain: bool = False  # Of a kind on which decord gives the same frames.
+    times: np.ndarray | None = None  # Each frame's second, unless the rate is constant.
+    notes: tuple[Note, ...] = ()
 
     def frames(self, numbers: Sequence[int]) -> tuple[Frame, ...]:
         return tuple(self._frame(number) for number in numbers)
@@ -54,7 +61,7 @@ class VideoIndex:
             pts = int(self.pts[number])
             if self.keyframes is not None:
                 keyframe = int(self.keyframes[np.searchsorted(self.keyframes, pts, side="right") - 1])
-        return Frame(number, number / self.rate, pts, keyframe)
+        return Frame(number, number / self.rate if self.times is None else float(self.times[number]), pts, keyframe)
 
 
 @contextmanager
@@ -116,43 +123,71 @@ def _upright(picture: np.ndarray, matrix: tuple[int, int, int, int]) -> np.ndarr
     return np.ascontiguousarray(pixels[:: -1 if d < 0 else 1, :: -1 if a < 0 else 1]).view(np.uint8)
 
 
+class _Packet(NamedTuple):
+    pts: Any  # None where the file has no timestamps.
+    dts: int | None
+    is_keyframe: bool
+    is_corrupt: bool
+    is_discard: bool
+
+
+def _shown(packets: Sequence[_Packet], jumps: Sequence[int]) -> list[list[_Packet]]:
+    """The packets whose frames a player shows, under each clock."""
+    # A join breaks the stream's own count of its packets, which marks a whole frame beside it as corrupt.
+    joined = {place + offset for place in jumps for offset in (-2, -1, 0)}
+    sound = [place for place, packet in enumerate(packets) if not packet.is_corrupt or place in joined]
+    decodable = dropwhile(lambda place: not packets[place].is_keyframe, sound)
+    shown = (place for place in decodable if not packets[place].is_discard)
+    return [[packets[place] for place in run] for _, run in groupby(shown, partial(bisect_right, jumps))]
+
+
 def probe_video(path: str) -> VideoIndex:
     """Reads headers and packets, and decodes nothing."""
     with _opened(path) as (container, stream):
         a, b, _, d = _display_matrix(stream)
-        codec = stream.codec_context
+        codec, tick, kind = stream.codec_context, stream.time_base, container.format.name
         height, width = (codec.width, codec.height) if abs(b) > abs(a) else (codec.height, codec.width)
-        shown, keyframes, packets = [], [], 0
-        for packet in container.demux(stream):
-            packets += packet.size > 0
-            if packet.size and not packet.is_corrupt:
-                if packet.is_keyframe:
-                    keyframes.append(packet.pts)
-                if keyframes and not packet.is_discard:
-                    shown.append(packet.pts)
+        every = [
+            _Packet(packet.pts, packet.dts, packet.is_keyframe, packet.is_corrupt, packet.is_discard)
+            for packet in container.demux(stream)
+            if packet.size
+        ]
+        seekable = kind not in _BROADCAST_FORMATS
+        jumps = [] if seekable or not tick else find_jumps([packet.dts for packet in every], tick)
+        runs = [[packet.pts for packet in run] for run in _shown(every, jumps)]
+        shown = list(chain.from_iterable(runs))
         if not shown or not height or not width:
             raise RowError(f"the video {path} holds no frames")
-        stated_rate = float(stream.average_rate or stream.guessed_rate or 25)
+        stated_rate, notes = float(stream.average_rate or stream.guessed_rate or 25), _notes(stream, len(runs) > 1)
+        keyframes = [p.pts for p in every if p.is_keyframe and (jumps or not p.is_corrupt)]
         # AVI stores no display times, so FFmpeg's are guesses once frames are reordered.
-        guessed = container.format.name == "avi" and stream.codec_context.has_b_frames
-        if guessed or None in shown or None in keyframes or len(set(shown)) < len(shown) or not stream.time_base:
-            return VideoIndex(height, width, len(shown), stated_rate, None, None)
-        pts, starts = np.sort(np.array(shown)), np.sort(np.array(keyframes))
-        pts = pts[pts >= starts[0]]  # Earlier frames refer to a part of the stream that was cut off.
-        span = float(int(pts[-1] - pts[0]) * stream.time_base)
-        # Timestamps are rounded, so the stated rate is the more exact one wherever they bear it out.
-        agrees = abs((len(pts) - 1) / stated_rate - span) <= stream.time_base
-        rate = stated_rate if agrees else (len(pts) - 1) / span
-        seekable = container.format.name not in ("mpegts", "mpeg")
+        if (kind == "avi" and codec.has_b_frames) or None in shown or None in keyframes or not tick:
+            return VideoIndex(height, width, len(shown), stated_rate, None, None, notes=notes)
+        ordered = [np.sort(np.array(run)) for run in runs]
+        ascends = bool((np.diff(np.concatenate(ordered)) > 0).all())
+        if ascends or len(runs) > 1:
+            # Earlier frames refer to a part of the stream that was cut off.
+            ordered[0] = ordered[0][ordered[0] >= (min(keyframes) if ascends else keyframes[0])]
+        pts, timing = np.concatenate(ordered), read_timing(ordered, tick, stated_rate)
+        if not ascends:
+            return VideoIndex(height, width, len(pts), timing.rate, None, None, False, timing.times, notes)
         # decord is silently wrong on HEVC, MPEG-TS and edit lists, which hide packets, and it cannot read AV1.
-        plain = (
-            seekable
-            and packets == len(pts)
-            and a > 0
-            and d > 0
-            and stream.codec_context.name in ("h264", "mpeg4", "vp9")
+        plain = seekable and len(every) == len(pts) and a > 0 and d > 0 and codec.name in ("h264", "mpeg4", "vp9")
+        starts = np.sort(np.array(keyframes)) if seekable else None
+        return VideoIndex(
+            height, width, len(pts), timing.rate, pts, starts, plain and timing.is_stated, timing.times, notes
         )
-        return VideoIndex(height, width, len(pts), rate, pts, starts if seekable else None, plain and agrees)
+
+
+def _notes(stream: av.VideoStream, is_joined: bool) -> tuple[Note, ...]:
+    notes = []
+    if is_joined:
+        advice = "Its parts follow each other without a gap, as they do in a player."
+        notes.append(Note("{} is timed anew", "a video whose timestamps jump", advice))
+    if abs((stream.sample_aspect_ratio or 1) - 1) > 0.02:
+        advice = "The model sees it squeezed, so scale the file to square pixels."
+        notes.append(Note("{} is not stretched as a player would", "a video whose pixels are not square", advice))
+    return tuple(notes)
 
 
 def decode_video(path: str, frames: Sequence[Frame], seconds: float, threads: int = 1) -> Iterator[np.ndarray]:

@@ -1,0 +1,123 @@
+"""Keys that a config sets and that have no effect in it, and variables that only other trainers read."""
+
+import os
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING, Any
+
+from mmsp.config.compatibility import LEAST_AREA, VARIABLES
+
+if TYPE_CHECKING:
+    from mmsp.config.settings import Config
+
+_Rule = tuple[str, Any, str]  # Keys, whether they are idle, and why.
+_LORA_SHAPE = "lora_rank lora_alpha lora_target use_rslora additional_target"
+_ADAM = "adam_beta1 adam_beta2 adam_epsilon"
+_VISION = """
+image_max_pixels image_min_pixels video_max_pixels video_min_pixels video_fps video_maxlen video_backend decode_timeout
+check_media allow_urls media_dir skip_media group_by_media vision_scope feature_cache_gb freeze_vision_tower
+freeze_multi_modal_projector
+"""
+
+
+def _method_rules(config: "Config") -> Iterator[_Rule]:
+    stage, is_dpo = f"stage is {config.stage}", config.stage == "dpo"
+    yield f"{_LORA_SHAPE} lora_dropout", config.finetuning_type != "lora", "finetuning_type is full"
+    yield _LORA_SHAPE, config.adapter_name_or_path, "the adapter in adapter_name_or_path keeps its own shape and scale"
+    yield "lora_dropout", config.lora_dropout and not config.predicts_tokens, "dropout is off in preference stages"
+    freezes = "freeze_vision_tower freeze_multi_modal_projector freeze_language_model"
+    yield freezes, config.train_mm_proj_only, "train_mm_proj_only is set"
+    yield "pref_beta pref_ftx ref_model", config.stage not in ("dpo", "kto"), stage
+    yield "pref_loss dpo_label_smoothing simpo_gamma", not is_dpo, stage
+    yield "kto_chosen_weight kto_rejected_weight", config.stage != "kto", stage
+    yield "simpo_gamma", config.pref_loss != "simpo", f"pref_loss is {config.pref_loss}"
+    yield "ref_model", is_dpo and config.pref_loss in ("orpo", "simpo"), f"{config.pref_loss} has no reference"
+    yield "model_revision", os.path.isdir(config.model_name_or_path), "model_name_or_path is a local folder"
+
+
+def _data_rules(config: "Config") -> Iterator[_Rule]:
+    yield "default_system enable_thinking", config.stage == "pt", "stage pt trains text without a chat template"
+    yield "mask_history", config.stage != "sft", f"stage is {config.stage}"
+    never_thinks = config.template not in (None, "qwen3", "qwen3_vl")
+    yield "enable_thinking", never_thinks, f"the template {config.template} has no thinking block"
+    wants_packs = config.packing or config.neat_packing
+    yield "packing neat_packing", wants_packs and not config.packs, "only the stages sft and pt pack rows"
+    yield "packing", config.packing is False and config.packs, "neat_packing turns it on"
+    is_alone = len(config.dataset) == 1 and config.mix_strategy != "concat"
+    yield "mix_strategy interleave_probs", is_alone, "there is only one dataset"
+    is_stored = config.tokenized_path and not (config.dataset or config.eval_dataset)
+    yield "max_samples dataset_dir allow_urls", is_stored, "without dataset, the rows are those in tokenized_path"
+
+
+def _optimiser_rules(config: "Config") -> Iterator[_Rule]:
+    schedule = config.lr_scheduler_type
+    steps = "learning_rate num_train_epochs max_steps lr_scheduler_type lr_scheduler_kwargs warmup_ratio warmup_steps"
+    yield f"{steps} optim weight_decay max_grad_norm {_ADAM}", not config.do_train, "do_train is false"
+    yield (
+        "per_device_train_batch_size gradient_accumulation_steps",
+        config.global_batch_size,
+        "global_batch_size is set",
+    )
+    yield "num_train_epochs", config.max_steps > 0, "max_steps is set"
+    # A DeepSpeed file can bring a schedule of its own, which does warm up.
+    is_flat = schedule == "constant" and (config.warmup_ratio or config.warmup_steps) and not config.deepspeed
+    yield "warmup_ratio warmup_steps", is_flat, "lr_scheduler_type is constant, and not constant_with_warmup"
+    yield "warmup_ratio", config.warmup_steps, "warmup_steps is set"
+    yield "lr_scheduler_kwargs", schedule.startswith("constant"), f"the schedule {schedule} takes no arguments"
+    yield _ADAM, config.optim == "sgd", "optim is sgd"
+
+
+def _run_rules(config: "Config") -> Iterator[_Rule]:
+    mode, is_whole = config.sequence_parallel_mode, config.sequence_parallel_size == 1
+    degrees = "sequence_parallel_ulysses_degree sequence_parallel_ring_degree"
+    yield degrees, mode != "usp", "sequence_parallel_mode is not usp"
+    yield "sequence_parallel_mode vision_scope", is_whole and mode != "ring-flash-attn", "sequence_parallel_size is 1"
+    yield "plan_solver", not config.is_auto, "sequence_parallel_size is not auto"
+    yield "share_prefix", config.predicts_tokens and not config.group_by_media, "only pairs and group_by_media share"
+    offloading = "offloading activations needs gradient checkpointing"
+    yield "gradient_checkpointing", config.offloads and not config.gradient_checkpointing, offloading
+    yield "disable_gradient_checkpointing", config.offloads and config.disable_gradient_checkpointing, offloading
+    is_overruled = config.gradient_checkpointing and not config.recomputes
+    yield "gradient_checkpointing", is_overruled, "disable_gradient_checkpointing is set"
+    yield "offload_activations", config.save_memory and not config.offload_activations, "save_memory turns it on"
+    has_evaluation = config.eval_dataset or config.val_size
+    yield "do_eval", has_evaluation and not config.do_eval, "evaluation data is always evaluated at the end"
+    yield "eval_steps", config.eval_schedule != "steps", f"eval_strategy is {config.eval_schedule}"
+    yield "save_steps", config.save_strategy != "steps", f"save_strategy is {config.save_strategy}"
+    yield "run_name", "wandb" not in config.report_to, "report_to does not list wandb"
+    yield "logging_dir", "tensorboard" not in config.report_to, "report_to does not list tensorboard"
+
+
+def _sentences(config: "Config", rules: Iterable[_Rule]) -> Iterator[str]:
+    """Each key is named once, with the first reason that applies."""
+    unnamed = set(config.model_fields_set)
+    for keys, is_idle, reason in rules:
+        if is_idle and (named := [key for key in keys.split() if key in unnamed]):
+            unnamed -= set(named)
+            subject = f"{', '.join(named[:-1])} and {named[-1]} change" if named[1:] else f"{named[0]} changes"
+            yield f"{subject} nothing: {reason}."
+
+
+def find_notices(config: "Config") -> Iterator[str]:
+    """Those that the config and the environment alone decide."""
+    if config.share_prefix and not config.shares and (config.stage in ("dpo", "rm") or config.group_by_media):
+        yield "ring-flash-attn cannot share prefixes, so each answer is computed with its own prompt."
+    if config.group_by_media and not config.share_prefix:
+        yield "group_by_media shares nothing while share_prefix is false."
+    rules = [*_method_rules(config), *_data_rules(config), *_optimiser_rules(config), *_run_rules(config)]
+    yield from _sentences(config, rules)
+    for key in ("image_max_pixels", "video_max_pixels"):
+        if (area := getattr(config, key)) < LEAST_AREA:
+            yield f"{key} is an area, and {area} is fewer than four tokens. If it is a side, write {area**2}."
+    for name, advice in VARIABLES.items():
+        if os.environ.get(name, "").lower() not in ("", "0", "false"):
+            yield f"The environment variable {name} changes nothing: {advice}."
+
+
+def training_notices(config: "Config", sees_media: bool) -> Iterator[str]:
+    """Those that hold only for training, or need to know the model."""
+    rules = [
+        (_VISION, not sees_media, "the model reads only text"),
+        ("world_size node_size", True, "training takes its ranks from the launcher, NNODES and NPROC_PER_NODE"),
+        ("export_dir", True, "training does not export, so run mmsp export afterwards"),
+    ]
+    return _sentences(config, rules)

@@ -1,0 +1,38 @@
+"""Markup in a row's text that stands for something else in LLaMA-Factory or ms-swift."""
+
+import re
+
+from mmsp_processors.errors import RowError
+from mmsp_processors.notes import Note
+
+PLACEHOLDER = re.compile(r"<(image|video)>")
+_MARKUP = re.compile(
+    r"<(?:image|video|audio|bbox|ref-object|cot-process|start-image)>"
+    r"|<img>(?=\s*(?:https?://[^<>]{1,4096}|[^<>]{1,4096}\.\w{3,4}\s*)</img>)"
+)
+_GROUNDING = "ms-swift fills from the column objects, and mmsp does not; write the names and the boxes into the text"
+_REFUSED = {
+    "<img>": "names an image in Qwen-VL's old way; write <image>, and list the file in the column images",
+    "<ref-object>": _GROUNDING,
+    "<bbox>": _GROUNDING,
+    "<audio>": "stands for audio, and mmsp does not train on audio",
+    "<cot-process>": "marks a step for a process reward model, and mmsp does not train those",
+    "<start-image>": "asks for a generated image, and mmsp does not train that",
+}
+
+
+def check_markup(text: str, stands_for_media: bool, has_objects: bool, notes: set[Note]) -> None:
+    """Of text whose placeholders have been bound. `stands_for_media` says that it is a place where media can stand.
+
+    Elsewhere <image>, <video> and <audio> may well be HTML or SVG, and <bbox> is also a tag that people write by hand.
+    """
+    for tag in dict.fromkeys(_MARKUP.findall(text)):
+        if tag == "<bbox>" and "</bbox>" in text:
+            continue
+        if tag == "<bbox>" and not has_objects:
+            notes.add(Note("the tag {} is plain text", tag, "Write each box's coordinates in its place."))
+        elif tag in ("<image>", "<video>", "<audio>") and not stands_for_media:
+            advice = "In an answer, or for a model that reads only text, it does not stand for a file."
+            notes.add(Note("the tag {} is plain text", tag, advice))
+        else:
+            raise RowError(f"its text holds {tag}, which {_REFUSED[tag]}")

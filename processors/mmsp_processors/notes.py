@@ -1,0 +1,75 @@
+"""What a row or a dataset holds and training does not use as written. Each is counted, and told once."""
+
+from collections.abc import Collection, Mapping
+from typing import Any, NamedTuple
+
+_LISTED_NAMES = 12
+_FRAMES = "The keys video_fps and video_maxlen choose the frames of every video."
+_SIZES = "The keys image_max_pixels, video_max_pixels and their _min_ forms set the size of every picture."
+CLIP_BOUNDS = ("start", "end", "video_start", "video_end", "start_time", "end_time", "start_frame", "end_frame")
+_ADVICE = {
+    name: advice
+    for names, advice in {
+        " ".join(CLIP_BOUNDS): "Videos are read whole, so cut the file if the row is about a part of it.",
+        "fps nframes num_frames sample_fps raw_fps min_frames max_frames": _FRAMES,
+        "min_pixels max_pixels total_pixels resized_height resized_width detail": _SIZES,
+        "chat_template_kwargs": "The config's enable_thinking, frame rate and pixel limits apply to every row.",
+        "system system_prompt history tools": (
+            "To use it, name it under columns in dataset_info.json. A row's messages take the place of its history, "
+            "and a system message that of its system text."
+        ),
+        "chosen rejected rejected_response rejected_messages rejected_images rejected_videos": (
+            "The stages dpo and rm read one chosen and one rejected answer from a row, and the others none."
+        ),
+        "kto_tag label": "Only stage kto reads verdicts. The other stages train on an answer whatever its verdict.",
+        "margin": "Pairs are trained without a margin of their own.",
+    }.items()
+    for name in names.split()
+}
+
+
+class Note(NamedTuple):
+    """`finding` has a {} for the names of all notes that differ only in their name."""
+
+    finding: str
+    name: str
+    advice: str = ""
+
+
+def absent_column(name: str) -> Note:
+    return Note("no row has the column {}, which its entry names", name, "Check the spelling in dataset_info.json.")
+
+
+def is_filled(value: Any) -> bool:
+    """Tables give every row every field, and leave those empty that it does not have."""
+    return value is not None and not (isinstance(value, str | list | dict) and not value)
+
+
+def note_unread(values: Mapping[Any, Any], read: Collection[str], what: str, notes: set[Note]) -> None:
+    """`what` is what the keys of `values` are, such as "column"."""
+    for name, value in values.items():
+        if name not in read and is_filled(value):
+            notes.add(Note(f"the {what} {{}} is not read", str(name)[:60] or '""', _ADVICE.get(name, "")))
+
+
+def sentences(dataset: str, counts: Mapping[Note, int], rows: int) -> list[str]:
+    """From the number of kept rows that have each note, of `rows` in all."""
+    groups: dict[tuple[str, str], list[str]] = {}
+    for note, count in sorted(counts.items()):
+        if note != absent_column(note.name):
+            name = f"{note.name} ({count:,} {'row' if count == 1 else 'rows'})"
+        elif count == rows:
+            name = note.name
+        else:
+            continue
+        groups.setdefault((note.finding, note.advice), []).append(name)
+    lines = []
+    for (finding, advice), names in groups.items():
+        if len(names) > _LISTED_NAMES:
+            names[_LISTED_NAMES:] = [f"{len(names) - _LISTED_NAMES:,} more"]
+        listed = names[0] if len(names) == 1 else f"{', '.join(names[:-1])} and {names[-1]}"
+        if len(names) > 1:
+            finding = finding.replace(" {} is ", "s {} are ").replace("column {}", "columns {}")
+        lines.append(f"In the dataset {dataset}, {finding.format(listed)}. {advice}".rstrip())
+    # Names come from users' files, and may hold what cannot be written as UTF-8.
+    return [line.encode(errors="backslashreplace").decode() for line in lines]

@@ -1,0 +1,44 @@
+"""When each frame of a video is shown, from the timestamps of its packets."""
+
+from collections.abc import Sequence
+from fractions import Fraction
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+
+_JUMP_SECONDS = 10  # As in FFmpeg, a longer gap in a broadcast stream is a new clock, and not a still picture.
+_STEADY_SECONDS = 0.1  # A camera that jitters or drops a frame is off by less, and is sampled as at inference.
+
+
+class Timing(NamedTuple):
+    rate: float  # The mean.
+    times: np.ndarray | None = None  # Each frame's second, unless the rate is constant.
+    is_stated: bool = True  # Whether the timestamps bear out the header's rate.
+
+
+def find_jumps(decode_times: Sequence[int | None], tick: Fraction) -> list[int]:
+    """The packets at which the clock starts anew, as it does where recordings were joined."""
+    known = [(place, time) for place, time in enumerate(decode_times) if time is not None]
+    longest = int(_JUMP_SECONDS / tick)
+    jumps = [place for (_, before), (place, time) in pairwise(known) if not 0 <= time - before <= longest]
+    return jumps if 2 * len(jumps) < len(known) - 1 else []  # Otherwise long gaps are its rate, as in a time-lapse.
+
+
+def read_timing(runs: Sequence[np.ndarray], tick: Fraction, stated_rate: float) -> Timing:
+    """`runs` are the sorted timestamps under each clock. Each follows the one before, as a player shows them."""
+    steps = [np.diff(run) for run in runs]
+    if not len(within := np.concatenate(steps)) or np.count_nonzero(within) < 0.9 * len(within):
+        return Timing(stated_rate)  # The timestamps say nothing.
+    usual = int(np.median(within))
+    ticks = np.cumsum(np.concatenate([np.append(usual, part) for part in steps])) - usual
+    times, span, numbers = ticks * float(tick), float(int(ticks[-1]) * tick), np.arange(len(ticks))
+    # Timestamps are rounded, so the stated rate is the more exact one wherever they bear it out. A repeated one is a
+    # whole frame out.
+    slack = len(runs) * tick if within.all() else 1.5 / stated_rate
+    is_stated = abs((len(ticks) - 1) / stated_rate - span) <= slack
+    rate = stated_rate if is_stated else (len(ticks) - 1) / span
+    if np.abs(times - numbers / rate).max() <= max(float(slack), 0.5 / rate, _STEADY_SECONDS):
+        return Timing(rate, None, is_stated)
+    # The last frame lasts as long as those just before it.
+    return Timing(len(times) / (span + float(np.median(np.diff(times[-4:])))), times, False)
