@@ -4,6 +4,7 @@ EXTRAS := dev,deepspeed,decord,hub,preview,tensorboard,wandb
 # DeepSpeed looks for ninja there.
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 READY := .venv/.installed
+OLD_TRANSFORMERS := build/transformers-4.57
 
 .PHONY: demo test gpu wheels lint bench
 
@@ -12,12 +13,18 @@ $(READY): pyproject.toml
 	$(BIN)/pip install --quiet --editable ".[$(EXTRAS)]"
 	touch $@
 
+# Tests load what mmsp saves in this release too. It shares torch and the rest with .venv.
+$(OLD_TRANSFORMERS): | $(READY)
+	rm -rf $@.tmp
+	$(BIN)/pip install --quiet --no-deps --target $@.tmp "transformers==4.57.*" "huggingface-hub==0.36.*" "tokenizers==0.22.*"
+	mv $@.tmp $@
+
 demo: $(READY)
 	$(BIN)/python -m mmsp.demo prepare
 	CUDA_VISIBLE_DEVICES= $(BIN)/python -m mmsp.train examples/demo.yaml
 	$(BIN)/python -m mmsp.demo score
 
-test: $(READY)
+test: $(READY) $(OLD_TRANSFORMERS)
 	$(BIN)/pytest -n 2 --dist worksteal
 
 lint: $(READY)

@@ -1,5 +1,6 @@
 """Lays a run's trained tensors over its base, one tensor at a time, into a folder that `transformers` loads."""
 
+import re
 import tempfile
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -9,18 +10,33 @@ from typing import Any
 import torch
 from safetensors.torch import load_file, save_file
 
+from mmsp.command import say
 from mmsp.config import Config
 from mmsp.errors import UserError
+from mmsp.serving.companions import edit_companions
 from mmsp.trainer.checkpoints import read_checkpoint
 from mmsp.trainer.output import checkpoints_in, read_run
 from mmsp.trainer.policy import open_source
-from mmsp_models.lora import WEIGHTS_FILE, adapter_name, fetch_adapter, lora_scales, stored_lora
-from mmsp_models.saving import VALUE_HEAD_FILE, copy_companions, save_model
+from mmsp_models.adapter_config import CONFIG_FILE, rank_and_scale, read_adapter_config
+from mmsp_models.lora import WEIGHTS_FILE, adapter_name, fetch_adapter
+from mmsp_models.saving import VALUE_HEAD_FILE, save_model
 from mmsp_models.source import Source
+from mmsp_models.stored_lora import lora_to_merge, value_head_shapes
+from mmsp_processors.chat import TEMPLATES
 from mmsp_processors.media import MediaLimits
 
 Readers = dict[str, Callable[[], torch.Tensor]]
-_FROM_THE_RUN = ("model_name_or_path", "model_revision", "rope_scaling", "cutoff_len", *MediaLimits.__annotations__)
+_FROM_THE_RUN = (
+    "model_name_or_path",
+    "model_revision",
+    "rope_scaling",
+    "cutoff_len",
+    "stage",
+    "template",
+    "default_system",
+    "enable_thinking",
+    *MediaLimits.__annotations__,
+)
 
 
 def _find(config: Config) -> Path:
@@ -42,59 +58,65 @@ def _find(config: Config) -> Path:
     )
 
 
-def _trained(folder: Path, base: Source) -> Readers:
-    """By the names of a loaded model, with LoRA's as in an adapter's file."""
+def _trained(folder: Path, base: Source) -> tuple[Readers, Any]:
+    """By the names of a loaded model, with LoRA's as in an adapter's file. Also peft's config, if there is one."""
     if (folder / WEIGHTS_FILE).exists():
-        readers: Readers = {name: value.detach for name, value in stored_lora(folder, base, 0.0).values.items()}
+        shapes = {name: base.stored(base.stored_as(name)).shape for name in (*base.tensors, "lm_head.weight")}
+        lora = lora_to_merge(folder, base, shapes | value_head_shapes(base))
+        readers: Readers = {name: value.detach for name, value in lora.values.items()}
+        config = lora.config
     elif (folder / "config.json").exists():
         model = Source(str(folder))
-        readers = {name: partial(model.read, name) for name in model.tensors}
+        readers, config = {name: partial(model.read, name) for name in model.tensors}, None
     elif isinstance(checkpoint := read_checkpoint(folder), str):
         raise UserError(f"{folder} is no whole checkpoint, adapter or model: {checkpoint}.")
     else:
         named = {
             name.removeprefix("adapter.").removeprefix("model."): read for name, read in checkpoint.weights().items()
         }
-        return {adapter_name(name) or name: read for name, read in named.items()}
+        config = read_adapter_config(folder, to_train=False) if (folder / CONFIG_FILE).exists() else None
+        return {adapter_name(name) or name: read for name, read in named.items()}, config
     head = load_file(folder / VALUE_HEAD_FILE) if (folder / VALUE_HEAD_FILE).exists() else {}
-    return readers | {name: value.detach for name, value in head.items()}
+    return readers | {name: value.detach for name, value in head.items()}, config
 
 
-def _merged(
-    base: Source, trained: Readers, scale: Callable[[str], float] | None, untied: bool
-) -> Iterator[tuple[str, torch.Tensor]]:
+def _check_places(trained: Readers, base: Source, folder: Path) -> None:
+    places = {*base.tensors, "lm_head.weight", *value_head_shapes(base)}
+    for name in trained:
+        if (place := re.sub(r"\.lora_[AB]\.", ".", name)) in places:
+            continue
+        if name.endswith(".lora_B.bias"):
+            raise UserError(
+                f"{folder / CONFIG_FILE} has lora_bias true, and {base.name} has no {place} to merge that into. "
+                "Load the adapter with peft, without merging it."
+            )
+        raise UserError(f"{folder} has {name}, for which {base.name} has no place.")
+
+
+def _merged(base: Source, trained: Readers, lora: Any, untied: bool) -> Iterator[tuple[str, torch.Tensor]]:
     embedding = next(name for name in base.tensors if name.endswith("embed_tokens.weight"))
     for name in dict.fromkeys([*base.tensors, *["lm_head.weight"] * untied]):
-        original, module = base.read(base.stored_as(name)), name.removesuffix(".weight")
+        original, (layer, _, kind) = base.read(base.stored_as(name)), name.rpartition(".")
         key = embedding if name == "lm_head.weight" and base.config.tie_word_embeddings and not untied else name
         value = trained[key]() if key in trained else original
-        if scale and f"{module}.lora_A.weight" in trained:
-            value = (
-                value.float()
-                + scale(module)
-                * trained[f"{module}.lora_B.weight"]().float()
-                @ trained[f"{module}.lora_A.weight"]().float()
-            )
+        if lora and f"{layer}.lora_B.{kind}" in trained:
+            change = rank_and_scale(lora, layer)[1] * trained[f"{layer}.lora_B.{kind}"]().float()
+            value = value.float() + (change if kind == "bias" else change @ trained[f"{layer}.lora_A.weight"]().float())
         if value.shape != original.shape:
             raise UserError(f"{name} has another shape in {base.name}, so that is not the model that was trained.")
         yield name, value.to(original.dtype)
 
 
-def _save_media_settings(config: Config, folder: Path) -> None:
-    from transformers import AutoProcessor
-
-    if any(folder.glob("*processor_config.json")):
-        processor: Any = AutoProcessor.from_pretrained(folder)
-        for kind, part in (("image", processor.image_processor), ("video", processor.video_processor)):
-            least, most = (getattr(config, f"{kind}_{end}_pixels") for end in ("min", "max"))
-            # Qwen3-VL's processor limits a video's frames together.
-            frames = config.video_maxlen if kind == "video" and "Qwen3" in type(part).__name__ else 1
-            part.size = {"shortest_edge": min(least, most), "longest_edge": most * frames}
-        processor.video_processor.fps, processor.video_processor.max_frames = config.video_fps, config.video_maxlen
-        for stale in folder.glob("*processor_config.json"):
-            stale.unlink()
-        processor.save_pretrained(folder)
-        processor.image_processor.save_pretrained(folder)  # Where older loaders look.
+def _as_trained(config: Config, run: dict[str, Any], folder: Path) -> Config:
+    keys = {key: run[key] for key in _FROM_THE_RUN if key in run}
+    if config.model_name_or_path and Path(config.model_name_or_path).resolve() != folder.resolve():
+        keys["model_name_or_path"] = config.model_name_or_path  # The base may have moved.
+    if not run and "enable_thinking" not in config.model_fields_set:
+        keys["enable_thinking"] = None  # The base's own default stays.
+    if (template := keys.get("template", config.template)) not in (None, *TEMPLATES):
+        say(f"template {template} is not one of {', '.join(TEMPLATES)}, so the export keeps the model's own.")
+        keys["template"] = None
+    return config.model_copy(update=keys)
 
 
 def export(config: Config) -> Path:
@@ -103,30 +125,26 @@ def export(config: Config) -> Path:
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
         raise UserError(f"export_dir {target} is not empty. Choose another.")
     run = read_run(folder).get("config", {})
-    keys = {key: run[key] for key in _FROM_THE_RUN if key in run}
-    if config.model_name_or_path and Path(config.model_name_or_path).resolve() != folder.resolve():
-        keys["model_name_or_path"] = config.model_name_or_path  # The base may have moved.
-    config = config.model_copy(update=keys)
+    config = _as_trained(config, run, folder)
     config.require("model_name_or_path")
     base = open_source(config)
-    trained, is_lora = _trained(folder, base), (folder / "adapter_config.json").exists()
-    modules = {name.rpartition(".")[0] for name in (*base.tensors, "lm_head.weight", "v_head.summary.weight")}
-    if strange := [name for name in trained if name.rpartition(".")[0].split(".lora_")[0] not in modules]:
-        raise UserError(f"{folder} has {strange[0]}, for which {base.name} has no place.")
+    trained, lora = _trained(folder, base)
+    _check_places(trained, base, folder)
+    companions = edit_companions(
+        config, base, bool(run or config.model_fields_set & MediaLimits.__annotations__.keys())
+    )
     # peft trains its own copy of an embedding or head, which parts them.
-    untied = (
-        is_lora
+    untied = bool(
+        lora
         and base.config.tie_word_embeddings
         and any(name.endswith(("embed_tokens.weight", "lm_head.weight")) for name in trained)
     )
     target.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=target.parent, suffix=".tmp") as scratch:
         (made := Path(scratch) / "model").mkdir()
-        save_model(base, _merged(base, trained, lora_scales(folder) if is_lora else None, untied), made, None, untied)
-        copy_companions(base, made)
+        save_model(base, _merged(base, trained, lora, untied), made, None, untied)
+        companions.write(made)
         if head := {name: read() for name, read in trained.items() if name.startswith("v_head.")}:
             save_file(head, made / VALUE_HEAD_FILE, metadata={"format": "pt"})
-        if run or config.model_fields_set & MediaLimits.__annotations__.keys():
-            _save_media_settings(config, made)
         made.replace(target)
     return folder

@@ -7,13 +7,14 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from mmsp import export
 from mmsp.errors import UserError
 from mmsp_models import saving
 from mmsp_models.source import Source
 from mmsp_models.tiny import Shape, make_checkpoint
 from support import reference, watchers
 from support.data import TEXT_ROWS
-from support.runs import train
+from support.runs import flags, train
 
 
 @pytest.mark.parametrize("published", [True, False])
@@ -27,6 +28,21 @@ def test_tensors_keep_the_names_of_the_source(published, tiny, dataset, tmp_path
     result = train(2, model, tmp_path / "out", **dataset(TEXT_ROWS), freeze_vision_tower=True, learning_rate=0)
     torch.testing.assert_close(load_file(result.folder / "model.safetensors"), before, rtol=0, atol=0)
     assert {path.name for path in model.iterdir()} <= {path.name for path in result.folder.iterdir()}
+
+
+def test_tensors_that_transformers_does_not_load_are_carried_over(tiny, dataset, tmp_path):
+    model = shutil.copytree(tiny("qwen2_vl"), tmp_path / "model")
+    extra = {"mtp.fc.weight": torch.randn(3, 5), "model.draft.map": torch.arange(300, 400)}
+    save_file(load_file(model / "model.safetensors") | extra, model / "model.safetensors")
+    save_file(head := {"v_head.summary.bias": torch.ones(1)}, model / saving.VALUE_HEAD_FILE)
+    train(2, model, tmp_path / "out", **dataset(TEXT_ROWS), bf16=True, learning_rate=0.1)
+    assert export.main(flags({"output_dir": tmp_path / "out", "export_dir": tmp_path / "export"})) == 0
+    for folder, dtype in ((tmp_path / "out", "bfloat16"), (tmp_path / "export", "float32")):
+        saved = load_file(folder / "model.safetensors")
+        torch.testing.assert_close({name: saved[name] for name in extra}, extra, rtol=0, atol=0)
+        torch.testing.assert_close(load_file(folder / saving.VALUE_HEAD_FILE), head)
+        assert saved["model.norm.weight"].dtype == getattr(torch, dtype)
+        assert json.loads((folder / "config.json").read_text())["dtype"] == dtype
 
 
 def test_a_large_model_is_saved_in_several_files(tiny, tmp_path, monkeypatch):

@@ -14,6 +14,7 @@ from mmsp.engines.zero import ZeroEngine
 from mmsp.errors import UserError
 from mmsp.parallel.world import World
 from mmsp.selfcheck.choice import Kernels
+from mmsp.serving.companions import edit_companions
 from mmsp.trainer.job import Job
 from mmsp.trainer.optimizer import make_optimizer
 from mmsp.trainer.output import publish
@@ -22,11 +23,15 @@ from mmsp.trainer.scorer import Scorer
 from mmsp_models.fusing import fuse
 from mmsp_models.loading import Filler, build_empty, set_frozen_tower_aside
 from mmsp_models.lora import save_lora
-from mmsp_models.saving import BASE_CONFIG_FILE, VALUE_HEAD_FILE, copy_companions, save_model
+from mmsp_models.model_config import write_config
+from mmsp_models.saving import BASE_CONFIG_FILE, VALUE_HEAD_FILE, save_model
 from mmsp_models.source import Source
 
 
 def load_policy(job: Job, kernels: Kernels, world: World) -> Engine:
+    with world.agreeing():
+        if job.config.do_train and world.rank == 0:
+            edit_companions(job.config, job.source)  # A damaged file is named now, and not after the last step.
     return _load(job, job.source, job.policy, job.config.engine_name, kernels, world)
 
 
@@ -78,10 +83,10 @@ def save_final(job: Job, engine: Engine, world: World) -> None:
                 else:
                     save_model(job.source, tensors, folder, job.precision.compute)
                 if policy.lora and job.source.is_scaled:
-                    job.source.config.to_json_file(folder / BASE_CONFIG_FILE)
+                    write_config(job.source, folder / BASE_CONFIG_FILE)
                 if value_head:
                     save_file(value_head, folder / VALUE_HEAD_FILE, metadata={"format": "pt"})
-                copy_companions(job.source, folder)
+                edit_companions(job.config, job.source).write(folder)
                 publish(folder, job.steps)
         except SafetensorError as error:
             raise UserError(f"Cannot save the model to {folder.parent}: {error}. Is the disk full?") from None

@@ -9,9 +9,10 @@ from mmsp.config import Config
 from mmsp.errors import UserError
 from mmsp_models.adapters import TextAdapter
 from mmsp_models.loading import build_empty, freeze
-from mmsp_models.lora import Lora, fetch_adapter, new_lora, stored_lora
+from mmsp_models.lora import Lora, fetch_adapter, new_lora
 from mmsp_models.saving import VALUE_HEAD_FILE
 from mmsp_models.source import RopeScaling, Source
+from mmsp_models.stored_lora import lora_to_train, value_head_shapes
 
 
 def open_source(config: Config) -> Source:
@@ -41,7 +42,9 @@ def design_policy(config: Config, source: Source) -> Policy:
         dropout = config.lora_dropout if config.predicts_tokens else 0.0
         if config.adapter_name_or_path:
             folder = fetch_adapter(config.adapter_name_or_path, config.cache_dir)
-            lora = stored_lora(folder, source, dropout)
+            shapes = {name: list(tensor.shape) for name, tensor in adapter.model.state_dict().items()}
+            shapes |= value_head_shapes(source) if config.stage == "rm" else {}
+            lora = lora_to_train(folder, source, shapes, dropout)
         else:
             options = {"r": config.lora_rank, "lora_alpha": config.lora_alpha or 2 * config.lora_rank}
             lora = new_lora(

@@ -1,15 +1,15 @@
-"""LoRA through peft: which layers get it, its first values, and adapter folders as peft reads them."""
+"""LoRA through peft: which layers get it, its first values, and how an adapter is named and saved."""
 
 import math
 import re
 import zlib
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import save_file
 from torch import nn
 
 from mmsp_models.errors import ModelError
@@ -17,7 +17,7 @@ from mmsp_models.saving import VALUE_HEAD_FILE
 from mmsp_models.source import Source, fetch
 
 WEIGHTS_FILE = "adapter_model.safetensors"
-_PREFIX = "base_model.model."
+PREFIX = "base_model.model."
 
 
 @dataclass(frozen=True)
@@ -66,44 +66,8 @@ def new_lora(model: nn.Module, targets: Sequence[str], additional: Sequence[str]
 
 
 def fetch_adapter(name: str, cache_dir: str | None) -> Path:
-    return fetch(name, ["adapter_*", VALUE_HEAD_FILE], cache_dir=cache_dir)
-
-
-def stored_lora(folder: Path, source: Source, dropout: float) -> Lora:
-    from peft import LoraConfig
-
-    if not all((folder / name).is_file() for name in (WEIGHTS_FILE, "adapter_config.json")):
-        raise ModelError(f"{folder} holds no {WEIGHTS_FILE} with its adapter_config.json.")
-    config = LoraConfig.from_pretrained(folder)
-    values = {
-        source.loaded_name(name.removeprefix(_PREFIX)): value
-        for name, value in load_file(folder / WEIGHTS_FILE).items()
-    }
-    targets = [name.removesuffix(".lora_A.weight") for name in values if name.endswith(".lora_A.weight")]
-    unplain = (
-        getattr(config, "use_dora", False) or "lm_head" in targets or any("lora_embedding" in name for name in values)
-    )
-    if unplain or not targets:
-        raise ModelError(f"{folder} is not plain LoRA on the linear layers below the head, which is what mmsp trains.")
-    return Lora(
-        replace(config, target_modules=targets, lora_dropout=dropout, inference_mode=False, init_lora_weights=True),
-        values,
-    )
-
-
-def lora_scales(folder: Path) -> Callable[[str], float]:
-    """From a layer's name to the factor of its B times A."""
-    from peft import LoraConfig
-    from peft.utils.other import get_pattern_key
-
-    config = LoraConfig.from_pretrained(folder)
-
-    def scale(name: str) -> float:
-        rank = config.rank_pattern.get(get_pattern_key(config.rank_pattern, name), config.r)
-        alpha = config.alpha_pattern.get(get_pattern_key(config.alpha_pattern, name), config.lora_alpha)
-        return alpha / (math.sqrt(rank) if config.use_rslora else rank)
-
-    return scale
+    """With the record of its run, if mmsp trained it."""
+    return fetch(name, ["adapter_*", "mmsp_*.json", VALUE_HEAD_FILE], cache_dir=cache_dir)
 
 
 def adapter_name(name: str) -> str | None:
@@ -126,7 +90,7 @@ def first_value(name: str, shape: torch.Size, seed: int) -> torch.Tensor:
 
 
 def save_lora(lora: Lora, tensors: Iterable[tuple[str, torch.Tensor]], source: Source, folder: Path) -> None:
-    named = {f"{_PREFIX}{adapter_name(name)}": tensor.detach().to("cpu", copy=True) for name, tensor in tensors}
+    named = {f"{PREFIX}{adapter_name(name)}": tensor.detach().to("cpu", copy=True) for name, tensor in tensors}
     save_file(named, folder / WEIGHTS_FILE, metadata={"format": "pt"})
     config = replace(lora.config, base_model_name_or_path=source.name, revision=source.revision, inference_mode=True)
     config.save_pretrained(folder)

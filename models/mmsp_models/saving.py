@@ -1,14 +1,14 @@
 """Writes a Hugging Face folder from tensors that arrive one at a time."""
 
-import copy
 import json
 import shutil
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import torch
 from safetensors.torch import save_file
 
+from mmsp_models.model_config import write_config
 from mmsp_models.source import INDEX_FILE, Source
 
 VALUE_HEAD_FILE = "value_head.safetensors"
@@ -35,7 +35,8 @@ def save_model(
 ) -> None:
     """Into an empty folder. `tensors` come under their loaded names and leave under the source's.
 
-    At most one file's worth is held. With no `dtype` they keep their own.
+    At most one file's worth is held. With no `dtype` they keep their own. The source's other tensors, which
+    `transformers` does not load but another program may, are carried over as they are.
     """
     names = {name: stored.name for name, stored in source.tensors.items()} | (
         {"lm_head.weight": "lm_head.weight"} if untied else {}
@@ -49,22 +50,23 @@ def save_model(
         files.append(list(held))
         held.clear()
 
-    for name, tensor in tensors:
-        if name in names:  # A tied head is stored only if the source stores it.
-            if held_bytes >= _FILE_BYTES:
-                flush()
-                held_bytes = 0
-            tensor = tensor.detach().to("cpu", dtype, copy=True).contiguous()
-            held[names[name]] = tensor
-            held_bytes, total_bytes = held_bytes + tensor.nbytes, total_bytes + tensor.nbytes
+    def every_tensor() -> Iterator[tuple[str, torch.Tensor]]:
+        for name, tensor in tensors:
+            if name in names:  # A tied head is stored only if the source stores it.
+                yield names.pop(name), tensor.detach().to("cpu", dtype, copy=True).contiguous()
+        yield from ((stored, source.read(name)) for name, stored in names.items())
+
+    for name, tensor in every_tensor():
+        if held_bytes >= _FILE_BYTES:
+            flush()
+            held_bytes = 0
+        held[name] = tensor
+        held_bytes, total_bytes = held_bytes + tensor.nbytes, total_bytes + tensor.nbytes
     flush()
     _publish(files, total_bytes, folder)
-    config = copy.deepcopy(source.config)
-    for part in (config, *(getattr(config, name) for name in config.sub_configs)):
-        part.dtype = dtype or part.dtype
-        if untied and hasattr(part, "tie_word_embeddings"):
-            part.tie_word_embeddings = False
-    config.save_pretrained(folder)
+    write_config(source, folder / "config.json", dtype, untied)
+    if (source.folder / VALUE_HEAD_FILE).is_file():
+        shutil.copyfile(source.folder / VALUE_HEAD_FILE, folder / VALUE_HEAD_FILE)
 
 
 def _publish(files: list[list[str]], total_bytes: int, folder: Path) -> None:

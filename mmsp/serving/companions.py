@@ -1,0 +1,55 @@
+"""Copies the source's tokenizer, processor, chat template and generation config, with a run's settings in them."""
+
+import copy
+from dataclasses import dataclass
+from pathlib import Path
+
+from mmsp.config import Config
+from mmsp.serving.chat import Prompting, Settings, adapt_chat
+from mmsp.serving.processor import name_processors, set_limits
+from mmsp_models.model_config import read_settings, spell_settings
+from mmsp_models.saving import copy_companions
+from mmsp_models.source import Source
+from mmsp_processors.media import MediaLimits
+
+_SETTINGS_FILES = (
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "generation_config.json",
+    "chat_template.json",
+    "processor_config.json",
+    "preprocessor_config.json",
+    "video_preprocessor_config.json",
+)
+_TEMPLATE_FILE = "chat_template.jinja"
+
+
+@dataclass(frozen=True)
+class Companions:
+    source: Source
+    edited: dict[str, str]  # The text of each file that differs from the source's.
+
+    def write(self, folder: Path) -> None:
+        copy_companions(self.source, folder)
+        for name, text in self.edited.items():
+            (folder / name).write_text(text, encoding="utf-8")
+
+
+def edit_companions(config: Config, source: Source, with_limits: bool = True) -> Companions:
+    """Without `with_limits`, the processor keeps the source's pixel limits and frame rate."""
+    before: Settings = {name: read_settings(source.folder / name) for name in _SETTINGS_FILES}
+    template = source.folder / _TEMPLATE_FILE
+    before[_TEMPLATE_FILE] = {"chat_template": template.read_text(encoding="utf-8")} if template.is_file() else {}
+    files = copy.deepcopy(before)
+    if config.stage != "pt":
+        adapt_chat(files, source, Prompting(config.template, config.default_system, config.enable_thinking))
+    if hasattr(source.config, "vision_config"):
+        name_processors(files, source.config.model_type)
+        if with_limits:
+            set_limits(files, source.config, MediaLimits(**config.model_dump(include=set(MediaLimits.__annotations__))))
+    edited = {
+        name: settings["chat_template"] if name == _TEMPLATE_FILE else spell_settings(settings)
+        for name, settings in files.items()
+        if settings != before[name]
+    }
+    return Companions(source, edited)
