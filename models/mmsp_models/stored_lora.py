@@ -80,7 +80,7 @@ def _read(folder: Path, source: Source, shapes: Shapes, to_train: bool) -> Lora:
 
 
 def _lora_shapes(config: Any, shapes: Shapes) -> dict[str, list[int]]:
-    needed = {}
+    needed: dict[str, list[int]] = {}
     for layer in config.target_modules:
         if len(shape := shapes.get(f"{layer}.weight", ())) == 2:
             rank, _ = rank_and_scale(config, layer)
