@@ -1,6 +1,6 @@
 """COUNTED on the tests' simulated GPU: the shapes that cuDNN gets, and its share of attention, on 8 ranks.
 
-The ring's real code runs forward and backward for one rank after another, with no traffic and no arithmetic.
+The ring's real code runs forward and backward on another rank in each step, with no traffic and no arithmetic.
 """
 
 import math
@@ -15,6 +15,7 @@ from lone_rank import silent
 from mmsp.parallel.device import local_device
 from mmsp.parallel.fixed_shapes import FixedShapes
 from mmsp.parallel.kernels import CudnnKernel, TorchFlashKernel
+from mmsp.parallel.layout import token_places
 from mmsp.parallel.modes import Scheme
 from mmsp.parallel.routes import Setting
 from mmsp.parallel.tiling import TILES
@@ -24,17 +25,16 @@ from mmsp_processors.sample import Segment
 RANKS, LONGEST = 8, 2**19
 
 
-def cudnn_share(length: int, world: World, state) -> float:
-    """Of the sample's own query-key pairs, so padding counts for nothing."""
+def cudnn_share(length: int, rank: int, world: World, state) -> float:
+    """Of the rank's own query-key pairs, so padding counts for nothing."""
     scheme, segments = Scheme("zigzag-ring"), [Segment(0, length)]
     arrangement, backend = scheme.arrange(segments, RANKS), FixedShapes(CudnnKernel(), TorchFlashKernel(), TILES)
+    mode = scheme.build(Setting(segments, silent(world, rank, RANKS), backend), arrangement, range(RANKS))
+    places = token_places(arrangement.layout[rank])
+    q, k = (torch.zeros(len(places), heads, 8, dtype=torch.bfloat16, device=world.device) for heads in (2, 1))
     state.pairs.clear()
-    for rank, runs in enumerate(arrangement.layout):
-        mode = scheme.build(Setting(segments, silent(world, rank, RANKS), backend), arrangement, range(RANKS))
-        tokens = sum(run.stop - run.start for run in runs)
-        q, k = (torch.zeros(tokens, heads, 8, dtype=torch.bfloat16, device=world.device) for heads in (2, 1))
-        mode.backward(q, q, k, k, *mode.forward(q, k, k, 1.0), 1.0)
-    return 1 - state.pairs["flash"] / (length**2 / 2)
+    mode.backward(q, q, k, k, *mode.forward(q, k, k, 1.0), 1.0)
+    return 1 - state.pairs["flash"] / (places + 0.5).sum()
 
 
 def main() -> None:
@@ -44,13 +44,13 @@ def main() -> None:
     state = simulated.install()
     state.computes, random = False, np.random.default_rng(0)
     world = World(0, 1, 0, 1, local_device(0), None, None)
-    for length in random.integers(2, LONGEST, 100).tolist():
-        cudnn_share(length, world, state)
+    for step, length in enumerate(random.integers(RANKS, LONGEST, 100).tolist()):
+        cudnn_share(length, step % RANKS, world, state)
     record("Counted: cuDNN shapes over 100 steps of random lengths up to 512k", str(len(state.cudnn_shapes)))
     figures, least = [], 1.0
     for shortest in (2**15, 2**16, 2**17, 2**18):
-        lengths = random.integers(shortest, 2 * shortest, 30).tolist()
-        shares = [cudnn_share(length, world, state) for length in lengths]
+        lengths = random.integers(shortest, 2 * shortest, 40).tolist()
+        shares = [cudnn_share(length, step % RANKS, world, state) for step, length in enumerate(lengths)]
         mean, least = np.average(shares, weights=np.square(lengths)), min(least, *shares)
         figures.append(f"{math.floor(100 * mean)}% at {shortest >> 10}k to {shortest >> 9}k")
     record("Counted: cuDNN's share of attention FLOPs", f"{', '.join(figures)}; the worst sample {least:.0%}")

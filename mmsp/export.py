@@ -4,7 +4,7 @@ usage: python -m mmsp.export [CONFIG.yaml] export_dir=FOLDER [key=value | --key 
 
 It exports the first of these that is set:
   resume_from_checkpoint   a checkpoint-N
-  output_dir               its finished model or adapter, or its newest checkpoint if that is later
+  output_dir               its finished model or adapter, or else its newest whole checkpoint
   adapter_name_or_path     an adapter, merged into model_name_or_path
 
 example: python -m mmsp.export examples/qwen2_5_vl_dpo.yaml export_dir=saves/merged

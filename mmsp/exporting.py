@@ -12,10 +12,11 @@ from safetensors.torch import load_file, save_file
 
 from mmsp.command import say
 from mmsp.config import Config
+from mmsp.config.effects import LOCATIONS, find_changes
 from mmsp.errors import UserError
 from mmsp.serving.companions import edit_companions
-from mmsp.trainer.checkpoints import read_checkpoint
-from mmsp.trainer.output import checkpoints_in, read_run
+from mmsp.trainer.checkpoints import newest_whole, read_checkpoint
+from mmsp.trainer.output import checkpoints_in, is_finished, read_run
 from mmsp.trainer.policy import open_source
 from mmsp_models.adapter_config import CONFIG_FILE, rank_and_scale, read_adapter_config
 from mmsp_models.lora import WEIGHTS_FILE, adapter_name, fetch_adapter
@@ -43,11 +44,11 @@ def _find(config: Config) -> Path:
     if isinstance(config.resume_from_checkpoint, str):
         return Path(config.resume_from_checkpoint)
     if config.output_dir and read_run(folder := Path(config.output_dir)):
-        run, checkpoints = read_run(folder), checkpoints_in(folder)
-        if run["files"] and run["step"] >= max(checkpoints, default=0):
+        checkpoints = checkpoints_in(folder)
+        if checkpoints and not is_finished(folder):
+            return newest_whole(list(checkpoints.values())).folder
+        if read_run(folder)["files"]:
             return folder
-        if checkpoints:
-            return checkpoints[max(checkpoints)]
         raise UserError(f"output_dir {folder} holds neither a finished model nor a checkpoint.")
     if config.adapter_name_or_path:
         return fetch_adapter(config.adapter_name_or_path, config.cache_dir)
@@ -111,6 +112,9 @@ def _as_trained(config: Config, run: dict[str, Any], folder: Path) -> Config:
     keys = {key: run[key] for key in _FROM_THE_RUN if key in run}
     if config.model_name_or_path and Path(config.model_name_or_path).resolve() != folder.resolve():
         keys["model_name_or_path"] = config.model_name_or_path  # The base may have moved.
+    stated = [key for key in _FROM_THE_RUN if key in config.model_fields_set and key not in LOCATIONS]
+    for change in find_changes(run, config, stated):
+        say(f"{change} since the run. The export has the value that it was trained with.")
     if not run and "enable_thinking" not in config.model_fields_set:
         keys["enable_thinking"] = None  # The base's own default stays.
     if (template := keys.get("template", config.template)) not in (None, *TEMPLATES):

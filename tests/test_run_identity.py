@@ -167,8 +167,10 @@ def test_no_digit_of_a_checkpoints_manifest_can_change_unnoticed(tiny, dataset, 
         path.write_text(f"{text[:place]}{int(text[place]) ^ 1}{text[place + 1 :]}")
         assert read_checkpoint(path.parent) == "checkpoint.json is not as it was written"
     edit_json(folder / "mmsp_run.json", lambda run: run.update(finished=False))
-    assert export(load_config(output_dir=str(folder), export_dir=str(tmp_path / "export"))).name == "checkpoint-2"
-    assert "checkpoint-4 is damaged" in capsys.readouterr().err
+    config = load_config(output_dir=str(folder), export_dir=str(tmp_path / "export"), default_system="New.")
+    assert export(config).name == "checkpoint-2"
+    errors = capsys.readouterr().err
+    assert "checkpoint-4 is damaged" in errors and "default_system changed from unset to New." in errors
     old = shutil.copytree(Path(__file__).with_name("fixtures") / "format_1/checkpoint-2", tmp_path / "checkpoint-2")
     edit_json(old / "checkpoint.json", lambda manifest: manifest.update(step=3))
     assert isinstance(read_checkpoint(old), str)
@@ -207,3 +209,9 @@ def test_warnings_about_needless_rope_scaling_and_kto_on_one_row(tiny, media, da
     keys |= {"stage": "kto", "rope_scaling": "yarn", "cutoff_len": 10**6, "watch": watchers.said}
     text = said(train(1, tiny(VL), tmp_path / "out", **keys))
     assert "fits the model's own 32,768 without rope_scaling" in text and "a step of one row has no other" in text
+
+
+def test_training_names_the_keys_and_columns_that_it_does_not_use(tiny, dataset, tmp_path):
+    keys = dataset([TEXT_ROWS[1] | {"mood": "glad"}]) | {"video_fps": 1, "lora_rank": 4, "watch": watchers.said}
+    text = said(train(1, tiny("qwen3"), tmp_path / "out", **keys))
+    assert "lora_rank changes nothing" in text and "video_fps" in text and "the column mood (1 row) is not read" in text

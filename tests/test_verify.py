@@ -3,6 +3,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from deepspeed.accelerator import get_accelerator
 
 from mmsp import verify
 from mmsp.config import load_config
@@ -118,7 +119,8 @@ def test_it_fails_when_only_half_precision_is_broken(keys):
         ({"bf16": True, "sequence_parallel_mode": "ring-flash-attn"}, flash_stand_in.install, ["bf16"]),
     ],
 )
-def test_other_precisions(options, watch, precisions, tiny, dataset):
+def test_other_precisions(options, watch, precisions, tiny, dataset, monkeypatch):
+    monkeypatch.setattr(get_accelerator(), "is_fp16_supported", lambda: True)  # For this process, as `watch` for ranks.
     keys = dataset(TEXT_PAIRS if "stage" in options else TEXT_ROWS) | {"model_name_or_path": str(tiny("qwen3"))}
     verdict = checking.check(load_config(**keys, **options, sequence_parallel_size=2), partial(on_pool, watch=watch))
     assert verdict.passed, str(verdict)

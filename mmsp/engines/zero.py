@@ -33,6 +33,8 @@ class ZeroEngine:
         self._deepspeed, self._world = deepspeed, world
         root, dtype = blueprint.root, blueprint.precision.compute
         partitioned = settings["zero_optimization"]["stage"] == 3
+        # On the CPU it would compile this for minutes, though only its inference uses it.
+        deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
         deepspeed.init_distributed(get_default_backend_for_device(world.device), dist_init_required=False)
         for module in (*blueprint.layers, root):
             blueprint.fill(module.parameters(), dtype, dtype)

@@ -4,14 +4,17 @@ import math
 from collections.abc import Iterator
 
 from mmsp.command import say
+from mmsp.config.notices import training_notices
 from mmsp.parallel.world import World
 from mmsp.trainer.data import describe_row
 from mmsp.trainer.job import Job, host_share
 from mmsp_processors.store import REPORT
 
 
-def announce(job: Job, world: World) -> None:
-    for line in (*job.config.notices, *_about_model(job), *_about_data(job), *_about_memory(job, world)):
+def announce(job: Job, world: World, is_trial: bool) -> None:
+    """A trial's keys are not the user's, so nothing is said of them."""
+    about_keys = [] if is_trial else [*job.config.notices, *training_notices(job.config, job.rules is not None)]
+    for line in (*about_keys, *_about_model(job), *_about_data(job), *_about_memory(job, world)):
         say(line)
     rows, ranks = len(job.training), f"{world.size} at degree {job.config.sequence_parallel_size}"
     say(f"Rows: {rows}, {min(job.batch_size, rows)} a step. Steps: {job.steps}. Ranks: {ranks}.")

@@ -31,8 +31,8 @@ from mmsp.trainer.shards import Sharder
 from mmsp.trainer.watchdog import Watchdog
 
 
-def run(config: Config, short_tiles: bool = False) -> None:
-    """With `short_tiles`, short samples reach the attention kernel that otherwise gets only long blocks."""
+def run(config: Config, is_trial: bool = False) -> None:
+    """In `mmsp verify`'s trial, short samples reach the attention kernel that otherwise gets only long blocks."""
     # Before the ranks meet: preprocessing may outlast their timeout, and it forks.
     rows: tuple[Rows, Rows] | Exception
     try:
@@ -48,10 +48,10 @@ def run(config: Config, short_tiles: bool = False) -> None:
                 raise rows
             if world.rank == 0:
                 stack.enter_context(output.claim(config))
-        _run(config, rows, world, short_tiles)
+        _run(config, rows, world, is_trial)
 
 
-def _run(config: Config, rows: tuple[Rows, Rows], world: World, short_tiles: bool) -> None:
+def _run(config: Config, rows: tuple[Rows, Rows], world: World, is_trial: bool) -> None:
     return_freed_tensors(world.device.type)
     resuming.check_shared_folder(config, world)
     profile, checkpoint = local_profile(config, world), resuming.find_checkpoint(config, world)
@@ -69,12 +69,12 @@ def _run(config: Config, rows: tuple[Rows, Rows], world: World, short_tiles: boo
         return say(f"The run in {config.output_dir} has already finished, and nothing has changed. Its model is there.")
     # Before an earlier run is cleared away, since a forced kernel may be refused.
     kernels = choose_kernels(config, job.source, job.precision.compute, world)
-    kernels = kernels.with_short_tiles() if short_tiles else kernels
+    kernels = kernels.with_short_tiles() if is_trial else kernels
     with world.agreeing():
         if world.rank == 0:
             resumed, step = (checkpoint.folder, checkpoint.manifest["step"]) if checkpoint else (None, 0)
             output.begin(config, [part.store for part in rows], resumed, step, changes)
-    announce(job, world)
+    announce(job, world, is_trial)
     if is_gpu(world.device):
         world.connect(world.size if config.is_auto else config.degree)
     library = config.sequence_parallel_mode == "ring-flash-attn"

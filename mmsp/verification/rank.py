@@ -11,7 +11,7 @@ def _train(config: Config) -> int:
     prepare_environment()
     from mmsp.trainer.run import run
 
-    run(config, short_tiles=True)
+    run(config, is_trial=True)
     return 0
 
 

@@ -48,10 +48,10 @@ def read_log(folder):
     return [json.loads(line) for line in (Path(folder) / "trainer_log.jsonl").read_text().splitlines()]
 
 
-def _rank(keys, watch, short_tiles):
+def _rank(keys, watch, is_trial):
     events, watched = lockstep.record(), watch and watch()
     try:
-        run(load_config(**keys), short_tiles)
+        run(load_config(**keys), is_trial)
     except UserError as error:
         return events, watched, str(error)
     return events, watched, None
@@ -60,7 +60,9 @@ def _rank(keys, watch, short_tiles):
 def train(world, model, folder, watch=None, device="cpu", short_tiles=True, **keys):
     """One SGD step on the whole dataset, unless `keys` say otherwise. Every run must pass the blocking replay."""
     keys = ONE_STEP | {"model_name_or_path": str(model), "output_dir": str(folder)} | keys
-    events, watched, errors = zip(*on_ranks(world, _rank, keys, watch, short_tiles, device=device), strict=True)
+    events, watched, errors = zip(
+        *on_ranks(world, _rank, keys, watch, short_tiles and device != "cpu", device=device), strict=True
+    )
     lockstep.replay(events)
     assert len(set(errors)) == 1, f"ranks disagree: {errors}"
     if errors[0]:
