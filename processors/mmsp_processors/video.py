@@ -184,7 +184,7 @@ def _notes(stream: av.VideoStream, is_joined: bool) -> tuple[Note, ...]:
     if is_joined:
         advice = "Its parts follow each other without a gap, as they do in a player."
         notes.append(Note("{} is timed anew", "a video whose timestamps jump", advice))
-    if abs((stream.sample_aspect_ratio or 1) - 1) > 0.02:
+    if abs(float(stream.sample_aspect_ratio or 1) - 1) > 0.02:
         advice = "The model sees it squeezed, so scale the file to square pixels."
         notes.append(Note("{} is not stretched as a player would", "a video whose pixels are not square", advice))
     return tuple(notes)
