@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from transformers import AutoTokenizer
 
 from mmsp import preprocess
 from mmsp.config import Config, load_config
@@ -68,6 +69,14 @@ def test_a_finished_run_stays_as_it_is(tiny, dataset, tmp_path):
     longer = run(max_steps=5, learning_rate=0.002)
     assert "learning_rate changed from 0.001 to 0.002" in said(longer) and longer.log[-1]["lr"] == 0.002
     assert {"after_step": 4, "key": "max_steps", "before": 4, "after": 5} in read_run(longer.folder)["changes"]
+
+
+def test_a_token_without_an_embedding_is_named(tiny, dataset, tmp_path):
+    folder = shutil.copytree(tiny("qwen3"), tmp_path / "model")
+    (tokenizer := AutoTokenizer.from_pretrained(folder)).add_tokens(["<seg>"], special_tokens=True)
+    tokenizer.save_pretrained(folder)
+    with pytest.raises(UserError, match=r"the token <seg>.*has embeddings for only"):
+        train(1, folder, tmp_path / "out", **dataset([chat("Where?", "<seg>")]))
 
 
 def test_a_run_that_trains_nothing_saves_nothing(tiny, dataset, tmp_path):

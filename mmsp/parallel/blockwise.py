@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from mmsp.parallel.blocks import Block
+from mmsp.parallel.device import to_device
 from mmsp.parallel.kernels import Backend, Shapes
-from mmsp_models.transfer import to_device
 
 Rows = slice | Tensor
 

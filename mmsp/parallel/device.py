@@ -1,6 +1,7 @@
 """The one place that says which device a rank has. Other code asks only whether that is the CPU."""
 
 import torch
+from torch import Tensor
 
 
 def gpu_type() -> str | None:
@@ -17,6 +18,11 @@ def local_device(local_rank: int) -> torch.device:
 
 def is_gpu(device: torch.device) -> bool:
     return device.type != "cpu"
+
+
+def to_device(tensor: Tensor, device: torch.device) -> Tensor:
+    """Never makes the host wait for a GPU, which even a non-blocking copy may do unless its source is pinned."""
+    return tensor.pin_memory().to(device, non_blocking=True) if is_gpu(device) else tensor
 
 
 def device_name(device: torch.device) -> str:

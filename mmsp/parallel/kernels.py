@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from mmsp.parallel.blocks import Block, into_batches
-from mmsp_models.transfer import to_device
+from mmsp.parallel.device import to_device
 
 aten = torch.ops.aten
 Gradients = tuple[Tensor, Tensor, Tensor]

@@ -12,9 +12,9 @@ from torch import Tensor
 
 from mmsp.errors import UserError
 from mmsp.parallel.blockwise import select_rows
+from mmsp.parallel.device import to_device
 from mmsp.parallel.kernels import Gradients
 from mmsp.parallel.layout import Layout, Run, Segment
-from mmsp_models.transfer import to_device
 
 
 def import_library() -> Any:

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from mmsp.parallel.attention import Mode
+from mmsp.parallel.device import to_device
 from mmsp.parallel.kernels import Gradients
 from mmsp.parallel.world import Message, World
-from mmsp_models.transfer import to_device
 
 Split = Sequence[slice]  # Each member's heads.
 

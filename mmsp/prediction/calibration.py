@@ -13,7 +13,7 @@ from mmsp.command import say
 from mmsp.config import Config
 from mmsp.parallel.attention import DecoderAttention, WindowAttention
 from mmsp.parallel.blocks import Block
-from mmsp.parallel.device import is_gpu
+from mmsp.parallel.device import is_gpu, to_device
 from mmsp.parallel.kernels import Backend, Kernel
 from mmsp.parallel.world import World, join_world
 from mmsp.planning.hardware import Profile, write_profile
@@ -86,7 +86,7 @@ def _attention(backend: Backend, sizes: Sizes, tokens: int, random: Random) -> W
 
 
 def _tower(adapter: QwenVLAdapter, kernel: Kernel, sizes: Sizes, patches: int, random: Random) -> Work:
-    chunks = [Chunk(random(patches, sizes.pixel_bytes // 4).detach, [(patches // 256, 16, 16)])]
+    chunks = [Chunk(random(patches, sizes.pixel_bytes // 4).detach, [(patches // 256, 16, 16)], to_device)]
     return torch.no_grad()(partial(adapter.encode, random(1), chunks, partial(WindowAttention, kernel), False))
 
 

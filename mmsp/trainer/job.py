@@ -98,6 +98,7 @@ def prepare_job(
     policy = design_policy(config, source)
 
     training, evaluation = rows or load_rows(config, source)
+    _check_vocabulary(source, [training, evaluation])
     batch_size = config.batch_size(cluster.ranks)
     order = Order(
         _bundles(config, training),
@@ -162,6 +163,16 @@ def _reference(config: Config, source: Source, rules: VisionRules | None) -> Sou
     if differs or len(ours) > reference.config.get_text_config().vocab_size:
         raise UserError(f"ref_model {reference.name} has another vocabulary than {source.name}.")
     return reference
+
+
+def _check_vocabulary(source: Source, parts: Sequence[Rows]) -> None:
+    """A token may have been added to the tokenizer alone."""
+    size = source.config.get_text_config().vocab_size
+    if len(source.tokenizer) > size and (highest := max(rows.store.highest_token for rows in parts)) >= size:
+        raise UserError(
+            f"The data holds the token {source.tokenizer.convert_ids_to_tokens(highest)}, whose id is {highest}, and "
+            f"{source.name} has embeddings for only {size} tokens. Resize them with resize_token_embeddings."
+        )
 
 
 def _bundles(config: Config, rows: Rows) -> Sequence[Bundle]:

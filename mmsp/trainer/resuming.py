@@ -19,7 +19,7 @@ from mmsp.trainer.output import checkpoints_in, continues, is_finished, read_run
 _WAYS_ON = "Undo that, or start again with overwrite_output_dir or in another output_dir."
 
 
-def after_restart(config: Config) -> Config:
+def _after_restart(config: Config) -> Config:
     """When torchrun restarts its ranks, they go on from what they have saved, and do not overwrite it."""
     is_restart = int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)) > 0 and config.do_train
     folder = Path(config.output_dir)
@@ -32,18 +32,23 @@ def after_restart(config: Config) -> Config:
     return config
 
 
-def earlier_run(config: Config) -> dict[str, Any]:
-    """The record of the run that this one goes on with, if any. Another value of a key that shapes the data is refused
-    here, before anything is preprocessed.
+def earlier_run(config: Config) -> tuple[Config, dict[str, Any]]:
+    """The config as it resumes, and the record of the run that it goes on with, if any.
+
+    Another value of a key that shapes the data is refused here, before anything is preprocessed.
     """
+    config = _after_restart(config)
     asked = config.resume_from_checkpoint
     if not config.do_train or not (isinstance(asked, str) or continues(config)):
-        return {}
+        return config, {}
     run = read_run(folder := Path(asked if isinstance(asked, str) else config.output_dir))
+    if run and run.get("store", {}).get("build", "format-1").startswith("format-1") and config.enable_thinking is None:
+        say("This run began when enable_thinking: null meant true, and it goes on that way.")
+        config = config.model_copy(update={"enable_thinking": True})
     keys = [key for key in KEYS[Effect.DATA] if key not in (*LOCATIONS, *BATCH_FACTORS)]
     if changes := find_changes(run.get("config", {}), config, keys):
         raise UserError(f"Cannot resume the run in {folder}: {', and '.join(map(str, changes))}. {_WAYS_ON}")
-    return run
+    return config, run
 
 
 def check_shared_folder(config: Config, world: World) -> None:

@@ -37,8 +37,7 @@ def run(config: Config, is_trial: bool = False) -> None:
     rows: tuple[Rows, Rows] | Exception
     try:
         _check_extras(config)
-        config = resuming.after_restart(config)
-        earlier = resuming.earlier_run(config)
+        config, earlier = resuming.earlier_run(config)
         rows = load_rows(config, open_source(config), Path(config.output_dir).resolve(), earlier)
     except USER_ERRORS as error:
         rows = error

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from mmsp.parallel.attention import DecoderAttention, WindowAttention
+from mmsp.parallel.device import to_device
 from mmsp.parallel.stash import HostStash, Stash
 from mmsp.selfcheck.choice import Kernels
 from mmsp.selfcheck.fused import LOSS
@@ -70,7 +71,7 @@ class Scorer(nn.Module):
         groups = split_grids(grids, most)
         parts = patches.split([sum(map(math.prod, group)) for group in groups])
         chunks = [
-            Chunk(partial(normalise, part, rules, self._dtype), group)
+            Chunk(partial(normalise, part, rules, self._dtype), group, to_device)
             for part, group in zip(parts, groups, strict=True)
         ]
         anchor = torch.zeros((), device=patches.device)

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from mmsp.parallel.attention import Mode
-from mmsp.parallel.device import is_gpu
+from mmsp.parallel.device import is_gpu, to_device
 from mmsp.parallel.kernels import Backend
 from mmsp.parallel.modes import Arrangement
 from mmsp.parallel.piecewise import Piecewise
@@ -21,7 +21,6 @@ from mmsp.trainer.features import FeatureCache
 from mmsp.trainer.frames import Frames, load_frames
 from mmsp.trainer.job import Job
 from mmsp.trainer.pieces import Piece, take_piece
-from mmsp_models.transfer import to_device
 from mmsp_processors.sample import NO_TARGET, Sample, pack
 
 

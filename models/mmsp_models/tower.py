@@ -13,7 +13,6 @@ from transformers.vision_utils import (
 
 from mmsp_models.layers import recomputed
 from mmsp_models.summing import summing_in_fp32
-from mmsp_models.transfer import to_device
 
 Grid = tuple[int, int, int]  # Units, and each one's rows and columns of patches.
 
@@ -21,6 +20,7 @@ Grid = tuple[int, int, int]  # Units, and each one's rows and columns of patches
 class Chunk(NamedTuple):
     pixels: Callable[[], Tensor]  # [patches, values], made only when the chunk runs.
     grids: Sequence[Grid]
+    to_device: Callable[[Tensor, torch.device], Tensor]  # For the indices that go with them.
 
 
 class _Chunked:
@@ -35,7 +35,8 @@ class _Chunked:
             pixels, grids = chunk.pixels(), torch.tensor(chunk.grids)
             pixels = pixels + anchor if anchor.requires_grad else pixels
             stock: Any = super(_Chunked, self)
-            output = stock.forward(pixels, grid_thw=grids, attend=attention(), **_indices(self, grids, pixels.device))
+            indices = _indices(self, grids, lambda tensor: chunk.to_device(tensor, pixels.device))
+            output = stock.forward(pixels, grid_thw=grids, attend=attention(), **indices)
             return torch.cat([output.pooler_output, *output.get("deepstack_features", ())], dim=1)
 
         if recompute and len(chunks) > 1 and torch.is_grad_enabled():
@@ -44,20 +45,18 @@ class _Chunked:
         return torch.cat([encode(anchor, chunk) for chunk in chunks])
 
 
-def _indices(tower: Any, grids: Tensor, device: torch.device) -> dict[str, Tensor]:
+def _indices(tower: Any, grids: Tensor, moved: Callable[[Tensor], Tensor]) -> dict[str, Tensor]:
     """Worked out on the host: left to the tower, each would stop a GPU to read `grids` back."""
-    indices = {"position_ids": to_device(get_vision_position_ids(grids, tower.spatial_merge_size), device)}
+    indices = {"position_ids": moved(get_vision_position_ids(grids, tower.spatial_merge_size))}
     if hasattr(tower, "window_size"):
         order, bounds = get_vision_window_index(grids, tower.spatial_merge_size, tower.window_size, tower.patch_size)
-        indices |= {"window_index": to_device(order, device), "cu_window_seqlens": bounds}
+        indices |= {"window_index": moved(order), "cu_window_seqlens": bounds}
     if hasattr(tower, "pos_embed"):
         options = {"mode": tower.interpolation_mode, "align_corners": tower.interpolation_align_corners}
         taps = get_vision_interpolation_indices_and_weights(
             grids, tower.num_grid_per_side, spatial_merge_size=tower.spatial_merge_size, **options
         )
-        indices |= {
-            name: to_device(tap, device) for name, tap in zip(("interp_indices", "interp_weights"), taps, strict=True)
-        }
+        indices |= {name: moved(tap) for name, tap in zip(("interp_indices", "interp_weights"), taps, strict=True)}
     return indices
 
 

@@ -20,7 +20,7 @@ from mmsp_processors.errors import DataError
 from mmsp_processors.recipe import Chunk, Recipe
 from mmsp_processors.store import drawn_datasets
 
-_ROWS_PER_CHUNK = 128
+_ROWS_PER_CHUNK, _CHUNK_SIZE = 128, 2**27
 _Task = tuple[int, int, list[Any]]  # The dataset's place in the recipe, the first row's number, and the rows.
 _inherited: dict[str, Any] = {}  # Filled in each worker as it starts.
 
@@ -34,14 +34,21 @@ def _chosen_rows(recipe: Recipe, dataset: Dataset) -> Iterator[tuple[int, Any]]:
     return ((number, row) for number, row in enumerate(dataset.rows()) if number in chosen)
 
 
+def _size(value: Any) -> int:
+    """In characters and bytes. Readers give no row that is nested deeply."""
+    if isinstance(value, dict | list | tuple):
+        return sum(map(_size, value.values() if isinstance(value, dict) else value))
+    return len(value) if isinstance(value, str | bytes) else 0
+
+
 def _tasks(recipe: Recipe) -> Iterator[_Task]:
     for place, dataset in enumerate(recipe.datasets):
-        first, rows = 0, list[Any]()
+        first, size, rows = 0, 0, list[Any]()
         for number, row in _chosen_rows(recipe, dataset):
-            if rows and (number != first + len(rows) or len(rows) == _ROWS_PER_CHUNK):
+            if rows and (number != first + len(rows) or len(rows) == _ROWS_PER_CHUNK or size > _CHUNK_SIZE):
                 yield place, first, rows
-                rows = []
-            first = first if rows else number
+                size, rows = 0, []
+            first, size = first if rows else number, size + _size(row)
             rows.append(row)
         if rows:
             yield place, first, rows

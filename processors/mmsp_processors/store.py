@@ -80,6 +80,10 @@ class Store:
     def rows(self) -> np.ndarray:
         return self.table["row"].to_numpy()
 
+    @cached_property
+    def highest_token(self) -> int:
+        return pc.max(pc.list_flatten(self.table["text_ids"], recursive=True)).as_py() or 0
+
     def numbers(self, dataset: str) -> np.ndarray:
         return np.flatnonzero(pc.equal(self.table["dataset"], dataset).to_numpy())
 
