@@ -73,13 +73,14 @@ def python(*arguments: object, cores: int = 0, gpu: bool = False, **environment:
     done = subprocess.run(
         [sys.executable, *map(str, arguments)],
         env=variables,
-        capture_output=True,
+        stdout=subprocess.PIPE,
+        stderr=None if gpu else subprocess.PIPE,  # On a GPU the trainer's own lines belong in the report.
         text=True,
         timeout=3000,
         preexec_fn=lambda: os.sched_setaffinity(0, allowed),
     )
     if done.returncode:
-        raise SystemExit(f"{done.stderr}\nIt ended with status {done.returncode}.")
+        raise SystemExit(f"{done.stderr or ''}\nIt ended with status {done.returncode}.")
     return done.stdout
 
 

@@ -13,6 +13,7 @@ from functools import partial
 from pathlib import Path
 from statistics import median
 
+import psutil
 import torch
 
 from common import baseline, make_clip, make_dataset, question, train
@@ -97,7 +98,9 @@ def step(folder: Path) -> None:
 
 def longest(folder: Path) -> None:
     """Attention's time grows with the square, so one length is run, and the limit is scaled from its memory."""
-    keys = case(folder, SHAPES["7B"], 262144) | {"finetuning_type": "lora", "save_memory": True}
+    # A token keeps two tensors of each layer in the host's memory, of which this takes at most half.
+    fitting = psutil.virtual_memory().available // 2 // (4 * SHAPES["7B"].layers * SHAPES["7B"].hidden)
+    keys = case(folder, SHAPES["7B"], min(262144, fitting)) | {"finetuning_type": "lora", "save_memory": True}
     (line,) = train(keys, gpu_count(), gpu=True)
     weights = sum(file.stat().st_size for file in Path(keys["model_name_or_path"]).glob("*.safetensors"))
     room = 0.9 * torch.get_device_module(local_device(0)).get_device_properties(0).total_memory - weights

@@ -55,7 +55,8 @@ def checks(simulated: bool) -> dict[str, tuple[str, int, list[str]]]:
             f"tests/{file}",
             "-k",
             chosen,
-            "-q",
+            "-v",
+            "--no-header",
             "--tb=short",
             "-rfEs",
             "--show-capture=no",
@@ -80,7 +81,7 @@ def checks(simulated: bool) -> dict[str, tuple[str, int, list[str]]]:
         ),
         "more_ranks": ("The same on three and four", 400, tests("test_gpu_training.py", "not (one_rank or 2_ranks)")),
         "one_of_eight": ("One rank's work in a group of 8, with 7B's shape", 400, measure("one_of_eight")),
-        "longest": ("7B's shape with LoRA at 262,144 tokens", 550, measure("longest")),
+        "longest": ("7B's shape with LoRA at up to 262,144 tokens", 550, measure("longest")),
     }
 
 
@@ -93,6 +94,9 @@ def run(arguments: list[str], seconds: int, environment: dict[str, str]) -> tupl
             outcome = "FAILED" if process.wait(seconds) else "passed"
         except subprocess.TimeoutExpired:
             outcome = "TIMED OUT"
+            os.killpg(process.pid, signal.SIGINT)  # pytest then tells of the failures so far.
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(15)
         finally:
             with suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)  # With any ranks that it started.
@@ -120,13 +124,21 @@ def main(scratch: Path) -> int:
         parser.error(f"{unknown[0]} is none of {', '.join(listed)}")
     listed = {name: check for name, check in listed.items() if name in ("machine", *(options.only or listed))}
     if wheels := sorted(map(str, WHEELS.glob("*.whl"))):
-        install = ["-m", "pip", "install", "-q", "--no-index", "--no-deps", "--target", str(scratch), *wheels]
+        install = ["-m", "pip", "install", "-q", "--no-index", "--no-deps", "--target", str(scratch / "site"), *wheels]
         listed = {"wheels": ("Installing wheels/ into a temporary folder", 200, install)} | listed
-    paths = [scratch, ROOT, ROOT / "processors", ROOT / "models", *filter(None, [os.environ.get("PYTHONPATH")])]
+    paths = [
+        scratch / "site",
+        ROOT,
+        ROOT / "processors",
+        ROOT / "models",
+        *filter(None, [os.environ.get("PYTHONPATH")]),
+    ]
     title = (
         "mmsp's GPU report"
         + " (SIMULATED: nothing here ran on a GPU, and no figure means anything)" * options.simulated
     )
+    # Compiled kernels would otherwise go with each check's temporary folder.
+    os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(scratch / "compiled"))
     outcomes, details = dict.fromkeys(listed, "not run"), []
     for name, (purpose, seconds, arguments) in listed.items():
         print(f"== {name}: {purpose}", flush=True)
@@ -134,7 +146,8 @@ def main(scratch: Path) -> int:
         simulates = options.simulated and arguments[0] != "-m"
         path = os.pathsep.join(map(str, paths + [ROOT / "tests/simulated/site", ROOT / "tests"] * simulates))
         started = time.monotonic()
-        outcome, output = run(arguments, seconds, os.environ | _PLAIN_OUTPUT | {"PYTHONPATH": path})
+        with tempfile.TemporaryDirectory() as own:  # A check that is stopped cannot remove its own files.
+            outcome, output = run(arguments, seconds, os.environ | _PLAIN_OUTPUT | {"PYTHONPATH": path, "TMPDIR": own})
         outcomes[name] = f"{outcome} in {time.monotonic() - started:.0f} s"
         details.append(f"== {name}: {purpose}\n{shortened(output)}")
         print(shortened(output), outcomes[name], sep="\n", flush=True)

@@ -16,6 +16,7 @@ from mmsp.config.effects import LOCATIONS, find_changes
 from mmsp.errors import UserError
 from mmsp.serving.companions import edit_companions
 from mmsp.trainer.checkpoints import newest_whole, read_checkpoint
+from mmsp.trainer.identity import differences, identify_model
 from mmsp.trainer.output import checkpoints_in, is_finished, read_run
 from mmsp.trainer.policy import open_source
 from mmsp_models.adapter_config import CONFIG_FILE, rank_and_scale, read_adapter_config
@@ -123,6 +124,16 @@ def _as_trained(config: Config, run: dict[str, Any], folder: Path) -> Config:
     return config.model_copy(update=keys)
 
 
+def _check_base(base: Source, folder: Path, is_asked: bool) -> None:
+    """`is_asked` says that the user has named both an adapter and a base, which may be another on purpose."""
+    recorded = read_run(folder).get("base")
+    if recorded and (changed := differences(recorded, identify_model(base))):
+        message = f"{folder} was not trained on what is now {base.name}: {' and '.join(changed)} changed since."
+        if not is_asked:
+            raise UserError(f"{message} Set model_name_or_path to the model that it was trained on.")
+        say(f"Warning: {message}")
+
+
 def export(config: Config) -> Path:
     """Returns the folder that it read. `export_dir` gets its name only when it is whole."""
     target, folder = Path(config.export_dir or ""), _find(config)
@@ -132,6 +143,7 @@ def export(config: Config) -> Path:
     config = _as_trained(config, run, folder)
     config.require("model_name_or_path")
     base = open_source(config)
+    _check_base(base, folder, is_asked=Path(config.adapter_name_or_path or "") == folder)
     trained, lora = _trained(folder, base)
     _check_places(trained, base, folder)
     companions = edit_companions(

@@ -38,7 +38,8 @@ def test_it_starts_ranks_or_joins_them(torchrun, config, tiny, media, tmp_path):
     assert "Ranks: 2 at degree 2" in done.stderr and "tokens/s" in done.stderr
     (line,) = read_log(tmp_path / "out")
     fields = "current_steps total_steps loss lr epoch percentage elapsed_time remaining_time throughput total_tokens"
-    assert line.keys() == {*fields.split(), "grad_norm", "step_seconds", "tokens", "peak_memory_bytes"}
+    own = "grad_norm step_seconds tokens peak_memory_bytes data_wait_seconds tokens_per_second_per_gpu tflops_per_gpu"
+    assert line.keys() == {*fields.split(), *own.split()}
     assert line["loss"] == pytest.approx(reference.sft(tiny("qwen2_5_vl"), MEDIA_ROWS, media)[0], rel=1e-4)
     assert (tmp_path / "out/training_loss.png").stat().st_size > 0
 

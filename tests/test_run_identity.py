@@ -137,7 +137,40 @@ def test_a_clip_replaced_before_its_step_gets_new_reference_sums(job, tmp_path):
     assert "2.mp4 has changed. No step has used it yet" in said(result)
     assert [line["loss"] for line in result.log] == pytest.approx([torch.tensor(2.0).log().item()] * 4, abs=1e-6)
     assert result.log[3]["tokens"] > result.log[2]["tokens"]
-    assert "already finished" in said(train(1, **job))
+    assert "already finished" in said(train(2, **job))
+    (result.folder / "model.safetensors").unlink()
+    assert "Saved the model" in said(train(1, **job))
+    change_one_value(job["model"] / "model.safetensors", "1.mlp.up_proj")
+    with pytest.raises(UserError, match=r"not trained on what is now .* the model's weights changed"):
+        export(load_config(output_dir=str(result.folder), export_dir=str(tmp_path / "export")))
+
+
+def test_a_replaced_clip_that_would_repack_the_rows_is_refused(job, tmp_path):
+    rows = [chat("<video>", "Noise.", videos=[f"clips/{number}.mp4"]) for number in range(4)]
+    (tmp_path / "data/rows.json").write_text(json.dumps(rows))
+    job |= {"stage": "sft", "packing": True, "cutoff_len": 80}
+    train(1, **job | {"max_steps": 1})
+    write_video(tmp_path / "data/clips/3.mp4", pictures(40))
+    with pytest.raises(UserError, match="the order of the rows"):
+        train(2, **job)
+
+
+def test_a_run_that_failed_in_its_last_evaluation_ends_with_skip_media(job, tmp_path):
+    shutil.copy(tmp_path / "data/clips/0.mp4", clip := tmp_path / "data/clips/held_out.mp4")
+    rows = [pair("<video>", "Yes.", "No.", videos=[f"clips/{name}.mp4"]) for name in ("held_out", "1")]
+    (tmp_path / "data/eval.json").write_text(json.dumps(rows))
+    job |= {"eval_dataset": str(tmp_path / "data/eval.json"), "max_steps": 1, "feature_cache_gb": 0}
+    with pytest.raises(UserError, match=r"held_out\.mp4.*skip_media"):
+        train(1, **job | {"watch": partial(at_start, clip.unlink)})
+    assert "eval_loss" in train(1, **job, skip_media="clips/held_out.mp4").log[-1]
+
+
+def test_a_lora_dpo_run_on_video_of_format_1_resumes_in_place(tmp_path):
+    folder = shutil.copytree(Path(__file__).with_name("fixtures") / "format_1/video_run", tmp_path / "run")
+    keys = json.loads((folder / "expected.json").read_text())
+    losses = keys.pop("losses")
+    log = train(2, folder / "model", folder / "out", dataset=str(folder / "rows.json"), **keys).log
+    assert [line["loss"] for line in log] == pytest.approx(losses, rel=1e-4)
 
 
 def at_start(action):
@@ -162,8 +195,11 @@ def test_a_deleted_clip_can_be_skipped_whatever_came_between(job, tmp_path):
         train(1, **job)
     keys = {key: job[key] for key in ("dataset", "stage", "tokenized_path")} | {"model_name_or_path": job["model"]}
     assert preprocess.main([*flags(keys), "cutoff_len=8192", "check_media=true", "max_skipped_ratio=1"]) == 0
+    (tmp_path / "data/rows.json").touch()
+    (tmp_path / "eval.json").write_text(json.dumps([pair("Hi", "Yes.", "No.")]))
+    job["eval_dataset"] = str(tmp_path / "eval.json")
     result = train(1, **job, skip_media="clips/2.mp4,clips/dog.mp4", skip_rows="rows:1")
-    assert [line["current_steps"] for line in result.log] == [1, 2, 4]
+    assert [line["current_steps"] for line in result.log] == [1, 2, 4, 4] and "eval_loss" in result.log[-1]
     assert "skip_media lists clips/dog.mp4, which no row uses" in said(result) and "lists clips/2" not in said(result)
     assert "skip_rows lists rows:1, which is no row" in said(result)
 

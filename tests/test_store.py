@@ -156,6 +156,9 @@ def test_a_store_that_could_not_be_built_again_is_kept(keys, tmp_path, capsys):
     assert len(rows_of(keys, dataset=str(tmp_path / "other.json"), overwrite_cache=True)) == 3
     (kept,) = (tmp_path / "store/earlier").iterdir()
     assert str(kept) in capsys.readouterr().err
+    (tmp_path / "rows.json").write_text(json.dumps(TEXT_ROWS[:1]))
+    assert len(rows_of(keys)) == 1
+    (tmp_path / "media/long.mp4").touch()
     assert len(rows_of(keys, dataset=None, tokenized_path=str(kept))) == 4
 
 
@@ -176,6 +179,7 @@ def test_max_samples_cuts_what_num_samples_drew_from_the_whole_dataset(keys, dat
     data = dataset([chat(f"Row {number}", "A") for number in range(100)], num_samples=50)
     drawn = [record.row for record in rows_of(keys, **data, max_samples=10)]
     assert len(drawn) == len(set(drawn)) == 10 and max(drawn) >= 10
+    assert len(rows_of(keys, **data)) == len(rows_of(keys, dataset=None)) == 50
 
 
 def test_a_store_of_format_1_is_kept_when_a_new_run_builds_its_own(keys, tmp_path):

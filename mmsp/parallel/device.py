@@ -34,6 +34,12 @@ def compute_capability(device: torch.device) -> int:
     return torch.get_device_module(device).get_device_properties(device).major
 
 
+def keep_fp32_exact() -> None:
+    """Some container images turn TF32 on, whose 10 bits are far from exact."""
+    torch.set_float32_matmul_precision("highest")
+    torch.backends.cudnn.allow_tf32 = False
+
+
 def release_cached_memory(device: torch.device) -> None:
     if is_gpu(device):
         torch.get_device_module(device).empty_cache()

@@ -203,7 +203,8 @@ class CudnnKernel(DenseKernel):
     ) -> Sequence[Tensor]:
         seed = torch.zeros((), dtype=torch.long, device=q.device)  # Read only with dropout.
         grad, out = (tensor.transpose(1, 2).contiguous().transpose(1, 2) for tensor in (grad, out))
+        lse = lse.clone(memory_format=torch.contiguous_format)  # A slice of one head's may not be aligned.
         sizes = None, None, None, q.size(2), k.size(2)
         return aten._scaled_dot_product_cudnn_attention_backward(
-            grad, q, k, v, out, lse.contiguous()[..., None], seed, seed, *sizes, 0.0, causal, scale=scale
+            grad, q, k, v, out, lse[..., None], seed, seed, *sizes, 0.0, causal, scale=scale
         )

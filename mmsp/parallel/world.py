@@ -3,6 +3,7 @@
 import os
 import resource
 import sys
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -14,7 +15,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from mmsp.errors import USER_ERRORS, Interrupted, UserError
-from mmsp.parallel.device import is_gpu, local_device
+from mmsp.parallel.device import is_gpu, keep_fp32_exact, local_device
 
 Message = tuple[int, Tensor]  # The other rank, and a contiguous tensor.
 T = TypeVar("T")
@@ -115,6 +116,28 @@ class World:
             raise UserError(next(text for text in self.gather(message) if text is not None))
 
 
+def _fresh_prefix(store: dist.Store, rank: int, size: int, timeout_seconds: int) -> str:
+    """torchrun keeps its store when it restarts the ranks, which would read the dead ones' addresses from it.
+
+    Its count of restarts may differ between nodes. So each rank asks under a random key, which no dead rank can have
+    answered, and the first rank answers every question that it sees until all have confirmed its prefix.
+    """
+    own = os.urandom(8).hex()
+    if rank:
+        store.set(f"question {rank}", own)
+        prefix = store.get(f"answer {own}").decode()
+        store.set(f"{prefix} has {rank}", "")
+        return prefix
+    waiting, deadline = list(range(1, size)), time.monotonic() + timeout_seconds
+    while waiting := [other for other in waiting if not store.check([f"{own} has {other}"])]:
+        if time.monotonic() > deadline:
+            raise UserError(f"Rank {waiting[0]} did not join within ddp_timeout, {timeout_seconds} s.")
+        for other in waiting:
+            store.set(f"answer {store.get(f'question {other}').decode()}", own)
+        time.sleep(0.02)
+    return own
+
+
 @contextmanager
 def join_world(timeout_seconds: int) -> Iterator[World]:
     """Joins the world that the launcher's variables describe, or makes one of this process alone."""
@@ -125,15 +148,18 @@ def join_world(timeout_seconds: int) -> Iterator[World]:
     rank, size = 0, 1
     if "RANK" in os.environ and os.environ.get("WORLD_SIZE") != "1":
         store, rank, size = next(dist.rendezvous("env://", timeout=timeout))
-        # torchrun keeps its store when it restarts the ranks, which would read the dead ones' addresses from it.
-        store = dist.PrefixStore(f"attempt {os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
+        if "TORCHELASTIC_RESTART_COUNT" in os.environ:
+            store = dist.PrefixStore(_fresh_prefix(store, rank, size, timeout_seconds), store)
     torch.get_device_module(device).set_device(device)
+    keep_fp32_exact()
     backend = f"cpu:gloo,{device.type}:{dist.get_default_backend_for_device(device)}" if is_gpu(device) else "gloo"
     dist.init_process_group(backend, timeout=timeout, store=store, rank=rank, world_size=size)
     links: Any = dist.new_group(timeout=timeout)
     control: Any = dist.new_group(timeout=timeout, backend="gloo")
     # NCCL lets some of a group's ranks exchange messages only after all of them have used the group.
     dist.all_reduce(torch.zeros(1, device=device), group=links)
+    # It allocates a group's buffers at its first use, which must not come when a step has filled the GPU.
+    dist.all_reduce(torch.zeros(1, device=device))
     nodes = torch.tensor(int(local_rank == 0))
     dist.all_reduce(nodes, group=control)
     try:

@@ -161,7 +161,11 @@ def choose_attention(
     def try_cudnn() -> float:
         backend = FixedShapes(_make("cudnn", device, dtype), general, tiling)
         cases = {"a long block": timed, "a long causal block": _causal(tiling.causal[0] - 3)}
-        check(backend, cases, all_heads[0], device, dtype)
+        # Some modes hand over one KV head at a time, or a single head, and a packed sample starts at any row.
+        cases["a long block after a short one"] = [*_causal(3), Block(range(3, 3 + queries), range(3, 3 + keys))]
+        heads, kv_heads, size = all_heads[0]
+        for counts in dict.fromkeys([(heads, kv_heads), (heads // kv_heads, 1), (1, 1)]):
+            check(backend, cases, (*counts, size), device, dtype)
         return seconds(backend)
 
     def fastest() -> str:

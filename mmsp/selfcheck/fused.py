@@ -17,6 +17,7 @@ from mmsp_models.operators import fused_rotate, rotate
 
 LOSS = "loss"
 _CHECKED_TOKENS = 203
+_TIMING_NOISE = 1.02  # SwiGLU's gain is a few percent of the matmuls that it is timed with.
 
 
 class _Case(NamedTuple):
@@ -73,12 +74,12 @@ def _relative_time(make: Callable[[int], _Case], tokens: int, dtype: torch.dtype
     """The fused operator's time over the stock one's. The long input comes first, since the compiler tunes for that."""
     stock, fused, arguments, trained = make(tokens)
     grad = torch.randn_like(stock(*arguments))
-    before, after = (gpu_seconds(partial(_run, f, arguments, trained, grad), grad.device) for f in (stock, fused))
+    times = [gpu_seconds(partial(_run, f, arguments, trained, grad), grad.device) for f in (stock, fused) * 2]
     stock, fused, arguments, trained = make(_CHECKED_TOKENS)
     grad = torch.randn_like(stock(*arguments))
     wanted = _run(stock, [t.float() if t.is_floating_point() else t for t in arguments], trained, grad)
     require_close(f"{_CHECKED_TOKENS} tokens", _run(fused, arguments, trained, grad), wanted, dtype)
-    return after / before
+    return min(times[1::2]) / min(times[::2])
 
 
 def choose_fused(
@@ -95,8 +96,12 @@ def choose_fused(
     makers[LOSS] = partial(_loss_case, len(adapter.head_weight), random)
     chosen, rejected = [], {}
     for site, make in makers.items():
-        ratio, fault = on_all_ranks(world, partial(_relative_time, make, tokens, dtype))
-        if fault or not (ratio < 1 or even_if_slower):
+        # A tower has several rows for a token, and a norm of heads one for each head: too few would time only launches.
+        rows = tokens
+        if isinstance(site, Site) and site.operator == "RMSNorm":
+            rows *= max(1, adapter.head_weight.size(1) // site.sizes[0])
+        ratio, fault = on_all_ranks(world, partial(_relative_time, make, rows, dtype))
+        if fault or not (ratio < _TIMING_NOISE or even_if_slower):
             rejected[f"fused {site}"] = fault or f"took {ratio:.2f} times as long as the plain one"
         else:
             chosen.append(site)

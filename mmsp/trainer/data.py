@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -25,7 +26,7 @@ from mmsp_processors.keeping import StoreFolder
 from mmsp_processors.media import MediaLimits
 from mmsp_processors.pixels import Decoding
 from mmsp_processors.recipe import Chunk, Recipe, digest
-from mmsp_processors.store import MANIFEST, REPORT, Store
+from mmsp_processors.store import MANIFEST, REPORT, Store, read_manifest, stated_sizes
 from mmsp_processors.stream import Record
 from mmsp_processors.vision import read_vision_rules
 
@@ -74,6 +75,9 @@ def make_recipe(config: Config, source: Source) -> Recipe:
         datasets, source.tokenizer, rules, settings, media_dir, config.max_samples, config.allow_urls, check
     )
     roots = [media_dir, *(root for dataset in datasets for root in recipe.parser(dataset, media_dir).locate.roots)]
+    if config.tokenized_path and config.skip_media:
+        with suppress(OSError, ValueError, KeyError):  # Opening the store says what is wrong with it.
+            roots += map(Path, read_manifest(Path(config.tokenized_path))["media_roots"])
     return replace(recipe, unwatched=frozenset(path for name in config.skip_media for path in named_files(name, roots)))
 
 
@@ -91,7 +95,9 @@ def preprocess(config: Config, recipe: Recipe, run: Path | None = None, earlier:
     if earlier:
         recorded = earlier.get("store", {})
         for place in dict.fromkeys([folder, Path(recorded.get("folder", folder))]):
-            if (store := StoreFolder(place, run, say).resumed(recipe, recorded.get("build"))) is not None:
+            if (
+                store := StoreFolder(place, run, say).resumed(recipe, config.dataset, recorded.get("build"))
+            ) is not None:
                 return store
     evaluation = [name for name in config.eval_dataset if name not in config.dataset]
     workers = config.preprocessing_num_workers or min(32, usable_cores())
@@ -135,28 +141,34 @@ def check_skipped(config: Config, store: Store) -> None:
 
 def _open_stores(
     config: Config, source: Source, run: Path | None, earlier: dict[str, Any] | None
-) -> tuple[Store, Store, dict[str, int | None]]:
+) -> tuple[Store, Store, dict[str, int]]:
     """The store to train on, the one to evaluate on, and each dataset's `num_samples`."""
 
-    def opened(config: Config, earlier: dict[str, Any] | None) -> tuple[Store, dict[str, int | None]]:
+    def opened(config: Config, earlier: dict[str, Any] | None) -> tuple[Store, Recipe]:
         recipe = make_recipe(config, source)
         check_skipped(config, store := preprocess(config, recipe, run, earlier))
-        return store, {dataset.name: dataset.num_samples for dataset in recipe.datasets}
+        return store, recipe
 
     is_stored = config.tokenized_path and (config.do_train or (Path(config.tokenized_path) / MANIFEST).exists())
-    if config.dataset or not (is_stored and config.eval_dataset):
-        store, sizes = opened(config, earlier)
+    # Such a store stands for the datasets to train on, which are not at hand to build it again with others added.
+    is_alone = is_stored and not config.dataset
+    store, recipe = opened(config.model_copy(update={"eval_dataset": ()}) if is_alone else config, earlier)
+    sizes = store.manifest["num_samples"] if is_alone else stated_sizes(recipe)
+    if (
+        not config.eval_dataset
+        or not (is_alone or earlier)
+        or set(config.eval_dataset) <= set(store.held(recipe) or ())
+    ):
         return store, store, sizes
-    # The store stands for the datasets to train on, which are not at hand to build it again with others added.
-    store, _ = opened(config.model_copy(update={"eval_dataset": ()}), earlier)
-    apart = config.model_copy(update={"tokenized_path": None})
+    apart = config.model_copy(update={"dataset": (), "tokenized_path": None})
     try:
         make_recipe(apart, source)
     except DataError:  # The evaluation data's files are gone too, and the store may hold it.
         if not set(config.eval_dataset) <= set(store.manifest["datasets"]):
             raise
-        return store, store, {}
-    return store, *opened(apart, None)
+        return store, store, sizes
+    eval_store, recipe = opened(apart, None)
+    return store, eval_store, sizes | stated_sizes(recipe)
 
 
 def load_rows(
@@ -171,8 +183,7 @@ def load_rows(
             raise UserError(f"The dataset {name} has no usable rows.")
         if not (size := sizes.get(name)):
             return found
-        is_cut = config.max_samples and store.manifest["version"] > 1  # A run on format 1 resumes with its own rows.
-        return np.resize(random.permutation(found), size)[: config.max_samples if is_cut else None]
+        return np.resize(random.permutation(found), size)[: store.manifest["max_samples"]]
 
     eval_names = config.eval_dataset or (() if config.dataset or config.val_size else store.manifest["evaluation"])
     held_out = {*eval_names, *store.manifest["evaluation"]}

@@ -35,7 +35,11 @@ class FeatureCache:
         """Starts their copy to the host and then to the disk, and waits for neither."""
         if self._room:
             copy = features.to("cpu", self._dtype, non_blocking=True)
-            arrival = torch.get_device_module(features.device).current_stream().record_event()
+            backend = torch.get_device_module(features.device)
+            arrival = backend.current_stream().record_event()
+            self._writer.submit(
+                backend.set_device, features.device
+            )  # Or waiting would open a context on the first GPU.
             self._writes.append(self._writer.submit(self._write, units, copy, arrival))
 
     def wait(self, pending: int = 0) -> None:

@@ -9,9 +9,10 @@ from mmsp.trainer.job import Job
 from mmsp_models.digests import digest_files
 from mmsp_models.lora import WEIGHTS_FILE, fetch_adapter
 from mmsp_models.saving import VALUE_HEAD_FILE
+from mmsp_models.source import Source
 from mmsp_processors.recipe import digest
 
-DATASET = "the dataset or its media"
+DATASET, ORDER = "the dataset or its media", "the order of the rows"
 # A checkpoint of format version 1 has only the first of each pair, which is a coarser digest.
 _SUPERSEDED = {"the model": "the model's weights", "ref_model": "ref_model's weights", "the dataset": DATASET}
 _NOT_THE_ADAPTER = ("base_model_name_or_path", "revision", "peft_version", "inference_mode", "lora_dropout")
@@ -26,6 +27,10 @@ def _adapter(job: Job) -> str | None:
     return digest([digest_files(files), {key: value for key, value in settings.items() if key not in _NOT_THE_ADAPTER}])
 
 
+def identify_model(source: Source) -> dict[str, str]:
+    return {"the model's weights": source.weights_digest(), "the model's config.json": source.config_digest()}
+
+
 def identify(job: Job) -> dict[str, Any]:
     """By the names that a message gives them. No engine may hold the model yet."""
     config, rows, reference = job.config, job.training, job.reference if job.reference is not job.source else None
@@ -34,8 +39,7 @@ def identify(job: Job) -> dict[str, Any]:
     value_head = job.source.folder / VALUE_HEAD_FILE
     identity = {
         "the model": job.source.sampled_digest(),
-        "the model's weights": job.source.weights_digest(),
-        "the model's config.json": job.source.config_digest(),
+        **identify_model(job.source),
         "the model's image normalisation": job.rules and [list(job.rules.mean), list(job.rules.std)],
         "the model's value head": digest_files([value_head]) if config.stage == "rm" and value_head.exists() else None,
         "ref_model": reference and reference.sampled_digest(),
@@ -46,7 +50,7 @@ def identify(job: Job) -> dict[str, Any]:
         "LoRA's scale": job.policy.lora and [job.policy.lora.config.lora_alpha, job.policy.lora.config.use_rslora],
         "the optimiser": config.optim == "sgd",
         "the dataset": hashlib.sha256(rows.store.manifest["content"].encode() + order).hexdigest(),
-        "the order of the rows": hashlib.sha256(order).hexdigest(),
+        ORDER: hashlib.sha256(order).hexdigest(),
     }
     identities = rows.store.manifest.get("identities")
     return identity | ({DATASET: _dataset_digest(job, identities)} if identities else {})
@@ -59,9 +63,7 @@ def _dataset_digest(job: Job, identities: dict[str, str]) -> str:
 def differences(stored: dict[str, Any], identity: dict[str, Any]) -> list[str]:
     known = stored.keys() & identity.keys()
     names = [name for name in identity if name in known and _SUPERSEDED.get(name) not in known]
-    changed = [name for name in names if stored[name] != identity[name]]
-    is_explained = {DATASET, "the dataset"} & set(changed) and "the order of the rows" in changed
-    return [name for name in changed if name != "the order of the rows"] if is_explained else changed
+    return [name for name in names if stored[name] != identity[name]]
 
 
 def replaced_files(job: Job, stored: dict[str, Any]) -> Iterator[tuple[str, list[int]]]:

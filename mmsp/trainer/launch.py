@@ -75,6 +75,12 @@ def on_ranks(config: Config, command: str, work: Callable[[Config], None]) -> in
     return 0
 
 
+def launch_id() -> str | None:
+    """Under torchrun: the same on this node through all restarts, and for no other launch. Its run id is not unique."""
+    error_file = os.environ.get("TORCHELASTIC_ERROR_FILE", "")
+    return error_file.rpartition("/attempt_")[0] or None
+
+
 def free_port() -> int:
     """Below the range of outgoing connections, one of which could take it before the first rank listens."""
     for port in random.SystemRandom().sample(range(10000, 29000), 100):

@@ -14,7 +14,6 @@ from filelock import FileLock, Timeout
 
 from mmsp.command import say
 from mmsp.config import Config
-from mmsp.config.effects import Change
 from mmsp.engines.deepspeed_config import read_json
 from mmsp.errors import UserError, writing
 from mmsp.trainer.reference import REFERENCE_FILE
@@ -57,7 +56,8 @@ def checkpoints_in(folder: Path) -> dict[int, Path]:
 def is_finished(folder: Path) -> bool:
     """Whether the model in it is the outcome of its run, which has not gone on since."""
     run = read_run(folder)
-    return bool(run.get("finished", run.get("files")) and run["step"] >= max(checkpoints_in(folder), default=0))
+    is_there = run.get("files") and all((folder / name).exists() for name in run["files"])
+    return bool(is_there and run.get("finished", True) and run["step"] >= max(checkpoints_in(folder), default=0))
 
 
 def recorded_schedule(config: Config) -> Any:
@@ -117,13 +117,15 @@ def claim(config: Config) -> Iterator[None]:
         yield
 
 
-def begin(config: Config, stores: Sequence[Store], resumed: Path | None, step: int, changes: Sequence[Change]) -> None:
+def begin(
+    config: Config, stores: Sequence[Store], resumed: Path | None, changes: list[Any], facts: dict[str, Any]
+) -> None:
     """Once the config has proved sound: clears away what an earlier run left, and records this one.
 
-    `stores` are those that it uses, the one to train on first. It starts after `step`, with those `changes`.
+    `stores` are those that it uses, the one to train on first. `changes` and `facts` go into the record.
     """
     folder = Path(config.output_dir)
-    earlier, history = read_run(folder), read_run(resumed).get("changes", []) if resumed else []
+    earlier, before = read_run(folder), read_run(resumed) if resumed else {}
     files = earlier.get("files", [])
     for path in folder.iterdir() if earlier else ():
         if _SCRATCH.fullmatch(path.name):
@@ -147,14 +149,14 @@ def begin(config: Config, stores: Sequence[Store], resumed: Path | None, step: i
         "version": RUN_VERSION,
         "config": keys,
         "schedule": recorded_schedule(config),
-        "changes": history + [{"after_step": step, **change._asdict()} for change in changes],
+        "changes": before.get("changes", []) + changes,
+        "began_with_format_1": before.get("began_with_format_1", bool(before)),
         "store": {"folder": str(stores[0].home), "build": stores[0].manifest["build"]},
-        "launch": os.environ.get("TORCHELASTIC_RUN_ID"),
         "libraries": versions,
         "files": files,
         "finished": False,
     }
-    write_json(folder / RUN_FILE, earlier | record)
+    write_json(folder / RUN_FILE, earlier | record | facts)
     # The builds that no checkpoint needs any more may go.
     kept = {store.manifest["build"] for store in stores}
     for path in checkpoints_in(folder).values():

@@ -14,22 +14,20 @@ from mmsp.parallel.world import World
 from mmsp.trainer.checkpoints import MOMENTS, WEIGHTS, Checkpoint, newest_whole, read_checkpoint
 from mmsp.trainer.identity import DATASET, differences, replaced_files
 from mmsp.trainer.job import Job
+from mmsp.trainer.launch import launch_id
 from mmsp.trainer.output import checkpoints_in, continues, is_finished, read_run, recorded_schedule
 
 _WAYS_ON = "Undo that, or start again with overwrite_output_dir or in another output_dir."
 
 
-def _after_restart(config: Config) -> Config:
-    """When torchrun restarts its ranks, they go on from what they have saved, and do not overwrite it."""
-    is_restart = int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)) > 0 and config.do_train
+def is_restart(config: Config) -> bool:
+    """Whether torchrun has restarted ranks that have saved something. Those go on from it, whatever the config says."""
     folder = Path(config.output_dir)
-    if (
-        is_restart
-        and checkpoints_in(folder)
-        and read_run(folder).get("launch") == os.environ.get("TORCHELASTIC_RUN_ID")
-    ):
-        return config.model_copy(update={"overwrite_output_dir": False, "resume_from_checkpoint": None})
-    return config
+    return bool(launch_id() and checkpoints_in(folder) and launch_id() in read_run(folder).get("launches", ()))
+
+
+def after_restart(config: Config) -> Config:
+    return config.model_copy(update={"overwrite_output_dir": False, "resume_from_checkpoint": None})
 
 
 def earlier_run(config: Config) -> tuple[Config, dict[str, Any]]:
@@ -37,12 +35,11 @@ def earlier_run(config: Config) -> tuple[Config, dict[str, Any]]:
 
     Another value of a key that shapes the data is refused here, before anything is preprocessed.
     """
-    config = _after_restart(config)
     asked = config.resume_from_checkpoint
     if not config.do_train or not (isinstance(asked, str) or continues(config)):
         return config, {}
     run = read_run(folder := Path(asked if isinstance(asked, str) else config.output_dir))
-    if run and run.get("store", {}).get("build", "format-1").startswith("format-1") and config.enable_thinking is None:
+    if run and run.get("began_with_format_1", True) and config.enable_thinking is None:
         say("This run began when enable_thinking: null meant true, and it goes on that way.")
         config = config.model_copy(update={"enable_thinking": True})
     keys = [key for key in KEYS[Effect.DATA] if key not in (*LOCATIONS, *BATCH_FACTORS)]
@@ -144,10 +141,12 @@ def check_remaining(checkpoint: Checkpoint, job: Job) -> list[Change] | None:
     changes = find_changes(run["config"], config, KEYS[Effect.OPTIMISATION])
     if run.get("schedule", schedule := recorded_schedule(config)) != schedule:
         changes.append(Change("the DeepSpeed config's scheduler", run["schedule"], schedule))
-    if job.steps <= done and changes:
+    # Evaluation rows may still have to be skipped for the last evaluation to end.
+    unused = [change for change in changes if finished or change.key not in ("skip_media", "skip_rows")]
+    if job.steps <= done and unused:
         raise UserError(
             f"The run in {checkpoint.folder.parent} has done {done} steps, and this config has {job.steps}, so no step "
-            f"would use what is new in it: {', and '.join(map(str, changes))}. To train on, raise num_train_epochs or "
+            f"would use what is new in it: {', and '.join(map(str, unused))}. To train on, raise num_train_epochs or "
             "max_steps. To start again, set overwrite_output_dir or another output_dir."
         )
     if job.steps <= done and finished:

@@ -19,8 +19,9 @@ from mmsp.trainer.allocator import return_freed_tensors
 from mmsp.trainer.announcing import announce
 from mmsp.trainer.data import Rows, load_rows
 from mmsp.trainer.features import FEATURES_FOLDER, FeatureCache
-from mmsp.trainer.identity import identify
+from mmsp.trainer.identity import identify, identify_model
 from mmsp.trainer.job import Job, local_profile, prepare_job
+from mmsp.trainer.launch import launch_id
 from mmsp.trainer.log import Log
 from mmsp.trainer.loop import Loop
 from mmsp.trainer.model import load_policy
@@ -35,13 +36,17 @@ def run(config: Config, is_trial: bool = False) -> None:
     """In `mmsp verify`'s trial, short samples reach the attention kernel that otherwise gets only long blocks."""
     # Before the ranks meet: preprocessing may outlast their timeout, and it forks.
     rows: tuple[Rows, Rows] | Exception
+    restarted = False
     try:
         _check_extras(config)
-        config, earlier = resuming.earlier_run(config)
+        restarted = resuming.is_restart(config)
+        config, earlier = resuming.earlier_run(resuming.after_restart(config) if restarted else config)
         rows = load_rows(config, open_source(config), Path(config.output_dir).resolve(), earlier)
     except USER_ERRORS as error:
         rows = error
     with join_world(config.ddp_timeout) as world, Watchdog(world, config.rank_timeout), ExitStack() as stack:
+        if any(world.gather(restarted)):  # A node that has taken a lost one's place cannot tell.
+            config = resuming.after_restart(config)
         with world.agreeing():
             if isinstance(rows, Exception):
                 raise rows
@@ -69,10 +74,12 @@ def _run(config: Config, rows: tuple[Rows, Rows], world: World, is_trial: bool) 
     # Before an earlier run is cleared away, since a forced kernel may be refused.
     kernels = choose_kernels(config, job.source, job.precision.compute, world)
     kernels = kernels.with_short_tiles() if is_trial else kernels
+    facts = {"launches": sorted(set(filter(None, world.gather(launch_id())))), "base": identify_model(job.source)}
     with world.agreeing():
         if world.rank == 0:
             resumed, step = (checkpoint.folder, checkpoint.manifest["step"]) if checkpoint else (None, 0)
-            output.begin(config, [part.store for part in rows], resumed, step, changes)
+            noted = [{"after_step": step, **change._asdict()} for change in changes]
+            output.begin(config, [part.store for part in rows], resumed, noted, facts)
     announce(job, world, is_trial)
     if is_gpu(world.device):
         world.connect(world.size if config.is_auto else config.degree)

@@ -42,7 +42,7 @@ class Session:
         self._config, self._world = job.config, loop.world
         # Steps that are done, those of them that changed the weights, and the newest that can be resumed from.
         self._step, self._updates = (resumed.manifest[key] if resumed else 0 for key in ("step", "updates"))
-        self._saved, self._signal = self._step, 0
+        self._first_step, self._saved, self._signal = self._step, self._step, 0
         config, world = self._config, self._world
         peak = config.peak_tflops * 1e12 if config.peak_tflops else peak_flops(device_name(world.device))
         threads, cores = (decoding_threads(stated, world.node_size) for stated in (config.dataloader_num_workers, 0))
@@ -67,6 +67,9 @@ class Session:
                     raise Interrupted(number, f"Stopped by {signal.Signals(number).name}. {self._save_for_resuming()}")
                 self._save_if_due(batch.epoch)
                 started = time.perf_counter()
+            last = self._log.history[-1] if self._log.history else {}
+            if self._first_step == self._job.steps and "eval_loss" not in last:  # It stopped in its last evaluation.
+                self._evaluate(last.get("epoch", 0.0))
             if not self._updates:
                 raise UserError(
                     "No step changed the weights, so no model is saved. "

@@ -14,7 +14,7 @@ from transformers.utils import logging
 
 from mmsp.config import Config
 from mmsp.errors import UserError
-from mmsp.parallel.device import device_name, gpu_count, is_gpu, local_device
+from mmsp.parallel.device import device_name, gpu_count, is_gpu, keep_fp32_exact, local_device
 from mmsp.planning.hardware import PROFILES
 from mmsp.planning.plan import Cluster
 from mmsp.selfcheck.choice import PRECISION_NAMES
@@ -70,7 +70,7 @@ def _describe_device(device: torch.device, world_size: int) -> str:
 
 
 def _compare(job: Job, device: torch.device) -> Comparison:
-    torch.backends.cudnn.allow_tf32 = False
+    keep_fp32_exact()
     config, dtype = job.config, job.precision.compute
     in_precision = partial(unsharded_step, job, device)
     wanted, before = in_precision(torch.float32)

@@ -1,7 +1,8 @@
 """A `tokenized_path` over time: its current build, and the earlier ones that a run or nothing else can still supply.
 
 A run leaves a pin on the build that it uses. A new build never changes an earlier one: it moves it to `earlier/`, and
-removes it only when it has no pin and its datasets still exist. All builds share `media/`, whose files are named by
+removes it only when it has no pin and its datasets existed when it was replaced.
+ All builds share `media/`, whose files are named by
 their content or their URL.
 """
 
@@ -10,6 +11,7 @@ import shutil
 import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -33,10 +35,10 @@ from mmsp_processors.store import (
 from mmsp_processors.watching import stamp
 from mmsp_processors.writing import sources_by_record, write_build, write_mended
 
-_LOCK, _BUILDING, _PINS = "store.lock", "building.tmp", "runs"
+_LOCK, _BUILDING, _PINS, _KEEP = "store.lock", "building.tmp", "runs", "keep"
 _FILES = (RECORDS, REPORT, WATCHED, MANIFEST)
 _DAMAGE = (OSError, ValueError, KeyError, TypeError)
-_PIN_SECONDS = 24 * 3600  # How long a pin holds whose run has no folder, as before it starts.
+_PIN_SECONDS = 7 * 24 * 3600  # How long a pin holds once its run's folder is missed, which may only have moved.
 Watch = Callable[[Iterable[Chunk], str], Iterable[Chunk]]
 
 
@@ -76,7 +78,7 @@ class StoreFolder:
         before = stamp(str(self._folder / MANIFEST))
         with self._locked():
             can_build = bool(recipe.datasets) and self._is_writable
-            store, reason = self._open_current(recipe)
+            store, reason = self._open_current(recipe, can_build)
             if store is not None and can_build:
                 if store.manifest["version"] == 1:
                     reason = "an earlier mmsp built it"
@@ -96,8 +98,8 @@ class StoreFolder:
             self._collect()
             return self._pinned(Store(self._folder))
 
-    def resumed(self, recipe: Recipe, build: str | None) -> Store | None:
-        """The build that a run began with, if it is here and the recipe is still its own. None asks for format 1's.
+    def resumed(self, recipe: Recipe, needed: Sequence[str], build: str | None) -> Store | None:
+        """The build that a run began with, if it is here and holds the `needed` datasets. None asks for format 1's.
 
         Files that are missing do not matter until a step needs them. Rows whose files were replaced are read again.
         """
@@ -107,7 +109,8 @@ class StoreFolder:
             for folder, manifest in self._builds():
                 if manifest["build"] == build or (build is None and manifest["version"] == 1):
                     with suppress(*_DAMAGE):
-                        if not (store := Store(folder)).recipe_change(recipe):
+                        held = (store := Store(folder)).held(recipe)
+                        if held is not None and set(needed) <= set(held):
                             break
             else:
                 return None
@@ -115,7 +118,8 @@ class StoreFolder:
             if not (touched := [path for path in store.files.touched(recipe.unwatched) if known[path] and stamp(path)]):
                 return self._pinned(store)
             if store.manifest["version"] == 1 or not self._is_writable:
-                return None
+                return None if any(map(store.files.has_changed, touched)) else self._pinned(store)
+            recipe = replace(recipe, datasets=tuple(dataset for dataset in recipe.datasets if dataset.name in held))
             with self._scratch() as scratch:
                 write_mended(scratch, store, recipe, touched)
                 if not (folder := self._folder / EARLIER / read_manifest(scratch)["build"]).exists():
@@ -130,12 +134,12 @@ class StoreFolder:
                 with suppress(OSError):
                     pin.unlink()
 
-    def _open_current(self, recipe: Recipe) -> tuple[Store | None, str | None]:
+    def _open_current(self, recipe: Recipe, can_build: bool) -> tuple[Store | None, str | None]:
         if not (self._folder / MANIFEST).exists():
             return None, "there is no store yet"
         try:
             store = Store(self._folder)
-            return store, store.outdated(recipe)
+            return store, store.outdated(recipe, can_build)
         except _DAMAGE:
             return None, "the store is damaged"
 
@@ -158,18 +162,18 @@ class StoreFolder:
                 shutil.rmtree(self._folder / MEDIA)
 
     def _pinned(self, store: Store) -> Store:
-        if self._run and self._is_writable:
-            (self._folder / _PINS).mkdir(exist_ok=True)
-            (self._folder / _PINS / f"{store.manifest['build']}.{digest(self._run)}").write_bytes(
-                os.fsencode(self._run)
-            )
+        if self._run and os.access(store.home, os.W_OK):
+            (pins := store.home / _PINS).mkdir(exist_ok=True)
+            (pins / f"{store.manifest['build']}.{digest(self._run)}").write_bytes(os.fsencode(self._run))
         return store
 
     def _is_pinned(self, build: str) -> bool:
-        return any(
-            os.path.exists(pin.read_bytes()) or time.time() - pin.stat().st_mtime < _PIN_SECONDS
-            for pin in (self._folder / _PINS).glob(f"{build}.*")
-        )
+        for pin in list((self._folder / _PINS).glob(f"{build}.*")):
+            if (run := pin.read_bytes()) and not os.path.exists(run):
+                pin.write_bytes(b"")
+            elif not run and time.time() - pin.stat().st_mtime > _PIN_SECONDS:
+                pin.unlink()
+        return any((self._folder / _PINS).glob(f"{build}.*"))
 
     def _replace_current(self, scratch: Path, old: Store | None) -> None:
         new = read_manifest(scratch)
@@ -183,6 +187,7 @@ class StoreFolder:
             for name in _FILES[:-1]:
                 (self._folder / name).replace(aside / name)
             if _is_irreplaceable(old.manifest, new):
+                (aside / _KEEP).touch()
                 self._say(
                     f"The samples that were in {self._folder} may not be rebuildable, so they are kept in {aside}."
                 )
@@ -192,9 +197,8 @@ class StoreFolder:
 
     def _collect(self) -> None:
         """Removes the earlier builds, and then the media, that nothing needs."""
-        (_, current), *earlier = self._builds()
-        for folder, manifest in earlier:
-            if not (self._is_pinned(manifest["build"]) or _is_irreplaceable(manifest, current)):
+        for folder, manifest in list(self._builds())[1:]:
+            if not (self._is_pinned(manifest["build"]) or (folder / _KEEP).exists()):
                 shutil.rmtree(folder)
         if unused := set(os.listdir(self._folder / MEDIA)):
             with suppress(*_DAMAGE):  # Then it is not known what is needed.

@@ -1,5 +1,6 @@
 """One build of preprocessed records: a memory-mapped Arrow file with no decoded pixels, and what it was made from."""
 
+import hashlib
 import json
 from bisect import bisect_right
 from functools import cached_property
@@ -11,7 +12,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from mmsp_processors.catalogue import Dataset
 from mmsp_processors.errors import DataError
+from mmsp_processors.readers import data_files
 from mmsp_processors.recipe import Recipe, digest
 from mmsp_processors.stream import Record
 from mmsp_processors.tables import from_batch
@@ -34,7 +37,8 @@ def read_manifest(folder: Path) -> dict[str, Any]:
             f"{folder} has format version {version}, and this mmsp reads up to {FORMAT_VERSION}. Upgrade it."
         )
     if version == 1:
-        return {"build": f"format-1-{digest(manifest)}", "evaluation": [], "media_roots": [], "drawn": [], **manifest}
+        later: dict[str, Any] = {"evaluation": [], "media_roots": [], "num_samples": {}, "max_samples": None}
+        return later | {"build": f"format-1-{digest(manifest)}"} | manifest
     return manifest
 
 
@@ -45,6 +49,19 @@ def read_table(folder: Path) -> pa.Table:
 def drawn_datasets(recipe: Recipe) -> list[str]:
     """Those of which `max_samples` keeps a random choice of rows, and not the first."""
     return [dataset.name for dataset in recipe.datasets if dataset.num_samples and recipe.max_samples]
+
+
+def stated_sizes(recipe: Recipe) -> dict[str, int]:
+    return {dataset.name: dataset.num_samples for dataset in recipe.datasets if dataset.num_samples}
+
+
+def digest_input(recipe: Recipe, dataset: Dataset) -> str:
+    """Of all that a dataset's records were made from but the media. It reads the files, whose times do not count."""
+    entry, *stamps = dataset.stamp()
+    for place, path in enumerate([] if dataset.hf_hub_url else data_files(Path(dataset.file_name))):
+        with path.open("rb") as file:
+            stamps[place] = hashlib.file_digest(file, "sha256").hexdigest()
+    return digest([entry, stamps, recipe.media_dir, recipe.max_samples, dataset.name in drawn_datasets(recipe)])
 
 
 class Store:
@@ -87,18 +104,28 @@ class Store:
     def numbers(self, dataset: str) -> np.ndarray:
         return np.flatnonzero(pc.equal(self.table["dataset"], dataset).to_numpy())
 
-    def recipe_change(self, recipe: Recipe) -> str | None:
-        """How the recipe differs from the one that built it. A recipe with no datasets takes the stored ones."""
-        for name, fingerprint in recipe.fingerprints().items():
-            if fingerprint != self.manifest["fingerprints"][name] and (recipe.datasets or name != "data"):
-                return f"the {name} changed"
-        is_new = recipe.datasets and self.manifest["version"] > 1
-        return "num_samples changed" if is_new and drawn_datasets(recipe) != self.manifest["drawn"] else None
+    def _differing(self, recipe: Recipe) -> list[str]:
+        return [name for name, value in recipe.fingerprints().items() if value != self.manifest["fingerprints"][name]]
 
-    def outdated(self, recipe: Recipe) -> str | None:
-        """Why a new run should not take it."""
-        if change := self.recipe_change(recipe):
-            return change
-        if touched := self.files.touched(recipe.unwatched):
-            return f"the media changed ({touched[0]})"
+    def held(self, recipe: Recipe) -> list[str] | None:
+        """The recipe's datasets that would get the same records, media aside. None if it encodes otherwise."""
+        differing, inputs = self._differing(recipe), self.manifest.get("inputs")
+        if set(differing) - {"data"}:
+            return None
+        if inputs is None:  # Format version 1 knows only all of its datasets together.
+            return [] if differing else [dataset.name for dataset in recipe.datasets]
+        is_same = not differing and stated_sizes(recipe) == self.manifest["num_samples"]
+        listed = [dataset for dataset in recipe.datasets if dataset.name in inputs]
+        return [dataset.name for dataset in listed if is_same or digest_input(recipe, dataset) == inputs[dataset.name]]
+
+    def outdated(self, recipe: Recipe, can_build: bool) -> str | None:
+        """Why a new run should not take it. A recipe with no datasets takes the stored ones."""
+        for name in self._differing(recipe):
+            if recipe.datasets or name != "data":
+                return f"the {name} changed"
+        if recipe.datasets and self.manifest["version"] > 1 and stated_sizes(recipe) != self.manifest["num_samples"]:
+            return "num_samples changed"
+        for path in self.files.touched(recipe.unwatched):
+            if can_build or self.files.has_changed(path):  # A new build spares later starts the reading.
+                return f"the media changed ({path})"
         return "check_media is set" if recipe.check and not self.manifest["checked"] else None

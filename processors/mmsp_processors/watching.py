@@ -59,10 +59,14 @@ class WatchedFiles:
             if path not in unwatched and stamp(path) != (known and known[:2])
         ]
 
+    def has_changed(self, path: str) -> bool:
+        """Whether it holds something else, or has come or gone. A file that only got another time is read once."""
+        known, found = self.described.get(path), stamp(path)
+        if known and found and found != known[:2] and known[2:] == [content_id(path)]:
+            known[:2] = found
+        return path in self.described and found != (known and known[:2])
+
     def require_unchanged(self, path: str) -> None:
         """A missing file is left to whatever reads it."""
-        known, found = self.described.get(path), stamp(path)
-        if known and found and found != known[:2]:
-            if known[2:] != [content_id(path)]:
-                raise RowError(f"the file {path} has changed since it was preprocessed")
-            known[:2] = found
+        if self.has_changed(path) and os.path.exists(path):
+            raise RowError(f"the file {path} has changed since it was preprocessed")

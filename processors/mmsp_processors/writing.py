@@ -24,8 +24,9 @@ from mmsp_processors.store import (
     REPORT,
     WATCHED,
     Store,
-    drawn_datasets,
+    digest_input,
     read_table,
+    stated_sizes,
 )
 from mmsp_processors.tables import SCHEMA
 from mmsp_processors.watching import content_id, describe_files
@@ -64,6 +65,7 @@ def _finish(folder: Path, media: Path, manifest: dict[str, Any], watched: dict[s
 def write_build(folder: Path, media: Path, recipe: Recipe, evaluation: Sequence[str], chunks: Iterable[Chunk]) -> None:
     """`evaluation` names the datasets that are only evaluated on."""
     fingerprints, report, consulted, content = recipe.fingerprints(), Report(), set(), hashlib.sha256()
+    inputs = {dataset.name: digest_input(recipe, dataset) for dataset in recipe.datasets}
     with pa.ipc.new_file(str(folder / RECORDS), SCHEMA) as writer:
         for chunk in chunks:
             if chunk.batch.num_rows:
@@ -81,7 +83,9 @@ def write_build(folder: Path, media: Path, recipe: Recipe, evaluation: Sequence[
         "content": content.hexdigest(),
         "datasets": [dataset.name for dataset in recipe.datasets],
         "evaluation": list(evaluation),
-        "drawn": drawn_datasets(recipe),
+        "inputs": inputs,
+        "num_samples": stated_sizes(recipe),
+        "max_samples": recipe.max_samples,
         "sources": [str(file) for dataset in local for file in data_files(Path(dataset.file_name))],
         "media_roots": list(dict.fromkeys(map(str, roots))),
         "mended": [],
@@ -90,7 +94,10 @@ def write_build(folder: Path, media: Path, recipe: Recipe, evaluation: Sequence[
 
 
 def write_mended(folder: Path, store: Store, recipe: Recipe, touched: Collection[str]) -> None:
-    """The same records at the same places, with those read again whose files now hold something else."""
+    """The same records at the same places, with those read again whose files now hold something else.
+
+    Datasets that the recipe lacks are not read again, so the new build no longer vouches for them.
+    """
     fresh, known, media = describe_files(touched), store.files.described, store.home / MEDIA
     replaced = {path for path, found in fresh.items() if (found or [])[2:] != (known[path] or [])[2:]}
     records: dict[str, list[int]] = defaultdict(list)  # By file.
@@ -111,7 +118,9 @@ def write_mended(folder: Path, store: Store, recipe: Recipe, touched: Collection
         writer.write_table(store.table.slice(done))
     shutil.copyfile(store.folder / REPORT, folder / REPORT)
     history = [{"identities": store.manifest["identities"], "records": records}] if records else []
-    _finish(folder, media, store.manifest | {"mended": store.manifest["mended"] + history}, known | fresh)
+    inputs = {dataset.name: store.manifest["inputs"][dataset.name] for dataset in recipe.datasets}
+    manifest = store.manifest | {"mended": store.manifest["mended"] + history, "inputs": inputs}
+    _finish(folder, media, manifest, known | fresh)
 
 
 def _read_again(store: Store, recipe: Recipe, numbers: Sequence[int]) -> Iterator[tuple[int, pa.RecordBatch]]:

@@ -138,6 +138,7 @@ def cudnn_backward(
     _require(
         lse.is_contiguous() and lse.shape == (*q.shape[:3], 1), "the log-sum-exp must be [blocks, heads, tokens, 1]"
     )
+    _require(lse.storage_offset() % 4 == 0, "the log-sum-exp is not aligned")
     dq, dk, dv = _backward("cudnn", grad, q, k, v, out, lse[..., 0], causal, scale)
     if not causal and k.size(2) % 128 == 64:  # The fault of cuDNN before 9.26.
         dq.masked_fill_(lse < -88.7, torch.nan)

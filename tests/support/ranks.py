@@ -6,12 +6,15 @@ import time
 import traceback
 from multiprocessing.connection import wait
 
+import torch
+
 import simulated
 from mmsp.trainer.allocator import prepare_environment
 from mmsp.trainer.launch import free_port
 
-# Ranks are forked from one server that has done the slow imports.
-CONTEXT = multiprocessing.get_context("forkserver")
+# Ranks are forked from one server that has done the slow imports. Its import of DeepSpeed starts CUDA, which neither
+# survives a fork nor can be hidden afterwards, so on a machine with a GPU all ranks are spawned.
+CONTEXT = multiprocessing.get_context("spawn" if torch.cuda.is_available() else "forkserver")
 CONTEXT.set_forkserver_preload(
     [
         "mmsp.trainer.run",
@@ -27,8 +30,6 @@ CONTEXT.set_forkserver_preload(
 
 
 def _rank(pipe, environment, device, function, arguments):
-    import torch
-
     os.environ.update(environment)
     torch.set_num_threads(1)
     try:
@@ -36,7 +37,6 @@ def _rank(pipe, environment, device, function, arguments):
             simulated.install()
         elif device == "cuda":
             prepare_environment()
-            torch.backends.cudnn.allow_tf32 = False
             _forbid_host_waits()
         pipe.send((True, function(*arguments)))
     except BaseException:
@@ -45,8 +45,6 @@ def _rank(pipe, environment, device, function, arguments):
 
 def _forbid_host_waits():
     """In the forward pass. The simulated GPU watches the backward pass too, where FSDP's offloading has to wait."""
-    import torch
-
     from mmsp.trainer.scorer import Scorer
 
     forward = Scorer.forward
@@ -62,8 +60,6 @@ def _forbid_host_waits():
 
 
 def _place(rank, size, device):
-    import torch
-
     place = {"RANK": str(rank), "LOCAL_RANK": str(rank), "LOCAL_WORLD_SIZE": str(size)}
     if device == "cuda" and torch.cuda.device_count() < size:
         # NCCL refuses two ranks on one GPU, unless it takes them for two hosts.
@@ -75,14 +71,12 @@ def _place(rank, size, device):
 def on_ranks(size, function, *arguments, timeout=240, device="cpu"):
     """What `function(*arguments)` returns on each rank."""
     shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "WORLD_SIZE": str(size)}
-    # CUDA does not survive a fork, and the server's import of DeepSpeed has started it.
-    context = multiprocessing.get_context("spawn") if device == "cuda" else CONTEXT
     processes, waiting, results = [], {}, {}
     try:
         for rank in range(size):
-            ours, theirs = context.Pipe(duplex=False)
+            ours, theirs = CONTEXT.Pipe(duplex=False)
             environment = shared | _place(rank, size, device)
-            processes.append(context.Process(target=_rank, args=(theirs, environment, device, function, arguments)))
+            processes.append(CONTEXT.Process(target=_rank, args=(theirs, environment, device, function, arguments)))
             processes[-1].start()
             theirs.close()
             waiting[ours] = rank
