@@ -2,6 +2,7 @@
 
 import json
 from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -95,8 +96,10 @@ def test_bf16_is_about_as_close_to_fp32_as_transformers_is(
     folder, is_lora = tiny(family), keys.get("finetuning_type") == "lora"
     if "deepspeed" in keys:
         pytest.importorskip("deepspeed") if gpu == "cuda" else pytest.skip("DeepSpeed has its own device layer")
-    if gpu == "cuda" and keys.get("sequence_parallel_mode") == "ring-flash-attn":
-        pytest.importorskip("flash_attn")
+    if keys.get("sequence_parallel_mode") == "ring-flash-attn":
+        needed = ["ring_flash_attn", *["flash_attn"] * (gpu == "cuda")]
+        if not all(map(find_spec, needed)):
+            pytest.skip(f"needs {' and '.join(needed)}")
     adapter = reference.make_adapter(folder, tmp_path / "adapter") if is_lora else None
 
     def load(dtype=torch.float32):

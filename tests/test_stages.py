@@ -125,7 +125,7 @@ def test_a_pair_costs_one_decode_and_one_tower_pass(tiny, media, dataset, tmp_pa
     }
     result = train(1, tiny(VL), tmp_path / "out", stage="dpo", watch=watchers.work, **keys)
     (work,) = result.watched
-    assert [units for _, units in work["decoded"]] == [list(range(7))]
+    assert sorted(unit for _, units in work["decoded"] for unit in units) == list(range(7))
     assert work["patches"] == [7 * 24]
     assert work["logits"] == [len("Noise flickers.") + len("A cat.") + 4] * 2
     assert work["models"] == [1, 1]

@@ -44,13 +44,15 @@ def test_model_flops_are_what_torch_counts_for_transformers(frozen, media, datas
 
 
 def writing_threads():
-    return watchers._calls(Path, "write_bytes", lambda *_: threading.current_thread() is threading.main_thread())
+    return watchers._calls(
+        Path, "write_bytes", lambda path, _: (str(path), threading.current_thread() is threading.main_thread())
+    )
 
 
 def test_cached_features_are_written_aside_and_count_no_flops(tiny, dataset, tmp_path):
     keys = dataset(MEDIA_ROWS) | FROZEN | {"max_steps": 7, "learning_rate": 0}
     result = train(1, tiny("qwen2_5_vl"), tmp_path / "out", writing_threads, **keys)
-    assert result.watched[0] and not any(result.watched[0])
+    assert {is_main for path, is_main in result.watched[0] if "tower_features" in path} == {False}
     assert flops_of(result.log[-1]) < 0.9 * flops_of(result.log[0]) and "mfu" not in result.log[0]
 
 

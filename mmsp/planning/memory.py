@@ -97,6 +97,7 @@ def _phases(sizes: Sizes, ranks: int, tile_values: int, logit_values: int, on_cp
     buffers += 6 * value * sizes.head_size * min(ranks, sizes.heads) * sizes.trades_heads
     attention = (hidden + 3 * width + 12 * sizes.key_width) * value + buffers
     head = 0 if sizes.pixel_bytes else hidden * (3 * value + 16)
-    # The tiles' gradients of a layer's weights add up in fp32.
-    sums = 4 * sizes.layer_weights * (sizes.decoder_trains and sizes.recompute and value < 4)
+    # The tiles' gradients of a layer's weights add up in fp32, in the room of the head's sum where that is counted.
+    summed = max(0, sizes.layer_weights - sizes.outer_weights // 2 * (sizes.zero_stage == 3))
+    sums = 4 * summed * (sizes.decoder_trains and sizes.recompute and value < 4)
     return [(6 * tile_values * value + sums, tile), (0, attention), (logit_values * (8 + value), head)]

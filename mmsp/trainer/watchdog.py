@@ -31,6 +31,7 @@ class Watchdog:
     def __init__(self, world: World, seconds: float) -> None:
         self._world, self._store, self._seconds = world, world.store, seconds
         self._closed, self._heard = threading.Event(), time.monotonic()
+        self._leaving = threading.Lock()  # Taken for good by the thread that ends the process.
         self._threads = [threading.Thread(target=work, daemon=True) for work in (self._beat, self._watch_store)]
 
     def __enter__(self) -> None:
@@ -38,6 +39,8 @@ class Watchdog:
             thread.start()
 
     def __exit__(self, kind: object, error: BaseException | None, trace: TracebackType | None) -> None:
+        with self._leaving:  # An error that follows from the alarm is no news.
+            pass
         if error is None or isinstance(error, (*USER_ERRORS, KeyboardInterrupt)) or self._world.size == 1:
             self._closed.set()
             if self._world.size > 1:
@@ -96,6 +99,7 @@ class Watchdog:
         self._leave(message, status)
 
     def _leave(self, message: str | None, status: int) -> NoReturn:
+        self._leaving.acquire()
         if message:
             print(f"mmsp: error: {message}", file=sys.stderr, flush=True)
         time.sleep(1)  # For the others to see the alarm while the store is still there.

@@ -35,7 +35,7 @@ def _adapt_distributed(name):
 
     dist.Backend.default_device_backend_map[name] = "gloo"
     operation = dist.P2POp.__init__
-    dist.P2POp.__init__ = lambda self, op, tensor, *rest: operation(self, op, values(tensor), *rest)
+    dist.P2POp.__init__ = lambda self, op, tensor, *rest, **keys: operation(self, op, values(tensor), *rest, **keys)
     _fsdp_param.alloc_storage = lambda tensor: None
     _fsdp_param.free_storage = lambda tensor: poison(values(tensor))
 

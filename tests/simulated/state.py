@@ -48,7 +48,8 @@ def no_host_waits():
 
 def host_wait(what):
     if getattr(_guard, "on", False):
-        # FSDP's offloading adds a step's later gradients on the host, and has to wait for them.
-        callers = [frame.name for frame in traceback.extract_stack() if "_fully_shard" in frame.filename]
-        if what not in ("a blocking copy to the host", "synchronize") or not callers:
+        files = " ".join(frame.filename for frame in traceback.extract_stack())
+        # FSDP's offloading adds a step's later gradients on the host, and ring-flash-attn indexes by masks.
+        is_offloading = "_fully_shard" in files and what in ("a blocking copy to the host", "synchronize")
+        if not is_offloading and "/ring_flash_attn/" not in files:
             raise HostWait(f"{what} makes the host wait for the GPU")

@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import sys
 import time
 import traceback
 from multiprocessing.connection import wait
@@ -50,8 +51,9 @@ def _forbid_host_waits():
     forward = Scorer.forward
 
     def guarded(self, shard):
-        is_zero_3 = any(hasattr(parameter, "ds_id") for parameter in self.parameters())  # It waits by itself.
-        torch.cuda.set_sync_debug_mode("default" if is_zero_3 else "error")
+        # These two libraries wait by themselves.
+        is_exempt = "ring_flash_attn" in sys.modules or any(hasattr(p, "ds_id") for p in self.parameters())
+        torch.cuda.set_sync_debug_mode("default" if is_exempt else "error")
         sums = forward(self, shard)
         torch.cuda.set_sync_debug_mode("default")
         return sums
