@@ -258,5 +258,8 @@ def test_warnings_about_needless_rope_scaling_and_kto_on_one_row(tiny, media, da
 
 def test_training_names_the_keys_and_columns_that_it_does_not_use(tiny, dataset, tmp_path):
     keys = dataset([TEXT_ROWS[1] | {"mood": "glad"}]) | {"video_fps": 1, "lora_rank": 4, "watch": watchers.said}
-    text = said(train(1, tiny("qwen3"), tmp_path / "out", **keys))
+    text = said(
+        train(1, tiny("qwen3"), tmp_path / "out", global_batch_size=None, gradient_accumulation_steps=2, **keys)
+    )
+    assert "gradient_accumulation_steps" not in text
     assert "lora_rank changes nothing" in text and "video_fps" in text and "the column mood (1 row) is not read" in text

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 
 from mmsp.command import say
+from mmsp.config import Config
 from mmsp.config.notices import training_notices
 from mmsp.parallel.world import World
 from mmsp.trainer.data import describe_row
@@ -11,9 +12,9 @@ from mmsp.trainer.job import Job, host_share
 from mmsp_processors.store import REPORT
 
 
-def announce(job: Job, world: World, is_trial: bool) -> None:
-    """A trial's keys are not the user's, so nothing is said of them."""
-    about_keys = [] if is_trial else [*job.config.notices, *training_notices(job.config, job.rules is not None)]
+def announce(job: Job, world: World, stated: Config | None) -> None:
+    """`stated` is the config as the user wrote it, if a user did."""
+    about_keys = [*stated.notices, *training_notices(stated, job.rules is not None)] if stated else []
     for line in (*about_keys, *_about_model(job), *_about_data(job), *_about_memory(job, world)):
         say(line)
     rows, ranks = len(job.training), f"{world.size} at degree {job.config.sequence_parallel_size}"

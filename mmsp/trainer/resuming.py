@@ -145,7 +145,7 @@ def check_remaining(checkpoint: Checkpoint, job: Job) -> list[Change] | None:
     unused = [change for change in changes if finished or change.key not in ("skip_media", "skip_rows")]
     if job.steps <= done and unused:
         raise UserError(
-            f"The run in {checkpoint.folder.parent} has done {done} steps, and this config has {job.steps}, so no step "
+            f"The run in {checkpoint.folder.parent} is at step {done}, and this config ends at {job.steps}, so no step "
             f"would use what is new in it: {', and '.join(map(str, unused))}. To train on, raise num_train_epochs or "
             "max_steps. To start again, set overwrite_output_dir or another output_dir."
         )

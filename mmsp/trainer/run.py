@@ -56,6 +56,7 @@ def run(config: Config, is_trial: bool = False) -> None:
 
 
 def _run(config: Config, rows: tuple[Rows, Rows], world: World, is_trial: bool) -> None:
+    stated = None if is_trial else config
     return_freed_tensors(world.device.type)
     resuming.check_shared_folder(config, world)
     profile, checkpoint = local_profile(config, world), resuming.find_checkpoint(config, world)
@@ -80,7 +81,7 @@ def _run(config: Config, rows: tuple[Rows, Rows], world: World, is_trial: bool) 
             resumed, step = (checkpoint.folder, checkpoint.manifest["step"]) if checkpoint else (None, 0)
             noted = [{"after_step": step, **change._asdict()} for change in changes]
             output.begin(config, [part.store for part in rows], resumed, noted, facts)
-    announce(job, world, is_trial)
+    announce(job, world, stated)
     if is_gpu(world.device):
         world.connect(world.size if config.is_auto else config.degree)
     library = config.sequence_parallel_mode == "ring-flash-attn"
