@@ -1,9 +1,8 @@
-"""A `tokenized_path` over time: its current build, and the earlier ones that a run or nothing else can still supply.
+"""A `tokenized_path` over time: its current build, and the earlier ones that must not be lost.
 
 A run leaves a pin on the build that it uses. A new build never changes an earlier one: it moves it to `earlier/`, and
-removes it only when it has no pin and its datasets existed when it was replaced.
- All builds share `media/`, whose files are named by
-their content or their URL.
+removes it only when it has no pin and its datasets existed when it was replaced. All builds share `media/`, whose files
+are named by their content or their URL.
 """
 
 import os
