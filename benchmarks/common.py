@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from mmsp_models.tiny import Shape, make_checkpoint
-from mmsp_processors.synthetic import write_video
+from mmsp_processors.media.synthetic import write_video
 
 # Qwen2.5-VL-7B at an eighth of its width.
 SHAPE = Shape(448, 7, 1, 2368, 4, 2720, tower_hidden=160, tower_heads=2, tower_mlp=428, tower_blocks=4)

@@ -20,7 +20,7 @@ from torchvision.transforms.v2.functional import resize
 from common import make_dataset, make_model, python, question
 from figures import record
 from mmsp_models.tiny import Shape
-from mmsp_processors.synthetic import footage, write_video
+from mmsp_processors.media.synthetic import footage, write_video
 
 SECONDS, RATE, REPEATS = 20, 30, 3
 ROWS = 16  # Two steps at the default batch size. Each row has a file name of its own, so no features are reused.
@@ -57,9 +57,9 @@ def plain(paths: list[str]) -> tuple[float, float]:
 
 def training(flags: list[str]) -> None:
     """Runs in a process of its own. The log's step times would miss what is decoded ahead, between the steps."""
+    from mmsp.data.loader import Feed
+    from mmsp.reporting.log import Log
     from mmsp.train import main as train
-    from mmsp.trainer.feed import Feed
-    from mmsp.trainer.log import Log
 
     times, start, log = [], Feed.__init__, Log.step
     Feed.__init__ = lambda *arguments, **keys: times.append(time.perf_counter()) or start(*arguments, **keys)

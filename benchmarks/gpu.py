@@ -18,18 +18,18 @@ import torch
 
 from common import baseline, make_clip, make_dataset, question, train
 from lone_rank import first_round, group_job
+from mmsp.attention.kernels.base import Backend
+from mmsp.attention.online_softmax import BlockSet, Softmax
 from mmsp.config import load_config
-from mmsp.parallel.blocks import Block
-from mmsp.parallel.blockwise import BlockSet, Softmax
-from mmsp.parallel.device import gpu_count, local_device, release_cached_memory
-from mmsp.parallel.kernels import Backend
-from mmsp.parallel.world import join_world
+from mmsp.distributed.device import gpu_count, local_device, release_cached_memory
+from mmsp.distributed.environment import prepare_environment
+from mmsp.distributed.world import join_world
 from mmsp.selfcheck.attention import attend
 from mmsp.selfcheck.choice import choose_kernels
-from mmsp.selfcheck.trials import gpu_seconds
-from mmsp.trainer.allocator import prepare_environment
-from mmsp_models.source import Source
+from mmsp.selfcheck.measuring import gpu_seconds
+from mmsp.sharding.blocks import Block
 from mmsp_models.tiny import REAL_SHAPES, Shape, make_checkpoint, make_config, make_tokenizer
+from mmsp_models.weights.source import Source
 
 SMOKE = "--smoke" in sys.argv
 SCALE = 128 if SMOKE else 1  # Divides every length.

@@ -31,8 +31,8 @@ for name in '''torch torchvision triton transformers accelerate peft av pydantic
     except Exception as error:
         missing += [] if name in ("deepspeed", "flash_attn") else [f"{name} ({error})"]
 import torch
-from mmsp.parallel.device import device_name, gpu_count, local_device
-from mmsp.trainer.cores import usable_cores
+from mmsp.distributed.device import device_name, gpu_count, local_device
+from mmsp.distributed.cores import usable_cores
 print(f"\\n{gpu_count()} x {device_name(local_device(0))}, {usable_cores()} cores, CUDA {torch.version.cuda}")
 if torch.cuda.is_available():
     print("cuDNN", torch.backends.cudnn.version(), "NCCL", torch.cuda.nccl.version(), flush=True)
@@ -71,15 +71,19 @@ def checks(simulated: bool) -> dict[str, tuple[str, int, list[str]]]:
         "machine": ("Versions and devices", 120, ["-c", MACHINE]),
         "kernels": ("The self-check at Qwen2.5-VL-7B's shape, and attention's speed", 400, measure("kernels")),
         "first_run": ("mmsp train and mmsp verify on a tiny model", 500, measure("first_run")),
-        "kernel_tests": ("Each kernel against dense attention", 300, tests("test_gpu_kernels.py")),
-        "one_rank": ("Steps on one rank against transformers", 550, tests("test_gpu_training.py", "one_rank")),
+        "kernel_tests": ("Each kernel against dense attention", 300, tests("attention/test_gpu_kernels.py")),
+        "one_rank": ("Steps on one rank against transformers", 550, tests("trainer/test_gpu_training.py", "one_rank")),
         "step": ("Qwen2.5-VL-3B's shape near 32k tokens against transformers", 550, measure("step")),
         "two_ranks": (
             "Steps on two NCCL ranks, sharing a GPU if need be",
             550,
-            tests("test_gpu_training.py", "2_ranks"),
+            tests("trainer/test_gpu_training.py", "2_ranks"),
         ),
-        "more_ranks": ("The same on three and four", 400, tests("test_gpu_training.py", "not (one_rank or 2_ranks)")),
+        "more_ranks": (
+            "The same on three and four",
+            400,
+            tests("trainer/test_gpu_training.py", "not (one_rank or 2_ranks)"),
+        ),
         "one_of_eight": ("One rank's work in a group of 8, with 7B's shape", 400, measure("one_of_eight")),
         "longest": ("7B's shape with LoRA at up to 262,144 tokens", 550, measure("longest")),
     }

@@ -12,15 +12,15 @@ import torch
 
 from figures import record
 from lone_rank import silent
-from mmsp.parallel.device import local_device
-from mmsp.parallel.fixed_shapes import FixedShapes
-from mmsp.parallel.kernels import CudnnKernel, TorchFlashKernel
-from mmsp.parallel.layout import token_places
-from mmsp.parallel.modes import Scheme
-from mmsp.parallel.routes import Setting
-from mmsp.parallel.tiling import TILES
-from mmsp.parallel.world import World
-from mmsp_processors.sample import Segment
+from mmsp.attention.kernels.base import CudnnKernel, TorchFlashKernel
+from mmsp.attention.kernels.cudnn import FixedShapes
+from mmsp.attention.kernels.tiling import TILES
+from mmsp.attention.modes.base import Scheme
+from mmsp.attention.modes.routes import Setting
+from mmsp.distributed.device import local_device
+from mmsp.distributed.world import World
+from mmsp.sharding.layout import token_places
+from mmsp_processors.samples.sample import Segment
 
 RANKS, LONGEST = 8, 2**19
 

@@ -3,14 +3,14 @@
 from collections.abc import Callable
 from dataclasses import replace
 
+from mmsp.assembly import Job, prepare_job
 from mmsp.config import load_config
-from mmsp.parallel.world import Transfer, World
+from mmsp.data.shard import Sharder
+from mmsp.distributed.world import Transfer, World
+from mmsp.model.loading import load_policy
 from mmsp.planning.hardware import PROFILES
-from mmsp.planning.plan import Cluster
+from mmsp.planning.types import Cluster
 from mmsp.selfcheck.choice import Kernels
-from mmsp.trainer.job import Job, prepare_job
-from mmsp.trainer.model import load_policy
-from mmsp.trainer.shards import Sharder
 
 
 class _Silent(World):

@@ -13,12 +13,12 @@ import torch
 
 from common import make_clip, make_dataset, make_model, question, race, step_seconds
 from figures import record
-from mmsp.parallel.kernels import Kernel
-from mmsp.parallel.layout import count_tokens
-from mmsp.parallel.modes import Scheme
-from mmsp.parallel.routes import Setting
-from mmsp.parallel.world import Transfer
-from mmsp_processors.sample import Segment
+from mmsp.attention.kernels.base import Kernel
+from mmsp.attention.modes.base import Scheme
+from mmsp.attention.modes.routes import Setting
+from mmsp.distributed.world import Transfer
+from mmsp.sharding.layout import count_tokens
+from mmsp_processors.samples.sample import Segment
 
 MODES = ("zigzag-ring", "ring", "ulysses", "usp", "llama3")
 TOKENS, DEGREE = 4160, 8

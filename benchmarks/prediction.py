@@ -13,7 +13,7 @@ import numpy as np
 from common import make_clip, make_dataset, make_model, python, question, train
 from figures import record
 from mmsp.config import load_config
-from mmsp.prediction.forecast import forecast
+from mmsp.forecast.estimate import forecast
 
 # On these cores, this is to compute what a link between nodes is to a GPU's: about 20,000 FLOPs a byte.
 SLOW_BYTES_PER_SECOND = 4e6
@@ -24,7 +24,7 @@ TURNS = 3
 def slowed_rank(arguments: list[str]) -> None:
     """`mmsp.train`, with each of attention's transfers lasting as long as it would on the slow link."""
     from mmsp import train as command
-    from mmsp.parallel.world import World
+    from mmsp.distributed.world import World
 
     class Delay:
         def __init__(self, seconds: float) -> None:

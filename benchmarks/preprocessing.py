@@ -20,15 +20,15 @@ from transformers import AutoProcessor
 from common import make_clip, python, question
 from figures import record
 from mmsp.config import load_config
-from mmsp.parallel.layout import deal
-from mmsp.trainer.data import load_rows
-from mmsp.trainer.pieces import take_piece
-from mmsp.trainer.policy import open_source
+from mmsp.data.preprocessing import load_rows
+from mmsp.model.building import open_source
+from mmsp.sharding.layout import deal
+from mmsp.sharding.selection import take_piece
 from mmsp_models.tiny import Shape, make_checkpoint
-from mmsp_processors import video
-from mmsp_processors.pixels import decode_units
-from mmsp_processors.sample import make_sample
-from mmsp_processors.vision import read_vision_rules
+from mmsp_processors.media import video
+from mmsp_processors.media.pixels import decode_units
+from mmsp_processors.media.rules import read_vision_rules
+from mmsp_processors.samples.sample import make_sample
 
 CORES = len(os.sched_getaffinity(0))
 

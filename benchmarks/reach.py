@@ -5,7 +5,7 @@ from pathlib import Path
 
 from figures import record
 from mmsp.config import load_config
-from mmsp.prediction.forecast import forecast
+from mmsp.forecast.estimate import forecast
 from mmsp_models.tiny import REAL_SHAPES, make_config, make_tokenizer
 
 

@@ -10,14 +10,14 @@ from statistics import fmean
 import numpy as np
 
 from figures import record
-from mmsp.parallel.modes import Scheme
+from mmsp.attention.modes.base import Scheme
+from mmsp.planning.adaptive_groups import plan_auto
 from mmsp.planning.cost import CostModel, Prices, cost_model
-from mmsp.planning.fixed import plan_fixed
+from mmsp.planning.fixed_groups import plan_fixed
 from mmsp.planning.hardware import PROFILES
-from mmsp.planning.heuristic import plan_auto
-from mmsp.planning.plan import Cluster, Workload
-from mmsp.planning.program import plan_by_program
+from mmsp.planning.milp import plan_by_program
 from mmsp.planning.sizes import Sizes
+from mmsp.planning.types import Cluster, Workload
 
 BANDWIDTHS = {2: 120e9, 4: 104e9, 8: 97e9, 16: 10.3e9, 32: 5.9e9, 64: 4.9e9}
 PERCENTILES = {0: 16, 10: 87, 25: 146, 50: 347, 75: 862, 90: 2112, 99: 10921, 99.9: 37367, 99.99: 102060}

@@ -13,11 +13,11 @@ import torch
 from common import make_clip, make_dataset, make_model, question
 from figures import record
 from lone_rank import first_round, group_job
-from mmsp.parallel import stash
-from mmsp.parallel.kernels import Kernel
-from mmsp.parallel.world import World, join_world
+from mmsp.attention import offloading as stash
+from mmsp.attention.kernels.base import Kernel
+from mmsp.distributed.world import World, join_world
 from mmsp.selfcheck.choice import Kernels
-from mmsp_models import layers
+from mmsp_models.layers import decoder as layers
 from mmsp_models.tiny import Shape
 
 SHAPE, DEGREE, TOKENS = Shape(224, 28, 4, 1184, 6), 8, (4096, 8192)  # The tokens of one rank.

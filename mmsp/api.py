@@ -34,8 +34,8 @@ class RankShare:
 
 def shard_sample(config: Config, row: int = 0) -> list[RankShare]:
     """A row of the first dataset, alone in a group of `sequence_parallel_size` ranks. It decodes nothing."""
-    from mmsp.trainer.inspection import inspect_row
-    from mmsp.trainer.policy import open_source
+    from mmsp.data.inspection import inspect_row
+    from mmsp.model.building import open_source
 
     config.require("model_name_or_path", "dataset")
     with tempfile.TemporaryDirectory() as scratch:

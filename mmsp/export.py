@@ -18,7 +18,7 @@ from mmsp.config import Config
 
 def _export(config: Config) -> int:
     config.require("export_dir")
-    from mmsp.exporting import export
+    from mmsp.checkpoints.merging import export
 
     say(f"Exported {export(config)} to {config.export_dir}.")
     return 0

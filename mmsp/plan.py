@@ -17,12 +17,12 @@ from pathlib import Path
 
 from mmsp.command import leave, run_command
 from mmsp.config import Config
-from mmsp.trainer.allocator import prepare_environment
-from mmsp.trainer.launch import on_ranks
+from mmsp.distributed.environment import prepare_environment
+from mmsp.distributed.launch import on_ranks
 
 
 def _calibrate(config: Config) -> None:
-    from mmsp.prediction.calibration import calibrate
+    from mmsp.forecast.calibration import calibrate
 
     calibrate(config)
 
@@ -32,8 +32,8 @@ def _plan(config: Config) -> int:
     if config.calibrate:
         prepare_environment()
         return on_ranks(config, "plan", _calibrate)
-    from mmsp.prediction.forecast import describe, forecast
-    from mmsp.prediction.picture import draw_plan
+    from mmsp.forecast.estimate import describe, forecast
+    from mmsp.forecast.picture import draw_plan
 
     result, folder = forecast(config), Path(config.plan_dir)
     folder.mkdir(parents=True, exist_ok=True)

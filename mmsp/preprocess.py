@@ -18,7 +18,7 @@ _LISTED_ROWS = 10
 
 
 def _summary(report: dict[str, Any]) -> list[str]:
-    from mmsp.trainer.data import describe_row
+    from mmsp.data.preprocessing import describe_row
 
     kinds = ", ".join(f"{count:,} {kind}" for kind, count in report["tokens_by_kind"].items())
     shortened, supervised = len(report["shortened"]), report["supervised_tokens"]
@@ -46,9 +46,9 @@ def _preprocess(config: Config) -> int:
     for notice in config.notices:
         say(notice)
 
-    from mmsp.trainer.data import check_skipped, make_recipe, preprocess
-    from mmsp.trainer.policy import open_source
-    from mmsp_processors.report import draw_histogram
+    from mmsp.data.preprocessing import check_skipped, make_recipe, preprocess
+    from mmsp.model.building import open_source
+    from mmsp_processors.store.report import draw_histogram
 
     store = preprocess(config, make_recipe(config, open_source(config)))
     print(*_summary(store.report), f"The samples, report.json and lengths.png are in {store.folder}", sep="\n")

@@ -13,12 +13,12 @@ import sys
 
 from mmsp.command import leave, run_command
 from mmsp.config import Config
-from mmsp.trainer.allocator import prepare_environment
-from mmsp.trainer.launch import on_ranks
+from mmsp.distributed.environment import prepare_environment
+from mmsp.distributed.launch import on_ranks
 
 
 def _run(config: Config) -> None:
-    from mmsp.trainer.run import run  # Late, so that help and a mistake in the config answer at once.
+    from mmsp.trainer.startup import run  # Late, so that help and a mistake in the config answer at once.
 
     run(config)
 

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 import simulated
-from mmsp.parallel import kernels
-from mmsp.parallel.device import local_device
+from mmsp.attention.kernels import base as kernels
+from mmsp.distributed.device import local_device
 from simulated.state import HostWait, no_host_waits
 from support import watchers
 from support.data import TEXT_ROWS
@@ -61,7 +61,7 @@ def test_it_fails_on_mixed_devices_host_waits_and_broken_preconditions():
 
 
 def wait_in_backward():
-    from mmsp.trainer import head
+    from mmsp_models.layers import head
 
     watchers._calls(head._LogProbabilities, "backward", lambda ctx, grad: grad.sum().item())
 

@@ -8,7 +8,7 @@ import numpy as np
 from PIL import Image, ImageDraw
 
 from mmsp_models.tiny import Shape, make_checkpoint
-from mmsp_processors.synthetic import write_video
+from mmsp_processors.media.synthetic import write_video
 
 COLOURS = {"red": (225, 45, 45), "green": (40, 190, 70), "blue": (50, 90, 235), "yellow": (235, 215, 40)}
 QUESTION = "What colour is the shape?"

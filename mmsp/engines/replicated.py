@@ -8,8 +8,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from mmsp.distributed.world import World
 from mmsp.engines.base import Blueprint, clip_and_step, live_state, set_updates, squared_norm
-from mmsp.parallel.world import World
 
 
 def _move_gradient(total: Tensor, parameter: Tensor) -> None:

@@ -11,8 +11,8 @@ from torch.distributed import get_default_backend_for_device
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 
+from mmsp.distributed.world import World
 from mmsp.engines.base import Blueprint, adam_state, set_updates
-from mmsp.parallel.world import World
 
 _SCALER_STATE = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis")
 

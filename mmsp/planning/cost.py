@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from mmsp.planning.hardware import Profile
-from mmsp.planning.plan import Cluster, Group, Plan, Round, Workload
 from mmsp.planning.sizes import Sizes
+from mmsp.planning.types import Cluster, Group, Plan, Round, Workload
 
 
 @dataclass(frozen=True)

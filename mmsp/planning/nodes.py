@@ -1,6 +1,6 @@
 """Hands out the consecutive ranks of one round. A group that fits a node stays inside one."""
 
-from mmsp.planning.plan import Cluster
+from mmsp.planning.types import Cluster
 
 
 class Nodes:

@@ -9,15 +9,15 @@ import torch
 import torch.nn.attention
 from torch import Tensor
 
+from mmsp.attention.kernels.base import Backend, CudnnKernel, EfficientKernel, FlashAttnKernel, Kernel, TorchFlashKernel
+from mmsp.attention.kernels.cudnn import FixedShapes
+from mmsp.attention.kernels.tiling import Tiling
+from mmsp.attention.online_softmax import BlockSet, RowSum, Softmax
+from mmsp.distributed.device import compute_capability
+from mmsp.distributed.world import World
 from mmsp.errors import UserError
-from mmsp.parallel.blocks import Block
-from mmsp.parallel.blockwise import BlockSet, RowSum, Softmax
-from mmsp.parallel.device import compute_capability
-from mmsp.parallel.fixed_shapes import FixedShapes
-from mmsp.parallel.kernels import Backend, CudnnKernel, EfficientKernel, FlashAttnKernel, Kernel, TorchFlashKernel
-from mmsp.parallel.tiling import Tiling
-from mmsp.parallel.world import World
-from mmsp.selfcheck.trials import Outcome, Rejected, gpu_seconds, on_all_ranks, require_close
+from mmsp.selfcheck.measuring import Outcome, Rejected, gpu_seconds, on_all_ranks, require_close
+from mmsp.sharding.blocks import Block
 
 Heads = tuple[int, int, int]  # Query heads, KV heads, and their size.
 _LOW_LOGIT = -120  # Below -88.7, exp(0 - log-sum-exp) overflows, so a key that a kernel fails to mask gives NaN.

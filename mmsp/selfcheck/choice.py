@@ -5,19 +5,19 @@ from dataclasses import dataclass, field, replace
 
 import torch
 
+from mmsp.attention.kernels import tiling
+from mmsp.attention.kernels.base import Backend, CpuKernel, Kernel
+from mmsp.attention.kernels.cudnn import FixedShapes
 from mmsp.command import say
 from mmsp.config import Config
-from mmsp.parallel import tiling
-from mmsp.parallel.device import device_name, is_gpu, release_cached_memory
-from mmsp.parallel.fixed_shapes import FixedShapes
-from mmsp.parallel.kernels import Backend, CpuKernel, Kernel
-from mmsp.parallel.world import World
+from mmsp.distributed.device import device_name, is_gpu, release_cached_memory
+from mmsp.distributed.world import World
 from mmsp.selfcheck.attention import Heads, choose_attention
 from mmsp.selfcheck.fused import choose_fused
-from mmsp_models.adapters import TextAdapter
-from mmsp_models.fusing import Site
-from mmsp_models.loading import build_empty
-from mmsp_models.source import Source
+from mmsp_models.families.base import TextAdapter
+from mmsp_models.layers.fusing import Site
+from mmsp_models.weights.loading import build_empty
+from mmsp_models.weights.source import Source
 
 PRECISION_NAMES = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16"}
 

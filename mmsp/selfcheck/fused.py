@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from mmsp.parallel.world import World
-from mmsp.selfcheck.trials import gpu_seconds, on_all_ranks, require_close
-from mmsp.trainer.head import log_probabilities
-from mmsp_models.adapters import TextAdapter
-from mmsp_models.fusing import Site, find_sites, fuse_module
-from mmsp_models.operators import fused_rotate, rotate
+from mmsp.distributed.world import World
+from mmsp.selfcheck.measuring import gpu_seconds, on_all_ranks, require_close
+from mmsp_models.families.base import TextAdapter
+from mmsp_models.layers.fusing import Site, find_sites, fuse_module
+from mmsp_models.layers.head import log_probabilities
+from mmsp_models.layers.operators import fused_rotate, rotate
 
 LOSS = "loss"
 _CHECKED_TOKENS = 203

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from mmsp.config import Config
-from mmsp.serving.chat import Prompting, Settings, adapt_chat
+from mmsp.serving.chat_template import Prompting, Settings, adapt_chat
 from mmsp.serving.processor import name_processors, set_limits
-from mmsp_models.model_config import read_settings, spell_settings
-from mmsp_models.saving import copy_companions
-from mmsp_models.source import Source
-from mmsp_processors.media import MediaLimits
+from mmsp_models.weights.model_config import read_settings, spell_settings
+from mmsp_models.weights.saving import copy_companions
+from mmsp_models.weights.source import Source
+from mmsp_processors.media.description import MediaLimits
 
 _SETTINGS_FILES = (
     "tokenizer_config.json",

@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from mmsp.serving.chat import Settings
-from mmsp_processors.media import MediaLimits
-from mmsp_processors.vision import FRAMES_PER_UNIT
+from mmsp.serving.chat_template import Settings
+from mmsp_processors.media.description import MediaLimits
+from mmsp_processors.media.rules import FRAMES_PER_UNIT
 
 _IMAGE_FILE, _VIDEO_FILE, _JOINT_FILE = (
     "preprocessor_config.json",

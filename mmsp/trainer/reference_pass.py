@@ -7,20 +7,20 @@ from dataclasses import replace
 from itertools import chain
 from pathlib import Path
 
+from mmsp.assembly import Job
+from mmsp.checkpoints.format import Checkpoint
+from mmsp.checkpoints.reference_sums import ReferenceSums
 from mmsp.command import say
+from mmsp.data.batch import mismatch
+from mmsp.data.loader import Feed
+from mmsp.data.shard import Sharder
+from mmsp.distributed.device import release_cached_memory
 from mmsp.errors import UserError
-from mmsp.parallel.device import release_cached_memory
+from mmsp.model.loading import load_reference
 from mmsp.selfcheck.choice import Kernels
-from mmsp.trainer.batch import mismatch
-from mmsp.trainer.checkpoints import Checkpoint
-from mmsp.trainer.feed import Feed
-from mmsp.trainer.job import Job
-from mmsp.trainer.loop import score
-from mmsp.trainer.model import load_reference
-from mmsp.trainer.reference import ReferenceSums
-from mmsp.trainer.shards import Sharder
-from mmsp_processors.recipe import digest
-from mmsp_processors.stream import Record
+from mmsp.trainer.step import score
+from mmsp_processors.samples.stream import Record
+from mmsp_processors.store.recipe import digest
 
 _SECONDS_BETWEEN_SAVES = 60
 

@@ -10,13 +10,13 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from mmsp.trainer.inspection import Inspection
+from mmsp.data.inspection import Inspection
 from mmsp.ui.charts import segment_name, stretches, token_kinds
-from mmsp.ui.markup import colour, problem, section, text
+from mmsp.ui.elements import colour, problem, section, text
 from mmsp_processors.errors import RowError
-from mmsp_processors.media import Media
-from mmsp_processors.pixels import decode_units
-from mmsp_processors.vision import FRAMES_PER_UNIT
+from mmsp_processors.media.description import Media
+from mmsp_processors.media.pixels import decode_units
+from mmsp_processors.media.rules import FRAMES_PER_UNIT
 
 _THUMBNAILS = 6  # Of one video on one rank.
 _THUMBNAIL_PIXELS = 112

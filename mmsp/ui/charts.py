@@ -5,9 +5,9 @@ from statistics import fmean
 
 import numpy as np
 
-from mmsp.parallel.blocks import subtree_stops
-from mmsp.trainer.inspection import Inspection
-from mmsp.ui.markup import bar, box, colour, lane, section
+from mmsp.data.inspection import Inspection
+from mmsp.sharding.blocks import subtree_stops
+from mmsp.ui.elements import bar, box, colour, lane, section
 
 _KINDS = ("text", "supervised", "image", "video")
 

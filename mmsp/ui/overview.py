@@ -4,9 +4,9 @@ import base64
 import io
 from typing import Any
 
-from mmsp.prediction.forecast import Forecast, describe
-from mmsp.prediction.picture import draw_plan
-from mmsp.ui.markup import bar, colour, section, text
+from mmsp.forecast.estimate import Forecast, describe
+from mmsp.forecast.picture import draw_plan
+from mmsp.ui.elements import bar, colour, section, text
 
 _LISTED_ROWS = 1000
 

@@ -6,15 +6,15 @@ from typing import Any
 import yaml
 
 from mmsp.config import Config, load_config
+from mmsp.data.inspection import inspect_row
+from mmsp.data.preprocessing import make_recipe, preprocess
 from mmsp.errors import USER_ERRORS, UserError
-from mmsp.prediction.forecast import forecast
-from mmsp.trainer.data import make_recipe, preprocess
-from mmsp.trainer.inspection import inspect_row
-from mmsp.trainer.policy import open_source
+from mmsp.forecast.estimate import forecast
+from mmsp.model.building import open_source
 from mmsp.ui import charts, overview
 from mmsp.ui.cards import rank_cards
-from mmsp.ui.markup import problem, text
-from mmsp_processors.catalogue import read_entries
+from mmsp.ui.elements import problem, text
+from mmsp_processors.formats.catalogue import read_entries
 
 NUMBERS = {
     "sequence_parallel_size": "Degree",

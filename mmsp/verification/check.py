@@ -12,21 +12,21 @@ from safetensors.torch import load_file
 from torch import Tensor
 from transformers.utils import logging
 
+from mmsp.assembly import Job, prepare_job
+from mmsp.checkpoints.format import Checkpoint
+from mmsp.checkpoints.output_dir import LOG_FILE
 from mmsp.config import Config
+from mmsp.distributed.device import device_name, gpu_count, is_gpu, keep_fp32_exact, local_device
+from mmsp.distributed.launch import Nodes, launch, ranks_to_start
 from mmsp.errors import UserError
-from mmsp.parallel.device import device_name, gpu_count, is_gpu, keep_fp32_exact, local_device
 from mmsp.planning.hardware import PROFILES
-from mmsp.planning.plan import Cluster
+from mmsp.planning.types import Cluster
 from mmsp.selfcheck.choice import PRECISION_NAMES
-from mmsp.trainer.checkpoints import Checkpoint
-from mmsp.trainer.job import Job, prepare_job
-from mmsp.trainer.launch import Nodes, launch, ranks_to_start
-from mmsp.trainer.output import LOG_FILE
 from mmsp.verification.trial import trial_configs
 from mmsp.verification.unsharded import load_plain, unsharded_step
 from mmsp.verification.verdict import Comparison, Step, Verdict, relative_errors
-from mmsp_models.saving import VALUE_HEAD_FILE
-from mmsp_models.source import Source
+from mmsp_models.weights.saving import VALUE_HEAD_FILE
+from mmsp_models.weights.source import Source
 
 
 def _start_ranks(config: Config, world_size: int) -> None:

@@ -4,12 +4,12 @@ import sys
 
 from mmsp.command import leave, run_command
 from mmsp.config import Config
-from mmsp.trainer.allocator import prepare_environment
+from mmsp.distributed.environment import prepare_environment
 
 
 def _train(config: Config) -> int:
     prepare_environment()
-    from mmsp.trainer.run import run
+    from mmsp.trainer.startup import run
 
     run(config, is_trial=True)
     return 0

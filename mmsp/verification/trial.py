@@ -8,9 +8,9 @@ import torch
 
 from mmsp.config import Config
 from mmsp.engines.deepspeed_config import read_json
-from mmsp.trainer.policy import design_policy, open_source
-from mmsp_models.lora import base_name, first_value, save_lora
+from mmsp.model.building import design_policy, open_source
 from mmsp_models.shrinking import save_shrunk
+from mmsp_models.weights.lora import base_name, first_value, save_lora
 
 _LEARNING_RATE = 4096.0  # So large that the step, and not the weight, sets the rounding of their difference.
 FP16_LOSS_SCALE = 1024

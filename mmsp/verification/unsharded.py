@@ -7,18 +7,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from mmsp.assembly import Job
+from mmsp.data.batch import mismatch
 from mmsp.objectives.base import Scores
-from mmsp.trainer.batch import mismatch
-from mmsp.trainer.job import Job
 from mmsp.verification.trial import FP16_LOSS_SCALE
 from mmsp.verification.verdict import Step
-from mmsp_models.adapters import adapter_class
-from mmsp_models.lora import first_value
-from mmsp_models.source import Source
-from mmsp_processors.pixels import load_patches, normalise
-from mmsp_processors.sample import NO_TARGET, make_sample
-from mmsp_processors.stream import Record, Stream
-from mmsp_processors.vision import VisionRules
+from mmsp_models.families.base import adapter_class
+from mmsp_models.weights.lora import first_value
+from mmsp_models.weights.source import Source
+from mmsp_processors.media.pixels import load_patches, normalise
+from mmsp_processors.media.rules import VisionRules
+from mmsp_processors.samples.sample import NO_TARGET, make_sample
+from mmsp_processors.samples.stream import Record, Stream
 
 
 def load_plain(source: Source, adapter: Path | str | None = None, dtype: torch.dtype = torch.float32) -> Any:

@@ -5,9 +5,9 @@ from pathlib import Path
 
 import torch
 
-from mmsp_models.adapters import adapter_class
-from mmsp_models.saving import copy_companions
-from mmsp_models.source import Source
+from mmsp_models.families.base import adapter_class
+from mmsp_models.weights.saving import copy_companions
+from mmsp_models.weights.source import Source
 
 _HEAD_SIZE = 8
 _LAYERS = 2

@@ -69,10 +69,11 @@ def _adapt_compile():
 
 
 def _attach_to_mmsp(name):
+    from mmsp.attention.kernels import tiling
+    from mmsp.data.shard import Sharder
+    from mmsp.distributed import device
     from mmsp.engines.fsdp import FsdpEngine
     from mmsp.engines.replicated import ReplicatedEngine
-    from mmsp.parallel import device, tiling
-    from mmsp.trainer.shards import Sharder
 
     device.gpu_type = lambda: None if os.environ.get("CUDA_VISIBLE_DEVICES") == "" else name
     tiling.TILES = tiling.SHORT_TILES  # The real ones need samples too long for a test.

@@ -3,10 +3,10 @@
 import numpy as np
 import torch
 
-from mmsp.parallel.attention import WindowAttention
-from mmsp.parallel.blocks import own_blocks, remote_blocks, subtree_stops
-from mmsp.parallel.blockwise import BlockSet, RowSum, Softmax
-from mmsp.parallel.layout import deal
+from mmsp.attention.mixers import WindowAttention
+from mmsp.attention.online_softmax import BlockSet, RowSum, Softmax
+from mmsp.sharding.blocks import own_blocks, remote_blocks, subtree_stops
+from mmsp.sharding.layout import deal
 from support.trees import dense_attention, dense_mask, forest, places
 
 TOLERANCES = {torch.float32: 1e-5, torch.bfloat16: 2e-2, torch.float16: 3e-3}

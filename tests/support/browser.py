@@ -8,7 +8,7 @@ import sys
 import time
 from contextlib import contextmanager
 
-from mmsp.trainer.launch import free_port
+from mmsp.distributed.launch import free_port
 
 _FLAGS = [
     "--disable-gpu",

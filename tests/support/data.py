@@ -5,7 +5,7 @@ import json
 import numpy as np
 from PIL import Image
 
-from mmsp_processors.synthetic import write_video
+from mmsp_processors.media.synthetic import write_video
 
 TAGS = {"role_tag": "role", "content_tag": "content", "user_tag": "user", "assistant_tag": "assistant"}
 

@@ -7,7 +7,7 @@ import time
 
 import torch
 
-from mmsp.trainer.launch import free_port
+from mmsp.distributed.launch import free_port
 from support import watchers
 from support.ranks import CONTEXT
 from support.runs import ONE_STEP, flags
@@ -28,7 +28,7 @@ def fail_in_nccl():
 
 
 def in_step(step, rank, what):
-    from mmsp.trainer.loop import Loop
+    from mmsp.trainer.step import Loop
 
     actions = {"stall": lambda: time.sleep(600), "exhaust": lambda: torch.empty(2**60, dtype=bool)}
     actions["nccl"] = fail_in_nccl
@@ -37,7 +37,7 @@ def in_step(step, rank, what):
 
 def killed_in_save(number):
     """When the rank's own part is written, and before the checkpoint has its name."""
-    from mmsp.trainer.log import Log
+    from mmsp.reporting.log import Log
 
     at_call(Log, "save", number, 0, lambda: os.kill(os.getpid(), signal.SIGKILL))
 

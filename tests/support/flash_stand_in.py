@@ -4,7 +4,7 @@ import sys
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 
-from mmsp.parallel.kernels import CpuKernel, Shapes, TorchFlashKernel
+from mmsp.attention.kernels.base import CpuKernel, Shapes, TorchFlashKernel
 from simulated.tensor import values
 
 

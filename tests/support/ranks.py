@@ -10,15 +10,15 @@ from multiprocessing.connection import wait
 import torch
 
 import simulated
-from mmsp.trainer.allocator import prepare_environment
-from mmsp.trainer.launch import free_port
+from mmsp.distributed.environment import prepare_environment
+from mmsp.distributed.launch import free_port
 
 # Ranks are forked from one server that has done the slow imports. Its import of DeepSpeed starts CUDA, which neither
 # survives a fork nor can be hidden afterwards, so on a machine with a GPU all ranks are spawned.
 CONTEXT = multiprocessing.get_context("spawn" if torch.cuda.is_available() else "forkserver")
 CONTEXT.set_forkserver_preload(
     [
-        "mmsp.trainer.run",
+        "mmsp.trainer.startup",
         "matplotlib.figure",
         "transformers.models.qwen2_5_vl.modeling_qwen2_5_vl",
         "transformers.models.qwen2_vl.modeling_qwen2_vl",
@@ -46,7 +46,7 @@ def _rank(pipe, environment, device, function, arguments):
 
 def _forbid_host_waits():
     """In the forward pass. The simulated GPU watches the backward pass too, where FSDP's offloading has to wait."""
-    from mmsp.trainer.scorer import Scorer
+    from mmsp.model.scorer import Scorer
 
     forward = Scorer.forward
 

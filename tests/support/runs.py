@@ -12,7 +12,7 @@ import torch
 
 from mmsp.config import load_config
 from mmsp.errors import UserError
-from mmsp.trainer.run import run
+from mmsp.trainer.startup import run
 from support import lockstep
 from support.ranks import on_ranks
 

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from hypothesis import strategies as st
 
-from mmsp_processors.sample import Segment
+from mmsp_processors.samples.sample import Segment
 
 
 def forest(shape):

@@ -13,13 +13,13 @@ def _calls(owner, name, describe):
 
 
 def decoded_units():
-    from mmsp_processors import pixels
+    from mmsp_processors.media import pixels
 
     return _calls(pixels, "decode_units", lambda media, units, *_: (media.sources[0], list(units)))
 
 
 def shards():
-    from mmsp.trainer.scorer import Scorer
+    from mmsp.model.scorer import Scorer
 
     return _calls(
         Scorer,
@@ -29,7 +29,7 @@ def shards():
 
 
 def kernel_calls():
-    from mmsp.parallel.kernels import CpuKernel
+    from mmsp.attention.kernels.base import CpuKernel
 
     return _calls(CpuKernel, "forward", lambda _, q, *rest: len(q))
 
@@ -40,7 +40,7 @@ def whole_weights():
 
     from torch import nn
 
-    from mmsp_models.source import Source
+    from mmsp_models.weights.source import Source
 
     gc.freeze()  # Leaves few objects to look through.
 
@@ -57,21 +57,21 @@ def whole_weights():
 def mlp_rows_in_small_tiles():
     from transformers.models.qwen2_5_vl.modeling_qwen2_5_vl import Qwen2MLP
 
-    from mmsp_models import layers
+    from mmsp_models.layers import decoder as layers
 
     layers._TILE_VALUES["cpu"] = 96 * 50
     return _calls(Qwen2MLP, "forward", lambda _, hidden: hidden.size(1))
 
 
 def layer_norm_rows_in_small_tiles():
-    from mmsp_models.layers import DecoderLayer
+    from mmsp_models.layers.decoder import DecoderLayer
 
     mlp_rows_in_small_tiles()
     return _calls(DecoderLayer, "_before_attention", lambda _, hidden, *rope: hidden.size(1))
 
 
 def small_tiles_never_recomputed():
-    from mmsp_models import layers
+    from mmsp_models.layers import decoder as layers
 
     layers.recomputed = lambda work, *arguments: work(*arguments)
     return mlp_rows_in_small_tiles()
@@ -81,8 +81,8 @@ def work():
     """Decoded units, patches through the tower, rows through the head, and live models at each head call."""
     import gc
 
-    from mmsp.trainer import scorer
-    from mmsp_models.adapters import QwenVLAdapter
+    from mmsp.model import scorer
+    from mmsp_models.families.base import QwenVLAdapter
 
     gc.freeze()
 
@@ -106,8 +106,8 @@ def said():
 
 
 def small_chunks_and_offloads():
-    from mmsp.parallel import stash
-    from mmsp_models import layers
+    from mmsp.attention import offloading as stash
+    from mmsp_models.layers import decoder as layers
 
     stash._PIECE_BYTES = 2**12
     layers._TILE_VALUES = dict.fromkeys(["cpu", "gpu"], 1176 * 50)

@@ -1,0 +1,1 @@
+"""Attention across ranks: what a layer calls, the modes that move keys, and the kernels that compute."""

@@ -1,0 +1,1 @@
+"""Fused attention kernels behind one interface. None of them builds a length x length matrix."""

@@ -1,0 +1,1 @@
+"""The values of `sequence_parallel_mode`."""

@@ -1,0 +1,181 @@
+"""`checkpoint-N`: the trained weights and the optimiser in one format for every engine and world size."""
+
+import json
+import os
+import re
+import shutil
+import warnings
+import zlib
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed.checkpoint as dcp
+
+from mmsp.checkpoints.output_dir import checkpoints_in, remove_folder
+from mmsp.command import say
+from mmsp.distributed.world import World
+from mmsp.engines.base import Engine
+from mmsp.engines.zero import ZeroEngine
+from mmsp.errors import UserError
+
+FORMAT_VERSION = 2
+MANIFEST = "checkpoint.json"
+WEIGHTS, MOMENTS = ("weights",), ("exp_avg", "exp_avg_sq")
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """Its tensors are named `KIND/PARAMETER`, and `manifest["kinds"]` lists the kinds."""
+
+    folder: Path
+    manifest: dict[str, Any]
+
+    def restore(self, engine: Engine, world: World) -> None:
+        state = engine.state(self.manifest["kinds"])
+        dcp.load(state, checkpoint_id=self.folder, process_group=world.control)
+        engine.restore(state, self.manifest["updates"])
+        if isinstance(engine, ZeroEngine):
+            engine.loss_scale = self.manifest.get("loss_scale", {})
+
+    def weights(self) -> dict[str, Callable[[], torch.Tensor]]:
+        """For one process: a reader of each trained parameter."""
+
+        def reader(key: str, stored: Any) -> Callable[[], torch.Tensor]:
+            def read() -> torch.Tensor:
+                state = {key: torch.empty(stored.size, dtype=stored.properties.dtype)}
+                with warnings.catch_warnings(action="ignore"):  # That it runs in one process.
+                    dcp.load(state, checkpoint_id=self.folder, no_dist=True)
+                return state[key]
+
+            return read
+
+        listed = dcp.FileSystemReader(self.folder).read_metadata().state_dict_metadata
+        return {
+            key.removeprefix("weights/"): reader(key, stored)
+            for key, stored in listed.items()
+            if key.startswith("weights/")
+        }
+
+
+def _checksum(path: Path) -> int:
+    value = 0
+    with path.open("rb") as file:
+        while part := file.read(2**24):
+            value = zlib.crc32(part, value)
+    return value
+
+
+def _manifest_checksum(manifest: dict[str, Any]) -> int:
+    return zlib.crc32(
+        json.dumps({key: manifest[key] for key in manifest if key != "checksum"}, sort_keys=True).encode()
+    )
+
+
+def _is_intact(manifest: dict[str, Any], folder: Path) -> bool:
+    if "checksum" in manifest or manifest["version"] == 2:
+        return manifest["checksum"] == _manifest_checksum(manifest)
+    if manifest["version"] != 1:
+        return manifest["version"] > FORMAT_VERSION
+    # Format version 1 has no checksum of its own, so it is held against what else the folder says.
+    named = re.fullmatch(r"checkpoint-(\d+)", folder.name)
+    return (
+        manifest["step"] == (int(named[1]) if named else manifest["step"])
+        and 0 <= manifest["updates"] <= manifest["step"]
+        and tuple(manifest["kinds"]) in (WEIGHTS, WEIGHTS + MOMENTS)
+        and isinstance(manifest["identity"], dict)
+    )
+
+
+def _flush(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def read_checkpoint(folder: Path, part: int = 0, parts: int = 1) -> Checkpoint | str:
+    """The checkpoint, or what is damaged. Each of `parts` readers checks its share of the files."""
+    try:
+        manifest = json.loads((folder / MANIFEST).read_bytes())
+        if not _is_intact(manifest, folder):
+            return f"{MANIFEST} is not as it was written"
+        if (version := manifest["version"]) > FORMAT_VERSION:
+            raise UserError(f"{folder} has format version {version}, and this mmsp reads up to {FORMAT_VERSION}.")
+        for name, checksum in sorted(manifest["files"].items())[part::parts]:
+            if _checksum(folder / name) != checksum:
+                return f"{name} is not as it was written"
+    except OSError as error:
+        return str(error)
+    except (ValueError, KeyError, TypeError, AttributeError):
+        return f"{MANIFEST} is not as it was written"
+    return Checkpoint(folder, manifest)
+
+
+def newest_whole(folders: Sequence[Path], read: Callable[[Path], Checkpoint | str] = read_checkpoint) -> Checkpoint:
+    """`folders` are oldest first, and there is at least one."""
+    *earlier, newest = folders
+    if isinstance(found := read(newest), Checkpoint):
+        return found
+    if not earlier:
+        raise UserError(f"{newest} is damaged ({found}), and there is no earlier one to use.")
+    say(f"{newest} is damaged ({found}). Trying the one before it.")
+    return newest_whole(earlier, read)
+
+
+def save_checkpoint(
+    folder: Path,
+    manifest: dict[str, Any],
+    add_files: Callable[[Path], None],
+    engine: Engine,
+    world: World,
+    keep: int | None,
+) -> None:
+    """It gets its name only when every rank has finished, and older ones beyond `keep` go only after that."""
+    final = folder / f"checkpoint-{manifest['step']}"
+    scratch = final.with_name(f"{final.name}.tmp")
+    try:
+        with world.agreeing():
+            try:
+                dcp.save(engine.state(manifest["kinds"]), checkpoint_id=scratch, process_group=world.control)
+            except dcp.CheckpointException as error:
+                cause = next(iter(error.failures.values()))[0]
+                raise UserError(str(cause.__context__ or cause).partition("\n")[0]) from None
+            if world.rank == 0:
+                add_files(scratch)
+        # Each sums what it wrote, which is still in its own cache.
+        with world.agreeing():
+            own = [
+                path
+                for path in scratch.iterdir()
+                if path.name.startswith(f"__{world.rank}_") or (world.rank == 0 and path.name[:2] != "__")
+            ]
+            checksums = {path.name: _checksum(path) for path in own}
+        files = {name: checksum for part in world.gather(checksums) for name, checksum in part.items()}
+        with world.agreeing():
+            if world.rank == 0:
+                manifest = {"version": FORMAT_VERSION, **manifest, "files": files}
+                manifest |= {"loss_scale": engine.loss_scale} if isinstance(engine, ZeroEngine) else {}
+                (scratch / MANIFEST).write_text(
+                    json.dumps(manifest | {"checksum": _manifest_checksum(manifest)}, indent=1)
+                )
+                for path in (*own, scratch / MANIFEST, scratch):
+                    _flush(path)
+                if final.exists():
+                    remove_folder(final)
+                scratch.rename(final)
+                _flush(folder)
+                older = [
+                    path
+                    for step, path in checkpoints_in(folder).items()
+                    if step <= manifest["step"] and (path / MANIFEST).exists()
+                ]
+                for path in older[:-keep] if keep else ():
+                    remove_folder(path)
+    except UserError as error:
+        if world.rank == 0:
+            shutil.rmtree(scratch, ignore_errors=True)
+        raise UserError(f"Cannot save {final}: {error}. Is the disk full? The earlier checkpoints are kept.") from None

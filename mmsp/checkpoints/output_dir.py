@@ -1,0 +1,180 @@
+"""`output_dir`: one run at a time, and a record of what that run is and what it wrote."""
+
+import json
+import os
+import re
+import shutil
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from mmsp.checkpoints.reference_sums import REFERENCE_FILE
+from mmsp.command import say
+from mmsp.config import Config
+from mmsp.engines.deepspeed_config import read_json
+from mmsp.errors import UserError, writing
+from mmsp_processors.store.folder import StoreFolder
+from mmsp_processors.store.reading import Store
+
+RUN_FILE = "mmsp_run.json"
+RUN_VERSION = 1
+LOG_FILE, STATE_FILE, PLOT_FILE = "trainer_log.jsonl", "trainer_state.json", "training_loss.png"
+_LIBRARIES = ("mmsp", "torch", "transformers", "peft", "deepspeed", "av", "pillow", "flash-attn")
+_REPORTS = (LOG_FILE, STATE_FILE, PLOT_FILE, REFERENCE_FILE)
+_RESULTS = ("train_results.json", "eval_results.json", "all_results.json")
+_SCRATCH = re.compile(r"(checkpoint-\d+|final|removed)\.tmp")
+
+
+def write_json(path: Path, value: Any) -> None:
+    """Whole or not at all."""
+    partial = path.with_name(f"{path.name}.partial")
+    with writing(path):
+        partial.write_text(json.dumps(value, indent=1))
+    partial.replace(path)
+
+
+def read_run(folder: Path) -> dict[str, Any]:
+    """Empty for a folder that mmsp did not write."""
+    try:
+        return json.loads((folder / RUN_FILE).read_bytes())
+    except FileNotFoundError:
+        return {}
+    except ValueError as error:
+        raise UserError(f"{folder / RUN_FILE} is damaged: {error}.") from None
+
+
+def checkpoints_in(folder: Path) -> dict[int, Path]:
+    """By step, oldest first."""
+    found = [(re.fullmatch(r"checkpoint-(\d+)", path.name), path) for path in folder.glob("checkpoint-*")]
+    return dict(sorted((int(match[1]), path) for match, path in found if match and path.is_dir()))
+
+
+def is_finished(folder: Path) -> bool:
+    """Whether the model in it is the outcome of its run, which has not gone on since."""
+    run = read_run(folder)
+    is_there = run.get("files") and all((folder / name).exists() for name in run["files"])
+    return bool(is_there and run.get("finished", True) and run["step"] >= max(checkpoints_in(folder), default=0))
+
+
+def recorded_schedule(config: Config) -> Any:
+    """A DeepSpeed config's scheduler, which shapes the optimisation as keys do."""
+    return read_json(config.deepspeed).get("scheduler") if config.deepspeed else None
+
+
+def remove_folder(path: Path) -> None:
+    """It loses its name first, so that no half of it is ever mistaken for a checkpoint."""
+    shutil.rmtree(path.with_name("removed.tmp"), ignore_errors=True)
+    shutil.rmtree(path.rename(path.with_name("removed.tmp")))
+
+
+def _named_step(config: Config) -> int | None:
+    """The step of the checkpoint that `resume_from_checkpoint` names, if that is one of `output_dir`'s own."""
+    asked, own = config.resume_from_checkpoint, checkpoints_in(Path(config.output_dir))
+    return next(
+        (n for n, path in own.items() if isinstance(asked, str) and path.resolve() == Path(asked).resolve()), None
+    )
+
+
+def continues(config: Config) -> bool:
+    """Whether the run goes on from a checkpoint in its own `output_dir`."""
+    if config.resume_from_checkpoint is None:
+        return not config.overwrite_output_dir and bool(checkpoints_in(Path(config.output_dir)))
+    return config.resume_from_checkpoint is True or _named_step(config) is not None
+
+
+@contextmanager
+def claim(config: Config) -> Iterator[None]:
+    """For the first rank. The lock ends with its process, however that ends."""
+    folder = Path(config.output_dir)
+    for key in ("model_name_or_path", "ref_model", "adapter_name_or_path"):
+        if (name := getattr(config, key)) and Path(name).resolve() == folder.resolve():
+            raise UserError(f"output_dir {folder} is the model's own folder ({key}). Choose another.")
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        lock = FileLock(folder / "mmsp.lock", blocking=False).acquire()
+    except Timeout:
+        raise UserError(f"Another run is using output_dir {folder}.") from None
+    except OSError as error:
+        raise UserError(f"Cannot write to output_dir {folder}: {error.strerror}.") from None
+    with lock:
+        if any(folder.glob("*config.json")) or checkpoints_in(folder):
+            if not read_run(folder):
+                raise UserError(f"output_dir {folder} holds a model or checkpoints that mmsp did not write.")
+            if not config.do_train:
+                raise UserError(
+                    f"output_dir {folder} holds a run. To evaluate that, give it as model_name_or_path or "
+                    "adapter_name_or_path, with another output_dir."
+                )
+            if not (config.overwrite_output_dir or continues(config)):
+                state = ", which has already finished" * is_finished(folder)
+                raise UserError(
+                    f"output_dir {folder} already holds a run{state}. Choose another, or set overwrite_output_dir."
+                )
+        yield
+
+
+def begin(
+    config: Config, stores: Sequence[Store], resumed: Path | None, changes: list[Any], facts: dict[str, Any]
+) -> None:
+    """Once the config has proved sound: clears away what an earlier run left, and records this one.
+
+    `stores` are those that it uses, the one to train on first. `changes` and `facts` go into the record.
+    """
+    folder = Path(config.output_dir)
+    earlier, before = read_run(folder), read_run(resumed) if resumed else {}
+    files = earlier.get("files", [])
+    for path in folder.iterdir() if earlier else ():
+        if _SCRATCH.fullmatch(path.name):
+            shutil.rmtree(path)
+    if (named := _named_step(config)) is not None:
+        # Going back abandons the later ones, which the next start would otherwise resume from.
+        for path in (path for step, path in checkpoints_in(folder).items() if step > named):
+            path.rename(path.with_name(f"abandoned-{os.urandom(2).hex()}-{path.name}"))
+    if earlier and config.overwrite_output_dir and not continues(config):
+        for path in checkpoints_in(folder).values():
+            if (path / RUN_FILE).exists():
+                remove_folder(path)
+        for name in (*files, *_REPORTS, *_RESULTS):
+            (folder / Path(name).name).unlink(missing_ok=True)
+        files = []
+    keys = config.model_dump(mode="json")
+    if Path(config.model_name_or_path).is_dir():
+        keys["model_name_or_path"] = os.path.abspath(config.model_name_or_path)
+    versions = {name: found[0].version for name in _LIBRARIES if (found := list(metadata.distributions(name=name)))}
+    record = {
+        "version": RUN_VERSION,
+        "config": keys,
+        "schedule": recorded_schedule(config),
+        "changes": before.get("changes", []) + changes,
+        "began_with_format_1": before.get("began_with_format_1", bool(before)),
+        "store": {"folder": str(stores[0].home), "build": stores[0].manifest["build"]},
+        "libraries": versions,
+        "files": files,
+        "finished": False,
+    }
+    write_json(folder / RUN_FILE, earlier | record | facts)
+    # The builds that no checkpoint needs any more may go.
+    kept = {store.manifest["build"] for store in stores}
+    for path in checkpoints_in(folder).values():
+        with suppress(UserError, KeyError):
+            kept.add(read_run(path)["store"]["build"])
+    for home in {*(store.home for store in stores), Path(earlier.get("store", record["store"])["folder"])}:
+        StoreFolder(home, folder.resolve(), say).release(kept)
+
+
+def publish(scratch: Path, step: int) -> None:
+    """Moves a finished model's files up into `output_dir`, in place of an earlier one's, the config last."""
+    folder = scratch.parent
+    names = sorted(os.listdir(scratch), key=lambda name: name in ("config.json", "adapter_config.json"))
+    run = read_run(folder)
+    for name in reversed(run["files"]):
+        (folder / Path(name).name).unlink(missing_ok=True)
+    write_json(folder / RUN_FILE, run | {"files": names, "step": step})
+    for name in names:
+        (scratch / name).replace(folder / name)
+    scratch.rmdir()
+    write_json(folder / RUN_FILE, read_run(folder) | {"finished": True})

@@ -1,0 +1,158 @@
+"""Which checkpoint a run resumes from, and whether it is still the same run."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from mmsp.assembly import Job
+from mmsp.checkpoints.format import MOMENTS, WEIGHTS, Checkpoint, newest_whole, read_checkpoint
+from mmsp.checkpoints.identity import DATASET, differences, replaced_files
+from mmsp.checkpoints.output_dir import checkpoints_in, continues, is_finished, read_run, recorded_schedule
+from mmsp.command import say
+from mmsp.config import Config
+from mmsp.config.effects import BATCH_FACTORS, KEYS, LOCATIONS, Change, Effect, find_changes
+from mmsp.distributed.launch import launch_id
+from mmsp.distributed.world import World
+from mmsp.errors import UserError
+
+_WAYS_ON = "Undo that, or start again with overwrite_output_dir or in another output_dir."
+
+
+def is_restart(config: Config) -> bool:
+    """Whether torchrun has restarted ranks that have saved something. Those go on from it, whatever the config says."""
+    folder = Path(config.output_dir)
+    return bool(launch_id() and checkpoints_in(folder) and launch_id() in read_run(folder).get("launches", ()))
+
+
+def after_restart(config: Config) -> Config:
+    return config.model_copy(update={"overwrite_output_dir": False, "resume_from_checkpoint": None})
+
+
+def earlier_run(config: Config) -> tuple[Config, dict[str, Any]]:
+    """The config as it resumes, and the record of the run that it goes on with, if any.
+
+    Another value of a key that shapes the data is refused here, before anything is preprocessed.
+    """
+    asked = config.resume_from_checkpoint
+    if not config.do_train or not (isinstance(asked, str) or continues(config)):
+        return config, {}
+    run = read_run(folder := Path(asked if isinstance(asked, str) else config.output_dir))
+    if run and run.get("began_with_format_1", True) and config.enable_thinking is None:
+        say("This run began when enable_thinking: null meant true, and it goes on that way.")
+        config = config.model_copy(update={"enable_thinking": True})
+    keys = [key for key in KEYS[Effect.DATA] if key not in (*LOCATIONS, *BATCH_FACTORS)]
+    if changes := find_changes(run.get("config", {}), config, keys):
+        raise UserError(f"Cannot resume the run in {folder}: {', and '.join(map(str, changes))}. {_WAYS_ON}")
+    return config, run
+
+
+def check_shared_folder(config: Config, world: World) -> None:
+    if world.size == world.node_size or config.save_strategy == "no":
+        return
+    token = Path(config.output_dir) / world.gather(f"{os.urandom(8).hex()}.partial")[0]
+    with world.agreeing():
+        if world.rank == 0:
+            token.touch()
+    seen = world.gather(token.exists())
+    if world.rank == 0:
+        token.unlink()
+    if not all(seen):
+        raise UserError("Checkpoints need an output_dir that all nodes share. Use one, or set save_strategy: no.")
+
+
+def find_checkpoint(config: Config, world: World) -> Checkpoint | None:
+    """The newest whole one, or the one that `resume_from_checkpoint` names."""
+    asked = config.resume_from_checkpoint
+    if asked is False or not config.do_train or (config.overwrite_output_dir and not asked):
+        return None
+    listed = [Path(asked)] if isinstance(asked, str) else list(checkpoints_in(Path(config.output_dir)).values())
+
+    def read(folder: Path) -> Checkpoint | str:
+        with world.agreeing():
+            found = read_checkpoint(folder, world.rank, world.size)
+        return next((damage for damage in world.gather(found) if isinstance(damage, str)), found)
+
+    if candidates := world.gather(listed)[0]:
+        return newest_whole(candidates, read)
+    if asked:
+        raise UserError(f"resume_from_checkpoint is set, and {config.output_dir} holds no checkpoint.")
+    return None
+
+
+def keep_batch_size(config: Config, checkpoint: Checkpoint | None, world_size: int) -> Config:
+    """With `global_batch_size` resolved. A default that follows from another world size gives way to the run's own."""
+    size = config.batch_size(world_size)
+    if checkpoint:
+        before = read_run(checkpoint.folder)["config"]
+        factors = ("per_device_train_batch_size", "gradient_accumulation_steps")
+        stated = config.global_batch_size or any(before[key] != getattr(config, key) for key in factors)
+        if stated and size != before["global_batch_size"]:
+            raise UserError(
+                f"The global batch size is {size}, and {checkpoint.folder} was trained with "
+                f"{before['global_batch_size']}. Set global_batch_size to that, or start again in another output_dir."
+            )
+        size = before["global_batch_size"]
+    return config.model_copy(update={"global_batch_size": size})
+
+
+def state_kinds(config: Config) -> tuple[str, ...]:
+    return WEIGHTS + (() if config.optim == "sgd" else MOMENTS)
+
+
+def check_same_run(checkpoint: Checkpoint, identity: dict[str, Any], job: Job) -> None:
+    stored = checkpoint.manifest["identity"]
+    changed = differences(stored, identity)
+    if changed == [DATASET] and (replaced := list(replaced_files(job, stored))):
+        return _check_replaced_media(checkpoint, replaced, job)
+    if changed:
+        moved = find_changes(read_run(checkpoint.folder)["config"], job.config, LOCATIONS)
+        detail = f" ({'; '.join(map(str, moved))})" if moved else ""
+        raise UserError(
+            f"Cannot resume from {checkpoint.folder}: {' and '.join(changed)} changed since{detail}. {_WAYS_ON}"
+        )
+
+
+def _check_replaced_media(checkpoint: Checkpoint, replaced: list[tuple[str, list[int]]], job: Job) -> None:
+    """A file may be mended until it is trained on: the run is then the one that it would have been with that file."""
+    rows, reached = job.training, np.zeros(len(job.training.store), dtype=bool)
+    for batch, _ in job.order.batches(0, checkpoint.manifest["step"]):
+        reached[rows.numbers[batch]] = True
+    for path, records in replaced:
+        if any(reached[number] and rows.store[number] not in job.skips for number in records):
+            raise UserError(
+                f"Cannot resume from {checkpoint.folder}: the file {path} has changed since the run reached it. "
+                "Restore it, list it in skip_media, or start again with overwrite_output_dir or in another output_dir."
+            )
+    for path, _ in replaced:
+        say(f"The file {path} has changed. No step has used it yet, so the run goes on with the new one.")
+
+
+def check_remaining(checkpoint: Checkpoint, job: Job) -> list[Change] | None:
+    """What changes in the optimisation from here on, or None if the run has already finished."""
+    config, step, folder = job.config, checkpoint.manifest["step"], Path(job.config.output_dir)
+    # Going back to an earlier checkpoint, by name or because a later one is damaged, does the later steps again.
+    own, run = checkpoints_in(folder), read_run(folder)
+    is_newest = step == max(own, default=None) and own[step].resolve() == checkpoint.folder.resolve()
+    finished = is_newest and is_finished(folder)
+    finished = finished and (step == run["step"] or not isinstance(config.resume_from_checkpoint, str))
+    run, done = (run, run["step"]) if finished else (read_run(checkpoint.folder), step)
+    changes = find_changes(run["config"], config, KEYS[Effect.OPTIMISATION])
+    if run.get("schedule", schedule := recorded_schedule(config)) != schedule:
+        changes.append(Change("the DeepSpeed config's scheduler", run["schedule"], schedule))
+    # Evaluation rows may still have to be skipped for the last evaluation to end.
+    unused = [change for change in changes if finished or change.key not in ("skip_media", "skip_rows")]
+    if job.steps <= done and unused:
+        raise UserError(
+            f"The run in {checkpoint.folder.parent} is at step {done}, and this config ends at {job.steps}, so no step "
+            f"would use what is new in it: {', and '.join(map(str, unused))}. To train on, raise num_train_epochs or "
+            "max_steps. To start again, set overwrite_output_dir or another output_dir."
+        )
+    if job.steps <= done and finished:
+        return None
+    if len(checkpoint.manifest["kinds"]) < len(state_kinds(config)):
+        raise UserError(f"{checkpoint.folder} was saved with save_only_model, so it can be exported but not resumed.")
+    if step > job.steps:
+        raise UserError(f"{checkpoint.folder} is beyond this run's {job.steps} steps.")
+    return changes

@@ -1,0 +1,1 @@
+"""From the datasets to one rank's tensors for one micro-batch."""

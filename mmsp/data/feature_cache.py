@@ -1,0 +1,71 @@
+"""A frozen tower's features on disk, so that a unit which a run meets again is neither decoded nor encoded again."""
+
+import os
+from collections import deque
+from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from mmsp_processors.media.description import Media
+
+FEATURES_FOLDER = "tower_features.tmp"
+Units = Sequence[tuple[Media, Sequence[int]]]
+
+
+class FeatureCache:
+    """Lives as long as one run. Ranks that see the same folder read each other's files."""
+
+    def __init__(self, folder: Path, budget_bytes: float, dtype: torch.dtype) -> None:
+        self._folder, self._room, self._dtype = folder, budget_bytes, dtype
+        self._writer = ThreadPoolExecutor(1)
+        self._writes: deque[Future[None]] = deque()
+
+    def read(self, media: Media, unit: int) -> torch.Tensor | None:
+        """[tokens of a unit, feature size]"""
+        try:
+            data = bytearray((self._folder / media.key / str(unit)).read_bytes())
+        except OSError:
+            return None
+        return torch.frombuffer(data, dtype=self._dtype).view(media.unit_tokens, -1)
+
+    def take(self, units: Units, features: torch.Tensor) -> None:
+        """Starts their copy to the host and then to the disk, and waits for neither."""
+        if self._room:
+            copy = features.to("cpu", self._dtype, non_blocking=True)
+            backend = torch.get_device_module(features.device)
+            arrival = backend.current_stream().record_event()
+            self._writer.submit(
+                backend.set_device, features.device
+            )  # Or waiting would open a context on the first GPU.
+            self._writes.append(self._writer.submit(self._write, units, copy, arrival))
+
+    def wait(self, pending: int = 0) -> None:
+        """Until at most that many writes are unfinished, so that a slow disk cannot fill the host's memory."""
+        while len(self._writes) > pending:
+            self._writes.popleft().result()
+
+    def close(self) -> None:
+        self._writer.shutdown(cancel_futures=True)
+
+    def _write(self, units: Units, features: torch.Tensor, arrival: Any) -> None:
+        """It stops for good once the budget or the disk is full; the rest is computed each time."""
+        if arrival is not None:
+            arrival.synchronize()
+        start = 0
+        for media, chosen in units:
+            for unit in chosen:
+                part, start = features[start : start + media.unit_tokens], start + media.unit_tokens
+                if part.nbytes > self._room:
+                    self._room = 0
+                    return
+                self._room -= part.nbytes
+                partial = self._folder / media.key / f"{unit}.{os.urandom(8).hex()}"
+                try:
+                    partial.parent.mkdir(parents=True, exist_ok=True)
+                    partial.write_bytes(part.view(torch.uint8).numpy().data)
+                    partial.replace(partial.with_suffix(""))
+                except OSError:
+                    self._room = 0

@@ -1,0 +1,133 @@
+"""The tower's input for a rank's units: features where the cache has them, and decoded frames where not."""
+
+import os
+import sys
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import groupby
+from queue import Empty, PriorityQueue
+from threading import Event
+
+import numpy as np
+import torch
+
+from mmsp.data.feature_cache import FeatureCache, Units
+from mmsp_processors.media.description import Media
+from mmsp_processors.media.pixels import Decoding, empty_patches, fill_patches
+from mmsp_processors.media.rules import FRAMES_PER_UNIT, VisionRules
+
+
+@dataclass(frozen=True, eq=False)
+class Frames:
+    fresh: Units  # The units to encode,
+    patches: torch.Tensor  # and their pixels.
+    cached: torch.Tensor | None  # The features of the others.
+    rows: np.ndarray  # For each token of all units, its row in the fresh features followed by the cached ones.
+
+
+def load_frames(
+    units: Units,
+    rules: VisionRules | None,
+    cache: FeatureCache | None,
+    how: Decoding,
+    threads: int,
+    pinned: bool = False,
+) -> Frames:
+    """With `pinned`, the tensors are in pinned memory, from which a GPU copies while the host goes on."""
+    fresh, cached, is_cached, sizes = [], [], [], []
+    for media, chosen in units:
+        found = [cache.read(media, unit) if cache else None for unit in chosen]
+        if missing := [unit for unit, features in zip(chosen, found, strict=True) if features is None]:
+            fresh.append((media, missing))
+        cached += [features for features in found if features is not None]
+        is_cached += [features is not None for features in found]
+        sizes += [media.unit_tokens] * len(chosen)
+    rows = np.argsort(np.argsort(np.repeat(is_cached, sizes) if sizes else [], kind="stable"))
+    patches = _decode(fresh, rules, how, threads, pinned) if fresh and rules else torch.empty(0, dtype=torch.uint8)
+    return Frames(fresh, patches, _joined(cached, pinned) if cached else None, rows)
+
+
+def _joined(features: list[torch.Tensor], pinned: bool) -> torch.Tensor:
+    out = torch.empty(sum(map(len, features)), features[0].shape[1], dtype=features[0].dtype, pin_memory=pinned)
+    return torch.cat(features, out=out)
+
+
+def _decode(units: Units, rules: VisionRules, how: Decoding, threads: int, pinned: bool) -> torch.Tensor:
+    jobs = split_units(units, threads)
+    tokens = [len(chosen) * media.unit_tokens for media, chosen in jobs]
+    patches = empty_patches(sum(tokens), rules, pinned)
+    parts = patches.split([count * rules.merge_size**2 for count in tokens])
+    # Threads that no job is left for go to the codecs, which use them less well.
+    steps = [
+        fill_patches(part, media, chosen, rules, how, max(1, threads // len(jobs)))
+        for (media, chosen), part in zip(jobs, parts, strict=True)
+    ]
+    _finish_together(steps, [(len(chosen), _unit_frames(media)) for media, chosen in jobs], min(threads, len(jobs)))
+    return patches
+
+
+def _unit_frames(media: Media) -> float:
+    """How many of the file's frames a unit spans, as a measure of the work of decoding it."""
+    return (media.frames[-1].number + 1) / media.units if media.from_video_file else 1
+
+
+def split_units(units: Units, threads: int) -> Units:
+    """The same units in the same order, as jobs of about half a thread's share where a file allows it.
+
+    A video is cut only at keyframes, since a job that began between two would decode again all frames since the first.
+    """
+    if threads == 1:
+        return units
+    most = sum(len(chosen) * _unit_frames(media) for media, chosen in units) / (2 * threads)
+    jobs: list[tuple[Media, list[int]]] = []
+    for media, chosen in units:
+        jobs.append((media, []))
+        for run in _by_keyframe(media, chosen):
+            if jobs[-1][1] and (len(jobs[-1][1]) + len(run)) * _unit_frames(media) > most:
+                jobs.append((media, []))
+            jobs[-1][1].extend(run)
+    return jobs
+
+
+def _by_keyframe(media: Media, chosen: Sequence[int]) -> list[list[int]]:
+    if not media.from_video_file:
+        return [[unit] for unit in chosen]
+    return [list(run) for _, run in groupby(chosen, lambda unit: media.frames[unit * FRAMES_PER_UNIT].keyframe)]
+
+
+def _finish_together(jobs: Sequence[Iterator[None]], sizes: Sequence[tuple[int, float]], threads: int) -> None:
+    """Exhausts the jobs, longest first. `sizes` has each one's number of steps and the cost of a step.
+
+    The last few take turns, so that no thread idles while another ends a job alone. Until then a job is run to its end,
+    since each that has begun holds an open decoder.
+    """
+    waiting: PriorityQueue[tuple[float, int]] = PriorityQueue()  # Minus the cost that is left, and the job's number.
+    for number, (steps, cost) in enumerate(sizes):
+        waiting.put((-steps * cost, number))
+    failed = Event()
+
+    def work() -> None:
+        with suppress(Empty):
+            while not failed.is_set():
+                priority, number = waiting.get_nowait()
+                for _ in jobs[number]:
+                    priority += sizes[number][1]
+                    if waiting.qsize() <= threads or failed.is_set():
+                        waiting.put((priority, number))
+                        break
+
+    with ThreadPoolExecutor(threads, initializer=_give_way) as pool:
+        try:
+            for worker in as_completed([pool.submit(work) for _ in range(threads)]):
+                worker.result()
+        finally:
+            failed.set()
+
+
+def _give_way() -> None:
+    """Decoding fills every core, and the threads that train must not wait for one."""
+    if sys.platform == "linux":  # Elsewhere a priority is the whole process's.
+        with suppress(OSError):
+            os.nice(10)

@@ -1,0 +1,171 @@
+"""The ranks of a run, and every way in which mmsp itself talks between them."""
+
+import os
+import resource
+import sys
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from mmsp.distributed.device import is_gpu, keep_fp32_exact, local_device
+from mmsp.errors import USER_ERRORS, Interrupted, UserError
+
+Message = tuple[int, Tensor]  # The other rank, and a contiguous tensor.
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Transfer:
+    works: Sequence[Any]
+    sends: Sequence[Message]  # Held so that their memory outlives the transfer.
+    receives: Sequence[Message]
+
+    def wait(self) -> list[Tensor]:
+        for work in self.works:
+            work.wait()
+        return [tensor for _, tensor in self.receives]
+
+
+@dataclass(frozen=True)
+class World:
+    rank: int
+    size: int
+    local_rank: int
+    node_size: int
+    device: torch.device
+    links: Any  # The group of attention's traffic, apart from the engine's so that neither queues behind the other.
+    control: Any  # A gloo group, for agreeing on things without stopping a GPU.
+
+    def exchange(self, sends: Sequence[Message], receives: Sequence[Message]) -> Transfer:
+        """Starts all the messages as one batch, which NCCL needs in order not to deadlock.
+
+        There are no tags: messages between two ranks match in order. Both ends leave out empty ones.
+        """
+        operations = [
+            dist.P2POp(operation, tensor, peer, self.links)
+            for operation, messages in ((dist.irecv, receives), (dist.isend, sends))
+            for peer, tensor in messages
+            if tensor.numel()
+        ]
+        assert all(operation.tensor.is_contiguous() for operation in operations), "gloo would be silently wrong"
+        return Transfer(dist.batch_isend_irecv(operations) if operations else (), sends, receives)
+
+    def connect(self, group_size: int) -> None:
+        """Exchanges a value with each other rank of this one's group of consecutive ranks. All ranks must call it.
+
+        NCCL allocates a pair's buffers at its first message, which would otherwise come when a step has filled the GPU.
+        """
+        first = self.rank - self.rank % group_size
+        for distance in range(1, group_size):
+            after, before = (first + (self.rank + step) % group_size for step in (distance, -distance))
+            sent, received = (torch.zeros(1, device=self.device) for _ in range(2))
+            self.exchange([(after, sent)], [(before, received)]).wait()
+
+    def total(self, local: Tensor) -> Tensor:
+        """The sum over all ranks, through which gradients flow to this rank's own term alone."""
+        total = local.detach().clone(memory_format=torch.contiguous_format)
+        dist.all_reduce(total)
+        return total + (local - local.detach())
+
+    @property
+    def store(self) -> Any:
+        """Keys and values that all ranks share. Unlike a collective, any thread may use it at any time."""
+        return dist.distributed_c10d._get_default_store()
+
+    def subgroup(self, size: int, timeout_seconds: int) -> Any:
+        """This rank's process group, of `size` consecutive ranks. All ranks must call it."""
+        group, _ = dist.new_subgroups(size, timeout=timedelta(seconds=timeout_seconds))
+        dist.all_reduce(torch.zeros(1, device=self.device), group=group)
+        return group
+
+    def largest(self, value: float) -> float:
+        tensor = torch.tensor(value, dtype=torch.float64)
+        dist.all_reduce(tensor, dist.ReduceOp.MAX, self.control)
+        return tensor.item()
+
+    def peak_memory(self) -> int:
+        """In bytes, on the rank that has needed most."""
+        if is_gpu(self.device):
+            return int(self.largest(torch.get_device_module(self.device).max_memory_allocated(self.device)))
+        unit = 1 if sys.platform == "darwin" else 1024
+        return int(self.largest(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit))
+
+    def gather(self, value: T) -> list[T]:
+        values: list[Any] = [None] * self.size
+        dist.all_gather_object(values, value, self.control)
+        return values
+
+    @contextmanager
+    def agreeing(self) -> Iterator[None]:
+        """A user's mistake that one rank meets in the body is raised on all. Any communication in the body must end
+        even so.
+        """
+        message = None
+        try:
+            yield
+        except (*USER_ERRORS, OSError) as error:
+            message = str(error)
+        if self.largest(message is not None):
+            raise UserError(next(text for text in self.gather(message) if text is not None))
+
+
+def _fresh_prefix(store: dist.Store, rank: int, size: int, timeout_seconds: int) -> str:
+    """torchrun keeps its store when it restarts the ranks, which would read the dead ones' addresses from it.
+
+    Its count of restarts may differ between nodes. So each rank asks under a random key, which no dead rank can have
+    answered, and the first rank answers every question that it sees until all have confirmed its prefix.
+    """
+    own = os.urandom(8).hex()
+    if rank:
+        store.set(f"question {rank}", own)
+        prefix = store.get(f"answer {own}").decode()
+        store.set(f"{prefix} has {rank}", "")
+        return prefix
+    waiting, deadline = list(range(1, size)), time.monotonic() + timeout_seconds
+    while waiting := [other for other in waiting if not store.check([f"{own} has {other}"])]:
+        if time.monotonic() > deadline:
+            raise UserError(f"Rank {waiting[0]} did not join within ddp_timeout, {timeout_seconds} s.")
+        for other in waiting:
+            store.set(f"answer {store.get(f'question {other}').decode()}", own)
+        time.sleep(0.02)
+    return own
+
+
+@contextmanager
+def join_world(timeout_seconds: int) -> Iterator[World]:
+    """Joins the world that the launcher's variables describe, or makes one of this process alone."""
+    timeout = timedelta(seconds=timeout_seconds)
+    local_rank = int(os.environ.get("LOCAL_RANK", 0))
+    device = local_device(local_rank)
+    store: dist.Store = dist.HashStore()
+    rank, size = 0, 1
+    if "RANK" in os.environ and os.environ.get("WORLD_SIZE") != "1":
+        store, rank, size = next(dist.rendezvous("env://", timeout=timeout))
+        if "TORCHELASTIC_RESTART_COUNT" in os.environ:
+            store = dist.PrefixStore(_fresh_prefix(store, rank, size, timeout_seconds), store)
+    torch.get_device_module(device).set_device(device)
+    keep_fp32_exact()
+    backend = f"cpu:gloo,{device.type}:{dist.get_default_backend_for_device(device)}" if is_gpu(device) else "gloo"
+    dist.init_process_group(backend, timeout=timeout, store=store, rank=rank, world_size=size)
+    links: Any = dist.new_group(timeout=timeout)
+    control: Any = dist.new_group(timeout=timeout, backend="gloo")
+    # NCCL lets some of a group's ranks exchange messages only after all of them have used the group.
+    dist.all_reduce(torch.zeros(1, device=device), group=links)
+    # It allocates a group's buffers at its first use, which must not come when a step has filled the GPU.
+    dist.all_reduce(torch.zeros(1, device=device))
+    nodes = torch.tensor(int(local_rank == 0))
+    dist.all_reduce(nodes, group=control)
+    try:
+        yield World(rank, size, local_rank, size // max(1, int(nodes)), device, links, control)
+    except (*USER_ERRORS, Interrupted):
+        dist.destroy_process_group()
+        raise
+    # After any other error the peers may be inside a collective, and a tidy shutdown would wait for them.
+    dist.destroy_process_group()

@@ -1,0 +1,33 @@
+"""One step's plan: ranks down, predicted time across, a box for each group."""
+
+from matplotlib.figure import Figure
+
+from mmsp.forecast.estimate import Forecast
+
+
+def draw_plan(forecast: Forecast) -> Figure:
+    prices, size = forecast.planner.prices(forecast.samples), forecast.planner.cluster.ranks
+    degrees = sorted({len(group.ranks) for groups in forecast.plan for group in groups if group.samples})
+    figure = Figure(figsize=(9, 4.5), layout="constrained")
+    axes, start, total, boxes = figure.subplots(), 0.0, prices.of_plan(forecast.plan), {}
+    for groups in forecast.plan:
+        for group in (group for group in groups if group.samples):
+            degree, seconds = len(group.ranks), prices.of_group(group).sum()
+            style = {"align": "edge", "color": f"C{degrees.index(degree) % 10}", "edgecolor": "white", "linewidth": 0.5}
+            boxes[degree] = axes.barh(group.ranks.start, seconds, degree, start, **style)[0]  # type: ignore[arg-type]
+            if degree / size > 0.04 and seconds / total > 0.15:
+                label = f"{len(group.samples)} samples, {sum(prices.tokens[n] for n in group.samples):,} tokens"
+                axes.text(
+                    start + seconds / 2,
+                    group.ranks.start + degree / 2,
+                    label,
+                    ha="center",
+                    va="center",
+                    color="white",
+                    size=8,
+                )
+        start += prices.of_round(groups)
+        axes.axvline(start, color="grey", linewidth=0.8)
+    axes.set(xlabel="predicted seconds; a line ends each round", ylabel="rank", xlim=(0, total), ylim=(size, 0))
+    figure.legend([boxes[d] for d in degrees], [f"degree {d}" for d in degrees], loc="outside right upper")
+    return figure

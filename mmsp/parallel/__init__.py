@@ -1,1 +1,0 @@
-"""Attention across ranks: layouts, blocks, kernels and modes. Knows no model and no dataset."""

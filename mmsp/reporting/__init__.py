@@ -1,0 +1,1 @@
+"""What a run tells its user: notices, the log, trackers and summaries."""

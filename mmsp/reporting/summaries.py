@@ -1,0 +1,51 @@
+"""The files that sum a log up, as `transformers`' Trainer and LLaMA-Factory write them."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from mmsp.checkpoints.output_dir import PLOT_FILE, STATE_FILE, write_json
+from mmsp.errors import writing
+
+Lines = Sequence[dict[str, Any]]
+_PROGRESS = ("current_steps", "total_steps", "percentage", "elapsed_time", "remaining_time")
+
+
+def metrics_of(line: dict[str, Any]) -> dict[str, float]:
+    return {"learning_rate" if key == "lr" else key: value for key, value in line.items() if key not in _PROGRESS}
+
+
+def write_trainer_state(folder: Path, lines: Lines, step: int) -> None:
+    last = lines[-1] if lines else {}
+    state = {"global_step": step, "max_steps": last.get("total_steps"), "epoch": last.get("epoch")}
+    history = [metrics_of(line) | {"step": line["current_steps"]} for line in lines]
+    write_json(folder / STATE_FILE, state | {"log_history": history})
+
+
+def write_summaries(folder: Path, lines: Lines, steps: int, loss_sum: float, seconds: float) -> None:
+    write_trainer_state(folder, lines, steps)
+    results: dict[str, dict[str, float]] = {}
+    for line in lines:
+        if "loss" in line:
+            results["train"] = {"epoch": line["epoch"], "total_tokens": line["total_tokens"], "train_runtime": seconds}
+            results["train"] |= {"train_loss": loss_sum / steps, "train_steps_per_second": steps / seconds}
+        else:
+            results["eval"] = {key: value for key, value in line.items() if key.startswith(("eval_", "epoch"))}
+    results["all"] = results.get("train", {}) | results.get("eval", {})
+    for name, values in results.items():
+        write_json(folder / f"{name}_results.json", values)
+
+
+def plot_losses(folder: Path, lines: Lines) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(7, 4), layout="constrained")
+    axes = figure.subplots()
+    for name in ("loss", "eval_loss"):
+        if points := [(line["current_steps"], line[name]) for line in lines if name in line]:
+            axes.plot(*zip(*points, strict=True), marker=".", markersize=3, label=name)
+    axes.set(xlabel="step", ylabel="loss")
+    axes.grid(alpha=0.3)
+    axes.legend()
+    with writing(folder / PLOT_FILE):
+        figure.savefig(folder / PLOT_FILE, dpi=120)

@@ -1,0 +1,101 @@
+"""Which queries attend to which keys, as rectangles. Pure Python."""
+
+from bisect import bisect_left
+from collections.abc import Sequence
+from itertools import accumulate, groupby
+from typing import NamedTuple
+
+from mmsp.sharding.layout import Run, Segment
+
+
+class Block(NamedTuple):
+    """Rows of the query tensor and of the key tensor. A causal block is always square."""
+
+    queries: range
+    keys: range
+    causal: bool = False
+
+    @property
+    def pairs(self) -> int:
+        return len(self.queries) * (len(self.queries) + 1) // 2 if self.causal else len(self.queries) * len(self.keys)
+
+
+def subtree_stops(segments: Sequence[Segment]) -> list[int]:
+    """For each segment, where its last descendant ends. A token is seen by all later ones up to there, and no other."""
+    stops = [segment.stop for segment in segments]
+    for number in reversed(range(len(segments))):
+        if (parent := segments[number].parent) is not None:
+            stops[parent] = max(stops[parent], stops[number])
+    return stops
+
+
+class _Rows:
+    """Finds the rows of a rank's tensor from places in the stream, which must not fall inside one of its runs."""
+
+    def __init__(self, runs: Sequence[Run]) -> None:
+        self._starts = [run.start for run in runs]
+        self._offsets = list(accumulate((run.stop - run.start for run in runs), initial=0))
+
+    def between(self, start: int, stop: int) -> range:
+        return range(self._offsets[bisect_left(self._starts, start)], self._offsets[bisect_left(self._starts, stop)])
+
+
+def own_blocks(runs: Sequence[Run], stops: Sequence[int]) -> list[Block]:
+    """A rank's queries against its own keys. Its runs of one segment form one causal block."""
+    rows, blocks = _Rows(runs), []
+    for segment, group in groupby(runs, key=lambda run: run.segment):
+        piece = list(group)
+        keys = rows.between(piece[0].start, piece[-1].stop)
+        blocks.append(Block(keys, keys, causal=True))
+        if descendants := rows.between(piece[-1].stop, stops[segment]):
+            blocks.append(Block(descendants, keys))
+    return blocks
+
+
+def remote_blocks(queries: Sequence[Run], keys: Sequence[Run], stops: Sequence[int]) -> tuple[list[range], list[Block]]:
+    """One rank's queries against another's keys.
+
+    Returns the rows of the other's keys that are needed, and blocks whose keys count rows of just those.
+    """
+    query_rows, key_rows = _Rows(queries), _Rows(keys)
+    needed: list[range] = []
+    blocks: list[Block] = []
+    for run in keys:
+        if seeing := query_rows.between(run.stop, stops[run.segment]):
+            needed.append(key_rows.between(run.start, run.stop))
+            start = blocks[-1].keys.stop if blocks else 0
+            stop = start + run.stop - run.start
+            if blocks and blocks[-1].queries == seeing:
+                start = blocks.pop().keys.start
+            blocks.append(Block(seeing, range(start, stop)))
+    return needed, blocks
+
+
+def only_queries(blocks: Sequence[Block], rows: Sequence[int]) -> list[Block]:
+    """Each block narrowed to its queries from the first to the last that are among `rows`, which ascend."""
+    narrowed = []
+    for block in blocks:
+        first, stop = bisect_left(rows, block.queries.start), bisect_left(rows, block.queries.stop)
+        if first == stop:
+            continue
+        queries, keys = range(rows[first], rows[stop - 1] + 1), block.keys
+        if block.causal:
+            skipped = queries.start - block.queries.start
+            narrowed.append(Block(queries, keys[skipped : skipped + len(queries)], causal=True))
+            keys = keys[:skipped]
+        if keys:
+            narrowed.append(Block(queries, keys))
+    return narrowed
+
+
+def into_batches(blocks: Sequence[Block]) -> list[list[Block]]:
+    """As few lists as can be, each all causal or all full, with no query in two of its blocks."""
+    batches: list[list[Block]] = []
+    for block in sorted(blocks, key=lambda block: (not block.causal, block.queries.start)):
+        for batch in batches:
+            if batch[-1].causal == block.causal and batch[-1].queries.stop <= block.queries.start:
+                batch.append(block)
+                break
+        else:
+            batches.append([block])
+    return batches

@@ -1,0 +1,98 @@
+"""The step, for every stage. Evaluation is the same step without gradients."""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from mmsp.checkpoints.reference_sums import ReferenceSums
+from mmsp.data.batch import Batch
+from mmsp.data.loader import Feed
+from mmsp.distributed.world import World
+from mmsp.engines.base import Engine
+from mmsp.errors import UserError
+from mmsp.objectives.base import Objective, Scores
+from mmsp_processors.samples.stream import Record
+
+
+@dataclass
+class Tally:
+    """Each row's loss and metrics, kept on the device until they are read."""
+
+    weight: int = 0  # What the summed losses are divided by.
+    records: list[Record] = field(default_factory=list)
+    rows: dict[str, list[Tensor]] = field(default_factory=lambda: defaultdict(list))
+
+    def add(self, records: list[Record], values: dict[str, Tensor]) -> None:
+        self.records += records
+        for name, tensor in values.items():
+            self.rows[name].append(tensor.detach())
+
+    def means(self) -> dict[str, float]:
+        rows = {name: torch.cat(parts).double() for name, parts in self.rows.items()}
+        means = {name: values.nanmean().item() for name, values in rows.items() if not values.isnan().all()}
+        return means | {"loss": rows["loss"].sum().item() / self.weight}
+
+
+@torch.no_grad()
+def score(batch: Batch, feed: Feed, engine: Engine, world: World) -> Tensor:
+    """[rows, answers in a row]: the sums of the whole batch."""
+    local = torch.stack([engine.forward(shard) for _, shard in feed.shards(batch)]).sum(0)
+    return world.total(local).view(batch.counts.shape)
+
+
+@dataclass(frozen=True)
+class Loop:
+    engine: Engine
+    objective: Objective
+    reference: ReferenceSums
+    world: World
+    scales_loss: bool = False  # In fp16 an overflowing gradient is part of finding the scale.
+
+    def train(self, batch: Batch, feed: Feed, learning_rate: float) -> tuple[dict[str, float], float]:
+        """The metrics, and the gradient's norm. Nothing that is not finite reaches the weights."""
+        tally = Tally()
+        self._run(batch, feed, tally)
+        metrics = tally.means()
+        if not math.isfinite(metrics["loss"]):
+            finite = torch.cat(tally.rows["loss"]).isfinite().tolist()
+            raise _not_finite("loss", [record for record, good in zip(tally.records, finite, strict=True) if not good])
+        grad_norm = self.engine.step(learning_rate)
+        if not math.isfinite(grad_norm) and not self.scales_loss:
+            raise _not_finite("gradient", batch.records)
+        return metrics, grad_norm
+
+    @torch.no_grad()
+    def evaluate(self, feed: Feed) -> dict[str, float]:
+        tally = Tally()
+        for batch in feed:
+            self._run(batch, feed, tally)
+        return tally.means()
+
+    def _run(self, batch: Batch, feed: Feed, tally: Tally) -> None:
+        """Every rank computes the same loss from the summed scores, and its gradient through its own tokens."""
+        device = self.world.device
+        counts, reference = torch.from_numpy(batch.counts).to(device), self.reference.of(batch.records).to(device)
+        desirable = torch.tensor([record.desirable for record in batch.records], device=device)
+        kl = self._kl(batch.mismatched, feed) if batch.mismatched else torch.zeros((), device=device)
+        weight = int(batch.counts.sum()) if self.objective.per_token else len(batch.records)
+        tally.weight += weight
+        for number, (rows, shard) in enumerate(feed.shards(batch), start=1):
+            at = torch.tensor(rows).to(device, non_blocking=True)
+            sums = self.world.total(self.engine.forward(shard)).view(counts.shape)
+            losses, metrics = self.objective.losses(Scores(sums[at], counts[at], reference[at], desirable[at], kl))
+            if torch.is_grad_enabled():
+                self.engine.backward(losses.sum() / weight, last=number == len(batch.plan))
+            tally.add([batch.records[row] for row in rows], metrics | {"loss": losses})
+
+    def _kl(self, mismatched: Batch, feed: Feed) -> Tensor:
+        sums = score(mismatched, feed, self.engine, self.world)
+        return (sums - self.reference.of(mismatched.records).to(sums.device)).mean().clamp(min=0)
+
+
+def _not_finite(what: str, records: Sequence[Record]) -> UserError:
+    names = ",".join(f"{record.dataset}:{record.row}" for record in records)
+    return UserError(f"The {what} is not finite on these rows. Lower learning_rate, or set skip_rows={names}.")

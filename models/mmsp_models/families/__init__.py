@@ -1,0 +1,1 @@
+"""The model families that mmsp trains, by `model_type`."""

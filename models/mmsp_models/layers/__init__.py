@@ -1,0 +1,1 @@
+"""Calls the parts of stock layers with less work and memory. Tensors keep their names."""

@@ -1,0 +1,48 @@
+"""Where in a model a fused operator can stand in for the stock one."""
+
+from collections.abc import Container, Iterator
+from functools import partial
+from typing import Any, Literal, NamedTuple
+
+from mmsp_models.families.base import TextAdapter
+from mmsp_models.layers.decoder import DecoderLayer, TowerBlock
+from mmsp_models.layers.operators import fused_mlp, fused_norm, fused_rotate
+
+
+class Site(NamedTuple):
+    """Modules of one kind and size, which one self-check stands for."""
+
+    operator: Literal["RMSNorm", "rope", "SwiGLU"]
+    in_tower: bool
+    sizes: tuple[int, ...]  # The norm's width; the MLP's two widths; or rope's head size, and its counts of heads.
+
+    def __str__(self) -> str:
+        return "tower " * self.in_tower + self.operator + f" (width {self.sizes[0]})" * (self.operator == "RMSNorm")
+
+
+def find_sites(adapter: TextAdapter) -> Iterator[tuple[Site, Any]]:
+    for in_tower, part in ((False, adapter.decoder), (True, adapter.tower)):
+        for module in part.modules() if part is not None else ():
+            if type(module).__name__.endswith("RMSNorm"):
+                yield Site("RMSNorm", in_tower, (len(module.weight),)), module
+            elif type(module).__name__.endswith("MLP") and hasattr(module, "gate_proj"):
+                yield Site("SwiGLU", in_tower, (module.intermediate_size, module.hidden_size)), module
+            elif isinstance(module, DecoderLayer):
+                heads = part.config.num_attention_heads, part.config.num_key_value_heads
+                yield Site("rope", in_tower, (module.self_attn.head_dim, *heads)), module
+            elif isinstance(module, TowerBlock):
+                yield Site("rope", in_tower, (module.attn.head_dim, module.attn.num_heads)), module
+
+
+def fuse_module(site: Site, module: Any) -> None:
+    if site.operator == "rope":
+        module.rotate = fused_rotate
+    else:
+        module.forward = partial(fused_norm if site.operator == "RMSNorm" else fused_mlp, module)
+
+
+def fuse(adapter: TextAdapter, sites: Container[object]) -> None:
+    """Changes this instance alone, and none of its tensors or their names. No engine may hold it yet."""
+    for site, module in find_sites(adapter):
+        if site in sites:
+            fuse_module(site, module)

@@ -1,0 +1,1 @@
+"""Models and LoRA adapters on disk: finding, loading and saving them."""

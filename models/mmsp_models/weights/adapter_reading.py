@@ -1,0 +1,112 @@
+"""Reads an adapter's folder so that it computes what it does in peft. No tensor of it is left out."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+
+from mmsp_models.errors import ModelError
+from mmsp_models.weights.adapter_config import (
+    CONFIG_FILE,
+    for_layers,
+    rank_and_scale,
+    read_adapter_config,
+    trains_whole,
+)
+from mmsp_models.weights.lora import PREFIX, WEIGHTS_FILE, Lora, base_name
+from mmsp_models.weights.source import Source
+
+Shapes = Mapping[str, Sequence[int]]  # Of the tensors of a model without LoRA, by their loaded names.
+
+
+def value_head_shapes(source: Source) -> dict[str, list[int]]:
+    """A reward model's adapter may hold its value head."""
+    return {"v_head.summary.weight": [1, source.config.get_text_config().hidden_size], "v_head.summary.bias": [1]}
+
+
+def lora_to_merge(folder: Path, source: Source, shapes: Shapes) -> Lora:
+    lora = _read(folder, source, shapes, to_train=False)
+    tied = _tied_names(source, shapes)
+    given = [name for name in tied if name in lora.values]
+    is_shared = lora.config.ensure_weight_tying or not any(trains_whole(lora.config, name) for name in tied)
+    # Where the embedding and the head stay one tensor in peft, a value for either is the value of both.
+    return (
+        replace(lora, values=dict.fromkeys(tied, lora.values[given[0]]) | lora.values) if given and is_shared else lora
+    )
+
+
+def lora_to_train(folder: Path, source: Source, shapes: Shapes, dropout: float) -> Lora:
+    lora = _read(folder, source, shapes, to_train=True)
+    export = "Merge it with mmsp export, and give the result as model_name_or_path."
+    if lora.config.ensure_weight_tying and any(trains_whole(lora.config, name) for name in _tied_names(source, shapes)):
+        raise ModelError(f"{folder / CONFIG_FILE} has ensure_weight_tying true, which mmsp cannot train. {export}")
+    for name, value in lora.values.items():
+        is_trained = ".lora_" in name or name.startswith("v_head.") or trains_whole(lora.config, name)
+        if not is_trained and not _is_in(source, name, value):
+            raise ModelError(f"{folder} replaces {name}, and its modules_to_save does not name that module. {export}")
+    return replace(lora, config=replace(lora.config, lora_dropout=dropout))
+
+
+def _read(folder: Path, source: Source, shapes: Shapes, to_train: bool) -> Lora:
+    if not all((folder / name).is_file() for name in (WEIGHTS_FILE, CONFIG_FILE)):
+        raise ModelError(f"{folder} holds no {WEIGHTS_FILE} with its {CONFIG_FILE}.")
+    config = read_adapter_config(folder, to_train)
+    try:
+        stored = {name.removeprefix(PREFIX): value for name, value in load_file(folder / WEIGHTS_FILE).items()}
+    except (OSError, SafetensorError) as error:
+        raise ModelError(f"Cannot read the weights {folder / WEIGHTS_FILE}: {error}") from None
+    values = {source.loaded_name(name): value for name, value in stored.items()}
+    ends = [name.removesuffix(".lora_A.weight") for name in stored if name.endswith(".lora_A.weight")]
+    layers = {source.loaded_name(name): name for name in ends}
+    if not layers or "lm_head" in layers or any("lora_embedding" in name for name in values):
+        raise ModelError(
+            f"{folder} is not plain LoRA on the linear layers below the head, which is what mmsp trains and merges. "
+            "Check its target_modules, or merge it with peft's merge_and_unload."
+        )
+    config = for_layers(config, layers, folder)
+    needed = _lora_shapes(config, shapes)
+    places = {**shapes, **needed}
+    for name, value in list(values.items()):
+        if name not in places and _is_repeated(name, values, source):
+            del values[name]
+        elif name not in places:
+            raise ModelError(f"{folder} has {name}, for which {source.name} has no place.")
+        elif list(value.shape) != list(places[name]):
+            raise ModelError(
+                f"{name} is {list(value.shape)} in {folder}, and {list(places[name])} by its {CONFIG_FILE} and "
+                f"{source.name}. Check that model_name_or_path is the model that the adapter was trained on."
+            )
+    if missing := sorted(needed.keys() - values.keys()):
+        raise ModelError(f"{folder / WEIGHTS_FILE} lacks the tensor {missing[0]}. Copy or download it again.")
+    return Lora(config, values)
+
+
+def _lora_shapes(config: Any, shapes: Shapes) -> dict[str, list[int]]:
+    needed: dict[str, list[int]] = {}
+    for layer in config.target_modules:
+        if len(shape := shapes.get(f"{layer}.weight", ())) == 2:
+            rank, _ = rank_and_scale(config, layer)
+            needed |= {f"{layer}.lora_A.weight": [rank, shape[1]], f"{layer}.lora_B.weight": [shape[0], rank]}
+            needed |= {f"{layer}.lora_B.bias": [shape[0]]} if config.lora_bias else {}
+    return needed
+
+
+def _is_repeated(name: str, values: Mapping[str, torch.Tensor], source: Source) -> bool:
+    """peft saves a resized embedding under the names of its wrapper too: the trained copy, and the idle original."""
+    if ".modules_to_save." in name:
+        first = values.get(name.replace(".modules_to_save.", "."))
+        return first is not None and torch.equal(first, values[name])
+    return ".original_module." in name and base_name(name) in values and _is_in(source, base_name(name), values[name])
+
+
+def _is_in(source: Source, name: str, value: torch.Tensor) -> bool:
+    return torch.equal(source.read(source.stored_as(name)).to(value.dtype), value)
+
+
+def _tied_names(source: Source, shapes: Shapes) -> list[str]:
+    ends = ("embed_tokens.weight", "lm_head.weight")
+    return [name for name in shapes if name.endswith(ends)] if source.config.tie_word_embeddings else []

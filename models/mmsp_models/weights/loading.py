@@ -1,0 +1,84 @@
+"""Builds a model with no weights, and fills it one part at a time, so that an engine can shard as it goes."""
+
+import copy
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
+
+import torch
+from accelerate import init_empty_weights
+from torch import nn
+
+from mmsp_models.errors import ModelError
+from mmsp_models.families.base import TextAdapter, adapter_class
+from mmsp_models.weights.lora import adapter_name, base_name, first_value
+from mmsp_models.weights.source import Source
+
+
+def build_empty(source: Source, recompute: bool) -> TextAdapter:
+    """Parameters are on the meta device; buffers, such as the rope frequencies, are real."""
+    kind = adapter_class(source.config)
+    with init_empty_weights(include_buffers=False):
+        model = kind.auto_class.from_config(copy.deepcopy(source.config), dtype=torch.float32)
+    model.tie_weights()
+    # mmsp's layers bring their own attention. Under a name that it does not know, the stock decoder builds no mask.
+    for module in model.modules():
+        if (config := getattr(module, "config", None)) is not None:
+            config._attn_implementation = "mmsp"
+    return kind(model, recompute).train()
+
+
+def freeze(adapter: TextAdapter, *, tower: bool, projector: bool, language_model: bool) -> None:
+    """As in LLaMA-Factory, the switches apply to vision-language models only."""
+    if adapter.tower is not None:
+        adapter.requires_grad_(not language_model)
+        adapter.tower.requires_grad_(not tower)
+        for module in adapter.projectors:
+            module.requires_grad_(not projector)
+
+
+class Filler:
+    """Gives empty parameters their values in place, which keeps tied weights tied.
+
+    A value comes from `given` (a stored adapter or value head), else from the source, else it is new.
+    """
+
+    def __init__(
+        self, adapter: TextAdapter, source: Source, device: torch.device, given: Mapping[str, torch.Tensor], seed: int
+    ) -> None:
+        self._device = device
+        self._readers: dict[int, Callable[[], torch.Tensor]] = {}
+        for full_name, parameter in adapter.named_parameters():
+            name = full_name.removeprefix("model.")
+            if (value := given.get(adapter_name(name) or name)) is not None:
+                reader: Callable[[], torch.Tensor]
+                reader, shape = value.detach, list(value.shape)
+            elif ".lora_" in name or name.startswith("v_head."):
+                reader, shape = partial(first_value, name, parameter.shape, seed), list(parameter.shape)
+            else:
+                stored = source.stored_as(base_name(name))
+                reader, shape = partial(source.read, stored), source.stored(stored).shape
+            if shape != list(parameter.shape):
+                raise ModelError(
+                    f"{name} is {shape} in the weights and {list(parameter.shape)} by {source.name}'s config."
+                )
+            self._readers[id(parameter)] = reader
+
+    def fill(self, parameters: Iterable[nn.Parameter], trained: torch.dtype, frozen: torch.dtype) -> None:
+        for parameter in parameters:
+            if parameter.is_meta:
+                dtype = trained if parameter.requires_grad else frozen
+                value = self._readers[id(parameter)]().to(self._device, dtype, copy=True)
+                torch.utils.swap_tensors(parameter, nn.Parameter(value, parameter.requires_grad))
+
+
+def set_frozen_tower_aside(adapter: TextAdapter, filler: Filler, dtype: torch.dtype) -> None:
+    """Loads the tower's frozen weights whole, as buffers.
+
+    No engine shards a buffer, so a rank may run a frozen tower as often as its own frames need, or not at all.
+    """
+    for module in adapter.tower.modules() if adapter.tower is not None else ():
+        for name, parameter in list(module.named_parameters(recurse=False)):
+            if not parameter.requires_grad:
+                filler.fill([parameter], dtype, dtype)
+                delattr(module, name)
+                module.register_buffer(name, parameter.data)

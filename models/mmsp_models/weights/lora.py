@@ -1,0 +1,96 @@
+"""LoRA through peft: which layers get it, its first values, and how an adapter is named and saved."""
+
+import math
+import re
+import zlib
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import save_file
+from torch import nn
+
+from mmsp_models.errors import ModelError
+from mmsp_models.weights.saving import VALUE_HEAD_FILE
+from mmsp_models.weights.source import Source, fetch
+
+WEIGHTS_FILE = "adapter_model.safetensors"
+PREFIX = "base_model.model."
+
+
+@dataclass(frozen=True)
+class Lora:
+    config: Any  # peft's, with `target_modules` as full names.
+    values: dict[str, torch.Tensor]  # A stored adapter's tensors, by `adapter_name`; none for a new one.
+
+    def inject(self, model: nn.Module) -> None:
+        from peft import inject_adapter_in_model
+
+        inject_adapter_in_model(replace(self.config), model)
+
+
+def new_lora(model: nn.Module, targets: Sequence[str], additional: Sequence[str], **options: Any) -> Lora:
+    """Targets are the ends of names, or `all`. Only layers that are not frozen can be targets."""
+    from peft import LoraConfig
+
+    def matching(names: Iterable[str], ends: Sequence[str]) -> list[str]:
+        return [name for name in names if any(f".{name}".endswith(f".{end}") for end in ends)]
+
+    modules = dict(model.named_modules())
+    whole = tuple(f"{name}." for name in matching(modules, additional))
+    # The head is read as a plain weight, in chunks, so it can train only whole.
+    linear = [
+        name
+        for name, module in modules.items()
+        if isinstance(module, nn.Linear)
+        and module.weight.requires_grad
+        and not f"{name}.".startswith(("lm_head.", *whole))
+    ]
+    for key, names, ends in (
+        ("lora_target", linear, set(targets) - {"all"}),
+        ("additional_target", modules, additional),
+    ):
+        for end in ends:
+            if not matching(names, [end]):
+                raise ModelError(
+                    f"{key}: {end} names no layer that can train that way. Check it and the freeze_* keys."
+                )
+    if not (chosen := linear if "all" in targets else matching(linear, targets)):
+        raise ModelError("The freeze_* keys leave no layer for LoRA.")
+    return Lora(
+        LoraConfig(task_type="CAUSAL_LM", target_modules=chosen, modules_to_save=list(additional) or None, **options),
+        {},
+    )
+
+
+def fetch_adapter(name: str, cache_dir: str | None) -> Path:
+    """With the record of its run, if mmsp trained it."""
+    return fetch(name, ["adapter_*", "mmsp_*.json", VALUE_HEAD_FILE], cache_dir=cache_dir)
+
+
+def adapter_name(name: str) -> str | None:
+    """A parameter's name in an adapter's file, or None if it belongs to the base."""
+    stored, found = re.subn(r"(\.lora_[AB])\.default|\.modules_to_save\.default", r"\1", name)
+    return stored if found else None
+
+
+def base_name(name: str) -> str:
+    return re.sub(r"\.(base_layer|original_module|modules_to_save\.default)", "", name)
+
+
+def first_value(name: str, shape: torch.Size, seed: int) -> torch.Tensor:
+    """As peft and `nn.Linear` start, but seeded by name, so that it is the same however the model is sharded."""
+    if ".lora_B." in name or name.endswith(".bias"):
+        return torch.zeros(shape)
+    bound = 1 / math.sqrt(shape[1])
+    generator = torch.Generator().manual_seed(zlib.crc32(f"{seed} {name}".encode()))
+    return torch.empty(shape).uniform_(-bound, bound, generator=generator)
+
+
+def save_lora(lora: Lora, tensors: Iterable[tuple[str, torch.Tensor]], source: Source, folder: Path) -> None:
+    named = {f"{PREFIX}{adapter_name(name)}": tensor.detach().to("cpu", copy=True) for name, tensor in tensors}
+    save_file(named, folder / WEIGHTS_FILE, metadata={"format": "pt"})
+    config = replace(lora.config, base_model_name_or_path=source.name, revision=source.revision, inference_mode=True)
+    config.save_pretrained(folder)

@@ -1,0 +1,60 @@
+"""A source's `config.json` with what training changed, in the source's own spelling.
+
+Releases of `transformers` spell rope and dtype differently, and an older one takes a default for what it does not know.
+So the file is edited, and never saved anew: whatever reads the source's then reads the result.
+"""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from mmsp_models.errors import ModelError
+from mmsp_models.weights.source import Source
+
+_ROPE_KEYS = ("rope_scaling", "rope_parameters")
+
+
+def read_settings(path: Path) -> dict[str, Any]:
+    """One of the JSON files of a model or an adapter. Empty if there is no such file."""
+    try:
+        settings = json.loads(path.read_bytes())
+    except FileNotFoundError:
+        return {}
+    except (OSError, ValueError) as error:
+        raise ModelError(f"Cannot read {path}: {error}. Copy or download it again.") from None
+    if not isinstance(settings, dict):
+        raise ModelError(f"{path} holds no JSON object. Copy or download it again.")
+    return settings
+
+
+def spell_settings(settings: dict[str, Any]) -> str:
+    return json.dumps(settings, indent=2) + "\n"
+
+
+def write_config(source: Source, path: Path, dtype: torch.dtype | None = None, untied: bool = False) -> None:
+    stated = read_settings(source.folder / "config.json")
+    # Some releases repeat the text model's keys at the top. None reads those, and transformers 5 fails on yarn there.
+    text = stated.get("text_config") or stated
+    if source.is_scaled:
+        _scale_rope(text, source)
+    if dtype:
+        if not (stated.get("dtype") or stated.get("torch_dtype")):
+            stated["torch_dtype"] = "float32"  # The spelling that every release reads.
+        for part in (stated, text, stated.get("vision_config") or {}):
+            part |= {key: str(dtype).removeprefix("torch.") for key in ("dtype", "torch_dtype") if part.get(key)}
+    if untied:
+        stated["tie_word_embeddings"] = text["tie_word_embeddings"] = False
+    path.write_text(spell_settings(stated))
+
+
+def _scale_rope(part: dict[str, Any], source: Source) -> None:
+    scaled = source.config.get_text_config()
+    rope = scaled.rope_parameters
+    changes = {key: rope[key] for key in ("rope_type", "factor", "original_max_position_embeddings") if key in rope}
+    for key in [key for key in _ROPE_KEYS if part.get(key)] or ["rope_scaling"]:
+        part[key] = (part.get(key) or {}) | changes
+        if "type" in part[key]:  # The older name of `rope_type`, which overrides it in transformers 4.
+            part[key]["type"] = rope["rope_type"]
+    part["max_position_embeddings"] = scaled.max_position_embeddings

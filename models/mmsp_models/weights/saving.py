@@ -1,0 +1,89 @@
+"""Writes a Hugging Face folder from tensors that arrive one at a time."""
+
+import json
+import shutil
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+import torch
+from safetensors.torch import save_file
+
+from mmsp_models.weights.model_config import write_config
+from mmsp_models.weights.source import INDEX_FILE, Source
+
+VALUE_HEAD_FILE = "value_head.safetensors"
+BASE_CONFIG_FILE = "base_config.json"  # Beside an adapter whose base was trained with rope scaling.
+_FILE_BYTES = 4 * 2**30
+_COMPANIONS = (
+    "tokenizer*",
+    "vocab.json",
+    "merges.txt",
+    "added_tokens.json",
+    "special_tokens_map.json",
+    "chat_template.*",
+    "*processor_config.json",
+    "generation_config.json",
+)
+
+
+def save_model(
+    source: Source,
+    tensors: Iterable[tuple[str, torch.Tensor]],
+    folder: Path,
+    dtype: torch.dtype | None,
+    untied: bool = False,
+) -> None:
+    """Into an empty folder. `tensors` come under their loaded names and leave under the source's.
+
+    At most one file's worth is held. With no `dtype` they keep their own. The source's other tensors, which
+    `transformers` does not load but another program may, are carried over as they are.
+    """
+    names = {name: stored.name for name, stored in source.tensors.items()} | (
+        {"lm_head.weight": "lm_head.weight"} if untied else {}
+    )
+    files: list[list[str]] = []
+    held: dict[str, torch.Tensor] = {}
+    held_bytes = total_bytes = 0
+
+    def flush() -> None:
+        save_file(held, folder / f"{len(files)}.safetensors.partial", metadata={"format": "pt"})
+        files.append(list(held))
+        held.clear()
+
+    def every_tensor() -> Iterator[tuple[str, torch.Tensor]]:
+        for name, tensor in tensors:
+            if name in names:  # A tied head is stored only if the source stores it.
+                yield names.pop(name), tensor.detach().to("cpu", dtype, copy=True).contiguous()
+        yield from ((stored, source.read(name)) for name, stored in names.items())
+
+    for name, tensor in every_tensor():
+        if held_bytes >= _FILE_BYTES:
+            flush()
+            held_bytes = 0
+        held[name] = tensor
+        held_bytes, total_bytes = held_bytes + tensor.nbytes, total_bytes + tensor.nbytes
+    flush()
+    _publish(files, total_bytes, folder)
+    write_config(source, folder / "config.json", dtype, untied)
+    if (source.folder / VALUE_HEAD_FILE).is_file():
+        shutil.copyfile(source.folder / VALUE_HEAD_FILE, folder / VALUE_HEAD_FILE)
+
+
+def _publish(files: list[list[str]], total_bytes: int, folder: Path) -> None:
+    """A file's name holds the number of files, which is known only now."""
+    weight_map: dict[str, str] = {}
+    for number, names in enumerate(files):
+        file = "model.safetensors" if len(files) == 1 else f"model-{number + 1:05}-of-{len(files):05}.safetensors"
+        (folder / f"{number}.safetensors.partial").rename(folder / file)
+        weight_map |= dict.fromkeys(names, file)
+    if len(files) > 1:
+        index = {"metadata": {"total_size": total_bytes}, "weight_map": weight_map}
+        (folder / INDEX_FILE).write_text(json.dumps(index, indent=2))
+
+
+def copy_companions(source: Source, folder: Path) -> None:
+    """The tokenizer, processor, chat template and generation config, byte for byte."""
+    for pattern in _COMPANIONS:
+        for file in source.folder.glob(pattern):
+            if file.is_file():
+                shutil.copyfile(file, folder / file.name)

@@ -1,0 +1,197 @@
+"""A checkpoint by folder or hub name: its config, its tokenizer, and its tensors one at a time."""
+
+import copy
+import hashlib
+import json
+import math
+import re
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from huggingface_hub import snapshot_download
+from safetensors import SafetensorError, safe_open
+from transformers import AutoConfig, AutoTokenizer
+
+from mmsp_models.errors import ModelError
+from mmsp_models.weights.digests import digest_files
+
+MODEL_TYPES = ("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3", "qwen2", "llama")
+INDEX_FILE = "model.safetensors.index.json"
+# Keys of config.json that say how it was saved, and nothing of what the model computes.
+_INCIDENTAL = ("transformers_version", "_name_or_path", "dtype", "torch_dtype", "use_cache")
+_SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model"]
+
+
+def fetch(name: str, patterns: list[str], revision: str | None = None, cache_dir: str | None = None) -> Path:
+    """The folder `name`, or else a copy of the matching files of the hub's repository of that name."""
+    if Path(name).is_dir():
+        return Path(name)
+    try:
+        return Path(snapshot_download(name, revision=revision, cache_dir=cache_dir, allow_patterns=patterns))
+    except Exception as error:  # The hub's client raises a family of its own and its HTTP library's.
+        reason = str(error).strip().partition("\n")[0]
+        raise ModelError(
+            f"{name} is no folder, and the hub did not give it. Check the name and your access. ({reason})"
+        ) from None
+
+
+class RopeScaling(NamedTuple):
+    kind: str
+    length: int  # The tokens that the model must reach.
+
+
+class Stored(NamedTuple):
+    file: Path
+    name: str
+    shape: list[int]
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str
+    revision: str | None = None
+    cache_dir: str | None = None
+    scaling: RopeScaling | None = None
+
+    def _fetch(self, patterns: list[str]) -> Path:
+        return fetch(self.name, patterns, self.revision, self.cache_dir)
+
+    @cached_property
+    def folder(self) -> Path:
+        """Holds everything but the weights, which are fetched only when they are read."""
+        return self._fetch(_SMALL_FILES)
+
+    @cached_property
+    def config(self) -> Any:
+        """With the rope scaling, by LLaMA-Factory's rule: a whole factor, and none if the length is within reach."""
+        config = copy.deepcopy(self.own_config)
+        text = config.get_text_config()
+        rope = text.rope_parameters
+        native = rope.get("original_max_position_embeddings") or text.max_position_embeddings
+        if rope["rope_type"] == "linear":
+            native = round(native / rope["factor"])
+        if self.scaling and self.scaling.length > native:
+            if rope["rope_type"] not in ("default", self.scaling.kind):
+                raise ModelError(
+                    f"rope_scaling is {self.scaling.kind}, and {self.name} has {rope['rope_type']} already."
+                )
+            factor = max(rope.get("factor") or 1, math.ceil(self.scaling.length / native))
+            rope |= {"rope_type": self.scaling.kind, "factor": float(factor)}
+            rope |= {"original_max_position_embeddings": native} if self.scaling.kind == "yarn" else {}
+            rope.pop("type", None)
+            text.max_position_embeddings = int(native * factor)
+        return config
+
+    @property
+    def is_scaled(self) -> bool:
+        return self.config.get_text_config().rope_parameters != self.own_config.get_text_config().rope_parameters
+
+    @cached_property
+    def own_config(self) -> Any:
+        path = self.folder / "config.json"
+        try:
+            stated = json.loads(path.read_bytes())
+        except (OSError, ValueError) as error:
+            raise ModelError(f"Cannot read {path}: {error}") from None
+        if stated.get("model_type") not in MODEL_TYPES:
+            raise ModelError(
+                f"{self.name} is a {stated.get('model_type')} model; mmsp trains {', '.join(MODEL_TYPES)}. "
+                "Experts' balancing losses, linear attention and audio cannot be sharded exactly."
+            )
+        if stated.get("quantization_config"):
+            raise ModelError(f"{self.name} is quantised, which mmsp does not train. Use the unquantised checkpoint.")
+        config = AutoConfig.from_pretrained(self.folder)
+        text = config.get_text_config()
+        if "sliding_attention" in (getattr(text, "layer_types", None) or ()):
+            raise ModelError(f"{self.name} has sliding-window layers (use_sliding_window), which mmsp cannot shard.")
+        if (scaling := text.rope_parameters.get("rope_type")) in ("dynamic", "longrope"):
+            raise ModelError(
+                f"{self.name} uses {scaling} rope scaling, which depends on how a sample is cut. Use yarn."
+            )
+        return config
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        if not any((self.folder / name).is_file() for name in ("tokenizer.json", "vocab.json", "tokenizer.model")):
+            raise ModelError(f"{self.folder} holds no tokenizer files.")
+        return AutoTokenizer.from_pretrained(self.folder, config=self.config)
+
+    @cached_property
+    def tensors(self) -> dict[str, Stored]:
+        """By each tensor's name in the loaded model, which may not be its name in the file."""
+        folder = self._fetch(["model*.safetensors", INDEX_FILE])
+        files = [folder / "model.safetensors"]
+        if not files[0].is_file() and (folder / INDEX_FILE).is_file():
+            listed = json.loads((folder / INDEX_FILE).read_bytes())["weight_map"].values()
+            files = [folder / name for name in sorted(set(listed))]
+        tensors = {}
+        for file in files:
+            try:
+                with safe_open(file, "pt") as opened:
+                    for name in opened.offset_keys():
+                        tensors[self.loaded_name(name)] = Stored(file, name, opened.get_slice(name).get_shape())
+            except (OSError, SafetensorError) as error:
+                raise ModelError(f"Cannot read the weights {file}: {error}") from None
+        return tensors
+
+    def loaded_name(self, name: str) -> str:
+        if not hasattr(self.config, "vision_config"):
+            return name
+        name = re.sub(r"^model\.(?!language_model\.|visual\.)", "model.language_model.", name)
+        return re.sub(r"^visual\.", "model.visual.", name)
+
+    def stored_as(self, name: str) -> str:
+        """A tied head is stored as the embedding."""
+        if name == "lm_head.weight" and name not in self.tensors and self.config.tie_word_embeddings:
+            return next(name for name in self.tensors if name.endswith("embed_tokens.weight"))
+        return name
+
+    def stored(self, name: str) -> Stored:
+        if name not in self.tensors:
+            raise ModelError(f"The weights of {self.name} lack the tensor {name}.")
+        return self.tensors[name]
+
+    def read(self, name: str) -> torch.Tensor:
+        stored = self.stored(name)
+        with safe_open(stored.file, "pt") as opened:
+            return opened.get_tensor(stored.name)
+
+    def weights_digest(self) -> str:
+        return digest_files({stored.file for stored in self.tensors.values()})
+
+    def config_digest(self) -> str:
+        def essential(values: dict[str, Any]) -> dict[str, Any]:
+            return {key: value for key, value in values.items() if key not in _INCIDENTAL}
+
+        stated = json.loads((self.folder / "config.json").read_bytes(), object_hook=essential)
+        return hashlib.sha256(json.dumps(stated, sort_keys=True).encode()).hexdigest()
+
+    def sampled_digest(self) -> str:
+        """Of some of the weights' bytes, which is all that a checkpoint of format version 1 knows of its model."""
+        digest = hashlib.sha256()
+        for file in sorted({stored.file for stored in self.tensors.values()}):
+            with file.open("rb") as opened:
+                for place in range(0, file.stat().st_size, max(4096, file.stat().st_size // 1024)):
+                    opened.seek(place)
+                    digest.update(opened.read(4096))
+        return digest.hexdigest()
+
+    def has_tower_of(self, other: "Source") -> bool:
+        ours, theirs = ({name for name in source.tensors if ".visual." in name} for source in (self, other))
+        return self == other or (
+            ours == theirs
+            and self.config.vision_config.to_dict() == other.config.vision_config.to_dict()
+            and all(torch.equal(self.read(name), other.read(name)) for name in ours)
+        )
+
+    def linked_copy(self, folder: Path) -> Path:
+        """A folder of links to the checkpoint's files, with the config as it is here."""
+        folder.mkdir()
+        for file in {*self.folder.iterdir(), *(stored.file for stored in self.tensors.values())}:
+            if file.name != "config.json":
+                (folder / file.name).symlink_to(file.resolve())
+        self.config.save_pretrained(folder)
+        return folder

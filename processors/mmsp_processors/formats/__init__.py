@@ -1,0 +1,1 @@
+"""From dataset files of any format to conversations."""

@@ -1,0 +1,80 @@
+"""Which of a row's columns holds what. An entry's own word comes before any guess."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from mmsp_processors.conversation import RowKind
+from mmsp_processors.errors import RowError
+from mmsp_processors.formats.catalogue import Dataset
+from mmsp_processors.notes import Note, absent_column, is_filled, note_unread
+
+# The usual names of each column, tried where `dataset_info.json` names none.
+_USUAL = {
+    "messages": ("conversations", "messages"),
+    "prompt": ("instruction", "prompt", "query", "question", "text"),
+    "query": ("input",),
+    "response": ("output", "response", "completion", "answer"),
+    "chosen": ("chosen",),
+    "rejected": ("rejected", "rejected_response"),
+    "kto_tag": ("kto_tag", "label"),
+    "images": ("images", "image"),
+    "videos": ("videos", "video"),
+    **{f"rejected_{name}": (f"rejected_{name}",) for name in ("messages", "images", "videos", "tools")},
+}
+# LLaMA-Factory reads these only where an entry names them, so they are looked for in bare files alone.
+_OPT_IN = {"system": ("system",), "history": ("history",), "tools": ("tools",)}
+_DOCUMENT = ("instruction", "text", "prompt", "query", "question")
+
+
+class ColumnNames:
+    def __init__(self, dataset: Dataset, kind: RowKind) -> None:
+        stated = dataset.columns.model_dump(exclude_unset=True)
+        self.stated = [name for name in stated.values() if name]
+        usual: dict[str, Sequence[str]] = {**_USUAL, **(dict.fromkeys(_OPT_IN, ()) if dataset.described else _OPT_IN)}
+        if kind == "text":
+            usual["prompt"] = _DOCUMENT
+        self.messages_stated = bool(stated.get("messages"))
+        is_alpaca = dataset.formatting == "alpaca" and not self.messages_stated
+        if stated.get("prompt"):
+            # As in LLaMA-Factory, nothing joins or replaces a prompt that the entry names.
+            usual |= {"query": ()} | ({"messages": ()} if is_alpaca else {})
+        # Whether a row's prompt is read even though it has messages too.
+        self.prompt_first = is_alpaca and (
+            "formatting" in dataset.model_fields_set or any(map(stated.get, ("query", "response", "history")))
+        )
+        self.of = {column: [name for name in names if name not in self.stated] for column, names in usual.items()}
+        self.of |= {column: [name] if name else [] for column, name in stated.items()}
+
+
+class Row:
+    """Remembers which columns were read."""
+
+    def __init__(self, values: Mapping[str, Any], names: ColumnNames, notes: set[Note]) -> None:
+        self.values, self.names, self.notes = values, names, notes
+        self._read: set[str] = set()
+
+    def has(self, column: str) -> bool:
+        return any(is_filled(self.values.get(name)) for name in self.names.of[column])
+
+    def get(self, column: str) -> Any:
+        for name in self.names.of[column]:
+            if (value := self.values.get(name)) is not None and value != "":
+                self._read.add(name)
+                return value
+        return None
+
+    def lacks(self, what: str, *columns: str) -> RowError:
+        names = ", ".join(name for column in columns for name in self.names.of[column]) or "no column"
+        return RowError(f"it has no {what} (looked for in {names}; its columns are {', '.join(map(str, self.values))})")
+
+    def note_the_rest(self) -> None:
+        self.notes.update(absent_column(name) for name in self.names.stated if name not in self.values)
+        if len(self._read) < len(self.values):
+            # A CSV gives each cell under its header as written, and in lower case.
+            twins = {
+                name: name.lower()
+                for name, value in self.values.items()
+                if name != name.lower() and self.values.get(name.lower()) is value
+            }
+            read = {*self._read, *twins.values(), *(name for name, twin in twins.items() if twin in self._read)}
+            note_unread(self.values, read, "column", self.notes)

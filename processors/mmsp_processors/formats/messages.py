@@ -1,0 +1,213 @@
+"""A list of messages in any of the common spellings, as turns whose media are not yet bound to files."""
+
+import json
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cache
+from typing import Any
+
+from mmsp_processors.conversation import MediaKind, Role
+from mmsp_processors.errors import RowError
+from mmsp_processors.formats.catalogue import Tags
+from mmsp_processors.nesting import TOO_DEEP, is_too_deep
+from mmsp_processors.notes import CLIP_BOUNDS, Note, is_filled, note_unread
+
+_ROLES = {
+    "system": "system",
+    "developer": "system",
+    "user": "user",
+    "human": "user",
+    "assistant": "assistant",
+    "gpt": "assistant",
+    "function_call": "call",
+    "tool_call": "call",
+    "observation": "result",
+    "tool": "result",
+    "tool_response": "result",
+}
+TRUTH = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
+_LOSS_FIELDS = ("loss", "weight", "loss_scale")
+_THOUGHT_FIRST = re.compile(r"\s*<think>.*?</think>\s*", re.DOTALL)
+
+
+@dataclass(frozen=True)
+class Inline:
+    """An image or video that stands in a content list. With no `value`, it is the next one of the row's column."""
+
+    kind: MediaKind
+    value: Any = None
+
+
+@dataclass(frozen=True)
+class Message:
+    role: Role
+    parts: tuple[str | Inline, ...]
+    trained: bool = True
+    is_result: bool = False  # Of a tool, which takes the user's turn.
+
+
+def parse_json(value: Any, what: str) -> Any:
+    """Tables and LLaMA-Factory's files hold nested values as JSON text."""
+    if not isinstance(value, str):
+        return value
+    try:
+        value = json.loads(value)
+    except RecursionError:
+        raise RowError(f"{what} {TOO_DEEP}") from None
+    except ValueError as error:
+        raise RowError(f"{what} is not valid JSON: {error}") from None
+    if is_too_deep(value):
+        raise RowError(f"{what} {TOO_DEEP}")
+    return value
+
+
+@cache
+def _roles(tags: Tags) -> dict[str, str]:
+    kinds = {"system_tag": "system", "user_tag": "user", "assistant_tag": "assistant"}
+    kinds |= {"function_tag": "call", "observation_tag": "result"}
+    return _ROLES | {name: kinds[tag] for tag, name in tags.model_dump(exclude_defaults=True).items() if tag in kinds}
+
+
+def read_messages(listed: Any, tags: Tags, column: str, notes: set[Note]) -> list[Message]:
+    """Tool calls and results become text in Qwen's markup, with consecutive ones in one turn."""
+    listed = parse_json(listed, column)
+    if not isinstance(listed, list) or not all(isinstance(message, dict) for message in listed):
+        raise RowError(f"{column} is not a list of messages")
+    roles = _roles(tags)
+    messages: list[Message] = []
+    previous = None
+    for raw in listed:
+        rest = dict(raw)
+        name = _take(rest, tags.role_tag, "role", "from")
+        if (role := roles.get(str(name))) is None:
+            if name is None:
+                raise RowError(f"a message has no role (its fields are {', '.join(raw)}); name the field in role_tag")
+            raise RowError(f"a message's role is {name}, which is none of {', '.join(roles)}")
+        # As in ms-swift, the first of several calls speaks for them all.
+        trained = messages[-1].trained if previous == role == "call" else True
+        message = _message(rest, role, _take(rest, tags.content_tag, "content", "value"), trained, notes)
+        if rest:
+            note_unread(rest, (), "message field", notes)
+        if (previous, role) in (("call", "call"), ("assistant", "call"), ("result", "result")):
+            earlier = messages.pop()
+            if earlier.trained != message.trained and any(earlier.parts):
+                raise RowError("a tool call and the message before it differ in loss, and they form one answer")
+            parts = (*earlier.parts, *["\n"] * any(earlier.parts), *message.parts)
+            message = replace(message, parts=parts)
+        messages.append(message)
+        previous = role
+    return messages
+
+
+def _take(rest: dict[str, Any], *keys: str) -> Any:
+    """Removes the first of these that has a value, so that what is left in the end is what was not read."""
+    for key in keys:
+        if rest.get(key) is not None:
+            return rest.pop(key)
+    return None
+
+
+def _is_trained(rest: dict[str, Any], default: bool) -> bool:
+    flags = []
+    for field in _LOSS_FIELDS if rest else ():
+        if is_filled(value := rest.pop(field, None)):
+            if (flag := TRUTH.get(str(value).lower())) is None:
+                raise RowError(f"a message's {field} is {value}, and mmsp trains an answer fully (1) or not at all (0)")
+            flags.append(flag)
+    return all(flags) if flags else default
+
+
+def _message(rest: dict[str, Any], role: str, content: Any, trained: bool, notes: set[Note]) -> Message:
+    if role == "call":
+        thought = _THOUGHT_FIRST.match(content) if isinstance(content, str) else None
+        opening, calls = (thought[0], content[thought.end() :]) if thought else ("", content)
+        return Message("assistant", (opening + _calls(calls, notes),), _is_trained(rest, trained))
+    if role == "result":
+        content = content if isinstance(content, str | list) else json.dumps(content, ensure_ascii=False)
+        parts = ("<tool_response>\n", *read_content(content, notes), "\n</tool_response>")
+        return Message("user", parts, is_result=True)
+    if role != "assistant":
+        return Message("system" if role == "system" else "user", read_content(content, notes))
+    calls = rest.pop("tool_calls", None)
+    parts = read_content(content or "" if calls else content, notes)
+    if calls:
+        parts = (*parts, *["\n"] * any(parts), _calls(calls, notes))
+    if reasoning := rest.pop("reasoning_content", None):
+        parts = ("<think>\n" + str(reasoning).strip("\n") + "\n</think>\n\n", *parts)
+    return Message("assistant", parts, _is_trained(rest, trained))
+
+
+def _calls(value: Any, notes: set[Note]) -> str:
+    calls, texts = parse_json(value, "a function call"), []
+    for outer in calls if isinstance(calls, list) else [calls]:
+        call = (outer.get("function") or outer) if isinstance(outer, dict) else None
+        if not isinstance(call, dict) or "name" not in call:
+            raise RowError("a function call has no name")
+        if not call.get("arguments") and (other := next(filter(call.get, ("parameters", "args", "input")), None)):
+            raise RowError(f"a function call has {other} in place of arguments; rename that field")
+        note_unread(call, ("type", "name", "arguments"), "tool call field", notes)
+        if call is not outer:
+            note_unread(outer, ("type", "function"), "tool call field", notes)
+        named = {"name": call["name"], "arguments": parse_json(call.get("arguments") or {}, "a call's arguments")}
+        texts.append(f"<tool_call>\n{json.dumps(named, ensure_ascii=False, default=str)}\n</tool_call>")
+    return "\n".join(texts)
+
+
+def read_content(content: Any, notes: set[Note]) -> tuple[str | Inline, ...]:
+    if isinstance(content, str | int | float):
+        return (str(content),)
+    if not isinstance(content, list):
+        raise RowError("a message has no text")
+    if len(content) > 1 and all(isinstance(part, str) for part in content):
+        advice = "If they are alternatives, keep one of them."
+        notes.add(Note("{} is joined into one text", "a list of texts", advice))
+    return tuple(_part(part, notes) for part in content)
+
+
+def _part(part: Any, notes: set[Note]) -> str | Inline:
+    if isinstance(part, str):
+        return part
+    if not isinstance(part, dict):
+        raise RowError("a content list holds something that is neither text nor an object")
+    rest = dict(part)
+    kind = str(rest.pop("type", None) or next((key for key, value in rest.items() if value is not None), None))
+    if kind == "text" and isinstance(part.get("text"), str):
+        note_unread(rest, ("text",), "content field", notes)
+        return part["text"]
+    if kind not in ("image", "image_url", "video", "video_url"):
+        raise RowError(f"a content list holds a part of type {kind}; mmsp reads text, image and video")
+    value = _take(rest, kind, "path", "url")
+    if value is None and rest.get("source"):
+        raise RowError(f"a content part gives its {kind} as source, which mmsp does not read; put it under {kind}")
+    note_media_fields(rest, (), notes)
+    return Inline("image" if kind.startswith("image") else "video", value)
+
+
+def note_media_fields(fields: dict[str, Any], read: Sequence[str], notes: set[Note]) -> None:
+    """Of an object that names an image or a video. An answer about a part of a clip would be wrong for all of it."""
+    if bounds := [name for name in CLIP_BOUNDS if is_filled(fields.get(name))]:
+        raise RowError(f"a video has {' and '.join(bounds)}, and mmsp reads whole clips only; cut the file instead")
+    note_unread(fields, read, "media field", notes)
+
+
+def check_order(messages: Sequence[Message]) -> None:
+    roles = [message.role for message in messages]
+    dialogue = roles[1:] if roles[:1] == ["system"] else roles
+    if roles[-1:] != ["assistant"]:
+        raise RowError("it does not end with an answer")
+    if dialogue != ["user", "assistant"] * (len(dialogue) // 2):
+        raise RowError(f"its roles are out of order: {', '.join(roles)}")
+    answers = [message for message in messages if message.role == "assistant"]
+    if any(isinstance(part, Inline) for message in answers for part in message.parts):
+        raise RowError("an answer holds an image or a video")
+    if not any(str(part).strip() for part in messages[-1].parts):
+        raise RowError("its answer is empty, so it has no supervised token")
+
+
+def read_tools(value: Any) -> tuple[str, ...]:
+    tools = parse_json(value, "tools") if value else []
+    if not isinstance(tools, list) or not all(isinstance(tool, dict) for tool in tools):
+        raise RowError("tools is not a list of objects")
+    wrapped = [tool if tool.get("type") == "function" else {"type": "function", "function": tool} for tool in tools]
+    return tuple(json.dumps(tool, ensure_ascii=False, default=str) for tool in wrapped)

@@ -1,0 +1,183 @@
+"""Dataset files as a stream of rows. Memory does not grow with a file."""
+
+import csv
+import json
+import re
+from collections.abc import Callable, Iterator
+from itertools import chain
+from pathlib import Path
+from typing import Any, NamedTuple, TextIO
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from mmsp_processors.errors import DataError, RowError
+from mmsp_processors.formats.textfiles import open_text
+from mmsp_processors.nesting import MAX_NESTING, TOO_DEEP, is_too_deep
+
+MAX_ROW_CHARACTERS = 2**26
+_TOO_LARGE = f"it is longer than {MAX_ROW_CHARACTERS:,} characters"
+_TOO_DEEP = f"it {TOO_DEEP}"
+_DESCRIPTIONS = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json", "README.md")
+_BETWEEN_VALUES = re.compile(r"[\s,\ufeff]*")
+
+
+class JsonLine(NamedTuple):
+    """Not parsed yet, so that a worker does it."""
+
+    text: str
+
+
+def realise(row: Any) -> Any:
+    """The value of what a reader gave. A row that could not be read raises its error here."""
+    if isinstance(row, RowError):
+        raise row
+    if isinstance(row, JsonLine):
+        shallow = row.text.count("[") + row.text.count("{") <= MAX_NESTING
+        try:
+            row = json.loads(row.text)
+        except RecursionError:
+            raise RowError(_TOO_DEEP) from None
+        except ValueError as error:
+            raise RowError(f"it is not valid JSON: {str(error).replace('line 1 ', '')}") from None
+        if shallow:
+            return row
+    if is_too_deep(row):
+        raise RowError(_TOO_DEEP)
+    return row
+
+
+def _lines(file: TextIO) -> Iterator[str | RowError]:
+    while line := file.readline(MAX_ROW_CHARACTERS + 1):
+        if len(line) > MAX_ROW_CHARACTERS:
+            while line and not line.endswith("\n"):
+                line = file.readline(2**20)
+            yield RowError(_TOO_LARGE)
+        elif line.lstrip("\ufeff").strip():  # Joined files keep their byte-order marks.
+            yield line.lstrip("\ufeff").removesuffix("\n")
+
+
+def _json(path: Path) -> Iterator[Any]:
+    """One value a line, a list of values, or values that each span lines; the content decides, not the suffix."""
+    with open_text(path) as file:
+        start = file.read(2**16).lstrip()
+        first, _, rest = start.partition("\n")
+        file.seek(0)
+        if start.startswith("[") or (
+            start.startswith("{") and rest[:1] in (" ", "\t", '"') and not first.rstrip().endswith("}")
+        ):
+            yield from _json_values(file, in_list=start.startswith("["))
+        else:
+            yield from (JsonLine(line) if isinstance(line, str) else line for line in _lines(file))
+
+
+def _json_values(file: TextIO, in_list: bool) -> Iterator[Any]:
+    """There is no finding the next row after a broken one here, so that ends the file."""
+    decoder, text, place, lines, row = json.JSONDecoder(), "", 0, 1, 0
+    closers = ["[", "]"] if in_list else []
+    while True:
+        place = _BETWEEN_VALUES.match(text, place).end()  # type: ignore[union-attr]
+        if closers and text.startswith(closers[0], place):
+            closers, place = closers[1:], place + 1
+            continue
+        start = place
+        try:
+            value, place = decoder.raw_decode(text, place)
+        except RecursionError:
+            raise ValueError(f"row {row}: {_TOO_DEEP}") from None
+        except json.JSONDecodeError as error:
+            unfinished = error.pos > len(text) - 16 or error.msg.startswith("Unterminated string")
+            if len(text) - place > MAX_ROW_CHARACTERS:
+                raise ValueError(f"row {row}: {_TOO_LARGE}") from None
+            if unfinished and (more := file.read(max(2**20, len(text) - place))):
+                lines, text, place = lines + text.count("\n", 0, place), text[place:] + more, 0
+                continue
+            if place == len(text) and not closers:
+                return
+            problem = "the file ends too early" if place == len(text) else error.msg
+            raise ValueError(f"row {row} is not valid JSON at line {lines + error.lineno - 1}: {problem}") from None
+        # Here, since such a value could not be sent to a worker.
+        may_be_deep = text.count("[", start, place) + text.count("{", start, place) > MAX_NESTING
+        yield RowError(f"{_TOO_DEEP}, in {file.name}") if may_be_deep and is_too_deep(value) else value
+        row += 1
+
+
+def _csv(path: Path) -> Iterator[Any]:
+    csv.field_size_limit(MAX_ROW_CHARACTERS)
+    with open_text(path) as file:
+        header = next((line for line in file if line.strip(' \t\n,;|"')), "")
+        if stated := re.fullmatch(r'"?sep=(.)"?\s*', header):  # Excel's way to name the separator.
+            separator, header = stated[1], file.readline()
+        else:
+            separator = max(",;\t|", key=header.count)
+        reader = csv.reader(chain([header], file), delimiter=separator, skipinitialspace=True, strict=True)
+        names = [name.strip() for name in next(reader, [])]
+        if repeated := [name for name in names if name and names.count(name) > 1]:
+            raise ValueError(f"its header names the column {repeated[0]} twice")
+        try:
+            for cells in reader:
+                if not any(cell.strip() for cell in cells) or cells == names:
+                    continue
+                if len(cells) < len([name for name in names if name]) or any(cells[len(names) :]):
+                    yield RowError(f"it has {len(cells)} cells, and the header ({', '.join(names)}) has {len(names)}")
+                else:
+                    yield {key: cell for name, cell in zip(names, cells, strict=False) for key in (name.lower(), name)}
+        except csv.Error as error:
+            raise ValueError(f"line {reader.line_num} is not valid CSV: {error}") from None
+
+
+def _text(path: Path) -> Iterator[Any]:
+    with open_text(path) as file:
+        yield from ({"text": line} if isinstance(line, str) else line for line in _lines(file))
+
+
+def _parquet(path: Path) -> Iterator[Any]:
+    with pq.ParquetFile(path) as file:
+        for batch in file.iter_batches(batch_size=64):
+            yield from batch.to_pylist()
+
+
+def _arrow(path: Path) -> Iterator[Any]:
+    with pa.memory_map(str(path)) as file:
+        is_file = file.read(6) == b"ARROW1"
+        file.seek(0)
+        for batch in (pa.ipc.open_file if is_file else pa.ipc.open_stream)(file).read_all().to_batches(64):
+            yield from batch.to_pylist()
+
+
+READERS: dict[str, Callable[[Path], Iterator[Any]]] = {
+    ".json": _json,
+    ".jsonl": _json,
+    ".ndjson": _json,
+    ".csv": _csv,
+    ".tsv": _csv,
+    ".txt": _text,
+    ".parquet": _parquet,
+    ".arrow": _arrow,
+}
+
+
+def folder_entries(path: Path) -> list[Path]:
+    """The file itself, or what a folder holds beside hidden files and descriptions, in the order of the names."""
+    if path.is_file():
+        return [path]
+    return [file for file in sorted(path.iterdir()) if file.name[0] != "." and file.name not in _DESCRIPTIONS]
+
+
+def data_files(path: Path) -> list[Path]:
+    """Those of `folder_entries` that hold rows."""
+    found = folder_entries(path)
+    if not (files := [file for file in found if file.suffix.lower() in READERS and file.is_file()]):
+        raise DataError(
+            f"{path} is none of, and holds none of, {', '.join(READERS)}. "
+            "A dataset is a file of questions and answers, whose rows name their images and videos."
+        )
+    return files
+
+
+def read_file(path: Path) -> Iterator[Any]:
+    """Pass each row through `realise`."""
+    try:
+        yield from READERS[path.suffix.lower()](path)
+    except (OSError, ValueError, pa.ArrowException) as error:
+        raise DataError(f"Cannot read {path}: {error}.") from None

@@ -1,0 +1,87 @@
+"""Decodes chosen units of an image or video into the tower's patches."""
+
+from collections import deque
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torchvision.transforms.v2 import InterpolationMode
+from torchvision.transforms.v2.functional import resize
+
+from mmsp_processors.media.description import Media
+from mmsp_processors.media.images import decode_image
+from mmsp_processors.media.rules import FRAMES_PER_UNIT, VisionRules
+from mmsp_processors.media.video import decode_video, decode_with_decord
+
+
+class Decoding(NamedTuple):
+    backend: str = "pyav"
+    seconds: float = 600  # The most that one frame may take.
+
+
+DEFAULT_DECODING = Decoding()
+
+
+def decode_units(
+    media: Media, units: Sequence[int], rules: VisionRules, how: Decoding = DEFAULT_DECODING, threads: int = 1
+) -> Iterator[torch.Tensor]:
+    """For each of `units`, which ascend: uint8 [frames in a unit, 3, height, width] at the model's size."""
+    size = [media.rows * rules.token_side, media.columns * rules.token_side]
+    frames = (
+        resize(torch.from_numpy(picture).permute(2, 0, 1), size, InterpolationMode.BICUBIC, antialias=True)
+        for picture in _pictures(media, units, size, how, threads)
+    )
+    for first in frames:
+        # numpy copies here and below, since torch would start a team of threads for each thread that decodes.
+        pair = np.empty((FRAMES_PER_UNIT, *first.shape), np.uint8)
+        pair[0], pair[1] = first.numpy(), (first if media.kind == "image" else next(frames)).numpy()
+        yield torch.from_numpy(pair)
+
+
+def _pictures(
+    media: Media, units: Sequence[int], size: Sequence[int], how: Decoding, threads: int
+) -> Iterator[np.ndarray]:
+    if media.kind == "image":
+        return (decode_image(source, size) for source in media.sources)
+    places = [unit * FRAMES_PER_UNIT + offset for unit in units for offset in range(FRAMES_PER_UNIT)]
+    if media.from_video_file:
+        frames = [media.frames[place] for place in places]
+        if how.backend == "decord" and media.plain:
+            return decode_with_decord(media.sources[0], frames, how.seconds)
+        return decode_video(media.sources[0], frames, how.seconds, threads)
+    return (decode_image(media.sources[place], size) for place in places)
+
+
+def empty_patches(tokens: int, rules: VisionRules, pinned: bool = False) -> torch.Tensor:
+    return torch.empty(tokens * rules.merge_size**2, rules.patch_values, dtype=torch.uint8, pin_memory=pinned)
+
+
+def load_patches(
+    media: Media, units: Sequence[int], rules: VisionRules, how: Decoding = DEFAULT_DECODING
+) -> torch.Tensor:
+    """uint8 [patches, values of one], with each token's patches next to each other. No second copy is ever held."""
+    out = empty_patches(len(units) * media.unit_tokens, rules)
+    deque(fill_patches(out, media, units, rules, how), maxlen=0)
+    return out
+
+
+def fill_patches(
+    out: torch.Tensor, media: Media, units: Sequence[int], rules: VisionRules, how: Decoding, threads: int = 1
+) -> Iterator[None]:
+    """Writes what `load_patches` returns into `out`, and pauses after each unit. The codec may use `threads`."""
+    merge, patch = rules.merge_size, rules.patch_size
+    line = np.dtype((np.void, patch))  # A patch's row of pixels moves as one item, which is several times faster.
+    for frames, part in zip(decode_units(media, units, rules, how, threads), out.chunk(len(units)), strict=True):
+        lines = frames.numpy().view(line).reshape(FRAMES_PER_UNIT, 3, media.rows, merge, patch, media.columns, merge)
+        lines = lines.transpose(2, 5, 3, 6, 1, 0, 4)
+        part.numpy().view(line).reshape(lines.shape)[...] = lines
+        yield
+
+
+def normalise(patches: torch.Tensor, rules: VisionRules, dtype: torch.dtype) -> torch.Tensor:
+    """The tower's input. Done on the device, so that a quarter of the bytes travel there."""
+    mean, std = (
+        torch.tensor(values).to(patches.device, non_blocking=True)[:, None] * 255 for values in (rules.mean, rules.std)
+    )
+    return patches.view(len(patches), 3, -1).float().sub_(mean).div_(std).flatten(1).to(dtype)

@@ -1,0 +1,71 @@
+"""Merges samples that open alike into a tree, so that what they share is computed once."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from mmsp_processors.samples.sample import NO_TARGET, Sample, Segment
+
+# Below the root, a shorter common stretch costs more in kernel launches than it saves.
+_LEAST_SHARED = 8
+
+
+def _shareable(sample: Sample, media_numbers: dict[str, int]) -> np.ndarray:
+    """The ids before the first token with a target, with each image's or video's made its own."""
+    ids = sample.ids[: np.argmax(sample.targets != NO_TARGET)].copy()
+    for span in sample.spans:
+        ids[span.start : span.stop] = media_numbers.setdefault(span.media.key, -1 - len(media_numbers))
+    return ids
+
+
+def _common_length(openings: Sequence[np.ndarray], known: int) -> int:
+    length = min(map(len, openings))
+    for other in openings[1:]:
+        differences = np.flatnonzero(openings[0][known:length] != other[known:length])
+        length = known + int(differences[0]) if len(differences) else length
+    return length
+
+
+def merge(samples: Sequence[Sample]) -> Sample:
+    """`samples` have one segment each. Equal ids and media give equal positions, so those need no comparing."""
+    media_numbers: dict[str, int] = {}
+    openings = [_shareable(sample, media_numbers) for sample in samples]
+    cuts: list[tuple[Sample, int, int]] = []
+    segments: list[Segment] = []
+
+    def add(sample: Sample, start: int, stop: int, parent: int | None, answer: int | None) -> int:
+        place = segments[-1].stop if segments else 0
+        cuts.append((sample, start, stop))
+        segments.append(Segment(place, place + stop - start, parent, answer))
+        return len(segments) - 1
+
+    # Members, where their unplaced tokens start, how far they are known to agree, and their parent.
+    waiting: list[tuple[list[int], int, int, int | None]] = [(list(range(len(samples))), 0, 0, None)]
+    while waiting:
+        members, start, known, parent = waiting.pop()
+        first = samples[members[0]]
+        if len(members) == 1:
+            add(first, start, len(first), parent, first.segments[0].answer)
+            continue
+        common = _common_length([openings[member] for member in members], known)
+        if common - start >= (1 if parent is None else _LEAST_SHARED):
+            start, parent = common, add(first, start, common, parent, None)
+        branches: dict[object, list[int]] = {}
+        for member in members:
+            following = openings[member][common] if common < len(openings[member]) else ("alone", member)
+            branches.setdefault(following, []).append(member)
+        waiting += [(branch, start, common, parent) for branch in reversed(branches.values())]
+
+    spans = [
+        part.moved(segment.start - start)
+        for (sample, start, stop), segment in zip(cuts, segments, strict=True)
+        for span in sample.spans
+        if (part := span.within(start, stop))
+    ]
+    return Sample(
+        np.concatenate([sample.ids[start:stop] for sample, start, stop in cuts]),
+        np.concatenate([sample.targets[start:stop] for sample, start, stop in cuts]),
+        np.concatenate([sample.positions[:, start:stop] for sample, start, stop in cuts], axis=1),
+        tuple(spans),
+        tuple(segments),
+    )

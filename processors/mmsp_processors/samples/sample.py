@@ -1,0 +1,79 @@
+"""Samples: token streams merged into trees of segments. They hold no pixels."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from mmsp_processors.media.rules import VisionRules
+from mmsp_processors.samples.rope import rope_index
+from mmsp_processors.samples.stream import Span, Stream
+
+NO_TARGET = -100
+
+
+@dataclass(frozen=True)
+class Segment:
+    """Tokens [start, stop), which attend to earlier ones among themselves and to all of their ancestors."""
+
+    start: int
+    stop: int
+    parent: int | None = None  # An index into the sample's segments.
+    answer: int | None = None  # The sum that its targets add to. A shared segment has none, and no targets.
+
+    def __len__(self) -> int:
+        return self.stop - self.start
+
+
+@dataclass(frozen=True, eq=False)
+class Sample:
+    """Segments tile the tokens in depth-first order, so a segment's descendants directly follow it."""
+
+    ids: np.ndarray  # [tokens]
+    targets: np.ndarray  # [tokens]: the next token where that is supervised, else NO_TARGET.
+    positions: np.ndarray  # [3, tokens]
+    spans: tuple[Span, ...]
+    segments: tuple[Segment, ...]
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+
+def make_sample(stream: Stream, answer: int, rules: VisionRules | None, last_token_only: bool = False) -> Sample:
+    """The sample of one segment that a stream is on its own. A reward model scores its `last_token_only`."""
+    length = len(stream)
+    ids, is_text = np.empty(length, dtype=np.int64), np.ones(length, dtype=bool)
+    for span in stream.spans:
+        assert rules is not None
+        is_text[span.start : span.stop] = False
+        ids[span.start : span.stop] = rules.image_token_id if span.media.kind == "image" else rules.video_token_id
+    ids[is_text] = stream.text_ids
+    labels = np.full(length + 1, NO_TARGET)
+    if last_token_only:
+        labels[-1] = 0
+    else:
+        labels[:-1][is_text] = np.where(stream.supervised, stream.text_ids, NO_TARGET)
+    positions = rope_index(length, stream.spans, rules.steps_per_second if rules else None)
+    return Sample(ids, labels[1:], positions, stream.spans, (Segment(0, length, answer=answer),))
+
+
+def pack(samples: Sequence[Sample]) -> Sample:
+    """Samples side by side. Each keeps its own roots and positions, so none sees another."""
+    spans: list[Span] = []
+    segments: list[Segment] = []
+    start = 0
+    for sample in samples:
+        first = len(segments)
+        spans += [span.moved(start) for span in sample.spans]
+        for segment in sample.segments:
+            parent = None if segment.parent is None else segment.parent + first
+            segments.append(replace(segment, start=segment.start + start, stop=segment.stop + start, parent=parent))
+        start += len(sample)
+    nothing = np.empty(0, dtype=np.int64)
+    return Sample(
+        np.concatenate([nothing, *(sample.ids for sample in samples)]),
+        np.concatenate([nothing, *(sample.targets for sample in samples)]),
+        np.concatenate([nothing.reshape(3, 0), *(sample.positions for sample in samples)], axis=1),
+        tuple(spans),
+        tuple(segments),
+    )

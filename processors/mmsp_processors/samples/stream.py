@@ -1,0 +1,98 @@
+"""A tokenised dialogue, in the compact form in which it is kept."""
+
+import hashlib
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from mmsp_processors.media.description import Media
+
+
+@dataclass(frozen=True)
+class Span:
+    """Tokens [start, stop) of a stream or sample are the tokens of `media` from `offset` on."""
+
+    start: int
+    stop: int
+    media: Media
+    offset: int = 0
+
+    def moved(self, by: int) -> "Span":
+        return replace(self, start=self.start + by, stop=self.stop + by)
+
+    def within(self, start: int, stop: int) -> "Span | None":
+        start, stop = max(start, self.start), min(stop, self.stop)
+        return Span(start, stop, self.media, self.offset + start - self.start) if start < stop else None
+
+    @property
+    def units(self) -> range:
+        """The units of the media that these tokens touch."""
+        size = self.media.unit_tokens
+        return range(self.offset // size, (self.offset + self.stop - self.start - 1) // size + 1)
+
+
+@dataclass(frozen=True, eq=False)
+class Stream:
+    """One branch of a conversation. Only text tokens are listed; the spans say where media tokens stand among them."""
+
+    text_ids: np.ndarray
+    supervised: np.ndarray  # Per text token: whether the model is to predict it.
+    spans: tuple[Span, ...] = ()
+
+    def __len__(self) -> int:
+        return len(self.text_ids) + sum(span.stop - span.start for span in self.spans)
+
+    @property
+    def targets(self) -> int:
+        """How many tokens are predicted. The first cannot be."""
+        return int(np.count_nonzero(self.supervised[1:]))
+
+    @property
+    def key(self) -> bytes:
+        """Equal for streams that a model scores alike."""
+        spans = repr([(span.start, span.stop, span.offset, span.media.key) for span in self.spans]).encode()
+        return hashlib.sha256(self.text_ids.astype("<i4").tobytes() + self.supervised.tobytes() + spans).digest()[:16]
+
+    def with_answer_of(self, other: "Stream", cutoff: int) -> "Stream":
+        """This prompt with the other's answer, cut to fit. Both must have only their last answer supervised."""
+        prompt, answer = self.text_ids[~self.supervised], other.text_ids[other.supervised]
+        answer = answer[: cutoff - (len(self) - int(self.supervised.sum()))]
+        return Stream(np.concatenate([prompt, answer]), np.arange(len(prompt) + len(answer)) >= len(prompt), self.spans)
+
+
+@dataclass(frozen=True)
+class Record:
+    """One row of a dataset, tokenised: a stream for each answer to score."""
+
+    dataset: str
+    row: int
+    streams: tuple[Stream, ...]
+    shortened: str = ""  # How the row was made to fit, if it had to be.
+    desirable: bool = True  # KTO's verdict.
+
+    @property
+    def name(self) -> str:
+        return f"{self.dataset} row {self.row}"
+
+    @property
+    def media(self) -> list[Media]:
+        """Each image and video once."""
+        return list({span.media.key: span.media for stream in self.streams for span in stream.spans}.values())
+
+    @property
+    def shared_length(self) -> int:
+        """At most this many tokens once a pair's prompt is shared. Pairs whose prompts differ count in full."""
+        total, first, last = sum(map(len, self.streams)), self.streams[0], self.streams[-1]
+        prompts = [stream.text_ids[~stream.supervised] for stream in (first, last)]
+        if first is last or first.spans != last.spans or not np.array_equal(*prompts):
+            return total
+        return total - (len(first) - int(first.supervised.sum()) - 1)
+
+    @property
+    def opening(self) -> str:
+        """Equal for rows that are the same up to the end of their first image or video; empty for text."""
+        stream = self.streams[0]
+        if not stream.spans:
+            return ""
+        before = stream.text_ids[: stream.spans[0].start].astype("<i4").tobytes()
+        return hashlib.sha256(before + stream.spans[0].media.key.encode()).hexdigest()[:32]

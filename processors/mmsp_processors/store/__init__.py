@@ -1,0 +1,1 @@
+"""Preprocessed rows on disk, in the folder that `tokenized_path` names."""

@@ -1,0 +1,215 @@
+"""A `tokenized_path` over time: its current build, and the earlier ones that must not be lost.
+
+A run leaves a pin on the build that it uses. A new build never changes an earlier one: it moves it to `earlier/`, and
+removes it only when it has no pin and its datasets existed when it was replaced. All builds share `media/`, whose files
+are named by their content or their URL.
+"""
+
+import os
+import shutil
+import time
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock
+
+from mmsp_processors.errors import DataError
+from mmsp_processors.store.media_files import stamp
+from mmsp_processors.store.reading import (
+    EARLIER,
+    MANIFEST,
+    MEDIA,
+    RECORDS,
+    REPORT,
+    WATCHED,
+    Store,
+    home_of,
+    read_manifest,
+    read_table,
+)
+from mmsp_processors.store.recipe import Chunk, Recipe, digest
+from mmsp_processors.store.workers import build_chunks
+from mmsp_processors.store.writing import sources_by_record, write_build, write_mended
+
+_LOCK, _BUILDING, _PINS, _KEEP = "store.lock", "building.tmp", "runs", "keep"
+_FILES = (RECORDS, REPORT, WATCHED, MANIFEST)
+_DAMAGE = (OSError, ValueError, KeyError, TypeError)
+_PIN_SECONDS = 7 * 24 * 3600  # How long a pin holds once its run's folder is missed, which may only have moved.
+Watch = Callable[[Iterable[Chunk], str], Iterable[Chunk]]
+
+
+class StoreFolder:
+    """`run` is the `output_dir` on whose behalf builds are opened, if any. `say` tells the user something."""
+
+    def __init__(self, folder: Path, run: Path | None, say: Callable[[str], None]) -> None:
+        self._folder, self._run, self._say = folder, run, say
+
+    @property
+    def _is_writable(self) -> bool:
+        return os.access(self._folder, os.W_OK) and home_of(self._folder) == self._folder
+
+    @contextmanager
+    def _locked(self) -> Iterator[None]:
+        try:
+            self._folder.mkdir(parents=True, exist_ok=True)
+            if (names := os.listdir(self._folder)) and not {_LOCK, MANIFEST} & set(names):
+                raise DataError(
+                    f"tokenized_path {self._folder} holds files that mmsp did not write. Choose an empty folder."
+                )
+            if not self._is_writable:
+                yield
+                return
+            with FileLock(self._folder / _LOCK):
+                yield
+        except OSError as error:
+            raise DataError(
+                f"Cannot write the preprocessed data to {self._folder}: {error.strerror or error}."
+            ) from None
+
+    def current(self, recipe: Recipe, evaluation: Sequence[str], workers: int, rebuild: bool, watch: Watch) -> Store:
+        """Builds it unless it is there and current. Of several processes one builds, and the others wait for it.
+
+        `watch` wraps the chunks of a build, and is told why there is one.
+        """
+        before = stamp(str(self._folder / MANIFEST))
+        with self._locked():
+            can_build = bool(recipe.datasets) and self._is_writable
+            store, reason = self._open_current(recipe, can_build)
+            if store is not None and can_build:
+                if store.manifest["version"] == 1:
+                    reason = "an earlier mmsp built it"
+                elif store.manifest["evaluation"] != list(evaluation):
+                    reason = reason or "eval_dataset changed"
+                elif rebuild and stamp(str(self._folder / MANIFEST)) == before:  # Otherwise another rank just did it.
+                    reason = reason or "overwrite_cache is set"
+            if store is not None and not reason:
+                return self._pinned(store)
+            if not can_build:
+                way = "It is read-only." if recipe.datasets else "Set dataset."
+                raise DataError(f"tokenized_path {self._folder} must be built, since {reason}. {way}")
+            with self._scratch() as scratch:
+                chunks = watch(build_chunks(recipe, self._folder / MEDIA, workers), reason or "")
+                write_build(scratch, self._folder / MEDIA, recipe, evaluation, chunks)
+                self._replace_current(scratch, store)
+            self._collect()
+            return self._pinned(Store(self._folder))
+
+    def resumed(self, recipe: Recipe, needed: Sequence[str], build: str | None) -> Store | None:
+        """The build that a run began with, if it is here and holds the `needed` datasets. None asks for format 1's.
+
+        Files that are missing do not matter until a step needs them. Rows whose files were replaced are read again.
+        """
+        if not (self._folder / _LOCK).exists() and not (self._folder / MANIFEST).exists():
+            return None
+        with self._locked():
+            for folder, manifest in self._builds():
+                if manifest["build"] == build or (build is None and manifest["version"] == 1):
+                    with suppress(*_DAMAGE):
+                        held = (store := Store(folder)).held(recipe)
+                        if held is not None and set(needed) <= set(held):
+                            break
+            else:
+                return None
+            known = store.files.described
+            if not (touched := [path for path in store.files.touched(recipe.unwatched) if known[path] and stamp(path)]):
+                return self._pinned(store)
+            if store.manifest["version"] == 1 or not self._is_writable:
+                return None if any(map(store.files.has_changed, touched)) else self._pinned(store)
+            recipe = replace(recipe, datasets=tuple(dataset for dataset in recipe.datasets if dataset.name in held))
+            with self._scratch() as scratch:
+                write_mended(scratch, store, recipe, touched)
+                if not (folder := self._folder / EARLIER / read_manifest(scratch)["build"]).exists():
+                    folder.parent.mkdir(exist_ok=True)
+                    scratch.rename(folder)
+            return self._pinned(Store(folder))
+
+    def release(self, kept: Collection[str]) -> None:
+        """Takes away the run's pins on all builds but those."""
+        for pin in (self._folder / _PINS).glob(f"*.{digest(self._run)}"):
+            if pin.stem not in kept:
+                with suppress(OSError):
+                    pin.unlink()
+
+    def _open_current(self, recipe: Recipe, can_build: bool) -> tuple[Store | None, str | None]:
+        if not (self._folder / MANIFEST).exists():
+            return None, "there is no store yet"
+        try:
+            store = Store(self._folder)
+            return store, store.outdated(recipe, can_build)
+        except _DAMAGE:
+            return None, "the store is damaged"
+
+    def _builds(self) -> Iterator[tuple[Path, dict[str, Any]]]:
+        for folder in (self._folder, *sorted((self._folder / EARLIER).glob("*"))):
+            with suppress(*_DAMAGE):
+                yield folder, read_manifest(folder)
+
+    @contextmanager
+    def _scratch(self) -> Iterator[Path]:
+        scratch = self._folder / _BUILDING
+        shutil.rmtree(scratch, ignore_errors=True)
+        scratch.mkdir()
+        (self._folder / MEDIA).mkdir(exist_ok=True)
+        try:
+            yield scratch
+        finally:
+            shutil.rmtree(scratch, ignore_errors=True)
+            if not any(self._builds()):
+                shutil.rmtree(self._folder / MEDIA)
+
+    def _pinned(self, store: Store) -> Store:
+        if self._run and os.access(store.home, os.W_OK):
+            (pins := store.home / _PINS).mkdir(exist_ok=True)
+            (pins / f"{store.manifest['build']}.{digest(self._run)}").write_bytes(os.fsencode(self._run))
+        return store
+
+    def _is_pinned(self, build: str) -> bool:
+        for pin in list((self._folder / _PINS).glob(f"{build}.*")):
+            if (run := pin.read_bytes()) and not os.path.exists(run):
+                pin.write_bytes(b"")
+            elif not run and time.time() - pin.stat().st_mtime > _PIN_SECONDS:
+                pin.unlink()
+        return any((self._folder / _PINS).glob(f"{build}.*"))
+
+    def _replace_current(self, scratch: Path, old: Store | None) -> None:
+        new = read_manifest(scratch)
+        if old is not None and old.manifest["build"] == new["build"] and self._is_pinned(new["build"]):
+            (scratch / MANIFEST).replace(self._folder / MANIFEST)  # The rest is the same, and a run has it open.
+            return
+        if old is not None and old.manifest["build"] != new["build"]:
+            (aside := self._folder / EARLIER / old.manifest["build"]).mkdir(parents=True, exist_ok=True)
+            # The manifest is copied first and removed last, so a kill leaves them damaged at worst, never wrong.
+            shutil.copyfile(self._folder / MANIFEST, aside / MANIFEST)
+            for name in _FILES[:-1]:
+                (self._folder / name).replace(aside / name)
+            if _is_irreplaceable(old.manifest, new):
+                (aside / _KEEP).touch()
+                self._say(
+                    f"The samples that were in {self._folder} may not be rebuildable, so they are kept in {aside}."
+                )
+        (self._folder / MANIFEST).unlink(missing_ok=True)
+        for name in _FILES:
+            (scratch / name).replace(self._folder / name)
+
+    def _collect(self) -> None:
+        """Removes the earlier builds, and then the media, that nothing needs."""
+        for folder, manifest in list(self._builds())[1:]:
+            if not (self._is_pinned(manifest["build"]) or (folder / _KEEP).exists()):
+                shutil.rmtree(folder)
+        if unused := set(os.listdir(self._folder / MEDIA)):
+            with suppress(*_DAMAGE):  # Then it is not known what is needed.
+                for folder, _ in list(self._builds()):
+                    unused.difference_update(*sources_by_record(read_table(folder)))
+                for name in unused:
+                    (self._folder / MEDIA / name).unlink()
+
+
+def _is_irreplaceable(manifest: dict[str, Any], current: dict[str, Any]) -> bool:
+    """Format 1 records neither its datasets' files nor the runs that use it."""
+    if manifest["version"] == 1:
+        return True
+    is_contained = set(manifest["identities"].values()) <= set(current["identities"].values())
+    return not is_contained and not all(map(os.path.exists, manifest["sources"]))

@@ -1,0 +1,120 @@
+"""All that decides a store's content, and the work on one chunk of rows."""
+
+import hashlib
+import json
+import os
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+
+from mmsp_processors.errors import RowError
+from mmsp_processors.formats.catalogue import Dataset
+from mmsp_processors.formats.locating import Locator
+from mmsp_processors.formats.readers import realise
+from mmsp_processors.formats.rows import RowParser
+from mmsp_processors.media.pixels import Decoding, decode_units
+from mmsp_processors.media.rules import VisionRules
+from mmsp_processors.notes import Note
+from mmsp_processors.samples.stream import Record
+from mmsp_processors.store.report import Report
+from mmsp_processors.store.tables import to_batch
+from mmsp_processors.text.encoder import Encoder, EncodingSettings
+
+_TOKENIZER_FILES = (
+    "tokenizer*",
+    "vocab.json",
+    "merges.txt",
+    "added_tokens.json",
+    "special_tokens_map.json",
+    "chat_template.*",
+)
+
+
+def digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()[:32]
+
+
+@dataclass(frozen=True)
+class Chunk:
+    batch: pa.RecordBatch
+    report: Report
+    consulted: set[str]
+    content: bytes  # A digest of the records that ignores where their media lie and what they hold.
+
+
+@dataclass(frozen=True)
+class Recipe:
+    datasets: tuple[Dataset, ...]
+    tokenizer: Any
+    rules: VisionRules | None
+    settings: EncodingSettings
+    media_dir: Path
+    max_samples: int | None = None
+    allow_urls: bool = False
+    check: Decoding | None = None  # If given, every chosen frame is decoded.
+    unwatched: frozenset[str] = frozenset()  # Media files whose changes do not outdate a store.
+
+    @cached_property
+    def encoder(self) -> Encoder:
+        return Encoder(self.tokenizer, self.rules, self.settings)
+
+    @cached_property
+    def _notices(self) -> dict[str, list[str]]:
+        return {dataset.name: dataset.notices(self.settings.kind) for dataset in self.datasets}
+
+    def fingerprints(self) -> dict[str, str]:
+        files = sorted(file for pattern in _TOKENIZER_FILES for file in Path(self.tokenizer.name_or_path).glob(pattern))
+        return {
+            "tokenizer": digest(
+                [[file.name, hashlib.sha256(file.read_bytes()).hexdigest()] for file in files if file.is_file()]
+            ),
+            "settings": digest(
+                [
+                    asdict(self.settings),
+                    self.rules and {key: value for key, value in asdict(self.rules).items() if value is not False},
+                ]
+            ),
+            "data": digest(
+                [[dataset.stamp() for dataset in self.datasets], self.media_dir, self.max_samples, self.allow_urls]
+            ),
+        }
+
+    def parser(self, dataset: Dataset, folder: Path) -> RowParser:
+        source = Path(dataset.file_name)
+        beside = [] if dataset.described else [source if source.is_dir() else source.parent, Path.cwd()]
+        locator = Locator([self.media_dir, *beside], folder, self.allow_urls)
+        return RowParser(dataset, self.settings.kind, locator, self.rules is not None)
+
+    def records(self, parser: RowParser, number: int, row: Any, notes: set[Note] | None = None) -> list[Record]:
+        """Of one row, as a reader gave it."""
+        records = self.encoder.encode(parser.parse(realise(row), notes), parser.dataset.name, number, notes)
+        if self.check and self.rules and records:
+            for media in records[0].media:
+                deque(decode_units(media, range(media.units), self.rules, self.check), maxlen=0)
+        return records
+
+    def process(self, dataset: Dataset, first: int, rows: Sequence[Any], folder: Path) -> Chunk:
+        parser, report, records = self.parser(dataset, folder), Report(), []
+        report.notices += self._notices.get(dataset.name, [])
+        for number, row in enumerate(rows, start=first):
+            notes: set[Note] = set()
+            try:
+                made = self.records(parser, number, row, notes)
+            except RowError as error:
+                reason = str(error).encode(errors="backslashreplace").decode()[:1000]
+                report.skipped.append({"dataset": dataset.name, "row": number, "reason": reason})
+            else:
+                report.keep(made, self.rules.steps_per_second if self.rules else None)
+                report.note(dataset.name, notes)
+                records += made
+        content = hashlib.sha256()
+        for stream in (stream for record in records for stream in record.streams):
+            content.update(stream.text_ids.tobytes() + stream.supervised.tobytes())
+            content.update(ascii([os.path.basename(span.media.sources[0]) for span in stream.spans]).encode())
+        content.update(bytes(record.desirable for record in records))
+        return Chunk(to_batch(records, folder), report, parser.locate.consulted, content.digest())

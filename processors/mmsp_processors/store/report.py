@@ -1,0 +1,112 @@
+"""What preprocessing found, added up chunk by chunk."""
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from mmsp_processors.media.rules import FRAMES_PER_UNIT
+from mmsp_processors.notes import Note, sentences
+from mmsp_processors.samples.rope import highest_position
+from mmsp_processors.samples.stream import Record
+
+_BINS_PER_DOUBLING = 2
+_MOST_NOTES = 1000  # Of one dataset, whose rows could each have a column of their own.
+
+
+@dataclass
+class Report:
+    counts: Counter[str] = field(default_factory=Counter)
+    bins: Counter[int] = field(default_factory=Counter)
+    skipped: list[dict[str, Any]] = field(default_factory=list)
+    shortened: list[dict[str, Any]] = field(default_factory=list)
+    longest: int = 0
+    video_seconds: float = 0.0
+    lowest_fps: float = math.inf
+    highest_position: int = 0
+    rows: Counter[str] = field(default_factory=Counter)  # Those kept of each dataset.
+    notes: dict[str, Counter[Note]] = field(default_factory=dict)  # By dataset, the kept rows that have each.
+    notices: list[str] = field(default_factory=list)  # On whole datasets.
+
+    def note(self, dataset: str, notes: Iterable[Note]) -> None:
+        """Those of one kept row."""
+        self.rows[dataset] += 1
+        if notes:
+            self.notes.setdefault(dataset, Counter()).update(notes)
+
+    def keep(self, records: Sequence[Record], steps_per_second: float | None) -> None:
+        """The records of one row."""
+        self.counts["kept"] += 1
+        for record in records:
+            if record.shortened:
+                self.shortened.append({"dataset": record.dataset, "row": record.row, "reason": record.shortened})
+            length = max(map(len, record.streams))
+            self.longest = max(self.longest, length)
+            self.bins[int(math.log2(length) * _BINS_PER_DOUBLING)] += 1
+            for stream in record.streams:
+                highest = highest_position(len(stream), stream.spans, steps_per_second)
+                self.highest_position = max(self.highest_position, highest)
+                self.counts["text"] += len(stream.text_ids)
+                self.counts["supervised"] += stream.targets
+                for span in stream.spans:
+                    self.counts[span.media.kind] += span.stop - span.start
+            for media in record.media:
+                self.counts[f"{media.kind}s"] += 1
+                if media.frames:
+                    self.counts["frames"] += len(media.frames)
+                    self.video_seconds += media.units * media.seconds_per_unit
+                    self.lowest_fps = min(self.lowest_fps, FRAMES_PER_UNIT / media.seconds_per_unit)
+
+    def add(self, other: "Report") -> None:
+        self.counts.update(other.counts)
+        self.bins.update(other.bins)
+        self.skipped += other.skipped
+        self.shortened += other.shortened
+        self.video_seconds += other.video_seconds
+        self.highest_position = max(self.highest_position, other.highest_position)
+        self.rows.update(other.rows)
+        self.notices += [notice for notice in other.notices if notice not in self.notices]
+        for dataset, counts in other.notes.items():
+            own = self.notes.setdefault(dataset, Counter())
+            own.update({note: count for note, count in counts.items() if note in own or len(own) < _MOST_NOTES})
+        self.longest, self.lowest_fps = max(self.longest, other.longest), min(self.lowest_fps, other.lowest_fps)
+
+    def as_json(self) -> dict[str, Any]:
+        counts = self.counts
+        kinds = {kind: counts[kind] for kind in ("text", "image", "video")}
+        edges = {
+            n: math.ceil(2 ** (n / _BINS_PER_DOUBLING))
+            for n in range(min(self.bins, default=0), max(self.bins, default=-2) + 2)
+        }
+        return {
+            "kept": counts["kept"],
+            "tokens": sum(kinds.values()),
+            "supervised_tokens": counts["supervised"],
+            "tokens_by_kind": kinds,
+            "longest": self.longest,
+            "highest_position": self.highest_position,
+            "histogram": [{"from": edges[n], "to": edges[n + 1] - 1, "count": self.bins[n]} for n in list(edges)[:-1]],
+            "images": counts["images"],
+            "videos": counts["videos"],
+            "frames": counts["frames"],
+            "achieved_fps": {"mean": counts["frames"] / self.video_seconds, "lowest": self.lowest_fps}
+            if counts["frames"]
+            else None,
+            "notices": self.notices
+            + [line for name, notes in self.notes.items() for line in sentences(name, notes, self.rows[name])],
+            "shortened": self.shortened,
+            "skipped": self.skipped,
+        }
+
+
+def draw_histogram(report: dict[str, Any]) -> Any:
+    """A matplotlib figure, from the report's JSON form."""
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(7, 3), layout="constrained")
+    axes, bins = figure.subplots(), report["histogram"]
+    axes.bar(range(len(bins)), [entry["count"] for entry in bins], align="edge", width=0.94)
+    axes.set_xticks(range(len(bins)), [f"{entry['from']:,}" for entry in bins], rotation=45 if len(bins) > 8 else 0)
+    axes.set(xlabel="tokens", ylabel="samples")
+    return figure

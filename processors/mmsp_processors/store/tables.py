@@ -1,0 +1,94 @@
+"""Records as Arrow rows. Any change to this is a change of the store's format version."""
+
+import json
+import os
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+
+from mmsp_processors.media.description import Media
+from mmsp_processors.media.video import Frame
+from mmsp_processors.samples.stream import Record, Span, Stream
+
+SCHEMA = pa.schema(
+    {
+        "dataset": pa.string(),
+        "row": pa.int64(),
+        "shortened": pa.string(),
+        "desirable": pa.bool_(),
+        "length": pa.int64(),  # Of all streams together.
+        "opening": pa.string(),
+        "text_ids": pa.list_(pa.list_(pa.int32())),
+        "supervised": pa.list_(pa.list_(pa.bool_())),
+        # JSON: the record's media, and for each stream its spans as [start, stop, media number, offset].
+        "media": pa.large_string(),
+    }
+)
+
+
+def _nested(arrays: list[np.ndarray], counts: list[int], dtype: type) -> pa.Array:
+    def offsets(sizes: list[int]) -> np.ndarray:
+        return np.cumsum([0, *sizes], dtype=np.int32)
+
+    inner = pa.ListArray.from_arrays(
+        offsets([len(array) for array in arrays]), np.concatenate([np.empty(0, dtype), *arrays])
+    )
+    return pa.ListArray.from_arrays(offsets(counts), inner)
+
+
+def _describe_media(record: Record, folder: Path) -> str:
+    if not (media := record.media):
+        return ""
+    numbers = {item.key: number for number, item in enumerate(media)}
+    # The store's own files are named from its folder, so that it can move.
+    listed = [
+        replace(item, sources=tuple(path.removeprefix(f"{folder}{os.sep}") for path in item.sources)) for item in media
+    ]
+    spans = [
+        [[span.start, span.stop, numbers[span.media.key], span.offset] for span in stream.spans]
+        for stream in record.streams
+    ]
+    return json.dumps({"media": [vars(item) for item in listed], "spans": spans}, separators=(",", ":"))
+
+
+def to_batch(records: Sequence[Record], folder: Path) -> pa.RecordBatch:
+    streams = [stream for record in records for stream in record.streams]
+    counts = [len(record.streams) for record in records]
+    columns = {
+        name: [getattr(record, name) for record in records]
+        for name in ("dataset", "row", "shortened", "desirable", "opening")
+    }
+    columns["length"] = [sum(map(len, record.streams)) for record in records]
+    columns["text_ids"] = _nested([stream.text_ids for stream in streams], counts, np.int32)
+    columns["supervised"] = _nested([stream.supervised for stream in streams], counts, np.bool_)
+    columns["media"] = [_describe_media(record, folder) for record in records]
+    return pa.RecordBatch.from_pydict(columns, SCHEMA)
+
+
+def from_batch(batch: pa.RecordBatch, row: int, folder: Path) -> Record:
+    cells = {name: batch[name][row] for name in SCHEMA.names}
+    described = json.loads(cells["media"].as_py() or "null") or {"media": [], "spans": [[]] * len(cells["text_ids"])}
+    media = [
+        Media(
+            **item
+            | {
+                "sources": tuple(os.path.join(folder, path) for path in item["sources"]),
+                "frames": tuple(Frame(*frame) for frame in item["frames"]),
+            }
+        )
+        for item in described["media"]
+    ]
+    streams = tuple(
+        Stream(
+            ids.values.to_numpy(),
+            supervised.values.to_numpy(zero_copy_only=False),
+            tuple(Span(start, stop, media[number], offset) for start, stop, number, offset in spans),
+        )
+        for ids, supervised, spans in zip(cells["text_ids"], cells["supervised"], described["spans"], strict=True)
+    )
+    return Record(
+        cells["dataset"].as_py(), cells["row"].as_py(), streams, cells["shortened"].as_py(), cells["desirable"].as_py()
+    )

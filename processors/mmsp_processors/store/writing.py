@@ -1,0 +1,140 @@
+"""Writes the files of one build into an empty folder: from a recipe's chunks, or from an earlier build."""
+
+import hashlib
+import json
+import shutil
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from mmsp_processors.errors import DataError
+from mmsp_processors.formats.readers import data_files
+from mmsp_processors.store.media_files import content_id, describe_files
+from mmsp_processors.store.reading import (
+    FORMAT_VERSION,
+    MANIFEST,
+    MEDIA,
+    RECORDS,
+    REPORT,
+    WATCHED,
+    Store,
+    digest_input,
+    read_table,
+    stated_sizes,
+)
+from mmsp_processors.store.recipe import Chunk, Recipe, digest
+from mmsp_processors.store.report import Report
+from mmsp_processors.store.tables import SCHEMA
+
+
+def sources_by_record(table: pa.Table) -> Iterator[list[str]]:
+    """The files of each record. The store's own have names relative to its media folder."""
+    for chunk in table["media"].chunks:
+        for text in chunk.to_pylist():
+            yield [path for item in json.loads(text)["media"] for path in item["sources"]] if text else []
+
+
+def _identities(table: pa.Table, watched: dict[str, Any], media: Path) -> dict[str, str]:
+    """For each dataset, a digest of all that a model sees of it, which ignores where anything lies."""
+    parts: dict[str, dict[str, Any]] = defaultdict(lambda: defaultdict(hashlib.sha256))
+    identify = cache(lambda path: watched[path][2] if watched.get(path) else content_id(str(media / path)))
+    for batch in filter(len, table.to_batches()):  # A batch is of one dataset.
+        hashes, streams = parts[batch["dataset"][0].as_py()], batch["text_ids"].flatten()
+        arrays = streams.value_lengths(), streams.flatten(), batch["supervised"].flatten().flatten(), batch["desirable"]
+        for number, array in enumerate(arrays):
+            hashes[str(number)].update(np.ascontiguousarray(array.to_numpy(zero_copy_only=False)).data)
+        for text in batch["media"].to_pylist():
+            described = json.loads(text or '{"media": []}')
+            for item in described["media"]:
+                item["sources"] = list(map(identify, item["sources"]))
+            hashes["media"].update(json.dumps(described).encode() if text else b"-")
+    return {name: digest([part.hexdigest() for part in hashes.values()]) for name, hashes in parts.items()}
+
+
+def _finish(folder: Path, media: Path, manifest: dict[str, Any], watched: dict[str, Any]) -> None:
+    manifest = manifest | {"identities": _identities(read_table(folder), watched, media), "build": None}
+    (folder / WATCHED).write_text(json.dumps(watched))
+    (folder / MANIFEST).write_text(json.dumps(manifest | {"build": digest([manifest, watched])}, indent=1))
+
+
+def write_build(folder: Path, media: Path, recipe: Recipe, evaluation: Sequence[str], chunks: Iterable[Chunk]) -> None:
+    """`evaluation` names the datasets that are only evaluated on."""
+    fingerprints, report, consulted, content = recipe.fingerprints(), Report(), set(), hashlib.sha256()
+    inputs = {dataset.name: digest_input(recipe, dataset) for dataset in recipe.datasets}
+    with pa.ipc.new_file(str(folder / RECORDS), SCHEMA) as writer:
+        for chunk in chunks:
+            if chunk.batch.num_rows:
+                writer.write_batch(chunk.batch)
+            report.add(chunk.report)
+            consulted |= chunk.consulted
+            content.update(chunk.content)
+    (folder / REPORT).write_text(json.dumps(report.as_json(), indent=1))
+    local = [dataset for dataset in recipe.datasets if not dataset.hf_hub_url]
+    roots = (root for dataset in recipe.datasets for root in recipe.parser(dataset, media).locate.roots)
+    manifest = {
+        "version": FORMAT_VERSION,
+        "fingerprints": fingerprints,
+        "checked": recipe.check is not None,
+        "content": content.hexdigest(),
+        "datasets": [dataset.name for dataset in recipe.datasets],
+        "evaluation": list(evaluation),
+        "inputs": inputs,
+        "num_samples": stated_sizes(recipe),
+        "max_samples": recipe.max_samples,
+        "sources": [str(file) for dataset in local for file in data_files(Path(dataset.file_name))],
+        "media_roots": list(dict.fromkeys(map(str, roots))),
+        "mended": [],
+    }
+    _finish(folder, media, manifest, describe_files(consulted))
+
+
+def write_mended(folder: Path, store: Store, recipe: Recipe, touched: Collection[str]) -> None:
+    """The same records at the same places, with those read again whose files now hold something else.
+
+    Datasets that the recipe lacks are not read again, so the new build no longer vouches for them.
+    """
+    fresh, known, media = describe_files(touched), store.files.described, store.home / MEDIA
+    replaced = {path for path, found in fresh.items() if (found or [])[2:] != (known[path] or [])[2:]}
+    records: dict[str, list[int]] = defaultdict(list)  # By file.
+    for number, sources in enumerate(sources_by_record(store.table) if replaced else ()):
+        for path in replaced.intersection(sources):
+            records[path].append(number)
+    if records and not recipe.datasets:
+        raise DataError(
+            f"The file {min(records)} has changed since {store.home} was built. Restore it, or set dataset."
+        )
+    numbers = sorted({number for listed in records.values() for number in listed})
+    with pa.ipc.new_file(str(folder / RECORDS), SCHEMA) as writer:
+        done = 0
+        for first, batch in _read_again(store, recipe, numbers):
+            writer.write_table(store.table.slice(done, first - done))
+            writer.write_batch(batch)
+            done = first + len(batch)
+        writer.write_table(store.table.slice(done))
+    shutil.copyfile(store.folder / REPORT, folder / REPORT)
+    history = [{"identities": store.manifest["identities"], "records": records}] if records else []
+    inputs = {dataset.name: store.manifest["inputs"][dataset.name] for dataset in recipe.datasets}
+    manifest = store.manifest | {"mended": store.manifest["mended"] + history, "inputs": inputs}
+    _finish(folder, media, manifest, known | fresh)
+
+
+def _read_again(store: Store, recipe: Recipe, numbers: Sequence[int]) -> Iterator[tuple[int, pa.RecordBatch]]:
+    """For each row of those records, in order: the number of its first record, and all its records."""
+    for dataset in recipe.datasets:
+        own = store.numbers(dataset.name)
+        wanted = set(store.rows[np.intersect1d(own, numbers)].tolist())
+        for row, value in zip(range(max(wanted, default=-1) + 1), dataset.rows(), strict=False):
+            if row in wanted:
+                chunk, before = recipe.process(dataset, row, [value], store.home / MEDIA), own[store.rows[own] == row]
+                if len(chunk.batch) != len(before):
+                    reason = chunk.report.skipped[0]["reason"] if chunk.report.skipped else "it has another length"
+                    raise DataError(
+                        f"A file of {dataset.name} row {row} has changed since the run began, and now {reason}. "
+                        "Restore the file, or list it in skip_media."
+                    )
+                yield int(before[0]), chunk.batch

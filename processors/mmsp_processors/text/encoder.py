@@ -1,0 +1,213 @@
+"""From a conversation to token streams that fit `cutoff_len`, without decoding any media."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import lru_cache, partial
+from itertools import chain, groupby, islice
+from typing import Any
+
+import numpy as np
+
+from mmsp_processors.conversation import Conversation, MediaFile, RowKind, Turn
+from mmsp_processors.errors import RowError
+from mmsp_processors.media.description import Media, MediaLimits, lay_out, probe
+from mmsp_processors.media.rules import VisionRules
+from mmsp_processors.notes import Note
+from mmsp_processors.samples.stream import Record, Span, Stream
+from mmsp_processors.text.templates import Chat
+from mmsp_processors.text.tokenizer import Tokenizer
+from mmsp_processors.text.truncation import fit_limits, share_budget
+
+_Piece = tuple[list[int], bool]  # Ids, with one placeholder for each span of media, and whether they are supervised.
+_Marks = Mapping[MediaFile, str]  # The text that stands for each file.
+# A dialogue is tokenised whole before it is cut, so this bounds the memory that one takes.
+MAX_DIALOGUE_CHARACTERS = 2**24
+
+
+@dataclass(frozen=True)
+class EncodingSettings:
+    kind: RowKind = "dialogue"
+    template: str | None = None
+    default_system: str | None = None
+    enable_thinking: bool | None = True
+    cutoff_len: int = 2048
+    train_on_prompt: bool = False
+    mask_history: bool = False
+    split_documents: bool = True  # Otherwise a document loses what passes `cutoff_len`.
+    limits: MediaLimits = field(default_factory=MediaLimits)
+
+
+class Encoder:
+    def __init__(self, tokenizer: Any, rules: VisionRules | None, settings: EncodingSettings) -> None:
+        self._rules, self._settings = rules, settings
+        self._tokenizer = Tokenizer(tokenizer)
+        if settings.kind == "text":
+            self._start = [tokenizer.bos_token_id] if getattr(tokenizer, "add_bos_token", False) else []
+            self._end = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
+        else:
+            self._chat = Chat(tokenizer, settings.template, settings.default_system, settings.enable_thinking)
+        self._probe = lru_cache(maxsize=64)(probe)  # Many questions on one clip usually stand together.
+
+    def encode(
+        self, conversation: Conversation, dataset: str, row: int, notes: set[Note] | None = None
+    ) -> list[Record]:
+        """One record, or for a long document several. Adds to `notes` what is not trained as it was written."""
+        notes = set() if notes is None else notes
+        if conversation.document:
+            document = self._escaped(Turn("user", conversation.document), notes)
+            if not _files([document]):
+                return self._document(_text(document, {}), dataset, row)
+            self._check_size([[document]], ())
+            streams, shortened = self._fit_media([[document]], self._illustrated, notes)
+        else:
+            self._check_size(conversation.branches, conversation.tools)
+            tools = [self._tokenizer.escape(tool, notes) for tool in conversation.tools]
+            branches = [[self._escaped(turn, notes) for turn in branch] for branch in conversation.branches]
+            if any(map(_files, branches)):
+                streams, shortened = self._fit_media(branches, partial(self._pieces, tools), notes)
+            else:
+                streams, shortened = self._fit_text([self._pieces(tools, branch, {}) for branch in branches])
+        if not all(stream.targets for stream in streams):
+            raise RowError("an answer has no supervised token")
+        return [Record(dataset, row, streams, shortened, conversation.desirable)]
+
+    def _check_size(self, branches: Sequence[Sequence[Turn]], tools: Sequence[str]) -> None:
+        most = max(MAX_DIALOGUE_CHARACTERS, 16 * self._settings.cutoff_len)
+        for branch in branches:
+            size = sum([len(part) for turn in branch for part in turn.parts if isinstance(part, str)])
+            if (size := size + sum(map(len, tools))) > most:
+                raise RowError(f"its text has {size:,} characters, and the limit is {most:,}; shorten it or split it")
+
+    def _escaped(self, turn: Turn, notes: set[Note]) -> Turn:
+        if len(turn.parts) == 1 and isinstance(text := turn.parts[0], str):
+            escaped = self._tokenizer.escape(text, notes)
+            return turn if escaped is text else replace(turn, parts=(escaped,))
+        parts: list[str | MediaFile] = []
+        # Neighbouring texts are escaped as one, or their ends could join into a control token.
+        for is_text, group in groupby(turn.parts, key=lambda part: isinstance(part, str)):
+            run = list(group)
+            parts += [self._tokenizer.escape("".join(map(str, run)), notes)] if is_text else run
+        return replace(turn, parts=tuple(parts))
+
+    def _document(self, text: str, dataset: str, row: int) -> list[Record]:
+        """Only the ids that are kept are ever held together."""
+        ids = chain(self._start, chain.from_iterable(self._tokenizer.encode_blocks(text)), self._end)
+        cutoff, records = self._settings.cutoff_len, []
+        while len(piece := list(islice(ids, cutoff))) > 1:  # A last piece of one token would predict nothing.
+            lost = 0 if self._settings.split_documents else sum(1 for _ in ids)
+            shortened = f"text cut from {cutoff + lost} tokens" if lost else ""
+            records.append(Record(dataset, row, (self._stream([(piece, True)]),), shortened))
+        return records
+
+    def _illustrated(self, turns: Sequence[Turn], marks: _Marks) -> list[_Piece]:
+        """A document with media. Its text is supervised, and what stands for a file is not."""
+        pieces, text, encode = [(self._start, True)], "", self._tokenizer.encode
+        for part in turns[0].parts:
+            if isinstance(part, str):
+                text += part
+                continue
+            # The bracket that opens a frame's time can share a token with the text before it.
+            shared = 0 if marks[part].startswith("<|") else 1
+            before, mark = encode(text + marks[part][:shared]), encode(marks[part][shared:])
+            pieces += [(before[: len(before) - shared], True), (before[len(before) - shared :] + mark, False)]
+            text = ""
+        return [*pieces, (encode(text) + self._end, True)]
+
+    def _pieces(self, tools: Sequence[str], turns: Sequence[Turn], marks: _Marks) -> list[_Piece]:
+        """Prompts and answers in turn. They are tokenised apart, as they are at inference."""
+        settings, encode = self._settings, self._tokenizer.encode
+        last_only = settings.kind != "dialogue"
+        exchanges = self._chat.render(
+            [(turn.role, _text(turn, marks)) for turn in turns], tools, last_only or settings.mask_history
+        )
+        trained = [turn.trained for turn in turns if turn.role == "assistant"]
+        if last_only:
+            prompt = [token for text in [*chain(*exchanges)][:-1] for token in encode(text)]
+            return [(prompt, False), (encode(exchanges[-1][1]), trained[-1])]
+        if settings.mask_history:
+            trained[:-1] = [False] * (len(trained) - 1)
+        pieces: list[_Piece] = []
+        for (before, answer), flag in zip(exchanges, trained, strict=True):
+            pieces += [(encode(before), settings.train_on_prompt), (encode(answer), flag)]
+        return pieces
+
+    def _fit_text(self, branches: list[list[_Piece]]) -> tuple[tuple[Stream, ...], str]:
+        cutoff = self._settings.cutoff_len
+        longest = max(map(_length, branches))
+        if longest <= cutoff:
+            return tuple(map(self._stream, branches)), ""
+        kept: list[list[_Piece]] = [[] for _ in branches]
+        # Where only the last answer counts, the budget goes to the last exchanges first.
+        places = range(0, len(branches[0]), 2)
+        for place in reversed(places) if self._settings.mask_history else places:
+            # A pair is cut by its longer side, so that both keep the same prompt.
+            prompt, answer = (max(len(pieces[at][0]) for pieces in branches) for at in (place, place + 1))
+            lengths = share_budget(prompt, answer, cutoff - max(map(_length, kept)))
+            for pieces, own in zip(branches, kept, strict=True):
+                cut = [(ids[:length], flag) for (ids, flag), length in zip(pieces[place:], lengths, strict=False)]
+                own[:] = cut + own if self._settings.mask_history else own + cut
+        return tuple(map(self._stream, kept)), f"text cut from {longest} tokens"
+
+    def _fit_media(
+        self,
+        branches: Sequence[Sequence[Turn]],
+        pieces: Callable[[Sequence[Turn], _Marks], list[_Piece]],
+        notes: set[Note],
+    ) -> tuple[tuple[Stream, ...], str]:
+        rules, cutoff, limits = self._rules, self._settings.cutoff_len, self._settings.limits
+        if rules is None:
+            raise RowError("it has images or videos, and the model reads only text")
+        probes = {file: self._probe(file) for branch in branches for file in _files(branch)}
+        notes.update(note for found in probes.values() if found.video for note in found.video.notes)
+
+        def streams(limits: MediaLimits) -> tuple[Stream, ...]:
+            spelt = {file: _spell(lay_out(found, limits, rules), rules) for file, found in probes.items()}
+            marks = {file: text for file, (text, _) in spelt.items()}
+            return tuple(
+                self._stream(pieces(branch, marks), [span for file in _files(branch) for span in spelt[file][1]])
+                for branch in branches
+            )
+
+        if (asked := max(map(len, whole := streams(limits)))) <= cutoff:
+            return whole, ""
+        fitting = fit_limits(limits, lambda limits: max(map(len, streams(limits))) <= cutoff)
+        if fitting is None:
+            raise RowError(f"it passes cutoff_len {cutoff} even with its media at their smallest")
+        same_size = replace(fitting, video_maxlen=limits.video_maxlen) == limits
+        return streams(fitting), f"{'fewer frames' if same_size else 'smaller pictures'}, from {asked} tokens"
+
+    def _stream(self, pieces: list[_Piece], media: Sequence[Span] = ()) -> Stream:
+        ids = np.fromiter(chain.from_iterable(tokens for tokens, _ in pieces), dtype=np.int32)
+        supervised = np.frombuffer(b"".join(bytes([flag]) * len(tokens) for tokens, flag in pieces), dtype=bool)
+        if not media or self._rules is None:
+            return Stream(ids, supervised)
+        is_media = (ids == self._rules.image_token_id) | (ids == self._rules.video_token_id)
+        if is_media.sum() != len(media):
+            raise RowError("the chat template drops or repeats one of its images or videos")
+        spans, added = [], 0
+        for place, span in zip(np.flatnonzero(is_media).tolist(), media, strict=True):
+            spans.append(span.moved(place + added))
+            added += span.stop - 1
+        return Stream(ids[~is_media], supervised[~is_media], tuple(spans))
+
+
+def _spell(media: Media, rules: VisionRules) -> tuple[str, list[Span]]:
+    """The text that stands for it, and for each placeholder in that the tokens, as a span from 0."""
+    mark = f"<|vision_start|><|{media.kind}_pad|><|vision_end|>"
+    if not (rules.timestamps and media.frames):
+        return mark, [Span(0, media.tokens, media)]
+    pairs = zip(media.frames[::2], media.frames[1::2], strict=True)
+    text = "".join(f"<{(first.seconds + second.seconds) / 2:.1f} seconds>{mark}" for first, second in pairs)
+    return text, [Span(0, media.unit_tokens, media, unit * media.unit_tokens) for unit in range(media.units)]
+
+
+def _text(turn: Turn, marks: _Marks) -> str:
+    return "".join([part if isinstance(part, str) else marks[part] for part in turn.parts])
+
+
+def _files(turns: Sequence[Turn]) -> list[MediaFile]:
+    return [part for turn in turns for part in turn.parts if isinstance(part, MediaFile)]
+
+
+def _length(pieces: Sequence[_Piece]) -> int:
+    return sum(len(ids) for ids, _ in pieces)

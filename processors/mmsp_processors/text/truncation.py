@@ -1,0 +1,43 @@
+"""Making a row fit `cutoff_len`."""
+
+import bisect
+from collections.abc import Callable
+from dataclasses import replace
+
+from mmsp_processors.media.description import MediaLimits
+from mmsp_processors.media.rules import FRAMES_PER_UNIT
+
+
+def share_budget(prompt: int, answer: int, budget: int) -> tuple[int, int]:
+    """How many tokens of each to keep: one that needs under half stays whole, otherwise both shrink in proportion."""
+    if prompt + answer <= budget:
+        return prompt, answer
+    if 2 * answer < budget:
+        kept = answer
+    elif 2 * prompt < budget:
+        kept = budget - prompt
+    else:
+        kept = int(budget * (answer / (prompt + answer)))
+    return min(prompt, budget - kept), kept
+
+
+def fit_limits(limits: MediaLimits, fits: Callable[[MediaLimits], bool]) -> MediaLimits | None:
+    """The most generous limits that fit: fewer frames first, then smaller pictures. None if nothing does."""
+
+    def with_units(units: int) -> MediaLimits:
+        return replace(limits, video_maxlen=units * FRAMES_PER_UNIT)
+
+    def with_pixels(pixels: int) -> MediaLimits:
+        return replace(
+            with_units(1),
+            image_max_pixels=min(pixels, limits.image_max_pixels),
+            video_max_pixels=min(pixels, limits.video_max_pixels),
+        )
+
+    def largest(narrowed: Callable[[int], MediaLimits], most: int) -> MediaLimits | None:
+        value = bisect.bisect_left(range(1, most + 1), True, key=lambda value: not fits(narrowed(value)))
+        return narrowed(value) if value else None
+
+    return largest(with_units, limits.video_maxlen // FRAMES_PER_UNIT) or largest(
+        with_pixels, max(limits.image_max_pixels, limits.video_max_pixels)
+    )

@@ -1,0 +1,99 @@
+"""The promise in every sequence-parallel mode."""
+
+import json
+
+import pytest
+import torch
+
+from mmsp.attention.modes.base import Scheme
+from mmsp.config import load_config
+from mmsp.errors import UserError
+from mmsp_processors.samples.sample import Segment
+from support import flash_stand_in, lockstep, reference
+from support.data import MEDIA_ROWS, TEXT_ROWS
+from support.runs import assert_promise, step_gradients, train
+
+VL = "qwen2_5_vl"  # It has 7 query heads and 1 key head.
+
+
+@pytest.mark.parametrize("stage", ["sft", "dpo"])
+@pytest.mark.parametrize(
+    ("mode", "world", "degree"), [("ring", 3, 3), ("ulysses", 4, 4), ("usp", 4, 4), ("llama3", 3, 3), ("ulysses", 4, 2)]
+)
+def test_mixed_rows(mode, world, degree, stage, tiny, mixed, truth, tmp_path):
+    keys = mixed(stage) | ({"sequence_parallel_ring_degree": 2} if mode == "usp" else {})
+    result = train(
+        world, tiny(VL), tmp_path / "out", sequence_parallel_mode=mode, sequence_parallel_size=degree, **keys
+    )
+    assert_promise(result, tiny(VL), truth(stage))
+    assert all(lockstep.bytes_sent(events) for events in result.events)
+
+
+@pytest.mark.parametrize(
+    ("mode", "family", "rows"), [("llama3", "qwen2_vl", MEDIA_ROWS), ("ulysses", "qwen3", TEXT_ROWS)]
+)
+def test_several_key_heads_with_packing(mode, family, rows, tiny, media, dataset, tmp_path):
+    keys = dataset(rows) | {"packing": True, "global_batch_size": 1}
+    result = train(3, tiny(family), tmp_path / "out", sequence_parallel_mode=mode, sequence_parallel_size=3, **keys)
+    assert_promise(result, tiny(family), reference.sft(tiny(family), rows, media))
+
+
+@pytest.mark.parametrize(("degree", "node_size", "team"), [(16, 8, 8), (4, 8, 4), (12, 8, 4), (3, 8, 1)])
+def test_usp_trades_heads_inside_a_node(degree, node_size, team):
+    assert Scheme("usp", node_size).arrange([Segment(0, 100)], degree).team_size == team
+
+
+@pytest.mark.parametrize(("stage", "world", "degree"), [("sft", 3, 3), ("dpo", 4, 2)])
+def test_ring_flash_attn_agrees_with_our_zigzag(stage, world, degree, tiny, mixed, tmp_path):
+    keys = mixed(stage) | {"sequence_parallel_size": degree, "bf16": True, "watch": flash_stand_in.install}
+    theirs, ours = (
+        train(world, tiny(VL), tmp_path / mode, sequence_parallel_mode=mode, **keys)
+        for mode in ("ring-flash-attn", "zigzag-ring")
+    )
+    assert theirs.log[0]["loss"] == pytest.approx(ours.log[0]["loss"], rel=1e-2)
+    found, wanted = (
+        torch.cat([g.flatten() for g in step_gradients(reference.load(tiny(VL)), reference.load(r.folder)).values()])
+        for r in (theirs, ours)
+    )
+    assert 0 < (found - wanted).norm() < 0.05 * wanted.norm()
+
+
+def test_what_ring_flash_attn_cannot_do_is_said():
+    with pytest.raises(UserError, match="fp32"):
+        load_config(sequence_parallel_mode="ring-flash-attn")
+    assert (
+        "cannot share prefixes"
+        in load_config(sequence_parallel_mode="ring-flash-attn", bf16=True, stage="dpo").notices[0]
+    )
+
+
+@pytest.mark.parametrize(
+    ("family", "rows", "kind"), [("qwen3", TEXT_ROWS, "yarn"), ("qwen3", TEXT_ROWS, "linear"), (VL, MEDIA_ROWS, "yarn")]
+)
+def test_rope_scaling_is_exact_and_saved(family, rows, kind, tiny, media, dataset, tmp_path):
+    keys = dataset(rows) | {"rope_scaling": kind, "cutoff_len": 100_000, "sequence_parallel_size": 2}
+    start = train(2, tiny(family), tmp_path / "start", learning_rate=0, **keys).folder
+    text = reference.load(start).config.get_text_config()
+    assert (text.rope_parameters["rope_type"], text.rope_parameters["factor"], text.max_position_embeddings) == (
+        kind,
+        4,
+        131072,
+    )
+    expected = reference.sft(start, rows, media)
+    assert expected[0] != pytest.approx(reference.sft(tiny(family), rows, media)[0], rel=1e-4)
+    assert_promise(train(2, tiny(family), tmp_path / "out", **keys), start, expected)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e6}}, "dynamic"),
+        ({"use_sliding_window": True, "sliding_window": 8, "layer_types": ["sliding_attention"] * 2}, "sliding-window"),
+    ],
+)
+def test_what_cannot_be_sharded_is_refused(change, message, tiny, dataset, tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(json.loads((tiny("qwen3") / "config.json").read_text()) | change))
+    with pytest.raises(UserError, match=message):
+        train(1, tmp_path, tmp_path / "out", **dataset(TEXT_ROWS))
+    with pytest.raises(UserError, match="rope_scaling is 'dynamic'"):
+        load_config(rope_scaling="dynamic")

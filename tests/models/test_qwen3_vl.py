@@ -1,0 +1,39 @@
+"""The promise for Qwen3-VL, with its tower trained."""
+
+from pathlib import Path
+
+import pytest
+
+from mmsp_models.tiny import Shape, make_checkpoint
+from support import preferences, reference
+from support.data import MEDIA_ROWS
+from support.runs import assert_promise, train
+
+ZERO_3 = str(Path(__file__).parents[2] / "examples/deepspeed/z3.json")
+
+
+@pytest.mark.parametrize("stage", ["sft", "dpo"])
+@pytest.mark.parametrize(
+    ("world", "degree", "keys"),
+    [
+        (1, 1, {}),
+        (2, 2, {}),
+        (3, 3, {}),
+        (4, 2, {"deepspeed": ZERO_3, "sequence_parallel_mode": "ulysses", "save_memory": True}),
+    ],
+)
+def test_every_degree(world, degree, keys, stage, tiny, media, mixed, tmp_path):
+    model, frozen = tiny("qwen3_vl"), tiny("qwen3_vl", seed=1)
+    if stage == "sft":
+        expected = reference.sft(model, MEDIA_ROWS, media)
+    else:
+        expected, _ = preferences.dpo(
+            reference.load(model), reference.load(frozen), model, preferences.MEDIA_PAIRS, media
+        )
+    keys = mixed(stage) | keys | {"sequence_parallel_size": degree, "ref_model": str(frozen)}
+    assert_promise(train(world, model, tmp_path / "out", **keys), model, expected)
+
+
+def test_deepstack_after_the_last_layer_on_a_rank_without_media(media, dataset, tmp_path):
+    model, rows = make_checkpoint(tmp_path / "model", "qwen3_vl", Shape(initializer_range=0.1)), MEDIA_ROWS[2:]
+    assert_promise(train(2, model, tmp_path / "out", **dataset(rows)), model, reference.sft(model, rows, media))

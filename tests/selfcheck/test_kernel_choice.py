@@ -1,0 +1,179 @@
+"""Which kernels a run takes, on simulated GPUs that are made slow, wrong or unlike each other."""
+
+import os
+from functools import partial
+
+import pytest
+import torch
+
+import simulated
+from mmsp.attention.kernels import base as kernels
+from mmsp.config import load_config
+from mmsp.distributed.device import local_device
+from mmsp.distributed.world import join_world
+from mmsp.errors import UserError
+from mmsp.selfcheck import attention, choice
+from mmsp.selfcheck.measuring import Rejected
+from mmsp_models.layers import operators
+from mmsp_models.weights.source import Source
+from simulated.attention import OPERATORS, aten
+from support import reference, watchers
+from support.data import MEDIA_ROWS, chat
+from support.ranks import on_ranks
+from support.runs import assert_promise, train
+
+VL = "qwen2_5_vl"
+
+
+def said_of_kernels():
+    return watchers._calls(choice, "say", str)
+
+
+def _choose(folder, dtype, keys, fault):
+    lines = said_of_kernels()
+    if fault:
+        fault()
+    with join_world(60) as world:
+        try:
+            choice.choose_kernels(load_config(**keys), Source(folder), dtype, world)
+        except UserError as error:
+            lines.append(f"error: {error}")
+    return "\n".join(lines[1:])
+
+
+@pytest.fixture
+def choose(tiny):
+    """What the ranks say, which must be the same on all."""
+
+    def said(fault=None, world=1, dtype=torch.bfloat16, **keys):
+        keys = {"enable_liger_kernel": False} | keys
+        (text,) = set(on_ranks(world, _choose, str(tiny(VL)), dtype, keys, fault, device="simulated"))
+        return text
+
+    return said
+
+
+def slow_cudnn(rank=0):
+    if os.environ["RANK"] == str(rank):
+        simulated.STATE.flops["cudnn"] = 100e12
+
+
+def wrong_flash(rank=0):
+    """Its backward pass takes each block for the whole of the softmax."""
+
+    def backward(grad, q, k, v, out, lse, *rest, scale):
+        out, lse, *_ = OPERATORS[aten._flash_attention_forward](q, k, v, *rest[:6], False, scale)
+        return right(grad, q, k, v, out, lse, *rest, scale=scale)
+
+    if os.environ["RANK"] == str(rank):
+        right, OPERATORS[aten._flash_attention_backward] = OPERATORS[aten._flash_attention_backward], backward
+
+
+def no_cudnn():
+    def fail(*_, **__):
+        raise RuntimeError("cuDNN Frontend error:\nno execution plan")
+
+    OPERATORS[aten._scaled_dot_product_cudnn_attention] = fail
+
+
+def turing():
+    simulated.STATE.major = 7
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({"fault": partial(slow_cudnn, 1), "world": 2}, ["kernel: flash.", "cudnn. It took 3."]),
+        (
+            {"fault": partial(wrong_flash, 1), "world": 2},
+            ["and efficient for the rest", "flash. It failed the self-check on blocks of odd sizes", "(on rank 1)"],
+        ),
+        ({"fault": no_cudnn}, ["kernel: flash.", "failed with RuntimeError: cuDNN Frontend error: no execution plan."]),
+        ({"fault": turing, "dtype": torch.float16}, ["kernel: efficient.", "compute capability 8.0"]),
+        ({"fault": slow_cudnn, "attention_kernel": "cudnn"}, ["cudnn for long blocks (0.", "(attention_kernel)"]),
+        ({"attention_kernel": "efficient"}, ["kernel: efficient (attention_kernel).", "none (enable_liger_kernel)"]),
+        ({"attention_kernel": "fa3", "world": 2}, ["error: attention_kernel is fa3, but fa3 is not installed."]),
+        (
+            {"attention_kernel": "cudnn", "dtype": torch.float32},
+            ["error: attention_kernel is cudnn, but cudnn needs bf16"],
+        ),
+    ],
+)
+def test_all_ranks_take_the_fastest_attention_that_works_or_the_one_asked_for(options, expected, choose):
+    said = choose(**options)
+    assert all(part in said for part in expected), said
+
+
+def _cudnn_on_any_shape():
+    with pytest.raises(Rejected, match=r"192 keys .* low logits: a gradient is not finite"):
+        attention.check(kernels.CudnnKernel(), attention._SHORT_CASES, (4, 2, 16), local_device(0), torch.bfloat16)
+
+
+def test_the_self_check_finds_the_nan_of_cudnn_on_192_keys():
+    on_ranks(1, _cudnn_on_any_shape, device="simulated")
+
+
+def a_wrong_and_a_slow_operator():
+    def slow(x, cos, sin, rope=operators._rope.plain):
+        simulated.STATE.seconds += 1
+        return rope(x, cos, sin)
+
+    operators._swiglu.plain, operators._rope.plain = lambda gate, up: gate.relu() * up, slow
+
+
+@pytest.mark.parametrize("forced", [None, True])
+def test_an_operator_is_fused_if_it_is_right_and_faster_or_asked_for(forced, choose):
+    said = choose(a_wrong_and_a_slow_operator, enable_liger_kernel=forced).splitlines()
+    (fused,) = (line for line in said if line.startswith("Fused"))
+    assert "RMSNorm" in fused and "loss" in fused and "SwiGLU" not in fused and ("rope" in fused) == bool(forced)
+    assert any("fused SwiGLU. It failed the self-check" in line for line in said)
+    assert any("fused rope. It took" in line for line in said) != bool(forced)
+
+
+def with_dynamo():
+    """Returns, for each step, the number of graphs that had been compiled before it."""
+    from torch._dynamo.testing import CompileCounter
+
+    from mmsp.trainer.step import Loop
+
+    simulated.STATE.compiler = counter = CompileCounter()
+    watchers.small_chunks_and_offloads()
+    return watchers._calls(Loop, "train", lambda *_: (counter.frame_count, simulated.STATE.compiled_calls.copy()))
+
+
+def test_changing_lengths_compile_nothing_after_start_up(tiny, dataset, tmp_path):
+    rows = [*MEDIA_ROWS, chat("<video>", "a" * 200, videos=["one.mp4"]), chat("a" * 93, "b")]
+    keys = dataset(rows) | {"bf16": True, "global_batch_size": 1, "max_steps": len(rows) + 1, "learning_rate": 0}
+    (steps,) = train(1, tiny(VL), tmp_path, with_dynamo, "simulated", enable_liger_kernel=True, **keys).watched
+    graphs, calls = zip(*steps, strict=True)
+    assert len(set(graphs)) == 1 and 9 <= graphs[0] <= 20
+    assert len(calls[-1] - calls[0]) == 9  # Training called every compiled function.
+
+
+def recorded():
+    from mmsp.trainer.step import Loop
+
+    state = simulated.STATE
+    watchers._calls(Loop, "train", lambda *_: (state.pairs.clear(), state.unaligned_widths.clear()))
+    return state
+
+
+def test_a_step_uses_what_was_chosen_and_pads_the_towers_mlp(tiny, mixed, tmp_path):
+    keys = mixed("sft") | {"bf16": True, "watch": recorded, "device": "simulated"}
+    (fused,), (plain,) = (
+        train(1, tiny(VL), tmp_path / name, **keys, **options).watched
+        for name, options in {"fused": {}, "plain": {"enable_liger_kernel": False, "attention_kernel": "flash"}}.items()
+    )
+    assert fused.pairs["cudnn"] and fused.pairs["flash"] and not plain.pairs["cudnn"]
+    assert plain.unaligned_widths[44] and not fused.unaligned_widths[44]
+    assert not plain.compiled_calls
+
+
+def test_on_the_cpu_the_keys_get_a_notice(tiny, media, dataset, tmp_path):
+    keys = dataset(MEDIA_ROWS[3:]) | {"attention_kernel": "cudnn", "enable_liger_kernel": True}
+    result = train(1, tiny(VL), tmp_path, said_of_kernels, **keys)
+    assert result.watched[0][1:] == [
+        "attention_kernel applies only to GPUs.",
+        "enable_liger_kernel applies only to GPUs.",
+    ]
+    assert_promise(result, tiny(VL), reference.sft(tiny(VL), MEDIA_ROWS[3:], media))

@@ -1,0 +1,151 @@
+"""LLaMA-Factory's keys and command lines, the examples, and the public surface."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from mmsp import api
+from mmsp.__main__ import COMMANDS
+from mmsp.config import Config, load_config, parse_arguments
+from mmsp.config.keys_page import render
+from mmsp.errors import UserError
+from mmsp.forecast.estimate import forecast
+from mmsp_models.tiny import REAL_SHAPES, make_config, make_tokenizer
+from support import reference
+from support.data import MEDIA_ROWS, TEXT_ROWS
+from support.runs import assert_promise, command, family_of, read_log, train
+
+ROOT = Path(__file__).parents[1]
+WORKING = """
+model_name_or_path model_revision cache_dir adapter_name_or_path ref_model rope_scaling stage do_train do_eval
+finetuning_type lora_rank lora_alpha lora_dropout lora_target use_rslora additional_target freeze_vision_tower
+freeze_multi_modal_projector freeze_language_model train_mm_proj_only dataset eval_dataset dataset_dir media_dir
+template default_system enable_thinking cutoff_len max_samples val_size train_on_prompt mask_history packing
+neat_packing mix_strategy interleave_probs tokenized_path overwrite_cache preprocessing_num_workers
+dataloader_num_workers disable_shuffling image_max_pixels image_min_pixels video_max_pixels video_min_pixels video_fps
+video_maxlen per_device_train_batch_size gradient_accumulation_steps learning_rate num_train_epochs max_steps
+lr_scheduler_type lr_scheduler_kwargs warmup_ratio warmup_steps weight_decay adam_beta1 adam_beta2 adam_epsilon
+max_grad_norm optim bf16 pure_bf16 fp16 seed gradient_checkpointing disable_gradient_checkpointing deepspeed
+ddp_timeout output_dir overwrite_output_dir logging_steps save_strategy save_steps save_total_limit save_only_model
+resume_from_checkpoint eval_strategy eval_steps plot_loss report_to run_name export_dir pref_beta pref_loss pref_ftx
+dpo_label_smoothing simpo_gamma kto_chosen_weight kto_rejected_weight sequence_parallel_size sequence_parallel_mode
+sequence_parallel_ulysses_degree sequence_parallel_ring_degree enable_liger_kernel
+"""
+RENAMED = {
+    "image_resolution": ("image_max_pixels", 4096),
+    "video_resolution": ("video_max_pixels", 4096),
+    "image_dir": ("media_dir", "pictures"),
+    "evaluation_strategy": ("eval_strategy", "no"),
+    "use_unsloth_gc": ("offload_activations", True),
+}
+NOTICED = "flash_attn use_reentrant_gc gradient_checkpointing_kwargs trust_remote_code"
+REFUSED = "quantization_bit quantization_method fp8 use_galore ppo_epochs audio_sampling_rate use_dora"
+
+
+def test_every_key_works_is_noticed_or_is_refused():
+    assert set(WORKING.split()) <= Config.model_fields.keys()
+    for old, (new, value) in RENAMED.items():
+        assert load_config(**{old: value}).stated() == {new: value}
+    for key in (*NOTICED.split(), "per_device_eval_batch_size"):
+        assert [notice.split()[0] for notice in load_config(**{key: 1}).notices] == [key]
+    for key in REFUSED.split():
+        with pytest.raises(UserError, match=f"{key}: mmsp does not support"):
+            load_config(**{key: 4})
+
+
+def test_the_reference_of_keys_is_current():
+    assert (ROOT / "docs/keys.md").read_text() == render()
+
+
+FACTORY_CONFIG = """
+image_max_pixels: 262144
+video_max_pixels: 16384
+trust_remote_code: true
+stage: sft
+do_train: true
+finetuning_type: lora
+lora_rank: 8
+lora_target: all
+template: qwen2_vl
+cutoff_len: 2048
+max_samples: 1000
+overwrite_cache: true
+preprocessing_num_workers: 16
+dataloader_num_workers: 4
+logging_steps: 10
+save_steps: 500
+plot_loss: true
+overwrite_output_dir: true
+save_only_model: false
+report_to: none
+per_device_train_batch_size: 1
+gradient_accumulation_steps: 8
+learning_rate: 1.0e-4
+num_train_epochs: 3.0
+lr_scheduler_type: cosine
+warmup_ratio: 0.1
+bf16: true
+ddp_timeout: 180000000
+resume_from_checkpoint: null
+"""
+
+
+def test_a_llama_factory_config_through_the_api(tiny, dataset, tmp_path):
+    (tmp_path / "config.yaml").write_text(FACTORY_CONFIG)
+    keys = dataset(MEDIA_ROWS) | {"model_name_or_path": str(tiny("qwen2_5_vl")), "output_dir": str(tmp_path / "out")}
+    api.train(api.load_config(tmp_path / "config.yaml", sequence_parallel_size=2, **keys))
+    assert [line["current_steps"] for line in read_log(tmp_path / "out")] == [3]
+    assert reference.load_with_adapter(tiny("qwen2_5_vl"), tmp_path / "out").peft_config["default"].r == 8
+
+
+def test_a_command_line_of_flags_alone(tiny, dataset, tmp_path):
+    line = """
+    --local_rank=0 --stage sft --do_train --template qwen --finetuning_type full --overwrite_cache --cutoff_len 300
+    --packing False --per_device_train_batch_size 1 --gradient_accumulation_steps 2 --lr_scheduler_type
+    cosine_with_min_lr --lr_scheduler_kwargs {"min_lr_rate":0.1} --learning_rate 5e-6 --save_strategy epoch
+    --save_only_model True --bf16 True --flash_attn fa2 --gradient_checkpointing True --dataloader_drop_last
+    --plot_loss --report_to none --max_steps -1 --num_train_epochs 2 --sequence_parallel_size 2
+    --sequence_parallel_mode zigzag-ring
+    """
+    keys = parse_arguments(line.split()).stated() | dataset(TEXT_ROWS) | {"global_batch_size": None}
+    result = train(2, tiny("qwen2"), tmp_path / "out", **keys)
+    assert [line["lr"] for line in result.log] == pytest.approx([5e-6, 2.75e-6])
+    assert (result.folder / "checkpoint-1").is_dir()
+
+
+def test_training_the_projector_alone(tiny, mixed, truth, tmp_path):
+    loss, gradients = truth("sft")
+    result = train(1, tiny("qwen2_5_vl"), tmp_path / "out", train_mm_proj_only=True, **mixed("sft"))
+    assert_promise(
+        result, tiny("qwen2_5_vl"), (loss, {name: g * (".merger." in name) for name, g in gradients.items()})
+    )
+
+
+def test_sharding_one_sample(tiny, media, dataset):
+    config = api.load_config(
+        model_name_or_path=str(tiny("qwen2_5_vl")), sequence_parallel_size=3, **dataset(MEDIA_ROWS)
+    )
+    shares, wanted = api.shard_sample(config, row=2), reference.model_inputs(tiny("qwen2_5_vl"), MEDIA_ROWS[2], media)
+    order = np.argsort(np.concatenate([share.places for share in shares]))
+    assert np.concatenate([share.ids for share in shares])[order].tolist() == wanted["input_ids"][0].tolist()
+    assert len(shares) == 3 and {unit for share in shares for _, units in share.media for unit in units} == {0, 1, 2}
+
+
+@pytest.mark.parametrize(
+    "path", sorted(set(ROOT.glob("examples/*.yaml")) - {ROOT / "examples/demo.yaml"}), ids=lambda p: p.name
+)
+def test_each_example_is_predicted_to_fit(path, tmp_path):
+    example = load_config(path)
+    shape = next(shape for size, shape in REAL_SHAPES.items() if size in example.model_name_or_path)
+    make_config(family_of(example.model_name_or_path), shape, make_tokenizer()).save_pretrained(tmp_path)
+    world = 8 if example.is_auto else example.degree
+    facts = forecast(load_config(path, model_name_or_path=str(tmp_path), dataset=None, world_size=world)).facts
+    assert facts["fits"] and facts["longest_sample"] == example.cutoff_len, json.dumps(facts)
+
+
+@pytest.mark.parametrize("name", ["", *COMMANDS])
+def test_help_shows_an_example_without_loading_torch(name):
+    done = command("-X", "importtime", "-m", "mmsp", *name.split(), "--help")
+    assert done.returncode == 0 and "example: " in done.stdout and " torch\n" not in done.stderr

@@ -1,0 +1,134 @@
+from functools import partial
+from pathlib import Path
+
+import pytest
+import torch
+from deepspeed.accelerator import get_accelerator
+
+from mmsp import verify
+from mmsp.config import load_config
+from mmsp.verification import check as checking
+from support import flash_stand_in, watchers
+from support.data import MEDIA_ROWS, TEXT_ROWS
+from support.preferences import MEDIA_PAIRS, PAIR_COLUMNS, TEXT_PAIRS
+from support.runs import command, family_of, flags, train
+
+ROOT = Path(__file__).parents[2]
+
+
+def on_pool(config, world_size, watch=None):
+    keys = {key: value for key, value in config.model_dump().items() if key != "output_dir"}
+    train(world_size, config.model_name_or_path, config.output_dir, watch=watch, **keys)
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("examples/*.yaml")), ids=lambda path: path.name)
+def test_it_passes_on_the_examples(path, tiny, dataset, monkeypatch):
+    """With a tiny model of the same family, and test data, in place of the example's."""
+    monkeypatch.chdir(ROOT)
+    example = load_config(path)
+    family = family_of(example.model_name_or_path)
+    rows, pairs = (MEDIA_ROWS, MEDIA_PAIRS) if family.endswith("_vl") else (TEXT_ROWS, TEXT_PAIRS)
+    keys = dataset(pairs, **PAIR_COLUMNS) if example.stage == "dpo" else dataset(rows)
+    # Eight ranks are the default example's; the others run on fewer, to keep the suite short.
+    keys |= (
+        {} if example.is_auto or path.stem == "qwen2_5_vl_sft" else {"sequence_parallel_size": min(2, example.degree)}
+    )
+    verdict = checking.check(load_config(path, model_name_or_path=str(tiny(family)), **keys), on_pool)
+    assert verdict.passed, str(verdict)
+    assert [comparison.precision for comparison in verdict.comparisons] == ["fp32", "bf16"][: 1 + example.bf16]
+    assert {"loss", "gradient: attention", "gradient: MLP"} <= verdict.comparisons[-1].errors.keys()
+
+
+@pytest.mark.parametrize("stage", ["rm", "kto"])
+def test_other_stages_on_real_weights(stage, tiny, dataset):
+    rows = TEXT_PAIRS if stage == "rm" else [row | {"label": number > 0} for number, row in enumerate(TEXT_ROWS)]
+    keys = {
+        "model_name_or_path": str(tiny("qwen3")),
+        "stage": stage,
+        "sequence_parallel_size": 2,
+        "verify_real_weights": True,
+    }
+    verdict = checking.check(load_config(**keys, **dataset(rows)), on_pool)
+    assert verdict.passed, str(verdict)
+
+
+def local_positions():
+    """Each rank counts its tokens from 0."""
+    from mmsp.model.scorer import Scorer
+
+    forward = Scorer.forward
+
+    def broken(self, shard):
+        shard.positions = torch.arange(len(shard.ids)).expand(3, -1)
+        return forward(self, shard)
+
+    Scorer.forward = broken
+
+
+def averaged_gradients():
+    from mmsp.engines.fsdp import FsdpEngine
+
+    FsdpEngine.backward = lambda self, loss, last: (loss / 2).backward()
+
+
+@pytest.fixture
+def keys(tiny, dataset):
+    return dataset(MEDIA_ROWS) | {
+        "model_name_or_path": tiny("qwen2_5_vl"),
+        "finetuning_type": "full",
+        "sequence_parallel_size": 2,
+    }
+
+
+@pytest.mark.parametrize("fault", [local_positions, averaged_gradients])
+def test_it_fails_when_the_trainer_is_broken(fault, keys, monkeypatch, capsys):
+    monkeypatch.setattr(checking, "check", partial(checking.check, train=partial(on_pool, watch=fault)))
+    assert verify.main(flags(keys)) == 1
+    lines = {line[:26].strip(): line.split()[-1] for line in capsys.readouterr().out.splitlines() if line}
+    assert lines["gradient: attention"] == "MISMATCH"
+    assert lines["loss"] == ("ok" if fault is averaged_gradients else "MISMATCH")
+
+
+def coarse_attention():
+    """In bf16 alone, attention's output loses four more bits."""
+    from mmsp.attention.online_softmax import Softmax
+
+    result = Softmax.result
+
+    def rounded(self):
+        out, lse = result(self)
+        return (out.view(torch.int16) & ~15).view(out.dtype) if out.dtype == torch.bfloat16 else out, lse
+
+    Softmax.result = rounded
+
+
+def test_it_fails_when_only_half_precision_is_broken(keys):
+    verdict = checking.check(
+        load_config(**keys | {"model_name_or_path": str(keys["model_name_or_path"])}, bf16=True),
+        partial(on_pool, watch=coarse_attention),
+    )
+    assert [comparison.passed for comparison in verdict.comparisons] == [True, False]
+    assert "MUCH FURTHER from fp32" in str(verdict)
+
+
+@pytest.mark.parametrize(
+    ("options", "watch", "precisions"),
+    [
+        ({"fp16": True, "deepspeed": str(ROOT / "examples/deepspeed/z2.json")}, watchers.allow_fp16, ["fp32", "fp16"]),
+        ({"pure_bf16": True, "stage": "rm"}, None, ["fp32", "bf16"]),
+        ({"bf16": True, "sequence_parallel_mode": "ring-flash-attn"}, flash_stand_in.install, ["bf16"]),
+    ],
+)
+def test_other_precisions(options, watch, precisions, tiny, dataset, monkeypatch):
+    monkeypatch.setattr(get_accelerator(), "is_fp16_supported", lambda: True)  # For this process, as `watch` for ranks.
+    keys = dataset(TEXT_PAIRS if "stage" in options else TEXT_ROWS) | {"model_name_or_path": str(tiny("qwen3"))}
+    verdict = checking.check(load_config(**keys, **options, sequence_parallel_size=2), partial(on_pool, watch=watch))
+    assert verdict.passed, str(verdict)
+    assert [comparison.precision for comparison in verdict.comparisons] == precisions
+
+
+def test_the_command(keys):
+    done = command("-m", "mmsp.verify", *flags(keys), "freeze_vision_tower=false", "sequence_parallel_mode=ulysses")
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "gradient: vision tower" in done.stdout and "The step matches" in done.stdout
+    assert "Device: CPU, since no GPU was found." in done.stdout
