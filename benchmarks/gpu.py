@@ -17,7 +17,7 @@ import psutil
 import torch
 
 from common import baseline, make_clip, make_dataset, question, train
-from lone_rank import first_round, group_job
+from lone_rank import first_micro_batch, group_job
 from mmsp.attention.kernels.base import Backend
 from mmsp.attention.online_softmax import BlockSet, Softmax
 from mmsp.config import load_config
@@ -33,7 +33,7 @@ from mmsp_models.weights.source import Source
 
 SMOKE = "--smoke" in sys.argv
 SCALE = 128 if SMOKE else 1  # Divides every length.
-TINY = Shape(hidden=256, heads=2, key_heads=1, tower_hidden=160, tower_mlp=44)  # With the real sizes of heads.
+TINY = Shape(hidden=256, heads=2, kv_heads=1, tower_hidden=160, tower_mlp=44)  # With the real sizes of heads.
 SHAPES = dict.fromkeys(REAL_SHAPES, TINY) if SMOKE else REAL_SHAPES
 
 
@@ -41,7 +41,7 @@ def attention_speed(backend: Backend, block: Block, shape: Shape) -> str:
     """With the padding, the remainders and the merging inside the clock, and only the block's own FLOPs counted."""
     device = local_device(0)
     random = partial(torch.randn, device=device, dtype=torch.bfloat16)
-    q, k = random(len(block.queries), shape.heads, 128), random(len(block.keys), shape.key_heads, 128)
+    q, k = random(len(block.queries), shape.heads, 128), random(len(block.keys), shape.kv_heads, 128)
     blocks, flops = BlockSet([block], backend, device), 4 * block.pairs * shape.heads * 128 / 1e12
     forward = gpu_seconds(lambda: blocks.forward(q, k, k, 128**-0.5, Softmax(q)), device)
     both = gpu_seconds(partial(attend, backend, [block], (q, k, k, q)), device)
@@ -114,7 +114,7 @@ def one_of_eight(folder: Path) -> None:
     job = group_job(case(folder, SHAPES["7B"], 131072), 8)
     with join_world(600) as world:
         chosen = choose_kernels(job.config, job.source, torch.bfloat16, world)
-        taken = gpu_seconds(first_round(job, chosen, world), world.device)
+        taken = gpu_seconds(first_micro_batch(job, chosen, world), world.device)
     print(f"One rank of 8, 7B LoRA at {job.longest:,} tokens, with no traffic: {taken:.2f} s")
 
 

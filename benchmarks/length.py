@@ -32,7 +32,7 @@ def main(folder: Path) -> None:
     record("The same for DPO", f"{growth(train, dpo, 1) / one:.2f} of SFT's")
 
     hour = make_dataset(folder, "hour", [question(make_clip(folder / "hour.mp4", 3600, 2, 168, 200))])
-    tiny = make_model(folder / "hour", Shape(hidden=32, heads=1, key_heads=1))
+    tiny = make_model(folder / "hour", Shape(hidden=32, heads=1, kv_heads=1))
     (line,) = train(hour | {"model_name_or_path": tiny, "max_steps": 1}, 2)
     memory = f"{line['peak_memory_bytes'] / 2**30:.1f} GiB a rank"
     record(

@@ -22,14 +22,14 @@ def silent(world: World, rank: int, size: int) -> World:
     return replace(_Silent(**vars(world)), rank=rank, size=size)
 
 
-def group_job(keys: dict, degree: int) -> Job:
-    config = load_config(**{key: str(value) for key, value in keys.items()}, sequence_parallel_size=degree)
-    return prepare_job(config, Cluster(degree, degree), PROFILES["h100"])
+def group_job(keys: dict, sp_size: int) -> Job:
+    config = load_config(**{key: str(value) for key, value in keys.items()}, sequence_parallel_size=sp_size)
+    return prepare_job(config, Cluster(sp_size, sp_size), PROFILES["h100"])
 
 
-def first_round(job: Job, kernels: Kernels, world: World) -> Callable[[], None]:
+def first_micro_batch(job: Job, kernels: Kernels, world: World) -> Callable[[], None]:
     """Forward and backward of the first row, on a rank in the middle of the group."""
-    batch, degree = job.batcher.for_loss([job.training[0]]), job.config.degree
-    sharder = Sharder(job, silent(world, degree // 2, degree), kernels.decoder, None)
+    batch, sp_size = job.batcher.for_loss([job.training[0]]), job.config.sp_size
+    sharder = Sharder(job, silent(world, sp_size // 2, sp_size), kernels.decoder, None)
     engine, shard = load_policy(job, kernels, world), sharder.place(sharder.decode(batch.samples, batch.plan[0]), 1)
     return lambda: engine.backward(engine.forward(shard).sum(), last=True)

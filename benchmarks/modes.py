@@ -21,8 +21,8 @@ from mmsp.sharding.layout import count_tokens
 from mmsp_processors.samples.sample import Segment
 
 MODES = ("zigzag-ring", "ring", "ulysses", "usp", "llama3")
-TOKENS, DEGREE = 4160, 8
-HEADS, KEY_HEADS, HEAD_SIZE = 28, 4, 128  # Qwen2.5-VL-7B's.
+TOKENS, SP_SIZE = 4160, 8
+HEADS, KV_HEADS, HEAD_SIZE = 28, 4, 128  # Qwen2.5-VL-7B's.
 
 
 class Meter(Kernel):
@@ -46,12 +46,12 @@ class Meter(Kernel):
 
 def count(mode: str) -> list[Meter]:
     scheme, segments, meters = Scheme(mode, team_size=4), [Segment(0, TOKENS)], []
-    arrangement = scheme.arrange(segments, DEGREE)
-    for rank, runs in enumerate(arrangement.layout):
+    arrangement = scheme.arrange(segments, SP_SIZE)
+    for rank, spans in enumerate(arrangement.layout):
         meters.append(meter := Meter())
         world = SimpleNamespace(rank=rank, device=torch.device("cpu"), exchange=meter.exchange)
-        attention = scheme.build(Setting(segments, world, meter), arrangement, range(DEGREE))
-        q, k = (torch.zeros(count_tokens(runs), heads, HEAD_SIZE, dtype=torch.bfloat16) for heads in (HEADS, KEY_HEADS))
+        attention = scheme.build(Setting(segments, world, meter), arrangement, range(SP_SIZE))
+        q, k = (torch.zeros(count_tokens(spans), heads, HEAD_SIZE, dtype=torch.bfloat16) for heads in (HEADS, KV_HEADS))
         attention.backward(q, q, k, k, *attention.forward(q, k, k, 1.0), 1.0)
     return meters
 

@@ -84,11 +84,11 @@ def slow_link(folder: Path, model: dict) -> None:
     keys = make_dataset(folder, "tail", rows) | model | {"max_tokens_per_rank": 1000}
     keys |= {"engine": "replicated", "cost_profile": folder / "slow.json", "sequence_parallel_mode": "ulysses"}
     seconds = {}
-    for degree in (2, "auto"):
+    for sp_size in (2, "auto"):
         flags = [
             f"{key}={value}"
             for key, value in (
-                keys | {"sequence_parallel_size": degree, "max_steps": 1, "output_dir": folder / str(degree)}
+                keys | {"sequence_parallel_size": sp_size, "max_steps": 1, "output_dir": folder / str(sp_size)}
             ).items()
         ]
         python(
@@ -101,7 +101,7 @@ def slow_link(folder: Path, model: dict) -> None:
             *flags,
             OMP_NUM_THREADS=1,
         )
-        seconds[degree] = json.loads((folder / f"{degree}/trainer_log.jsonl").read_text())["step_seconds"]
+        seconds[sp_size] = json.loads((folder / f"{sp_size}/trainer_log.jsonl").read_text())["step_seconds"]
     record("`auto` against degree 2, Ulysses on a slowed link", f"{seconds[2] / seconds['auto']:.2f}x")
 
 

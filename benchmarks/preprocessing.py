@@ -26,7 +26,7 @@ from mmsp.sharding.layout import deal
 from mmsp.sharding.selection import take_piece
 from mmsp_models.tiny import Shape, make_checkpoint
 from mmsp_processors.media import video
-from mmsp_processors.media.pixels import decode_units
+from mmsp_processors.media.pixels import decode_frame_pairs
 from mmsp_processors.media.rules import read_vision_rules
 from mmsp_processors.samples.sample import make_sample
 
@@ -107,10 +107,10 @@ def decoded_share(model: str, folder: Path) -> float:
             yield frame
 
     video._decoded = counting
-    for runs in deal(sample.segments, 8):
+    for spans in deal(sample.segments, 8):
         counts.append(0)
-        for media, units in take_piece(sample, runs).units:
-            list(decode_units(media, units, rules))
+        for media, frame_pairs in take_piece(sample, spans).frame_pairs:
+            list(decode_frame_pairs(media, frame_pairs, rules))
     return max(counts) / (600 * 12)
 
 

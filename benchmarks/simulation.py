@@ -25,12 +25,12 @@ MAX_TOKENS, CLUSTER = 6144, Cluster(64, 8)  # 4.48 MB a token, so that 384k just
 BATCHES, SOLVED = 40, 2
 
 
-def traffic(degree: int, spans_nodes: bool) -> float:
+def traffic(sp_size: int, spans_nodes: bool) -> float:
     """A degree between two measured ones gets the slower one's bandwidth."""
-    return 16 * 32 * 4096 / BANDWIDTHS[min(64, max(16 * spans_nodes, 2 ** math.ceil(math.log2(degree))))]
+    return 16 * 32 * 4096 / BANDWIDTHS[min(64, max(16 * spans_nodes, 2 ** math.ceil(math.log2(sp_size))))]
 
 
-FLEXSP = CostModel(pair=5.128e-9, token=0.184e-3, traffic=traffic, round=0.629)
+FLEXSP = CostModel(pair=5.128e-9, token=0.184e-3, traffic=traffic, micro_batch=0.629)
 
 
 def wikipedia(random: np.random.Generator, count: int, longest: int) -> list[int]:
@@ -52,8 +52,8 @@ def video_mix(random: np.random.Generator) -> list[Workload]:
 
 
 def compare(name: str, batches: list[Prices], max_tokens: int, needed: int) -> None:
-    def fixed(prices: Prices, degree: int) -> float:
-        return prices.of_plan(plan_fixed(prices, degree, max_tokens))
+    def fixed(prices: Prices, sp_size: int) -> float:
+        return prices.of_plan(plan_fixed(prices, sp_size, max_tokens))
 
     started = time.perf_counter()
     plans = [plan_auto(prices, max_tokens) for prices in batches]

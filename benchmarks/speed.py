@@ -39,7 +39,7 @@ for _ in range(30):
 def flops(layers: int, trimmed: bool = True) -> float:
     """That mmsp executes on the 8k-token video. `trimmed` leaves out the last layer from its attention on."""
     hidden, width = SHAPE.hidden, SHAPE.tower_hidden
-    before = 5 * hidden * (hidden + 2 * hidden // SHAPE.heads * SHAPE.key_heads)
+    before = 5 * hidden * (hidden + 2 * hidden // SHAPE.heads * SHAPE.kv_heads)
     after = 4 * hidden**2 + 11 * hidden * SHAPE.mlp + 7 * hidden * TOKENS / 2
     tower = SHAPE.tower_blocks * (4 * width**2 + 3 * width * SHAPE.tower_mlp) + width * (1176 + 4 * width + hidden)
     return 2 * TOKENS * (layers * before + (layers - trimmed) * after) + 2 * 4 * 8192 * tower

@@ -12,7 +12,7 @@ import torch
 
 from common import make_clip, make_dataset, make_model, question
 from figures import record
-from lone_rank import first_round, group_job
+from lone_rank import first_micro_batch, group_job
 from mmsp.attention import offloading as stash
 from mmsp.attention.kernels.base import Kernel
 from mmsp.distributed.world import World, join_world
@@ -20,7 +20,7 @@ from mmsp.selfcheck.choice import Kernels
 from mmsp_models.layers import decoder as layers
 from mmsp_models.tiny import Shape
 
-SHAPE, DEGREE, TOKENS = Shape(224, 28, 4, 1184, 6), 8, (4096, 8192)  # The tokens of one rank.
+SHAPE, SP_SIZE, TOKENS = Shape(224, 28, 4, 1184, 6), 8, (4096, 8192)  # The tokens of one rank.
 SETTINGS = {
     "default": {},
     "`save_memory`": {"save_memory": True},
@@ -46,8 +46,8 @@ def outside_torch(like: torch.Tensor) -> torch.Tensor:
 
 def peaks(keys: dict, tokens: int, world: World) -> tuple[float, float]:
     """Predicted and live. The pixels are there before the round starts, so neither counts them."""
-    job = group_job(keys, DEGREE)
-    work, parts = first_round(job, Kernels(Hollow(), Hollow()), world), job.planner.memory.parts(tokens)
+    job = group_job(keys, SP_SIZE)
+    work, parts = first_micro_batch(job, Kernels(Hollow(), Hollow()), world), job.planner.memory.parts(tokens)
     with torch.profiler.profile(profile_memory=True) as profile:
         work()
     changes = [(e.start_ns(), e.nbytes()) for e in profile.profiler.kineto_results.events() if e.name() == "[memory]"]
@@ -58,7 +58,7 @@ def main(folder: Path, world: World) -> None:
     # Tiles and logits stay small beside the tokens, as they are at a GPU's lengths.
     stash._on_host, layers._TILE_VALUES = outside_torch, dict.fromkeys(["cpu", "gpu"], 128 * SHAPE.mlp)
     model = {"model_name_or_path": make_model(folder, SHAPE), "bf16": True, "finetuning_type": "full"}
-    clips = [make_clip(folder / f"{n}.mp4", n * DEGREE // 128, rate=2) for n in TOKENS]
+    clips = [make_clip(folder / f"{n}.mp4", n * SP_SIZE // 128, rate=2) for n in TOKENS]
     cases = [
         make_dataset(folder, Path(clip).stem, [question(clip)]) | model | {"engine": "replicated"} for clip in clips
     ]

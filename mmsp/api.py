@@ -42,6 +42,6 @@ def shard_sample(config: Config, row: int = 0) -> list[RankShare]:
         view = inspect_row(config, open_source(config), row, Path(scratch))
     sample, shares = view.sample, []
     for rank in view.ranks:
-        at, media = rank.piece.places, [(media.sources, units) for media, units in rank.piece.units]
+        at, media = rank.piece.places, [(media.sources, frame_pairs) for media, frame_pairs in rank.piece.frame_pairs]
         shares.append(RankShare(at, sample.ids[at], sample.targets[at], sample.positions[:, at], media))
     return shares

@@ -81,9 +81,9 @@ def local_profile(config: Config, world: World) -> Profile:
         name, memory = "h100" if device.major >= 9 else "a100", device.total_memory
     else:
         name, memory = "cpu", host_share(world)
-    with world.agreeing():
+    with world.raising_on_all_ranks():
         profile = read_profile(config.cost_profile or name)
-    return replace(world.gather(profile)[0], memory_bytes=-world.largest(-memory))
+    return replace(world.all_gather(profile)[0], memory_bytes=-world.max_over_ranks(-memory))
 
 
 def prepare_job(
@@ -115,11 +115,11 @@ def prepare_job(
         config, measure(config, policy.adapter, rules, precision, deepspeed), cluster, profile, longest
     )
     if strict and longest > planner.room:
-        degree = planner.degree or cluster.ranks
+        sp_size = planner.sp_size or cluster.ranks
         raise UserError(
-            f"{name} has {longest} tokens, and {degree} ranks hold {planner.room}. "
+            f"{name} has {longest} tokens, and {sp_size} ranks hold {planner.room}. "
             f"It needs {math.ceil(longest / planner.max_tokens)} ranks in a group, "
-            f"or max_tokens_per_rank {math.ceil(longest / degree)}, or cutoff_len below {planner.room}."
+            f"or max_tokens_per_rank {math.ceil(longest / sp_size)}, or cutoff_len below {planner.room}."
         )
     scheme = replace(make_scheme(config, text, cluster.node_size), max_tokens=planner.max_tokens)
     batcher = Batcher(objective, rules, planner, config.shares, config.group_by_media, config.cutoff_len, planner.room)
@@ -177,7 +177,7 @@ def _check_vocabulary(source: Source, parts: Sequence[Rows]) -> None:
 
 def _bundles(config: Config, rows: Rows) -> Sequence[Bundle]:
     singles: Any = np.arange(len(rows))[:, None]
-    bundles = bundle_by_media(rows.openings) if config.group_by_media else singles
+    bundles = bundle_by_media(rows.prefix_keys) if config.group_by_media else singles
     return bundle_into_packs(bundles, rows.lengths, config.cutoff_len) if config.packs else bundles
 
 

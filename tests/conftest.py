@@ -14,11 +14,11 @@ from support import data, preferences, reference  # noqa: E402
 # Weights large enough that attention is far from uniform, so that a wrong position or mask shows.
 SHAPES = {
     "qwen2_vl": Shape(initializer_range=0.1, tied=True),
-    "qwen2_5_vl": Shape(initializer_range=0.1, hidden=112, heads=7, key_heads=1, tower_mlp=44),
+    "qwen2_5_vl": Shape(initializer_range=0.1, hidden=112, heads=7, kv_heads=1, tower_mlp=44),
     "qwen3_vl": Shape(initializer_range=0.1, layers=3),
     "qwen3": Shape(initializer_range=0.1, tied=True),
     "qwen2": Shape(initializer_range=0.1),
-    "llama": Shape(initializer_range=0.1, key_heads=4),
+    "llama": Shape(initializer_range=0.1, kv_heads=4),
 }
 
 

@@ -15,7 +15,7 @@ from mmsp.forecast.estimate import forecast
 from mmsp_models.tiny import REAL_SHAPES, make_config, make_tokenizer
 from support import reference
 from support.data import MEDIA_ROWS, TEXT_ROWS
-from support.runs import assert_promise, command, family_of, read_log, train
+from support.runs import assert_exact, command, family_of, read_log, train
 
 ROOT = Path(__file__).parents[1]
 WORKING = """
@@ -118,9 +118,7 @@ def test_a_command_line_of_flags_alone(tiny, dataset, tmp_path):
 def test_training_the_projector_alone(tiny, mixed, truth, tmp_path):
     loss, gradients = truth("sft")
     result = train(1, tiny("qwen2_5_vl"), tmp_path / "out", train_mm_proj_only=True, **mixed("sft"))
-    assert_promise(
-        result, tiny("qwen2_5_vl"), (loss, {name: g * (".merger." in name) for name, g in gradients.items()})
-    )
+    assert_exact(result, tiny("qwen2_5_vl"), (loss, {name: g * (".merger." in name) for name, g in gradients.items()}))
 
 
 def test_sharding_one_sample(tiny, media, dataset):
@@ -130,7 +128,9 @@ def test_sharding_one_sample(tiny, media, dataset):
     shares, wanted = api.shard_sample(config, row=2), reference.model_inputs(tiny("qwen2_5_vl"), MEDIA_ROWS[2], media)
     order = np.argsort(np.concatenate([share.places for share in shares]))
     assert np.concatenate([share.ids for share in shares])[order].tolist() == wanted["input_ids"][0].tolist()
-    assert len(shares) == 3 and {unit for share in shares for _, units in share.media for unit in units} == {0, 1, 2}
+    assert len(shares) == 3 and {
+        frame_pair for share in shares for _, frame_pairs in share.media for frame_pair in frame_pairs
+    } == {0, 1, 2}
 
 
 @pytest.mark.parametrize(
@@ -140,7 +140,7 @@ def test_each_example_is_predicted_to_fit(path, tmp_path):
     example = load_config(path)
     shape = next(shape for size, shape in REAL_SHAPES.items() if size in example.model_name_or_path)
     make_config(family_of(example.model_name_or_path), shape, make_tokenizer()).save_pretrained(tmp_path)
-    world = 8 if example.is_auto else example.degree
+    world = 8 if example.is_auto else example.sp_size
     facts = forecast(load_config(path, model_name_or_path=str(tmp_path), dataset=None, world_size=world)).facts
     assert facts["fits"] and facts["longest_sample"] == example.cutoff_len, json.dumps(facts)
 

@@ -138,7 +138,7 @@ def save_checkpoint(
     final = folder / f"checkpoint-{manifest['step']}"
     scratch = final.with_name(f"{final.name}.tmp")
     try:
-        with world.agreeing():
+        with world.raising_on_all_ranks():
             try:
                 dcp.save(engine.state(manifest["kinds"]), checkpoint_id=scratch, process_group=world.control)
             except dcp.CheckpointException as error:
@@ -147,15 +147,15 @@ def save_checkpoint(
             if world.rank == 0:
                 add_files(scratch)
         # Each sums what it wrote, which is still in its own cache.
-        with world.agreeing():
+        with world.raising_on_all_ranks():
             own = [
                 path
                 for path in scratch.iterdir()
                 if path.name.startswith(f"__{world.rank}_") or (world.rank == 0 and path.name[:2] != "__")
             ]
             checksums = {path.name: _checksum(path) for path in own}
-        files = {name: checksum for part in world.gather(checksums) for name, checksum in part.items()}
-        with world.agreeing():
+        files = {name: checksum for part in world.all_gather(checksums) for name, checksum in part.items()}
+        with world.raising_on_all_ranks():
             if world.rank == 0:
                 manifest = {"version": FORMAT_VERSION, **manifest, "files": files}
                 manifest |= {"loss_scale": engine.loss_scale} if isinstance(engine, ZeroEngine) else {}

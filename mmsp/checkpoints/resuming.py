@@ -51,11 +51,11 @@ def earlier_run(config: Config) -> tuple[Config, dict[str, Any]]:
 def check_shared_folder(config: Config, world: World) -> None:
     if world.size == world.node_size or config.save_strategy == "no":
         return
-    token = Path(config.output_dir) / world.gather(f"{os.urandom(8).hex()}.partial")[0]
-    with world.agreeing():
+    token = Path(config.output_dir) / world.all_gather(f"{os.urandom(8).hex()}.partial")[0]
+    with world.raising_on_all_ranks():
         if world.rank == 0:
             token.touch()
-    seen = world.gather(token.exists())
+    seen = world.all_gather(token.exists())
     if world.rank == 0:
         token.unlink()
     if not all(seen):
@@ -70,11 +70,11 @@ def find_checkpoint(config: Config, world: World) -> Checkpoint | None:
     listed = [Path(asked)] if isinstance(asked, str) else list(checkpoints_in(Path(config.output_dir)).values())
 
     def read(folder: Path) -> Checkpoint | str:
-        with world.agreeing():
+        with world.raising_on_all_ranks():
             found = read_checkpoint(folder, world.rank, world.size)
-        return next((damage for damage in world.gather(found) if isinstance(damage, str)), found)
+        return next((damage for damage in world.all_gather(found) if isinstance(damage, str)), found)
 
-    if candidates := world.gather(listed)[0]:
+    if candidates := world.all_gather(listed)[0]:
         return newest_whole(candidates, read)
     if asked:
         raise UserError(f"resume_from_checkpoint is set, and {config.output_dir} holds no checkpoint.")

@@ -132,7 +132,7 @@ class MediaKeys(_Keys):
     allow_urls: bool = _key(False, "Fetch the http and https URLs in media columns while preprocessing.")
 
 
-class OptimiserKeys(_Keys):
+class OptimizerKeys(_Keys):
     """Optimiser"""
 
     global_batch_size: int | None = _key(

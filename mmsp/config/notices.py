@@ -68,8 +68,8 @@ def _optimiser_rules(config: "Config") -> Iterator[_Rule]:
 
 def _run_rules(config: "Config") -> Iterator[_Rule]:
     mode, is_whole = config.sequence_parallel_mode, config.sequence_parallel_size == 1
-    degrees = "sequence_parallel_ulysses_degree sequence_parallel_ring_degree"
-    yield degrees, mode != "usp", "sequence_parallel_mode is not usp"
+    sp_sizes = "sequence_parallel_ulysses_degree sequence_parallel_ring_degree"
+    yield sp_sizes, mode != "usp", "sequence_parallel_mode is not usp"
     yield "sequence_parallel_mode vision_scope", is_whole and mode != "ring-flash-attn", "sequence_parallel_size is 1"
     yield "plan_solver", not config.is_auto, "sequence_parallel_size is not auto"
     yield "share_prefix", config.predicts_tokens and not config.group_by_media, "only pairs and group_by_media share"

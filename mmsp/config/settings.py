@@ -10,7 +10,7 @@ from mmsp.config.keys import (
     MediaKeys,
     MethodKeys,
     ModelKeys,
-    OptimiserKeys,
+    OptimizerKeys,
     OutputKeys,
     ParallelKeys,
     PreferenceKeys,
@@ -20,7 +20,7 @@ from mmsp.errors import UserError
 
 
 class Config(
-    CommandKeys, OutputKeys, ParallelKeys, PreferenceKeys, OptimiserKeys, MediaKeys, DataKeys, MethodKeys, ModelKeys
+    CommandKeys, OutputKeys, ParallelKeys, PreferenceKeys, OptimizerKeys, MediaKeys, DataKeys, MethodKeys, ModelKeys
 ):
     _notices: tuple[str, ...] = PrivateAttr(())
 
@@ -45,7 +45,7 @@ class Config(
         return wanted and self.predicts_tokens
 
     @property
-    def degree(self) -> int:
+    def sp_size(self) -> int:
         """With `auto` counting as 1."""
         return 1 if self.sequence_parallel_size == "auto" else self.sequence_parallel_size
 
@@ -63,7 +63,7 @@ class Config(
 
     def batch_size(self, world_size: int) -> int:
         rows_per_group = self.per_device_train_batch_size * self.gradient_accumulation_steps
-        return self.global_batch_size or rows_per_group * world_size // self.degree
+        return self.global_batch_size or rows_per_group * world_size // self.sp_size
 
     @property
     def shares(self) -> bool:
@@ -73,7 +73,7 @@ class Config(
     def team_size(self) -> int | None:
         """USP's Ulysses degree, if the config gives it."""
         ring = self.sequence_parallel_ring_degree
-        return self.sequence_parallel_ulysses_degree or (ring and max(1, self.degree // ring))
+        return self.sequence_parallel_ulysses_degree or (ring and max(1, self.sp_size // ring))
 
     @property
     def engine_name(self) -> str:
@@ -92,14 +92,14 @@ class Config(
             if least > most and f"{kind}_min_pixels" in self.model_fields_set:
                 raise ValueError(f"{kind}_min_pixels ({least}) is above {kind}_max_pixels ({most})")
         evaluates = self.do_eval or self.eval_schedule != "no" or not self.do_train
-        degree, team, ring = self.degree, self.team_size, self.sequence_parallel_ring_degree
+        sp_size, team, ring = self.sp_size, self.team_size, self.sequence_parallel_ring_degree
         half = self.bf16 or self.pure_bf16
         mistakes = {
             "sequence_parallel_ulysses_degree times sequence_parallel_ring_degree must be sequence_parallel_size": (
                 self.sequence_parallel_mode == "usp"
                 and not self.is_auto
                 and team
-                and team * (ring or degree // team) != degree
+                and team * (ring or sp_size // team) != sp_size
             ),
             "ring-flash-attn gives wrong gradients in fp32. Set bf16, or use zigzag-ring": (
                 self.sequence_parallel_mode == "ring-flash-attn" and not (half or self.fp16)
@@ -142,7 +142,7 @@ class Config(
             raise UserError(f"The config lacks {' and '.join(missing)}. See --help.")
 
     def check_world(self, size: int) -> None:
-        if size % self.degree:
+        if size % self.sp_size:
             raise UserError(
                 f"sequence_parallel_size {self.sequence_parallel_size} does not divide the world of {size} ranks."
             )

@@ -7,7 +7,7 @@ import numpy as np
 
 from mmsp.data.order import bundle_by_media
 from mmsp.objectives.base import Objective
-from mmsp.planning.types import Plan, Round, Workload
+from mmsp.planning.types import MicroBatch, Plan, Workload
 from mmsp.sharding.layout import attention_pairs
 from mmsp_processors.media.rules import VisionRules
 from mmsp_processors.samples.prefix_tree import merge
@@ -27,7 +27,7 @@ class Batch:
     mismatched: "Batch | None" = None  # For KTO: each prompt with the next row's answer. It runs first.
     epoch: float = 0.0
 
-    def rows_in(self, groups: Round) -> list[int]:
+    def rows_in(self, groups: MicroBatch) -> list[int]:
         segments = [
             segment for group in groups for number in group.samples for segment in self.samples[number].segments
         ]
@@ -54,10 +54,10 @@ def build_sample(
 
 
 def workload(sample: Sample) -> Workload:
-    media = [(span.stop - span.start, span.media.unit_tokens) for span in sample.spans]
+    media = [(span.stop - span.start, span.media.frame_pair_tokens) for span in sample.media_spans]
     pairs, scored = sum(attention_pairs(sample.segments)), int((sample.targets != NO_TARGET).sum())
     return Workload(
-        len(sample), pairs, scored, sum(size for size, _ in media), sum(size * unit for size, unit in media)
+        len(sample), pairs, scored, sum(size for size, _ in media), sum(size * frame_pair for size, frame_pair in media)
     )
 
 
@@ -91,5 +91,5 @@ class Batcher:
                 return [sample]
             return build(rows[: len(rows) // 2]) + build(rows[len(rows) // 2 :])
 
-        openings = [record.opening if self.group_by_media and self.share_prefix else "" for record in records]
-        return [sample for rows in bundle_by_media(openings) for sample in build(rows)]
+        prefix_keys = [record.prefix_key if self.group_by_media and self.share_prefix else "" for record in records]
+        return [sample for rows in bundle_by_media(prefix_keys) for sample in build(rows)]

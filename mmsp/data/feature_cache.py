@@ -12,7 +12,7 @@ import torch
 from mmsp_processors.media.description import Media
 
 FEATURES_FOLDER = "tower_features.tmp"
-Units = Sequence[tuple[Media, Sequence[int]]]
+FramePairs = Sequence[tuple[Media, Sequence[int]]]
 
 
 class FeatureCache:
@@ -23,15 +23,15 @@ class FeatureCache:
         self._writer = ThreadPoolExecutor(1)
         self._writes: deque[Future[None]] = deque()
 
-    def read(self, media: Media, unit: int) -> torch.Tensor | None:
+    def read(self, media: Media, frame_pair: int) -> torch.Tensor | None:
         """[tokens of a unit, feature size]"""
         try:
-            data = bytearray((self._folder / media.key / str(unit)).read_bytes())
+            data = bytearray((self._folder / media.key / str(frame_pair)).read_bytes())
         except OSError:
             return None
-        return torch.frombuffer(data, dtype=self._dtype).view(media.unit_tokens, -1)
+        return torch.frombuffer(data, dtype=self._dtype).view(media.frame_pair_tokens, -1)
 
-    def take(self, units: Units, features: torch.Tensor) -> None:
+    def take(self, frame_pairs: FramePairs, features: torch.Tensor) -> None:
         """Starts their copy to the host and then to the disk, and waits for neither."""
         if self._room:
             copy = features.to("cpu", self._dtype, non_blocking=True)
@@ -40,7 +40,7 @@ class FeatureCache:
             self._writer.submit(
                 backend.set_device, features.device
             )  # Or waiting would open a context on the first GPU.
-            self._writes.append(self._writer.submit(self._write, units, copy, arrival))
+            self._writes.append(self._writer.submit(self._write, frame_pairs, copy, arrival))
 
     def wait(self, pending: int = 0) -> None:
         """Until at most that many writes are unfinished, so that a slow disk cannot fill the host's memory."""
@@ -50,19 +50,19 @@ class FeatureCache:
     def close(self) -> None:
         self._writer.shutdown(cancel_futures=True)
 
-    def _write(self, units: Units, features: torch.Tensor, arrival: Any) -> None:
+    def _write(self, frame_pairs: FramePairs, features: torch.Tensor, arrival: Any) -> None:
         """It stops for good once the budget or the disk is full; the rest is computed each time."""
         if arrival is not None:
             arrival.synchronize()
         start = 0
-        for media, chosen in units:
-            for unit in chosen:
-                part, start = features[start : start + media.unit_tokens], start + media.unit_tokens
+        for media, chosen in frame_pairs:
+            for frame_pair in chosen:
+                part, start = features[start : start + media.frame_pair_tokens], start + media.frame_pair_tokens
                 if part.nbytes > self._room:
                     self._room = 0
                     return
                 self._room -= part.nbytes
-                partial = self._folder / media.key / f"{unit}.{os.urandom(8).hex()}"
+                partial = self._folder / media.key / f"{frame_pair}.{os.urandom(8).hex()}"
                 try:
                     partial.parent.mkdir(parents=True, exist_ok=True)
                     partial.write_bytes(part.view(torch.uint8).numpy().data)

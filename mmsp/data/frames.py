@@ -13,22 +13,22 @@ from threading import Event
 import numpy as np
 import torch
 
-from mmsp.data.feature_cache import FeatureCache, Units
+from mmsp.data.feature_cache import FeatureCache, FramePairs
 from mmsp_processors.media.description import Media
 from mmsp_processors.media.pixels import Decoding, empty_patches, fill_patches
-from mmsp_processors.media.rules import FRAMES_PER_UNIT, VisionRules
+from mmsp_processors.media.rules import FRAMES_PER_PAIR, VisionRules
 
 
 @dataclass(frozen=True, eq=False)
 class Frames:
-    fresh: Units  # The units to encode,
+    fresh: FramePairs  # The units to encode,
     patches: torch.Tensor  # and their pixels.
     cached: torch.Tensor | None  # The features of the others.
     rows: np.ndarray  # For each token of all units, its row in the fresh features followed by the cached ones.
 
 
 def load_frames(
-    units: Units,
+    frame_pairs: FramePairs,
     rules: VisionRules | None,
     cache: FeatureCache | None,
     how: Decoding,
@@ -37,13 +37,13 @@ def load_frames(
 ) -> Frames:
     """With `pinned`, the tensors are in pinned memory, from which a GPU copies while the host goes on."""
     fresh, cached, is_cached, sizes = [], [], [], []
-    for media, chosen in units:
-        found = [cache.read(media, unit) if cache else None for unit in chosen]
-        if missing := [unit for unit, features in zip(chosen, found, strict=True) if features is None]:
+    for media, chosen in frame_pairs:
+        found = [cache.read(media, frame_pair) if cache else None for frame_pair in chosen]
+        if missing := [frame_pair for frame_pair, features in zip(chosen, found, strict=True) if features is None]:
             fresh.append((media, missing))
         cached += [features for features in found if features is not None]
         is_cached += [features is not None for features in found]
-        sizes += [media.unit_tokens] * len(chosen)
+        sizes += [media.frame_pair_tokens] * len(chosen)
     rows = np.argsort(np.argsort(np.repeat(is_cached, sizes) if sizes else [], kind="stable"))
     patches = _decode(fresh, rules, how, threads, pinned) if fresh and rules else torch.empty(0, dtype=torch.uint8)
     return Frames(fresh, patches, _joined(cached, pinned) if cached else None, rows)
@@ -54,9 +54,9 @@ def _joined(features: list[torch.Tensor], pinned: bool) -> torch.Tensor:
     return torch.cat(features, out=out)
 
 
-def _decode(units: Units, rules: VisionRules, how: Decoding, threads: int, pinned: bool) -> torch.Tensor:
-    jobs = split_units(units, threads)
-    tokens = [len(chosen) * media.unit_tokens for media, chosen in jobs]
+def _decode(frame_pairs: FramePairs, rules: VisionRules, how: Decoding, threads: int, pinned: bool) -> torch.Tensor:
+    jobs = split_frame_pairs(frame_pairs, threads)
+    tokens = [len(chosen) * media.frame_pair_tokens for media, chosen in jobs]
     patches = empty_patches(sum(tokens), rules, pinned)
     parts = patches.split([count * rules.merge_size**2 for count in tokens])
     # Threads that no job is left for go to the codecs, which use them less well.
@@ -64,28 +64,30 @@ def _decode(units: Units, rules: VisionRules, how: Decoding, threads: int, pinne
         fill_patches(part, media, chosen, rules, how, max(1, threads // len(jobs)))
         for (media, chosen), part in zip(jobs, parts, strict=True)
     ]
-    _finish_together(steps, [(len(chosen), _unit_frames(media)) for media, chosen in jobs], min(threads, len(jobs)))
+    _finish_together(
+        steps, [(len(chosen), _frame_pair_frames(media)) for media, chosen in jobs], min(threads, len(jobs))
+    )
     return patches
 
 
-def _unit_frames(media: Media) -> float:
+def _frame_pair_frames(media: Media) -> float:
     """How many of the file's frames a unit spans, as a measure of the work of decoding it."""
-    return (media.frames[-1].number + 1) / media.units if media.from_video_file else 1
+    return (media.frames[-1].number + 1) / media.frame_pairs if media.from_video_file else 1
 
 
-def split_units(units: Units, threads: int) -> Units:
+def split_frame_pairs(frame_pairs: FramePairs, threads: int) -> FramePairs:
     """The same units in the same order, as jobs of about half a thread's share where a file allows it.
 
     A video is cut only at keyframes, since a job that began between two would decode again all frames since the first.
     """
     if threads == 1:
-        return units
-    most = sum(len(chosen) * _unit_frames(media) for media, chosen in units) / (2 * threads)
+        return frame_pairs
+    most = sum(len(chosen) * _frame_pair_frames(media) for media, chosen in frame_pairs) / (2 * threads)
     jobs: list[tuple[Media, list[int]]] = []
-    for media, chosen in units:
+    for media, chosen in frame_pairs:
         jobs.append((media, []))
         for run in _by_keyframe(media, chosen):
-            if jobs[-1][1] and (len(jobs[-1][1]) + len(run)) * _unit_frames(media) > most:
+            if jobs[-1][1] and (len(jobs[-1][1]) + len(run)) * _frame_pair_frames(media) > most:
                 jobs.append((media, []))
             jobs[-1][1].extend(run)
     return jobs
@@ -93,8 +95,10 @@ def split_units(units: Units, threads: int) -> Units:
 
 def _by_keyframe(media: Media, chosen: Sequence[int]) -> list[list[int]]:
     if not media.from_video_file:
-        return [[unit] for unit in chosen]
-    return [list(run) for _, run in groupby(chosen, lambda unit: media.frames[unit * FRAMES_PER_UNIT].keyframe)]
+        return [[frame_pair] for frame_pair in chosen]
+    return [
+        list(run) for _, run in groupby(chosen, lambda frame_pair: media.frames[frame_pair * FRAMES_PER_PAIR].keyframe)
+    ]
 
 
 def _finish_together(jobs: Sequence[Iterator[None]], sizes: Sequence[tuple[int, float]], threads: int) -> None:

@@ -16,7 +16,7 @@ from mmsp.errors import UserError
 from mmsp.objectives.stages import choose_objective
 from mmsp.planning.planner import make_scheme
 from mmsp.sharding.blocks import own_blocks, remote_blocks, subtree_stops
-from mmsp.sharding.layout import Run
+from mmsp.sharding.layout import Span
 from mmsp.sharding.selection import Piece, take_piece
 from mmsp_models.weights.source import Source
 from mmsp_processors.errors import RowError
@@ -27,14 +27,14 @@ from mmsp_processors.samples.stream import Record
 
 @dataclass(frozen=True, eq=False)
 class RankView:
-    runs: Sequence[Run]
+    spans: Sequence[Span]
     piece: Piece
     attention: float  # Query-key pairs, weighted by its share of the heads.
 
     @property
     def tower(self) -> int:
         """The tokens of all units that it encodes."""
-        return sum(media.unit_tokens * len(units) for media, units in self.piece.units)
+        return sum(media.frame_pair_tokens * len(frame_pairs) for media, frame_pairs in self.piece.frame_pairs)
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,21 +59,23 @@ def inspect_row(config: Config, source: Source, row: int, scratch: Path) -> Insp
         raise UserError(f"{dataset.name} row {row}: {error}.") from None
     sample = build_sample([record], [0], recipe.rules, choose_objective(config).value_head, config.shares)
     text = source.config.get_text_config()
-    arrangement = make_scheme(config, text, config.node_size).arrange(sample.segments, config.degree)
+    arrangement = make_scheme(config, text, config.node_size).arrange(sample.segments, config.sp_size)
     heads, _ = split_heads(text.num_attention_heads, text.num_key_value_heads, arrangement.team_size)
     stops, ring = subtree_stops(sample.segments), arrangement.ring
     pairs = [
         sum(
             b.pairs
             for other in ring
-            for b in (own_blocks(runs, stops) if other is runs else remote_blocks(runs, other, stops)[1])
+            for b in (own_blocks(spans, stops) if other is spans else remote_blocks(spans, other, stops)[1])
         )
-        for runs in ring
+        for spans in ring
     ]
     ranks = []
-    for rank, runs in enumerate(arrangement.layout):
+    for rank, spans in enumerate(arrangement.layout):
         team, member = divmod(rank, arrangement.team_size)
         share = (heads[member].stop - heads[member].start) / text.num_attention_heads
-        ranks.append(RankView(runs, take_piece(sample, runs, config.vision_scope == "replicated"), pairs[team] * share))
+        ranks.append(
+            RankView(spans, take_piece(sample, spans, config.vision_scope == "replicated"), pairs[team] * share)
+        )
     supervised = np.append(False, sample.targets[:-1] == sample.ids[1:])
     return Inspection(record, sample, supervised, arrangement, ranks, recipe.rules)

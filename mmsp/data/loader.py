@@ -11,7 +11,7 @@ import torch
 from mmsp.data.batch import Batch
 from mmsp.data.shard import Shard, Sharder
 from mmsp.errors import RankFailure, UserError
-from mmsp.planning.memory import ROUNDS_AHEAD
+from mmsp.planning.memory import MICRO_BATCHES_AHEAD
 from mmsp_processors.errors import RowError
 
 
@@ -23,7 +23,7 @@ class Feed:
         self._tokens = 0  # Of this rank's latest shard.
         self._waited, self._encoded = 0.0, 0
         self._queue: queue.SimpleQueue[Any] = queue.SimpleQueue()
-        self._credit = threading.Semaphore(ROUNDS_AHEAD)
+        self._credit = threading.Semaphore(MICRO_BATCHES_AHEAD)
         self._closed = threading.Event()
         self._thread = threading.Thread(target=self._produce, args=(batches,), daemon=True)
 
@@ -80,7 +80,7 @@ class Feed:
         """For each round, the rows of the batch that any rank works on, and this rank's shard."""
         for groups in batch.plan:
             # Decoding fails on one rank only, and the others would wait for it forever.
-            with self._sharder.world.agreeing():
+            with self._sharder.world.raising_on_all_ranks():
                 try:
                     decoded = self._take()
                 except RowError as error:

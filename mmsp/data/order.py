@@ -11,10 +11,10 @@ Bundle = Sequence[int]  # Rows that go into one step together.
 _PACKING_WINDOW = 2000
 
 
-def bundle_by_media(openings: Sequence[str]) -> list[Bundle]:
+def bundle_by_media(prefix_keys: Sequence[str]) -> list[Bundle]:
     groups: dict[str | int, list[int]] = {}
-    for row, opening in enumerate(openings):
-        groups.setdefault(opening or row, []).append(row)
+    for row, prefix_key in enumerate(prefix_keys):
+        groups.setdefault(prefix_key or row, []).append(row)
     return list(groups.values())
 
 

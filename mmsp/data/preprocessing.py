@@ -51,8 +51,8 @@ class Rows:
         return self.store.lengths[self.numbers]
 
     @property
-    def openings(self) -> list[str]:
-        return self.store.openings[self.numbers].tolist()
+    def prefix_keys(self) -> list[str]:
+        return self.store.prefix_keys[self.numbers].tolist()
 
 
 def decoding(config: Config) -> Decoding:

@@ -19,7 +19,7 @@ from mmsp.data.preprocessing import decoding
 from mmsp.distributed.cores import decoding_threads
 from mmsp.distributed.device import is_gpu, to_device
 from mmsp.distributed.world import World
-from mmsp.planning.types import Round
+from mmsp.planning.types import MicroBatch
 from mmsp.sharding.selection import Piece, take_piece
 from mmsp_processors.samples.sample import NO_TARGET, Sample, pack
 
@@ -37,7 +37,7 @@ class Decoded:
     @property
     def encoded_tokens(self) -> int:
         """The rank's media tokens whose features were not cached."""
-        fresh = sum(media.unit_tokens * len(units) for media, units in self.frames.fresh)
+        fresh = sum(media.frame_pair_tokens * len(frame_pairs) for media, frame_pairs in self.frames.fresh)
         return int((self.frames.rows[self.piece.feature_rows] < fresh).sum())
 
 
@@ -64,7 +64,7 @@ class Shard:
         self.scored_rows, self.answers = moved(piece.scored_rows), moved(piece.answers)
         self.targets = moved(sample.targets[piece.places[piece.scored_rows]])
         self.media_rows, self.feature_rows = moved(piece.media_rows), moved(frames.rows[piece.feature_rows])
-        self.units, self.patches, self.cache = frames.fresh, to_device(frames.patches, device), cache
+        self.frame_pairs, self.patches, self.cache = frames.fresh, to_device(frames.patches, device), cache
         self.cached_features = None if frames.cached is None else to_device(frames.cached, device)
 
 
@@ -76,7 +76,7 @@ class Sharder:
     features: FeatureCache | None
     subgroup: Any = None
 
-    def decode(self, samples: Sequence[Sample], groups: Round) -> Decoded:
+    def decode(self, samples: Sequence[Sample], groups: MicroBatch) -> Decoded:
         """Host work only, so it can run ahead in another thread."""
         job, config = self.job, self.job.config
         group = next(group for group in groups if self.world.rank in group.ranks)
@@ -87,7 +87,7 @@ class Sharder:
         )
         threads = decoding_threads(config.dataloader_num_workers, self.world.node_size)
         frames = load_frames(
-            piece.units, job.rules, self.features, decoding(config), threads, is_gpu(self.world.device)
+            piece.frame_pairs, job.rules, self.features, decoding(config), threads, is_gpu(self.world.device)
         )
         for media, _ in frames.fresh:  # Afterwards, so that a file which changed while it was read is noticed too.
             for path in media.sources:

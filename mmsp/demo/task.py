@@ -13,7 +13,7 @@ from mmsp_processors.media.synthetic import write_video
 COLOURS = {"red": (225, 45, 45), "green": (40, 190, 70), "blue": (50, 90, 235), "yellow": (235, 215, 40)}
 QUESTION = "What colour is the shape?"
 SECONDS, RATE, SIDE = 16, 4, 84
-_SHAPE = Shape(hidden=96, heads=4, key_heads=2, mlp=192, tower_hidden=48, tower_mlp=96, initializer_range=0.05)
+_SHAPE = Shape(hidden=96, heads=4, kv_heads=2, mlp=192, tower_hidden=48, tower_mlp=96, initializer_range=0.05)
 
 
 def _pictures(colour: str, random: np.random.Generator) -> list[np.ndarray]:

@@ -54,7 +54,7 @@ def ranks_to_start(config: Config) -> Nodes:
     gpus, in_pod = gpu_count(), "RANK" in os.environ and "LOCAL_RANK" not in os.environ
     count = _number(["NNODES", *["PET_NNODES", "WORLD_SIZE"] * in_pod], 1, 1)
     number = _number(["NODE_RANK", *["PET_NODE_RANK", "RANK"] * in_pod], 0, 0)
-    each = _number(["NPROC_PER_NODE", *["PET_NPROC_PER_NODE"] * in_pod], gpus or math.ceil(config.degree / count), 1)
+    each = _number(["NPROC_PER_NODE", *["PET_NPROC_PER_NODE"] * in_pod], gpus or math.ceil(config.sp_size / count), 1)
     nodes = Nodes(count, number, each)
     if number >= count:
         raise UserError(f"NODE_RANK is {number}, and with NNODES {count} it must be below that.")

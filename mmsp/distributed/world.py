@@ -68,7 +68,7 @@ class World:
             sent, received = (torch.zeros(1, device=self.device) for _ in range(2))
             self.exchange([(after, sent)], [(before, received)]).wait()
 
-    def total(self, local: Tensor) -> Tensor:
+    def sum_over_ranks(self, local: Tensor) -> Tensor:
         """The sum over all ranks, through which gradients flow to this rank's own term alone."""
         total = local.detach().clone(memory_format=torch.contiguous_format)
         dist.all_reduce(total)
@@ -85,7 +85,10 @@ class World:
         dist.all_reduce(torch.zeros(1, device=self.device), group=group)
         return group
 
-    def largest(self, value: float) -> float:
+    def barrier(self) -> None:
+        dist.barrier(self.control)
+
+    def max_over_ranks(self, value: float) -> float:
         tensor = torch.tensor(value, dtype=torch.float64)
         dist.all_reduce(tensor, dist.ReduceOp.MAX, self.control)
         return tensor.item()
@@ -93,17 +96,17 @@ class World:
     def peak_memory(self) -> int:
         """In bytes, on the rank that has needed most."""
         if is_gpu(self.device):
-            return int(self.largest(torch.get_device_module(self.device).max_memory_allocated(self.device)))
+            return int(self.max_over_ranks(torch.get_device_module(self.device).max_memory_allocated(self.device)))
         unit = 1 if sys.platform == "darwin" else 1024
-        return int(self.largest(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit))
+        return int(self.max_over_ranks(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit))
 
-    def gather(self, value: T) -> list[T]:
+    def all_gather(self, value: T) -> list[T]:
         values: list[Any] = [None] * self.size
         dist.all_gather_object(values, value, self.control)
         return values
 
     @contextmanager
-    def agreeing(self) -> Iterator[None]:
+    def raising_on_all_ranks(self) -> Iterator[None]:
         """A user's mistake that one rank meets in the body is raised on all. Any communication in the body must end
         even so.
         """
@@ -112,8 +115,8 @@ class World:
             yield
         except (*USER_ERRORS, OSError) as error:
             message = str(error)
-        if self.largest(message is not None):
-            raise UserError(next(text for text in self.gather(message) if text is not None))
+        if self.max_over_ranks(message is not None):
+            raise UserError(next(text for text in self.all_gather(message) if text is not None))
 
 
 def _fresh_prefix(store: dist.Store, rank: int, size: int, timeout_seconds: int) -> str:

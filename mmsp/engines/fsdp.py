@@ -44,7 +44,7 @@ class FsdpEngine:
         gradients = [
             parameter.grad.to_local() for parameter in self._trained.values() if isinstance(parameter.grad, DTensor)
         ]
-        norm = self._world.total(squared_norm(gradients).to(self._world.device)).sqrt()
+        norm = self._world.sum_over_ranks(squared_norm(gradients).to(self._world.device)).sqrt()
         value = clip_and_step(self._optimizer, gradients, norm, self._max_norm, learning_rate)
         self._optimizer.zero_grad()
         return value

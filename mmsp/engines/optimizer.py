@@ -6,11 +6,11 @@ from collections.abc import Callable, Iterable
 import torch
 from transformers import get_scheduler
 
-from mmsp.config.keys import OptimiserKeys
+from mmsp.config.keys import OptimizerKeys
 from mmsp.errors import UserError
 
 
-def make_optimizer(keys: OptimiserKeys, parameters: Iterable[torch.Tensor]) -> torch.optim.Optimizer:
+def make_optimizer(keys: OptimizerKeys, parameters: Iterable[torch.Tensor]) -> torch.optim.Optimizer:
     # Under ZeRO-3 a parameter is an empty vector, and `ds_shape` is its shape.
     matrices = [(parameter, len(getattr(parameter, "ds_shape", parameter.shape)) > 1) for parameter in parameters]
     groups = [
@@ -25,7 +25,7 @@ def make_optimizer(keys: OptimiserKeys, parameters: Iterable[torch.Tensor]) -> t
     )
 
 
-def count_warmup(keys: OptimiserKeys, total_steps: int) -> int:
+def count_warmup(keys: OptimizerKeys, total_steps: int) -> int:
     return (
         int(keys.warmup_steps)
         if keys.warmup_steps >= 1
@@ -33,7 +33,7 @@ def count_warmup(keys: OptimiserKeys, total_steps: int) -> int:
     )
 
 
-def make_schedule(keys: OptimiserKeys, total_steps: int) -> Callable[[int], float]:
+def make_schedule(keys: OptimizerKeys, total_steps: int) -> Callable[[int], float]:
     """The learning rate after a number of finished steps. It has no state, so there is none to save."""
     warmup_steps = count_warmup(keys, total_steps)
     stand_in = torch.optim.SGD([torch.zeros(1)], keys.learning_rate)

@@ -54,11 +54,11 @@ def _seconds(works: dict[str, Work], world: World) -> dict[str, float]:
     totals = dict.fromkeys(works, 0.0)
     for turn in range(_TURNS + 1):
         for name, work in works.items():
-            world.largest(0)
+            world.barrier()
             started = time.perf_counter()
             work()
             torch.get_device_module(world.device).synchronize()
-            totals[name] += world.largest(time.perf_counter() - started) if turn else 0  # The first warms up.
+            totals[name] += world.max_over_ranks(time.perf_counter() - started) if turn else 0  # The first warms up.
     return {name: total / _TURNS for name, total in totals.items()}
 
 
@@ -79,7 +79,7 @@ def _layer(layer: torch.nn.Module, sizes: Sizes, tokens: int, random: Random) ->
 
 
 def _attention(backend: Backend, sizes: Sizes, tokens: int, random: Random) -> Work:
-    q, k = random(tokens, sizes.heads, sizes.head_size), random(tokens, sizes.key_heads, sizes.head_size)
+    q, k = random(tokens, sizes.heads, sizes.head_size), random(tokens, sizes.kv_heads, sizes.head_size)
     # A causal block, in which a kernel does some needless work, and a full one: a ring has both.
     blocks = [Block(range(tokens), range(tokens), causal=True), Block(range(tokens // 2, tokens), range(tokens))]
     return partial(attend, backend, blocks, (q, k, k, q))
@@ -111,7 +111,7 @@ def _links(world: World, values: int) -> dict[str, Work]:
 
 
 def _measure_profile(config: Config, world: World) -> Profile:
-    with world.agreeing():
+    with world.raising_on_all_ranks():
         source, precision = open_source(config), choose_precision(config)
         adapter, rules = design_policy(config, source).adapter, read_vision_rules(source.folder, source.config)
     sizes, known = measure(config, adapter, rules, precision, None), local_profile(config, world)
@@ -139,7 +139,7 @@ def calibrate(config: Config) -> None:
     with join_world(config.ddp_timeout) as world:
         return_freed_tensors(world.device.type)
         profile, path = _measure_profile(config, world), Path(config.plan_dir) / "profile.json"
-        with world.agreeing():
+        with world.raising_on_all_ranks():
             if world.rank == 0:
                 write_profile(profile, path)
                 say(f"Measured on {world.size} ranks. Use it with cost_profile={path}")

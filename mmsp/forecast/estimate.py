@@ -52,17 +52,17 @@ def _trials(config: Config, planner: Planner, longest: int, most: int) -> dict[s
     """For each degree at which the longest sample fits `most` tokens a rank, from the least, and then for `auto`."""
     size, trials = planner.cluster.ranks, {}
     auto = [] if config.sequence_parallel_mode == "ring-flash-attn" else [None]
-    for degree in [*(degree for degree in range(1, size + 1) if size % degree == 0), *auto]:
-        if (needed := math.ceil(longest / (degree or size))) <= most:
+    for sp_size in [*(sp_size for sp_size in range(1, size + 1) if size % sp_size == 0), *auto]:
+        if (needed := math.ceil(longest / (sp_size or size))) <= most:
             limit = config.max_tokens_per_rank or default_tokens(
                 planner.sizes, planner.cluster, planner.profile, needed
             )
-            trials[str(degree or "auto")] = replace(planner, degree=degree, max_tokens=min(limit, most))
+            trials[str(sp_size or "auto")] = replace(planner, sp_size=sp_size, max_tokens=min(limit, most))
     return trials
 
 
 def forecast(config: Config) -> Forecast:
-    size = config.world_size or config.node_size * math.ceil(config.degree / config.node_size)
+    size = config.world_size or config.node_size * math.ceil(config.sp_size / config.node_size)
     config.check_world(size)
     planner, steps, longest = _steps(config, Cluster(size, min(size, config.node_size)))
     memory, device = planner.memory, planner.profile.memory_bytes
@@ -77,7 +77,7 @@ def forecast(config: Config) -> Forecast:
         for groups in plan
         for group in groups
     ]
-    tokens = max(*held, math.ceil(longest / (planner.degree or size)))
+    tokens = max(*held, math.ceil(longest / (planner.sp_size or size)))
     facts = {
         "profile": planner.profile.name,
         "world_size": size,
@@ -100,9 +100,9 @@ def _recommend(config: Config, seconds: dict[str, float], trials: dict[str, Plan
     if not seconds:
         return {}
     # The least degree of those that are about as quick, and `auto` only if it earns its place.
-    best = next(degree for degree, value in seconds.items() if value <= 1.02 * min(seconds.values()))
+    best = next(sp_size for sp_size, value in seconds.items() if value <= 1.02 * min(seconds.values()))
     return {
-        "sequence_parallel_size": trials[best].degree or "auto",
+        "sequence_parallel_size": trials[best].sp_size or "auto",
         "max_tokens_per_rank": trials[best].max_tokens,
         "global_batch_size": config.batch_size(trials[best].cluster.ranks),
     }
@@ -130,7 +130,7 @@ def describe(facts: dict[str, Any]) -> str:
     lines += [
         "",
         "Seconds a step:",
-        *(f"  degree {degree:6}{value:10.4g}" for degree, value in facts["step_seconds"].items()),
+        *(f"  degree {sp_size:6}{value:10.4g}" for sp_size, value in facts["step_seconds"].items()),
     ]
     return "\n".join(
         [*lines, "", "Recommended:", *(f"  {key}: {value}" for key, value in facts["recommended"].items())]

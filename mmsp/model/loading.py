@@ -29,7 +29,7 @@ from mmsp_models.weights.source import Source
 
 
 def load_policy(job: Job, kernels: Kernels, world: World) -> Engine:
-    with world.agreeing():
+    with world.raising_on_all_ranks():
         if job.config.do_train and world.rank == 0:
             edit_companions(job.config, job.source)  # A damaged file is named now, and not after the last step.
     return _load(job, job.source, job.policy, job.config.engine_name, kernels, world)
@@ -44,7 +44,7 @@ def load_reference(job: Job, kernels: Kernels, world: World) -> Engine:
 def _load(job: Job, source: Source, policy: Policy, engine: str, kernels: Kernels, world: World) -> Engine:
     config, adapter = job.config, policy.adapter
     fuse(adapter, kernels.fused)
-    with world.agreeing():
+    with world.raising_on_all_ranks():
         filler = Filler(adapter, source, world.device, policy.given, config.seed)
         set_frozen_tower_aside(adapter, filler, job.precision.compute)
     for module in adapter.modules():
@@ -74,7 +74,7 @@ def save_final(job: Job, engine: Engine, world: World) -> None:
     tensors = (
         (name, engine.whole(tensor)) for name, tensor in state.items() if tensor.requires_grad or not policy.lora
     )
-    with world.agreeing():
+    with world.raising_on_all_ranks():
         try:
             if world.rank == 0:
                 folder.mkdir()

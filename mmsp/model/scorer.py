@@ -51,16 +51,18 @@ class Scorer(nn.Module):
     def _features(self, shard: Shard) -> Tensor | None:
         """[media tokens of the shard, feature size]"""
         parts = [] if shard.cached_features is None else [shard.cached_features]
-        if self._rules and (shard.units or self._tower_trains):
+        if self._rules and (shard.frame_pairs or self._tower_trains):
             parts.insert(0, self._encode(shard, self._rules))
             if shard.cache:
-                shard.cache.take(shard.units, parts[0])
+                shard.cache.take(shard.frame_pairs, parts[0])
         return (torch.cat(parts) if parts[1:] else parts[0])[shard.feature_rows] if parts else None
 
     def _encode(self, shard: Shard, rules: VisionRules) -> Tensor:
         assert isinstance(self.adapter, QwenVLAdapter)
         patches, merge = shard.patches, rules.merge_size
-        grids = [(len(units), media.rows * merge, media.columns * merge) for media, units in shard.units]
+        grids = [
+            (len(frame_pairs), media.rows * merge, media.columns * merge) for media, frame_pairs in shard.frame_pairs
+        ]
         if not grids:
             # A tower that trains is sharded, so every rank must call it once a round: here on one blank token.
             grids, patches = [(1, merge, merge)], patches.new_zeros(merge**2, rules.patch_values)

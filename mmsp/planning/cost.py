@@ -8,7 +8,7 @@ import numpy as np
 
 from mmsp.planning.hardware import Profile
 from mmsp.planning.sizes import Sizes
-from mmsp.planning.types import Cluster, Group, Plan, Round, Workload
+from mmsp.planning.types import Cluster, Group, MicroBatch, Plan, Workload
 
 
 @dataclass(frozen=True)
@@ -23,11 +23,11 @@ class CostModel:
     scored: float = 0.0
     media: float = 0.0
     media_pair: float = 0.0
-    round: float = 0.0
+    micro_batch: float = 0.0
     step: float = 0.0
     overlapped: bool = False  # Traffic hides behind attention.
     whole_below: int = 0  # Samples this short stay on one rank of their group, and send nothing.
-    imbalance: Callable[[int], float] = lambda degree: 1.0  # The busiest rank's attention against the mean.
+    imbalance: Callable[[int], float] = lambda sp_size: 1.0  # The busiest rank's attention against the mean.
     waits: bool = False  # Sharded weights make ranks wait for each other in tower, decoder and head.
 
 
@@ -36,18 +36,20 @@ def cost_model(
 ) -> CostModel:
     """`team` gives, for a degree, how many ranks trade heads."""
 
-    def traffic(degree: int, spans_nodes: bool) -> float:
-        members = team(degree)
-        keys = 2 * sizes.key_width * max(1, team(degree) / sizes.key_heads)
+    def traffic(sp_size: int, spans_nodes: bool) -> float:
+        members = team(sp_size)
+        keys = 2 * sizes.kv_width * max(1, team(sp_size) / sizes.kv_heads)
         node = cluster.node_size
         slow = profile.bytes_between_nodes if spans_nodes else profile.bytes_in_node
         traded = (members - 1) / members * (6 * sizes.width + 3 * keys)
-        circulated = 2.25 * (degree / members - 1) * keys
-        fast = profile.bytes_in_node if members < degree and node % members == 0 else slow
+        circulated = 2.25 * (sp_size / members - 1) * keys
+        fast = profile.bytes_in_node if members < sp_size and node % members == 0 else slow
         return sizes.layers * sizes.value_bytes * (traded / fast + circulated / slow)
 
-    def imbalance(degree: int) -> float:
-        return 2 - 1 / degree if mode == "ring" else math.ceil(sizes.heads / team(degree)) * team(degree) / sizes.heads
+    def imbalance(sp_size: int) -> float:
+        return (
+            2 - 1 / sp_size if mode == "ring" else math.ceil(sizes.heads / team(sp_size)) * team(sp_size) / sizes.heads
+        )
 
     # The last layer's attention and MLP run only at scored tokens.
     before, after = sizes.linear_flops
@@ -68,7 +70,7 @@ def cost_model(
         scored=per_scored / profile.linear_flops,
         media=tower_passes * 2 * 4 * sizes.tower_weights / profile.tower_flops,
         media_pair=tower_passes * 4 * 16 * sizes.tower_width * sizes.tower_full_blocks / profile.attention_flops,
-        round=sizes.layers * profile.layer_seconds
+        micro_batch=sizes.layers * profile.layer_seconds
         + gathered * (sizes.zero_stage == 3)
         + reduced * (sizes.zero_stage >= 2),
         step=updated + 2 * reduced * (sizes.zero_stage < 2),
@@ -90,42 +92,48 @@ class Prices:
         self._whole_below = min(model.whole_below, sum(self.tokens) / cluster.ranks / 2)
         self._phases: dict[tuple[int, bool], np.ndarray] = {}
 
-    def phases(self, degree: int, spans_nodes: bool) -> np.ndarray:
+    def phases(self, sp_size: int, spans_nodes: bool) -> np.ndarray:
         """[3, samples]: seconds in the tower, the decoder and the head."""
-        if (degree, spans_nodes) not in self._phases:
+        if (sp_size, spans_nodes) not in self._phases:
             model, (tokens, pairs, scored, media, media_pairs) = self.model, self._columns
-            attention = model.pair * model.imbalance(degree) * pairs
-            traffic = (tokens > self._whole_below) * tokens * (model.traffic(degree, spans_nodes) if degree > 1 else 0)
+            attention = model.pair * model.imbalance(sp_size) * pairs
+            traffic = (
+                (tokens > self._whole_below) * tokens * (model.traffic(sp_size, spans_nodes) if sp_size > 1 else 0)
+            )
             decoder = model.token * tokens + (
                 np.maximum(attention, traffic) if model.overlapped else attention + traffic
             )
             tower = model.media * media + model.media_pair * media_pairs
-            self._phases[degree, spans_nodes] = np.stack([tower, decoder, model.scored * scored]) / degree
-        return self._phases[degree, spans_nodes]
+            self._phases[sp_size, spans_nodes] = np.stack([tower, decoder, model.scored * scored]) / sp_size
+        return self._phases[sp_size, spans_nodes]
 
-    def seconds(self, degree: int) -> np.ndarray:
+    def seconds(self, sp_size: int) -> np.ndarray:
         """[samples], in a group that spans nodes only if it must."""
-        return self.phases(degree, degree > self.cluster.node_size).sum(0)
+        return self.phases(sp_size, sp_size > self.cluster.node_size).sum(0)
 
     def of_group(self, group: Group) -> np.ndarray:
         node = self.cluster.node_size
         return self.phases(len(group.ranks), group.ranks[0] // node != group.ranks[-1] // node)[:, group.samples].sum(1)
 
-    def of_round(self, groups: Round) -> float:
+    def of_micro_batch(self, groups: MicroBatch) -> float:
         times = np.array([self.of_group(group) for group in groups if group.samples])
-        return self.model.round + float(times.max(0).sum() if self.model.waits else times.sum(1).max())
+        return self.model.micro_batch + float(times.max(0).sum() if self.model.waits else times.sum(1).max())
 
     def of_plan(self, plan: Plan) -> float:
-        return self.model.step + sum(map(self.of_round, plan))
+        return self.model.step + sum(map(self.of_micro_batch, plan))
 
-    def least_rounds(self, max_tokens: int) -> int:
+    def least_micro_batches(self, max_tokens: int) -> int:
         room = self.cluster.ranks * max_tokens
         return math.ceil(sum(min(tokens, room) for tokens in self.tokens) / room)
 
-    def lower_bound(self, max_tokens: int, degree: int | None = None) -> float:
+    def lower_bound(self, max_tokens: int, sp_size: int | None = None) -> float:
         """No plan is faster; with `degree`, none of that fixed degree. Each sample costs its cheapest rank-seconds."""
-        degrees = [degree] if degree else range(1, self.cluster.ranks + 1)
-        fits = np.array(self.tokens)[None] <= np.array(degrees)[:, None] * max_tokens
-        times = np.where(fits | ~fits.any(0), [self.seconds(d) for d in degrees], np.inf)
-        work = (times * np.array(degrees)[:, None]).min(0).sum() / self.cluster.ranks
-        return self.model.step + self.least_rounds(max_tokens) * self.model.round + max(work, times.min(0).max())
+        sp_sizes = [sp_size] if sp_size else range(1, self.cluster.ranks + 1)
+        fits = np.array(self.tokens)[None] <= np.array(sp_sizes)[:, None] * max_tokens
+        times = np.where(fits | ~fits.any(0), [self.seconds(d) for d in sp_sizes], np.inf)
+        work = (times * np.array(sp_sizes)[:, None]).min(0).sum() / self.cluster.ranks
+        return (
+            self.model.step
+            + self.least_micro_batches(max_tokens) * self.model.micro_batch
+            + max(work, times.min(0).max())
+        )

@@ -8,7 +8,7 @@ from mmsp.planning.sizes import Sizes
 # The share of a device that plans may fill. The rest is for fragmentation, NCCL's buffers and the model's error.
 USABLE = 0.85
 _CONTEXT_BYTES = 2**30
-ROUNDS_AHEAD = 2  # Whose pixels wait in host memory, beside those of the round that runs.
+MICRO_BATCHES_AHEAD = 2  # Whose pixels wait in host memory, beside those of the round that runs.
 
 
 @dataclass(frozen=True)
@@ -73,14 +73,14 @@ def memory_model(sizes: Sizes, ranks: int, tile_values: int, logit_values: int, 
     host = weights * sizes.offload_weights + (gradients + optimizer) * sizes.offload_optimizer
     away = sizes.layers * layer * sizes.offload_activations
     phases = _phases(sizes, ranks, tile_values, logit_values, on_cpu)
-    return Memory(fixed, per_token, phases, host, (ROUNDS_AHEAD + 1) * media + away)
+    return Memory(fixed, per_token, phases, host, (MICRO_BATCHES_AHEAD + 1) * media + away)
 
 
 def _phases(sizes: Sizes, ranks: int, tile_values: int, logit_values: int, on_cpu: bool) -> list[tuple[float, float]]:
     """The backward passes of a tile or a tower's chunk, of attention, and of the head with the last norm."""
     value, hidden, width = sizes.value_bytes, sizes.hidden, sizes.width
     # The gradients of the layer's output and of the tiles' two inputs, and q, k and v.
-    tile = (2 * hidden + 2 * width + 2 * sizes.key_width) * value
+    tile = (2 * hidden + 2 * width + 2 * sizes.kv_width) * value
     # A sum in fp32 and its next term, and under Ulysses the traded copies of q, the output and their gradients.
     buffers: float = width * (4 + value + 4 * value * sizes.trades_heads)
     # A GPU kernel's backward scratch: dq in fp32, and for a block's keys (half a rank's) dk and dv of every query head.
@@ -88,14 +88,14 @@ def _phases(sizes: Sizes, ranks: int, tile_values: int, logit_values: int, on_cp
     if group := min(ranks, sizes.gathered_ranks):
         # One KV head at a time, with its results joined at the end. For each other rank, what comes and what goes add
         # up to 1.5 times a rank's keys and values. Held are this head's, their gradients, and any next head's.
-        held = 2 if sizes.saves_memory or sizes.key_heads == 1 else 3
-        buffers = buffers / sizes.key_heads + held * 1.5 * (group - 1) * 2 * sizes.head_size * value
+        held = 2 if sizes.saves_memory or sizes.kv_heads == 1 else 3
+        buffers = buffers / sizes.kv_heads + held * 1.5 * (group - 1) * 2 * sizes.head_size * value
         buffers += 0 if sizes.saves_memory else width * value
     elif sizes.saves_memory:
-        buffers /= sizes.key_heads
+        buffers /= sizes.kv_heads
     # Ulysses also gives each member a whole key head, however few there are.
     buffers += 6 * value * sizes.head_size * min(ranks, sizes.heads) * sizes.trades_heads
-    attention = (hidden + 3 * width + 12 * sizes.key_width) * value + buffers
+    attention = (hidden + 3 * width + 12 * sizes.kv_width) * value + buffers
     head = 0 if sizes.pixel_bytes else hidden * (3 * value + 16)
     # The tiles' gradients of a layer's weights add up in fp32, in the room of the head's sum where that is counted.
     summed = max(0, sizes.layer_weights - sizes.outer_weights // 2 * (sizes.zero_stage == 3))

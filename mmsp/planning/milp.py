@@ -8,23 +8,25 @@ from scipy.optimize import Bounds, LinearConstraint, milp
 
 from mmsp.planning.cost import Prices
 from mmsp.planning.nodes import Nodes
-from mmsp.planning.types import Group, Plan, Round, tile
+from mmsp.planning.types import Group, MicroBatch, Plan, tile
 
 _BUCKETS = 16
-_ROUND_COUNTS = 5
+_MICRO_BATCH_COUNTS = 5
 
 
 def plan_by_program(prices: Prices, max_tokens: int, seconds: float) -> Plan | None:
     """The best plan found in about `seconds`, if any. Its degrees are powers of two."""
-    order, fewest = np.argsort(prices.tokens, kind="stable"), prices.least_rounds(max_tokens)
+    order, fewest = np.argsort(prices.tokens, kind="stable"), prices.least_micro_batches(max_tokens)
     best: Plan | None = None
-    for number, count in enumerate(range(fewest, min(fewest + _ROUND_COUNTS, len(order) + 1))):
+    for number, count in enumerate(range(fewest, min(fewest + _MICRO_BATCH_COUNTS, len(order) + 1))):
         # Each round has a fixed cost, so more of them soon cannot win.
-        if best and prices.lower_bound(max_tokens) + (count - fewest) * prices.model.round >= prices.of_plan(best):
+        if best and prices.lower_bound(max_tokens) + (count - fewest) * prices.model.micro_batch >= prices.of_plan(
+            best
+        ):
             break
         parts = _cut_evenly(order, np.array(prices.tokens)[order], count)
-        rounds = [_solve(prices, part, max_tokens, seconds / 2 ** (number + 1) / count) for part in parts]
-        plan = tuple(groups for groups in rounds if groups)
+        micro_batches = [_solve(prices, part, max_tokens, seconds / 2 ** (number + 1) / count) for part in parts]
+        plan = tuple(groups for groups in micro_batches if groups)
         if len(plan) == len(parts) and (best is None or prices.of_plan(plan) < prices.of_plan(best)):
             best = plan
     return best
@@ -62,29 +64,29 @@ def bucket(tokens: Sequence[int], count: int) -> list[int]:
     return ends[::-1]
 
 
-def _solve(prices: Prices, part: np.ndarray, max_tokens: int, seconds: float) -> Round | None:
+def _solve(prices: Prices, part: np.ndarray, max_tokens: int, seconds: float) -> MicroBatch | None:
     """Variables: for each possible group, how many of each bucket it takes and whether it exists; then the time."""
     size, tokens = prices.cluster.ranks, np.array(prices.tokens)
     buckets = np.split(part, bucket(tokens[part].tolist(), _BUCKETS)[:-1])
     counts, lengths = np.array([len(b) for b in buckets]), np.array([tokens[b].max() for b in buckets])
     powers = [2**power for power in reversed(range(size.bit_length()))]
-    degrees = np.array([d for d in powers for _ in range(min(size // d, len(part)))])
-    by_degree = {d: [prices.seconds(d)[b].max() for b in buckets] for d in powers}
-    groups, width = len(degrees), len(buckets)
-    alike = np.flatnonzero(degrees[1:] == degrees[:-1])
+    sp_sizes = np.array([d for d in powers for _ in range(min(size // d, len(part)))])
+    by_sp_size = {d: [prices.seconds(d)[b].max() for b in buckets] for d in powers}
+    groups, width = len(sp_sizes), len(buckets)
+    alike = np.flatnonzero(sp_sizes[1:] == sp_sizes[:-1])
     identity = sparse.eye_array(groups, format="csr")
     matrix = sparse.block_array(
         [
-            [sparse.block_diag([[by_degree[d]] for d in degrees]), None, -np.ones((groups, 1))],
-            [sparse.kron(identity, lengths[None] / max_tokens), sparse.diags_array(-degrees.astype(float)), None],
+            [sparse.block_diag([[by_sp_size[d]] for d in sp_sizes]), None, -np.ones((groups, 1))],
+            [sparse.kron(identity, lengths[None] / max_tokens), sparse.diags_array(-sp_sizes.astype(float)), None],
             [None, identity[alike + 1] - identity[alike], None],  # Equal groups are used in order.
-            [None, degrees[None], None],
+            [None, sp_sizes[None], None],
             [sparse.kron(np.ones((1, groups)), sparse.eye_array(width)), None, None],
         ]
     )
     zeros = 2 * groups + len(alike)
     constraints = LinearConstraint(matrix, [*[-np.inf] * (zeros + 1), *counts], [*[0] * zeros, size, *counts])
-    most = np.minimum(counts, degrees[:, None] * max_tokens // lengths).ravel()
+    most = np.minimum(counts, sp_sizes[:, None] * max_tokens // lengths).ravel()
     whole = np.append(np.ones(groups * (width + 1)), 0)
     bounds = Bounds(0, [*most, *[1] * groups, np.inf])
     result = milp(
@@ -97,11 +99,11 @@ def _solve(prices: Prices, part: np.ndarray, max_tokens: int, seconds: float) ->
     if result.x is None:
         return None
     nodes, waiting, chosen = Nodes(prices.cluster), [b.tolist() for b in buckets], []
-    for degree, taken in zip(
-        degrees.tolist(), result.x[: groups * width].round().astype(int).reshape(groups, width), strict=True
+    for sp_size, taken in zip(
+        sp_sizes.tolist(), result.x[: groups * width].round().astype(int).reshape(groups, width), strict=True
     ):
         if samples := [left.pop() for left, count in zip(waiting, taken, strict=True) for _ in range(count)]:
-            if (ranks := nodes.take(degree)) is None:
+            if (ranks := nodes.take(sp_size)) is None:
                 return None
             chosen.append(Group(ranks, tuple(sorted(samples))))
     return tile(chosen, size)

@@ -14,13 +14,13 @@ class Nodes:
     def largest(self) -> int:
         return max([self._back - self._front, *map(len, self._rests)])
 
-    def take(self, degree: int) -> range | None:
-        if degree > self._size:
-            if self._front + degree > self._back:
+    def take(self, sp_size: int) -> range | None:
+        if sp_size > self._size:
+            if self._front + sp_size > self._back:
                 return None
-            self._front += degree
-            return range(self._front - degree, self._front)
-        while not (fitting := [rest for rest in self._rests if len(rest) >= degree]):
+            self._front += sp_size
+            return range(self._front - sp_size, self._front)
+        while not (fitting := [rest for rest in self._rests if len(rest) >= sp_size]):
             if self._back == self._front:
                 return None
             start = max(self._front, (self._back - 1) // self._size * self._size)
@@ -28,6 +28,6 @@ class Nodes:
             self._back = start
         rest = min(fitting, key=len)
         self._rests.remove(rest)
-        if len(rest) > degree:
-            self._rests.append(rest[degree:])
-        return rest[:degree]
+        if len(rest) > sp_size:
+            self._rests.append(rest[sp_size:])
+        return rest[:sp_size]

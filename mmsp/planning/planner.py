@@ -31,8 +31,8 @@ def _head_size(text: Any) -> int:
 
 
 def make_scheme(config: Config, text: Any, node_size: int) -> Scheme:
-    width, key_width = (heads * _head_size(text) for heads in (text.num_attention_heads, text.num_key_value_heads))
-    token_cost = text.hidden_size * (2 * width + 2 * key_width + 3 * text.intermediate_size) / (2 * width)
+    width, kv_width = (heads * _head_size(text) for heads in (text.num_attention_heads, text.num_key_value_heads))
+    token_cost = text.hidden_size * (2 * width + 2 * kv_width + 3 * text.intermediate_size) / (2 * width)
     return Scheme(config.sequence_parallel_mode, config.team_size or node_size, token_cost)
 
 
@@ -61,7 +61,7 @@ def measure(
         layers=len(layers),
         hidden=text.hidden_size,
         heads=text.num_attention_heads,
-        key_heads=text.num_key_value_heads,
+        kv_heads=text.num_key_value_heads,
         head_size=_head_size(text),
         mlp=text.intermediate_size,
         vocabulary=1 if adapter.v_head else text.vocab_size,
@@ -82,7 +82,7 @@ def measure(
         if config.sequence_parallel_mode != "llama3"
         else math.inf
         if config.is_auto
-        else config.degree,
+        else config.sp_size,
         offload_weights=offloads("param"),
     )
     if not tower or not rules:
@@ -111,19 +111,19 @@ class Planner:
     cost: CostModel
     memory: Memory
     max_tokens: int
-    degree: int | None  # None for `auto`.
+    sp_size: int | None  # None for `auto`.
 
     @property
     def room(self) -> int:
         """The most tokens that a group holds in a round."""
-        return self.max_tokens * (self.degree or self.cluster.ranks)
+        return self.max_tokens * (self.sp_size or self.cluster.ranks)
 
     def prices(self, samples: Sequence[Workload]) -> Prices:
         return Prices(self.cost, samples, self.cluster)
 
     def __call__(self, samples: Sequence[Workload]) -> Plan:
         prices = self.prices(samples)
-        return plan_fixed(prices, self.degree, self.max_tokens) if self.degree else plan_auto(prices, self.max_tokens)
+        return plan_fixed(prices, self.sp_size, self.max_tokens) if self.sp_size else plan_auto(prices, self.max_tokens)
 
 
 def _memory(sizes: Sizes, cluster: Cluster, profile: Profile) -> Memory:
@@ -139,9 +139,9 @@ def default_tokens(sizes: Sizes, cluster: Cluster, profile: Profile, needed: int
 
 
 def make_planner(config: Config, sizes: Sizes, cluster: Cluster, profile: Profile, longest: int) -> Planner:
-    degree, mode = None if config.is_auto else config.degree, config.sequence_parallel_mode
-    needed = math.ceil(longest / (degree or cluster.ranks))
+    sp_size, mode = None if config.is_auto else config.sp_size, config.sequence_parallel_mode
+    needed = math.ceil(longest / (sp_size or cluster.ranks))
     max_tokens = config.max_tokens_per_rank or default_tokens(sizes, cluster, profile, needed)
     team = Scheme(mode, config.team_size or cluster.node_size).team
     cost = cost_model(sizes, profile, cluster, mode, team, max_tokens)
-    return Planner(cluster, profile, sizes, cost, _memory(sizes, cluster, profile), max_tokens, degree)
+    return Planner(cluster, profile, sizes, cost, _memory(sizes, cluster, profile), max_tokens, sp_size)

@@ -10,7 +10,7 @@ class Sizes:
     layers: int
     hidden: int
     heads: int
-    key_heads: int
+    kv_heads: int
     head_size: int
     mlp: int
     vocabulary: int  # 1 for a value head.
@@ -44,8 +44,8 @@ class Sizes:
         return self.heads * self.head_size
 
     @property
-    def key_width(self) -> int:
-        return self.key_heads * self.head_size
+    def kv_width(self) -> int:
+        return self.kv_heads * self.head_size
 
     @property
     def weights(self) -> int:
@@ -54,7 +54,7 @@ class Sizes:
     @property
     def projection_weights(self) -> int:
         """Of a layer's q, k and v."""
-        return self.hidden * (self.width + 2 * self.key_width)
+        return self.hidden * (self.width + 2 * self.kv_width)
 
     @property
     def linear_flops(self) -> tuple[float, float]:

@@ -26,11 +26,11 @@ class Group:
     samples: tuple[int, ...]  # Indices into the step's samples.
 
 
-Round = tuple[Group, ...]  # Its groups tile the world.
-Plan = tuple[Round, ...]
+MicroBatch = tuple[Group, ...]  # Its groups tile the world.
+Plan = tuple[MicroBatch, ...]
 
 
-def tile(groups: list[Group], ranks: int) -> Round:
+def tile(groups: list[Group], ranks: int) -> MicroBatch:
     """With an empty group for each rank that is in none."""
     busy = {rank for group in groups for rank in group.ranks}
     idle = [Group(range(rank, rank + 1), ()) for rank in range(ranks) if rank not in busy]

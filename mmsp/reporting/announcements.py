@@ -58,7 +58,7 @@ def _about_data(job: Job) -> Iterator[str]:
 
 def _about_memory(job: Job, world: World) -> Iterator[str]:
     planner, shortfalls = job.planner, []
-    tokens = job.config.max_tokens_per_rank or math.ceil(job.longest / (planner.degree or world.size))
+    tokens = job.config.max_tokens_per_rank or math.ceil(job.longest / (planner.sp_size or world.size))
     if tokens > planner.memory.most_tokens(planner.profile.memory_bytes):
         shortfalls.append(
             f"{planner.memory.total(tokens) / 2**30:.1f} of {planner.profile.memory_bytes / 2**30:.1f} GiB"

@@ -30,7 +30,7 @@ def on_all_ranks(world: World, trial: Callable[[], float]) -> Outcome:
         own = Outcome(math.inf, str(reason))
     except Exception as error:  # Kernels and compilers raise errors of every kind, and the run can do without them.
         own = Outcome(math.inf, f"failed with {type(error).__name__}: {' '.join(str(error).split())[:300].rstrip('.')}")
-    outcomes = world.gather(own)
+    outcomes = world.all_gather(own)
     if faults := [(rank, outcome.fault) for rank, outcome in enumerate(outcomes) if outcome.fault]:
         rank, fault = faults[0]
         return Outcome(math.inf, fault if len(faults) == world.size else f"{fault} (on rank {rank})")

@@ -4,7 +4,7 @@ from typing import Any
 
 from mmsp.serving.chat_template import Settings
 from mmsp_processors.media.description import MediaLimits
-from mmsp_processors.media.rules import FRAMES_PER_UNIT
+from mmsp_processors.media.rules import FRAMES_PER_PAIR
 
 _IMAGE_FILE, _VIDEO_FILE, _JOINT_FILE = (
     "preprocessor_config.json",
@@ -39,7 +39,7 @@ def set_limits(files: Settings, config: Any, limits: MediaLimits) -> None:
         files[_VIDEO_FILE] = {key: value for key, value in model.items() if key not in _IMAGES_ONLY}
     for part in _parts(files, "image"):
         _set_size(part, limits.image_min_pixels, limits.image_max_pixels)
-    frames, is_qwen3 = limits.video_maxlen // FRAMES_PER_UNIT * FRAMES_PER_UNIT, config.model_type == "qwen3_vl"
+    frames, is_qwen3 = limits.video_maxlen // FRAMES_PER_PAIR * FRAMES_PER_PAIR, config.model_type == "qwen3_vl"
     for part in _parts(files, "video"):
         part["video_processor_type"] = "Qwen3VLVideoProcessor" if is_qwen3 else "Qwen2VLVideoProcessor"
         part |= {"do_sample_frames": True, "fps": limits.video_fps, "min_frames": _MIN_FRAMES, "max_frames": frames}

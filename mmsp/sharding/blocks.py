@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from itertools import accumulate, groupby
 from typing import NamedTuple
 
-from mmsp.sharding.layout import Run, Segment
+from mmsp.sharding.layout import Segment, Span
 
 
 class Block(NamedTuple):
@@ -32,18 +32,18 @@ def subtree_stops(segments: Sequence[Segment]) -> list[int]:
 class _Rows:
     """Finds the rows of a rank's tensor from places in the stream, which must not fall inside one of its runs."""
 
-    def __init__(self, runs: Sequence[Run]) -> None:
-        self._starts = [run.start for run in runs]
-        self._offsets = list(accumulate((run.stop - run.start for run in runs), initial=0))
+    def __init__(self, spans: Sequence[Span]) -> None:
+        self._starts = [span.start for span in spans]
+        self._offsets = list(accumulate((span.stop - span.start for span in spans), initial=0))
 
     def between(self, start: int, stop: int) -> range:
         return range(self._offsets[bisect_left(self._starts, start)], self._offsets[bisect_left(self._starts, stop)])
 
 
-def own_blocks(runs: Sequence[Run], stops: Sequence[int]) -> list[Block]:
+def own_blocks(spans: Sequence[Span], stops: Sequence[int]) -> list[Block]:
     """A rank's queries against its own keys. Its runs of one segment form one causal block."""
-    rows, blocks = _Rows(runs), []
-    for segment, group in groupby(runs, key=lambda run: run.segment):
+    rows, blocks = _Rows(spans), []
+    for segment, group in groupby(spans, key=lambda span: span.segment):
         piece = list(group)
         keys = rows.between(piece[0].start, piece[-1].stop)
         blocks.append(Block(keys, keys, causal=True))
@@ -52,7 +52,9 @@ def own_blocks(runs: Sequence[Run], stops: Sequence[int]) -> list[Block]:
     return blocks
 
 
-def remote_blocks(queries: Sequence[Run], keys: Sequence[Run], stops: Sequence[int]) -> tuple[list[range], list[Block]]:
+def remote_blocks(
+    queries: Sequence[Span], keys: Sequence[Span], stops: Sequence[int]
+) -> tuple[list[range], list[Block]]:
     """One rank's queries against another's keys.
 
     Returns the rows of the other's keys that are needed, and blocks whose keys count rows of just those.
@@ -60,11 +62,11 @@ def remote_blocks(queries: Sequence[Run], keys: Sequence[Run], stops: Sequence[i
     query_rows, key_rows = _Rows(queries), _Rows(keys)
     needed: list[range] = []
     blocks: list[Block] = []
-    for run in keys:
-        if seeing := query_rows.between(run.stop, stops[run.segment]):
-            needed.append(key_rows.between(run.start, run.stop))
+    for span in keys:
+        if seeing := query_rows.between(span.stop, stops[span.segment]):
+            needed.append(key_rows.between(span.start, span.stop))
             start = blocks[-1].keys.stop if blocks else 0
-            stop = start + run.stop - run.start
+            stop = start + span.stop - span.start
             if blocks and blocks[-1].queries == seeing:
                 start = blocks.pop().keys.start
             blocks.append(Block(seeing, range(start, stop)))

@@ -22,7 +22,7 @@ class Segment(Protocol):
     def parent(self) -> int | None: ...
 
 
-class Run(NamedTuple):
+class Span(NamedTuple):
     """Tokens [start, stop) of the whole stream, all in one segment."""
 
     segment: int
@@ -30,16 +30,16 @@ class Run(NamedTuple):
     stop: int
 
 
-Layout = tuple[tuple[Run, ...], ...]  # Each rank's runs, in the order of the stream.
+Layout = tuple[tuple[Span, ...], ...]  # Each rank's runs, in the order of the stream.
 
 
-def count_tokens(runs: Sequence[Run]) -> int:
-    return sum(run.stop - run.start for run in runs)
+def count_tokens(spans: Sequence[Span]) -> int:
+    return sum(span.stop - span.start for span in spans)
 
 
-def token_places(runs: Sequence[Run]) -> np.ndarray:
+def token_places(spans: Sequence[Span]) -> np.ndarray:
     """Where each of a rank's tokens stands in the stream."""
-    return np.concatenate([np.empty(0, dtype=np.int64), *(np.arange(run.start, run.stop) for run in runs)])
+    return np.concatenate([np.empty(0, dtype=np.int64), *(np.arange(span.start, span.stop) for span in spans)])
 
 
 def attention_pairs(segments: Sequence[Segment]) -> list[int]:
@@ -54,7 +54,7 @@ def attention_pairs(segments: Sequence[Segment]) -> list[int]:
 
 
 def deal(
-    segments: Sequence[Segment], degree: int, *, zigzag: bool = True, token_cost: float = 0, limit: float = math.inf
+    segments: Sequence[Segment], sp_size: int, *, zigzag: bool = True, token_cost: float = 0, limit: float = math.inf
 ) -> Layout:
     """Cuts as few segments as balance allows, longest first, and leaves the others whole.
 
@@ -64,41 +64,41 @@ def deal(
     lengths = [segment.stop - segment.start for segment in segments]
     costs = [pairs + token_cost * length for pairs, length in zip(attention_pairs(segments), lengths, strict=True)]
     order = sorted(range(len(segments)), key=lambda number: -lengths[number])
-    most_tokens = max(min(limit, _TOLERANCE * sum(lengths) / degree), math.ceil(sum(lengths) / degree))
+    most_tokens = max(min(limit, _TOLERANCE * sum(lengths) / sp_size), math.ceil(sum(lengths) / sp_size))
     cut = 0
     while True:
-        runs: list[list[Run]] = [[] for _ in range(degree)]
-        loads = [(sum(costs[number] for number in order[:cut]) / degree, rank) for rank in range(degree)]
+        spans: list[list[Span]] = [[] for _ in range(sp_size)]
+        loads = [(sum(costs[number] for number in order[:cut]) / sp_size, rank) for rank in range(sp_size)]
         for number in order[cut:]:
             load, rank = loads[0]
             heapq.heapreplace(loads, (load + costs[number], rank))
-            runs[rank].append(Run(number, segments[number].start, segments[number].stop))
-        held = [count_tokens(own) for own in runs]
+            spans[rank].append(Span(number, segments[number].start, segments[number].stop))
+        held = [count_tokens(own) for own in spans]
         for number in order[:cut]:
-            for rank, run in _cut(number, segments[number], held, zigzag):
-                runs[rank].append(run)
-                held[rank] += run.stop - run.start
-        if cut >= len(order) or (max(held) <= most_tokens and max(loads)[0] <= _TOLERANCE * sum(costs) / degree):
-            return tuple(tuple(sorted(own)) for own in runs)
+            for rank, span in _cut(number, segments[number], held, zigzag):
+                spans[rank].append(span)
+                held[rank] += span.stop - span.start
+        if cut >= len(order) or (max(held) <= most_tokens and max(loads)[0] <= _TOLERANCE * sum(costs) / sp_size):
+            return tuple(tuple(sorted(own)) for own in spans)
         cut = max(cut + 1, cut * 3 // 2)
 
 
-def divide(runs: Sequence[Run], parts: int) -> Layout:
+def divide(spans: Sequence[Span], parts: int) -> Layout:
     """The same tokens in the same order, in parts of nearly equal size."""
-    total, offset = count_tokens(runs), 0
-    divided: list[list[Run]] = [[] for _ in range(parts)]
-    for run in runs:
-        shift = run.start - offset
+    total, offset = count_tokens(spans), 0
+    divided: list[list[Span]] = [[] for _ in range(parts)]
+    for span in spans:
+        shift = span.start - offset
         for number, part in enumerate(divided):
-            start = max(run.start, total * number // parts + shift)
-            stop = min(run.stop, total * (number + 1) // parts + shift)
+            start = max(span.start, total * number // parts + shift)
+            stop = min(span.stop, total * (number + 1) // parts + shift)
             if start < stop:
-                part.append(Run(run.segment, start, stop))
-        offset += run.stop - run.start
+                part.append(Span(span.segment, start, stop))
+        offset += span.stop - span.start
     return tuple(map(tuple, divided))
 
 
-def _cut(number: int, segment: Segment, held: Sequence[int], zigzag: bool) -> list[tuple[int, Run]]:
+def _cut(number: int, segment: Segment, held: Sequence[int], zigzag: bool) -> list[tuple[int, Span]]:
     """An even share for each rank; the odd tokens go to those that hold least."""
     share, odd = divmod(segment.stop - segment.start, len(held))
     lucky = set(sorted(range(len(held)), key=held.__getitem__)[:odd])
@@ -107,9 +107,9 @@ def _cut(number: int, segment: Segment, held: Sequence[int], zigzag: bool) -> li
         # An early piece, which has few keys to attend to, is paired with a late one, which has many.
         early = [(rank, size // 2) for rank, size in pieces[:-1]]
         pieces = [*early, pieces[-1], *((rank, size - size // 2) for rank, size in reversed(pieces[:-1]))]
-    runs, start = [], segment.start
+    spans, start = [], segment.start
     for rank, size in pieces:
         if size:
-            runs.append((rank, Run(number, start, start + size)))
+            spans.append((rank, Span(number, start, start + size)))
             start += size
-    return runs
+    return spans

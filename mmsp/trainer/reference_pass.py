@@ -44,7 +44,7 @@ def reference_sums(job: Job, kernels: Kernels, sharder: Sharder, resumed: Checkp
     if not job.objective.needs_reference:
         return ReferenceSums()
     world, folder = sharder.world, Path(job.config.output_dir)
-    with world.agreeing():
+    with world.raising_on_all_ranks():
         rope = job.reference.config.get_text_config().rope_parameters
         model = job.reference.weights_digest(), job.reference.config_digest(), rope, job.precision.compute
         # A row's key holds the paths of its media, and not what is in them.
@@ -56,7 +56,7 @@ def reference_sums(job: Job, kernels: Kernels, sharder: Sharder, resumed: Checkp
         if world.rank == 0:
             for place in (folder, *([resumed.folder] if resumed else [])):
                 sums.load(place)
-    sums, first_step = world.gather(sums)[0], resumed.manifest["step"] if resumed else 0
+    sums, first_step = world.all_gather(sums)[0], resumed.manifest["step"] if resumed else 0
     if next(_unscored(job, sums, first_step), None) is None:
         return sums
     say("Scoring the data with the reference model.")
@@ -74,7 +74,7 @@ def reference_sums(job: Job, kernels: Kernels, sharder: Sharder, resumed: Checkp
                 say(f"The reference model has scored {done} rows.")
                 sums.save(folder)
                 saved = time.monotonic()
-    with world.agreeing():
+    with world.raising_on_all_ranks():
         if world.rank == 0:
             sums.save(folder)
     del engine

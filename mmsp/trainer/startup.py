@@ -46,9 +46,9 @@ def run(config: Config, is_trial: bool = False) -> None:
     except USER_ERRORS as error:
         rows = error
     with join_world(config.ddp_timeout) as world, Watchdog(world, config.rank_timeout), ExitStack() as stack:
-        if any(world.gather(restarted)):  # A node that has taken a lost one's place cannot tell.
+        if any(world.all_gather(restarted)):  # A node that has taken a lost one's place cannot tell.
             config = resuming.after_restart(config)
-        with world.agreeing():
+        with world.raising_on_all_ranks():
             if isinstance(rows, Exception):
                 raise rows
             if world.rank == 0:
@@ -61,7 +61,7 @@ def _run(config: Config, rows: tuple[Rows, Rows], world: World, is_trial: bool) 
     return_freed_tensors(world.device.type)
     resuming.check_shared_folder(config, world)
     profile, checkpoint = local_profile(config, world), resuming.find_checkpoint(config, world)
-    with world.agreeing():
+    with world.raising_on_all_ranks():
         config = resuming.keep_batch_size(config, checkpoint, world.size)
         job = prepare_job(config, Cluster(world.size, world.node_size), profile, rows)
         identity = identify(job)
@@ -69,24 +69,26 @@ def _run(config: Config, rows: tuple[Rows, Rows], world: World, is_trial: bool) 
         if checkpoint:
             resuming.check_same_run(checkpoint, identity, job)
             changes = resuming.check_remaining(checkpoint, job)
-    if any(other != (identity, job.steps, job.longest) for other in world.gather((identity, job.steps, job.longest))):
+    if any(
+        other != (identity, job.steps, job.longest) for other in world.all_gather((identity, job.steps, job.longest))
+    ):
         raise UserError("The nodes differ. Each needs the same config, model, datasets and media.")
     if changes is None:
         return say(f"The run in {config.output_dir} has already finished, and nothing has changed. Its model is there.")
     # Before an earlier run is cleared away, since a forced kernel may be refused.
     kernels = choose_kernels(config, job.source, job.precision.compute, world)
     kernels = kernels.with_short_tiles() if is_trial else kernels
-    facts = {"launches": sorted(set(filter(None, world.gather(launch_id())))), "base": identify_model(job.source)}
-    with world.agreeing():
+    facts = {"launches": sorted(set(filter(None, world.all_gather(launch_id())))), "base": identify_model(job.source)}
+    with world.raising_on_all_ranks():
         if world.rank == 0:
             resumed, step = (checkpoint.folder, checkpoint.manifest["step"]) if checkpoint else (None, 0)
             noted = [{"after_step": step, **change._asdict()} for change in changes]
             output.begin(config, [part.store for part in rows], resumed, noted, facts)
     announce(job, world, stated)
     if is_gpu(world.device):
-        world.connect(world.size if config.is_auto else config.degree)
+        world.connect(world.size if config.is_auto else config.sp_size)
     library = config.sequence_parallel_mode == "ring-flash-attn"
-    subgroup = world.subgroup(config.degree, config.ddp_timeout) if library else None
+    subgroup = world.subgroup(config.sp_size, config.ddp_timeout) if library else None
     with _feature_cache(job, world) as features:
         sharder = Sharder(job, world, kernels.decoder, features, subgroup)
         reference = reference_sums(job, kernels, sharder, checkpoint)
@@ -120,7 +122,7 @@ def _feature_cache(job: Job, world: World) -> Iterator[FeatureCache | None]:
     if world.local_rank == 0:
         shutil.rmtree(folder, ignore_errors=True)  # A killed run's may be of another model.
         folder.mkdir(parents=True, exist_ok=True)
-    world.largest(0)
+    world.barrier()
     budget = min(config.feature_cache_gb * 1e9, shutil.disk_usage(config.output_dir).free / 4)
     try:
         with closing(FeatureCache(folder, budget / world.size, job.precision.compute)) as cache:

@@ -41,7 +41,7 @@ class Tally:
 def score(batch: Batch, feed: Feed, engine: Engine, world: World) -> Tensor:
     """[rows, answers in a row]: the sums of the whole batch."""
     local = torch.stack([engine.forward(shard) for _, shard in feed.shards(batch)]).sum(0)
-    return world.total(local).view(batch.counts.shape)
+    return world.sum_over_ranks(local).view(batch.counts.shape)
 
 
 @dataclass(frozen=True)
@@ -82,7 +82,7 @@ class Loop:
         tally.weight += weight
         for number, (rows, shard) in enumerate(feed.shards(batch), start=1):
             at = torch.tensor(rows).to(device, non_blocking=True)
-            sums = self.world.total(self.engine.forward(shard)).view(counts.shape)
+            sums = self.world.sum_over_ranks(self.engine.forward(shard)).view(counts.shape)
             losses, metrics = self.objective.losses(Scores(sums[at], counts[at], reference[at], desirable[at], kl))
             if torch.is_grad_enabled():
                 self.engine.backward(losses.sum() / weight, last=number == len(batch.plan))

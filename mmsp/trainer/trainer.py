@@ -63,7 +63,7 @@ class Session:
                 except UserError as error:
                     # All ranks have agreed on it, and the weights are those of the last good step.
                     raise UserError(f"{error} {self._save_for_resuming()}") from None
-                if number := int(self._world.largest(self._signal)):
+                if number := int(self._world.max_over_ranks(self._signal)):
                     raise Interrupted(number, f"Stopped by {signal.Signals(number).name}. {self._save_for_resuming()}")
                 self._save_if_due(batch.epoch)
                 started = time.perf_counter()
@@ -92,7 +92,7 @@ class Session:
                 latest["grad_norm"], self._updates = grad_norm, self._updates + 1
             else:
                 say(f"Step {step} overflowed fp16 and was skipped; the loss scale adapts.")
-            waits, encoded = zip(*self._world.gather(feed.take_counts()), strict=True)
+            waits, encoded = zip(*self._world.all_gather(feed.take_counts()), strict=True)
             encoded_tokens = min(sum(encoded), batch.work.media)  # KTO's extra pass is not counted.
             timing = self._throughput.of_step(batch.work, encoded_tokens, time.perf_counter() - started, max(waits))
             self._log.step(step, batch.epoch, metrics | timing, latest)

@@ -28,7 +28,7 @@ def build_page(config: Config, preview: Preview) -> Any:
                 )
             with gr.Row():
                 mode = gr.Dropdown(get_args(Mode), value=config.sequence_parallel_mode, label="Mode", min_width=130)
-                start = config.model_dump() | {"sequence_parallel_size": config.degree}
+                start = config.model_dump() | {"sequence_parallel_size": config.sp_size}
                 numbers = [gr.Number(start[key], label=label, min_width=130) for key, label in NUMBERS.items()]
             settings = gr.Textbox(
                 label="These settings as YAML", lines=9, interactive=False, buttons=["copy"], elem_id="yaml"
@@ -51,7 +51,7 @@ def build_page(config: Config, preview: Preview) -> Any:
                 with gr.Row():
                     cluster = [
                         gr.Number(
-                            config.world_size or max(config.node_size, config.degree),
+                            config.world_size or max(config.node_size, config.sp_size),
                             label="GPUs",
                             precision=0,
                             minimum=1,

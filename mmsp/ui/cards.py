@@ -15,8 +15,8 @@ from mmsp.ui.charts import segment_name, stretches, token_kinds
 from mmsp.ui.elements import colour, problem, section, text
 from mmsp_processors.errors import RowError
 from mmsp_processors.media.description import Media
-from mmsp_processors.media.pixels import decode_units
-from mmsp_processors.media.rules import FRAMES_PER_UNIT
+from mmsp_processors.media.pixels import decode_frame_pairs
+from mmsp_processors.media.rules import FRAMES_PER_PAIR
 
 _THUMBNAILS = 6  # Of one video on one rank.
 _THUMBNAIL_PIXELS = 112
@@ -38,9 +38,12 @@ def _tokens(view: Inspection, kinds: np.ndarray, start: int, stop: int, tokenize
     return "".join(parts)
 
 
-def _times(media: Media, units: Sequence[int]) -> str:
-    ranges = [(units[start], units[stop - 1] + 1) for start, stop in stretches(np.array(units) - np.arange(len(units)))]
-    ends = [(media.frames[start * FRAMES_PER_UNIT], media.frames[stop * FRAMES_PER_UNIT - 1]) for start, stop in ranges]
+def _times(media: Media, frame_pairs: Sequence[int]) -> str:
+    ranges = [
+        (frame_pairs[start], frame_pairs[stop - 1] + 1)
+        for start, stop in stretches(np.array(frame_pairs) - np.arange(len(frame_pairs)))
+    ]
+    ends = [(media.frames[start * FRAMES_PER_PAIR], media.frames[stop * FRAMES_PER_PAIR - 1]) for start, stop in ranges]
     return ", ".join(f"{first.seconds:.1f} to {last.seconds:.1f} s" for first, last in ends)
 
 
@@ -60,27 +63,30 @@ def _frames(view: Inspection, number: int) -> str:
     piece, parts, first = view.ranks[number].piece, [], 0
     held = np.zeros(view.ranks[number].tower, dtype=bool)
     held[piece.feature_rows] = True
-    for media, units in piece.units:
+    for media, frame_pairs in piece.frame_pairs:
         assert view.rules is not None
-        grids = held[first : first + len(units) * media.unit_tokens].reshape(len(units), media.rows, media.columns)
+        grids = held[first : first + len(frame_pairs) * media.frame_pair_tokens].reshape(
+            len(frame_pairs), media.rows, media.columns
+        )
         first += grids.size
         split = np.flatnonzero(~grids.all((1, 2)))[:_THUMBNAILS].tolist()
         shown = sorted(
-            {*split, *np.linspace(0, len(units) - 1, _THUMBNAILS - len(split) + 2).astype(int)[1:-1].tolist()}
+            {*split, *np.linspace(0, len(frame_pairs) - 1, _THUMBNAILS - len(split) + 2).astype(int)[1:-1].tolist()}
         )
-        shown = list(range(len(units))) if len(units) <= _THUMBNAILS else shown
+        shown = list(range(len(frame_pairs))) if len(frame_pairs) <= _THUMBNAILS else shown
         # The trainer's own decoding, with tokens of fewer pixels.
         small = replace(view.rules, patch_size=-(-_THUMBNAIL_PIXELS // max(media.rows, media.columns)), merge_size=1)
         try:
-            decoded = decode_units(media, [units[place] for place in shown], small)
+            decoded = decode_frame_pairs(media, [frame_pairs[place] for place in shown], small)
             pictures = [frames[0].permute(1, 2, 0).numpy() for frames in decoded]
         except RowError as error:
             parts.append(problem(error))
             continue
         about = text(media.sources[0].rpartition("/")[2])
         if media.frames:
-            about += f": {len(units) * FRAMES_PER_UNIT:,} of {len(media.frames):,} frames, {_times(media, units)}"
-        captions = [_times(media, [units[place]]) if media.frames else "" for place in shown]
+            about += f": {len(frame_pairs) * FRAMES_PER_PAIR:,} of {len(media.frames):,} frames, "
+            about += _times(media, frame_pairs)
+        captions = [_times(media, [frame_pairs[place]]) if media.frames else "" for place in shown]
         figures = "".join(map(_thumbnail, pictures, grids[shown], captions))
         parts.append(f'<p class="note">{about}</p><div class="frames">{figures}</div>')
     return "".join(parts)
@@ -91,12 +97,12 @@ def rank_cards(view: Inspection, tokenizer: Any) -> str:
     with ThreadPoolExecutor(4) as pool:
         frames = list(pool.map(lambda number: _frames(view, number), range(len(view.ranks))))
     for number, rank in enumerate(view.ranks):
-        runs = "".join(
+        spans = "".join(
             f'<div class="run"><small>{segment_name(view, segment)}, {start:,} to {stop - 1:,}</small>'
             f"<div>{_tokens(view, kinds, start, stop, tokenizer)}</div></div>"
-            for segment, start, stop in rank.runs
+            for segment, start, stop in rank.spans
         )
-        body = f"<div>{runs or 'No tokens.'}</div>" + (f"<div>{frames[number]}</div>" if frames[number] else "")
+        body = f"<div>{spans or 'No tokens.'}</div>" + (f"<div>{frames[number]}</div>" if frames[number] else "")
         content = f'<h4>Rank {number}</h4><div class="pair">{body}</div>'
         cards.append(f'<div class="card" style="border-left-color:{colour(number)}">{content}</div>')
     note = "<mark>Supervised</mark> tokens are marked. A thumbnail is the first frame of two. "

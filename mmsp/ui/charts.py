@@ -14,7 +14,7 @@ _KINDS = ("text", "supervised", "image", "video")
 
 def token_kinds(view: Inspection) -> np.ndarray:
     kinds = view.supervised.astype(int)
-    for span in view.sample.spans:
+    for span in view.sample.media_spans:
         kinds[span.start : span.stop] = _KINDS.index(span.media.kind)
     return kinds
 
@@ -49,7 +49,7 @@ def strip(view: Inspection) -> str:
             [
                 box(r.start, r.stop, total, label=str(n), fill=colour(n))
                 for n, rank in enumerate(view.ranks)
-                for r in rank.runs
+                for r in rank.spans
             ],
         ),
     ]
@@ -102,7 +102,7 @@ def block_map(view: Inspection) -> str:
     sample, total, shapes = view.sample, len(view.sample), []
     stops = subtree_stops(sample.segments)
     for number, rank in enumerate(view.ranks):
-        for segment, start, stop in rank.runs:
+        for segment, start, stop in rank.spans:
             first = sample.segments[segment].start
             shapes.append(f'<path d="M{first} {start}H{start}L{stop} {stop}H{first}Z" fill="{colour(number)}"/>')
             for keys, end in zip(sample.segments, stops, strict=True):

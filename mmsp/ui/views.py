@@ -57,7 +57,7 @@ class Preview:
         config = load_config(
             **keys | ({"bf16": True, "fp16": False} if chosen["sequence_parallel_mode"] == "ring-flash-attn" else {})
         )
-        if config.degree > _MOST_RANKS:
+        if config.sp_size > _MOST_RANKS:
             raise UserError(f"The preview draws at most {_MOST_RANKS} ranks.")
         return config
 

@@ -39,7 +39,7 @@ def check(config: Config, train: Callable[[Config, int], object] = _start_ranks)
     logging.disable_progress_bar()
     logging.set_verbosity_error()
     world_size = (
-        ranks_to_start(config).ranks_each if "NPROC_PER_NODE" in os.environ else 3 if config.is_auto else config.degree
+        ranks_to_start(config).ranks_each if "NPROC_PER_NODE" in os.environ else 3 if config.is_auto else config.sp_size
     )
     device = local_device(0) if gpu_count() >= world_size else torch.device("cpu")
     with tempfile.TemporaryDirectory() as scratch:

@@ -39,14 +39,16 @@ def load_plain(source: Source, adapter: Path | str | None = None, dtype: torch.d
 
 def _inputs(stream: Stream, ids: Tensor, rules: VisionRules | None) -> dict[str, Tensor]:
     inputs = {"input_ids": ids[None]}
-    if rules is None or not stream.spans:
+    if rules is None or not stream.media_spans:
         return inputs
     inputs["mm_token_type_ids"] = ((ids == rules.image_token_id) + 2 * (ids == rules.video_token_id))[None]
     for kind, name in (("image", "pixel_values"), ("video", "pixel_values_videos")):
-        if media := [span.media for span in stream.spans if span.media.kind == kind and span.offset == 0]:
-            patches = torch.cat([load_patches(item, range(item.units), rules) for item in media])
+        if media := [span.media for span in stream.media_spans if span.media.kind == kind and span.offset == 0]:
+            patches = torch.cat([load_patches(item, range(item.frame_pairs), rules) for item in media])
             inputs[name] = normalise(patches, rules, torch.float32)
-            grids = [(item.units, item.rows * rules.merge_size, item.columns * rules.merge_size) for item in media]
+            grids = [
+                (item.frame_pairs, item.rows * rules.merge_size, item.columns * rules.merge_size) for item in media
+            ]
             inputs[f"{kind}_grid_thw"] = torch.tensor(grids)
             if kind == "video" and rules.steps_per_second:
                 inputs["second_per_grid_ts"] = torch.tensor([item.seconds_per_unit for item in media])

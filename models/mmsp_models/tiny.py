@@ -25,7 +25,7 @@ _CHAT_TEMPLATE = (
 class Shape:
     hidden: int = 64
     heads: int = 4
-    key_heads: int = 2
+    kv_heads: int = 2
     mlp: int = 96
     layers: int = 2
     vocabulary: int = 0  # At least the tokenizer's.
@@ -64,7 +64,7 @@ def make_config(model_type: str, shape: Shape, tokenizer: Any) -> Any:
     text = {
         "hidden_size": shape.hidden,
         "num_attention_heads": shape.heads,
-        "num_key_value_heads": shape.key_heads,
+        "num_key_value_heads": shape.kv_heads,
         "intermediate_size": shape.mlp,
         "num_hidden_layers": shape.layers,
         "vocab_size": max(shape.vocabulary, len(tokenizer)),

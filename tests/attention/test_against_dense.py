@@ -59,8 +59,8 @@ def _mode_rank():
 
 
 @pytest.mark.parametrize("degree", [2, 3, 4, 5, 8])
-def test_every_mode_with_any_heads_on_packed_samples_and_trees(degree):
-    lockstep.replay(on_ranks(degree, _mode_rank))
+def test_every_mode_with_any_heads_on_packed_samples_and_trees(sp_size):
+    lockstep.replay(on_ranks(sp_size, _mode_rank))
 
 
 def test_the_replay_finds_what_would_hang():

@@ -11,7 +11,7 @@ from mmsp.errors import UserError
 from mmsp_processors.samples.sample import Segment
 from support import flash_stand_in, lockstep, reference
 from support.data import MEDIA_ROWS, TEXT_ROWS
-from support.runs import assert_promise, step_gradients, train
+from support.runs import assert_exact, step_gradients, train
 
 VL = "qwen2_5_vl"  # It has 7 query heads and 1 key head.
 
@@ -20,32 +20,32 @@ VL = "qwen2_5_vl"  # It has 7 query heads and 1 key head.
 @pytest.mark.parametrize(
     ("mode", "world", "degree"), [("ring", 3, 3), ("ulysses", 4, 4), ("usp", 4, 4), ("llama3", 3, 3), ("ulysses", 4, 2)]
 )
-def test_mixed_rows(mode, world, degree, stage, tiny, mixed, truth, tmp_path):
+def test_mixed_rows(mode, world, sp_size, stage, tiny, mixed, truth, tmp_path):
     keys = mixed(stage) | ({"sequence_parallel_ring_degree": 2} if mode == "usp" else {})
     result = train(
-        world, tiny(VL), tmp_path / "out", sequence_parallel_mode=mode, sequence_parallel_size=degree, **keys
+        world, tiny(VL), tmp_path / "out", sequence_parallel_mode=mode, sequence_parallel_size=sp_size, **keys
     )
-    assert_promise(result, tiny(VL), truth(stage))
+    assert_exact(result, tiny(VL), truth(stage))
     assert all(lockstep.bytes_sent(events) for events in result.events)
 
 
 @pytest.mark.parametrize(
     ("mode", "family", "rows"), [("llama3", "qwen2_vl", MEDIA_ROWS), ("ulysses", "qwen3", TEXT_ROWS)]
 )
-def test_several_key_heads_with_packing(mode, family, rows, tiny, media, dataset, tmp_path):
+def test_several_kv_heads_with_packing(mode, family, rows, tiny, media, dataset, tmp_path):
     keys = dataset(rows) | {"packing": True, "global_batch_size": 1}
     result = train(3, tiny(family), tmp_path / "out", sequence_parallel_mode=mode, sequence_parallel_size=3, **keys)
-    assert_promise(result, tiny(family), reference.sft(tiny(family), rows, media))
+    assert_exact(result, tiny(family), reference.sft(tiny(family), rows, media))
 
 
 @pytest.mark.parametrize(("degree", "node_size", "team"), [(16, 8, 8), (4, 8, 4), (12, 8, 4), (3, 8, 1)])
-def test_usp_trades_heads_inside_a_node(degree, node_size, team):
-    assert Scheme("usp", node_size).arrange([Segment(0, 100)], degree).team_size == team
+def test_usp_trades_heads_inside_a_node(sp_size, node_size, team):
+    assert Scheme("usp", node_size).arrange([Segment(0, 100)], sp_size).team_size == team
 
 
 @pytest.mark.parametrize(("stage", "world", "degree"), [("sft", 3, 3), ("dpo", 4, 2)])
-def test_ring_flash_attn_agrees_with_our_zigzag(stage, world, degree, tiny, mixed, tmp_path):
-    keys = mixed(stage) | {"sequence_parallel_size": degree, "bf16": True, "watch": flash_stand_in.install}
+def test_ring_flash_attn_agrees_with_our_zigzag(stage, world, sp_size, tiny, mixed, tmp_path):
+    keys = mixed(stage) | {"sequence_parallel_size": sp_size, "bf16": True, "watch": flash_stand_in.install}
     theirs, ours = (
         train(world, tiny(VL), tmp_path / mode, sequence_parallel_mode=mode, **keys)
         for mode in ("ring-flash-attn", "zigzag-ring")
@@ -81,7 +81,7 @@ def test_rope_scaling_is_exact_and_saved(family, rows, kind, tiny, media, datase
     )
     expected = reference.sft(start, rows, media)
     assert expected[0] != pytest.approx(reference.sft(tiny(family), rows, media)[0], rel=1e-4)
-    assert_promise(train(2, tiny(family), tmp_path / "out", **keys), start, expected)
+    assert_exact(train(2, tiny(family), tmp_path / "out", **keys), start, expected)
 
 
 @pytest.mark.parametrize(

@@ -71,7 +71,7 @@ def test_a_foreign_adapter_is_merged_in_the_dtype_of_its_base(tiny, tmp_path):
 
 def test_a_store_of_format_1_opens():
     store = Store(FIXTURES / "video_store")
-    (span,) = store[0].streams[0].spans
+    (span,) = store[0].streams[0].media_spans
     assert (store.manifest["version"], len(store), len(store[0].streams[0]), store[0].streams[0].targets) == (
         1,
         1,

@@ -15,7 +15,7 @@ from torchvision.transforms.v2.functional import resize
 
 from mmsp.data import frames
 from mmsp.data.feature_cache import FeatureCache
-from mmsp.data.frames import load_frames, split_units
+from mmsp.data.frames import load_frames, split_frame_pairs
 from mmsp.distributed import cores
 from mmsp_processors.conversation import MediaFile
 from mmsp_processors.errors import RowError
@@ -177,31 +177,33 @@ def test_damage_reaches_no_further_than_the_next_keyframe(clips, tmp_path):
         assert differing and set(differing) <= set(range(37, 64))
 
 
-def plain_patches(media, units):
+def plain_patches(media, frame_pairs):
     pictures, size = all_frames(media.sources[0])[0], [media.rows * 28, media.columns * 28]
-    chosen = np.stack([pictures[media.frames[2 * unit + offset].number] for unit in units for offset in (0, 1)])
+    chosen = np.stack(
+        [pictures[media.frames[2 * frame_pair + offset].number] for frame_pair in frame_pairs for offset in (0, 1)]
+    )
     pixels = resize(torch.from_numpy(chosen).permute(0, 3, 1, 2), size, InterpolationMode.BICUBIC, antialias=True)
-    pixels = pixels.reshape(len(units), 2, 3, media.rows, 2, 14, media.columns, 2, 14)
+    pixels = pixels.reshape(len(frame_pairs), 2, 3, media.rows, 2, 14, media.columns, 2, 14)
     return pixels.permute(0, 3, 6, 4, 7, 2, 1, 5, 8).reshape(-1, RULES.patch_values)
 
 
 @pytest.mark.parametrize("threads", [1, 2, 3, 16])
 def test_any_number_of_threads_gives_the_same_patches(threads, clips, media):
     names = {"open.mp4": range(10), "hevc.ts": [1, 2, 8], "counted.avi": range(3, 10), "vp9.webm": [9]}
-    units = [(media_of(clips(name)), list(chosen)) for name, chosen in names.items()]
-    expected = [plain_patches(*item) for item in units]
+    frame_pairs = [(media_of(clips(name)), list(chosen)) for name, chosen in names.items()]
+    expected = [plain_patches(*item) for item in frame_pairs]
     files = (str(media / "large.png"), str(media / "small.jpg")) * 3
     others = [(media_of(files[0], "image"), [0]), (media_of(files), [0, 1, 2])]
     expected += [load_patches(*item, RULES) for item in others]
-    assert torch.equal(load_frames(units + others, RULES, None, Decoding(), threads).patches, torch.cat(expected))
+    assert torch.equal(load_frames(frame_pairs + others, RULES, None, Decoding(), threads).patches, torch.cat(expected))
 
 
 @pytest.mark.parametrize(("name", "jobs"), [("pyramid.mp4", 4), ("pyramid.ts", 1), ("counted.avi", 1)])
 def test_threads_repeat_little_of_each_others_work(name, jobs, clips, decoded):
     item = media_of(clips(name), video_fps=4)
-    units = [(item, list(range(item.units)))]
-    assert len(split_units(units, 8)) == jobs
-    load_frames(units, RULES, None, Decoding(), 8)
+    frame_pairs = [(item, list(range(item.frame_pairs)))]
+    assert len(split_frame_pairs(frame_pairs, 8)) == jobs
+    load_frames(frame_pairs, RULES, None, Decoding(), 8)
     assert len(decoded) <= (COUNT if name == "counted.avi" else 0.8 * COUNT)
 
 
@@ -226,15 +228,15 @@ def test_only_the_decoding_threads_give_way():
 
 def test_a_failure_in_one_thread_is_raised(clips, tmp_path):
     (tmp_path / "gone.mp4").hardlink_to(clips("pyramid.mp4"))
-    units = [(media_of(path), [0, 5, 9]) for path in (clips("open.mp4"), str(tmp_path / "gone.mp4"))]
+    frame_pairs = [(media_of(path), [0, 5, 9]) for path in (clips("open.mp4"), str(tmp_path / "gone.mp4"))]
     (tmp_path / "gone.mp4").unlink()
     with pytest.raises(RowError, match=r"gone\.mp4 does not exist"):
-        load_frames(units, RULES, None, Decoding(), 3)
+        load_frames(frame_pairs, RULES, None, Decoding(), 3)
 
 
 def _pinned_frames(item, folder):
     cache = FeatureCache(folder, 1e9, torch.bfloat16)
-    cache.take([(item, [1, 2])], torch.randn(2 * item.unit_tokens, 8))
+    cache.take([(item, [1, 2])], torch.randn(2 * item.frame_pair_tokens, 8))
     cache.wait()
     usual, pinned = (load_frames([(item, [0, 1, 2, 3])], RULES, cache, Decoding(), 2, pin) for pin in (False, True))
     assert pinned.patches.is_pinned() and pinned.cached.is_pinned()

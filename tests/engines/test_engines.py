@@ -12,7 +12,7 @@ from mmsp_models.tiny import Shape, make_checkpoint
 from support import reference, watchers
 from support.data import MEDIA_ROWS, TEXT_ROWS, chat
 from support.preferences import MEDIA_PAIRS, dpo
-from support.runs import assert_promise, assert_same_step, step_gradients, train
+from support.runs import assert_exact, assert_same_step, step_gradients, train
 
 VL = "qwen2_5_vl"
 ENGINES = {
@@ -22,10 +22,10 @@ ENGINES |= {"fsdp_offload": {"fsdp_offload": True}, "replicated": {"engine": "re
 
 
 @pytest.mark.parametrize("engine", ENGINES)
-def test_two_rounds_of_text_beside_video_with_a_trainable_tower(engine, tiny, mixed, truth, tmp_path):
+def test_two_micro_batches_of_text_beside_video_with_a_trainable_tower(engine, tiny, mixed, truth, tmp_path):
     keys = mixed("sft") | ENGINES[engine] | {"max_tokens_per_rank": 150, "sequence_parallel_size": 2}
     result = train(2, tiny(VL), tmp_path / "out", watch=watchers.shards, **keys)
-    assert_promise(result, tiny(VL), truth("sft"))
+    assert_exact(result, tiny(VL), truth("sft"))
     assert len(result.watched[0]) == 2
 
 
@@ -34,12 +34,12 @@ def test_a_rank_without_media_beside_three_frame_pairs(engine, tiny, media, data
     rows = [chat("<video>", "Short.", videos=["short.mkv"]), chat("word " * 30, "a")]
     keys = dataset(rows) | ENGINES[engine] | {"sequence_parallel_size": 2}
     result = train(4, tiny(VL), tmp_path / "out", watch=watchers.mlp_rows_in_small_tiles, **keys)
-    assert_promise(result, tiny(VL), reference.sft(tiny(VL), rows, media))
+    assert_exact(result, tiny(VL), reference.sft(tiny(VL), rows, media))
 
 
 def test_dpo_under_zero_3(tiny, mixed, truth, tmp_path):
     result = train(3, tiny(VL), tmp_path / "out", sequence_parallel_size=3, **mixed("dpo"), **ENGINES["z3"])
-    assert_promise(result, tiny(VL), truth("dpo"))
+    assert_exact(result, tiny(VL), truth("dpo"))
 
 
 @pytest.mark.parametrize("engine", ["z2", "z3"])
@@ -140,8 +140,8 @@ def test_saving_memory_changes_nothing(engine, mode, stage, tiny, media, mixed, 
     )
     result = train(3, model, tmp_path / "out", save_memory=True, watch=watchers.small_chunks_and_offloads, **keys)
     if stage == "sft":
-        assert_promise(result, model, reference.sft(model, MEDIA_ROWS, media))
+        assert_exact(result, model, reference.sft(model, MEDIA_ROWS, media))
     else:
-        assert_promise(result, model, dpo(reference.load(model), reference.load(model), model, MEDIA_PAIRS, media)[0])
+        assert_exact(result, model, dpo(reference.load(model), reference.load(model), model, MEDIA_PAIRS, media)[0])
     # Each of two layers offloads its input, its attention output, and a log-sum-exp if the rank has any heads.
     assert all(sum(returned) in (2 * 2, 2 * 3) for returned in result.watched)

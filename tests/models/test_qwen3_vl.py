@@ -7,7 +7,7 @@ import pytest
 from mmsp_models.tiny import Shape, make_checkpoint
 from support import preferences, reference
 from support.data import MEDIA_ROWS
-from support.runs import assert_promise, train
+from support.runs import assert_exact, train
 
 ZERO_3 = str(Path(__file__).parents[2] / "examples/deepspeed/z3.json")
 
@@ -22,7 +22,7 @@ ZERO_3 = str(Path(__file__).parents[2] / "examples/deepspeed/z3.json")
         (4, 2, {"deepspeed": ZERO_3, "sequence_parallel_mode": "ulysses", "save_memory": True}),
     ],
 )
-def test_every_degree(world, degree, keys, stage, tiny, media, mixed, tmp_path):
+def test_every_sp_size(world, sp_size, keys, stage, tiny, media, mixed, tmp_path):
     model, frozen = tiny("qwen3_vl"), tiny("qwen3_vl", seed=1)
     if stage == "sft":
         expected = reference.sft(model, MEDIA_ROWS, media)
@@ -30,10 +30,10 @@ def test_every_degree(world, degree, keys, stage, tiny, media, mixed, tmp_path):
         expected, _ = preferences.dpo(
             reference.load(model), reference.load(frozen), model, preferences.MEDIA_PAIRS, media
         )
-    keys = mixed(stage) | keys | {"sequence_parallel_size": degree, "ref_model": str(frozen)}
-    assert_promise(train(world, model, tmp_path / "out", **keys), model, expected)
+    keys = mixed(stage) | keys | {"sequence_parallel_size": sp_size, "ref_model": str(frozen)}
+    assert_exact(train(world, model, tmp_path / "out", **keys), model, expected)
 
 
 def test_deepstack_after_the_last_layer_on_a_rank_without_media(media, dataset, tmp_path):
     model, rows = make_checkpoint(tmp_path / "model", "qwen3_vl", Shape(initializer_range=0.1)), MEDIA_ROWS[2:]
-    assert_promise(train(2, model, tmp_path / "out", **dataset(rows)), model, reference.sft(model, rows, media))
+    assert_exact(train(2, model, tmp_path / "out", **dataset(rows)), model, reference.sft(model, rows, media))

@@ -13,7 +13,7 @@ from mmsp.errors import UserError
 from support import preferences, reference, watchers
 from support.data import MEDIA_ROWS, TEXT_ROWS, chat, write_dataset
 from support.preferences import MEDIA_PAIRS, PAIR_COLUMNS, TEXT_PAIRS, pair
-from support.runs import LEARNING_RATE, assert_promise, assert_same_step, step_gradients, train
+from support.runs import LEARNING_RATE, assert_exact, assert_same_step, step_gradients, train
 
 VL = "qwen2_5_vl"
 SPLITS = [(1, 1), (2, 2), (3, 3), (4, 2)]
@@ -64,10 +64,10 @@ def subject(tiny, adapter, mode, tmp_path):
                 else reference.load(trained or folder)
             )
 
-        def check(expected, world, degree, **keys):
+        def check(expected, world, sp_size, **keys):
             keys |= {"finetuning_type": "lora", "adapter_name_or_path": str(adapter(family))} if lora else {}
             keys |= {"sequence_parallel_mode": mode, "sequence_parallel_ulysses_degree": 2 if mode == "usp" else None}
-            result = train(world, folder, tmp_path / "out", sequence_parallel_size=degree, **keys)
+            result = train(world, folder, tmp_path / "out", sequence_parallel_size=sp_size, **keys)
             if expected:
                 assert_same_step(result.log[0], step_gradients(load(), load(result.folder)), expected)
             return result
@@ -79,12 +79,12 @@ def subject(tiny, adapter, mode, tmp_path):
 
 @pytest.mark.parametrize(("world", "degree", "lora", "share"), WAYS)
 @pytest.mark.parametrize("loss", LOSS_KEYS)
-def test_dpo_losses(loss, world, degree, lora, share, subject, tiny, media, dataset):
+def test_dpo_losses(loss, world, sp_size, lora, share, subject, tiny, media, dataset):
     load, check = subject(VL, lora)
     keys, frozen = {"pref_loss": loss} | LOSS_KEYS[loss], tiny(VL) if lora else tiny(VL, seed=1)
     expected, margin = preferences.dpo(load(), reference.load(frozen), tiny(VL), MEDIA_PAIRS, media, **keys)
     keys |= dataset(MEDIA_PAIRS, **PAIR_COLUMNS) | ({} if lora else {"ref_model": str(frozen)})
-    result = check(expected, world, degree, stage="dpo", share_prefix=share, **keys)
+    result = check(expected, world, sp_size, stage="dpo", share_prefix=share, **keys)
     assert result.log[0]["rewards/margins"] == pytest.approx(margin, rel=1e-3, abs=1e-5)
 
 
@@ -125,16 +125,14 @@ def test_a_pair_costs_one_decode_and_one_tower_pass(tiny, media, dataset, tmp_pa
     }
     result = train(1, tiny(VL), tmp_path / "out", stage="dpo", watch=watchers.work, **keys)
     (work,) = result.watched
-    assert sorted(unit for _, units in work["decoded"] for unit in units) == list(range(7))
+    assert sorted(frame_pair for _, frame_pairs in work["decoded"] for frame_pair in frame_pairs) == list(range(7))
     assert work["patches"] == [7 * 24]
     assert work["logits"] == [len("Noise flickers.") + len("A cat.") + 4] * 2
     assert work["models"] == [1, 1]
     (loss, gradients), _ = preferences.dpo(
         reference.load(tiny(VL)), reference.load(tiny(VL)), tiny(VL), MEDIA_PAIRS[:1], media
     )
-    assert_promise(
-        result, tiny(VL), (loss, {name: value * ("visual" not in name) for name, value in gradients.items()})
-    )
+    assert_exact(result, tiny(VL), (loss, {name: value * ("visual" not in name) for name, value in gradients.items()}))
     assert not list(result.folder.glob("*.tmp"))
 
 
@@ -148,7 +146,7 @@ def test_a_reference_with_another_tower_and_a_cache_that_fills(tiny, media, data
         (loss, gradients), _ = preferences.dpo(
             reference.load(tiny(VL)), reference.load(frozen), tiny(VL), MEDIA_PAIRS, media
         )
-        assert_promise(
+        assert_exact(
             result, tiny(VL), (loss, {name: value * ("visual" not in name) for name, value in gradients.items()})
         )
 
@@ -168,33 +166,33 @@ QUESTIONS = ["What is the colour?", "What is the shape?", "Why?"]
 
 
 @pytest.mark.parametrize(("world", "degree"), SPLITS)
-def test_sft_grouped_by_media(world, degree, subject, tiny, media, dataset):
+def test_sft_grouped_by_media(world, sp_size, subject, tiny, media, dataset):
     rows = [
         chat(f"<video>{text}", text[::-1], "Sure?", "Yes.", videos=["long.mp4"]) for text in QUESTIONS
     ] + MEDIA_ROWS[1:]
     result = subject(VL, False)[1](
-        reference.sft(tiny(VL), rows, media), world, degree, group_by_media=True, **dataset(rows)
+        reference.sft(tiny(VL), rows, media), world, sp_size, group_by_media=True, **dataset(rows)
     )
     whole = sum(reference.model_inputs(tiny(VL), row, media)["input_ids"].numel() for row in rows)
     assert result.log[0]["tokens"] <= whole - 2 * 42
 
 
 @pytest.mark.parametrize(("world", "degree"), SPLITS)
-def test_dpo_grouped_by_media(world, degree, subject, tiny, media, dataset):
+def test_dpo_grouped_by_media(world, sp_size, subject, tiny, media, dataset):
     rows = [pair(f"<video>{text}", text[::-1], "No idea.", videos=["long.mp4"]) for text in QUESTIONS]
     load, check = subject(VL, False)
     expected, _ = preferences.dpo(load(), reference.load(tiny(VL, seed=1)), tiny(VL), rows, media)
     keys = dataset(rows, **PAIR_COLUMNS) | {"ref_model": str(tiny(VL, seed=1)), "global_batch_size": 1}
-    result = check(expected, world, degree, stage="dpo", group_by_media=True, watch=watchers.shards, **keys)
-    assert sum(rounds[-1]["media"] for rounds in result.watched) == 42
+    result = check(expected, world, sp_size, stage="dpo", group_by_media=True, watch=watchers.shards, **keys)
+    assert sum(micro_batches[-1]["media"] for micro_batches in result.watched) == 42
 
 
 @pytest.mark.parametrize(("world", "degree"), SPLITS)
-def test_sft_with_lora(world, degree, subject, tiny, media, dataset):
+def test_sft_with_lora(world, sp_size, subject, tiny, media, dataset):
     load, check = subject(VL, True)
     model = load()
     loss = reference.sft_loss(model, [reference.model_inputs(tiny(VL), row, media) for row in MEDIA_ROWS])
-    check((loss.item(), reference.gradients(model, loss)), world, degree, **dataset(MEDIA_ROWS))
+    check((loss.item(), reference.gradients(model, loss)), world, sp_size, **dataset(MEDIA_ROWS))
 
 
 def test_recomputed_tiles_repeat_their_dropout(tiny, adapter, dataset, tmp_path):
@@ -226,7 +224,7 @@ def test_a_new_adapter_with_additional_targets(engine, tiny, dataset, tmp_path):
 
 
 @in_every_mode
-def test_pre_training(world, degree, lora, share, subject, tiny, tmp_path):
+def test_pre_training(world, sp_size, lora, share, subject, tiny, tmp_path):
     texts = ["A long document. " * 9, "Short.", "Another short one."]
     keys = write_dataset(
         tmp_path / "data", [{"text": text} for text in texts], formatting="alpaca", columns={"prompt": "text"}
@@ -239,7 +237,7 @@ def test_pre_training(world, degree, lora, share, subject, tiny, tmp_path):
     check(
         (loss.item(), reference.gradients(model, loss)),
         world,
-        degree,
+        sp_size,
         stage="pt",
         cutoff_len=64,
         global_batch_size=3,
@@ -248,7 +246,7 @@ def test_pre_training(world, degree, lora, share, subject, tiny, tmp_path):
 
 
 @in_every_mode
-def test_reward_model(world, degree, lora, share, subject, tiny, adapter, media, dataset, tmp_path):
+def test_reward_model(world, sp_size, lora, share, subject, tiny, adapter, media, dataset, tmp_path):
     folder = shutil.copytree(tiny(VL), tmp_path / "model")
     torch.manual_seed(0)
     weight = (torch.randn(1, 112) / 10).requires_grad_()
@@ -263,7 +261,7 @@ def test_reward_model(world, degree, lora, share, subject, tiny, adapter, media,
         )
         loss = loss - torch.nn.functional.logsigmoid(chosen - rejected) / len(MEDIA_PAIRS)
     wanted = reference.gradients(model, loss) | {"value": weight.grad}
-    result = check(None, world, degree, stage="rm", share_prefix=share, **dataset(MEDIA_PAIRS, **PAIR_COLUMNS))
+    result = check(None, world, sp_size, stage="rm", share_prefix=share, **dataset(MEDIA_PAIRS, **PAIR_COLUMNS))
     moved = load_file(result.folder / "value_head.safetensors")["v_head.summary.weight"]
     found = step_gradients(load(), load(result.folder)) | {"value": (weight.detach() - moved) / LEARNING_RATE}
     assert_same_step(result.log[0], found, (loss.item(), wanted))
@@ -271,7 +269,7 @@ def test_reward_model(world, degree, lora, share, subject, tiny, adapter, media,
 
 @in_every_mode
 @pytest.mark.parametrize("diverges", [True, False])
-def test_kto(diverges, world, degree, lora, share, subject, tiny, media, dataset):
+def test_kto(diverges, world, sp_size, lora, share, subject, tiny, media, dataset):
     rows = [row | {"label": label} for row, label in zip(MEDIA_ROWS, (True, False, False, True), strict=True)]
     swapped = [
         row | {"messages": [*row["messages"][:-1], other["messages"][-1]]}
@@ -296,16 +294,16 @@ def test_kto(diverges, world, degree, lora, share, subject, tiny, media, dataset
         + (1 - torch.sigmoid(0.1 * (kl - own[1:3]))).sum() * 0.5
     ) / 4
     keys = dataset(rows, columns={"kto_tag": "label"}) | {"kto_chosen_weight": 1.5, "kto_rejected_weight": 0.5}
-    keys |= {"ref_model": str(tiny(VL, seed)), "disable_shuffling": True, "max_tokens_per_rank": 300 // degree}
-    result = check((loss.item(), reference.gradients(model, loss)), world, degree, stage="kto", **keys)
+    keys |= {"ref_model": str(tiny(VL, seed)), "disable_shuffling": True, "max_tokens_per_rank": 300 // sp_size}
+    result = check((loss.item(), reference.gradients(model, loss)), world, sp_size, stage="kto", **keys)
     assert result.log[0]["kl"] == pytest.approx(kl.item(), abs=1e-4)
 
 
 @pytest.mark.parametrize(("world", "degree"), [(1, 1), (2, 1), (4, 2)])
-def test_evaluation_counts_each_row_once(world, degree, tiny, media, tmp_path):
+def test_evaluation_counts_each_row_once(world, sp_size, tiny, media, tmp_path):
     write_dataset(tmp_path, [*MEDIA_ROWS, TEXT_ROWS[0]], "held")
     keys = write_dataset(tmp_path, TEXT_ROWS) | {"eval_dataset": "held", "media_dir": str(media), "eval_steps": 2}
-    keys |= {"max_steps": 3, "learning_rate": 0.01, "global_batch_size": 2, "sequence_parallel_size": degree}
+    keys |= {"max_steps": 3, "learning_rate": 0.01, "global_batch_size": 2, "sequence_parallel_size": sp_size}
     result = train(world, tiny(VL), tmp_path / "out", **keys)
     lines = [line for line in result.log if "eval_loss" in line]
     assert [line["current_steps"] for line in lines] == [2, 3]

@@ -30,10 +30,10 @@ from support import preferences, reference, watchers
 from support.data import MEDIA_ROWS, chat
 from support.preferences import PAIR_COLUMNS, pair
 from support.ranks import on_ranks
-from support.runs import assert_promise, flags, train
+from support.runs import assert_exact, flags, train
 
 VL, LIMIT = "qwen2_5_vl", 100
-COST = CostModel(1e-4, 1e-2, lambda degree, spans: 5e-2 if spans else 2e-3, scored=1e-3, media=5e-3, round=0.2)
+COST = CostModel(1e-4, 1e-2, lambda sp_size, spans: 5e-2 if spans else 2e-3, scored=1e-3, media=5e-3, micro_batch=0.2)
 clusters = st.sampled_from([Cluster(1, 1), Cluster(3, 3), Cluster(8, 4), Cluster(12, 6), Cluster(6, 1), Cluster(24, 8)])
 
 
@@ -59,12 +59,12 @@ def assert_valid(plan, prices, within_nodes=True):
 
 @settings(derandomize=True, max_examples=200, deadline=None, database=None)
 @given(steps())
-def test_plans_are_valid_and_auto_is_never_slower_than_a_fixed_degree(prices):
+def test_plans_are_valid_and_auto_is_never_slower_than_a_fixed_sp_size(prices):
     plan, size = plan_auto(prices, LIMIT), prices.cluster.ranks
     assert_valid(plan, prices)
     assert prices.of_plan(plan) >= prices.lower_bound(LIMIT) * (1 - 1e-9)
-    for degree in (d for d in range(math.ceil(max(prices.tokens) / LIMIT), size + 1) if size % d == 0):
-        assert_valid(fixed := plan_fixed(prices, degree, LIMIT), prices, within_nodes=False)
+    for sp_size in (d for d in range(math.ceil(max(prices.tokens) / LIMIT), size + 1) if size % d == 0):
+        assert_valid(fixed := plan_fixed(prices, sp_size, LIMIT), prices, within_nodes=False)
         assert prices.of_plan(plan) <= prices.of_plan(fixed) * (1 + 1e-9)
 
 
@@ -72,9 +72,9 @@ def text_samples(*lengths):
     return [Workload(n, n * n // 2) for n in lengths]
 
 
-def test_degrees_are_any_integers():
+def test_sp_sizes_are_any_integers():
     (groups,) = plan_auto(
-        Prices(replace(COST, traffic=lambda degree, _: degree * 1e-2), text_samples(290, 480), Cluster(8, 8)), LIMIT
+        Prices(replace(COST, traffic=lambda sp_size, _: sp_size * 1e-2), text_samples(290, 480), Cluster(8, 8)), LIMIT
     )
     assert sorted(len(group.ranks) for group in groups) == [3, 5]
 
@@ -131,7 +131,7 @@ ZERO_3 = str(Path(__file__).parents[2] / "examples/deepspeed/z3.json")
         (3, "dpo", {"deepspeed": ZERO_3}),
     ],
 )
-def test_the_promise_under_auto(world, stage, keys, tiny, media, dataset, tmp_path):
+def test_auto_is_exact(world, stage, keys, tiny, media, dataset, tmp_path):
     """On links so slow that a sample is split only if it must be."""
     slow = vars(read_profile("cpu")) | {"version": 1, "bytes_in_node": 1e5, "layer_seconds": 1e-9}
     (tmp_path / "slow.json").write_text(json.dumps(slow))
@@ -148,10 +148,10 @@ def test_the_promise_under_auto(world, stage, keys, tiny, media, dataset, tmp_pa
         expected, _ = preferences.dpo(reference.load(model), reference.load(tiny(VL, 1)), model, rows, media)
     keys |= {"sequence_parallel_size": "auto", "max_tokens_per_rank": 90, "cost_profile": str(tmp_path / "slow.json")}
     result = train(world, model, tmp_path / "out", watch=plans, **keys)
-    assert_promise(result, model, expected)
-    assert all(rounds == result.watched[0] for rounds in result.watched)
+    assert_exact(result, model, expected)
+    assert all(micro_batches == result.watched[0] for micro_batches in result.watched)
     groups = [group for groups in result.watched[0] for group in groups]
-    assert len({degree for degree, samples in groups if samples}) > 1
+    assert len({sp_size for sp_size, samples in groups if samples}) > 1
     assert (1, 0) in groups
 
 
@@ -191,7 +191,7 @@ def real_model(folder):
     return {"model_name_or_path": str(folder), "bf16": True, "world_size": 1, "cutoff_len": 65536}
 
 
-def test_offloading_packs_no_more_into_a_round_than_fits_without_it(tmp_path):
+def test_offloading_packs_no_more_into_a_micro_batch_than_fits_without_it(tmp_path):
     plain, saving = (forecast(load_config(**real_model(tmp_path), save_memory=on)).facts for on in (False, True))
     assert saving["longest_that_fits"] > 4 * plain["longest_that_fits"]
     assert saving["tokens_per_rank"] == plain["tokens_per_rank"] == 65536

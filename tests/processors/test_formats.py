@@ -183,7 +183,7 @@ def test_images_as_bytes_in_parquet(load, media, tmp_path):
     pq.write_table(pa.Table.from_pylist([row]), tmp_path / "rows.parquet")
     load("rows.parquet")
     (tmp_path / "store").rename(tmp_path / "moved")
-    (span,) = load("rows.parquet", tokenized_path=str(tmp_path / "moved"))[0].streams[0].spans
+    (span,) = load("rows.parquet", tokenized_path=str(tmp_path / "moved"))[0].streams[0].media_spans
     with open(span.media.sources[0], "rb") as file:
         assert file.read() == (media / "large.png").read_bytes()
 
@@ -202,7 +202,7 @@ def test_a_url_is_fetched_only_if_allowed(load, media):
             with pytest.raises(USER_ERRORS, match="allow_urls"):
                 load(rows)
             assert not asked
-            assert load(rows, allow_urls=True)[0].streams[0].spans[0].media.units == 7
+            assert load(rows, allow_urls=True)[0].streams[0].media_spans[0].media.frame_pairs == 7
         finally:
             server.shutdown()
 
@@ -293,7 +293,7 @@ def test_a_media_column_is_found_or_named(load, tmp_path):
     info = {"rows": {"file_name": "rows.json", "formatting": "sharegpt", "columns": {"messages": "messages"}}}
     (tmp_path / "dataset_info.json").write_text(json.dumps(info))
     (tmp_path / "rows.json").write_text(json.dumps([chat("<video>", "A", videos=["one.mp4"])]))
-    assert load("rows")[0].streams[0].spans
+    assert load("rows")[0].streams[0].media_spans
     with pytest.raises(USER_ERRORS, match="reads only text"):
         load("rows", family="qwen3")
     (tmp_path / "rows.json").write_text(json.dumps([chat("<video>", "A", clips=["one.mp4"])]))
@@ -321,7 +321,7 @@ def test_long_video_loses_frames_and_then_size_but_never_text(cutoff, frames, to
     rows = [chat("<video>", "ab", videos=["long.mp4"])]
     assert read(rows, cutoff_len=cutoff) == ["[user\n{}]\n[assistant\n«ab]\n»"]
     loaded = load(rows, cutoff_len=cutoff)
-    (span,) = loaded[0].streams[0].spans
+    (span,) = loaded[0].streams[0].media_spans
     assert (len(span.media.frames), span.media.frames[0].number, span.media.frames[-1].number) == (frames, 0, 69)
     assert tokens <= span.media.tokens == span.stop - span.start <= cutoff - 25
     assert how in loaded.store.report["shortened"][0]["reason"]
@@ -357,15 +357,17 @@ def assert_as_the_processor(model, rows, records, folder):
         wanted, sample = reference.model_inputs(model, row, folder), make_sample(record.streams[0], 0, rules)
         assert sample.ids.tolist() == wanted["input_ids"][0].tolist()
         assert sample.targets[:-1].tolist() == wanted["labels"][0, 1:].tolist()
-        if not sample.spans:
+        if not sample.media_spans:
             assert (sample.positions == range(len(sample))).all()
             continue
         assert sample.positions.tolist() == plain.model.get_rope_index(**wanted)[0][:, 0].tolist()
         for kind, name in (("image", "pixel_values"), ("video", "pixel_values_videos")):
-            media = [span.media for span in sample.spans if span.media.kind == kind and span.offset == 0]
+            media = [span.media for span in sample.media_spans if span.media.kind == kind and span.offset == 0]
             if media:
                 ours = normalise(
-                    torch.cat([load_patches(item, range(item.units), rules) for item in media]), rules, torch.float32
+                    torch.cat([load_patches(item, range(item.frame_pairs), rules) for item in media]),
+                    rules,
+                    torch.float32,
                 )
                 torch.testing.assert_close(ours, wanted[name], rtol=0, atol=1e-5)
 

@@ -49,8 +49,8 @@ def clip(request, tmp_path_factory):
     )
 
 
-def decode_units(*arguments):
-    return torch.stack(list(pixels.decode_units(*arguments)))
+def decode_frame_pairs(*arguments):
+    return torch.stack(list(pixels.decode_frame_pairs(*arguments)))
 
 
 def media_of(path, **limits):
@@ -74,7 +74,9 @@ def test_decord_gives_the_same_frames_or_is_not_used(clip):
     if any(name in clip for name in ("hevc", "av1", ".ts", "edit")):
         assert not media.plain
     assert media.plain or "h264.mp4" not in clip
-    ours, theirs = (decode_units(media, [1, 9], RULES, Decoding(backend)).float() for backend in ("pyav", "decord"))
+    ours, theirs = (
+        decode_frame_pairs(media, [1, 9], RULES, Decoding(backend)).float() for backend in ("pyav", "decord")
+    )
     assert (ours - theirs).abs().mean() < 2  # Their colour conversions round differently; another frame is 60 away.
 
 
@@ -117,7 +119,7 @@ def test_a_cut_file_gives_the_frames_that_are_there_or_a_named_error(name, tmp_p
     assert 50 < index.count < 90
     assert np.array_equal(next(decode_video(str(path), index.frames([index.count - 2]), 60)), whole[index.count - 2])
     with pytest.raises(RowError, match=name):
-        decode_units(promised, [promised.units - 1], RULES)
+        decode_frame_pairs(promised, [promised.frame_pairs - 1], RULES)
 
 
 @pytest.mark.parametrize("content", [b"", b"no video" * 99])
@@ -131,7 +133,7 @@ def test_decoding_has_a_time_limit(media, monkeypatch):
     clock = iter(range(0, 10**6, 100))
     monkeypatch.setattr(video, "time", type("Clock", (), {"monotonic": lambda: next(clock)}))
     with pytest.raises(RowError, match=r"long\.mp4.*decode_timeout"):
-        decode_units(media_of(media / "long.mp4"), [3], RULES, Decoding(seconds=50))
+        decode_frame_pairs(media_of(media / "long.mp4"), [3], RULES, Decoding(seconds=50))
 
 
 @pytest.mark.parametrize("suffix", ["mp4", "mkv", "ts"])
@@ -185,7 +187,7 @@ def test_pixels_that_are_not_square_are_noted(tmp_path):
 def test_a_list_of_frames(media):
     files = tuple(str(media / name) for name in ("large.png", "small.jpg", "small.jpg"))
     chosen = lay_out(probe(MediaFile("video", files)), MediaLimits(video_fps=1), RULES)
-    frames = decode_units(chosen, [0, 1], RULES).flatten(0, 1)
+    frames = decode_frame_pairs(chosen, [0, 1], RULES).flatten(0, 1)
     assert (chosen.seconds_per_unit, len(frames)) == (2, 4)
     assert torch.equal(frames[1], frames[3]) and not torch.equal(frames[0], frames[1])
 
@@ -244,7 +246,7 @@ def test_any_size_and_shape(size, tmp_path):
     Image.new("RGB", size, "red").save(path := str(tmp_path / "odd.png"))
     media = lay_out(probe(MediaFile("image", path)), MediaLimits(), RULES)
     assert 1 <= media.tokens <= 768 * 768 // 28**2
-    assert decode_units(media, [0], RULES)[0, 0, :, 0, 0].tolist() == [255, 0, 0]
+    assert decode_frame_pairs(media, [0], RULES)[0, 0, :, 0, 0].tolist() == [255, 0, 0]
 
 
 @pytest.mark.parametrize(("mode", "name"), [("RGBA", "a.png"), ("P", "a.png"), ("I", "a.tiff"), ("RGB", "a.jpg")])

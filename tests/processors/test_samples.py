@@ -19,7 +19,7 @@ from mmsp_processors.media.synthetic import write_video
 from mmsp_processors.media.video import Frame
 from mmsp_processors.samples.rope import highest_position, rope_index
 from mmsp_processors.samples.sample import NO_TARGET, make_sample, pack
-from mmsp_processors.samples.stream import Span
+from mmsp_processors.samples.stream import MediaSpan
 from mmsp_processors.text import tokenizer as tokens
 from mmsp_processors.text.encoder import Encoder, EncodingSettings
 from mmsp_processors.text.tokenizer import Tokenizer
@@ -62,7 +62,7 @@ def supervised(source, sample):
 @pytest.mark.parametrize(("seconds", "offsets"), [(0.5, [0, 1, 2, 3]), (56.25, [0, 112, 225, 337])])
 def test_time_scaled_positions(seconds, offsets):
     video = Media("video", ("clip",), 1, 1, (Frame(0, 0.0),) * 8, seconds)
-    assert rope_index(5, [Span(0, 4, video)], 2)[0].tolist() == [*offsets, offsets[-1] + 1]
+    assert rope_index(5, [MediaSpan(0, 4, video)], 2)[0].tolist() == [*offsets, offsets[-1] + 1]
 
 
 @settings(derandomize=True, max_examples=200, deadline=None, database=None)
@@ -73,22 +73,24 @@ def test_time_scaled_positions(seconds, offsets):
 )
 def test_the_highest_position_is_that_of_the_whole_index(parts, after, steps):
     spans, length = [], 1
-    for before, units, rows, columns, seconds in parts:
-        media = Media("video" if units else "image", ("a",), rows, columns, (Frame(0, 0.0),) * 2 * units, seconds)
-        spans.append(Span(length + before, length := length + before + media.tokens, media))
+    for before, frame_pairs, rows, columns, seconds in parts:
+        media = Media(
+            "video" if frame_pairs else "image", ("a",), rows, columns, (Frame(0, 0.0),) * 2 * frame_pairs, seconds
+        )
+        spans.append(MediaSpan(length + before, length := length + before + media.tokens, media))
     assert highest_position(length + after, spans, steps) == rope_index(length + after, spans, steps).max()
 
 
 def test_seconds_per_pair_follow_the_achieved_rate(sample_of, tmp_path):
     clip = write_video(tmp_path / "minute.mp4", pictures(120), rate=2)
-    (span,) = sample_of(chat("<video>", "a", videos=[str(clip)]), limits=MediaLimits(video_maxlen=4)).spans
+    (span,) = sample_of(chat("<video>", "a", videos=[str(clip)]), limits=MediaLimits(video_maxlen=4)).media_spans
     assert span.media.seconds_per_unit == 30
     assert [frame.number for frame in span.media.frames] == [0, 40, 79, 119]
 
 
 @pytest.mark.parametrize(("name", "frames"), [("one.mp4", [0, 0]), ("three.mp4", [0, 1, 2, 2])])
 def test_the_last_frame_fills_a_pair(name, frames, sample_of):
-    (span,) = sample_of(chat("<video>", "a", videos=[name])).spans
+    (span,) = sample_of(chat("<video>", "a", videos=[name])).media_spans
     assert [frame.number for frame in span.media.frames] == frames
 
 

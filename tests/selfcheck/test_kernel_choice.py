@@ -20,7 +20,7 @@ from simulated.attention import OPERATORS, aten
 from support import reference, watchers
 from support.data import MEDIA_ROWS, chat
 from support.ranks import on_ranks
-from support.runs import assert_promise, train
+from support.runs import assert_exact, train
 
 VL = "qwen2_5_vl"
 
@@ -176,4 +176,4 @@ def test_on_the_cpu_the_keys_get_a_notice(tiny, media, dataset, tmp_path):
         "attention_kernel applies only to GPUs.",
         "enable_liger_kernel applies only to GPUs.",
     ]
-    assert_promise(result, tiny(VL), reference.sft(tiny(VL), MEDIA_ROWS[3:], media))
+    assert_exact(result, tiny(VL), reference.sft(tiny(VL), MEDIA_ROWS[3:], media))

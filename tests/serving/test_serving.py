@@ -71,8 +71,8 @@ def results(tiny, clips, tmp_path_factory):
         assert export.main(flags({"output_dir": folder / "adapter", "export_dir": folder / "export"})) == 0
         (stream,) = Store(folder / "store")[0].streams
         trained = {"prompt": AutoTokenizer.from_pretrained(base).decode(stream.text_ids[: stream.supervised.argmax()])}
-        if media := list(dict.fromkeys(span.media for span in stream.spans)):
-            trained["grids"] = [[one.units, 2 * one.rows, 2 * one.columns] for one in media]
+        if media := list(dict.fromkeys(span.media for span in stream.media_spans)):
+            trained["grids"] = [[one.frame_pairs, 2 * one.rows, 2 * one.columns] for one in media]
         trained |= {"end": "<|im_end|>", "stops": ["<|im_end|>", "<|endoftext|>"]}
         return Results(base, [folder / name for name in ("full", "adapter", "export")], trained)
 
@@ -129,8 +129,8 @@ def test_a_saved_model_is_the_next_base(results, clips, tmp_path):
     keys |= {"default_system": "Second.", "video_maxlen": 4, "video_max_pixels": 50_000}
     second = train(1, first, tmp_path / "out", tokenized_path=str(tmp_path / "store"), **keys).folder
     seen, (stream,) = inference.observe(second, first, clips), Store(tmp_path / "store")[0].streams
-    video = stream.spans[0].media
-    assert seen["grids"][0] == [video.units, 2 * video.rows, 2 * video.columns] == [2, 10, 18]
+    video = stream.media_spans[0].media
+    assert seen["grids"][0] == [video.frame_pairs, 2 * video.rows, 2 * video.columns] == [2, 10, 18]
     assert seen["prompt"].startswith("<|im_start|>system\nSecond.<|im_end|>") and "<think>" not in seen["prompt"]
     assert seen["stops"] == ["<|im_end|>", "<|endoftext|>"]
     assert published.read(second / "config.json") == published.read(first / "config.json")

@@ -16,41 +16,41 @@ seeded = settings(derandomize=True, max_examples=300, deadline=None, database=No
 
 @seeded
 @given(forests, st.integers(1, 7), st.booleans(), st.sampled_from([0, 1000]))
-def test_blocks_cover_the_dense_mask_exactly_once(segments, degree, zigzag, token_cost):
-    layout, stops = deal(segments, degree, zigzag=zigzag, token_cost=token_cost), subtree_stops(segments)
+def test_blocks_cover_the_dense_mask_exactly_once(segments, sp_size, zigzag, token_cost):
+    layout, stops = deal(segments, sp_size, zigzag=zigzag, token_cost=token_cost), subtree_stops(segments)
     mask = dense_mask(segments)
-    assert sorted(np.concatenate([places(runs) for runs in layout])) == list(range(len(mask)))
+    assert sorted(np.concatenate([places(spans) for spans in layout])) == list(range(len(mask)))
     assert sum(attention_pairs(segments)) == mask.sum()
     covered = np.zeros(mask.shape, dtype=int)
-    for rank, runs in enumerate(layout):
+    for rank, spans in enumerate(layout):
         for other, other_runs in enumerate(layout):
             keys = places(other_runs)
             if other == rank:
-                blocks = own_blocks(runs, stops)
+                blocks = own_blocks(spans, stops)
             else:
-                needed, blocks = remote_blocks(runs, other_runs, stops)
+                needed, blocks = remote_blocks(spans, other_runs, stops)
                 keys = keys[[row for rows in needed for row in rows]]
-                assert mask[np.ix_(places(runs), keys)].any(0).all(), "a key travels for nothing"
+                assert mask[np.ix_(places(spans), keys)].any(0).all(), "a key travels for nothing"
             for batch in into_batches(blocks):
                 rows = [row for block in batch for row in block.queries]
                 assert len(rows) == len(set(rows))
                 for block in batch:
                     assert block.queries and block.keys and block.causal == batch[0].causal
-                    cells = np.ix_(places(runs)[block.queries], keys[block.keys])
+                    cells = np.ix_(places(spans)[block.queries], keys[block.keys])
                     covered[cells] += np.tri(len(block.queries), dtype=int) if block.causal else 1
     assert (covered == mask).all()
 
 
 @seeded
 @given(forests, st.integers(1, 7))
-def test_no_rank_holds_more_than_its_limit(segments, degree):
-    limit = math.ceil(segments[-1].stop / degree)
-    assert max(map(count_tokens, deal(segments, degree, limit=limit))) <= limit
+def test_no_rank_holds_more_than_its_limit(segments, sp_size):
+    limit = math.ceil(segments[-1].stop / sp_size)
+    assert max(map(count_tokens, deal(segments, sp_size, limit=limit))) <= limit
 
 
 def test_a_short_sample_beside_a_long_one_stays_whole():
     layout = deal(forest([(10_000, 0), (20, 0)]), 4)
-    assert [run[1:] for runs in layout for run in runs if run.segment == 1] == [(10_000, 10_020)]
+    assert [span[1:] for spans in layout for span in spans if span.segment == 1] == [(10_000, 10_020)]
 
 
 @pytest.mark.parametrize("copies", [1, 30])

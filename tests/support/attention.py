@@ -23,13 +23,13 @@ def assert_blocks_of_three_ranks(kernel, device, dtype, segments=TREE):
     inputs, wanted = dense_attention(mask, size=64)
     q, k, v, grad = (tensor.to(device, dtype) for tensor in inputs)
     found = [torch.zeros_like(tensor, dtype=torch.float32) for tensor in (q, q, k, v)]
-    for runs in layout:
-        rows, sets = places(runs), []
+    for spans in layout:
+        rows, sets = places(spans), []
         for other in layout:
             needed, blocks = (
-                remote_blocks(runs, other, stops)
-                if other is not runs
-                else ([range(len(rows))], own_blocks(runs, stops))
+                remote_blocks(spans, other, stops)
+                if other is not spans
+                else ([range(len(rows))], own_blocks(spans, stops))
             )
             sets.append((places(other)[[row for part in needed for row in part]], BlockSet(blocks, kernel, device)))
         softmax = Softmax(q[rows])

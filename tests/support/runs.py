@@ -87,7 +87,7 @@ def assert_same_step(line, gradients, expected, tolerance=TOLERANCE):
         assert (gradients[name] - gradient).norm() <= tolerance * gradient.norm(), name
 
 
-def assert_promise(result, model, expected, tolerance=TOLERANCE):
+def assert_exact(result, model, expected, tolerance=TOLERANCE):
     from support.reference import load
 
     assert_same_step(result.log[0], step_gradients(load(model), load(result.folder)), expected, tolerance)

@@ -32,18 +32,18 @@ def dense_mask(segments):
     return mask
 
 
-def places(runs):
-    return np.array([place for run in runs for place in range(run.start, run.stop)], dtype=np.int64)
+def places(spans):
+    return np.array([place for span in spans for place in range(span.start, span.stop)], dtype=np.int64)
 
 
-def dense_attention(mask, heads=4, key_heads=2, size=16):
+def dense_attention(mask, heads=4, kv_heads=2, size=16):
     """Random q, k, v and output gradient, then the true output and gradients of q, k and v, in fp64."""
     generator = torch.Generator().manual_seed(0)
     q, k, v, grad = (
         torch.randn(len(mask), count, size, generator=generator).bfloat16().double().requires_grad_()
-        for count in (heads, key_heads, key_heads, heads)
+        for count in (heads, kv_heads, kv_heads, heads)
     )
-    keys, values = (tensor.repeat_interleave(heads // key_heads, 1) for tensor in (k, v))
+    keys, values = (tensor.repeat_interleave(heads // kv_heads, 1) for tensor in (k, v))
     scores = torch.einsum("qhd,khd->hqk", q, keys).mul(size**-0.5).masked_fill(~torch.from_numpy(mask), -torch.inf)
     out = torch.einsum("hqk,khd->qhd", scores.softmax(-1), values)
     return [t.detach() for t in (q, k, v, grad)], [out.detach(), *torch.autograd.grad(out, (q, k, v), grad)]

@@ -12,10 +12,10 @@ def _calls(owner, name, describe):
     return seen
 
 
-def decoded_units():
+def decoded_frame_pairs():
     from mmsp_processors.media import pixels
 
-    return _calls(pixels, "decode_units", lambda media, units, *_: (media.sources[0], list(units)))
+    return _calls(pixels, "decode_frame_pairs", lambda media, frame_pairs, *_: (media.sources[0], list(frame_pairs)))
 
 
 def shards():
@@ -90,7 +90,7 @@ def work():
         return sum(issubclass(type(o), scorer.Scorer) for o in gc.get_objects())
 
     return {
-        "decoded": decoded_units(),
+        "decoded": decoded_frame_pairs(),
         "patches": _calls(
             QwenVLAdapter, "encode", lambda _, anchor, chunks, *rest: sum(len(c.pixels()) for c in chunks)
         ),

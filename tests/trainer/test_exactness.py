@@ -7,7 +7,7 @@ import torch
 
 from support import lockstep, reference, watchers
 from support.data import MEDIA_ROWS, TEXT_ROWS, chat
-from support.runs import assert_promise, step_gradients, train
+from support.runs import assert_exact, step_gradients, train
 
 
 def rows_for(family):
@@ -21,9 +21,9 @@ def expected(tiny, media):
 
 @pytest.fixture
 def check(tiny, media, dataset, tmp_path):
-    def run(family, rows, world, degree, **keys):
-        result = train(world, tiny(family), tmp_path / "out", sequence_parallel_size=degree, **dataset(rows), **keys)
-        assert_promise(result, tiny(family), reference.sft(tiny(family), rows, media))
+    def run(family, rows, world, sp_size, **keys):
+        result = train(world, tiny(family), tmp_path / "out", sequence_parallel_size=sp_size, **dataset(rows), **keys)
+        assert_exact(result, tiny(family), reference.sft(tiny(family), rows, media))
         return result
 
     return run
@@ -31,10 +31,10 @@ def check(tiny, media, dataset, tmp_path):
 
 @pytest.mark.parametrize(("world", "degree"), [(1, 1), (2, 2), (3, 3), (4, 4), (4, 2)])
 @pytest.mark.parametrize("family", ["qwen2_vl", "qwen2_5_vl", "qwen3"])
-def test_every_degree(family, world, degree, tiny, dataset, expected, tmp_path):
-    result = train(world, tiny(family), tmp_path / "out", sequence_parallel_size=degree, **dataset(rows_for(family)))
-    assert_promise(result, tiny(family), expected(family))
-    assert all(lockstep.bytes_sent(events) > 0 for events in result.events) == (degree > 1)
+def test_every_sp_size(family, world, sp_size, tiny, dataset, expected, tmp_path):
+    result = train(world, tiny(family), tmp_path / "out", sequence_parallel_size=sp_size, **dataset(rows_for(family)))
+    assert_exact(result, tiny(family), expected(family))
+    assert all(lockstep.bytes_sent(events) > 0 for events in result.events) == (sp_size > 1)
 
 
 @pytest.mark.parametrize("family", ["qwen2", "llama"])
@@ -42,25 +42,25 @@ def test_other_text_models(family, check):
     check(family, TEXT_ROWS, 2, 2)
 
 
-def test_several_rounds_with_an_idle_group(check):
+def test_several_micro_batches_with_an_idle_group(check):
     rows = [chat(f"Row {number}. " * 9, "Yes.") for number in range(3)]
     result = check("qwen3", rows, 4, 2, max_tokens_per_rank=60, watch=watchers.shards)
-    assert [len(rounds) for rounds in result.watched] == [2] * 4
-    assert sorted(rounds[1]["tokens"] == 0 for rounds in result.watched) == [False, False, True, True]
-    assert max(shard["tokens"] for rounds in result.watched for shard in rounds) <= 60
+    assert [len(micro_batches) for micro_batches in result.watched] == [2] * 4
+    assert sorted(micro_batches[1]["tokens"] == 0 for micro_batches in result.watched) == [False, False, True, True]
+    assert max(shard["tokens"] for micro_batches in result.watched for shard in micro_batches) <= 60
 
 
 def test_ranks_with_no_supervised_token(check):
     result = check("qwen3", [chat("word " * 800, "a")], 4, 4, watch=watchers.shards)
-    assert [rounds[0]["scored"] for rounds in result.watched] == [3, 0, 0, 0]
-    assert sum(rounds[0]["tokens"] for rounds in result.watched) == result.log[0]["tokens"] > 4000
+    assert [micro_batches[0]["scored"] for micro_batches in result.watched] == [3, 0, 0, 0]
+    assert sum(micro_batches[0]["tokens"] for micro_batches in result.watched) == result.log[0]["tokens"] > 4000
 
 
 def test_an_image_that_straddles_ranks(check):
     result = check(
         "qwen2_5_vl", [chat("<image>", "Noise, and nothing else.", images=["large.png"])], 2, 2, watch=watchers.shards
     )
-    assert all(rounds[0]["media"] > 0 for rounds in result.watched)
+    assert all(micro_batches[0]["media"] > 0 for micro_batches in result.watched)
 
 
 def test_three_frame_pairs_on_four_ranks(check):
@@ -69,7 +69,7 @@ def test_three_frame_pairs_on_four_ranks(check):
 
 def test_a_text_row_beside_a_video_row(check):
     result = check("qwen2_5_vl", [MEDIA_ROWS[2], TEXT_ROWS[1]], 2, 1, watch=watchers.shards)
-    assert sorted(rounds[0]["media"] > 0 for rounds in result.watched) == [False, True]
+    assert sorted(micro_batches[0]["media"] > 0 for micro_batches in result.watched) == [False, True]
 
 
 def test_packed_videos_and_clips_of_one_and_three_frames(check):
@@ -81,9 +81,11 @@ def test_packed_videos_and_clips_of_one_and_three_frames(check):
 @pytest.mark.parametrize("scope", ["local", "replicated"])
 def test_a_rank_decodes_only_its_own_frames(scope, check):
     rows = [chat("<video>", "a", videos=["long.mp4"])]
-    result = check("qwen2_vl", rows, 3, 3, vision_scope=scope, dataloader_num_workers=2, watch=watchers.decoded_units)
-    units = [sorted(unit for _, listed in calls for unit in listed) for calls in result.watched]
-    assert units == ([list(range(7))] * 3 if scope == "replicated" else [[0], [0, 1, 2, 6], [2, 3, 4, 5, 6]])
+    result = check(
+        "qwen2_vl", rows, 3, 3, vision_scope=scope, dataloader_num_workers=2, watch=watchers.decoded_frame_pairs
+    )
+    frame_pairs = [sorted(frame_pair for _, listed in calls for frame_pair in listed) for calls in result.watched]
+    assert frame_pairs == ([list(range(7))] * 3 if scope == "replicated" else [[0], [0, 1, 2, 6], [2, 3, 4, 5, 6]])
 
 
 def test_recomputation_repeats_neither_attention_nor_its_traffic(check):
@@ -119,7 +121,7 @@ def test_freezing(tower, projector, language_model, tiny, dataset, expected, tmp
     }
     result = train(3, tiny("qwen2_5_vl"), tmp_path / "out", **dataset(MEDIA_ROWS), **keys)
     loss, gradients = expected("qwen2_5_vl")
-    assert_promise(result, tiny("qwen2_5_vl"), (loss, {n: g * (not is_frozen(n)) for n, g in gradients.items()}))
+    assert_exact(result, tiny("qwen2_5_vl"), (loss, {n: g * (not is_frozen(n)) for n, g in gradients.items()}))
 
 
 @pytest.mark.parametrize("key", ["bf16", "pure_bf16"])
@@ -168,7 +170,7 @@ def test_tiles_run_twice_and_the_last_layer_only_at_scored_tokens(tiny, dataset,
     keys = dataset(MEDIA_ROWS) | {"freeze_vision_tower": True, "freeze_multi_modal_projector": True}
     result = train(1, tiny("qwen2_5_vl"), tmp_path / "out", watch=watchers.mlp_rows_in_small_tiles, **keys)
     loss, gradients = expected("qwen2_5_vl")
-    assert_promise(result, tiny("qwen2_5_vl"), (loss, {n: g * ("visual" not in n) for n, g in gradients.items()}))
+    assert_exact(result, tiny("qwen2_5_vl"), (loss, {n: g * ("visual" not in n) for n, g in gradients.items()}))
     answers = [message["content"] for row in MEDIA_ROWS for message in row["messages"][1::2]]
     assert max(result.watched[0]) == 50
     assert sum(result.watched[0]) == 2 * (result.log[0]["tokens"] + sum(len(answer) + 2 for answer in answers))

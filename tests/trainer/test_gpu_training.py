@@ -10,7 +10,7 @@ import torch
 
 from support import flash_stand_in, preferences, reference, watchers
 from support.data import MEDIA_ROWS, TEXT_ROWS, chat
-from support.runs import LEARNING_RATE, assert_promise, step_gradients, train
+from support.runs import LEARNING_RATE, assert_exact, step_gradients, train
 
 VL = "qwen2_5_vl"
 ZERO_3 = str(Path(__file__).parents[2] / "examples/deepspeed/z3.json")
@@ -66,7 +66,7 @@ def test_fp32_is_exact(gpu, world, family, stage, keys, tiny, media, keys_for, t
     keys = keys_for(family, stage) | keys | {"enable_liger_kernel": True, "watch": watchers.small_chunks_and_offloads}
     result = train(world, tiny(family), tmp_path / "out", device=gpu, **keys)
     model, frozen = (reference.load(tiny(family, seed=seed)) for seed in (0, 1))
-    assert_promise(result, tiny(family), stock_step(model, tiny(family), frozen, rows_of(family, stage), media, stage))
+    assert_exact(result, tiny(family), stock_step(model, tiny(family), frozen, rows_of(family, stage), media, stage))
 
 
 def library_ring(gpu):

@@ -20,13 +20,13 @@ def curves(model, tmp_path, **keys):
 
 
 @pytest.mark.parametrize("name", ["mllm_demo", "mllm_video_demo"])
-def test_photos_and_videos_give_one_curve_at_degrees_1_and_2(name, tiny, cases, tmp_path):
+def test_photos_and_videos_give_one_curve_at_sp_sizes_1_and_2(name, tiny, cases, tmp_path):
     keys = {"dataset": name, "dataset_dir": str(cases), "template": "qwen2_vl", "learning_rate": 3e-3, "max_steps": 6}
     losses = curves(tiny("qwen2_5_vl"), tmp_path, **keys)
     assert losses[-1] < losses[0]
 
 
-def test_real_weights_give_one_curve_at_degrees_1_and_2(cases, tmp_path):
+def test_real_weights_give_one_curve_at_sp_sizes_1_and_2(cases, tmp_path):
     keys = {"dataset": "alpaca_en_demo", "dataset_dir": str(cases), "learning_rate": 2e-5, "max_steps": 2}
     losses = curves(SMOL, tmp_path, disable_shuffling=True, **keys)
     rows = json.loads((cases / "alpaca_en_demo.json").read_text())[:2]

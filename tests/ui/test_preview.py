@@ -21,18 +21,20 @@ def test_the_page(tiny, media, tmp_path):
     rows = [MEDIA_ROWS[0], chat(HOSTILE, HOSTILE), chat("<image>", "A", images=[HOSTILE])]
     keys = write_dataset(data, rows) | {"media_dir": str(media)}
 
-    def assert_counts_of_the_trainer(degree, mode, **more):
-        split = {"sequence_parallel_size": degree, "sequence_parallel_mode": mode, "max_samples": 1}
-        result = train(degree, model, tmp_path / mode, watch=watchers.shards, **keys | split | more)
-        page.get_by_label("Degree").fill(str(degree))
+    def assert_counts_of_the_trainer(sp_size, mode, **more):
+        split = {"sequence_parallel_size": sp_size, "sequence_parallel_mode": mode, "max_samples": 1}
+        result = train(sp_size, model, tmp_path / mode, watch=watchers.shards, **keys | split | more)
+        page.get_by_label("Degree").fill(str(sp_size))
         browser.choose(page, "Mode", mode)
         for column, count in (("tokens", "tokens"), ("targets", "scored")):
-            expect(view.locator(f".count-{column}")).to_have_text([str(rounds[-1][count]) for rounds in result.watched])
+            expect(view.locator(f".count-{column}")).to_have_text(
+                [str(micro_batches[-1][count]) for micro_batches in result.watched]
+            )
         held = [
             sum(int(fold.split()[0]) for fold in card.locator(".fold.video, .fold.image").all_inner_texts())
             for card in view.locator(".card").all()
         ]
-        assert held == [rounds[-1]["media"] for rounds in result.watched]
+        assert held == [micro_batches[-1]["media"] for micro_batches in result.watched]
 
     with (
         browser.preview(*flags(keys), f"model_name_or_path={model}", cwd=tmp_path) as address,

@@ -31,18 +31,18 @@ class Scheme:
     token_cost: float = 0.0
     max_tokens: float = math.inf
 
-    def team(self, degree: int) -> int:
+    def team(self, sp_size: int) -> int:
         """How many consecutive ranks of a group trade heads."""
-        return {"ulysses": degree, "usp": math.gcd(degree, self.team_size)}.get(self.name, 1)
+        return {"ulysses": sp_size, "usp": math.gcd(sp_size, self.team_size)}.get(self.name, 1)
 
-    def arrange(self, segments: Sequence[Segment], degree: int) -> Arrangement:
-        team = self.team(degree)
+    def arrange(self, segments: Sequence[Segment], sp_size: int) -> Arrangement:
+        team = self.team(sp_size)
         if self.name == "ring-flash-attn":
-            ring = deal_equal(segments, degree)
+            ring = deal_equal(segments, sp_size)
         else:
             limit = team * self.max_tokens
-            ring = deal(segments, degree // team, zigzag=self.name != "ring", token_cost=self.token_cost, limit=limit)
-        return Arrangement(tuple(part for runs in ring for part in divide(runs, team)), ring)
+            ring = deal(segments, sp_size // team, zigzag=self.name != "ring", token_cost=self.token_cost, limit=limit)
+        return Arrangement(tuple(part for spans in ring for part in divide(spans, team)), ring)
 
     def build(self, setting: Setting, arrangement: Arrangement, ranks: range, subgroup: Any = None) -> Mode:
         """`subgroup` is the process group of `ranks`, which only `ring-flash-attn` needs."""
@@ -53,4 +53,4 @@ class Scheme:
         if team == 1:
             return inner
         members = slice(place - place % team, place - place % team + team)
-        return Ulysses(inner, ranks[members], [count_tokens(runs) for runs in arrangement.layout[members]], world)
+        return Ulysses(inner, ranks[members], [count_tokens(spans) for spans in arrangement.layout[members]], world)

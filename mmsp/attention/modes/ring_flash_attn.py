@@ -14,7 +14,7 @@ from mmsp.attention.kernels.base import Gradients
 from mmsp.attention.online_softmax import select_rows
 from mmsp.distributed.device import to_device
 from mmsp.errors import UserError
-from mmsp.sharding.layout import Layout, Run, Segment
+from mmsp.sharding.layout import Layout, Segment, Span
 
 
 def import_library() -> Any:
@@ -27,37 +27,37 @@ def import_library() -> Any:
         raise UserError(f"sequence_parallel_mode ring-flash-attn needs the extra `flash`: {error}.") from None
 
 
-def _piece_size(segment: Segment, degree: int) -> int:
-    return -((segment.start - segment.stop) // (2 * degree))
+def _piece_size(segment: Segment, sp_size: int) -> int:
+    return -((segment.start - segment.stop) // (2 * sp_size))
 
 
-def _pieces(number: int, segment: Segment, degree: int, place: int) -> list[Run]:
+def _pieces(number: int, segment: Segment, sp_size: int, place: int) -> list[Span]:
     """A rank's two pieces of a sample. The padding is at the sample's end, where no real token attends to it."""
-    size = _piece_size(segment, degree)
-    starts = [min(segment.stop, segment.start + size * piece) for piece in (place, 2 * degree - 1 - place)]
-    return [Run(number, start, min(segment.stop, start + size)) for start in starts]
+    size = _piece_size(segment, sp_size)
+    starts = [min(segment.stop, segment.start + size * piece) for piece in (place, 2 * sp_size - 1 - place)]
+    return [Span(number, start, min(segment.stop, start + size)) for start in starts]
 
 
-def deal_equal(segments: Sequence[Segment], degree: int) -> Layout:
+def deal_equal(segments: Sequence[Segment], sp_size: int) -> Layout:
     return tuple(
         tuple(
-            run
+            span
             for n, segment in enumerate(segments)
-            for run in _pieces(n, segment, degree, place)
-            if run.stop > run.start
+            for span in _pieces(n, segment, sp_size, place)
+            if span.stop > span.start
         )
-        for place in range(degree)
+        for place in range(sp_size)
     )
 
 
 class LibraryRing:
-    def __init__(self, segments: Sequence[Segment], degree: int, place: int, group: Any, device: torch.device) -> None:
+    def __init__(self, segments: Sequence[Segment], sp_size: int, place: int, group: Any, device: torch.device) -> None:
         self._library, self._group = import_library(), group
-        sizes = [_piece_size(segment, degree) for segment in segments for _ in range(2)]
+        sizes = [_piece_size(segment, sp_size) for segment in segments for _ in range(2)]
         starts = list(accumulate(sizes, initial=0))
-        runs = [run for number, segment in enumerate(segments) for run in _pieces(number, segment, degree, place)]
+        spans = [span for number, segment in enumerate(segments) for span in _pieces(number, segment, sp_size, place)]
         self._rows = select_rows(
-            [range(at, at + run.stop - run.start) for at, run in zip(starts, runs, strict=False)], device
+            [range(at, at + span.stop - span.start) for at, span in zip(starts, spans, strict=False)], device
         )
         self._length, bounds = starts[-1], torch.tensor(starts[::2], dtype=torch.int32)
         halves = [self._library.get_half_index(bounds, front=front) for front in (True, False)]

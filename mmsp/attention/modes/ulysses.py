@@ -17,8 +17,8 @@ from mmsp.distributed.world import Message, World
 Split = Sequence[slice]  # Each member's heads.
 
 
-def split_heads(heads: int, key_heads: int, members: int) -> tuple[Split, Split]:
-    group = heads // key_heads
+def split_heads(heads: int, kv_heads: int, members: int) -> tuple[Split, Split]:
+    group = heads // kv_heads
     queries = [slice(*bounds) for bounds in pairwise(heads * member // members for member in range(members + 1))]
     return queries, [
         slice(s.start // group, (s.stop - 1) // group + 1) if s.stop > s.start else slice(0, 0) for s in queries

@@ -68,12 +68,12 @@ def split_grids(grids: Sequence[Grid], most_patches: float) -> list[list[Grid]]:
     """Whole units, in order."""
     chunks: list[list[Grid]] = []
     room = 0.0
-    for units, rows, columns in grids:
-        while units:
+    for frame_pairs, rows, columns in grids:
+        while frame_pairs:
             if room < rows * columns:
                 chunks.append([])
                 room = max(most_patches, rows * columns)
-            taken = int(min(units, room / (rows * columns)))
+            taken = int(min(frame_pairs, room / (rows * columns)))
             chunks[-1].append((taken, rows, columns))
-            units, room = units - taken, room - taken * rows * columns
+            frame_pairs, room = frame_pairs - taken, room - taken * rows * columns
     return chunks

@@ -121,8 +121,8 @@ def _is_trained(rest: dict[str, Any], default: bool) -> bool:
 def _message(rest: dict[str, Any], role: str, content: Any, trained: bool, notes: set[Note]) -> Message:
     if role == "call":
         thought = _THOUGHT_FIRST.match(content) if isinstance(content, str) else None
-        opening, calls = (thought[0], content[thought.end() :]) if thought else ("", content)
-        return Message("assistant", (opening + _calls(calls, notes),), _is_trained(rest, trained))
+        prefix_key, calls = (thought[0], content[thought.end() :]) if thought else ("", content)
+        return Message("assistant", (prefix_key + _calls(calls, notes),), _is_trained(rest, trained))
     if role == "result":
         content = content if isinstance(content, str | list) else json.dumps(content, ensure_ascii=False)
         parts = ("<tool_response>\n", *read_content(content, notes), "\n</tool_response>")

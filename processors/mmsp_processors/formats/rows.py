@@ -174,25 +174,25 @@ def _opening(row: Row, tags: Tags) -> list[Message]:
     return [*messages, Message("user", parts)]
 
 
-def _answered(opening: list[Message], answer: Any, row: Row, tags: Tags) -> list[Message]:
+def _answered(prefix_key: list[Message], answer: Any, row: Row, tags: Tags) -> list[Message]:
     if not (isinstance(answer, dict) or _is_messages(answer)):
-        return [*opening, Message("assistant", read_content(answer, row.notes))]
+        return [*prefix_key, Message("assistant", read_content(answer, row.notes))]
     messages = read_messages([answer] if isinstance(answer, dict) else answer, tags, "an answer", row.notes)
     if messages[0].role == "assistant":
-        return opening + messages
-    if any(message not in messages for message in opening if message.role != "assistant"):
+        return prefix_key + messages
+    if any(message not in messages for message in prefix_key if message.role != "assistant"):
         advice = "The answer holds a whole dialogue of its own, with another prompt."
         row.notes.add(Note("{} is not read", "the prompt", advice))
     return messages
 
 
 def _dialogue(row: Row, tags: Tags) -> list[Message]:
-    if not (opening := _opening(row, tags)):
+    if not (prefix_key := _opening(row, tags)):
         raise row.lacks("prompt or messages", "messages", "prompt")
-    if opening[-1].role == "assistant":
-        return opening
+    if prefix_key[-1].role == "assistant":
+        return prefix_key
     if (answer := row.get("response")) is not None:
-        return _answered(opening, answer, row, tags)
+        return _answered(prefix_key, answer, row, tags)
     if row.has("chosen"):
         raise RowError("it is a preference pair, which needs stage dpo or rm")
     raise RowError("it does not end with an answer") if row.has("messages") else row.lacks("answer", "response")
@@ -200,15 +200,15 @@ def _dialogue(row: Row, tags: Tags) -> list[Message]:
 
 def _pair(row: Row, tags: Tags) -> list[list[Message]]:
     if (chosen := row.get("chosen")) is not None:
-        opening = _opening(row, tags)
-        best = _answered(opening, chosen, row, tags)
+        prefix_key = _opening(row, tags)
+        best = _answered(prefix_key, chosen, row, tags)
     else:
         best = _dialogue(row, tags)
         # As in ms-swift, a rejected answer replaces all that follows the user's last message, tool calls included.
         asked = [place for place, message in enumerate(best) if message.role == "user" and not message.is_result]
-        opening = best[: max(asked, default=len(best) - 2) + 1]
+        prefix_key = best[: max(asked, default=len(best) - 2) + 1]
     if (rejected := row.get("rejected")) is not None:
-        return [best, _answered(opening, rejected, row, tags)]
+        return [best, _answered(prefix_key, rejected, row, tags)]
     if listed := row.get("rejected_messages"):
         return [best, read_messages(listed, tags, "rejected_messages", row.notes)]
     if row.has("rejected_images") or row.has("rejected_videos"):

@@ -10,7 +10,7 @@ from qwen_vl_utils.vision_process import FPS_MIN_FRAMES, MAX_RATIO, smart_nframe
 
 from mmsp_processors.conversation import MediaFile, MediaKind
 from mmsp_processors.media.images import probe_image
-from mmsp_processors.media.rules import FRAMES_PER_UNIT, VisionRules
+from mmsp_processors.media.rules import FRAMES_PER_PAIR, VisionRules
 from mmsp_processors.media.video import Frame, VideoIndex, probe_video
 
 
@@ -38,16 +38,16 @@ class Media:
     plain: bool = False  # See `VideoIndex`.
 
     @property
-    def units(self) -> int:
-        return max(1, len(self.frames) // FRAMES_PER_UNIT)
+    def frame_pairs(self) -> int:
+        return max(1, len(self.frames) // FRAMES_PER_PAIR)
 
     @property
-    def unit_tokens(self) -> int:
+    def frame_pair_tokens(self) -> int:
         return self.rows * self.columns
 
     @property
     def tokens(self) -> int:
-        return self.units * self.unit_tokens
+        return self.frame_pairs * self.frame_pair_tokens
 
     @cached_property
     def key(self) -> str:
@@ -77,7 +77,7 @@ def probe(file: MediaFile) -> Probe:
 
 def choose_frames(total: int, rate: float, limits: MediaLimits) -> list[int]:
     """An even number of frame indices over the whole clip, by qwen-vl-utils' rule but without its caps."""
-    if total < FPS_MIN_FRAMES and total <= limits.video_maxlen // FRAMES_PER_UNIT * FRAMES_PER_UNIT:
+    if total < FPS_MIN_FRAMES and total <= limits.video_maxlen // FRAMES_PER_PAIR * FRAMES_PER_PAIR:
         return _fill_pair(list(range(total)))
     count = (
         smart_nframes({"fps": limits.video_fps, "max_frames": total}, total, rate) if limits.video_fps < rate else total
@@ -90,18 +90,18 @@ def choose_frames_by_time(times: np.ndarray, seconds: float, limits: MediaLimits
     steps = np.diff(times)
     rate = min(limits.video_fps, 1 / steps[steps > 0].min())
     count = min(max(int(seconds * rate + 1e-6), FPS_MIN_FRAMES), limits.video_maxlen)
-    moments = np.linspace(0, times[-1], count - count % FRAMES_PER_UNIT)
+    moments = np.linspace(0, times[-1], count - count % FRAMES_PER_PAIR)
     return (np.searchsorted(times, moments + 1e-6, side="right") - 1).tolist()
 
 
 def _spread(total: int, count: int) -> list[int]:
-    count -= count % FRAMES_PER_UNIT
+    count -= count % FRAMES_PER_PAIR
     # In float32, as qwen-vl-utils does it: a near tie must round the same way.
     return torch.linspace(0, total - 1, count).round().long().clamp(max=total - 1).tolist()
 
 
 def _fill_pair(indices: list[int]) -> list[int]:
-    return indices + indices[-1:] * (len(indices) % FRAMES_PER_UNIT)
+    return indices + indices[-1:] * (len(indices) % FRAMES_PER_PAIR)
 
 
 def _grid(found: Probe, min_pixels: int, max_pixels: int, side: int) -> tuple[int, int]:
@@ -138,7 +138,7 @@ def lay_out(found: Probe, limits: MediaLimits, rules: VisionRules) -> Media:
         sources,
         *grid,
         frames,
-        seconds * FRAMES_PER_UNIT / len(frames),
+        seconds * FRAMES_PER_PAIR / len(frames),
         bool(found.video),
         bool(found.video and found.video.plain),
     )

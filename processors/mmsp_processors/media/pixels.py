@@ -11,7 +11,7 @@ from torchvision.transforms.v2.functional import resize
 
 from mmsp_processors.media.description import Media
 from mmsp_processors.media.images import decode_image
-from mmsp_processors.media.rules import FRAMES_PER_UNIT, VisionRules
+from mmsp_processors.media.rules import FRAMES_PER_PAIR, VisionRules
 from mmsp_processors.media.video import decode_video, decode_with_decord
 
 
@@ -23,28 +23,28 @@ class Decoding(NamedTuple):
 DEFAULT_DECODING = Decoding()
 
 
-def decode_units(
-    media: Media, units: Sequence[int], rules: VisionRules, how: Decoding = DEFAULT_DECODING, threads: int = 1
+def decode_frame_pairs(
+    media: Media, frame_pairs: Sequence[int], rules: VisionRules, how: Decoding = DEFAULT_DECODING, threads: int = 1
 ) -> Iterator[torch.Tensor]:
     """For each of `units`, which ascend: uint8 [frames in a unit, 3, height, width] at the model's size."""
     size = [media.rows * rules.token_side, media.columns * rules.token_side]
     frames = (
         resize(torch.from_numpy(picture).permute(2, 0, 1), size, InterpolationMode.BICUBIC, antialias=True)
-        for picture in _pictures(media, units, size, how, threads)
+        for picture in _pictures(media, frame_pairs, size, how, threads)
     )
     for first in frames:
         # numpy copies here and below, since torch would start a team of threads for each thread that decodes.
-        pair = np.empty((FRAMES_PER_UNIT, *first.shape), np.uint8)
+        pair = np.empty((FRAMES_PER_PAIR, *first.shape), np.uint8)
         pair[0], pair[1] = first.numpy(), (first if media.kind == "image" else next(frames)).numpy()
         yield torch.from_numpy(pair)
 
 
 def _pictures(
-    media: Media, units: Sequence[int], size: Sequence[int], how: Decoding, threads: int
+    media: Media, frame_pairs: Sequence[int], size: Sequence[int], how: Decoding, threads: int
 ) -> Iterator[np.ndarray]:
     if media.kind == "image":
         return (decode_image(source, size) for source in media.sources)
-    places = [unit * FRAMES_PER_UNIT + offset for unit in units for offset in range(FRAMES_PER_UNIT)]
+    places = [frame_pair * FRAMES_PER_PAIR + offset for frame_pair in frame_pairs for offset in range(FRAMES_PER_PAIR)]
     if media.from_video_file:
         frames = [media.frames[place] for place in places]
         if how.backend == "decord" and media.plain:
@@ -58,22 +58,24 @@ def empty_patches(tokens: int, rules: VisionRules, pinned: bool = False) -> torc
 
 
 def load_patches(
-    media: Media, units: Sequence[int], rules: VisionRules, how: Decoding = DEFAULT_DECODING
+    media: Media, frame_pairs: Sequence[int], rules: VisionRules, how: Decoding = DEFAULT_DECODING
 ) -> torch.Tensor:
     """uint8 [patches, values of one], with each token's patches next to each other. No second copy is ever held."""
-    out = empty_patches(len(units) * media.unit_tokens, rules)
-    deque(fill_patches(out, media, units, rules, how), maxlen=0)
+    out = empty_patches(len(frame_pairs) * media.frame_pair_tokens, rules)
+    deque(fill_patches(out, media, frame_pairs, rules, how), maxlen=0)
     return out
 
 
 def fill_patches(
-    out: torch.Tensor, media: Media, units: Sequence[int], rules: VisionRules, how: Decoding, threads: int = 1
+    out: torch.Tensor, media: Media, frame_pairs: Sequence[int], rules: VisionRules, how: Decoding, threads: int = 1
 ) -> Iterator[None]:
     """Writes what `load_patches` returns into `out`, and pauses after each unit. The codec may use `threads`."""
     merge, patch = rules.merge_size, rules.patch_size
     line = np.dtype((np.void, patch))  # A patch's row of pixels moves as one item, which is several times faster.
-    for frames, part in zip(decode_units(media, units, rules, how, threads), out.chunk(len(units)), strict=True):
-        lines = frames.numpy().view(line).reshape(FRAMES_PER_UNIT, 3, media.rows, merge, patch, media.columns, merge)
+    for frames, part in zip(
+        decode_frame_pairs(media, frame_pairs, rules, how, threads), out.chunk(len(frame_pairs)), strict=True
+    ):
+        lines = frames.numpy().view(line).reshape(FRAMES_PER_PAIR, 3, media.rows, merge, patch, media.columns, merge)
         lines = lines.transpose(2, 5, 3, 6, 1, 0, 4)
         part.numpy().view(line).reshape(lines.shape)[...] = lines
         yield

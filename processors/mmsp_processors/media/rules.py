@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-FRAMES_PER_UNIT = 2
+FRAMES_PER_PAIR = 2
 _CLIP_MEAN = (0.48145466, 0.4578275, 0.40821073)
 _CLIP_STD = (0.26862954, 0.26130258, 0.27577711)
 
@@ -28,7 +28,7 @@ class VisionRules:
 
     @property
     def patch_values(self) -> int:
-        return 3 * FRAMES_PER_UNIT * self.patch_size**2
+        return 3 * FRAMES_PER_PAIR * self.patch_size**2
 
 
 def read_vision_rules(folder: Path, config: Any) -> VisionRules | None:

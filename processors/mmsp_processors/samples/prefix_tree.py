@@ -13,15 +13,15 @@ _LEAST_SHARED = 8
 def _shareable(sample: Sample, media_numbers: dict[str, int]) -> np.ndarray:
     """The ids before the first token with a target, with each image's or video's made its own."""
     ids = sample.ids[: np.argmax(sample.targets != NO_TARGET)].copy()
-    for span in sample.spans:
+    for span in sample.media_spans:
         ids[span.start : span.stop] = media_numbers.setdefault(span.media.key, -1 - len(media_numbers))
     return ids
 
 
-def _common_length(openings: Sequence[np.ndarray], known: int) -> int:
-    length = min(map(len, openings))
-    for other in openings[1:]:
-        differences = np.flatnonzero(openings[0][known:length] != other[known:length])
+def _common_length(prefix_keys: Sequence[np.ndarray], known: int) -> int:
+    length = min(map(len, prefix_keys))
+    for other in prefix_keys[1:]:
+        differences = np.flatnonzero(prefix_keys[0][known:length] != other[known:length])
         length = known + int(differences[0]) if len(differences) else length
     return length
 
@@ -29,7 +29,7 @@ def _common_length(openings: Sequence[np.ndarray], known: int) -> int:
 def merge(samples: Sequence[Sample]) -> Sample:
     """`samples` have one segment each. Equal ids and media give equal positions, so those need no comparing."""
     media_numbers: dict[str, int] = {}
-    openings = [_shareable(sample, media_numbers) for sample in samples]
+    prefix_keys = [_shareable(sample, media_numbers) for sample in samples]
     cuts: list[tuple[Sample, int, int]] = []
     segments: list[Segment] = []
 
@@ -47,19 +47,19 @@ def merge(samples: Sequence[Sample]) -> Sample:
         if len(members) == 1:
             add(first, start, len(first), parent, first.segments[0].answer)
             continue
-        common = _common_length([openings[member] for member in members], known)
+        common = _common_length([prefix_keys[member] for member in members], known)
         if common - start >= (1 if parent is None else _LEAST_SHARED):
             start, parent = common, add(first, start, common, parent, None)
         branches: dict[object, list[int]] = {}
         for member in members:
-            following = openings[member][common] if common < len(openings[member]) else ("alone", member)
+            following = prefix_keys[member][common] if common < len(prefix_keys[member]) else ("alone", member)
             branches.setdefault(following, []).append(member)
         waiting += [(branch, start, common, parent) for branch in reversed(branches.values())]
 
     spans = [
         part.moved(segment.start - start)
         for (sample, start, stop), segment in zip(cuts, segments, strict=True)
-        for span in sample.spans
+        for span in sample.media_spans
         if (part := span.within(start, stop))
     ]
     return Sample(

@@ -7,7 +7,7 @@ import numpy as np
 
 from mmsp_processors.media.rules import VisionRules
 from mmsp_processors.samples.rope import rope_index
-from mmsp_processors.samples.stream import Span, Stream
+from mmsp_processors.samples.stream import MediaSpan, Stream
 
 NO_TARGET = -100
 
@@ -32,7 +32,7 @@ class Sample:
     ids: np.ndarray  # [tokens]
     targets: np.ndarray  # [tokens]: the next token where that is supervised, else NO_TARGET.
     positions: np.ndarray  # [3, tokens]
-    spans: tuple[Span, ...]
+    media_spans: tuple[MediaSpan, ...]
     segments: tuple[Segment, ...]
 
     def __len__(self) -> int:
@@ -43,7 +43,7 @@ def make_sample(stream: Stream, answer: int, rules: VisionRules | None, last_tok
     """The sample of one segment that a stream is on its own. A reward model scores its `last_token_only`."""
     length = len(stream)
     ids, is_text = np.empty(length, dtype=np.int64), np.ones(length, dtype=bool)
-    for span in stream.spans:
+    for span in stream.media_spans:
         assert rules is not None
         is_text[span.start : span.stop] = False
         ids[span.start : span.stop] = rules.image_token_id if span.media.kind == "image" else rules.video_token_id
@@ -53,18 +53,18 @@ def make_sample(stream: Stream, answer: int, rules: VisionRules | None, last_tok
         labels[-1] = 0
     else:
         labels[:-1][is_text] = np.where(stream.supervised, stream.text_ids, NO_TARGET)
-    positions = rope_index(length, stream.spans, rules.steps_per_second if rules else None)
-    return Sample(ids, labels[1:], positions, stream.spans, (Segment(0, length, answer=answer),))
+    positions = rope_index(length, stream.media_spans, rules.steps_per_second if rules else None)
+    return Sample(ids, labels[1:], positions, stream.media_spans, (Segment(0, length, answer=answer),))
 
 
 def pack(samples: Sequence[Sample]) -> Sample:
     """Samples side by side. Each keeps its own roots and positions, so none sees another."""
-    spans: list[Span] = []
+    spans: list[MediaSpan] = []
     segments: list[Segment] = []
     start = 0
     for sample in samples:
         first = len(segments)
-        spans += [span.moved(start) for span in sample.spans]
+        spans += [span.moved(start) for span in sample.media_spans]
         for segment in sample.segments:
             parent = None if segment.parent is None else segment.parent + first
             segments.append(replace(segment, start=segment.start + start, stop=segment.stop + start, parent=parent))

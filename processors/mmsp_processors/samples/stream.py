@@ -9,7 +9,7 @@ from mmsp_processors.media.description import Media
 
 
 @dataclass(frozen=True)
-class Span:
+class MediaSpan:
     """Tokens [start, stop) of a stream or sample are the tokens of `media` from `offset` on."""
 
     start: int
@@ -17,17 +17,17 @@ class Span:
     media: Media
     offset: int = 0
 
-    def moved(self, by: int) -> "Span":
+    def moved(self, by: int) -> "MediaSpan":
         return replace(self, start=self.start + by, stop=self.stop + by)
 
-    def within(self, start: int, stop: int) -> "Span | None":
+    def within(self, start: int, stop: int) -> "MediaSpan | None":
         start, stop = max(start, self.start), min(stop, self.stop)
-        return Span(start, stop, self.media, self.offset + start - self.start) if start < stop else None
+        return MediaSpan(start, stop, self.media, self.offset + start - self.start) if start < stop else None
 
     @property
-    def units(self) -> range:
+    def frame_pairs(self) -> range:
         """The units of the media that these tokens touch."""
-        size = self.media.unit_tokens
+        size = self.media.frame_pair_tokens
         return range(self.offset // size, (self.offset + self.stop - self.start - 1) // size + 1)
 
 
@@ -37,10 +37,10 @@ class Stream:
 
     text_ids: np.ndarray
     supervised: np.ndarray  # Per text token: whether the model is to predict it.
-    spans: tuple[Span, ...] = ()
+    media_spans: tuple[MediaSpan, ...] = ()
 
     def __len__(self) -> int:
-        return len(self.text_ids) + sum(span.stop - span.start for span in self.spans)
+        return len(self.text_ids) + sum(span.stop - span.start for span in self.media_spans)
 
     @property
     def targets(self) -> int:
@@ -50,14 +50,16 @@ class Stream:
     @property
     def key(self) -> bytes:
         """Equal for streams that a model scores alike."""
-        spans = repr([(span.start, span.stop, span.offset, span.media.key) for span in self.spans]).encode()
+        spans = repr([(span.start, span.stop, span.offset, span.media.key) for span in self.media_spans]).encode()
         return hashlib.sha256(self.text_ids.astype("<i4").tobytes() + self.supervised.tobytes() + spans).digest()[:16]
 
     def with_answer_of(self, other: "Stream", cutoff: int) -> "Stream":
         """This prompt with the other's answer, cut to fit. Both must have only their last answer supervised."""
         prompt, answer = self.text_ids[~self.supervised], other.text_ids[other.supervised]
         answer = answer[: cutoff - (len(self) - int(self.supervised.sum()))]
-        return Stream(np.concatenate([prompt, answer]), np.arange(len(prompt) + len(answer)) >= len(prompt), self.spans)
+        return Stream(
+            np.concatenate([prompt, answer]), np.arange(len(prompt) + len(answer)) >= len(prompt), self.media_spans
+        )
 
 
 @dataclass(frozen=True)
@@ -77,22 +79,22 @@ class Record:
     @property
     def media(self) -> list[Media]:
         """Each image and video once."""
-        return list({span.media.key: span.media for stream in self.streams for span in stream.spans}.values())
+        return list({span.media.key: span.media for stream in self.streams for span in stream.media_spans}.values())
 
     @property
     def shared_length(self) -> int:
         """At most this many tokens once a pair's prompt is shared. Pairs whose prompts differ count in full."""
         total, first, last = sum(map(len, self.streams)), self.streams[0], self.streams[-1]
         prompts = [stream.text_ids[~stream.supervised] for stream in (first, last)]
-        if first is last or first.spans != last.spans or not np.array_equal(*prompts):
+        if first is last or first.media_spans != last.media_spans or not np.array_equal(*prompts):
             return total
         return total - (len(first) - int(first.supervised.sum()) - 1)
 
     @property
-    def opening(self) -> str:
+    def prefix_key(self) -> str:
         """Equal for rows that are the same up to the end of their first image or video; empty for text."""
         stream = self.streams[0]
-        if not stream.spans:
+        if not stream.media_spans:
             return ""
-        before = stream.text_ids[: stream.spans[0].start].astype("<i4").tobytes()
-        return hashlib.sha256(before + stream.spans[0].media.key.encode()).hexdigest()[:32]
+        before = stream.text_ids[: stream.media_spans[0].start].astype("<i4").tobytes()
+        return hashlib.sha256(before + stream.media_spans[0].media.key.encode()).hexdigest()[:32]

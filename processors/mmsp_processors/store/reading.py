@@ -90,7 +90,7 @@ class Store:
         return self.table["length"].to_numpy()
 
     @cached_property
-    def openings(self) -> np.ndarray:
+    def prefix_keys(self) -> np.ndarray:
         return self.table["opening"].to_numpy()
 
     @cached_property

@@ -17,7 +17,7 @@ from mmsp_processors.formats.catalogue import Dataset
 from mmsp_processors.formats.locating import Locator
 from mmsp_processors.formats.readers import realise
 from mmsp_processors.formats.rows import RowParser
-from mmsp_processors.media.pixels import Decoding, decode_units
+from mmsp_processors.media.pixels import Decoding, decode_frame_pairs
 from mmsp_processors.media.rules import VisionRules
 from mmsp_processors.notes import Note
 from mmsp_processors.samples.stream import Record
@@ -95,7 +95,7 @@ class Recipe:
         records = self.encoder.encode(parser.parse(realise(row), notes), parser.dataset.name, number, notes)
         if self.check and self.rules and records:
             for media in records[0].media:
-                deque(decode_units(media, range(media.units), self.rules, self.check), maxlen=0)
+                deque(decode_frame_pairs(media, range(media.frame_pairs), self.rules, self.check), maxlen=0)
         return records
 
     def process(self, dataset: Dataset, first: int, rows: Sequence[Any], folder: Path) -> Chunk:
@@ -115,6 +115,6 @@ class Recipe:
         content = hashlib.sha256()
         for stream in (stream for record in records for stream in record.streams):
             content.update(stream.text_ids.tobytes() + stream.supervised.tobytes())
-            content.update(ascii([os.path.basename(span.media.sources[0]) for span in stream.spans]).encode())
+            content.update(ascii([os.path.basename(span.media.sources[0]) for span in stream.media_spans]).encode())
         content.update(bytes(record.desirable for record in records))
         return Chunk(to_batch(records, folder), report, parser.locate.consulted, content.digest())

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from mmsp_processors.media.rules import FRAMES_PER_UNIT
+from mmsp_processors.media.rules import FRAMES_PER_PAIR
 from mmsp_processors.notes import Note, sentences
 from mmsp_processors.samples.rope import highest_position
 from mmsp_processors.samples.stream import Record
@@ -45,18 +45,18 @@ class Report:
             self.longest = max(self.longest, length)
             self.bins[int(math.log2(length) * _BINS_PER_DOUBLING)] += 1
             for stream in record.streams:
-                highest = highest_position(len(stream), stream.spans, steps_per_second)
+                highest = highest_position(len(stream), stream.media_spans, steps_per_second)
                 self.highest_position = max(self.highest_position, highest)
                 self.counts["text"] += len(stream.text_ids)
                 self.counts["supervised"] += stream.targets
-                for span in stream.spans:
+                for span in stream.media_spans:
                     self.counts[span.media.kind] += span.stop - span.start
             for media in record.media:
                 self.counts[f"{media.kind}s"] += 1
                 if media.frames:
                     self.counts["frames"] += len(media.frames)
-                    self.video_seconds += media.units * media.seconds_per_unit
-                    self.lowest_fps = min(self.lowest_fps, FRAMES_PER_UNIT / media.seconds_per_unit)
+                    self.video_seconds += media.frame_pairs * media.seconds_per_unit
+                    self.lowest_fps = min(self.lowest_fps, FRAMES_PER_PAIR / media.seconds_per_unit)
 
     def add(self, other: "Report") -> None:
         self.counts.update(other.counts)

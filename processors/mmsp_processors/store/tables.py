@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from mmsp_processors.media.description import Media
 from mmsp_processors.media.video import Frame
-from mmsp_processors.samples.stream import Record, Span, Stream
+from mmsp_processors.samples.stream import MediaSpan, Record, Stream
 
 SCHEMA = pa.schema(
     {
@@ -48,7 +48,7 @@ def _describe_media(record: Record, folder: Path) -> str:
         replace(item, sources=tuple(path.removeprefix(f"{folder}{os.sep}") for path in item.sources)) for item in media
     ]
     spans = [
-        [[span.start, span.stop, numbers[span.media.key], span.offset] for span in stream.spans]
+        [[span.start, span.stop, numbers[span.media.key], span.offset] for span in stream.media_spans]
         for stream in record.streams
     ]
     return json.dumps({"media": [vars(item) for item in listed], "spans": spans}, separators=(",", ":"))
@@ -57,10 +57,9 @@ def _describe_media(record: Record, folder: Path) -> str:
 def to_batch(records: Sequence[Record], folder: Path) -> pa.RecordBatch:
     streams = [stream for record in records for stream in record.streams]
     counts = [len(record.streams) for record in records]
-    columns = {
-        name: [getattr(record, name) for record in records]
-        for name in ("dataset", "row", "shortened", "desirable", "opening")
-    }
+    names = ("dataset", "row", "shortened", "desirable")
+    columns = {name: [getattr(record, name) for record in records] for name in names}
+    columns["opening"] = [record.prefix_key for record in records]
     columns["length"] = [sum(map(len, record.streams)) for record in records]
     columns["text_ids"] = _nested([stream.text_ids for stream in streams], counts, np.int32)
     columns["supervised"] = _nested([stream.supervised for stream in streams], counts, np.bool_)
@@ -85,7 +84,7 @@ def from_batch(batch: pa.RecordBatch, row: int, folder: Path) -> Record:
         Stream(
             ids.values.to_numpy(),
             supervised.values.to_numpy(zero_copy_only=False),
-            tuple(Span(start, stop, media[number], offset) for start, stop, number, offset in spans),
+            tuple(MediaSpan(start, stop, media[number], offset) for start, stop, number, offset in spans),
         )
         for ids, supervised, spans in zip(cells["text_ids"], cells["supervised"], described["spans"], strict=True)
     )

@@ -79,17 +79,18 @@ def build_chunks(recipe: Recipe, folder: Path, workers: int) -> Iterator[Chunk]:
     os.environ["TOKENIZERS_PARALLELISM"] = "false"  # Rows are the unit of parallel work.
     _ = recipe.encoder  # A mistake in the template is raised once, here, and the workers inherit the rest.
     tasks = _tasks(recipe)
-    opening = list(islice(tasks, len(recipe.datasets) + 1))
-    if workers == 1 or len(opening) <= len(recipe.datasets):
+    prefix_key = list(islice(tasks, len(recipe.datasets) + 1))
+    if workers == 1 or len(prefix_key) <= len(recipe.datasets):
         yield from (
-            recipe.process(recipe.datasets[place], first, rows, folder) for place, first, rows in chain(opening, tasks)
+            recipe.process(recipe.datasets[place], first, rows, folder)
+            for place, first, rows in chain(prefix_key, tasks)
         )
         return
     # Forked, since importing torch and transformers again would cost each worker seconds.
     pool = ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), _start_worker, (recipe, folder))
     pending: deque[tuple[_Task, Future[Chunk]]] = deque()
     try:
-        for task in chain(opening, tasks, [None]):
+        for task in chain(prefix_key, tasks, [None]):
             if task:
                 pending.append((task, pool.submit(_work, *task)))
             while len(pending) > (3 * workers if task else 0):

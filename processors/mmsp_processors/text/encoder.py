@@ -13,7 +13,7 @@ from mmsp_processors.errors import RowError
 from mmsp_processors.media.description import Media, MediaLimits, lay_out, probe
 from mmsp_processors.media.rules import VisionRules
 from mmsp_processors.notes import Note
-from mmsp_processors.samples.stream import Record, Span, Stream
+from mmsp_processors.samples.stream import MediaSpan, Record, Stream
 from mmsp_processors.text.templates import Chat
 from mmsp_processors.text.tokenizer import Tokenizer
 from mmsp_processors.text.truncation import fit_limits, share_budget
@@ -176,7 +176,7 @@ class Encoder:
         same_size = replace(fitting, video_maxlen=limits.video_maxlen) == limits
         return streams(fitting), f"{'fewer frames' if same_size else 'smaller pictures'}, from {asked} tokens"
 
-    def _stream(self, pieces: list[_Piece], media: Sequence[Span] = ()) -> Stream:
+    def _stream(self, pieces: list[_Piece], media: Sequence[MediaSpan] = ()) -> Stream:
         ids = np.fromiter(chain.from_iterable(tokens for tokens, _ in pieces), dtype=np.int32)
         supervised = np.frombuffer(b"".join(bytes([flag]) * len(tokens) for tokens, flag in pieces), dtype=bool)
         if not media or self._rules is None:
@@ -191,14 +191,17 @@ class Encoder:
         return Stream(ids[~is_media], supervised[~is_media], tuple(spans))
 
 
-def _spell(media: Media, rules: VisionRules) -> tuple[str, list[Span]]:
+def _spell(media: Media, rules: VisionRules) -> tuple[str, list[MediaSpan]]:
     """The text that stands for it, and for each placeholder in that the tokens, as a span from 0."""
     mark = f"<|vision_start|><|{media.kind}_pad|><|vision_end|>"
     if not (rules.timestamps and media.frames):
-        return mark, [Span(0, media.tokens, media)]
+        return mark, [MediaSpan(0, media.tokens, media)]
     pairs = zip(media.frames[::2], media.frames[1::2], strict=True)
     text = "".join(f"<{(first.seconds + second.seconds) / 2:.1f} seconds>{mark}" for first, second in pairs)
-    return text, [Span(0, media.unit_tokens, media, unit * media.unit_tokens) for unit in range(media.units)]
+    return text, [
+        MediaSpan(0, media.frame_pair_tokens, media, frame_pair * media.frame_pair_tokens)
+        for frame_pair in range(media.frame_pairs)
+    ]
 
 
 def _text(turn: Turn, marks: _Marks) -> str:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from mmsp_processors.media.description import MediaLimits
-from mmsp_processors.media.rules import FRAMES_PER_UNIT
+from mmsp_processors.media.rules import FRAMES_PER_PAIR
 
 
 def share_budget(prompt: int, answer: int, budget: int) -> tuple[int, int]:
@@ -24,12 +24,12 @@ def share_budget(prompt: int, answer: int, budget: int) -> tuple[int, int]:
 def fit_limits(limits: MediaLimits, fits: Callable[[MediaLimits], bool]) -> MediaLimits | None:
     """The most generous limits that fit: fewer frames first, then smaller pictures. None if nothing does."""
 
-    def with_units(units: int) -> MediaLimits:
-        return replace(limits, video_maxlen=units * FRAMES_PER_UNIT)
+    def with_frame_pairs(frame_pairs: int) -> MediaLimits:
+        return replace(limits, video_maxlen=frame_pairs * FRAMES_PER_PAIR)
 
     def with_pixels(pixels: int) -> MediaLimits:
         return replace(
-            with_units(1),
+            with_frame_pairs(1),
             image_max_pixels=min(pixels, limits.image_max_pixels),
             video_max_pixels=min(pixels, limits.video_max_pixels),
         )
@@ -38,6 +38,6 @@ def fit_limits(limits: MediaLimits, fits: Callable[[MediaLimits], bool]) -> Medi
         value = bisect.bisect_left(range(1, most + 1), True, key=lambda value: not fits(narrowed(value)))
         return narrowed(value) if value else None
 
-    return largest(with_units, limits.video_maxlen // FRAMES_PER_UNIT) or largest(
+    return largest(with_frame_pairs, limits.video_maxlen // FRAMES_PER_PAIR) or largest(
         with_pixels, max(limits.image_max_pixels, limits.video_max_pixels)
     )
