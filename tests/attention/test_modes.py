@@ -18,7 +18,8 @@ VL = "qwen2_5_vl"  # It has 7 query heads and 1 key head.
 
 @pytest.mark.parametrize("stage", ["sft", "dpo"])
 @pytest.mark.parametrize(
-    ("mode", "world", "degree"), [("ring", 3, 3), ("ulysses", 4, 4), ("usp", 4, 4), ("llama3", 3, 3), ("ulysses", 4, 2)]
+    ("mode", "world", "sp_size"),
+    [("ring", 3, 3), ("ulysses", 4, 4), ("usp", 4, 4), ("llama3", 3, 3), ("ulysses", 4, 2)],
 )
 def test_mixed_rows(mode, world, sp_size, stage, tiny, mixed, truth, tmp_path):
     keys = mixed(stage) | ({"sequence_parallel_ring_degree": 2} if mode == "usp" else {})
@@ -38,12 +39,12 @@ def test_several_kv_heads_with_packing(mode, family, rows, tiny, media, dataset,
     assert_exact(result, tiny(family), reference.sft(tiny(family), rows, media))
 
 
-@pytest.mark.parametrize(("degree", "node_size", "team"), [(16, 8, 8), (4, 8, 4), (12, 8, 4), (3, 8, 1)])
+@pytest.mark.parametrize(("sp_size", "node_size", "team"), [(16, 8, 8), (4, 8, 4), (12, 8, 4), (3, 8, 1)])
 def test_usp_trades_heads_inside_a_node(sp_size, node_size, team):
     assert Scheme("usp", node_size).arrange([Segment(0, 100)], sp_size).team_size == team
 
 
-@pytest.mark.parametrize(("stage", "world", "degree"), [("sft", 3, 3), ("dpo", 4, 2)])
+@pytest.mark.parametrize(("stage", "world", "sp_size"), [("sft", 3, 3), ("dpo", 4, 2)])
 def test_ring_flash_attn_agrees_with_our_zigzag(stage, world, sp_size, tiny, mixed, tmp_path):
     keys = mixed(stage) | {"sequence_parallel_size": sp_size, "bf16": True, "watch": flash_stand_in.install}
     theirs, ours = (

@@ -14,7 +14,7 @@ ZERO_3 = str(Path(__file__).parents[2] / "examples/deepspeed/z3.json")
 
 @pytest.mark.parametrize("stage", ["sft", "dpo"])
 @pytest.mark.parametrize(
-    ("world", "degree", "keys"),
+    ("world", "sp_size", "keys"),
     [
         (1, 1, {}),
         (2, 2, {}),

@@ -22,7 +22,7 @@ WAYS = [
     (*split, lora, share) for split, lora, share in zip(SPLITS, (0, 0, 1, 1), (False, True, True, False), strict=True)
 ]
 in_every_mode = pytest.mark.parametrize(
-    ("world", "degree", "lora", "share", "mode"),
+    ("world", "sp_size", "lora", "share", "mode"),
     [
         *((*way, "zigzag-ring") for way in WAYS),
         (3, 3, 0, True, "ulysses"),
@@ -77,7 +77,7 @@ def subject(tiny, adapter, mode, tmp_path):
     return make
 
 
-@pytest.mark.parametrize(("world", "degree", "lora", "share"), WAYS)
+@pytest.mark.parametrize(("world", "sp_size", "lora", "share"), WAYS)
 @pytest.mark.parametrize("loss", LOSS_KEYS)
 def test_dpo_losses(loss, world, sp_size, lora, share, subject, tiny, media, dataset):
     load, check = subject(VL, lora)
@@ -165,7 +165,7 @@ def test_reference_sums_are_computed_once_a_row(tiny, dataset, tmp_path):
 QUESTIONS = ["What is the colour?", "What is the shape?", "Why?"]
 
 
-@pytest.mark.parametrize(("world", "degree"), SPLITS)
+@pytest.mark.parametrize(("world", "sp_size"), SPLITS)
 def test_sft_grouped_by_media(world, sp_size, subject, tiny, media, dataset):
     rows = [
         chat(f"<video>{text}", text[::-1], "Sure?", "Yes.", videos=["long.mp4"]) for text in QUESTIONS
@@ -177,7 +177,7 @@ def test_sft_grouped_by_media(world, sp_size, subject, tiny, media, dataset):
     assert result.log[0]["tokens"] <= whole - 2 * 42
 
 
-@pytest.mark.parametrize(("world", "degree"), SPLITS)
+@pytest.mark.parametrize(("world", "sp_size"), SPLITS)
 def test_dpo_grouped_by_media(world, sp_size, subject, tiny, media, dataset):
     rows = [pair(f"<video>{text}", text[::-1], "No idea.", videos=["long.mp4"]) for text in QUESTIONS]
     load, check = subject(VL, False)
@@ -187,7 +187,7 @@ def test_dpo_grouped_by_media(world, sp_size, subject, tiny, media, dataset):
     assert sum(micro_batches[-1]["media"] for micro_batches in result.watched) == 42
 
 
-@pytest.mark.parametrize(("world", "degree"), SPLITS)
+@pytest.mark.parametrize(("world", "sp_size"), SPLITS)
 def test_sft_with_lora(world, sp_size, subject, tiny, media, dataset):
     load, check = subject(VL, True)
     model = load()
@@ -299,7 +299,7 @@ def test_kto(diverges, world, sp_size, lora, share, subject, tiny, media, datase
     assert result.log[0]["kl"] == pytest.approx(kl.item(), abs=1e-4)
 
 
-@pytest.mark.parametrize(("world", "degree"), [(1, 1), (2, 1), (4, 2)])
+@pytest.mark.parametrize(("world", "sp_size"), [(1, 1), (2, 1), (4, 2)])
 def test_evaluation_counts_each_row_once(world, sp_size, tiny, media, tmp_path):
     write_dataset(tmp_path, [*MEDIA_ROWS, TEXT_ROWS[0]], "held")
     keys = write_dataset(tmp_path, TEXT_ROWS) | {"eval_dataset": "held", "media_dir": str(media), "eval_steps": 2}
