@@ -10,6 +10,7 @@ from mmsp_processors.errors import RowError
 from mmsp_processors.formats.catalogue import Dataset, Tags
 from mmsp_processors.formats.columns import ColumnNames, Row
 from mmsp_processors.formats.locating import Locator
+from mmsp_processors.formats.markup import PLACEHOLDER, check_markup
 from mmsp_processors.formats.messages import (
     TRUTH,
     Inline,
@@ -21,7 +22,6 @@ from mmsp_processors.formats.messages import (
     read_messages,
     read_tools,
 )
-from mmsp_processors.formats.tags import PLACEHOLDER, check_markup
 from mmsp_processors.notes import Note
 
 _KINDS: tuple[MediaKind, ...] = ("image", "video")
