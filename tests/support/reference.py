@@ -2,12 +2,14 @@
 
 import re
 from functools import cache
+from types import SimpleNamespace
+from unittest import mock
 
 import av
 import numpy as np
 import torch
 from PIL import Image
-from qwen_vl_utils.vision_process import smart_nframes, smart_resize
+from qwen_vl_utils import vision_process
 from torchvision.transforms.v2 import InterpolationMode
 from torchvision.transforms.v2.functional import resize
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, AutoProcessor, AutoTokenizer
@@ -28,32 +30,36 @@ def all_frames(path):
 
 
 def _sampled(path):
+    """The frames that qwen-vl-utils chooses, as [frames, 3, height, width], and its metadata for the processor."""
     frames, rate = all_frames(path)
-    if len(frames) < 4:
-        chosen = [*range(len(frames)), *[len(frames) - 1] * (len(frames) % 2)]
-    else:
-        count = smart_nframes({"fps": 2, "max_frames": 128}, len(frames), rate)
-        chosen = torch.linspace(0, len(frames) - 1, count).round().long().tolist()
-    metadata = {"total_num_frames": len(frames), "fps": rate, "frames_indices": chosen}
-    return np.stack([frames[number] for number in chosen]), metadata
+    video = torch.from_numpy(np.stack(frames)).permute(0, 3, 1, 2)
+    if len(frames) < vision_process.FPS_MIN_FRAMES:
+        # It refuses one frame and drops one of three. The processor takes all, and fills the last pair itself.
+        return video, {"total_num_frames": len(frames), "fps": rate, "frames_indices": list(range(len(frames)))}
+    # PyAV decodes for it: torchvision no longer reads videos, and decord returns wrong frames from some AVI files.
+    decoder = SimpleNamespace(read_video=lambda *_, **__: (video, None, {"video_fps": rate}))
+    read = vision_process.VIDEO_READER_BACKENDS["torchvision"]
+    with mock.patch.object(vision_process, "io", decoder):
+        chosen, metadata, _ = read({"video": str(path), "max_frames": 128})
+    return chosen, metadata
 
 
 def _resized(frames, size):
-    shape = smart_resize(*frames.shape[1:3], 32, size["shortest_edge"], size["longest_edge"])
-    return resize(torch.from_numpy(frames).permute(0, 3, 1, 2), shape, InterpolationMode.BICUBIC, antialias=True)
+    shape = vision_process.smart_resize(*frames.shape[2:], 32, size["shortest_edge"], size["longest_edge"])
+    return resize(frames, shape, InterpolationMode.BICUBIC, antialias=True)
 
 
 @cache
-def _processor(folder):
+def load_processor(folder):
     is_vl = hasattr(AutoConfig.from_pretrained(folder), "vision_config")
     return (AutoProcessor if is_vl else AutoTokenizer).from_pretrained(folder)
 
 
-def model_inputs(folder, row, media_dir=None, last_only=False):
+def model_inputs(folder, row, media_dir=None, last_only=False, **template_options):
     """The checkpoint's own processor on a row with `messages`, at mmsp's default limits, and `labels`."""
-    processor = _processor(folder)
+    processor = load_processor(folder)
     tokenizer = getattr(processor, "tokenizer", processor)
-    text = processor.apply_chat_template(row["messages"], tokenize=False)
+    text = processor.apply_chat_template(row["messages"], tokenize=False, **template_options)
     text = re.sub("<(image|video)>", r"<|vision_start|><|\1_pad|><|vision_end|>", text)
     media = {}
     if row.get("images"):
@@ -69,9 +75,6 @@ def model_inputs(folder, row, media_dir=None, last_only=False):
         media["videos_kwargs"] = {"size": size, "do_sample_frames": False, "video_metadata": metadata}
     inputs = dict(processor(text=[text], return_tensors="pt", **media))
     inputs.pop("video_metadata", None)
-    if "second_per_grid_ts" in inputs:
-        seconds = [2 * m["total_num_frames"] / m["fps"] / len(m["frames_indices"]) for m in metadata]
-        inputs["second_per_grid_ts"] = torch.tensor(seconds)
     ids = inputs["input_ids"][0].tolist()
     header, end = tokenizer.encode("<|im_start|>assistant\n"), tokenizer.convert_tokens_to_ids("<|im_end|>")
     starts = [at + len(header) for at in range(len(ids)) if ids[at : at + len(header)] == header]
