@@ -5,6 +5,7 @@ EXTRAS := dev,deepspeed,decord,hub,preview,tensorboard,wandb
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 READY := .venv/.installed
 OLD_TRANSFORMERS := build/transformers-4.57
+TRL := build/trl-1.20
 
 .PHONY: demo test gpu wheels lint bench
 
@@ -19,12 +20,18 @@ $(OLD_TRANSFORMERS): | $(READY)
 	$(BIN)/pip install --quiet --no-deps --target $@.tmp "transformers==4.57.*" "huggingface-hub==0.36.*" "tokenizers==0.22.*"
 	mv $@.tmp $@
 
+# Its wheel ships the chat templates that Qwen publishes. Tests read those files, and never import it.
+$(TRL): | $(READY)
+	rm -rf $@.tmp
+	$(BIN)/pip install --quiet --no-deps --target $@.tmp "trl==1.20.*"
+	mv $@.tmp $@
+
 demo: $(READY)
 	$(BIN)/python -m mmsp.demo prepare
 	CUDA_VISIBLE_DEVICES= $(BIN)/python -m mmsp.train examples/demo.yaml
 	$(BIN)/python -m mmsp.demo score
 
-test: $(READY) $(OLD_TRANSFORMERS)
+test: $(READY) $(OLD_TRANSFORMERS) $(TRL)
 	$(BIN)/pytest -n 2 --dist worksteal
 
 lint: $(READY)

@@ -1,4 +1,5 @@
 import os
+import shutil
 from functools import cache
 from pathlib import Path
 
@@ -46,6 +47,21 @@ def tiny(tmp_path_factory):
     @cache
     def folder(model_type, seed=0):
         return make_checkpoint(tmp_path_factory.mktemp(model_type), model_type, SHAPES[model_type], seed=seed)
+
+    return folder
+
+
+@pytest.fixture(scope="session")
+def with_template(tiny, tmp_path_factory):
+    """`with_template(model_type, name)`: that tiny checkpoint, with the trl wheel's `name`.jinja as its template."""
+    trl = Path(__file__).parents[1] / "build/trl-1.20"
+    assert trl.is_dir(), f"Run: make build/{trl.name}"
+
+    @cache
+    def folder(model_type, name):
+        copy = shutil.copytree(tiny(model_type), tmp_path_factory.mktemp(name) / "model")
+        shutil.copy(trl / f"trl/chat_templates/{name}.jinja", copy / "chat_template.jinja")
+        return copy
 
     return folder
 
