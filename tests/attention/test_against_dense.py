@@ -22,7 +22,7 @@ FORESTS = [
     forest([(2, 0)]),
     TREE,
 ]
-HEADS = [(7, 1), (28, 4), (2, 2)]  # Query heads and key heads.
+HEADS = [(7, 1), (28, 4), (2, 2)]  # Query heads and KV heads.
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

@@ -1,4 +1,4 @@
-"""The promise in every sequence-parallel mode."""
+"""Exactness in every sequence-parallel mode."""
 
 import json
 
@@ -13,7 +13,7 @@ from support import flash_stand_in, lockstep, reference
 from support.data import MEDIA_ROWS, TEXT_ROWS
 from support.runs import assert_exact, step_gradients, train
 
-VL = "qwen2_5_vl"  # It has 7 query heads and 1 key head.
+VL = "qwen2_5_vl"  # It has 7 query heads and 1 KV head.
 
 
 @pytest.mark.parametrize("stage", ["sft", "dpo"])
@@ -39,23 +39,19 @@ def test_several_kv_heads_with_packing(mode, family, rows, tiny, media, dataset,
     assert_exact(result, tiny(family), reference.sft(tiny(family), rows, media))
 
 
-@pytest.mark.parametrize(("sp_size", "node_size", "team"), [(16, 8, 8), (4, 8, 4), (12, 8, 4), (3, 8, 1)])
-def test_usp_trades_heads_inside_a_node(sp_size, node_size, team):
-    assert Scheme("usp", node_size).arrange([Segment(0, 100)], sp_size).team_size == team
+@pytest.mark.parametrize(("sp_size", "node_size", "ulysses_size"), [(16, 8, 8), (4, 8, 4), (12, 8, 4), (3, 8, 1)])
+def test_usp_trades_heads_inside_a_node(sp_size, node_size, ulysses_size):
+    assert Scheme("usp", node_size).arrange([Segment(0, 100)], sp_size).team_size == ulysses_size
 
 
 @pytest.mark.parametrize(("stage", "world", "sp_size"), [("sft", 3, 3), ("dpo", 4, 2)])
-def test_ring_flash_attn_agrees_with_our_zigzag(stage, world, sp_size, tiny, mixed, tmp_path):
+def test_ring_flash_attn_in_bf16_stays_close_to_fp32(stage, world, sp_size, tiny, mixed, truth, tmp_path):
     keys = mixed(stage) | {"sequence_parallel_size": sp_size, "bf16": True, "watch": flash_stand_in.install}
-    theirs, ours = (
-        train(world, tiny(VL), tmp_path / mode, sequence_parallel_mode=mode, **keys)
-        for mode in ("ring-flash-attn", "zigzag-ring")
-    )
-    assert theirs.log[0]["loss"] == pytest.approx(ours.log[0]["loss"], rel=1e-2)
-    found, wanted = (
-        torch.cat([g.flatten() for g in step_gradients(reference.load(tiny(VL)), reference.load(r.folder)).values()])
-        for r in (theirs, ours)
-    )
+    result = train(world, tiny(VL), tmp_path / "out", sequence_parallel_mode="ring-flash-attn", **keys)
+    loss, gradients = truth(stage)
+    assert result.log[0]["loss"] == pytest.approx(loss, rel=1e-2)
+    steps = step_gradients(reference.load(tiny(VL)), reference.load(result.folder))
+    found, wanted = (torch.cat([tensors[name].flatten() for name in gradients]) for tensors in (steps, gradients))
     assert 0 < (found - wanted).norm() < 0.05 * wanted.norm()
 
 

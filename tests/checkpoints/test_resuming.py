@@ -5,6 +5,7 @@ import resource
 import shutil
 import signal
 from functools import partial
+from itertools import accumulate
 from pathlib import Path
 
 import pytest
@@ -15,10 +16,10 @@ from mmsp.checkpoints.merging import export
 from mmsp.checkpoints.output_dir import claim
 from mmsp.config import load_config
 from mmsp.errors import UserError
-from support import faults, watchers
+from support import curves, faults, reference, watchers
 from support.data import MEDIA_ROWS, TEXT_ROWS, chat
 from support.preferences import MEDIA_PAIRS, PAIR_COLUMNS, TEXT_PAIRS
-from support.runs import read_log, train
+from support.runs import read_log, shuffled, train
 
 VL = "qwen2_5_vl"
 DEEPSPEED = Path(__file__).parents[2] / "examples/deepspeed"
@@ -38,6 +39,19 @@ def curve(folder):
     ]
 
 
+def assert_unbroken(folder, wanted):
+    log = read_log(folder)
+    curves.assert_follows(log, wanted)
+    assert [line["current_steps"] for line in log] == [1, 2, 3, 4, 5]
+    assert [line["total_tokens"] for line in log] == list(accumulate(line["tokens"] for line in log))
+
+
+def new_adapter(model, folder, keys):
+    """The adapter that such a run starts from, in peft."""
+    train(1, model, folder, **keys | {"learning_rate": 0, "max_steps": 1})
+    return reference.load_with_adapter(model, folder)
+
+
 def checkpoints(folder):
     return sorted(path.name for path in folder.glob("checkpoint-*"))
 
@@ -53,11 +67,13 @@ def checkpoints(folder):
         ("sft", "lora", {"deepspeed": str(DEEPSPEED / "z1.json")}, 2, {"deepspeed": None}),
     ],
 )
-def test_a_run_killed_while_saving_resumes_elsewhere(stage, kind, engine, world, then, tiny, dataset, tmp_path):
+def test_a_run_killed_while_saving_resumes_elsewhere(stage, kind, engine, world, then, tiny, media, dataset, tmp_path):
     """The steps before the checkpoint have no picture, and those after it do."""
-    keys = dataset(TEXT_PAIRS + MEDIA_PAIRS, **PAIR_COLUMNS) if stage == "dpo" else dataset(TEXT_ROWS[:2] + MEDIA_ROWS)
-    keys |= STEPS | {"stage": stage, "finetuning_type": kind}
-    unbroken, folder = train(1, tiny(VL), tmp_path / "unbroken", **keys).folder, tmp_path / "out"
+    rows = TEXT_PAIRS + MEDIA_PAIRS if stage == "dpo" else TEXT_ROWS[:2] + MEDIA_ROWS
+    keys = dataset(rows, **PAIR_COLUMNS if stage == "dpo" else {}) | STEPS | {"stage": stage, "finetuning_type": kind}
+    model = new_adapter(tiny(VL), tmp_path / "start", keys) if kind == "lora" else reference.load(tiny(VL))
+    wanted = getattr(curves, stage)(model, tiny(VL), curves.in_order(rows, keys), keys, media)
+    folder = tmp_path / "out"
     statuses, _ = faults.suffer(
         2, tiny(VL), folder, partial(faults.killed_in_save, 2), sequence_parallel_size=2, **keys | engine
     )
@@ -66,17 +82,26 @@ def test_a_run_killed_while_saving_resumes_elsewhere(stage, kind, engine, world,
     (folder / "reference_sums.npz").unlink(missing_ok=True)
     result = train(world, tiny(VL), folder, watch=watchers.shards, **keys | engine | then)
     assert len(result.watched[0]) == 3
-    assert curve(folder) == pytest.approx(curve(unbroken), rel=1e-4)
+    assert_unbroken(folder, wanted)
     assert checkpoints(folder) == ["checkpoint-2", "checkpoint-4", "checkpoint-5"]
+
+
+QUESTIONS = [chat(f"Question {number}?", f"Answer {number}.") for number in range(7)]
 
 
 @pytest.fixture
 def text(tiny, dataset):
-    rows = [chat(f"Question {number}?", f"Answer {number}.") for number in range(7)]
-    return dataset(rows) | STEPS | {"disable_shuffling": False, "model": tiny("qwen3")}
+    return dataset(QUESTIONS) | STEPS | {"disable_shuffling": False, "model": tiny("qwen3")}
+
+
+@pytest.fixture(scope="module")
+def text_truth(tiny):
+    """The log of a run with the keys of `text`, in plain `transformers`."""
+    return curves.sft(reference.load(tiny("qwen3")), tiny("qwen3"), shuffled(QUESTIONS, STEPS), STEPS)
 
 
 def test_resuming_keeps_the_batch_size_the_log_and_dropout(text, tmp_path):
+    """`transformers` would draw other dropout masks, so here an unbroken run is the truth, bit for bit."""
     text |= {"global_batch_size": None, "per_device_train_batch_size": 1, "logging_steps": 3, "finetuning_type": "lora"}
     unbroken = train(2, folder=tmp_path / "unbroken", lora_dropout=0.3, **text).folder
     train(2, folder=tmp_path / "out", lora_dropout=0.3, resume_from_checkpoint=str(unbroken / "checkpoint-2"), **text)
@@ -109,7 +134,7 @@ def test_what_changed_is_named(text, dataset, tmp_path):
 
 
 @pytest.mark.parametrize("damage", ["flipped", "missing", "manifest"])
-def test_a_damaged_checkpoint_is_named_and_the_one_before_is_used(damage, text, tmp_path):
+def test_a_damaged_checkpoint_is_named_and_the_one_before_is_used(damage, text, text_truth, tmp_path):
     folder = train(2, folder=tmp_path / "out", save_total_limit=2, **text).folder
     assert checkpoints(folder) == ["checkpoint-4", "checkpoint-5"]
     before = curve(folder)
@@ -123,6 +148,7 @@ def test_a_damaged_checkpoint_is_named_and_the_one_before_is_used(damage, text, 
         statuses == [0, 0] and "checkpoint-5 is damaged" in said and "Resuming from" in said and "checkpoint-4." in said
     )
     assert curve(folder) == before
+    assert_unbroken(folder, text_truth)
 
 
 def test_overwriting_removes_only_what_mmsp_wrote(text, tmp_path):
@@ -147,7 +173,7 @@ def test_two_runs_cannot_share_a_folder(text, tmp_path):
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
-def test_a_signal_to_any_rank_finishes_the_step_and_saves(number, text, tmp_path):
+def test_a_signal_to_any_rank_finishes_the_step_and_saves(number, text, text_truth, tmp_path):
     statuses, lines = faults.suffer(2, folder=tmp_path / "out", fault=partial(faults.in_step, 3, 1, number), **text)
     assert statuses == [128 + number] * 2 and lines == [
         f"mmsp: Stopped by {number.name}. The run resumes from checkpoint-3."
@@ -155,6 +181,7 @@ def test_a_signal_to_any_rank_finishes_the_step_and_saves(number, text, tmp_path
     assert curve(train(2, folder=tmp_path / "out", **text).folder) == curve(
         train(2, folder=tmp_path / "whole", **text).folder
     )
+    assert_unbroken(tmp_path / "out", text_truth)
 
 
 @pytest.mark.parametrize(
@@ -221,11 +248,12 @@ def test_nothing_that_is_not_finite_reaches_the_weights(what, rows, engine, text
         UserError, match=f"The {what} is not finite.*skip_rows={rows}. The run resumes from checkpoint-1"
     ):
         train(2, folder=tmp_path / "out", watch=partial(poison, what), **keys)
-    resumed, whole = (
-        train(2, folder=tmp_path / name, skip_rows=rows, **keys | {"deepspeed": None}).folder
-        for name in ("out", "whole")
-    )
-    assert curve(resumed) == pytest.approx(curve(whole), rel=1e-4)
+    log = train(2, folder=tmp_path / "out", skip_rows=rows, **keys | {"deepspeed": None}).log
+    skipped = [QUESTIONS[int(entry.removeprefix("rows:"))] for entry in rows.split(",")]
+    batches = [[row for row in batch if row not in skipped] for batch in curves.in_order(QUESTIONS, keys)]
+    wanted = curves.sft(reference.load(text["model"]), text["model"], batches, keys)
+    curves.assert_follows(log, wanted)
+    assert [line["current_steps"] for line in log] == [step for step, batch in enumerate(batches, 1) if batch]
 
 
 def disk_fills():
@@ -234,11 +262,11 @@ def disk_fills():
     faults.at_call(Loop, "train", 3, 1, lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000)))
 
 
-def test_a_full_disk_keeps_the_earlier_checkpoints(text, tmp_path):
+def test_a_full_disk_keeps_the_earlier_checkpoints(text, text_truth, tmp_path):
     with pytest.raises(UserError, match=r"Cannot save .*checkpoint-4.*earlier checkpoints are kept"):
         train(2, folder=tmp_path / "out", save_total_limit=1, watch=disk_fills, **text)
     assert checkpoints(tmp_path / "out") == ["checkpoint-2"]
-    assert len(train(2, folder=tmp_path / "out", **text).log) == 5
+    assert_unbroken(train(2, folder=tmp_path / "out", **text).folder, text_truth)
 
 
 def offline():
@@ -268,11 +296,11 @@ def test_reports_and_trackers(text, tmp_path):
     assert b"train/loss" in tracked and b"train/global_step" in tracked
 
 
-def test_a_fresh_zero_2_run_saves_and_can_be_rolled_back(text, tmp_path):
+def test_a_fresh_zero_2_run_saves_and_can_be_rolled_back(text, text_truth, tmp_path):
     folder = train(2, folder=tmp_path / "out", deepspeed=str(DEEPSPEED / "z2.json"), **text).folder
-    before = curve(folder)
+    assert_unbroken(folder, text_truth)
     train(1, folder=folder, resume_from_checkpoint=str(folder / "checkpoint-2"), **text | {"save_steps": 3})
-    assert curve(folder) == pytest.approx(before, rel=1e-4)
+    assert_unbroken(folder, text_truth)
     assert checkpoints(folder) == ["checkpoint-2", "checkpoint-3", "checkpoint-5"]
     assert len(list(folder.glob("abandoned-*"))) == 2
 

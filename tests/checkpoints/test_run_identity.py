@@ -20,7 +20,7 @@ from mmsp.config import Config, load_config
 from mmsp.config.effects import KEYS
 from mmsp.errors import UserError
 from mmsp_processors.media.synthetic import write_video
-from support import faults, reference, watchers
+from support import curves, faults, reference, watchers
 from support.data import TEXT_ROWS, chat, pictures
 from support.preferences import pair
 from support.runs import flags, train
@@ -98,7 +98,10 @@ def change_one_value(path, part):
 def test_what_changed_is_refused_and_what_moved_is_not(job, tmp_path):
     adapter = reference.make_adapter(job["model"], tmp_path / "adapter")
     job |= {"finetuning_type": "lora", "adapter_name_or_path": str(adapter)}
-    whole = train(1, **job | {"folder": tmp_path / "whole"}).log
+    batches = curves.in_order(json.loads(Path(job["dataset"]).read_text()), job)
+    whole = curves.dpo(
+        reference.load_with_adapter(job["model"], adapter), job["model"], batches, job, tmp_path / "data"
+    )
     train(1, **job | {"max_steps": 2})
     changes = {
         "the model's weights changed": ("model/model.safetensors", partial(change_one_value, part="1.mlp.up_proj")),
@@ -231,6 +234,12 @@ def test_fp16_resumes_with_its_loss_scale_and_a_new_folder_is_a_new_tracked_run(
     )
     assert "grad_norm" not in whole.log[0]
     assert resumed.log[-1]["grad_norm"] == pytest.approx(whole.log[-1]["grad_norm"], rel=1e-3)
+    applied = [
+        batch for batch, line in zip(curves.in_order(TEXT_ROWS, keys), whole.log, strict=True) if "grad_norm" in line
+    ]
+    wanted = curves.sft(reference.load(tiny("qwen3")), tiny("qwen3"), applied, keys)[-1]
+    assert resumed.log[-1]["loss"] == pytest.approx(wanted["loss"], rel=5e-3)
+    assert resumed.log[-1]["grad_norm"] == pytest.approx(wanted["grad_norm"], rel=0.02)
     first, second = (
         json.loads((run.folder / "checkpoint-10/log_state.json").read_text())["id"] for run in (whole, resumed)
     )

@@ -15,9 +15,9 @@ from mmsp.config import load_config
 from mmsp.distributed import launch
 from mmsp.distributed.launch import Nodes, free_port
 from mmsp.errors import UserError
-from support import reference
+from support import curves, reference
 from support.data import MEDIA_ROWS, TEXT_ROWS, chat
-from support.runs import ONE_STEP, command, flags, read_log, train
+from support.runs import ONE_STEP, command, flags, read_log, shuffled, train
 
 ROOT = Path(__file__).parents[2]
 
@@ -96,7 +96,7 @@ def test_an_installed_copy_trains_outside_the_checkout(way, tiny, dataset, tmp_p
     assert read_log(tmp_path / "out")[0]["loss"] == pytest.approx(reference.sft(tiny("qwen3"), TEXT_ROWS)[0], rel=1e-4)
 
 
-def test_two_launchers_as_two_nodes_train_as_one_rank_does(config, tiny, dataset, tmp_path):
+def test_two_launchers_as_two_nodes_train_as_transformers_does(config, tiny, media, tmp_path):
     steps = {"max_steps": 3, "learning_rate": 0.05, "global_batch_size": 3}
     nodes = {"NNODES": "2", "NPROC_PER_NODE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
 
@@ -112,10 +112,9 @@ def test_two_launchers_as_two_nodes_train_as_one_rank_does(config, tiny, dataset
     with ThreadPoolExecutor(2) as pool:
         for done in pool.map(node, (0, 1)):
             assert done.returncode == 0, done.stderr
-    alone = train(1, tiny("qwen2_5_vl"), tmp_path / "alone", **dataset(MEDIA_ROWS), **steps).log
-    assert [line["loss"] for line in read_log(tmp_path / "0")] == pytest.approx(
-        [line["loss"] for line in alone], rel=1e-4
-    )
+    model = tiny("qwen2_5_vl")
+    wanted = curves.sft(reference.load(model), model, shuffled(MEDIA_ROWS, steps), steps, media)
+    curves.assert_follows(read_log(tmp_path / "0"), wanted)
 
 
 def test_the_deepspeed_launcher_with_flags_alone(config, truth, tmp_path):

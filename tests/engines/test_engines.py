@@ -1,4 +1,4 @@
-"""The promise under DeepSpeed and with offloading."""
+"""Exactness under DeepSpeed and with offloading."""
 
 import json
 from pathlib import Path
@@ -9,7 +9,7 @@ from mmsp.config import load_config
 from mmsp.engines.deepspeed_config import own_schedule, resolve
 from mmsp.errors import UserError
 from mmsp_models.tiny import Shape, make_checkpoint
-from support import reference, watchers
+from support import curves, reference, watchers
 from support.data import MEDIA_ROWS, TEXT_ROWS, chat
 from support.preferences import MEDIA_PAIRS, dpo
 from support.runs import assert_exact, assert_same_step, step_gradients, train
@@ -52,22 +52,16 @@ def test_lora(engine, tiny, media, mixed, tmp_path):
     assert_same_step(result.log[0], step_gradients(model, trained), (loss.item(), reference.gradients(model, loss)))
 
 
-def test_engines_follow_one_curve_with_adamw_clipping_evaluation_and_tied_weights(tiny, dataset, tmp_path):
-    keys = dataset(MEDIA_ROWS) | {
-        "optim": "adamw_torch",
-        "learning_rate": 3e-3,
-        "weight_decay": 0.5,
-        "max_grad_norm": 1,
-    }
-    keys |= {"max_steps": 4, "global_batch_size": 2, "val_size": 1, "eval_steps": 2, "freeze_vision_tower": True}
-    logs = [
-        train(2, tiny("qwen2_vl"), tmp_path / e, **keys, **ENGINES[e]).log
-        for e in ("replicated", "fsdp_offload", "z2", "z3_offload")
-    ]
-    first, *others = (
-        [line[key] for line in log for key in ("loss", "eval_loss", "grad_norm") if key in line] for log in logs
-    )
-    assert others == [pytest.approx(first, rel=1e-4)] * 3
+def test_engines_follow_transformers_with_adamw_clipping_evaluation_and_tied_weights(tiny, media, dataset, tmp_path):
+    folder, rows, held_out = tiny("qwen2_vl"), MEDIA_ROWS[1:], MEDIA_ROWS[:1]
+    keys = dataset(rows) | {"eval_dataset": dataset(held_out, name="held")["dataset"], "eval_steps": 2}
+    keys |= {"optim": "adamw_torch", "learning_rate": 3e-3, "weight_decay": 0.5, "max_grad_norm": 1}
+    keys |= {"max_steps": 4, "global_batch_size": 2, "disable_shuffling": True, "freeze_vision_tower": True}
+    model = reference.load(folder)
+    model.model.visual.requires_grad_(False).merger.requires_grad_(True)
+    wanted = curves.sft(model, folder, curves.in_order(rows, keys), keys, media, held_out)
+    for engine in ("replicated", "fsdp_offload", "z2", "z3_offload"):
+        curves.assert_follows(train(2, folder, tmp_path / engine, **keys, **ENGINES[engine]).log, wanted)
 
 
 @pytest.mark.parametrize(("engine", "precision"), [("z2", "bf16"), ("z3", "bf16"), ("z1", "fp16"), ("z3", "fp16")])
@@ -131,8 +125,8 @@ def test_a_json_with_its_own_optimizer_and_scheduler(tmp_path):
         ("replicated", "usp", "sft"),
     ],
 )
-def test_saving_memory_changes_nothing(engine, mode, stage, tiny, media, mixed, tmp_path):
-    model = tiny("qwen2_vl")  # It has two key heads.
+def test_save_memory_is_exact(engine, mode, stage, tiny, media, mixed, tmp_path):
+    model = tiny("qwen2_vl")  # It has two KV heads.
     keys = (
         mixed(stage)
         | ENGINES[engine]

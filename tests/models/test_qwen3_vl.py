@@ -1,4 +1,4 @@
-"""The promise for Qwen3-VL, with its tower trained."""
+"""Exactness for Qwen3-VL, with its tower trained."""
 
 from pathlib import Path
 

@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoTokenizer
 
 from mmsp.errors import UserError
-from support import preferences, reference, watchers
+from support import curves, preferences, reference, watchers
 from support.data import MEDIA_ROWS, TEXT_ROWS, chat, write_dataset
 from support.preferences import MEDIA_PAIRS, PAIR_COLUMNS, TEXT_PAIRS, pair
 from support.runs import LEARNING_RATE, assert_exact, assert_same_step, step_gradients, train
@@ -160,6 +160,7 @@ def test_reference_sums_are_computed_once_a_row(tiny, dataset, tmp_path):
     again = train(1, tiny("qwen3"), tmp_path / "again", stage="dpo", watch=watchers.shards, **keys)
     assert len(again.watched[0]) == 3
     assert [line["loss"] for line in again.log] == [line["loss"] for line in result.log]
+    curves.assert_follows(again.log, curves.dpo(reference.load(tiny("qwen3")), tiny("qwen3"), [TEXT_PAIRS] * 3, keys))
 
 
 QUESTIONS = ["What is the colour?", "What is the shape?", "Why?"]
@@ -196,6 +197,7 @@ def test_sft_with_lora(world, sp_size, subject, tiny, media, dataset):
 
 
 def test_recomputed_tiles_repeat_their_dropout(tiny, adapter, dataset, tmp_path):
+    """`transformers` would draw other dropout masks, so here a run that keeps its activations is the truth."""
     keys = dataset(TEXT_ROWS) | {
         "finetuning_type": "lora",
         "adapter_name_or_path": str(adapter(VL)),

@@ -1,4 +1,4 @@
-"""Plans as pure functions, the promise under `auto`, and `mmsp.plan`."""
+"""Plans as pure functions, exactness under `auto`, and `mmsp.plan`."""
 
 import json
 import math

@@ -70,6 +70,14 @@ def train(world, model, folder, watch=None, device="cpu", short_tiles=True, **ke
     return Result(Path(folder), events, watched)
 
 
+def shuffled(rows, keys):
+    """The global batches of a run at the default seed. Which rows they hold is mmsp's to say, and no library's."""
+    from mmsp.data.order import Order
+
+    order = Order([[number] for number in range(len(rows))], keys["global_batch_size"], 42)
+    return [[rows[number] for number in batch] for batch, _ in order.batches(0, keys["max_steps"])]
+
+
 def step_gradients(before, after):
     """From two models' parameters."""
     moved = dict(after.named_parameters())

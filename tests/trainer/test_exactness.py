@@ -5,9 +5,9 @@ from functools import cache
 import pytest
 import torch
 
-from support import lockstep, reference, watchers
+from support import curves, lockstep, reference, watchers
 from support.data import MEDIA_ROWS, TEXT_ROWS, chat
-from support.runs import assert_exact, step_gradients, train
+from support.runs import assert_exact, shuffled, step_gradients, train
 
 
 def rows_for(family):
@@ -137,27 +137,11 @@ def test_bf16_stays_close_to_fp32(key, tiny, dataset, expected, tmp_path):
 
 
 def test_shuffled_adamw_steps_with_clipping_and_a_schedule(tiny, dataset, tmp_path):
-    """Degree 2 with decoding threads follows a plain loop over the same batches."""
-    from transformers import get_scheduler
-
-    from mmsp.data.order import Order
-
     rows = [chat(f"Question {number}? " * (number + 1), f"Answer {number}.") for number in range(5)]
     keys = {"optim": "adamw_torch", "learning_rate": 1e-2, "weight_decay": 0.5, "max_grad_norm": 1, "max_steps": 6}
     keys |= {"lr_scheduler_type": "cosine", "warmup_ratio": 0.3, "global_batch_size": 2, "dataloader_num_workers": 2}
     log = train(2, tiny("qwen3"), tmp_path / "out", sequence_parallel_size=2, **dataset(rows), **keys).log
-
-    model = reference.load(tiny("qwen3"))
-    groups = [{"params": [p for n, p in model.named_parameters() if ("norm" in n) == norm]} for norm in (False, True)]
-    optimizer = torch.optim.AdamW([groups[0] | {"weight_decay": 0.5}, groups[1]], 1e-2, weight_decay=0)
-    scheduler = get_scheduler("cosine", optimizer, 2, 6)
-    for line, (batch, _) in zip(log, Order([[row] for row in range(5)], 2, 42).batches(0, 6), strict=True):
-        loss = reference.sft_loss(model, [reference.model_inputs(tiny("qwen3"), rows[row]) for row in batch])
-        loss.backward()
-        norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 1)
-        wanted = loss.item(), norm.item(), scheduler.get_last_lr()[0]
-        assert (line["loss"], line["grad_norm"], line["lr"]) == pytest.approx(wanted, rel=1e-4)
-        optimizer.step(), scheduler.step(), optimizer.zero_grad()
+    curves.assert_follows(log, curves.sft(reference.load(tiny("qwen3")), tiny("qwen3"), shuffled(rows, keys), keys))
 
 
 def test_no_norm_sees_more_than_a_tile(tiny, dataset, tmp_path):

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from support import flash_stand_in, preferences, reference, watchers
+from support import curves, flash_stand_in, preferences, reference, watchers
 from support.data import MEDIA_ROWS, TEXT_ROWS, chat
 from support.runs import LEARNING_RATE, assert_exact, step_gradients, train
 
@@ -138,13 +138,17 @@ def test_a_long_document_in_real_tiles_on_one_rank(gpu, tiny, dataset, tmp_path)
 
 
 @pytest.mark.parametrize(("world", "engine"), named(("replicated", 1, "replicated"), ("fsdp", 2, "fsdp")))
-def test_resuming_with_cached_features_and_evaluation(gpu, world, engine, tiny, mixed, tmp_path):
-    keys = mixed("sft") | {"optim": "adamw_torch", "learning_rate": 1e-3, "max_steps": 4, "save_steps": 2}
-    keys |= {"freeze_vision_tower": True, "freeze_multi_modal_projector": True, "val_size": 1, "engine": engine}
+def test_resuming_with_cached_features_and_evaluation(gpu, world, engine, tiny, media, dataset, tmp_path):
+    rows, held_out = MEDIA_ROWS[1:], MEDIA_ROWS[:1]
+    keys = dataset(rows) | {"eval_dataset": dataset(held_out, name="held")["dataset"]}
+    keys |= {"optim": "adamw_torch", "learning_rate": 1e-3, "max_steps": 4, "save_steps": 2}
+    keys |= {"freeze_vision_tower": True, "freeze_multi_modal_projector": True, "engine": engine}
     whole = train(world, tiny(VL), tmp_path / "whole", device=gpu, sequence_parallel_size=world, **keys)
     earlier = str(whole.folder / "checkpoint-2")
     resumed = train(1, tiny(VL), tmp_path / "out", device=gpu, resume_from_checkpoint=earlier, **keys)
-    on_cpu = train(1, tiny(VL), tmp_path / "cpu", **keys)
-    first, *others = ([line.get("loss") or line["eval_loss"] for line in run.log] for run in (on_cpu, whole, resumed))
-    assert len(first) == 5 and others == [pytest.approx(first, rel=1e-4)] * 2
+    model = reference.load(tiny(VL))
+    model.model.visual.requires_grad_(False)
+    wanted = curves.sft(model, tiny(VL), [rows] * 4, keys, media, held_out)
+    curves.assert_follows(whole.log, wanted)
+    curves.assert_follows(resumed.log, wanted)
     assert json.loads((resumed.folder / "mmsp_run.json").read_text())["step"] == 4
