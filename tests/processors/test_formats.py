@@ -6,7 +6,7 @@ import io
 import json
 import threading
 from functools import partial
-from http.server import HTTPServer, SimpleHTTPRequestHandler
+from http.server import BaseHTTPRequestHandler, HTTPServer, SimpleHTTPRequestHandler
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -17,7 +17,8 @@ from mmsp.config import load_config
 from mmsp.data.preprocessing import load_rows
 from mmsp.errors import USER_ERRORS
 from mmsp.model.building import open_source
-from mmsp_processors.formats import readers
+from mmsp_processors.errors import RowError
+from mmsp_processors.formats import locating, readers
 from mmsp_processors.media.pixels import load_patches, normalise
 from mmsp_processors.media.rules import read_vision_rules
 from mmsp_processors.samples.sample import make_sample
@@ -93,6 +94,27 @@ def test_a_long_json_list_is_read_in_pieces(tmp_path):
     rows = [{"number": n, "text": "é\\" * (n % 700), "flag": True} for n in range(3000)] + [{"text": "x" * 3_000_000}]
     (tmp_path / "long.json").write_text(json.dumps(rows, indent=1))
     assert list(readers.read_file(tmp_path / "long.json")) == rows
+
+
+def test_odd_values_in_a_json_list_cost_at_most_their_own_row(load, tmp_path):
+    """ijson refuses the whole file for the NaN, and turns the half of an emoji into a question mark."""
+    rows = [chat("Q", "A", score=float("nan")), chat("Q", "Cut \ud83d"), chat("Q", "A")]
+    (tmp_path / "odd.json").write_text(json.dumps(rows))
+    loaded = load("odd.json", max_skipped_ratio=0.5)
+    assert [record.row for record in loaded] == [0, 2]
+    assert "not valid Unicode" in loaded.store.report["skipped"][0]["reason"]
+
+
+@pytest.mark.parametrize(
+    ("text", "row"),
+    [
+        ("question;answer;source, page\nQ;A;web, 3\n", {"question": "Q", "answer": "A", "source, page": "web, 3"}),
+        ("text\nOne; two\n", {"text": "One; two"}),
+    ],
+)
+def test_the_separator_is_found_where_the_csv_sniffer_fails(text, row, tmp_path):
+    (tmp_path / "sheet.csv").write_text(text)
+    assert list(readers.read_file(tmp_path / "sheet.csv")) == [row]
 
 
 def test_tables_folders_and_the_hub_loader(read, tmp_path):
@@ -205,6 +227,36 @@ def test_a_url_is_fetched_only_if_allowed(load, media):
             assert load(rows, allow_urls=True)[0].streams[0].media_spans[0].media.frame_pairs == 7
         finally:
             server.shutdown()
+
+
+def test_a_download_is_retried_kept_once_and_never_kept_in_part(tmp_path, monkeypatch):
+    # For each path, the status and the stated length of its responses in turn. The body always has 4 bytes.
+    responses = {"/busy": [(503, 4), (200, 4)], "/cut": [(200, 9)], "/gone": [(404, 4)], "/large": [(200, 4)]}
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            status, length = responses[self.path].pop(0)
+            self.send_response(status)
+            self.send_header("Content-Length", str(length))
+            self.end_headers()
+            self.wfile.write(b"data")
+
+    with HTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        locate, site = locating.Locator([], tmp_path, True), f"http://127.0.0.1:{server.server_port}"
+        try:
+            kept = locate(f"{site}/busy")
+            assert locate(f"{site}/busy") == kept
+            for name, cause in (("cut", "IncompleteRead"), ("gone", "404")):
+                with pytest.raises(RowError, match=f" {site}/{name} could not be downloaded.*{cause}"):
+                    locate(f"{site}/{name}")
+            monkeypatch.setattr(locating, "MAX_DOWNLOAD_BYTES", 3)
+            with pytest.raises(RowError, match="larger than 3 bytes"):
+                locate(f"{site}/large")
+        finally:
+            server.shutdown()
+    assert not any(responses.values())
+    assert {str(file): file.read_bytes() for file in tmp_path.iterdir()} == {kept: b"data"}
 
 
 TWO_TURNS = chat("Q", "<think>\nT\n</think>\n\nA", "R", "B")

@@ -126,7 +126,7 @@ def test_a_bad_row_is_named(row, message, sample_of):
 
 @settings(derandomize=True, max_examples=1000, deadline=None, database=None)
 @given(text=st.lists(st.sampled_from([*WORDS, *" \n\r\t\x1c\x85\xa0\u0301\u3000.'1日", "<think>"])).map("".join))
-def test_remembering_words_changes_no_id(text, wordy):
+def test_caching_words_changes_no_id(text, wordy):
     plain, ours = wordy
     assert ours.encode(text) == plain.encode(text)
 

@@ -1,7 +1,6 @@
 """What a dataset's name stands for: an entry of `dataset_info.json`, or simply a file or folder."""
 
 import difflib
-import json
 from collections import Counter
 from collections.abc import Iterator
 from functools import cached_property
@@ -12,10 +11,8 @@ from typing import Any, Literal
 from pydantic import BaseModel, ConfigDict, Field, PrivateAttr, ValidationError
 
 from mmsp_processors.conversation import RowKind
-from mmsp_processors.errors import DataError
-from mmsp_processors.formats.readers import data_files, folder_entries, read_file
-from mmsp_processors.formats.textfiles import open_text
-from mmsp_processors.nesting import TOO_DEEP, is_too_deep
+from mmsp_processors.errors import DataError, RowError
+from mmsp_processors.formats.readers import data_files, folder_entries, open_text, parse_json, read_file
 
 _HUB_ONLY = "mmsp reads local files and the Hugging Face Hub"
 # Options that an entry may have, and why each changes nothing.
@@ -90,10 +87,8 @@ class Dataset(_Strict):
         entry = self.model_dump(exclude_unset=True, exclude={"num_samples"})
         if self.hf_hub_url:
             return [entry, self._hub_copy._fingerprint]
-        return [
-            entry,
-            *([str(file), file.stat().st_size, file.stat().st_mtime_ns] for file in data_files(Path(self.file_name))),
-        ]
+        files = data_files(Path(self.file_name))
+        return [entry, *([str(file), file.stat().st_size, file.stat().st_mtime_ns] for file in files)]
 
     def notices(self, kind: RowKind) -> list[str]:
         """A sentence for each part of the entry, or of its folder, that has no effect."""
@@ -129,17 +124,15 @@ def read_entries(dataset_dir: Path) -> dict[str, Any]:
     path = dataset_dir / "dataset_info.json"
     try:
         with open_text(path) as file:
-            entries = json.load(file, object_pairs_hook=_Object)
+            entries = parse_json(file.read(), str(path), object_pairs_hook=_Object)
     except FileNotFoundError:
         return {}
     except OSError as error:
         raise DataError(f"Cannot read {path}: {error.strerror}.") from None
-    except RecursionError:
-        raise DataError(f"{path} {TOO_DEEP}.") from None
-    except ValueError as error:
-        raise DataError(f"{path} is not valid JSON: {error}") from None
-    if is_too_deep(entries):
-        raise DataError(f"{path} {TOO_DEEP}.")
+    except UnicodeError as error:
+        raise DataError(f"Cannot read {path}: {error}. Save it as UTF-8.") from None
+    except RowError as error:
+        raise DataError(f"{error}.") from None
     if not isinstance(entries, dict):
         raise DataError(f"{path} must map each dataset's name to an object, as LLaMA-Factory's does.")
     return entries
@@ -157,10 +150,9 @@ def find_dataset(name: str, dataset_dir: Path) -> Dataset:
     if not isinstance(entry := entries[name], dict) or not entry.keys() & {"file_name", "hf_hub_url"}:
         found = f", and the entry has only {', '.join(entry)}" if entry and isinstance(entry, dict) else ""
         raise DataError(f"{path}, dataset {name}: mmsp needs a file_name or an hf_hub_url{found}.")
+    options = {key: value for key, value in entry.items() if key not in _IDLE}
     try:
-        dataset = Dataset.model_validate(
-            {key: value for key, value in entry.items() if key not in _IDLE} | {"name": name}
-        )
+        dataset = Dataset.model_validate(options | {"name": name})
     except ValidationError as error:
         problem = error.errors()[0]
         reason = "mmsp does not read this" if problem["type"] == "extra_forbidden" else problem["msg"]

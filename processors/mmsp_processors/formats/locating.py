@@ -4,17 +4,20 @@ import base64
 import hashlib
 import os
 import unicodedata
-import urllib.request
-from collections.abc import Iterable, Sequence
-from http.client import HTTPException
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
+
+import requests
+from requests.adapters import HTTPAdapter, Retry
 
 from mmsp_processors.errors import RowError
 
 MAX_DOWNLOAD_BYTES = 2**36
 _DOWNLOAD_TIMEOUT_SECONDS = 60
+# A server's Retry-After is ignored, since it could hold up preprocessing for hours.
+_RETRY = Retry(2, backoff_factor=0.5, status_forcelist=(429, 500, 502, 503, 504), respect_retry_after_header=False)
 
 
 def places_of(name: str, roots: Sequence[Path]) -> list[str]:
@@ -28,6 +31,18 @@ def places_of(name: str, roots: Sequence[Path]) -> list[str]:
 
 def url_file_name(url: str) -> str:
     return hashlib.sha256(url.encode(errors="replace")).hexdigest()
+
+
+def _fetch(url: str) -> Iterator[bytes]:
+    """Sends no request until the first part is asked for."""
+    try:
+        with requests.Session() as session:
+            session.adapters.update(dict.fromkeys(session.adapters, HTTPAdapter(max_retries=_RETRY)))
+            with session.get(url, stream=True, timeout=_DOWNLOAD_TIMEOUT_SECONDS) as response:
+                response.raise_for_status()
+                yield from response.iter_content(2**20)
+    except (OSError, ValueError) as error:
+        raise RowError(f"the URL {url} could not be downloaded: {error}") from None
 
 
 class Locator:
@@ -63,18 +78,7 @@ class Locator:
     def _download(self, url: str) -> str:
         if not self._allow_urls:
             raise RowError(f"it names the URL {url}; set allow_urls to fetch those")
-        name = url_file_name(url)
-        if (self._folder / name).exists():
-            return str(self._folder / name)
-        try:
-            with urllib.request.urlopen(url, timeout=_DOWNLOAD_TIMEOUT_SECONDS) as response:
-                path = self._keep(name, iter(lambda: response.read(2**20), b""))
-                if response.length:
-                    os.unlink(path)
-                    raise RowError(f"the download of {url} ended early")
-                return path
-        except (OSError, ValueError, HTTPException) as error:
-            raise RowError(f"{url} cannot be fetched: {error}") from None
+        return self._keep(url_file_name(url), _fetch(url))
 
     def _keep(self, name: str, parts: Iterable[bytes]) -> str:
         if (self._folder / name).exists():  # A run may be reading it.
@@ -83,7 +87,7 @@ class Locator:
         try:
             with partial.open("wb") as file:
                 for part in parts:
-                    if file.tell() > MAX_DOWNLOAD_BYTES:
+                    if file.tell() + len(part) > MAX_DOWNLOAD_BYTES:
                         raise RowError(f"one of its files is larger than {MAX_DOWNLOAD_BYTES:,} bytes")
                     file.write(part)
             return str(partial.replace(self._folder / name))

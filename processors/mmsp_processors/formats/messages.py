@@ -10,7 +10,7 @@ from typing import Any
 from mmsp_processors.conversation import MediaKind, Role
 from mmsp_processors.errors import RowError
 from mmsp_processors.formats.catalogue import Tags
-from mmsp_processors.nesting import TOO_DEEP, is_too_deep
+from mmsp_processors.formats.readers import parse_json
 from mmsp_processors.notes import CLIP_BOUNDS, Note, is_filled, note_unread
 
 _ROLES = {
@@ -45,21 +45,6 @@ class Message:
     parts: tuple[str | Inline, ...]
     trained: bool = True
     is_result: bool = False  # Of a tool, which takes the user's turn.
-
-
-def parse_json(value: Any, what: str) -> Any:
-    """Tables and LLaMA-Factory's files hold nested values as JSON text."""
-    if not isinstance(value, str):
-        return value
-    try:
-        value = json.loads(value)
-    except RecursionError:
-        raise RowError(f"{what} {TOO_DEEP}") from None
-    except ValueError as error:
-        raise RowError(f"{what} is not valid JSON: {error}") from None
-    if is_too_deep(value):
-        raise RowError(f"{what} {TOO_DEEP}")
-    return value
 
 
 @cache
@@ -121,8 +106,8 @@ def _is_trained(rest: dict[str, Any], default: bool) -> bool:
 def _message(rest: dict[str, Any], role: str, content: Any, trained: bool, notes: set[Note]) -> Message:
     if role == "call":
         thought = _THOUGHT_FIRST.match(content) if isinstance(content, str) else None
-        prefix_key, calls = (thought[0], content[thought.end() :]) if thought else ("", content)
-        return Message("assistant", (prefix_key + _calls(calls, notes),), _is_trained(rest, trained))
+        reasoning, calls = (thought[0], content[thought.end() :]) if thought else ("", content)
+        return Message("assistant", (reasoning + _calls(calls, notes),), _is_trained(rest, trained))
     if role == "result":
         content = content if isinstance(content, str | list) else json.dumps(content, ensure_ascii=False)
         parts = ("<tool_response>\n", *read_content(content, notes), "\n</tool_response>")
@@ -189,25 +174,3 @@ def note_media_fields(fields: dict[str, Any], read: Sequence[str], notes: set[No
     if bounds := [name for name in CLIP_BOUNDS if is_filled(fields.get(name))]:
         raise RowError(f"a video has {' and '.join(bounds)}, and mmsp reads whole clips only; cut the file instead")
     note_unread(fields, read, "media field", notes)
-
-
-def check_order(messages: Sequence[Message]) -> None:
-    roles = [message.role for message in messages]
-    dialogue = roles[1:] if roles[:1] == ["system"] else roles
-    if roles[-1:] != ["assistant"]:
-        raise RowError("it does not end with an answer")
-    if dialogue != ["user", "assistant"] * (len(dialogue) // 2):
-        raise RowError(f"its roles are out of order: {', '.join(roles)}")
-    answers = [message for message in messages if message.role == "assistant"]
-    if any(isinstance(part, Inline) for message in answers for part in message.parts):
-        raise RowError("an answer holds an image or a video")
-    if not any(str(part).strip() for part in messages[-1].parts):
-        raise RowError("its answer is empty, so it has no supervised token")
-
-
-def read_tools(value: Any) -> tuple[str, ...]:
-    tools = parse_json(value, "tools") if value else []
-    if not isinstance(tools, list) or not all(isinstance(tool, dict) for tool in tools):
-        raise RowError("tools is not a list of objects")
-    wrapped = [tool if tool.get("type") == "function" else {"type": "function", "function": tool} for tool in tools]
-    return tuple(json.dumps(tool, ensure_ascii=False, default=str) for tool in wrapped)

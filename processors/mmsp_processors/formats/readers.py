@@ -12,7 +12,6 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from mmsp_processors.errors import DataError, RowError
-from mmsp_processors.formats.textfiles import open_text
 from mmsp_processors.nesting import MAX_NESTING, TOO_DEEP, is_too_deep
 
 MAX_ROW_CHARACTERS = 2**26
@@ -28,20 +27,36 @@ class JsonLine(NamedTuple):
     text: str
 
 
+def open_text(path: Path) -> TextIO:
+    """Opens UTF-8, -16 or -32, with or without a byte-order mark, and with any line ends."""
+    with path.open("rb") as file:
+        encoding = json.detect_encoding(file.read(4))
+    # Bytes that are not UTF-8 become lone surrogates, so that the error can name the row that holds them.
+    return path.open(encoding=encoding, errors="surrogateescape" if encoding.startswith("utf-8") else "strict")
+
+
+def parse_json(text: Any, what: str, **options: Any) -> Any:
+    """Parses a string, and returns any other value as it is. `what` is the subject of the error message."""
+    if not isinstance(text, str):
+        return text
+    try:
+        value = json.loads(text, **options)
+    except RecursionError:
+        raise RowError(f"{what} {TOO_DEEP}") from None
+    except ValueError as error:
+        reason = str(error) if "\n" in text else str(error).replace("line 1 ", "")
+        raise RowError(f"{what} is not valid JSON: {reason}") from None
+    if text.count("[") + text.count("{") > MAX_NESTING and is_too_deep(value):
+        raise RowError(f"{what} {TOO_DEEP}")
+    return value
+
+
 def realise(row: Any) -> Any:
-    """The value of what a reader gave. A row that could not be read raises its error here."""
+    """Returns the value of a row that a reader yielded, or raises the error of a row that could not be read."""
     if isinstance(row, RowError):
         raise row
     if isinstance(row, JsonLine):
-        shallow = row.text.count("[") + row.text.count("{") <= MAX_NESTING
-        try:
-            row = json.loads(row.text)
-        except RecursionError:
-            raise RowError(_TOO_DEEP) from None
-        except ValueError as error:
-            raise RowError(f"it is not valid JSON: {str(error).replace('line 1 ', '')}") from None
-        if shallow:
-            return row
+        return parse_json(row.text, "it")
     if is_too_deep(row):
         raise RowError(_TOO_DEEP)
     return row
@@ -72,7 +87,9 @@ def _json(path: Path) -> Iterator[Any]:
 
 
 def _json_values(file: TextIO, in_list: bool) -> Iterator[Any]:
-    """There is no finding the next row after a broken one here, so that ends the file."""
+    """A syntax error ends the file, since the start of the next row cannot be found."""
+    # Not ijson: it refuses a whole file for one NaN, which `json.dump` writes for a table's empty cell, and it silently
+    # turns half an emoji, "\ud83d", into "?".
     decoder, text, place, lines, row = json.JSONDecoder(), "", 0, 1, 0
     closers = ["[", "]"] if in_list else []
     while True:
@@ -109,6 +126,7 @@ def _csv(path: Path) -> Iterator[Any]:
         if stated := re.fullmatch(r'"?sep=(.)"?\s*', header):  # Excel's way to name the separator.
             separator, header = stated[1], file.readline()
         else:
+            # Not csv.Sniffer: it takes the comma in "question;answer;source, page", and fails on a single column.
             separator = max(",;\t|", key=header.count)
         reader = csv.reader(chain([header], file), delimiter=separator, skipinitialspace=True, strict=True)
         names = [name.strip() for name in next(reader, [])]

@@ -1,27 +1,19 @@
 """A row in any of the known shapes, as a conversation. The shape is recognised row by row."""
 
+import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from mmsp_processors.conversation import Conversation, MediaFile, MediaKind, RowKind, Turn
+from mmsp_processors.conversation import Conversation, MediaFile, MediaKind, Role, RowKind, Turn
 from mmsp_processors.errors import RowError
 from mmsp_processors.formats.catalogue import Dataset, Tags
 from mmsp_processors.formats.columns import ColumnNames, Row
 from mmsp_processors.formats.locating import Locator
 from mmsp_processors.formats.markup import PLACEHOLDER, check_markup
-from mmsp_processors.formats.messages import (
-    TRUTH,
-    Inline,
-    Message,
-    check_order,
-    note_media_fields,
-    parse_json,
-    read_content,
-    read_messages,
-    read_tools,
-)
+from mmsp_processors.formats.messages import TRUTH, Inline, Message, note_media_fields, read_content, read_messages
+from mmsp_processors.formats.readers import parse_json
 from mmsp_processors.notes import Note
 
 _KINDS: tuple[MediaKind, ...] = ("image", "video")
@@ -58,12 +50,12 @@ class RowParser:
         tags, turns = self.dataset.tags, []
         branches = _pair(row, tags) if self.kind == "pair" else [_dialogue(row, tags)]
         for messages, prefix in zip(branches, ("", "rejected_"), strict=False):
-            check_order(messages)
+            _check_order(messages)
             if messages[0].role != "system" and (text := row.get("system")):
                 messages = [Message("system", read_content(text, row.notes)), *messages]
             turns.append(self._bind(messages, row, prefix))
-        tools = read_tools(row.get("tools"))
-        if self.kind == "pair" and (others := row.get("rejected_tools")) and read_tools(others) != tools:
+        tools = _tools(row.get("tools"))
+        if self.kind == "pair" and (others := row.get("rejected_tools")) and _tools(others) != tools:
             raise RowError("its rejected_tools differ from its tools, and mmsp gives both answers the same tools")
         return Conversation(tuple(turns), tools, self.kind != "verdict" or _verdict(row))
 
@@ -109,6 +101,28 @@ class RowParser:
         return tuple(
             Turn(m.role, tuple(map(bound, parts)), m.trained) for m, parts in zip(messages, split, strict=True)
         )
+
+
+def _check_order(messages: Sequence[Message]) -> None:
+    roles = [message.role for message in messages]
+    dialogue = roles[1:] if roles[:1] == ["system"] else roles
+    if roles[-1:] != ["assistant"]:
+        raise RowError("it does not end with an answer")
+    if dialogue != ["user", "assistant"] * (len(dialogue) // 2):
+        raise RowError(f"its roles are out of order: {', '.join(roles)}")
+    answers = [message for message in messages if message.role == "assistant"]
+    if any(isinstance(part, Inline) for message in answers for part in message.parts):
+        raise RowError("an answer holds an image or a video")
+    if not any(str(part).strip() for part in messages[-1].parts):
+        raise RowError("its answer is empty, so it has no supervised token")
+
+
+def _tools(value: Any) -> tuple[str, ...]:
+    tools = parse_json(value, "the column tools") if value else []
+    if not isinstance(tools, list) or not all(isinstance(tool, dict) for tool in tools):
+        raise RowError("the column tools is not a list of objects")
+    wrapped = [tool if tool.get("type") == "function" else {"type": "function", "function": tool} for tool in tools]
+    return tuple(json.dumps(tool, ensure_ascii=False, default=str) for tool in wrapped)
 
 
 def _split(parts: Sequence[str | Inline]) -> list[str | Inline]:
@@ -165,13 +179,9 @@ def _opening(row: Row, tags: Tags) -> list[Message]:
     history = parse_json(row.get("history") or [], "its history")
     if not isinstance(history, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
         raise RowError("its history is not a list of [prompt, answer] pairs")
-    messages = []
-    for asked, said in history:
-        messages += [
-            Message("user", read_content(asked, row.notes)),
-            Message("assistant", read_content(said, row.notes)),
-        ]
-    return [*messages, Message("user", parts)]
+    roles: tuple[Role, Role] = ("user", "assistant")
+    earlier = [Message(roles[side], read_content(pair[side], row.notes)) for pair in history for side in (0, 1)]
+    return [*earlier, Message("user", parts)]
 
 
 def _answered(prefix_key: list[Message], answer: Any, row: Row, tags: Tags) -> list[Message]:

@@ -133,12 +133,5 @@ def lay_out(found: Probe, limits: MediaLimits, rules: VisionRules) -> Media:
             frames = found.video.frames(choose_frames(found.video.count, found.video.rate, limits))
         else:
             frames = found.video.frames(choose_frames_by_time(found.video.times, seconds, limits))
-    return Media(
-        "video",
-        sources,
-        *grid,
-        frames,
-        seconds * FRAMES_PER_PAIR / len(frames),
-        bool(found.video),
-        bool(found.video and found.video.plain),
-    )
+    seconds_per_pair, plain = seconds * FRAMES_PER_PAIR / len(frames), bool(found.video and found.video.plain)
+    return Media("video", sources, *grid, frames, seconds_per_pair, bool(found.video), plain)

@@ -23,10 +23,6 @@ register_heif_opener()
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "HEIF", "JPEG2000", "PPM", "PSD", "ICO", "TGA")
 
 
-def _too_large(path: str) -> RowError:
-    return RowError(f"the image {path} has more than {MAX_PIXELS:,} pixels; scale it down")
-
-
 @contextmanager
 def _opened(path: str) -> Iterator[Image.Image]:
     try:
@@ -35,7 +31,7 @@ def _opened(path: str) -> Iterator[Image.Image]:
     except FileNotFoundError:
         raise RowError(f"the image {path} does not exist") from None
     except Image.DecompressionBombError:
-        raise _too_large(path) from None
+        raise RowError(f"the image {path} has more than {MAX_PIXELS:,} pixels; scale it down") from None
     except (OSError, ValueError, SyntaxError, EOFError, RuntimeError) as error:
         raise RowError(f"the image {path} cannot be read: {error}") from None
 
@@ -51,7 +47,7 @@ def probe_image(path: str) -> tuple[int, int]:
     """Height and width once the image is upright."""
     with _opened(path) as image:
         if image.width * image.height > MAX_PIXELS:
-            raise _too_large(path)
+            raise Image.DecompressionBombError
         return (image.width, image.height) if _orientation(image) in (5, 6, 7, 8) else (image.height, image.width)
 
 

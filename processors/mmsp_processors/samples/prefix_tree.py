@@ -1,10 +1,11 @@
 """Merges samples that open alike into a tree, so that what they share is computed once."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
-from mmsp_processors.samples.sample import NO_TARGET, Sample, Segment
+from mmsp_processors.samples.sample import NO_TARGET, Sample, Segment, pack
 
 # Below the root, a shorter common stretch costs more in kernel launches than it saves.
 _LEAST_SHARED = 8
@@ -30,12 +31,14 @@ def merge(samples: Sequence[Sample]) -> Sample:
     """`samples` have one segment each. Equal ids and media give equal positions, so those need no comparing."""
     media_numbers: dict[str, int] = {}
     prefix_keys = [_shareable(sample, media_numbers) for sample in samples]
-    cuts: list[tuple[Sample, int, int]] = []
+    pieces: list[Sample] = []
     segments: list[Segment] = []
 
     def add(sample: Sample, start: int, stop: int, parent: int | None, answer: int | None) -> int:
         place = segments[-1].stop if segments else 0
-        cuts.append((sample, start, stop))
+        cut = slice(start, stop)
+        spans = tuple(part.moved(-start) for span in sample.media_spans if (part := span.within(start, stop)))
+        pieces.append(Sample(sample.ids[cut], sample.targets[cut], sample.positions[:, cut], spans, ()))
         segments.append(Segment(place, place + stop - start, parent, answer))
         return len(segments) - 1
 
@@ -55,17 +58,4 @@ def merge(samples: Sequence[Sample]) -> Sample:
             following = prefix_keys[member][common] if common < len(prefix_keys[member]) else ("alone", member)
             branches.setdefault(following, []).append(member)
         waiting += [(branch, start, common, parent) for branch in reversed(branches.values())]
-
-    spans = [
-        part.moved(segment.start - start)
-        for (sample, start, stop), segment in zip(cuts, segments, strict=True)
-        for span in sample.media_spans
-        if (part := span.within(start, stop))
-    ]
-    return Sample(
-        np.concatenate([sample.ids[start:stop] for sample, start, stop in cuts]),
-        np.concatenate([sample.targets[start:stop] for sample, start, stop in cuts]),
-        np.concatenate([sample.positions[:, start:stop] for sample, start, stop in cuts], axis=1),
-        tuple(spans),
-        tuple(segments),
-    )
+    return replace(pack(pieces), segments=tuple(segments))

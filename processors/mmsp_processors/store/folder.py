@@ -9,7 +9,7 @@ import os
 import shutil
 import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -18,24 +18,13 @@ from filelock import FileLock
 
 from mmsp_processors.errors import DataError
 from mmsp_processors.store.media_files import stamp
-from mmsp_processors.store.reading import (
-    EARLIER,
-    MANIFEST,
-    MEDIA,
-    RECORDS,
-    REPORT,
-    WATCHED,
-    Store,
-    home_of,
-    read_manifest,
-    read_table,
-)
+from mmsp_processors.store.reading import BUILD_FILES, EARLIER, MANIFEST, MEDIA, Store, home_of, read_manifest
 from mmsp_processors.store.recipe import Chunk, Recipe, digest
+from mmsp_processors.store.tables import read_table, sources_by_record
 from mmsp_processors.store.workers import build_chunks
-from mmsp_processors.store.writing import sources_by_record, write_build, write_mended
+from mmsp_processors.store.writing import write_build, write_mended
 
 _LOCK, _BUILDING, _PINS, _KEEP = "store.lock", "building.tmp", "runs", "keep"
-_FILES = (RECORDS, REPORT, WATCHED, MANIFEST)
 _DAMAGE = (OSError, ValueError, KeyError, TypeError)
 _PIN_SECONDS = 7 * 24 * 3600  # How long a pin holds once its run's folder is missed, which may only have moved.
 Watch = Callable[[Iterable[Chunk], str], Iterable[Chunk]]
@@ -59,10 +48,7 @@ class StoreFolder:
                 raise DataError(
                     f"tokenized_path {self._folder} holds files that mmsp did not write. Choose an empty folder."
                 )
-            if not self._is_writable:
-                yield
-                return
-            with FileLock(self._folder / _LOCK):
+            with FileLock(self._folder / _LOCK) if self._is_writable else nullcontext():
                 yield
         except OSError as error:
             raise DataError(
@@ -183,7 +169,7 @@ class StoreFolder:
             (aside := self._folder / EARLIER / old.manifest["build"]).mkdir(parents=True, exist_ok=True)
             # The manifest is copied first and removed last, so a kill leaves them damaged at worst, never wrong.
             shutil.copyfile(self._folder / MANIFEST, aside / MANIFEST)
-            for name in _FILES[:-1]:
+            for name in BUILD_FILES[:-1]:
                 (self._folder / name).replace(aside / name)
             if _is_irreplaceable(old.manifest, new):
                 (aside / _KEEP).touch()
@@ -191,7 +177,7 @@ class StoreFolder:
                     f"The samples that were in {self._folder} may not be rebuildable, so they are kept in {aside}."
                 )
         (self._folder / MANIFEST).unlink(missing_ok=True)
-        for name in _FILES:
+        for name in BUILD_FILES:
             (scratch / name).replace(self._folder / name)
 
     def _collect(self) -> None:

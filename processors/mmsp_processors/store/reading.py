@@ -1,6 +1,5 @@
 """One build of preprocessed records: a memory-mapped Arrow file with no decoded pixels, and what it was made from."""
 
-import hashlib
 import json
 from bisect import bisect_right
 from functools import cached_property
@@ -9,19 +8,17 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 import pyarrow.compute as pc
 
 from mmsp_processors.errors import DataError
-from mmsp_processors.formats.catalogue import Dataset
-from mmsp_processors.formats.readers import data_files
 from mmsp_processors.samples.stream import Record
 from mmsp_processors.store.media_files import WatchedFiles
 from mmsp_processors.store.recipe import Recipe, digest
-from mmsp_processors.store.tables import from_batch
+from mmsp_processors.store.tables import RECORDS, from_batch, read_table
 
 FORMAT_VERSION = 2
-MANIFEST, RECORDS, REPORT, WATCHED = "store.json", "records.arrow", "report.json", "media_files.json"
+MANIFEST, REPORT, WATCHED = "store.json", "report.json", "media_files.json"
+BUILD_FILES = (RECORDS, REPORT, WATCHED, MANIFEST)
 MEDIA, EARLIER = "media", "earlier"
 
 
@@ -42,26 +39,8 @@ def read_manifest(folder: Path) -> dict[str, Any]:
     return manifest
 
 
-def read_table(folder: Path) -> pa.Table:
-    return pa.ipc.open_file(pa.memory_map(str(folder / RECORDS))).read_all()
-
-
-def drawn_datasets(recipe: Recipe) -> list[str]:
-    """Those of which `max_samples` keeps a random choice of rows, and not the first."""
-    return [dataset.name for dataset in recipe.datasets if dataset.num_samples and recipe.max_samples]
-
-
 def stated_sizes(recipe: Recipe) -> dict[str, int]:
     return {dataset.name: dataset.num_samples for dataset in recipe.datasets if dataset.num_samples}
-
-
-def digest_input(recipe: Recipe, dataset: Dataset) -> str:
-    """Of all that a dataset's records were made from but the media. It reads the files, whose times do not count."""
-    entry, *stamps = dataset.stamp()
-    for place, path in enumerate([] if dataset.hf_hub_url else data_files(Path(dataset.file_name))):
-        with path.open("rb") as file:
-            stamps[place] = hashlib.file_digest(file, "sha256").hexdigest()
-    return digest([entry, stamps, recipe.media_dir, recipe.max_samples, dataset.name in drawn_datasets(recipe)])
 
 
 class Store:
@@ -116,7 +95,7 @@ class Store:
             return [] if differing else [dataset.name for dataset in recipe.datasets]
         is_same = not differing and stated_sizes(recipe) == self.manifest["num_samples"]
         listed = [dataset for dataset in recipe.datasets if dataset.name in inputs]
-        return [dataset.name for dataset in listed if is_same or digest_input(recipe, dataset) == inputs[dataset.name]]
+        return [dataset.name for dataset in listed if is_same or recipe.digest_input(dataset) == inputs[dataset.name]]
 
     def outdated(self, recipe: Recipe, can_build: bool) -> str | None:
         """Why a new run should not take it. A recipe with no datasets takes the stored ones."""

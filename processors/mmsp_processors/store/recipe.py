@@ -15,7 +15,7 @@ import pyarrow as pa
 from mmsp_processors.errors import RowError
 from mmsp_processors.formats.catalogue import Dataset
 from mmsp_processors.formats.locating import Locator
-from mmsp_processors.formats.readers import realise
+from mmsp_processors.formats.readers import data_files, realise
 from mmsp_processors.formats.rows import RowParser
 from mmsp_processors.media.pixels import Decoding, decode_frame_pairs
 from mmsp_processors.media.rules import VisionRules
@@ -37,6 +37,11 @@ _TOKENIZER_FILES = (
 
 def digest(value: Any) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()[:32]
+
+
+def _digest_file(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 @dataclass(frozen=True)
@@ -69,20 +74,21 @@ class Recipe:
 
     def fingerprints(self) -> dict[str, str]:
         files = sorted(file for pattern in _TOKENIZER_FILES for file in Path(self.tokenizer.name_or_path).glob(pattern))
-        return {
-            "tokenizer": digest(
-                [[file.name, hashlib.sha256(file.read_bytes()).hexdigest()] for file in files if file.is_file()]
-            ),
-            "settings": digest(
-                [
-                    asdict(self.settings),
-                    self.rules and {key: value for key, value in asdict(self.rules).items() if value is not False},
-                ]
-            ),
-            "data": digest(
-                [[dataset.stamp() for dataset in self.datasets], self.media_dir, self.max_samples, self.allow_urls]
-            ),
-        }
+        tokenizer = [[file.name, _digest_file(file)] for file in files if file.is_file()]
+        rules = self.rules and {key: value for key, value in asdict(self.rules).items() if value is not False}
+        settings = [asdict(self.settings), rules]
+        data = [[dataset.stamp() for dataset in self.datasets], self.media_dir, self.max_samples, self.allow_urls]
+        return {"tokenizer": digest(tokenizer), "settings": digest(settings), "data": digest(data)}
+
+    def is_drawn(self, dataset: Dataset) -> bool:
+        """Whether `max_samples` keeps a random choice of the dataset's rows, and not its first rows."""
+        return bool(dataset.num_samples and self.max_samples)
+
+    def digest_input(self, dataset: Dataset) -> str:
+        """A digest of a dataset's entry and the content of its files. Their times and the media do not count."""
+        entry, *stamps = dataset.stamp()
+        content = stamps if dataset.hf_hub_url else list(map(_digest_file, data_files(Path(dataset.file_name))))
+        return digest([entry, content, self.media_dir, self.max_samples, self.is_drawn(dataset)])
 
     def parser(self, dataset: Dataset, folder: Path) -> RowParser:
         source = Path(dataset.file_name)
@@ -109,8 +115,7 @@ class Recipe:
                 reason = str(error).encode(errors="backslashreplace").decode()[:1000]
                 report.skipped.append({"dataset": dataset.name, "row": number, "reason": reason})
             else:
-                report.keep(made, self.rules.steps_per_second if self.rules else None)
-                report.note(dataset.name, notes)
+                report.keep(dataset.name, made, notes, self.rules.steps_per_second if self.rules else None)
                 records += made
         content = hashlib.sha256()
         for stream in (stream for record in records for stream in record.streams):

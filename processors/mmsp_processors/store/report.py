@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -29,14 +29,11 @@ class Report:
     notes: dict[str, Counter[Note]] = field(default_factory=dict)  # By dataset, the kept rows that have each.
     notices: list[str] = field(default_factory=list)  # On whole datasets.
 
-    def note(self, dataset: str, notes: Iterable[Note]) -> None:
-        """Those of one kept row."""
+    def keep(self, dataset: str, records: Sequence[Record], notes: set[Note], steps_per_second: float | None) -> None:
+        """Counts the records and the notes of one row that is kept."""
         self.rows[dataset] += 1
         if notes:
             self.notes.setdefault(dataset, Counter()).update(notes)
-
-    def keep(self, records: Sequence[Record], steps_per_second: float | None) -> None:
-        """The records of one row."""
         self.counts["kept"] += 1
         for record in records:
             if record.shortened:

@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -13,6 +13,7 @@ from mmsp_processors.media.description import Media
 from mmsp_processors.media.video import Frame
 from mmsp_processors.samples.stream import MediaSpan, Record, Stream
 
+RECORDS = "records.arrow"
 SCHEMA = pa.schema(
     {
         "dataset": pa.string(),
@@ -29,14 +30,15 @@ SCHEMA = pa.schema(
 )
 
 
-def _nested(arrays: list[np.ndarray], counts: list[int], dtype: type) -> pa.Array:
-    def offsets(sizes: list[int]) -> np.ndarray:
-        return np.cumsum([0, *sizes], dtype=np.int32)
+def read_table(folder: Path) -> pa.Table:
+    return pa.ipc.open_file(pa.memory_map(str(folder / RECORDS))).read_all()
 
-    inner = pa.ListArray.from_arrays(
-        offsets([len(array) for array in arrays]), np.concatenate([np.empty(0, dtype), *arrays])
-    )
-    return pa.ListArray.from_arrays(offsets(counts), inner)
+
+def sources_by_record(table: pa.Table) -> Iterator[list[str]]:
+    """The media files of each record. Those that the store holds itself are relative to its media folder."""
+    for chunk in table["media"].chunks:
+        for text in chunk.to_pylist():
+            yield [path for item in json.loads(text)["media"] for path in item["sources"]] if text else []
 
 
 def _describe_media(record: Record, folder: Path) -> str:
@@ -55,14 +57,14 @@ def _describe_media(record: Record, folder: Path) -> str:
 
 
 def to_batch(records: Sequence[Record], folder: Path) -> pa.RecordBatch:
-    streams = [stream for record in records for stream in record.streams]
-    counts = [len(record.streams) for record in records]
     names = ("dataset", "row", "shortened", "desirable")
     columns = {name: [getattr(record, name) for record in records] for name in names}
     columns["opening"] = [record.prefix_key for record in records]
     columns["length"] = [sum(map(len, record.streams)) for record in records]
-    columns["text_ids"] = _nested([stream.text_ids for stream in streams], counts, np.int32)
-    columns["supervised"] = _nested([stream.supervised for stream in streams], counts, np.bool_)
+    columns["text_ids"] = [[stream.text_ids for stream in record.streams] for record in records]
+    # Arrow copies an array of bytes at once, but converts one of booleans item by item.
+    flags = [[stream.supervised.view(np.uint8) for stream in record.streams] for record in records]
+    columns["supervised"] = pa.array(flags, pa.list_(pa.list_(pa.uint8()))).cast(SCHEMA.field("supervised").type)
     columns["media"] = [_describe_media(record, folder) for record in records]
     return pa.RecordBatch.from_pydict(columns, SCHEMA)
 
@@ -70,16 +72,10 @@ def to_batch(records: Sequence[Record], folder: Path) -> pa.RecordBatch:
 def from_batch(batch: pa.RecordBatch, row: int, folder: Path) -> Record:
     cells = {name: batch[name][row] for name in SCHEMA.names}
     described = json.loads(cells["media"].as_py() or "null") or {"media": [], "spans": [[]] * len(cells["text_ids"])}
-    media = [
-        Media(
-            **item
-            | {
-                "sources": tuple(os.path.join(folder, path) for path in item["sources"]),
-                "frames": tuple(Frame(*frame) for frame in item["frames"]),
-            }
-        )
-        for item in described["media"]
-    ]
+    for item in described["media"]:
+        item["sources"] = tuple(os.path.join(folder, path) for path in item["sources"])
+        item["frames"] = tuple(Frame(*frame) for frame in item["frames"])
+    media = [Media(**item) for item in described["media"]]
     streams = tuple(
         Stream(
             ids.values.to_numpy(),

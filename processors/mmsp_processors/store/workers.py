@@ -14,10 +14,10 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 
 from mmsp_processors.errors import DataError
 from mmsp_processors.formats.catalogue import Dataset
-from mmsp_processors.store.reading import drawn_datasets
 from mmsp_processors.store.recipe import Chunk, Recipe
 
 _ROWS_PER_CHUNK, _CHUNK_SIZE = 128, 2**27
@@ -27,7 +27,7 @@ _inherited: dict[str, Any] = {}  # Filled in each worker as it starts.
 
 def _chosen_rows(recipe: Recipe, dataset: Dataset) -> Iterator[tuple[int, Any]]:
     """With their numbers. As in LLaMA-Factory, `max_samples` cuts what `num_samples` drew from all the rows."""
-    if dataset.name not in drawn_datasets(recipe):
+    if not recipe.is_drawn(dataset):
         return islice(enumerate(dataset.rows()), recipe.max_samples)
     # With a seed of its own, so that the store does not depend on the run's.
     chosen = set(np.random.RandomState(0).permutation(sum(1 for _ in dataset.rows()))[: recipe.max_samples].tolist())
@@ -55,8 +55,6 @@ def _tasks(recipe: Recipe) -> Iterator[_Task]:
 
 
 def _start_worker(recipe: Recipe, folder: Path) -> None:
-    import torch
-
     torch.set_num_threads(1)
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     _inherited.update(recipe=recipe, folder=folder)
@@ -79,18 +77,16 @@ def build_chunks(recipe: Recipe, folder: Path, workers: int) -> Iterator[Chunk]:
     os.environ["TOKENIZERS_PARALLELISM"] = "false"  # Rows are the unit of parallel work.
     _ = recipe.encoder  # A mistake in the template is raised once, here, and the workers inherit the rest.
     tasks = _tasks(recipe)
-    prefix_key = list(islice(tasks, len(recipe.datasets) + 1))
-    if workers == 1 or len(prefix_key) <= len(recipe.datasets):
-        yield from (
-            recipe.process(recipe.datasets[place], first, rows, folder)
-            for place, first, rows in chain(prefix_key, tasks)
-        )
+    ahead = list(islice(tasks, len(recipe.datasets) + 1))
+    if workers == 1 or len(ahead) <= len(recipe.datasets):
+        for place, first, rows in chain(ahead, tasks):
+            yield recipe.process(recipe.datasets[place], first, rows, folder)
         return
     # Forked, since importing torch and transformers again would cost each worker seconds.
     pool = ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), _start_worker, (recipe, folder))
     pending: deque[tuple[_Task, Future[Chunk]]] = deque()
     try:
-        for task in chain(prefix_key, tasks, [None]):
+        for task in chain(ahead, tasks, [None]):
             if task:
                 pending.append((task, pool.submit(_work, *task)))
             while len(pending) > (3 * workers if task else 0):

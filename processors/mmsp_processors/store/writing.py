@@ -15,28 +15,10 @@ import pyarrow as pa
 from mmsp_processors.errors import DataError
 from mmsp_processors.formats.readers import data_files
 from mmsp_processors.store.media_files import content_id, describe_files
-from mmsp_processors.store.reading import (
-    FORMAT_VERSION,
-    MANIFEST,
-    MEDIA,
-    RECORDS,
-    REPORT,
-    WATCHED,
-    Store,
-    digest_input,
-    read_table,
-    stated_sizes,
-)
+from mmsp_processors.store.reading import FORMAT_VERSION, MANIFEST, MEDIA, REPORT, WATCHED, Store, stated_sizes
 from mmsp_processors.store.recipe import Chunk, Recipe, digest
 from mmsp_processors.store.report import Report
-from mmsp_processors.store.tables import SCHEMA
-
-
-def sources_by_record(table: pa.Table) -> Iterator[list[str]]:
-    """The files of each record. The store's own have names relative to its media folder."""
-    for chunk in table["media"].chunks:
-        for text in chunk.to_pylist():
-            yield [path for item in json.loads(text)["media"] for path in item["sources"]] if text else []
+from mmsp_processors.store.tables import RECORDS, SCHEMA, read_table, sources_by_record
 
 
 def _identities(table: pa.Table, watched: dict[str, Any], media: Path) -> dict[str, str]:
@@ -65,7 +47,7 @@ def _finish(folder: Path, media: Path, manifest: dict[str, Any], watched: dict[s
 def write_build(folder: Path, media: Path, recipe: Recipe, evaluation: Sequence[str], chunks: Iterable[Chunk]) -> None:
     """`evaluation` names the datasets that are only evaluated on."""
     fingerprints, report, consulted, content = recipe.fingerprints(), Report(), set(), hashlib.sha256()
-    inputs = {dataset.name: digest_input(recipe, dataset) for dataset in recipe.datasets}
+    inputs = {dataset.name: recipe.digest_input(dataset) for dataset in recipe.datasets}
     with pa.ipc.new_file(str(folder / RECORDS), SCHEMA) as writer:
         for chunk in chunks:
             if chunk.batch.num_rows:

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 from jinja2 import TemplateError
-from transformers.utils.chat_template_utils import _compile_jinja_template
 
 from mmsp_processors.errors import DataError, RowError
 
@@ -50,20 +49,11 @@ class Chat:
     def __init__(
         self, tokenizer: Any, name: str | None, default_system: str | None, enable_thinking: bool | None
     ) -> None:
-        self._enable_thinking = enable_thinking
+        self._tokenizer, self._enable_thinking = tokenizer, enable_thinking
         if name is not None and name not in TEMPLATES:
             raise DataError(f"template: {name} is not one of {', '.join(TEMPLATES)}. Omit it to use the model's own.")
         self._named = TEMPLATES[name] if name else None
-        if not name:
-            # As `apply_chat_template` renders it, less checks and copies that take a third of a row's time.
-            self._template = _compile_jinja_template(_own_template(tokenizer))
-            self._variables = {
-                **self._template.globals,
-                **tokenizer.special_tokens_map,
-                "tools": None,
-                "documents": None,
-            }
-            self._variables["enable_thinking"] = enable_thinking is not False
+        self._template = None if name else _own_template(tokenizer)
         if name and "<|im_start|>" not in tokenizer.get_added_vocab():
             raise DataError(f"template: {name} needs the token <|im_start|>, which this model lacks. Omit the key.")
         self._system = self._named.system if self._named and default_system is None else default_system
@@ -98,9 +88,9 @@ class Chat:
 
     def _apply(self, messages: Sequence[Message], prompt: bool = False) -> str:
         listed = [{"role": role, "content": content} for role, content in messages]
-        variables = self._variables | {"messages": listed, "add_generation_prompt": prompt}
+        options = {"add_generation_prompt": prompt, "enable_thinking": self._enable_thinking is not False}
         try:
-            return "".join(self._template.root_render_func(self._template.new_context(variables, shared=True)))
+            return self._tokenizer.apply_chat_template(listed, chat_template=self._template, tokenize=False, **options)
         except TemplateError as error:
             raise RowError(f"the model's chat template refuses it: {error}") from None
 

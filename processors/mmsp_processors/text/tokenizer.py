@@ -3,8 +3,9 @@
 import copy
 import json
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from functools import lru_cache
 from itertools import chain
 from typing import Any
 
@@ -26,10 +27,10 @@ _BLOCK_CHARACTERS = 2**20
 _LAST_WORD_START = re.compile(r".*(?:\S(?= )|\n(?=\S))", re.DOTALL)
 
 # Cuts before each space that follows a character which is not white space.
-_WORD = re.compile(r"\s*\S+(?:[^\S ]\s*\S*)*|\s+")
+_WORD = re.compile(r".[^ ]*(?:(?<=\s) [^ ]*)*", re.DOTALL)
 _QWEN_SPLIT = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}"
 _QWEN_SPLIT += r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-_REMEMBERED_WORDS = 200_000
+_CACHED_WORDS, _LONGEST_CACHED_WORD = 200_000, 100
 
 
 def _encodes_words_apart(tokenizer: Any) -> bool:
@@ -77,19 +78,6 @@ def _blocks(text: str) -> Iterator[str]:
     yield text[start:]
 
 
-class _Remembered(dict[str, list[int]]):
-    """Looking a word up is several times as fast as tokenising it."""
-
-    def __init__(self, encode: Callable[[str], list[int]]) -> None:
-        self._encode = encode
-
-    def __missing__(self, text: str) -> list[int]:
-        ids = self._encode(text)
-        if len(text) < 100 and len(self) < _REMEMBERED_WORDS:
-            self[text] = ids
-        return ids
-
-
 class Tokenizer:
     """Users' text goes through `escape` before a template sees it, and the rendered text through `encode`."""
 
@@ -107,7 +95,10 @@ class Tokenizer:
         words = [token for token in added.values() if token.special and token.content not in self._control]
         self._strips_left = {token.content for token in words if token.lstrip}
         self._strips_right = {token.content for token in words if token.rstrip}
-        self._remembered, self._by_words = _Remembered(self._encode_plain), _encodes_words_apart(self._plain)
+        # Words are cached, since a text row of benchmarks/preprocessing.py then takes 0.07 ms of CPU time to tokenise.
+        # `encode_batch_fast` alone takes 0.26 ms, even on 128 rows at once, which slows preprocessing by 70%.
+        self._encode_cached = lru_cache(_CACHED_WORDS)(self._encode_plain)
+        self._by_words = _encodes_words_apart(self._plain)
 
     def escape(self, text: str, notes: set[Note]) -> str:
         try:
@@ -126,10 +117,7 @@ class Tokenizer:
         return self._pattern.sub(escaped, text)
 
     def encode(self, text: str) -> list[int]:
-        ids: list[int] = []
-        for block in self.encode_blocks(text):
-            ids += block
-        return ids
+        return list(chain.from_iterable(self.encode_blocks(text)))
 
     def encode_blocks(self, text: str) -> Iterator[Iterable[int]]:
         """The ids of `encode`, a bounded number at a time."""
@@ -143,9 +131,13 @@ class Tokenizer:
             if place % 2:
                 yield (self.special[piece],)
             elif piece:
-                for block in _blocks(piece) if len(piece) > _BLOCK_CHARACTERS else (piece,):
-                    words = _WORD.findall(block) if self._by_words else [block]
-                    yield chain.from_iterable(map(self._remembered.__getitem__, words))
+                yield from map(self._encode_block, _blocks(piece))
+
+    def _encode_block(self, text: str) -> list[int]:
+        ids: list[int] = []
+        for word in _WORD.findall(text) if self._by_words else [text]:
+            ids += self._encode_cached(word) if len(word) < _LONGEST_CACHED_WORD else self._encode_plain(word)
+        return ids
 
     def _encode_plain(self, text: str) -> list[int]:
         # The batch call is the one that skips character offsets.
