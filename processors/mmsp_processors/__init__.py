@@ -1,1 +1,1 @@
-"""From dataset rows to token streams and pixels. Knows no ranks and no model weights."""
+"""Turns dataset rows into token ids and pixels. This package knows nothing of ranks or model weights."""

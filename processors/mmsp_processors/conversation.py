@@ -1,11 +1,11 @@
-"""One row of any dataset format, normalised."""
+"""The common form into which a row of any dataset format is converted."""
 
 from dataclasses import dataclass
 from typing import Literal
 
 Role = Literal["system", "user", "assistant"]
 MediaKind = Literal["image", "video"]
-# What a stage reads from a row: one dialogue, a chosen and a rejected answer, an answer with a verdict, or plain text.
+# What a stage reads from a row: a dialogue (sft), a preference pair (dpo, rm), a labelled answer (kto), or text (pt).
 RowKind = Literal["dialogue", "pair", "verdict", "text"]
 
 
@@ -29,6 +29,6 @@ class Conversation:
     """Each branch is a whole dialogue that ends in an answer to score. A pair's chosen one comes first."""
 
     branches: tuple[tuple[Turn, ...], ...] = ()
-    tools: tuple[str, ...] = ()  # Each one's description, as JSON.
-    desirable: bool = True
+    tools: tuple[str, ...] = ()  # The description of each tool, as JSON.
+    desirable: bool = True  # KTO's label.
     document: tuple[str | MediaFile, ...] = ()  # Text to pre-train on, with any media in it. It has no branches.

@@ -1,4 +1,4 @@
-"""What can be wrong with a user's data."""
+"""The errors that a user's data can cause."""
 
 
 class DataError(Exception):

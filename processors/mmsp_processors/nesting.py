@@ -1,4 +1,4 @@
-"""A limit on nested values. Printing, copying or sending one to a worker recurses, and would overflow the stack."""
+"""Limits the nesting of values, since printing, copying or pickling a very deep one overflows the stack."""
 
 from itertools import chain
 from typing import Any
@@ -10,7 +10,7 @@ TOO_DEEP = f"is nested more than {MAX_NESTING} levels deep"
 def is_too_deep(value: Any) -> bool:
     level = [value]
     for _ in range(MAX_NESTING + 1):
-        # Each one once, since YAML's aliases can repeat a value, or put it inside itself.
+        # Each container is visited once, since YAML's aliases can repeat a value, or put it inside itself.
         nested = {id(item): item for item in level if isinstance(item, dict | list)}.values()
         if not nested:
             return False

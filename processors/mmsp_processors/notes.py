@@ -1,11 +1,11 @@
-"""What a row or a dataset holds and training does not use as written. Each is counted, and told once."""
+"""Notes on the parts of a row that training does not use as written. They are counted, and reported once each."""
 
 from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 _LISTED_NAMES = 12
 _FRAMES = "The keys video_fps and video_maxlen choose the frames of every video."
-_SIZES = "The keys image_max_pixels, video_max_pixels and their _min_ forms set the size of every picture."
+_SIZES = "The keys image_max_pixels, video_max_pixels and their _min_ forms set the size of every image and frame."
 CLIP_BOUNDS = ("start", "end", "video_start", "video_end", "start_time", "end_time", "start_frame", "end_frame")
 _ADVICE = {
     name: advice
@@ -15,21 +15,21 @@ _ADVICE = {
         "min_pixels max_pixels total_pixels resized_height resized_width detail": _SIZES,
         "chat_template_kwargs": "The config's enable_thinking, frame rate and pixel limits apply to every row.",
         "system system_prompt history tools": (
-            "To use it, name it under columns in dataset_info.json. A row's messages take the place of its history, "
-            "and a system message that of its system text."
+            "To use it, name it under columns in dataset_info.json. A row with messages ignores its history column, "
+            "and a row with a system message ignores its system column."
         ),
         "chosen rejected rejected_response rejected_messages rejected_images rejected_videos": (
             "The stages dpo and rm read one chosen and one rejected answer from a row, and the others none."
         ),
-        "kto_tag label": "Only stage kto reads verdicts. The other stages train on an answer whatever its verdict.",
-        "margin": "Pairs are trained without a margin of their own.",
+        "kto_tag label": "Only stage kto reads this label. The other stages train on every answer, good or bad.",
+        "margin": "mmsp does not support a separate margin for each pair.",
     }.items()
     for name in names.split()
 }
 
 
 class Note(NamedTuple):
-    """`finding` has a {} for the names of all notes that differ only in their name."""
+    """Notes that differ only in `name` are reported in one sentence, with their names at the {} in `finding`."""
 
     finding: str
     name: str
@@ -37,23 +37,23 @@ class Note(NamedTuple):
 
 
 def absent_column(name: str) -> Note:
-    return Note("no row has the column {}, which its entry names", name, "Check the spelling in dataset_info.json.")
+    return Note("no row has the column {}, which dataset_info.json names", name, "Check its spelling there.")
 
 
 def is_filled(value: Any) -> bool:
-    """Tables give every row every field, and leave those empty that it does not have."""
+    """Empty values count as absent, since a table has every column in every row."""
     return value is not None and not (isinstance(value, str | list | dict) and not value)
 
 
 def note_unread(values: Mapping[Any, Any], read: Collection[str], what: str, notes: set[Note]) -> None:
-    """`what` is what the keys of `values` are, such as "column"."""
+    """Adds a note for each filled key of `values` that is not in `read`. `what` names such a key, as in "column"."""
     for name, value in values.items():
         if name not in read and is_filled(value):
             notes.add(Note(f"the {what} {{}} is not read", str(name)[:60] or '""', _ADVICE.get(name, "")))
 
 
 def sentences(dataset: str, counts: Mapping[Note, int], rows: int) -> list[str]:
-    """From the number of kept rows that have each note, of `rows` in all."""
+    """The notices for the user. `counts` says how many kept rows, of `rows` in all, have each note."""
     groups: dict[tuple[str, str], list[str]] = {}
     for note, count in sorted(counts.items()):
         if note != absent_column(note.name):

@@ -150,7 +150,7 @@ def test_plain_text(read, tmp_path):
         ("open.csv", b'instruction,output\n"a,b\nc,d\n', "not valid CSV"),
         ("empty.json", b"[]", "has no rows"),
         ("table.parquet", b"not parquet", "Cannot read .*table.parquet"),
-        ("sheet.xlsx", b"", "is none of"),
+        ("sheet.xlsx", b"", "is not a dataset file"),
     ],
 )
 def test_a_bad_file_is_named_with_its_cause(name, content, message, load, tmp_path):

@@ -1,1 +1,1 @@
-"""From dataset files of any format to conversations."""
+"""Reads dataset files of any format, and converts their rows into conversations."""

@@ -1,4 +1,4 @@
-"""What a dataset's name stands for: an entry of `dataset_info.json`, or simply a file or folder."""
+"""Resolves a dataset's name to an entry of `dataset_info.json`, or else to a file or folder."""
 
 import difflib
 from collections import Counter
@@ -14,8 +14,8 @@ from mmsp_processors.conversation import RowKind
 from mmsp_processors.errors import DataError, RowError
 from mmsp_processors.formats.readers import data_files, folder_entries, open_text, parse_json, read_file
 
-_HUB_ONLY = "mmsp reads local files and the Hugging Face Hub"
-# Options that an entry may have, and why each changes nothing.
+_HUB_ONLY = "mmsp reads only local files and the Hugging Face Hub"
+# Options of an entry that are accepted and ignored, with the reason that the user is given.
 _IDLE = {
     "ms_hub_url": _HUB_ONLY,
     "om_hub_url": _HUB_ONLY,
@@ -58,7 +58,7 @@ class Tags(_Strict):
 
 class Dataset(_Strict):
     name: str
-    described: bool = True  # False for a bare file.
+    described: bool = True  # False for a file or folder that has no entry in dataset_info.json.
     file_name: str = ""
     hf_hub_url: str = ""
     subset: str | None = None
@@ -69,7 +69,7 @@ class Dataset(_Strict):
     ranking: bool = False
     columns: Columns = Columns()
     tags: Tags = Tags()
-    _remarks: tuple[str, ...] = PrivateAttr(())  # On what the entry holds and these fields do not.
+    _remarks: tuple[str, ...] = PrivateAttr(())  # About the entry's ignored and repeated options.
 
     @cached_property
     def _hub_copy(self) -> Any:
@@ -79,11 +79,11 @@ class Dataset(_Strict):
             raise DataError(f'The dataset {self.name} needs the package datasets: pip install ".[hub]"') from None
         try:
             return load_dataset(self.hf_hub_url, self.subset, self.folder, split=self.split)
-        except Exception as error:  # Its own family of errors, its HTTP library's and Arrow's.
-            raise DataError(f"The hub did not give the dataset {self.hf_hub_url}: {error}") from None
+        except Exception as error:  # It raises its own errors, those of its HTTP library, and Arrow's.
+            raise DataError(f"Cannot load the dataset {self.hf_hub_url} from the Hugging Face Hub: {error}") from None
 
     def stamp(self) -> list[Any]:
-        """Changes when the rows or their description do."""
+        """A value that changes whenever the dataset's entry does, or the size or time of one of its files."""
         entry = self.model_dump(exclude_unset=True, exclude={"num_samples"})
         if self.hf_hub_url:
             return [entry, self._hub_copy._fingerprint]
@@ -101,7 +101,7 @@ class Dataset(_Strict):
             remarks += [f"{key} is not read, since it applies only to hf_hub_url" for key in idle]
             path = Path(self.file_name)
             if others := sorted(set(folder_entries(path)) - set(data_files(path))):
-                remarks.append(f"no rows are read from {len(others):,} of the folder's entries, such as {others[0]}")
+                remarks.append(f"no rows are read from {len(others):,} of the files in its folder, such as {others[0]}")
         if "ranking" in stated and self.ranking != (kind == "pair"):
             remarks.append("ranking is not followed: the stages dpo and rm read pairs, and the others do not")
         return [f"In the dataset {self.name}, {remark}." for remark in remarks]
@@ -149,13 +149,13 @@ def find_dataset(name: str, dataset_dir: Path) -> Dataset:
         raise DataError(f"The dataset {name} is neither a file nor an entry of {path}.{hint}")
     if not isinstance(entry := entries[name], dict) or not entry.keys() & {"file_name", "hf_hub_url"}:
         found = f", and the entry has only {', '.join(entry)}" if entry and isinstance(entry, dict) else ""
-        raise DataError(f"{path}, dataset {name}: mmsp needs a file_name or an hf_hub_url{found}.")
+        raise DataError(f"In {path}, the dataset {name} needs a file_name or an hf_hub_url{found}.")
     options = {key: value for key, value in entry.items() if key not in _IDLE}
     try:
         dataset = Dataset.model_validate(options | {"name": name})
     except ValidationError as error:
         problem = error.errors()[0]
-        reason = "mmsp does not read this" if problem["type"] == "extra_forbidden" else problem["msg"]
+        reason = "mmsp does not read this; remove it" if problem["type"] == "extra_forbidden" else problem["msg"]
         raise DataError(f"{path}, dataset {name}: {'.'.join(map(str, problem['loc']))}: {reason}.") from None
     repeated = ["the entry"] * (name in getattr(entries, "repeated", ()))
     repeated += [key for part in (entry, *entry.values()) for key in getattr(part, "repeated", ())]
@@ -166,5 +166,5 @@ def find_dataset(name: str, dataset_dir: Path) -> Dataset:
     if dataset.hf_hub_url:
         return dataset
     if not (file := (dataset_dir / Path(dataset.file_name).expanduser()).resolve()).exists():
-        raise DataError(f"The file {file} of the dataset {name} does not exist.")
+        raise DataError(f"The file {file} of the dataset {name} does not exist. Check its file_name in {path}.")
     return dataset.model_copy(update={"file_name": str(file)})

@@ -1,4 +1,4 @@
-"""Which of a row's columns holds what. An entry's own word comes before any guess."""
+"""Finds the column that holds each part of a row. Names from `dataset_info.json` come before the usual ones."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -21,7 +21,7 @@ _USUAL = {
     "videos": ("videos", "video"),
     **{f"rejected_{name}": (f"rejected_{name}",) for name in ("messages", "images", "videos", "tools")},
 }
-# LLaMA-Factory reads these only where an entry names them, so they are looked for in bare files alone.
+# LLaMA-Factory reads these only where an entry names them, so they are guessed only for files without an entry.
 _OPT_IN = {"system": ("system",), "history": ("history",), "tools": ("tools",)}
 _DOCUMENT = ("instruction", "text", "prompt", "query", "question")
 
@@ -47,7 +47,7 @@ class ColumnNames:
 
 
 class Row:
-    """Remembers which columns were read."""
+    """A row's values, looked up by their meaning. It remembers which columns were read, to report the others."""
 
     def __init__(self, values: Mapping[str, Any], names: ColumnNames, notes: set[Note]) -> None:
         self.values, self.names, self.notes = values, names, notes

@@ -1,4 +1,4 @@
-"""From what a media column holds, a path, a URL or the bytes themselves, to a local file."""
+"""Turns a value of a media column (a path, a URL or raw bytes) into the path of a local file."""
 
 import base64
 import hashlib
@@ -21,7 +21,7 @@ _RETRY = Retry(2, backoff_factor=0.5, status_forcelist=(429, 500, 502, 503, 504)
 
 
 def places_of(name: str, roots: Sequence[Path]) -> list[str]:
-    """Where a path that a row gives may lead, the likeliest first."""
+    """The absolute paths that a row's path may stand for, the likeliest first."""
     name = unquote(name[7:]) if name.startswith("file://") else name
     # Lists made on Windows use backslashes, and macOS spells accents in two characters.
     plain = os.path.expanduser(name.replace("\\", "/"))
@@ -49,7 +49,7 @@ class Locator:
     def __init__(self, roots: Sequence[Path], folder: Path, allow_urls: bool) -> None:
         """A relative path is tried under each of `roots`. Bytes and downloads become files in `folder`."""
         self.roots, self._folder, self._allow_urls = roots, folder, allow_urls
-        self.consulted: set[str] = set()  # Every path that was tried: if one changes, so may the result.
+        self.consulted: set[str] = set()  # Every path that was tried. A change to one outdates the store.
 
     def __call__(self, value: Any) -> str:
         if isinstance(value, dict):
@@ -57,7 +57,7 @@ class Locator:
         if isinstance(value, bytes):
             return self._keep(hashlib.sha256(value).hexdigest(), [value])
         if not isinstance(value, str) or not value or "\0" in value:
-            raise RowError(f"one of its images or videos is {str(value)[:40]!r}, which is no path")
+            raise RowError(f"one of its images or videos is {str(value)[:40]!r}, which is not a path or a URL")
         if value.startswith("data:"):
             try:
                 return self(base64.b64decode(value.partition(",")[2]))
@@ -73,15 +73,15 @@ class Locator:
             self.consulted.add(path)
             if os.path.isfile(path):
                 return path
-        raise RowError(f"the file {paths[0]} {'is no regular file' if os.path.exists(paths[0]) else 'does not exist'}")
+        raise RowError(f"the file {paths[0]} {'is not a plain file' if os.path.exists(paths[0]) else 'does not exist'}")
 
     def _download(self, url: str) -> str:
         if not self._allow_urls:
-            raise RowError(f"it names the URL {url}; set allow_urls to fetch those")
+            raise RowError(f"it names the URL {url}; set allow_urls: true to download URLs")
         return self._keep(url_file_name(url), _fetch(url))
 
     def _keep(self, name: str, parts: Iterable[bytes]) -> str:
-        if (self._folder / name).exists():  # A run may be reading it.
+        if (self._folder / name).exists():  # It is not replaced, since a run may be reading it.
             return str(self._folder / name)
         partial = self._folder / f"{name}.{os.getpid()}"
         try:

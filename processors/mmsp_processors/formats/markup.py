@@ -1,4 +1,4 @@
-"""Markup in a row's text that stands for something else in LLaMA-Factory or ms-swift."""
+"""Checks a row's text for markup, such as <audio> or <bbox>, that LLaMA-Factory or ms-swift would replace."""
 
 import re
 
@@ -22,7 +22,7 @@ _REFUSED = {
 
 
 def check_markup(text: str, stands_for_media: bool, has_objects: bool, notes: set[Note]) -> None:
-    """Of text whose placeholders have been bound. `stands_for_media` says that it is a place where media can stand.
+    """Checks text whose media placeholders are already cut out. `stands_for_media` is true where media may occur.
 
     Elsewhere <image>, <video> and <audio> may well be HTML or SVG, and <bbox> is also a tag that people write by hand.
     """
@@ -32,7 +32,7 @@ def check_markup(text: str, stands_for_media: bool, has_objects: bool, notes: se
         if tag == "<bbox>" and not has_objects:
             notes.add(Note("the tag {} is plain text", tag, "Write each box's coordinates in its place."))
         elif tag in ("<image>", "<video>", "<audio>") and not stands_for_media:
-            advice = "In an answer, or for a model that reads only text, it does not stand for a file."
+            advice = "In an answer, or for a model that reads only text, it is not a media placeholder."
             notes.add(Note("the tag {} is plain text", tag, advice))
         else:
             raise RowError(f"its text holds {tag}, which {_REFUSED[tag]}")

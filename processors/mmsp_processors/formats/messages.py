@@ -1,4 +1,4 @@
-"""A list of messages in any of the common spellings, as turns whose media are not yet bound to files."""
+"""Parses a list of messages in the ShareGPT, OpenAI or ms-swift format. Their media are not yet matched to files."""
 
 import json
 import re
@@ -33,7 +33,7 @@ _THOUGHT_FIRST = re.compile(r"\s*<think>.*?</think>\s*", re.DOTALL)
 
 @dataclass(frozen=True)
 class Inline:
-    """An image or video that stands in a content list. With no `value`, it is the next one of the row's column."""
+    """An image or a video within a message. With no `value`, it is the next file of the row's media column."""
 
     kind: MediaKind
     value: Any = None
@@ -44,7 +44,7 @@ class Message:
     role: Role
     parts: tuple[str | Inline, ...]
     trained: bool = True
-    is_result: bool = False  # Of a tool, which takes the user's turn.
+    is_result: bool = False  # True for a tool's result, which takes the user's turn.
 
 
 @cache
@@ -69,7 +69,7 @@ def read_messages(listed: Any, tags: Tags, column: str, notes: set[Note]) -> lis
             if name is None:
                 raise RowError(f"a message has no role (its fields are {', '.join(raw)}); name the field in role_tag")
             raise RowError(f"a message's role is {name}, which is none of {', '.join(roles)}")
-        # As in ms-swift, the first of several calls speaks for them all.
+        # As in ms-swift, the loss flag of the first of several calls applies to them all.
         trained = messages[-1].trained if previous == role == "call" else True
         message = _message(rest, role, _take(rest, tags.content_tag, "content", "value"), trained, notes)
         if rest:
@@ -77,7 +77,7 @@ def read_messages(listed: Any, tags: Tags, column: str, notes: set[Note]) -> lis
         if (previous, role) in (("call", "call"), ("assistant", "call"), ("result", "result")):
             earlier = messages.pop()
             if earlier.trained != message.trained and any(earlier.parts):
-                raise RowError("a tool call and the message before it differ in loss, and they form one answer")
+                raise RowError("a tool call and the message before it differ in loss; give both the same value")
             parts = (*earlier.parts, *["\n"] * any(earlier.parts), *message.parts)
             message = replace(message, parts=parts)
         messages.append(message)
@@ -86,7 +86,7 @@ def read_messages(listed: Any, tags: Tags, column: str, notes: set[Note]) -> lis
 
 
 def _take(rest: dict[str, Any], *keys: str) -> Any:
-    """Removes the first of these that has a value, so that what is left in the end is what was not read."""
+    """Removes and returns the first of `keys` that has a value. What stays in `rest` is later reported as unread."""
     for key in keys:
         if rest.get(key) is not None:
             return rest.pop(key)
@@ -170,7 +170,7 @@ def _part(part: Any, notes: set[Note]) -> str | Inline:
 
 
 def note_media_fields(fields: dict[str, Any], read: Sequence[str], notes: set[Note]) -> None:
-    """Of an object that names an image or a video. An answer about a part of a clip would be wrong for all of it."""
+    """Notes a media object's unread fields. Clip bounds are refused, since the answer may not fit the whole clip."""
     if bounds := [name for name in CLIP_BOUNDS if is_filled(fields.get(name))]:
         raise RowError(f"a video has {' and '.join(bounds)}, and mmsp reads whole clips only; cut the file instead")
     note_unread(fields, read, "media field", notes)

@@ -1,4 +1,4 @@
-"""Dataset files as a stream of rows. Memory does not grow with a file."""
+"""Reads JSON, CSV, text, Parquet and Arrow files row by row, in memory that does not grow with the file."""
 
 import csv
 import json
@@ -22,7 +22,7 @@ _BETWEEN_VALUES = re.compile(r"[\s,\ufeff]*")
 
 
 class JsonLine(NamedTuple):
-    """Not parsed yet, so that a worker does it."""
+    """A line of a JSONL file. It is left unparsed, so that the workers parse in parallel."""
 
     text: str
 
@@ -73,7 +73,7 @@ def _lines(file: TextIO) -> Iterator[str | RowError]:
 
 
 def _json(path: Path) -> Iterator[Any]:
-    """One value a line, a list of values, or values that each span lines; the content decides, not the suffix."""
+    """Reads JSON lines, a JSON list, or indented objects in a row. The content decides which, not the suffix."""
     with open_text(path) as file:
         start = file.read(2**16).lstrip()
         first, _, rest = start.partition("\n")
@@ -113,7 +113,7 @@ def _json_values(file: TextIO, in_list: bool) -> Iterator[Any]:
                 return
             problem = "the file ends too early" if place == len(text) else error.msg
             raise ValueError(f"row {row} is not valid JSON at line {lines + error.lineno - 1}: {problem}") from None
-        # Here, since such a value could not be sent to a worker.
+        # Depth is checked here, since too deep a value could not be sent to a worker.
         may_be_deep = text.count("[", start, place) + text.count("{", start, place) > MAX_NESTING
         yield RowError(f"{_TOO_DEEP}, in {file.name}") if may_be_deep and is_too_deep(value) else value
         row += 1
@@ -183,18 +183,18 @@ def folder_entries(path: Path) -> list[Path]:
 
 
 def data_files(path: Path) -> list[Path]:
-    """Those of `folder_entries` that hold rows."""
+    """The files among `folder_entries` that have a known dataset format."""
     found = folder_entries(path)
     if not (files := [file for file in found if file.suffix.lower() in READERS and file.is_file()]):
         raise DataError(
-            f"{path} is none of, and holds none of, {', '.join(READERS)}. "
+            f"{path} is not a dataset file, or a folder with one. The known formats are {', '.join(READERS)}. "
             "A dataset is a file of questions and answers, whose rows name their images and videos."
         )
     return files
 
 
 def read_file(path: Path) -> Iterator[Any]:
-    """Pass each row through `realise`."""
+    """Yields the file's rows, each of which must still go through `realise`."""
     try:
         yield from READERS[path.suffix.lower()](path)
     except (OSError, ValueError, pa.ArrowException) as error:

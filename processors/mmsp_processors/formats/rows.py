@@ -1,4 +1,4 @@
-"""A row in any of the known shapes, as a conversation. The shape is recognised row by row."""
+"""Converts a row into a conversation. The format (Alpaca, ShareGPT, a pair and so on) is recognised row by row."""
 
 import json
 from collections.abc import Sequence
@@ -32,7 +32,7 @@ class RowParser:
         return ColumnNames(self.dataset, self.kind)
 
     def parse(self, values: Any, notes: set[Note] | None = None) -> Conversation:
-        """Adds to `notes` whatever the row holds and the conversation does not."""
+        """Adds a note to `notes` for each part of the row that the conversation leaves out."""
         if not isinstance(values, dict):
             raise RowError(f"it is a {type(values).__name__}, not an object")
         for name in _AUDIO_COLUMNS:
@@ -57,7 +57,7 @@ class RowParser:
         tools = _tools(row.get("tools"))
         if self.kind == "pair" and (others := row.get("rejected_tools")) and _tools(others) != tools:
             raise RowError("its rejected_tools differ from its tools, and mmsp gives both answers the same tools")
-        return Conversation(tuple(turns), tools, self.kind != "verdict" or _verdict(row))
+        return Conversation(tuple(turns), tools, self.kind != "verdict" or _kto_label(row))
 
     def _bind(self, messages: list[Message], row: Row, prefix: str) -> tuple[Turn, ...]:
         """Puts files in place of placeholders. In an answer, and for a text model, a placeholder is only text."""
@@ -109,10 +109,10 @@ def _check_order(messages: Sequence[Message]) -> None:
     if roles[-1:] != ["assistant"]:
         raise RowError("it does not end with an answer")
     if dialogue != ["user", "assistant"] * (len(dialogue) // 2):
-        raise RowError(f"its roles are out of order: {', '.join(roles)}")
+        raise RowError(f"its roles are out of order: {', '.join(roles)}; user and assistant must alternate")
     answers = [message for message in messages if message.role == "assistant"]
     if any(isinstance(part, Inline) for message in answers for part in message.parts):
-        raise RowError("an answer holds an image or a video")
+        raise RowError("an answer holds an image or a video; media can only be part of a prompt")
     if not any(str(part).strip() for part in messages[-1].parts):
         raise RowError("its answer is empty, so it has no supervised token")
 
@@ -152,7 +152,7 @@ def _prompt(row: Row) -> tuple[str | Inline, ...]:
 
 
 def _document(row: Row, tags: Tags) -> Message:
-    """As a prompt, since media can stand in it."""
+    """The text to pre-train on. It gets the user's role, since media placeholders count only outside answers."""
     parts: tuple[str | Inline, ...] = ()
     if row.has("prompt") and not (row.names.messages_stated and row.has("messages")):
         parts = _prompt(row)
@@ -168,7 +168,7 @@ def _document(row: Row, tags: Tags) -> Message:
     return Message("user", parts)
 
 
-def _opening(row: Row, tags: Tags) -> list[Message]:
+def _context(row: Row, tags: Tags) -> list[Message]:
     """The row's messages, or its history and prompt."""
     if not (row.names.prompt_first and row.has("prompt")) and (listed := row.get("messages")) is not None:
         return read_messages(listed, tags, "its messages column", row.notes)
@@ -184,25 +184,25 @@ def _opening(row: Row, tags: Tags) -> list[Message]:
     return [*earlier, Message("user", parts)]
 
 
-def _answered(prefix_key: list[Message], answer: Any, row: Row, tags: Tags) -> list[Message]:
+def _answered(context: list[Message], answer: Any, row: Row, tags: Tags) -> list[Message]:
     if not (isinstance(answer, dict) or _is_messages(answer)):
-        return [*prefix_key, Message("assistant", read_content(answer, row.notes))]
+        return [*context, Message("assistant", read_content(answer, row.notes))]
     messages = read_messages([answer] if isinstance(answer, dict) else answer, tags, "an answer", row.notes)
     if messages[0].role == "assistant":
-        return prefix_key + messages
-    if any(message not in messages for message in prefix_key if message.role != "assistant"):
+        return context + messages
+    if any(message not in messages for message in context if message.role != "assistant"):
         advice = "The answer holds a whole dialogue of its own, with another prompt."
         row.notes.add(Note("{} is not read", "the prompt", advice))
     return messages
 
 
 def _dialogue(row: Row, tags: Tags) -> list[Message]:
-    if not (prefix_key := _opening(row, tags)):
+    if not (context := _context(row, tags)):
         raise row.lacks("prompt or messages", "messages", "prompt")
-    if prefix_key[-1].role == "assistant":
-        return prefix_key
+    if context[-1].role == "assistant":
+        return context
     if (answer := row.get("response")) is not None:
-        return _answered(prefix_key, answer, row, tags)
+        return _answered(context, answer, row, tags)
     if row.has("chosen"):
         raise RowError("it is a preference pair, which needs stage dpo or rm")
     raise RowError("it does not end with an answer") if row.has("messages") else row.lacks("answer", "response")
@@ -210,15 +210,15 @@ def _dialogue(row: Row, tags: Tags) -> list[Message]:
 
 def _pair(row: Row, tags: Tags) -> list[list[Message]]:
     if (chosen := row.get("chosen")) is not None:
-        prefix_key = _opening(row, tags)
-        best = _answered(prefix_key, chosen, row, tags)
+        context = _context(row, tags)
+        best = _answered(context, chosen, row, tags)
     else:
         best = _dialogue(row, tags)
         # As in ms-swift, a rejected answer replaces all that follows the user's last message, tool calls included.
         asked = [place for place, message in enumerate(best) if message.role == "user" and not message.is_result]
-        prefix_key = best[: max(asked, default=len(best) - 2) + 1]
+        context = best[: max(asked, default=len(best) - 2) + 1]
     if (rejected := row.get("rejected")) is not None:
-        return [best, _answered(prefix_key, rejected, row, tags)]
+        return [best, _answered(context, rejected, row, tags)]
     if listed := row.get("rejected_messages"):
         return [best, read_messages(listed, tags, "rejected_messages", row.notes)]
     if row.has("rejected_images") or row.has("rejected_videos"):
@@ -226,7 +226,7 @@ def _pair(row: Row, tags: Tags) -> list[list[Message]]:
     raise row.lacks("rejected answer", "rejected")
 
 
-def _verdict(row: Row) -> bool:
+def _kto_label(row: Row) -> bool:
     if (verdict := TRUTH.get(str(row.get("kto_tag")).lower())) is None:
-        raise row.lacks("true or false verdict", "kto_tag")
+        raise row.lacks("KTO label of true or false", "kto_tag")
     return verdict

@@ -1,1 +1,1 @@
-"""Images and videos: which frames the model sees, at what size, and their pixels."""
+"""Chooses the frames and the size of images and videos, and decodes their pixels."""

@@ -1,4 +1,4 @@
-"""What the model will see of an image or a video, decided without decoding it."""
+"""Chooses the frames and the token grid of an image or a video, without decoding it."""
 
 import hashlib
 from dataclasses import dataclass
@@ -26,16 +26,19 @@ class MediaLimits:
 
 @dataclass(frozen=True)
 class Media:
-    """An image or a video as a grid of tokens. A unit, which the tower encodes alone, is an image or a frame pair."""
+    """An image or a video as a grid of tokens for each frame pair. Its field names and its repr are stored.
+
+    The vision tower encodes each frame pair on its own. An image counts as one frame pair, since Qwen repeats it.
+    """
 
     kind: MediaKind
     sources: tuple[str, ...]  # One file, or one image file per chosen frame.
     rows: int
     columns: int
-    frames: tuple[Frame, ...] = ()  # The chosen frames of a video, two to a unit.
-    seconds_per_unit: float = 0.0
+    frames: tuple[Frame, ...] = ()  # The chosen frames of a video, an even number.
+    seconds_per_unit: float = 0.0  # Seconds per frame pair. It keeps this name because it is stored.
     from_video_file: bool = False
-    plain: bool = False  # See `VideoIndex`.
+    plain: bool = False  # Whether decord decodes the same frames from this file as PyAV.
 
     @property
     def frame_pairs(self) -> int:
@@ -51,13 +54,13 @@ class Media:
 
     @cached_property
     def key(self) -> str:
-        """Equal for media that give the same tokens, and cheap to compare."""
+        """A digest that is equal for media that give the same tokens."""
         return hashlib.sha256(repr(self).encode(errors="backslashreplace")).hexdigest()[:32]
 
 
 @dataclass(frozen=True)
 class Probe:
-    """What the headers and packets of a file say."""
+    """The size of a media file's pictures and a video's index, read from headers and packets."""
 
     file: MediaFile
     height: int
@@ -86,7 +89,7 @@ def choose_frames(total: int, rate: float, limits: MediaLimits) -> list[int]:
 
 
 def choose_frames_by_time(times: np.ndarray, seconds: float, limits: MediaLimits) -> list[int]:
-    """For a variable rate: the frames on screen at evenly spaced moments, so one that stays long is taken again."""
+    """For a variable frame rate, takes the frames on screen at evenly spaced times. A frame may be taken twice."""
     steps = np.diff(times)
     rate = min(limits.video_fps, 1 / steps[steps > 0].min())
     count = min(max(int(seconds * rate + 1e-6), FPS_MIN_FRAMES), limits.video_maxlen)
@@ -105,14 +108,14 @@ def _fill_pair(indices: list[int]) -> list[int]:
 
 
 def _grid(found: Probe, min_pixels: int, max_pixels: int, side: int) -> tuple[int, int]:
-    # qwen-vl-utils refuses a sliver, and can round its short side down to nothing.
+    # qwen-vl-utils refuses a very thin picture, and can round its short side down to nothing.
     height, width = min(found.height, found.width * MAX_RATIO), min(found.width, found.height * MAX_RATIO)
     height, width = smart_resize(height, width, side, min(min_pixels, max_pixels), max_pixels)
     return max(1, height // side), max(1, width // side)
 
 
 def lay_out(found: Probe, limits: MediaLimits, rules: VisionRules) -> Media:
-    """Choose the frames and the size."""
+    """Chooses the frames and the size within `limits`."""
     source = found.file.source
     sources = source if isinstance(source, tuple) else (source,)
     if found.file.kind == "image":

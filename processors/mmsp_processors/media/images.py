@@ -1,4 +1,4 @@
-"""Image files: their size without decoding, and their pixels as a person sees them."""
+"""Reads the size of an image file, and decodes it as an image viewer would show it."""
 
 import io
 import warnings
@@ -11,12 +11,12 @@ from pillow_heif import register_heif_opener
 
 from mmsp_processors.errors import RowError
 
-MAX_PIXELS = 210_000_000  # Phones take 200 million, which Pillow's own limit refuses.
+MAX_PIXELS = 210_000_000  # Phone cameras reach 200 million pixels, which Pillow's own limit refuses.
 _DECODED_PIXELS = 300_000_000  # A store that an earlier version built may name such pictures.
 Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS or _DECODED_PIXELS, _DECODED_PIXELS // 2)
 _STRIP_PIXELS = 2**22  # Colours are converted this many at a time, since each conversion makes a copy.
 _WHOLE_PIXELS = 2**26  # A larger picture is averaged down as it is read.
-_REDUCING_GAP = 3  # It stays this many times its final size, where the result looks the same as without that step.
+_REDUCING_GAP = 3  # Averaging stops at this multiple of the final size, so that it does not show in the result.
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
 register_heif_opener()
 # Not EPS, which Pillow would hand to Ghostscript as a program.
@@ -84,7 +84,7 @@ def _greys(image: Image.Image) -> np.ndarray:
 
 
 def _white_level(image: Image.Image) -> float | None:
-    """Of deep greys. Pillow's own conversion clips them, which turns a 16-bit scan white."""
+    """The value of white in a 16- or 32-bit grey image. Pillow clips these at 255, which turns a scan white."""
     if not image.mode.startswith(("I", "F")):
         return None
     if image.mode.startswith("I;16"):

@@ -1,4 +1,4 @@
-"""Decodes chosen units of an image or video into the tower's patches."""
+"""Decodes chosen frame pairs of an image or a video into the vision tower's patches."""
 
 from collections import deque
 from collections.abc import Iterator, Sequence
@@ -17,7 +17,7 @@ from mmsp_processors.media.video import decode_video, decode_with_decord
 
 class Decoding(NamedTuple):
     backend: str = "pyav"
-    seconds: float = 600  # The most that one frame may take.
+    seconds: float = 600  # The time limit for decoding one frame.
 
 
 DEFAULT_DECODING = Decoding()
@@ -26,14 +26,14 @@ DEFAULT_DECODING = Decoding()
 def decode_frame_pairs(
     media: Media, frame_pairs: Sequence[int], rules: VisionRules, how: Decoding = DEFAULT_DECODING, threads: int = 1
 ) -> Iterator[torch.Tensor]:
-    """For each of `units`, which ascend: uint8 [frames in a unit, 3, height, width] at the model's size."""
+    """Yields uint8 [2, 3, height, width], resized for the model, for each of `frame_pairs`, which must ascend."""
     size = [media.rows * rules.token_side, media.columns * rules.token_side]
     frames = (
         resize(torch.from_numpy(picture).permute(2, 0, 1), size, InterpolationMode.BICUBIC, antialias=True)
         for picture in _pictures(media, frame_pairs, size, how, threads)
     )
     for first in frames:
-        # numpy copies here and below, since torch would start a team of threads for each thread that decodes.
+        # numpy copies here and below, since torch would start a pool of threads for each thread that decodes.
         pair = np.empty((FRAMES_PER_PAIR, *first.shape), np.uint8)
         pair[0], pair[1] = first.numpy(), (first if media.kind == "image" else next(frames)).numpy()
         yield torch.from_numpy(pair)
@@ -60,7 +60,7 @@ def empty_patches(tokens: int, rules: VisionRules, pinned: bool = False) -> torc
 def load_patches(
     media: Media, frame_pairs: Sequence[int], rules: VisionRules, how: Decoding = DEFAULT_DECODING
 ) -> torch.Tensor:
-    """uint8 [patches, values of one], with each token's patches next to each other. No second copy is ever held."""
+    """Returns uint8 [patches, values per patch], with each token's patches next to each other."""
     out = empty_patches(len(frame_pairs) * media.frame_pair_tokens, rules)
     deque(fill_patches(out, media, frame_pairs, rules, how), maxlen=0)
     return out
@@ -69,7 +69,7 @@ def load_patches(
 def fill_patches(
     out: torch.Tensor, media: Media, frame_pairs: Sequence[int], rules: VisionRules, how: Decoding, threads: int = 1
 ) -> Iterator[None]:
-    """Writes what `load_patches` returns into `out`, and pauses after each unit. The codec may use `threads`."""
+    """Writes what `load_patches` returns into `out`, and yields after each frame pair. The codec may use `threads`."""
     merge, patch = rules.merge_size, rules.patch_size
     line = np.dtype((np.void, patch))  # A patch's row of pixels moves as one item, which is several times faster.
     for frames, part in zip(
@@ -82,7 +82,7 @@ def fill_patches(
 
 
 def normalise(patches: torch.Tensor, rules: VisionRules, dtype: torch.dtype) -> torch.Tensor:
-    """The tower's input. Done on the device, so that a quarter of the bytes travel there."""
+    """Turns uint8 patches into the tower's input. It runs on the GPU, so only a quarter of the bytes is copied."""
     mean, std = (
         torch.tensor(values).to(patches.device, non_blocking=True)[:, None] * 255 for values in (rules.mean, rules.std)
     )

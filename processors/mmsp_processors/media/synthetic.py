@@ -19,7 +19,7 @@ def write_video(
     rotation: int = 0,
     ticks: list[int] | None = None,
 ) -> Path:
-    """`pictures` are uint8 [height, width, 3]. `ticks` are their times in units of 1 / rate, for a variable rate."""
+    """`pictures` are uint8 [height, width, 3]. `ticks` are their times in steps of 1 / rate, for a variable rate."""
     with av.open(f"file:{path}", "w", options=container_options or {}) as container:
         stream = container.add_stream(codec, rate, options)
         assert isinstance(stream, av.VideoStream)
@@ -37,7 +37,7 @@ def write_video(
 
 
 def footage(count: int, height: int, width: int, seed: int = 0) -> Iterator[np.ndarray]:
-    """Pictures that cost a codec what a camera's do: a pan and zoom over a scene, things that cross it, and grain."""
+    """Frames that are as hard to decode as a camera's: a pan and zoom over a scene, moving objects, and grain."""
     random = np.random.default_rng(seed)
     scene = _texture(random, height * 3 // 2, width * 3 // 2)
     things = [_texture(random, side, side) for side in random.integers(height // 8, height // 2, 6)]

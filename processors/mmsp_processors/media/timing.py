@@ -1,4 +1,4 @@
-"""When each frame of a video is shown, from the timestamps of its packets."""
+"""Works out a video's frame rate and frame times from the timestamps of its packets."""
 
 from collections.abc import Sequence
 from fractions import Fraction
@@ -12,9 +12,9 @@ _STEADY_SECONDS = 0.1  # A camera that jitters or drops a frame is off by less, 
 
 
 class Timing(NamedTuple):
-    rate: float  # The mean.
-    times: np.ndarray | None = None  # Each frame's second, unless the rate is constant.
-    is_stated: bool = True  # Whether the timestamps bear out the header's rate.
+    rate: float  # The mean frame rate.
+    times: np.ndarray | None = None  # Each frame's time in seconds, or None if the rate is constant.
+    is_stated: bool = True  # Whether the timestamps agree with the frame rate in the header.
 
 
 def find_jumps(decode_times: Sequence[int | None], tick: Fraction) -> list[int]:
@@ -26,15 +26,15 @@ def find_jumps(decode_times: Sequence[int | None], tick: Fraction) -> list[int]:
 
 
 def read_timing(runs: Sequence[np.ndarray], tick: Fraction, stated_rate: float) -> Timing:
-    """`runs` are the sorted timestamps under each clock. Each follows the one before, as a player shows them."""
+    """`runs` are the sorted timestamps of each joined recording. They are laid end to end, as in a player."""
     steps = [np.diff(run) for run in runs]
     if not len(within := np.concatenate(steps)) or np.count_nonzero(within) < 0.9 * len(within):
-        return Timing(stated_rate)  # The timestamps say nothing.
+        return Timing(stated_rate)  # The timestamps are too few, or too often equal, to be of use.
     usual = int(np.median(within))
     ticks = np.cumsum(np.concatenate([np.append(usual, part) for part in steps])) - usual
     times, span, numbers = ticks * float(tick), float(int(ticks[-1]) * tick), np.arange(len(ticks))
-    # Timestamps are rounded, so the stated rate is the more exact one wherever they bear it out. A repeated one is a
-    # whole frame out.
+    # Timestamps are rounded, so the stated rate is the more exact one wherever they agree with it. A repeated
+    # timestamp is off by a whole frame.
     slack = len(runs) * tick if within.all() else 1.5 / stated_rate
     is_stated = abs((len(ticks) - 1) / stated_rate - span) <= slack
     rate = stated_rate if is_stated else (len(ticks) - 1) / span

@@ -1,4 +1,4 @@
-"""Video files through PyAV: index the packets once, then decode only the wanted frames."""
+"""Reads video files with PyAV. It indexes the packets once, and then decodes only the wanted frames."""
 
 import io
 import struct
@@ -21,7 +21,7 @@ from mmsp_processors.errors import RowError
 from mmsp_processors.media.timing import find_jumps, read_timing
 from mmsp_processors.notes import Note
 
-_PROBE_SECONDS = 120  # For any one read.
+_PROBE_SECONDS = 120  # The time limit for any one read.
 # H.264 never keeps a non-reference frame, so nothing can depend on one. In HEVC a higher temporal layer may, and from
 # FFmpeg 8 on the decoder withholds a frame whose reference is missing, or marks it corrupt.
 _SKIPPING_CODECS = ("h264", "hevc") if av.library_versions["libavcodec"][0] >= 62 else ("h264",)
@@ -48,8 +48,8 @@ class VideoIndex:
     rate: float
     pts: np.ndarray | None  # Sorted.
     keyframes: np.ndarray | None  # Sorted.
-    plain: bool = False  # Of a kind on which decord gives the same frames.
-    times: np.ndarray | None = None  # Each frame's second, unless the rate is constant.
+    plain: bool = False  # Whether decord decodes the same frames from this file as PyAV.
+    times: np.ndarray | None = None  # Each frame's time in seconds, or None if the rate is constant.
     notes: tuple[Note, ...] = ()
 
     def frames(self, numbers: Sequence[int]) -> tuple[Frame, ...]:
@@ -85,7 +85,7 @@ def _opened(
 
 @contextmanager
 def _opened_quickly(path: str, seconds: float) -> Iterator[tuple[InputContainer, av.VideoStream]]:
-    """FFmpeg decodes a few frames to learn about a file. That is spared where its headers say all that is needed."""
+    """FFmpeg decodes a few frames to learn about a file. This skips that where the headers say enough."""
     with _opened(path, seconds, skip_frame="all") as (container, stream):
         if container.format.name.startswith(("mov", "matroska")) and stream.codec_context.name in _SKIPPING_CODECS:
             stream.codec_context.options = {}
@@ -132,7 +132,7 @@ class _Packet(NamedTuple):
 
 
 def _shown(packets: Sequence[_Packet], jumps: Sequence[int]) -> list[list[_Packet]]:
-    """The packets whose frames a player shows, under each clock."""
+    """The packets whose frames a player shows, in one list for each joined recording."""
     # A join breaks the stream's own count of its packets, which marks a whole frame beside it as corrupt.
     joined = {place + offset for place in jumps for offset in (-2, -1, 0)}
     sound = [place for place, packet in enumerate(packets) if not packet.is_corrupt or place in joined]
@@ -183,7 +183,7 @@ def _notes(stream: av.VideoStream, is_joined: bool) -> tuple[Note, ...]:
     notes = []
     if is_joined:
         advice = "Its parts follow each other without a gap, as they do in a player."
-        notes.append(Note("{} is timed anew", "a video whose timestamps jump", advice))
+        notes.append(Note("{} is read as several joined recordings", "a video whose timestamps jump", advice))
     if abs(float(stream.sample_aspect_ratio or 1) - 1) > 0.02:
         advice = "The model sees it squeezed, so scale the file to square pixels."
         notes.append(Note("{} is not stretched as a player would", "a video whose pixels are not square", advice))
@@ -245,7 +245,7 @@ def _find(
 def _decoded(
     container: InputContainer, stream: av.VideoStream, needed: set[int | None] | None, keyframe: int | None = None
 ) -> Iterator[av.VideoFrame]:
-    """From where the file stands, or from the `keyframe` ahead of that.
+    """Decodes from the file's current position, or from the `keyframe` that lies ahead of it.
 
     Given `needed` timestamps, it leaves out other frames that nothing refers to, and ends with the last needed packet.
     """
@@ -264,7 +264,7 @@ def _decoded(
 
 
 def decode_with_decord(path: str, frames: Sequence[Frame], seconds: float) -> Iterator[np.ndarray]:
-    """As `decode_video`, for plain files. It cannot be interrupted, so a slow frame is noticed only afterwards."""
+    """Like `decode_video`, for files marked `plain`. decord cannot be interrupted, so a timeout is noticed late."""
     import decord
 
     try:

@@ -1,1 +1,1 @@
-"""Token streams, and the trees with targets and rope positions that they are merged into."""
+"""Tokenised rows, and the training samples with targets and rope positions that are made from them."""

@@ -1,4 +1,4 @@
-"""Rope positions of a whole stream."""
+"""Computes Qwen-VL's multimodal rope (M-RoPE) positions for a whole stream."""
 
 from collections.abc import Sequence
 
@@ -24,7 +24,7 @@ def rope_index(length: int, spans: Sequence[MediaSpan], steps_per_second: float 
 
 
 def highest_position(length: int, spans: Sequence[MediaSpan], steps_per_second: float | None) -> int:
-    """The maximum of `rope_index`, without a value for each token."""
+    """The maximum of `rope_index`, computed without building that array."""
     for span in spans:
         last = int(_time_steps(np.array([len(span.frame_pairs) - 1]), span, steps_per_second)[0])
         length += max(last + 1, span.media.rows, span.media.columns) - (span.stop - span.start)

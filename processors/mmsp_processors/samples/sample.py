@@ -1,4 +1,4 @@
-"""Samples: token streams merged into trees of segments. They hold no pixels."""
+"""The sample that the model trains on: ids, targets and rope positions, as a tree of segments. It has no pixels."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -19,7 +19,7 @@ class Segment:
     start: int
     stop: int
     parent: int | None = None  # An index into the sample's segments.
-    answer: int | None = None  # The sum that its targets add to. A shared segment has none, and no targets.
+    answer: int | None = None  # The answer that its targets belong to. A shared prefix has none, and no targets.
 
     def __len__(self) -> int:
         return self.stop - self.start
@@ -40,7 +40,7 @@ class Sample:
 
 
 def make_sample(stream: Stream, answer: int, rules: VisionRules | None, last_token_only: bool = False) -> Sample:
-    """The sample of one segment that a stream is on its own. A reward model scores its `last_token_only`."""
+    """Expands a stream into a sample of one segment. `last_token_only` is for reward models, which score that one."""
     length = len(stream)
     ids, is_text = np.empty(length, dtype=np.int64), np.ones(length, dtype=bool)
     for span in stream.media_spans:
@@ -58,7 +58,7 @@ def make_sample(stream: Stream, answer: int, rules: VisionRules | None, last_tok
 
 
 def pack(samples: Sequence[Sample]) -> Sample:
-    """Samples side by side. Each keeps its own roots and positions, so none sees another."""
+    """Concatenates samples. Each keeps its own root segments and positions, so none attends to another."""
     spans: list[MediaSpan] = []
     segments: list[Segment] = []
     start = 0

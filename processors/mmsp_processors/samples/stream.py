@@ -1,4 +1,4 @@
-"""A tokenised dialogue, in the compact form in which it is kept."""
+"""A tokenised row in the compact form that is stored: its text ids, and spans in place of its media tokens."""
 
 import hashlib
 from dataclasses import dataclass, replace
@@ -26,7 +26,7 @@ class MediaSpan:
 
     @property
     def frame_pairs(self) -> range:
-        """The units of the media that these tokens touch."""
+        """The frame pairs of the media that these tokens touch."""
         size = self.media.frame_pair_tokens
         return range(self.offset // size, (self.offset + self.stop - self.start - 1) // size + 1)
 
@@ -49,7 +49,7 @@ class Stream:
 
     @property
     def key(self) -> bytes:
-        """Equal for streams that a model scores alike."""
+        """A digest that is equal for streams with the same tokens, supervision and media."""
         spans = repr([(span.start, span.stop, span.offset, span.media.key) for span in self.media_spans]).encode()
         return hashlib.sha256(self.text_ids.astype("<i4").tobytes() + self.supervised.tobytes() + spans).digest()[:16]
 
@@ -70,7 +70,7 @@ class Record:
     row: int
     streams: tuple[Stream, ...]
     shortened: str = ""  # How the row was made to fit, if it had to be.
-    desirable: bool = True  # KTO's verdict.
+    desirable: bool = True  # KTO's label.
 
     @property
     def name(self) -> str:
@@ -78,12 +78,12 @@ class Record:
 
     @property
     def media(self) -> list[Media]:
-        """Each image and video once."""
+        """The row's images and videos, without repeats."""
         return list({span.media.key: span.media for stream in self.streams for span in stream.media_spans}.values())
 
     @property
     def shared_length(self) -> int:
-        """At most this many tokens once a pair's prompt is shared. Pairs whose prompts differ count in full."""
+        """An upper bound on the row's tokens when a pair shares its prompt. Prompts that differ both count in full."""
         total, first, last = sum(map(len, self.streams)), self.streams[0], self.streams[-1]
         prompts = [stream.text_ids[~stream.supervised] for stream in (first, last)]
         if first is last or first.media_spans != last.media_spans or not np.array_equal(*prompts):
@@ -92,7 +92,7 @@ class Record:
 
     @property
     def prefix_key(self) -> str:
-        """Equal for rows that are the same up to the end of their first image or video; empty for text."""
+        """A digest that is equal for rows with a shared prefix through their first image or video. Empty for text."""
         stream = self.streams[0]
         if not stream.media_spans:
             return ""

@@ -1,1 +1,1 @@
-"""Preprocessed rows on disk, in the folder that `tokenized_path` names."""
+"""The store: the preprocessed rows on disk, in the folder that `tokenized_path` names."""

@@ -1,8 +1,8 @@
-"""A `tokenized_path` over time: its current build, and the earlier ones that must not be lost.
+"""Manages the builds in a `tokenized_path`: when to preprocess again, and which earlier builds to keep.
 
-A run leaves a pin on the build that it uses. A new build never changes an earlier one: it moves it to `earlier/`, and
-removes it only when it has no pin and its datasets existed when it was replaced. All builds share `media/`, whose files
-are named by their content or their URL.
+A build is the result of preprocessing once. A run pins the build that it uses with a file in `runs/`. A new build moves
+the old one to `earlier/`, where it stays while it is pinned, or for good if its dataset files were gone by then. All
+builds share `media/`, whose files are named by their content or their URL.
 """
 
 import os
@@ -26,12 +26,12 @@ from mmsp_processors.store.writing import write_build, write_mended
 
 _LOCK, _BUILDING, _PINS, _KEEP = "store.lock", "building.tmp", "runs", "keep"
 _DAMAGE = (OSError, ValueError, KeyError, TypeError)
-_PIN_SECONDS = 7 * 24 * 3600  # How long a pin holds once its run's folder is missed, which may only have moved.
+_PIN_SECONDS = 7 * 24 * 3600  # A pin outlives its run's folder by this long, since the folder may only have moved.
 Watch = Callable[[Iterable[Chunk], str], Iterable[Chunk]]
 
 
 class StoreFolder:
-    """`run` is the `output_dir` on whose behalf builds are opened, if any. `say` tells the user something."""
+    """`run` is the `output_dir` of the run that opens builds, if any. `say` prints a message for the user."""
 
     def __init__(self, folder: Path, run: Path | None, say: Callable[[str], None]) -> None:
         self._folder, self._run, self._say = folder, run, say
@@ -56,9 +56,9 @@ class StoreFolder:
             ) from None
 
     def current(self, recipe: Recipe, evaluation: Sequence[str], workers: int, rebuild: bool, watch: Watch) -> Store:
-        """Builds it unless it is there and current. Of several processes one builds, and the others wait for it.
+        """Opens the current build, and first makes it if it is missing or outdated. Other processes wait meanwhile.
 
-        `watch` wraps the chunks of a build, and is told why there is one.
+        `watch` gets the chunks of a new build and the reason for it, to show the progress.
         """
         before = stamp(str(self._folder / MANIFEST))
         with self._locked():
@@ -66,7 +66,7 @@ class StoreFolder:
             store, reason = self._open_current(recipe, can_build)
             if store is not None and can_build:
                 if store.manifest["version"] == 1:
-                    reason = "an earlier mmsp built it"
+                    reason = "an earlier version of mmsp built it"
                 elif store.manifest["evaluation"] != list(evaluation):
                     reason = reason or "eval_dataset changed"
                 elif rebuild and stamp(str(self._folder / MANIFEST)) == before:  # Otherwise another rank just did it.
@@ -74,8 +74,8 @@ class StoreFolder:
             if store is not None and not reason:
                 return self._pinned(store)
             if not can_build:
-                way = "It is read-only." if recipe.datasets else "Set dataset."
-                raise DataError(f"tokenized_path {self._folder} must be built, since {reason}. {way}")
+                way = "Choose a folder that is not read-only" if recipe.datasets else "Set the key dataset"
+                raise DataError(f"tokenized_path {self._folder} must be built, since {reason}. {way}.")
             with self._scratch() as scratch:
                 chunks = watch(build_chunks(recipe, self._folder / MEDIA, workers), reason or "")
                 write_build(scratch, self._folder / MEDIA, recipe, evaluation, chunks)
@@ -84,7 +84,7 @@ class StoreFolder:
             return self._pinned(Store(self._folder))
 
     def resumed(self, recipe: Recipe, needed: Sequence[str], build: str | None) -> Store | None:
-        """The build that a run began with, if it is here and holds the `needed` datasets. None asks for format 1's.
+        """Opens the `build` that a run began with (None for format version 1), if it holds the `needed` datasets.
 
         Files that are missing do not matter until a step needs them. Rows whose files were replaced are read again.
         """
@@ -113,7 +113,7 @@ class StoreFolder:
             return self._pinned(Store(folder))
 
     def release(self, kept: Collection[str]) -> None:
-        """Takes away the run's pins on all builds but those."""
+        """Removes the run's pins from all builds except those in `kept`."""
         for pin in (self._folder / _PINS).glob(f"*.{digest(self._run)}"):
             if pin.stem not in kept:
                 with suppress(OSError):
@@ -121,12 +121,12 @@ class StoreFolder:
 
     def _open_current(self, recipe: Recipe, can_build: bool) -> tuple[Store | None, str | None]:
         if not (self._folder / MANIFEST).exists():
-            return None, "there is no store yet"
+            return None, "there is no preprocessed data yet"
         try:
             store = Store(self._folder)
             return store, store.outdated(recipe, can_build)
         except _DAMAGE:
-            return None, "the store is damaged"
+            return None, "the preprocessed data is damaged"
 
     def _builds(self) -> Iterator[tuple[Path, dict[str, Any]]]:
         for folder in (self._folder, *sorted((self._folder / EARLIER).glob("*"))):
@@ -173,9 +173,7 @@ class StoreFolder:
                 (self._folder / name).replace(aside / name)
             if _is_irreplaceable(old.manifest, new):
                 (aside / _KEEP).touch()
-                self._say(
-                    f"The samples that were in {self._folder} may not be rebuildable, so they are kept in {aside}."
-                )
+                self._say(f"The old preprocessed data is kept in {aside}, since its datasets may be gone.")
         (self._folder / MANIFEST).unlink(missing_ok=True)
         for name in BUILD_FILES:
             (scratch / name).replace(self._folder / name)
@@ -186,7 +184,7 @@ class StoreFolder:
             if not (self._is_pinned(manifest["build"]) or (folder / _KEEP).exists()):
                 shutil.rmtree(folder)
         if unused := set(os.listdir(self._folder / MEDIA)):
-            with suppress(*_DAMAGE):  # Then it is not known what is needed.
+            with suppress(*_DAMAGE):  # A damaged build may need any of the files, so all stay.
                 for folder, _ in list(self._builds()):
                     unused.difference_update(*sources_by_record(read_table(folder)))
                 for name in unused:
@@ -194,7 +192,7 @@ class StoreFolder:
 
 
 def _is_irreplaceable(manifest: dict[str, Any], current: dict[str, Any]) -> bool:
-    """Format 1 records neither its datasets' files nor the runs that use it."""
+    """Whether an old build could not be made again. Format 1 records neither its datasets' files nor its runs."""
     if manifest["version"] == 1:
         return True
     is_contained = set(manifest["identities"].values()) <= set(current["identities"].values())

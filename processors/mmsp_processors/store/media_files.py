@@ -1,4 +1,4 @@
-"""Notices that a media file has changed, and not that it was moved or copied, at the cost of a `stat` as a rule."""
+"""Detects that a media file's content has changed since preprocessing. This usually costs only a `stat`."""
 
 import hashlib
 import os
@@ -20,9 +20,7 @@ def stamp(path: str) -> list[Any] | None:
 
 
 def content_id(path: str) -> str | None:
-    """Of all bytes up to 1 MiB. Of a larger file, its size and that much spread over it: compressed media that differ
-    anywhere do not agree in those.
-    """
+    """A digest of the file's size and about 1 MiB spread evenly over it, which tells compressed media apart."""
     try:
         with open(path, "rb") as file:
             size = os.fstat(file.fileno()).st_size
@@ -35,7 +33,7 @@ def content_id(path: str) -> str | None:
 
 
 def describe_files(paths: Iterable[str]) -> dict[str, list[Any] | None]:
-    """Each one's size, time and content id, or None where there is no such file."""
+    """Each file's size, time and content id, or None where there is no such file."""
 
     def describe(path: str) -> tuple[str, list[Any] | None]:
         found = stamp(path)
@@ -52,7 +50,7 @@ class WatchedFiles:
         self.described = described
 
     def touched(self, unwatched: Collection[str] = ()) -> list[str]:
-        """Those that have another size or time, or have come or gone."""
+        """The files whose size or time has changed, or that have appeared or disappeared."""
         return [
             path
             for path, known in self.described.items()
@@ -60,13 +58,13 @@ class WatchedFiles:
         ]
 
     def has_changed(self, path: str) -> bool:
-        """Whether it holds something else, or has come or gone. A file that only got another time is read once."""
+        """Whether the file has new content, or has appeared or disappeared. A new time alone costs one read."""
         known, found = self.described.get(path), stamp(path)
         if known and found and found != known[:2] and known[2:] == [content_id(path)]:
             known[:2] = found
         return path in self.described and found != (known and known[:2])
 
     def require_unchanged(self, path: str) -> None:
-        """A missing file is left to whatever reads it."""
+        """Raises if the content has changed. A missing file passes, since the decoder reports that."""
         if self.has_changed(path) and os.path.exists(path):
             raise RowError(f"the file {path} has changed since it was preprocessed")

@@ -1,4 +1,4 @@
-"""One build of preprocessed records: a memory-mapped Arrow file with no decoded pixels, and what it was made from."""
+"""Opens one build of the store, a memory-mapped Arrow file of records, and says whether it is outdated."""
 
 import json
 from bisect import bisect_right
@@ -31,7 +31,7 @@ def read_manifest(folder: Path) -> dict[str, Any]:
     manifest = json.loads((folder / MANIFEST).read_bytes())
     if (version := manifest["version"]) > FORMAT_VERSION:
         raise DataError(
-            f"{folder} has format version {version}, and this mmsp reads up to {FORMAT_VERSION}. Upgrade it."
+            f"{folder} has format version {version}, and this mmsp reads up to {FORMAT_VERSION}. Upgrade mmsp."
         )
     if version == 1:
         later: dict[str, Any] = {"evaluation": [], "media_roots": [], "num_samples": {}, "max_samples": None}
@@ -87,7 +87,7 @@ class Store:
         return [name for name, value in recipe.fingerprints().items() if value != self.manifest["fingerprints"][name]]
 
     def held(self, recipe: Recipe) -> list[str] | None:
-        """The recipe's datasets that would get the same records, media aside. None if it encodes otherwise."""
+        """The recipe's datasets that are stored unchanged, media aside. None if the tokenizer or a setting differs."""
         differing, inputs = self._differing(recipe), self.manifest.get("inputs")
         if set(differing) - {"data"}:
             return None
@@ -98,13 +98,13 @@ class Store:
         return [dataset.name for dataset in listed if is_same or recipe.digest_input(dataset) == inputs[dataset.name]]
 
     def outdated(self, recipe: Recipe, can_build: bool) -> str | None:
-        """Why a new run should not take it. A recipe with no datasets takes the stored ones."""
+        """Why a new run cannot use this build, or None. A recipe without datasets accepts the stored ones."""
         for name in self._differing(recipe):
             if recipe.datasets or name != "data":
                 return f"the {name} changed"
         if recipe.datasets and self.manifest["version"] > 1 and stated_sizes(recipe) != self.manifest["num_samples"]:
             return "num_samples changed"
         for path in self.files.touched(recipe.unwatched):
-            if can_build or self.files.has_changed(path):  # A new build spares later starts the reading.
-                return f"the media changed ({path})"
+            if can_build or self.files.has_changed(path):  # After a rebuild, later starts need not read the file.
+                return f"the media file {path} changed"
         return "check_media is set" if recipe.check and not self.manifest["checked"] else None

@@ -1,4 +1,4 @@
-"""All that decides a store's content, and the work on one chunk of rows."""
+"""The inputs of preprocessing (datasets, tokenizer and settings), and how they turn a chunk of rows into records."""
 
 import hashlib
 import json
@@ -97,7 +97,7 @@ class Recipe:
         return RowParser(dataset, self.settings.kind, locator, self.rules is not None)
 
     def records(self, parser: RowParser, number: int, row: Any, notes: set[Note] | None = None) -> list[Record]:
-        """Of one row, as a reader gave it."""
+        """Parses and tokenises one row, as a reader yielded it."""
         records = self.encoder.encode(parser.parse(realise(row), notes), parser.dataset.name, number, notes)
         if self.check and self.rules and records:
             for media in records[0].media:

@@ -1,4 +1,4 @@
-"""What preprocessing found, added up chunk by chunk."""
+"""Adds up the statistics, bad rows and notices of preprocessing, for `report.json`."""
 
 import math
 from collections import Counter
@@ -12,7 +12,7 @@ from mmsp_processors.samples.rope import highest_position
 from mmsp_processors.samples.stream import Record
 
 _BINS_PER_DOUBLING = 2
-_MOST_NOTES = 1000  # Of one dataset, whose rows could each have a column of their own.
+_MOST_NOTES = 1000  # A limit for each dataset, since every row could have a column of its own.
 
 
 @dataclass
@@ -25,9 +25,9 @@ class Report:
     video_seconds: float = 0.0
     lowest_fps: float = math.inf
     highest_position: int = 0
-    rows: Counter[str] = field(default_factory=Counter)  # Those kept of each dataset.
-    notes: dict[str, Counter[Note]] = field(default_factory=dict)  # By dataset, the kept rows that have each.
-    notices: list[str] = field(default_factory=list)  # On whole datasets.
+    rows: Counter[str] = field(default_factory=Counter)  # The number of kept rows of each dataset.
+    notes: dict[str, Counter[Note]] = field(default_factory=dict)  # By dataset, how many kept rows have each note.
+    notices: list[str] = field(default_factory=list)  # Notices about a dataset as a whole.
 
     def keep(self, dataset: str, records: Sequence[Record], notes: set[Note], steps_per_second: float | None) -> None:
         """Counts the records and the notes of one row that is kept."""

@@ -1,4 +1,4 @@
-"""Records as Arrow rows. Any change to this is a change of the store's format version."""
+"""Converts records to and from Arrow rows. A change to the schema needs a new format version of the store."""
 
 import json
 import os
@@ -20,8 +20,8 @@ SCHEMA = pa.schema(
         "row": pa.int64(),
         "shortened": pa.string(),
         "desirable": pa.bool_(),
-        "length": pa.int64(),  # Of all streams together.
-        "opening": pa.string(),
+        "length": pa.int64(),  # The tokens of all streams together.
+        "opening": pa.string(),  # `Record.prefix_key`. The column keeps this name because it is stored.
         "text_ids": pa.list_(pa.list_(pa.int32())),
         "supervised": pa.list_(pa.list_(pa.bool_())),
         # JSON: the record's media, and for each stream its spans as [start, stop, media number, offset].
@@ -45,7 +45,7 @@ def _describe_media(record: Record, folder: Path) -> str:
     if not (media := record.media):
         return ""
     numbers = {item.key: number for number, item in enumerate(media)}
-    # The store's own files are named from its folder, so that it can move.
+    # The store's own files get relative paths, so that its folder can be moved.
     listed = [
         replace(item, sources=tuple(path.removeprefix(f"{folder}{os.sep}") for path in item.sources)) for item in media
     ]

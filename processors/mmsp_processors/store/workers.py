@@ -1,4 +1,4 @@
-"""Runs a recipe over its datasets with several workers, in order and in bounded memory."""
+"""Preprocesses the datasets in chunks of rows on several worker processes, in order and in bounded memory."""
 
 import multiprocessing
 import os
@@ -26,7 +26,7 @@ _inherited: dict[str, Any] = {}  # Filled in each worker as it starts.
 
 
 def _chosen_rows(recipe: Recipe, dataset: Dataset) -> Iterator[tuple[int, Any]]:
-    """With their numbers. As in LLaMA-Factory, `max_samples` cuts what `num_samples` drew from all the rows."""
+    """Yields (row number, row). As in LLaMA-Factory, `max_samples` cuts what `num_samples` drew from all rows."""
     if not recipe.is_drawn(dataset):
         return islice(enumerate(dataset.rows()), recipe.max_samples)
     # With a seed of its own, so that the store does not depend on the run's.
@@ -35,7 +35,7 @@ def _chosen_rows(recipe: Recipe, dataset: Dataset) -> Iterator[tuple[int, Any]]:
 
 
 def _size(value: Any) -> int:
-    """In characters and bytes. Readers give no row that is nested deeply."""
+    """A row's size in characters and bytes. Recursion is safe, since the readers refuse deeply nested rows."""
     if isinstance(value, dict | list | tuple):
         return sum(map(_size, value.values() if isinstance(value, dict) else value))
     return len(value) if isinstance(value, str | bytes) else 0
@@ -74,7 +74,7 @@ def _work(place: int, first: int, rows: list[Any]) -> Chunk:
 
 def build_chunks(recipe: Recipe, folder: Path, workers: int) -> Iterator[Chunk]:
     """`folder` takes the media that rows hold as bytes or URLs."""
-    os.environ["TOKENIZERS_PARALLELISM"] = "false"  # Rows are the unit of parallel work.
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"  # The workers already use all cores.
     _ = recipe.encoder  # A mistake in the template is raised once, here, and the workers inherit the rest.
     tasks = _tasks(recipe)
     ahead = list(islice(tasks, len(recipe.datasets) + 1))
@@ -95,6 +95,7 @@ def build_chunks(recipe: Recipe, folder: Path, workers: int) -> Iterator[Chunk]:
     except BrokenProcessPool:
         place, first, _ = pending[0][0]
         where = f"{recipe.datasets[place].name} rows {first} to {first + len(pending) * _ROWS_PER_CHUNK}"
-        raise DataError(f"A worker died, out of memory or on a damaged file, somewhere in {where}.") from None
+        advice = "It ran out of memory or met a damaged file. Lower preprocessing_num_workers, or check those rows."
+        raise DataError(f"A worker died while preprocessing {where}. {advice}") from None
     finally:
         pool.shutdown(cancel_futures=True)

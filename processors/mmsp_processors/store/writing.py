@@ -22,10 +22,10 @@ from mmsp_processors.store.tables import RECORDS, SCHEMA, read_table, sources_by
 
 
 def _identities(table: pa.Table, watched: dict[str, Any], media: Path) -> dict[str, str]:
-    """For each dataset, a digest of all that a model sees of it, which ignores where anything lies."""
+    """For each dataset, a digest of everything that the model sees of it. File paths do not count."""
     parts: dict[str, dict[str, Any]] = defaultdict(lambda: defaultdict(hashlib.sha256))
     identify = cache(lambda path: watched[path][2] if watched.get(path) else content_id(str(media / path)))
-    for batch in filter(len, table.to_batches()):  # A batch is of one dataset.
+    for batch in filter(len, table.to_batches()):  # A batch holds rows of only one dataset.
         hashes, streams = parts[batch["dataset"][0].as_py()], batch["text_ids"].flatten()
         arrays = streams.value_lengths(), streams.flatten(), batch["supervised"].flatten().flatten(), batch["desirable"]
         for number, array in enumerate(arrays):
@@ -76,9 +76,9 @@ def write_build(folder: Path, media: Path, recipe: Recipe, evaluation: Sequence[
 
 
 def write_mended(folder: Path, store: Store, recipe: Recipe, touched: Collection[str]) -> None:
-    """The same records at the same places, with those read again whose files now hold something else.
+    """Copies a build in the same order, and preprocesses again the rows whose media files have new content.
 
-    Datasets that the recipe lacks are not read again, so the new build no longer vouches for them.
+    Datasets that the recipe lacks are not read again, so the new manifest drops their digests.
     """
     fresh, known, media = describe_files(touched), store.files.described, store.home / MEDIA
     replaced = {path for path, found in fresh.items() if (found or [])[2:] != (known[path] or [])[2:]}
@@ -106,7 +106,7 @@ def write_mended(folder: Path, store: Store, recipe: Recipe, touched: Collection
 
 
 def _read_again(store: Store, recipe: Recipe, numbers: Sequence[int]) -> Iterator[tuple[int, pa.RecordBatch]]:
-    """For each row of those records, in order: the number of its first record, and all its records."""
+    """Preprocesses the rows of these records again. Yields each row's first record number, and its new records."""
     for dataset in recipe.datasets:
         own = store.numbers(dataset.name)
         wanted = set(store.rows[np.intersect1d(own, numbers)].tolist())

@@ -1,1 +1,1 @@
-"""From a conversation to token streams."""
+"""Turns a conversation into token streams: chat templates, tokenising and truncation."""

@@ -1,4 +1,4 @@
-"""From a conversation to token streams that fit `cutoff_len`, without decoding any media."""
+"""Encodes a conversation as token streams with supervision and media spans, within `cutoff_len`."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -51,7 +51,7 @@ class Encoder:
     def encode(
         self, conversation: Conversation, dataset: str, row: int, notes: set[Note] | None = None
     ) -> list[Record]:
-        """One record, or for a long document several. Adds to `notes` what is not trained as it was written."""
+        """Returns one record, or several for a long document. Adds to `notes` what is not trained as written."""
         notes = set() if notes is None else notes
         if conversation.document:
             document = self._escaped(Turn("user", conversation.document), notes)
@@ -90,7 +90,7 @@ class Encoder:
         return replace(turn, parts=tuple(parts))
 
     def _document(self, text: str, dataset: str, row: int) -> list[Record]:
-        """Only the ids that are kept are ever held together."""
+        """Splits or cuts a text at `cutoff_len`. Ids that are cut off are counted, but never held in memory at once."""
         ids = chain(self._start, chain.from_iterable(self._tokenizer.encode_blocks(text)), self._end)
         cutoff, records = self._settings.cutoff_len, []
         while len(piece := list(islice(ids, cutoff))) > 1:  # A last piece of one token would predict nothing.
@@ -100,7 +100,7 @@ class Encoder:
         return records
 
     def _illustrated(self, turns: Sequence[Turn], marks: _Marks) -> list[_Piece]:
-        """A document with media. Its text is supervised, and what stands for a file is not."""
+        """Tokenises a pre-training document with media. Its text is supervised, and the media's markers are not."""
         pieces, text, encode = [(self._start, True)], "", self._tokenizer.encode
         for part in turns[0].parts:
             if isinstance(part, str):
@@ -114,7 +114,7 @@ class Encoder:
         return [*pieces, (encode(text) + self._end, True)]
 
     def _pieces(self, tools: Sequence[str], turns: Sequence[Turn], marks: _Marks) -> list[_Piece]:
-        """Prompts and answers in turn. They are tokenised apart, as they are at inference."""
+        """Returns prompts and answers in turn. They are tokenised separately, as they are at inference."""
         settings, encode = self._settings, self._tokenizer.encode
         last_only = settings.kind != "dialogue"
         exchanges = self._chat.render(
@@ -137,7 +137,7 @@ class Encoder:
         if longest <= cutoff:
             return tuple(map(self._stream, branches)), ""
         kept: list[list[_Piece]] = [[] for _ in branches]
-        # Where only the last answer counts, the budget goes to the last exchanges first.
+        # With mask_history only the last answer is supervised, so the budget goes to the last exchanges first.
         places = range(0, len(branches[0]), 2)
         for place in reversed(places) if self._settings.mask_history else places:
             # A pair is cut by its longer side, so that both keep the same prompt.
@@ -156,7 +156,7 @@ class Encoder:
     ) -> tuple[tuple[Stream, ...], str]:
         rules, cutoff, limits = self._rules, self._settings.cutoff_len, self._settings.limits
         if rules is None:
-            raise RowError("it has images or videos, and the model reads only text")
+            raise RowError("it has images or videos, and the model reads only text; use a Qwen-VL model")
         probes = {file: self._probe(file) for branch in branches for file in _files(branch)}
         notes.update(note for found in probes.values() if found.video for note in found.video.notes)
 
@@ -172,7 +172,7 @@ class Encoder:
             return whole, ""
         fitting = fit_limits(limits, lambda limits: max(map(len, streams(limits))) <= cutoff)
         if fitting is None:
-            raise RowError(f"it passes cutoff_len {cutoff} even with its media at their smallest")
+            raise RowError(f"it exceeds cutoff_len {cutoff} even with its media at their smallest; raise cutoff_len")
         same_size = replace(fitting, video_maxlen=limits.video_maxlen) == limits
         return streams(fitting), f"{'fewer frames' if same_size else 'smaller pictures'}, from {asked} tokens"
 
@@ -192,7 +192,7 @@ class Encoder:
 
 
 def _spell(media: Media, rules: VisionRules) -> tuple[str, list[MediaSpan]]:
-    """The text that stands for it, and for each placeholder in that the tokens, as a span from 0."""
+    """Returns the text that marks the media in a prompt, and a span from 0 for each pad token in that text."""
     mark = f"<|vision_start|><|{media.kind}_pad|><|vision_end|>"
     if not (rules.timestamps and media.frames):
         return mark, [MediaSpan(0, media.tokens, media)]

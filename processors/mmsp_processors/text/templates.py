@@ -1,4 +1,4 @@
-"""Chat templates: from messages to the text before each answer, and the answer."""
+"""Renders messages with a chat template, and splits the text into prompts and answers."""
 
 import json
 import re
@@ -59,7 +59,7 @@ class Chat:
         self._system = self._named.system if self._named and default_system is None else default_system
 
     def render(self, messages: Sequence[Message], tools: Sequence[str] = (), last_only: bool = False) -> list[Exchange]:
-        """`messages` end with an answer. With `last_only` the earlier ones are history, which holds no thoughts."""
+        """`messages` end with an answer. With `last_only` a thinking template drops earlier answers' <think>."""
         if self._system and messages[0][0] != "system":
             messages = [("system", self._system), *messages]
         if self._named:
@@ -69,7 +69,7 @@ class Chat:
         pieces = _ANSWER.split(_with_tools(text, tools) if tools else text)
         exchanges = list(zip(pieces[::2], pieces[1::2], strict=False)) or self._by_prefixes(messages)
         if len(exchanges) != sum(role == "assistant" for role, _ in messages):
-            raise RowError("the model's chat template drops or adds an answer")
+            raise RowError("the model's chat template drops or adds an answer; set the key template to use another")
         if not last_only:
             return [self._place_thought(*exchange) for exchange in exchanges]
         thinks = self._named and self._named.thinks
@@ -95,7 +95,7 @@ class Chat:
             raise RowError(f"the model's chat template refuses it: {error}") from None
 
     def _by_prefixes(self, messages: Sequence[Message]) -> list[Exchange]:
-        """For templates with other markers than Qwen's: an answer is what it adds to its generation prompt."""
+        """Finds the answers in a template without Qwen's markers, as the text that follows each generation prompt."""
         exchanges, done = [], ""
         for place, (role, _) in enumerate(messages):
             if role == "assistant":
@@ -108,9 +108,9 @@ class Chat:
 
 
 def _with_tools(text: str, tools: Sequence[str]) -> str:
-    """Adds them to the system turn, which also serves the VL templates that would leave them out."""
+    """Adds the tools to the system turn. The template does not get them, since Qwen-VL's templates ignore tools."""
     if not text.startswith("<|im_start|>"):
-        raise RowError("it has tools, and the model's chat template is not of Qwen's kind")
+        raise RowError("it has tools, and the model's chat template does not use Qwen's <|im_start|> format")
     system = _SYSTEM.match(text)
     content = (f"{system[1]}\n\n" if system else "") + _TOOLS % "\n".join(tools)
     return f"<|im_start|>system\n{content}<|im_end|>\n{text[system.end() if system else 0 :]}"

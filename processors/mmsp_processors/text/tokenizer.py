@@ -1,4 +1,4 @@
-"""Text to ids, such that what a user typed never becomes a control token."""
+"""Tokenises text so that a control token typed in a row, such as <|im_end|>, stays plain text."""
 
 import copy
 import json
@@ -34,7 +34,7 @@ _CACHED_WORDS, _LONGEST_CACHED_WORD = 200_000, 100
 
 
 def _encodes_words_apart(tokenizer: Any) -> bool:
-    """Whether it is Qwen's kind, which always starts a new token where `_WORD` cuts."""
+    """Whether the tokenizer splits text as Qwen's does, so that no token crosses a cut of `_WORD`."""
 
     def state(part: Any) -> dict[str, Any]:
         return json.loads(part.__getstate__()) if part else {}
@@ -51,7 +51,7 @@ def _encodes_words_apart(tokenizer: Any) -> bool:
 
 
 def _control_tokens(tokenizer: Any, special: dict[str, int]) -> set[str]:
-    """The special tokens that mark turns, media or the ends of a text. Any other is a word that rows may use."""
+    """The special tokens that mark turns, media or the ends of a text. Rows may use any other special token."""
     # Rendering finds the tokens that a template puts together from a role's name.
     written = "".join(re.findall(r"<\|[^<>\s]+\|>", str(tokenizer.chat_template)))
     dialogue = [{"role": role, "content": "."} for role in ("system", "user", "assistant", "user")]
@@ -68,7 +68,7 @@ def _control_tokens(tokenizer: Any, special: dict[str, int]) -> set[str]:
 
 
 def _blocks(text: str) -> Iterator[str]:
-    """Cut where a word or a line starts, which changes no id. Only a block with neither is cut within a word."""
+    """Cuts long text where a word or a line starts, which changes no id. A block with neither is cut at its limit."""
     start = 0
     while len(text) - start > _BLOCK_CHARACTERS:
         found = _LAST_WORD_START.match(text, start, start + _BLOCK_CHARACTERS)

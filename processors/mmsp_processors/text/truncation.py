@@ -1,4 +1,4 @@
-"""Making a row fit `cutoff_len`."""
+"""Decides how much of a row's text, frames and pixels to keep so that it fits `cutoff_len`."""
 
 import bisect
 from collections.abc import Callable
@@ -9,7 +9,7 @@ from mmsp_processors.media.rules import FRAMES_PER_PAIR
 
 
 def share_budget(prompt: int, answer: int, budget: int) -> tuple[int, int]:
-    """How many tokens of each to keep: one that needs under half stays whole, otherwise both shrink in proportion."""
+    """The prompt and answer tokens to keep. A side under half the budget stays whole, or else both shrink alike."""
     if prompt + answer <= budget:
         return prompt, answer
     if 2 * answer < budget:
