@@ -34,7 +34,7 @@ class RankShare:
 
 def shard_sample(config: Config, row: int = 0) -> list[RankShare]:
     """A row of the first dataset, alone in a group of `sequence_parallel_size` ranks. It decodes nothing."""
-    from mmsp.data.inspection import inspect_row
+    from mmsp.ui.inspection import inspect_row
     from mmsp.model.building import open_source
 
     config.require("model_name_or_path", "dataset")

@@ -25,7 +25,7 @@ from mmsp.planning.sizes import Sizes
 from mmsp.selfcheck.attention import attend
 from mmsp.selfcheck.choice import choose_kernels
 from mmsp.sharding.blocks import Block
-from mmsp_models.families.base import QwenVLAdapter
+from mmsp_models.families.text import QwenVLAdapter
 from mmsp_models.layers.fusing import fuse
 from mmsp_models.layers.tower import Chunk
 from mmsp_processors.media.rules import read_vision_rules

@@ -7,7 +7,7 @@ from safetensors.torch import load_file
 
 from mmsp.config import Config
 from mmsp.errors import UserError
-from mmsp_models.families.base import TextAdapter
+from mmsp_models.families.text import TextAdapter
 from mmsp_models.weights.adapter_reading import lora_to_train, value_head_shapes
 from mmsp_models.weights.loading import build_empty, freeze
 from mmsp_models.weights.lora import Lora, fetch_adapter, new_lora

@@ -13,7 +13,7 @@ from mmsp.data.shard import Shard
 from mmsp.distributed.device import to_device
 from mmsp.selfcheck.choice import Kernels
 from mmsp.selfcheck.fused import LOSS
-from mmsp_models.families.base import QwenVLAdapter, TextAdapter
+from mmsp_models.families.text import QwenVLAdapter, TextAdapter
 from mmsp_models.layers.decoder import tile_rows
 from mmsp_models.layers.head import log_probabilities
 from mmsp_models.layers.tower import Chunk, split_grids

@@ -18,7 +18,7 @@ from mmsp.planning.hardware import Profile
 from mmsp.planning.memory import Memory, memory_model
 from mmsp.planning.sizes import Sizes
 from mmsp.planning.types import Cluster, Plan, Workload
-from mmsp_models.families.base import TextAdapter
+from mmsp_models.families.text import TextAdapter
 from mmsp_models.layers.decoder import tile_rows
 from mmsp_models.layers.head import chunk_rows
 from mmsp_processors.media.rules import VisionRules

@@ -14,7 +14,7 @@ from mmsp.distributed.device import device_name, is_gpu, release_cached_memory
 from mmsp.distributed.world import World
 from mmsp.selfcheck.attention import Heads, choose_attention
 from mmsp.selfcheck.fused import choose_fused
-from mmsp_models.families.base import TextAdapter
+from mmsp_models.families.text import TextAdapter
 from mmsp_models.layers.fusing import Site
 from mmsp_models.weights.loading import build_empty
 from mmsp_models.weights.source import Source

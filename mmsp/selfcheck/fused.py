@@ -10,7 +10,7 @@ from torch import Tensor
 
 from mmsp.distributed.world import World
 from mmsp.selfcheck.measuring import gpu_seconds, on_all_ranks, require_close
-from mmsp_models.families.base import TextAdapter
+from mmsp_models.families.text import TextAdapter
 from mmsp_models.layers.fusing import Site, find_sites, fuse_module
 from mmsp_models.layers.head import log_probabilities
 from mmsp_models.layers.operators import fused_rotate, rotate

@@ -8,7 +8,7 @@ from pathlib import Path
 from mmsp.assembly import Job, local_profile, prepare_job
 from mmsp.attention.modes.ring_flash_attn import import_library
 from mmsp.checkpoints import output_dir as output
-from mmsp.checkpoints import resuming
+from mmsp.trainer import resuming
 from mmsp.checkpoints.identity import identify, identify_model
 from mmsp.command import say
 from mmsp.config import Config

@@ -18,7 +18,7 @@ from mmsp.assembly import Job
 from mmsp.checkpoints.format import WEIGHTS, Checkpoint, save_checkpoint
 from mmsp.checkpoints.output_dir import RUN_FILE
 from mmsp.checkpoints.reference_sums import REFERENCE_FILE
-from mmsp.checkpoints.resuming import state_kinds
+from mmsp.trainer.resuming import state_kinds
 from mmsp.command import say
 from mmsp.data.batch import Batch, Batcher, workload
 from mmsp.data.loader import Feed

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from mmsp.data.inspection import Inspection
+from mmsp.ui.inspection import Inspection
 from mmsp.ui.charts import segment_name, stretches, token_kinds
 from mmsp.ui.elements import colour, problem, section, text
 from mmsp_processors.errors import RowError

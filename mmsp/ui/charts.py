@@ -5,7 +5,7 @@ from statistics import fmean
 
 import numpy as np
 
-from mmsp.data.inspection import Inspection
+from mmsp.ui.inspection import Inspection
 from mmsp.sharding.blocks import subtree_stops
 from mmsp.ui.elements import bar, box, colour, lane, section
 

@@ -6,7 +6,7 @@ from typing import Any
 import yaml
 
 from mmsp.config import Config, load_config
-from mmsp.data.inspection import inspect_row
+from mmsp.ui.inspection import inspect_row
 from mmsp.data.preprocessing import make_recipe, preprocess
 from mmsp.errors import USER_ERRORS, UserError
 from mmsp.forecast.estimate import forecast

@@ -12,7 +12,7 @@ from mmsp.data.batch import mismatch
 from mmsp.objectives.base import Scores
 from mmsp.verification.trial import FP16_LOSS_SCALE
 from mmsp.verification.verdict import Step
-from mmsp_models.families.base import adapter_class
+from mmsp_models.families.text import adapter_class
 from mmsp_models.weights.lora import first_value
 from mmsp_models.weights.source import Source
 from mmsp_processors.media.pixels import load_patches, normalise

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import torch
 
-from mmsp_models.families.base import adapter_class
+from mmsp_models.families.text import adapter_class
 from mmsp_models.weights.saving import copy_companions
 from mmsp_models.weights.source import Source
 

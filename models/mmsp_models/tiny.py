@@ -9,7 +9,7 @@ import torch
 import transformers
 from tokenizers.pre_tokenizers import ByteLevel
 
-from mmsp_models.families.base import adapter_class
+from mmsp_models.families.text import adapter_class
 
 _SPECIAL = ("im_start", "im_end", "vision_start", "vision_end", "image_pad", "video_pad", "box_start", "box_end")
 _CHAT_TEMPLATE = (

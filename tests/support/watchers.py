@@ -82,7 +82,7 @@ def work():
     import gc
 
     from mmsp.model import scorer
-    from mmsp_models.families.base import QwenVLAdapter
+    from mmsp_models.families.text import QwenVLAdapter
 
     gc.freeze()
 

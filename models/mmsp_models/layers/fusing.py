@@ -4,7 +4,7 @@ from collections.abc import Container, Iterator
 from functools import partial
 from typing import Any, Literal, NamedTuple
 
-from mmsp_models.families.base import TextAdapter
+from mmsp_models.families.text import TextAdapter
 from mmsp_models.layers.decoder import DecoderLayer, TowerBlock
 from mmsp_models.layers.operators import fused_mlp, fused_norm, fused_rotate
 

@@ -9,7 +9,7 @@ from accelerate import init_empty_weights
 from torch import nn
 
 from mmsp_models.errors import ModelError
-from mmsp_models.families.base import TextAdapter, adapter_class
+from mmsp_models.families.text import TextAdapter, adapter_class
 from mmsp_models.weights.lora import adapter_name, base_name, first_value
 from mmsp_models.weights.source import Source
 
