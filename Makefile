@@ -38,6 +38,7 @@ lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports
 
 # PEERS names the virtual environments of LLaMA-Factory and of ms-swift; without it their rows stay as they are.
 bench: $(READY)

@@ -1,4 +1,4 @@
-"""Draws LoRA DPO of SmolLM2-135M-Instruct at degrees 1 and 2, on the CPU.
+"""Draws LoRA DPO of SmolLM2-135M-Instruct at sequence-parallel sizes 1 and 2, on the CPU.
 
 usage: python benchmarks/dpo_curves.py LLAMA_FACTORY_DATA_FOLDER docs/images/dpo_curves.png
 """
@@ -30,12 +30,14 @@ def main(dataset_dir: str, picture: str) -> None:
     figure = Figure(figsize=(8, 3), layout="constrained")
     for axes, name in zip(figure.subplots(1, 2), ("loss", "rewards/margins"), strict=True):
         first, second = ([line[name] for line in log] for log in logs)
-        axes.plot(range(1, len(first) + 1), first, "-o", label="degree 1", fillstyle="none", markersize=9)
-        axes.plot(range(1, len(second) + 1), second, "x", label="degree 2")
+        axes.plot(
+            range(1, len(first) + 1), first, "-o", label="sequence_parallel_size 1", fillstyle="none", markersize=9
+        )
+        axes.plot(range(1, len(second) + 1), second, "x", label="sequence_parallel_size 2")
         axes.set(xlabel="step", ylabel=name)
         axes.legend()
         gap = max(abs(a - b) for a, b in zip(first, second, strict=True))
-        print(f"{name}: from {first[0]:.4f} to {first[-1]:.4f}; the degrees differ by at most {gap:.1e}")
+        print(f"{name}: from {first[0]:.4f} to {first[-1]:.4f}; the two differ by at most {gap:.1e}")
     figure.savefig(picture, dpi=110)
 
 

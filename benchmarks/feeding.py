@@ -20,7 +20,10 @@ from torchvision.transforms.v2.functional import resize
 from common import make_dataset, make_model, python, question
 from figures import record
 from mmsp_models.tiny import Shape
-from mmsp_processors.media.synthetic import footage, write_video
+from mmsp_processors.media.synthetic import write_video
+
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+from support.footage import footage
 
 SECONDS, RATE, REPEATS = 20, 30, 3
 ROWS = 16  # Two steps at the default batch size. Each row has a file name of its own, so no features are reused.
@@ -57,12 +60,12 @@ def plain(paths: list[str]) -> tuple[float, float]:
 
 def training(flags: list[str]) -> None:
     """Runs in a process of its own. The log's step times would miss what is decoded ahead, between the steps."""
-    from mmsp.data.loader import Feed
+    from mmsp.data.loader import Prefetcher
     from mmsp.reporting.log import Log
     from mmsp.train import main as train
 
-    times, start, log = [], Feed.__init__, Log.step
-    Feed.__init__ = lambda *arguments, **keys: times.append(time.perf_counter()) or start(*arguments, **keys)
+    times, start, log = [], Prefetcher.__init__, Log.step
+    Prefetcher.__init__ = lambda *arguments, **keys: times.append(time.perf_counter()) or start(*arguments, **keys)
     Log.step = lambda *arguments, **keys: times.append(time.perf_counter()) or log(*arguments, **keys)
     if status := train(flags):
         sys.exit(status)

@@ -18,7 +18,8 @@ def hardware() -> str:
 
 def record(name: str, value: str) -> None:
     print(f"{name}: {value}", flush=True)
-    text, found = re.subn(rf"(?m)^\| {re.escape(name)} \|[^|]*\|", lambda _: f"| {name} | {value} |", PAGE.read_text())
+    row = rf"(?m)^\| {re.escape(name)} \|" + r"[^|]*\|" * (1 + value.count("|"))  # A value may fill several columns.
+    text, found = re.subn(row, lambda _: f"| {name} | {value} |", PAGE.read_text())
     if found != 1:
         raise SystemExit(f"{PAGE} must have one row named {name}")
     PAGE.write_text(re.sub(r"(?m)^Hardware: .*$", f"Hardware: {hardware()}.", text))

@@ -17,7 +17,7 @@ import psutil
 import torch
 
 from common import baseline, make_clip, make_dataset, question, train
-from lone_rank import first_micro_batch, group_job
+from lone_rank import LoneRank
 from mmsp.attention.kernels.base import Backend
 from mmsp.attention.online_softmax import BlockSet, Softmax
 from mmsp.config import load_config
@@ -111,11 +111,11 @@ def longest(folder: Path) -> None:
 
 
 def one_of_eight(folder: Path) -> None:
-    job = group_job(case(folder, SHAPES["7B"], 131072), 8)
+    rank = LoneRank(case(folder, SHAPES["7B"], 131072), 8)
     with join_world(600) as world:
-        chosen = choose_kernels(job.config, job.source, torch.bfloat16, world)
-        taken = gpu_seconds(first_micro_batch(job, chosen, world), world.device)
-    print(f"One rank of 8, 7B LoRA at {job.longest:,} tokens, with no traffic: {taken:.2f} s")
+        chosen = choose_kernels(rank.config, rank.policy.source, torch.bfloat16, world)
+        taken = gpu_seconds(rank.micro_batch(chosen, world), world.device)
+    print(f"One rank of 8, 7B LoRA at {rank.tokens:,} tokens, with no traffic: {taken:.2f} s")
 
 
 if __name__ == "__main__":

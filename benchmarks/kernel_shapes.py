@@ -12,11 +12,11 @@ import torch
 
 from figures import record
 from lone_rank import silent
-from mmsp.attention.kernels.base import CudnnKernel, TorchFlashKernel
-from mmsp.attention.kernels.cudnn import FixedShapes
+from mmsp.attention.kernels.cudnn import CudnnKernel, FixedShapes
+from mmsp.attention.kernels.flash import TorchFlashKernel
 from mmsp.attention.kernels.tiling import TILES
-from mmsp.attention.modes.base import Scheme
-from mmsp.attention.modes.routes import Setting
+from mmsp.attention.modes.base import Group
+from mmsp.attention.modes.ring import ZigzagRing
 from mmsp.distributed.device import local_device
 from mmsp.distributed.world import World
 from mmsp.sharding.layout import token_places
@@ -27,10 +27,10 @@ RANKS, LONGEST = 8, 2**19
 
 def cudnn_share(length: int, rank: int, world: World, state) -> float:
     """Of the rank's own query-key pairs, so padding counts for nothing."""
-    scheme, segments = Scheme("zigzag-ring"), [Segment(0, length)]
-    arrangement, backend = scheme.arrange(segments, RANKS), FixedShapes(CudnnKernel(), TorchFlashKernel(), TILES)
-    mode = scheme.build(Setting(segments, silent(world, rank, RANKS), backend), arrangement, range(RANKS))
-    places = token_places(arrangement.layout[rank])
+    segments, backend = [Segment(0, length)], FixedShapes(CudnnKernel(), TorchFlashKernel(), TILES)
+    layout = ZigzagRing().deal(segments, RANKS)
+    mode = ZigzagRing().attention(Group(segments, layout, range(RANKS), silent(world, rank, RANKS), backend))
+    places = token_places(layout[rank])
     q, k = (torch.zeros(len(places), heads, 8, dtype=torch.bfloat16, device=world.device) for heads in (2, 1))
     state.pairs.clear()
     mode.backward(q, q, k, k, *mode.forward(q, k, k, 1.0), 1.0)

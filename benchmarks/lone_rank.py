@@ -3,17 +3,20 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from mmsp.assembly import Job, prepare_job
+from mmsp import assembly
 from mmsp.config import load_config
-from mmsp.data.shard import Sharder
+from mmsp.data.shard import Shard
 from mmsp.distributed.world import Transfer, World
-from mmsp.model.loading import load_policy
 from mmsp.planning.hardware import PROFILES
 from mmsp.planning.types import Cluster
 from mmsp.selfcheck.choice import Kernels
 
 
 class _Silent(World):
+    @property
+    def ranks(self) -> list[int]:
+        return list(range(self.size))
+
     def exchange(self, sends, receives) -> Transfer:
         return Transfer((), sends, [(peer, tensor.zero_()) for peer, tensor in receives])
 
@@ -22,14 +25,21 @@ def silent(world: World, rank: int, size: int) -> World:
     return replace(_Silent(**vars(world)), rank=rank, size=size)
 
 
-def group_job(keys: dict, sp_size: int) -> Job:
-    config = load_config(**{key: str(value) for key, value in keys.items()}, sequence_parallel_size=sp_size)
-    return prepare_job(config, Cluster(sp_size, sp_size), PROFILES["h100"])
+class LoneRank:
+    """The rank in the middle of a group of `sp_size`, with the first row."""
 
+    def __init__(self, keys: dict, sp_size: int) -> None:
+        self.config = load_config(**{key: str(value) for key, value in keys.items()}, sequence_parallel_size=sp_size)
+        self.policy = assembly.make_policy(self.config)
+        self._sampler = assembly.make_sampler(self.config, self.policy.source, sp_size)
+        self.tokens, cluster = self._sampler.longest(share=True)[0], Cluster(sp_size, sp_size)
+        self.planner = assembly.make_planner(self.config, self.policy, cluster, PROFILES["h100"], self.tokens)
 
-def first_micro_batch(job: Job, kernels: Kernels, world: World) -> Callable[[], None]:
-    """Forward and backward of the first row, on a rank in the middle of the group."""
-    batch, sp_size = job.batcher.for_loss([job.training[0]]), job.config.sp_size
-    sharder = Sharder(job, silent(world, sp_size // 2, sp_size), kernels.decoder, None)
-    engine, shard = load_policy(job, kernels, world), sharder.place(sharder.decode(batch.samples, batch.plan[0]), 1)
-    return lambda: engine.backward(engine.forward(shard).sum(), last=True)
+    def micro_batch(self, kernels: Kernels, world: World) -> Callable[[], None]:
+        """Its forward and backward pass."""
+        config, world = self.config, silent(world, self.config.sp_size // 2, self.config.sp_size)
+        loader = assembly.make_data_loader(config, self.policy, self._sampler, self.planner, world, None)
+        batch = loader.batcher.for_loss([self._sampler.training[0]])
+        shard = Shard(loader.sharder.decode(batch.samples, batch.plan[0]), 1, world.device)
+        engine = assembly.make_model_loader(config, world, kernels).load(self.policy, config.engine_name, None)
+        return lambda: engine.backward(engine.forward(shard).sum(), last=True)

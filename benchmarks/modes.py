@@ -1,4 +1,4 @@
-"""Compares the modes on one 4k-token video: step time on two CPU ranks, and traffic and attention work at degree 8.
+"""Compares the modes on one 4k-token video: step time on two CPU ranks, and traffic and attention work on 8 ranks.
 
 Traffic and work are counted from each mode's messages and kernel calls for one layer, forward and backward.
 """
@@ -13,9 +13,9 @@ import torch
 
 from common import make_clip, make_dataset, make_model, question, race, step_seconds
 from figures import record
+from mmsp.attention import modes
 from mmsp.attention.kernels.base import Kernel
-from mmsp.attention.modes.base import Scheme
-from mmsp.attention.modes.routes import Setting
+from mmsp.attention.modes.base import Group
 from mmsp.distributed.world import Transfer
 from mmsp.sharding.layout import count_tokens
 from mmsp_processors.samples.sample import Segment
@@ -44,13 +44,13 @@ class Meter(Kernel):
         return q.clone(), k.clone(), v.clone()
 
 
-def count(mode: str) -> list[Meter]:
-    scheme, segments, meters = Scheme(mode, team_size=4), [Segment(0, TOKENS)], []
-    arrangement = scheme.arrange(segments, SP_SIZE)
-    for rank, spans in enumerate(arrangement.layout):
+def count(name: str) -> list[Meter]:
+    mode, segments, meters = modes.MODES[name](ulysses_limit=4), [Segment(0, TOKENS)], []
+    layout = mode.deal(segments, SP_SIZE)
+    for rank, spans in enumerate(layout):
         meters.append(meter := Meter())
         world = SimpleNamespace(rank=rank, device=torch.device("cpu"), exchange=meter.exchange)
-        attention = scheme.build(Setting(segments, world, meter), arrangement, range(SP_SIZE))
+        attention = mode.attention(Group(segments, layout, range(SP_SIZE), world, meter))
         q, k = (torch.zeros(count_tokens(spans), heads, HEAD_SIZE, dtype=torch.bfloat16) for heads in (HEADS, KV_HEADS))
         attention.backward(q, q, k, k, *attention.forward(q, k, k, 1.0), 1.0)
     return meters

@@ -82,7 +82,7 @@ def main(folder: Path, factory: str, swift: str) -> None:
     peers = {
         "LLaMA-Factory": partial(peer_seconds, f"{factory}/bin/llamafactory-cli", factory_flags),
         "ms-swift": partial(run_swift, swift_flags),
-        "ms-swift at degree 2": partial(run_swift, f"{swift_flags} {split}", NPROC_PER_NODE=2, OMP_NUM_THREADS=1),
+        "ms-swift on 2 ranks": partial(run_swift, f"{swift_flags} {split}", NPROC_PER_NODE=2, OMP_NUM_THREADS=1),
     }
     times = race({"mmsp": partial(step_seconds, keys, 2)} | peers)
     for name in peers:

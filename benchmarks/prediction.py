@@ -102,7 +102,7 @@ def slow_link(folder: Path, model: dict) -> None:
             OMP_NUM_THREADS=1,
         )
         seconds[sp_size] = json.loads((folder / f"{sp_size}/trainer_log.jsonl").read_text())["step_seconds"]
-    record("`auto` against degree 2, Ulysses on a slowed link", f"{seconds[2] / seconds['auto']:.2f}x")
+    record("`auto` against a fixed size of 2, Ulysses on a slowed link", f"{seconds[2] / seconds['auto']:.2f}x")
 
 
 if __name__ == "__main__":

@@ -19,15 +19,14 @@ from transformers import AutoProcessor
 
 from common import make_clip, python, question
 from figures import record
+from mmsp.assembly import load_rows, open_source
 from mmsp.config import load_config
-from mmsp.data.preprocessing import load_rows
-from mmsp.model.building import open_source
+from mmsp.model.building import vision_rules
 from mmsp.sharding.layout import deal
-from mmsp.sharding.selection import take_piece
+from mmsp.sharding.selection import select_tokens
 from mmsp_models.tiny import Shape, make_checkpoint
 from mmsp_processors.media import video
 from mmsp_processors.media.pixels import decode_frame_pairs
-from mmsp_processors.media.rules import read_vision_rules
 from mmsp_processors.samples.sample import make_sample
 
 CORES = len(os.sched_getaffinity(0))
@@ -98,7 +97,7 @@ def decoded_share(model: str, folder: Path) -> float:
         video_maxlen=1200,
     )
     source = open_source(config)
-    rules = read_vision_rules(source.folder, source.config)
+    rules = vision_rules(source)
     sample, decoded, counts = make_sample(load_rows(config, source)[0][0].streams[0], 0, rules), video._decoded, []
 
     def counting(*arguments):
@@ -109,7 +108,7 @@ def decoded_share(model: str, folder: Path) -> float:
     video._decoded = counting
     for spans in deal(sample.segments, 8):
         counts.append(0)
-        for media, frame_pairs in take_piece(sample, spans).frame_pairs:
+        for media, frame_pairs in select_tokens(sample, spans).frame_pairs:
             list(decode_frame_pairs(media, frame_pairs, rules))
     return max(counts) / (600 * 12)
 

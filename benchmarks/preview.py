@@ -1,4 +1,4 @@
-"""Times the preview of a 200,000-token video at degree 16, from the change of a control to the drawn page."""
+"""Times the preview of a 200,000-token video on 16 ranks, from the change of a control to the drawn page."""
 
 import sys
 import tempfile
@@ -22,9 +22,9 @@ def main(folder: Path) -> None:
     ):
         page.get_by_role("heading", name="Rank 0").wait_for()
         started = time.perf_counter()
-        page.get_by_label("Degree").fill("16")
+        page.get_by_label("sequence_parallel_size", exact=True).fill("16")
         page.get_by_role("heading", name="Rank 15").wait_for()
-        record("Preview of 200,000 tokens at degree 16", f"{time.perf_counter() - started:.1f} s")
+        record("Preview of 200,000 tokens on 16 ranks", f"{time.perf_counter() - started:.1f} s")
 
 
 if __name__ == "__main__":

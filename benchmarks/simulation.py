@@ -10,7 +10,7 @@ from statistics import fmean
 import numpy as np
 
 from figures import record
-from mmsp.attention.modes.base import Scheme
+from mmsp.attention.modes import MODES
 from mmsp.planning.adaptive_groups import plan_auto
 from mmsp.planning.cost import CostModel, Prices, cost_model
 from mmsp.planning.fixed_groups import plan_fixed
@@ -26,7 +26,7 @@ BATCHES, SOLVED = 40, 2
 
 
 def traffic(sp_size: int, spans_nodes: bool) -> float:
-    """A degree between two measured ones gets the slower one's bandwidth."""
+    """A group size between two measured ones gets the slower one's bandwidth."""
     return 16 * 32 * 4096 / BANDWIDTHS[min(64, max(16 * spans_nodes, 2 ** math.ceil(math.log2(sp_size))))]
 
 
@@ -67,12 +67,12 @@ def compare(name: str, batches: list[Prices], max_tokens: int, needed: int) -> N
     ]
     others = {
         "fixed": fmean(fixed(prices, needed) for prices in batches) / fmean(auto),
-        "best degree": fmean(best) / fmean(auto),
+        "best size": fmean(best) / fmean(auto),
         "program": sum(t for t, _ in solved) / sum(t for _, t in solved) if solved else math.nan,
         "bound": fmean(prices.lower_bound(max_tokens) for prices in batches) / fmean(auto),
     }
-    ratios = ", ".join(f"{other} {ratio:.2f}" for other, ratio in others.items())
-    record(f"Simulated: {name}", f"{ratios}; {1000 * planning:.0f} ms")
+    ratios = " | ".join(f"{ratio:.2f}" for ratio in others.values())
+    record(name, f"{ratios} | {1000 * planning:.0f} ms")
 
 
 def main() -> None:
@@ -80,16 +80,17 @@ def main() -> None:
     for longest in (192 * 1024, 384 * 1024):
         batches = [Prices(FLEXSP, text(random, 512, longest), CLUSTER) for _ in range(BATCHES)]
         compare(f"Wikipedia up to {longest // 1024}k", batches, MAX_TOKENS, longest // MAX_TOKENS)
-    qwen = Sizes(
-        28, 3584, 28, 4, 128, 18944, 152064, 233_057_792, 1_089_994_752, 7_615_616_512, 676_550_144, 1280, 32, 4
-    )
+    shape = {"layers": 28, "hidden": 3584, "heads": 28, "kv_heads": 4, "head_size": 128, "mlp": 18944}
+    weights = {"layer_weights": 233_057_792, "projection_weights": 16_515_072, "outer_weights": 1_089_994_752}
+    tower = {"tower_weights": 676_550_144, "tower_width": 1280, "tower_blocks": 32, "tower_full_blocks": 4}
+    qwen = Sizes(**shape, **weights, **tower, vocabulary=152064, trained_weights=7_615_616_512)
     for mode in ("zigzag-ring", "ulysses"):
         model, random = (
-            cost_model(qwen, PROFILES["h100"], CLUSTER, mode, Scheme(mode).team, 32768),
+            cost_model(qwen, PROFILES["h100"], CLUSTER, MODES[mode](), 32768),
             np.random.default_rng(1),
         )
         compare(
-            f"video mix, {mode}",
+            f"Videos and text, `{mode}`",
             [Prices(model, video_mix(random), CLUSTER) for _ in range(BATCHES)],
             32768,
             16,

@@ -12,12 +12,12 @@ import torch
 
 from common import make_clip, make_dataset, make_model, question
 from figures import record
-from lone_rank import first_micro_batch, group_job
-from mmsp.attention import offloading as stash
+from lone_rank import LoneRank
+from mmsp.attention import offloading
 from mmsp.attention.kernels.base import Kernel
 from mmsp.distributed.world import World, join_world
 from mmsp.selfcheck.choice import Kernels
-from mmsp_models.layers import decoder as layers
+from mmsp_models import sizes
 from mmsp_models.tiny import Shape
 
 SHAPE, SP_SIZE, TOKENS = Shape(224, 28, 4, 1184, 6), 8, (4096, 8192)  # The tokens of one rank.
@@ -45,9 +45,9 @@ def outside_torch(like: torch.Tensor) -> torch.Tensor:
 
 
 def peaks(keys: dict, tokens: int, world: World) -> tuple[float, float]:
-    """Predicted and live. The pixels are there before the round starts, so neither counts them."""
-    job = group_job(keys, SP_SIZE)
-    work, parts = first_micro_batch(job, Kernels(Hollow(), Hollow()), world), job.planner.memory.parts(tokens)
+    """Predicted and live. The pixels are there before the micro-batch starts, so neither counts them."""
+    rank = LoneRank(keys, SP_SIZE)
+    work, parts = rank.micro_batch(Kernels(Hollow(), Hollow()), world), rank.planner.memory.parts(tokens)
     with torch.profiler.profile(profile_memory=True) as profile:
         work()
     changes = [(e.start_ns(), e.nbytes()) for e in profile.profiler.kineto_results.events() if e.name() == "[memory]"]
@@ -56,7 +56,7 @@ def peaks(keys: dict, tokens: int, world: World) -> tuple[float, float]:
 
 def main(folder: Path, world: World) -> None:
     # Tiles and logits stay small beside the tokens, as they are at a GPU's lengths.
-    stash._on_host, layers._TILE_VALUES = outside_torch, dict.fromkeys(["cpu", "gpu"], 128 * SHAPE.mlp)
+    offloading._on_host, sizes._TILE_VALUES = outside_torch, dict.fromkeys(["cpu", "gpu"], 128 * SHAPE.mlp)
     model = {"model_name_or_path": make_model(folder, SHAPE), "bf16": True, "finetuning_type": "full"}
     clips = [make_clip(folder / f"{n}.mp4", n * SP_SIZE // 128, rate=2) for n in TOKENS]
     cases = [
@@ -67,7 +67,7 @@ def main(folder: Path, world: World) -> None:
         short, long = (peaks(case | keys, tokens, world) for case, tokens in zip(cases, TOKENS, strict=True))
         predicted, live = np.subtract(long, short)
         figures.append(f"{name} {predicted / live - 1:+.0%}")
-    record("The same in bf16 at degree 8, against live tensors", ", ".join(figures))
+    record("The same in bf16 on 8 ranks, against live tensors", ", ".join(figures))
 
 
 if __name__ == "__main__":

@@ -29,19 +29,19 @@ class RankShare:
     ids: "np.ndarray"  # [tokens]
     targets: "np.ndarray"  # [tokens]: the next token where that is supervised, else -100.
     positions: "np.ndarray"  # [3, tokens]: rope's t, h and w.
-    media: list[tuple[tuple[str, ...], tuple[int, ...]]]  # The files of each image or video, and the units to decode.
+    media: list[tuple[tuple[str, ...], tuple[int, ...]]]  # Files, and which of their frame pairs to decode.
 
 
 def shard_sample(config: Config, row: int = 0) -> list[RankShare]:
     """A row of the first dataset, alone in a group of `sequence_parallel_size` ranks. It decodes nothing."""
+    from mmsp.assembly import open_source
     from mmsp.ui.inspection import inspect_row
-    from mmsp.model.building import open_source
 
     config.require("model_name_or_path", "dataset")
     with tempfile.TemporaryDirectory() as scratch:
         view = inspect_row(config, open_source(config), row, Path(scratch))
     sample, shares = view.sample, []
     for rank in view.ranks:
-        at, media = rank.piece.places, [(media.sources, frame_pairs) for media, frame_pairs in rank.piece.frame_pairs]
+        at, media = rank.selection.places, [(media.sources, pairs) for media, pairs in rank.selection.frame_pairs]
         shares.append(RankShare(at, sample.ids[at], sample.targets[at], sample.positions[:, at], media))
     return shares

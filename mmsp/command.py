@@ -1,4 +1,4 @@
-"""What every command shares: its arguments, its help, and how it reports a user's mistake."""
+"""What every command shares: its arguments, its help, its ranks, and how it reports a user's mistake."""
 
 import os
 import sys
@@ -6,18 +6,9 @@ from collections.abc import Callable, Sequence
 from typing import NoReturn
 
 from mmsp.config import Config, parse_arguments
+from mmsp.console import say
+from mmsp.distributed.launch import is_rank, launch, ranks_to_start
 from mmsp.errors import USER_ERRORS, Interrupted, RankFailure
-
-
-def printable(text: str) -> str:
-    """Messages quote users' data, which must not reach a terminal as control codes."""
-    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
-
-
-def say(message: str) -> None:
-    """One line for the user, from each node's first rank alone."""
-    if os.environ.get("LOCAL_RANK", "0") == "0":
-        print(f"mmsp: {printable(message)}", file=sys.stderr, flush=True)
 
 
 def run_command(action: Callable[[Config], int], usage: str | None, arguments: Sequence[str]) -> int:
@@ -34,6 +25,16 @@ def run_command(action: Callable[[Config], int], usage: str | None, arguments: S
         return stop.status
     except KeyboardInterrupt:
         return 130
+
+
+def on_ranks(config: Config, command: str, work: Callable[[Config], None]) -> int:
+    """Does `work` here if this process is a rank, or the only one needed. Otherwise starts ranks of `command`."""
+    if not is_rank() and (nodes := ranks_to_start(config.sp_size)).world_size > 1:
+        for notice in config.foreign_notices:  # The ranks get only the keys that the config keeps.
+            say(notice)
+        return launch(nodes, command, config.stated())
+    work(config)
+    return 0
 
 
 def leave(status: int) -> NoReturn:

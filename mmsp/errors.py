@@ -34,9 +34,8 @@ def writing(path: Path | str) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise OSError(
-            f"Cannot write {path}: {error.strerror or error}. Make room or mend that, and run it again."
-        ) from None
+        reason = error.strerror or error
+        raise OSError(f"Cannot write {path}: {reason}. Make room or fix that, and run the command again.") from None
 
 
 def require_extra(module: str, extra: str, purpose: str) -> None:

@@ -4,29 +4,70 @@ usage: python -m mmsp.export [CONFIG.yaml] export_dir=FOLDER [key=value | --key 
 
 It exports the first of these that is set:
   resume_from_checkpoint   a checkpoint-N
-  output_dir               its finished model or adapter, or else its newest whole checkpoint
+  output_dir               its finished model or adapter, or else its newest complete checkpoint
   adapter_name_or_path     an adapter, merged into model_name_or_path
 
 example: python -m mmsp.export examples/qwen2_5_vl_dpo.yaml export_dir=saves/merged
 """
 
 import sys
+from functools import partial
+from pathlib import Path
+from typing import Any
 
-from mmsp.command import run_command, say
+from mmsp.command import run_command
 from mmsp.config import Config
+from mmsp.config.effects import KEYS, LOCATIONS, Effect, find_changes
+from mmsp.config.keys import MediaKeys, ModelKeys, OutputKeys
+from mmsp.console import say
+from mmsp.errors import UserError
+
+_LIMITS = [key for key in KEYS[Effect.DATA] if key in MediaKeys.model_fields]
+_PROMPTING = ("stage", "template", "default_system", "enable_thinking")
+_FROM_THE_RUN = ("model_name_or_path", "model_revision", "rope_scaling", "cutoff_len", *_PROMPTING, *_LIMITS)
+
+
+def _as_trained(config: Config, run: dict[str, Any], folder: Path) -> Config:
+    from mmsp_processors.text.templates import TEMPLATES
+
+    keys = {key: run[key] for key in _FROM_THE_RUN if key in run}
+    if config.model_name_or_path and Path(config.model_name_or_path).resolve() != folder.resolve():
+        keys["model_name_or_path"] = config.model_name_or_path  # The base may have moved.
+    stated = [key for key in _FROM_THE_RUN if key in config.model_fields_set and key not in LOCATIONS]
+    for change in find_changes(run, config, stated):
+        say(f"{change} since the run. The export has the value that it was trained with.")
+    if not run and "enable_thinking" not in config.model_fields_set:
+        keys["enable_thinking"] = None  # The base's own default stays.
+    if (template := keys.get("template", config.template)) not in (None, *TEMPLATES):
+        say(f"template {template} is not one of {', '.join(TEMPLATES)}, so the export keeps the model's own.")
+        keys["template"] = None
+    return config.model_copy(update=keys)
+
+
+def export(config: Config) -> Path:
+    """Returns the folder that it read."""
+    from mmsp.assembly import make_companions, open_source  # Late, so that help answers at once.
+    from mmsp.checkpoints.merging import check_base, find_trained, merge_into
+    from mmsp.checkpoints.output_dir import read_run
+
+    target, folder = Path(config.export_dir or ""), find_trained(config.part(OutputKeys), config.part(ModelKeys))
+    if target.exists() and (not target.is_dir() or any(target.iterdir())):
+        raise UserError(f"export_dir {target} is not empty. Choose another.")
+    run = read_run(folder).get("config", {})
+    config = _as_trained(config, run, folder)
+    config.require("model_name_or_path")
+    check_base(base := open_source(config), folder, is_asked=Path(config.adapter_name_or_path or "") == folder)
+    merge_into(target, base, folder, make_companions(config, base, bool(run or config.model_fields_set & {*_LIMITS})))
+    return folder
 
 
 def _export(config: Config) -> int:
     config.require("export_dir")
-    from mmsp.checkpoints.merging import export
-
     say(f"Exported {export(config)} to {config.export_dir}.")
     return 0
 
 
-def main(arguments: list[str]) -> int:
-    return run_command(_export, __doc__, arguments)
-
+main = partial(run_command, _export, __doc__)
 
 if __name__ == "__main__":
     sys.exit(main(sys.argv[1:]))

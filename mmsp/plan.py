@@ -1,12 +1,12 @@
-"""Predict a run's memory and step time, and compare degrees. It needs no GPU and no weights.
+"""Predict a run's memory and step time, and compare sequence-parallel sizes. It needs no GPU and no weights.
 
 usage: python -m mmsp.plan CONFIG.yaml [key=value | --key value ...]
 
-  world_size=64 node_size=8   the cluster
-  cost_profile=h100           or a100, cpu, or a calibration's file
-  dataset=null                assume that every row has cutoff_len tokens
-  plan_dir=.                  where plan.json and plan.png go
-  calibrate=true              instead measure this cluster, started as training would be
+  world_size=64 node_size=8   the number of GPUs in all, and in one node
+  cost_profile=h100           the hardware: h100, a100, cpu, or a calibration's file
+  dataset=null                read no data, and assume that every row has cutoff_len tokens
+  plan_dir=.                  the folder for plan.json and plan.png
+  calibrate=true              measure this cluster instead; start it as you would start training
 
 example: python -m mmsp.plan examples/qwen2_5_vl_sft.yaml world_size=64
 """
@@ -15,10 +15,9 @@ import json
 import sys
 from pathlib import Path
 
-from mmsp.command import leave, run_command
+from mmsp.command import leave, on_ranks, run_command
 from mmsp.config import Config
 from mmsp.distributed.environment import prepare_environment
-from mmsp.distributed.launch import on_ranks
 
 
 def _calibrate(config: Config) -> None:
@@ -30,7 +29,6 @@ def _calibrate(config: Config) -> None:
 def _plan(config: Config) -> int:
     config.require("model_name_or_path")
     if config.calibrate:
-        prepare_environment()
         return on_ranks(config, "plan", _calibrate)
     from mmsp.forecast.estimate import describe, forecast
     from mmsp.forecast.picture import draw_plan
@@ -44,6 +42,7 @@ def _plan(config: Config) -> int:
 
 
 def main(arguments: list[str]) -> int:
+    prepare_environment()
     return run_command(_plan, __doc__, arguments)
 
 

@@ -9,10 +9,12 @@ example: python -m mmsp.preprocess examples/qwen2_5_vl_sft.yaml dataset=my/video
 """
 
 import sys
+from functools import partial
 from typing import Any
 
-from mmsp.command import printable, run_command, say
+from mmsp.command import run_command
 from mmsp.config import Config
+from mmsp.console import printable, say
 
 _LISTED_ROWS = 10
 
@@ -27,15 +29,12 @@ def _summary(report: dict[str, Any]) -> list[str]:
         f"Tokens: {report['tokens']:,} ({kinds}); {supervised:,} supervised; longest {report['longest']:,}",
     ]
     if rate := report["achieved_fps"]:
-        lines.append(
-            f"Videos: {report['videos']:,} with {report['frames']:,} frames, "
-            f"{rate['mean']:.3g} a second on average and {rate['lowest']:.3g} at the lowest"
-        )
+        rates = f"{rate['mean']:.3g} a second on average and {rate['lowest']:.3g} at the lowest"
+        lines.append(f"Videos: {report['videos']:,} with {report['frames']:,} frames, {rates}")
     most = max((entry["count"] for entry in report["histogram"]), default=0)
     for entry in report["histogram"]:
-        lines.append(
-            f"{entry['from']:>10,} to {entry['to']:<10,}{entry['count']:>10,} {'#' * -(-40 * entry['count'] // most)}"
-        )
+        bar = "#" * -(-40 * entry["count"] // most)
+        lines.append(f"{entry['from']:>10,} to {entry['to']:<10,}{entry['count']:>10,} {bar}")
     for kind in ("shortened", "skipped"):
         lines += [f"{kind.capitalize()} {describe_row(entry)}" for entry in report[kind][:_LISTED_ROWS]]
     return [printable(line) for line in (*lines, *report.get("notices", []))]
@@ -46,20 +45,19 @@ def _preprocess(config: Config) -> int:
     for notice in config.notices:
         say(notice)
 
-    from mmsp.data.preprocessing import check_skipped, make_recipe, preprocess
-    from mmsp.model.building import open_source
+    from mmsp.assembly import make_preprocessor, open_source
+    from mmsp.data.preprocessing import check_skipped
     from mmsp_processors.store.report import draw_histogram
 
-    store = preprocess(config, make_recipe(config, open_source(config)))
+    preprocessor = make_preprocessor(config, open_source(config))
+    store = preprocessor.store(preprocessor.recipe())
     print(*_summary(store.report), f"The samples, report.json and lengths.png are in {store.folder}", sep="\n")
     draw_histogram(store.report).savefig(store.folder / "lengths.png", dpi=120)
-    check_skipped(config, store)
+    check_skipped(preprocessor.keys, store)
     return 0
 
 
-def main(arguments: list[str]) -> int:
-    return run_command(_preprocess, __doc__, arguments)
-
+main = partial(run_command, _preprocess, __doc__)
 
 if __name__ == "__main__":
     sys.exit(main(sys.argv[1:]))

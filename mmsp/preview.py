@@ -9,6 +9,7 @@ example: python -m mmsp.preview examples/qwen2_5_vl_sft.yaml dataset=my/videos.j
 
 import sys
 import tempfile
+from functools import partial
 from pathlib import Path
 
 from mmsp.command import run_command
@@ -26,17 +27,14 @@ def _preview(config: Config) -> int:
 
             make_demo(Path(scratch), training_clips=12, held_out_clips=4)
             demo = {"model_name_or_path": f"{scratch}/model", "dataset_dir": f"{scratch}/data"}
-            config = Config.model_validate(
-                demo | {"dataset": "colour_pairs", "stage": "dpo", "sequence_parallel_size": 3} | config.stated()
-            )
+            demo |= {"dataset": "colour_pairs", "stage": "dpo", "sequence_parallel_size": "3"}
+            config = Config.model_validate(demo | config.stated())
         config.require("model_name_or_path")
         serve(config, Path(scratch))
     return 0
 
 
-def main(arguments: list[str]) -> int:
-    return run_command(_preview, __doc__, arguments)
-
+main = partial(run_command, _preview, __doc__)
 
 if __name__ == "__main__":
     sys.exit(main(sys.argv[1:]))

@@ -1,9 +1,9 @@
-"""Train a model.
+"""Train a model, or resume the run in output_dir.
 
 usage: python -m mmsp.train CONFIG.yaml [key=value | --key value ...]
 
-Under torchrun or deepspeed it joins that world. Alone it starts its own ranks: NPROC_PER_NODE of them,
-else one per GPU, else sequence_parallel_size on the CPU. For several nodes, set NNODES,
+Under torchrun or deepspeed, this process is one rank. Otherwise it starts the ranks itself: NPROC_PER_NODE
+of them, or one per GPU, or on the CPU sequence_parallel_size of them. For several nodes, set NNODES,
 NODE_RANK, MASTER_ADDR and MASTER_PORT on each.
 
 example: python -m mmsp.train examples/qwen2_5_vl_sft.yaml sequence_parallel_size=8
@@ -11,10 +11,9 @@ example: python -m mmsp.train examples/qwen2_5_vl_sft.yaml sequence_parallel_siz
 
 import sys
 
-from mmsp.command import leave, run_command
+from mmsp.command import leave, on_ranks, run_command
 from mmsp.config import Config
 from mmsp.distributed.environment import prepare_environment
-from mmsp.distributed.launch import on_ranks
 
 
 def _run(config: Config) -> None:
@@ -30,6 +29,7 @@ def start(config: Config) -> int:
 
 
 def main(arguments: list[str]) -> int:
+    prepare_environment()  # Reading the config may import torch.
     return run_command(start, __doc__, arguments)
 
 

@@ -14,6 +14,7 @@ example: python -m mmsp.verify examples/qwen2_5_vl_sft.yaml sequence_parallel_mo
 """
 
 import sys
+from functools import partial
 
 from mmsp.command import run_command
 from mmsp.config import Config
@@ -28,9 +29,7 @@ def _verify(config: Config) -> int:
     return 0 if verdict.passed else 1
 
 
-def main(arguments: list[str]) -> int:
-    return run_command(_verify, __doc__, arguments)
-
+main = partial(run_command, _verify, __doc__)
 
 if __name__ == "__main__":
     sys.exit(main(sys.argv[1:]))

@@ -140,7 +140,7 @@ def test_each_example_is_predicted_to_fit(path, tmp_path):
     example = load_config(path)
     shape = next(shape for size, shape in REAL_SHAPES.items() if size in example.model_name_or_path)
     make_config(family_of(example.model_name_or_path), shape, make_tokenizer()).save_pretrained(tmp_path)
-    world = 8 if example.is_auto else example.sp_size
+    world = example.sp_size or 8
     facts = forecast(load_config(path, model_name_or_path=str(tmp_path), dataset=None, world_size=world)).facts
     assert facts["fits"] and facts["longest_sample"] == example.cutoff_len, json.dumps(facts)
 

@@ -7,7 +7,8 @@ import pytest
 import torch
 
 import simulated
-from mmsp.attention.kernels import base as kernels
+from mmsp.attention.kernels.base import Shapes
+from mmsp.attention.kernels.flash import TorchFlashKernel
 from mmsp.distributed.device import local_device
 from simulated.state import HostWait, no_host_waits
 from support import watchers
@@ -44,16 +45,16 @@ def _mistakes():
     assert total.sum().item() == 128
     assert torch.empty(3, device=device).isnan().all() and x.new_empty(3).isnan().all()
 
-    q, shapes = torch.ones(8, 2, 16, device=device, dtype=torch.bfloat16), kernels.Shapes([(8, 8)], True, device)
+    q, shapes = torch.ones(8, 2, 16, device=device, dtype=torch.bfloat16), Shapes([(8, 8)], True, device)
     broken = {
         "fp16 or bf16": (q.float(), q.float(), shapes),
         "not aligned": (q[..., 1:9], q[..., 1:9], shapes),
-        "not square": (q, q[:4], kernels.Shapes([(8, 4)], True, device)),
+        "not square": (q, q[:4], Shapes([(8, 4)], True, device)),
         "must cover": (q, q[:4], shapes),
     }
     for message, (queries, keys, sizes) in broken.items():
         with pytest.raises(RuntimeError, match=message):
-            kernels.TorchFlashKernel().forward(queries, keys, keys, sizes, 1.0)
+            TorchFlashKernel().forward(queries, keys, keys, sizes, 1.0)
 
 
 def test_it_fails_on_mixed_devices_host_waits_and_broken_preconditions():

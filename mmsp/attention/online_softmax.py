@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mmsp.attention.kernels.base import Backend, Shapes
+from mmsp.attention.kernels.base import Backend, Gradients, Shapes
 from mmsp.distributed.device import to_device
 from mmsp.sharding.blocks import Block
 
@@ -37,9 +37,8 @@ class RowSum:
         if self._sum is None and _is_all(rows, len(self._like)):
             self._sum = term
             return
-        self._sum = (
-            self._like.new_zeros(self._like.shape, dtype=torch.float32) if self._sum is None else self._sum.float()
-        )
+        like = self._like
+        self._sum = like.new_zeros(like.shape, dtype=torch.float32) if self._sum is None else self._sum.float()
         if isinstance(rows, slice):
             self._sum[rows].add_(term)
         else:
@@ -77,7 +76,7 @@ class Softmax:
 
 
 class BlockSet:
-    """Blocks with their indices on the device. Built once a round, and used by every layer."""
+    """Blocks with their indices on the device. Built once a micro-batch, and used by every layer."""
 
     def __init__(self, blocks: Sequence[Block], backend: Backend, device: torch.device) -> None:
         self._calls = []
@@ -103,8 +102,26 @@ class BlockSet:
     ) -> None:
         """Adds to the gradients of q, k and v, in that order."""
         for kernel, queries, keys, shapes in self._calls:
-            terms = kernel.backward(
-                grad[queries], q[queries], k[keys], v[keys], out[queries], lse[queries], shapes, scale
-            )
+            tensors = grad[queries], q[queries], k[keys], v[keys], out[queries], lse[queries]
+            terms = kernel.backward(*tensors, shapes, scale)
             for total, rows, term in zip(into, (queries, keys, keys), terms, strict=True):
                 total.add(rows, term)
+
+
+class LocalAttention:
+    """Over blocks whose keys are all on this rank."""
+
+    def __init__(self, blocks: BlockSet) -> None:
+        self._blocks = blocks
+
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, scale: float) -> tuple[Tensor, Tensor]:
+        softmax = Softmax(q)
+        self._blocks.forward(q, k, v, scale, softmax)
+        return softmax.result()
+
+    def backward(
+        self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, scale: float
+    ) -> Gradients:
+        dq, dk, dv = RowSum(q), RowSum(k), RowSum(v)
+        self._blocks.backward(grad, q, k, v, out, lse, scale, (dq, dk, dv))
+        return dq.result(), dk.result(), dv.result()

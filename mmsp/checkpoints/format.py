@@ -15,7 +15,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 
 from mmsp.checkpoints.output_dir import checkpoints_in, remove_folder
-from mmsp.command import say
+from mmsp.console import say
 from mmsp.distributed.world import World
 from mmsp.engines.base import Engine
 from mmsp.engines.zero import ZeroEngine
@@ -24,6 +24,11 @@ from mmsp.errors import UserError
 FORMAT_VERSION = 2
 MANIFEST = "checkpoint.json"
 WEIGHTS, MOMENTS = ("weights",), ("exp_avg", "exp_avg_sq")
+_ROOT = "adapter."  # The stored name of the root module's `family`.
+
+
+def _stored(state: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    return {key.replace("/family.", f"/{_ROOT}", 1): tensor for key, tensor in state.items()}
 
 
 @dataclass(frozen=True)
@@ -35,13 +40,13 @@ class Checkpoint:
 
     def restore(self, engine: Engine, world: World) -> None:
         state = engine.state(self.manifest["kinds"])
-        dcp.load(state, checkpoint_id=self.folder, process_group=world.control)
+        dcp.load(_stored(state), checkpoint_id=self.folder, process_group=world.control)
         engine.restore(state, self.manifest["updates"])
         if isinstance(engine, ZeroEngine):
             engine.loss_scale = self.manifest.get("loss_scale", {})
 
     def weights(self) -> dict[str, Callable[[], torch.Tensor]]:
-        """For one process: a reader of each trained parameter."""
+        """For one process: a reader of each trained parameter, by its name in the stock model."""
 
         def reader(key: str, stored: Any) -> Callable[[], torch.Tensor]:
             def read() -> torch.Tensor:
@@ -53,11 +58,9 @@ class Checkpoint:
             return read
 
         listed = dcp.FileSystemReader(self.folder).read_metadata().state_dict_metadata
-        return {
-            key.removeprefix("weights/"): reader(key, stored)
-            for key, stored in listed.items()
-            if key.startswith("weights/")
-        }
+        prefix = f"weights/{_ROOT}"
+        keys = [key for key in listed if key.startswith(prefix)]
+        return {key.removeprefix(prefix).removeprefix("model."): reader(key, listed[key]) for key in keys}
 
 
 def _checksum(path: Path) -> int:
@@ -69,9 +72,8 @@ def _checksum(path: Path) -> int:
 
 
 def _manifest_checksum(manifest: dict[str, Any]) -> int:
-    return zlib.crc32(
-        json.dumps({key: manifest[key] for key in manifest if key != "checksum"}, sort_keys=True).encode()
-    )
+    covered = {key: value for key, value in manifest.items() if key != "checksum"}
+    return zlib.crc32(json.dumps(covered, sort_keys=True).encode())
 
 
 def _is_intact(manifest: dict[str, Any], folder: Path) -> bool:
@@ -102,16 +104,16 @@ def read_checkpoint(folder: Path, part: int = 0, parts: int = 1) -> Checkpoint |
     try:
         manifest = json.loads((folder / MANIFEST).read_bytes())
         if not _is_intact(manifest, folder):
-            return f"{MANIFEST} is not as it was written"
+            return f"{MANIFEST} has changed since it was written"
         if (version := manifest["version"]) > FORMAT_VERSION:
             raise UserError(f"{folder} has format version {version}, and this mmsp reads up to {FORMAT_VERSION}.")
         for name, checksum in sorted(manifest["files"].items())[part::parts]:
             if _checksum(folder / name) != checksum:
-                return f"{name} is not as it was written"
+                return f"{name} has changed since it was written"
     except OSError as error:
         return str(error)
     except (ValueError, KeyError, TypeError, AttributeError):
-        return f"{MANIFEST} is not as it was written"
+        return f"{MANIFEST} has changed since it was written"
     return Checkpoint(folder, manifest)
 
 
@@ -140,7 +142,7 @@ def save_checkpoint(
     try:
         with world.raising_on_all_ranks():
             try:
-                dcp.save(engine.state(manifest["kinds"]), checkpoint_id=scratch, process_group=world.control)
+                dcp.save(_stored(engine.state(manifest["kinds"])), checkpoint_id=scratch, process_group=world.control)
             except dcp.CheckpointException as error:
                 cause = next(iter(error.failures.values()))[0]
                 raise UserError(str(cause.__context__ or cause).partition("\n")[0]) from None
@@ -148,31 +150,24 @@ def save_checkpoint(
                 add_files(scratch)
         # Each sums what it wrote, which is still in its own cache.
         with world.raising_on_all_ranks():
-            own = [
-                path
-                for path in scratch.iterdir()
-                if path.name.startswith(f"__{world.rank}_") or (world.rank == 0 and path.name[:2] != "__")
-            ]
+            own = list(scratch.glob(f"__{world.rank}_*"))
+            own += [path for path in scratch.iterdir() if world.rank == 0 and not path.name.startswith("__")]
             checksums = {path.name: _checksum(path) for path in own}
         files = {name: checksum for part in world.all_gather(checksums) for name, checksum in part.items()}
         with world.raising_on_all_ranks():
             if world.rank == 0:
                 manifest = {"version": FORMAT_VERSION, **manifest, "files": files}
                 manifest |= {"loss_scale": engine.loss_scale} if isinstance(engine, ZeroEngine) else {}
-                (scratch / MANIFEST).write_text(
-                    json.dumps(manifest | {"checksum": _manifest_checksum(manifest)}, indent=1)
-                )
+                manifest["checksum"] = _manifest_checksum(manifest)
+                (scratch / MANIFEST).write_text(json.dumps(manifest, indent=1))
                 for path in (*own, scratch / MANIFEST, scratch):
                     _flush(path)
                 if final.exists():
                     remove_folder(final)
                 scratch.rename(final)
                 _flush(folder)
-                older = [
-                    path
-                    for step, path in checkpoints_in(folder).items()
-                    if step <= manifest["step"] and (path / MANIFEST).exists()
-                ]
+                older = [path for step, path in checkpoints_in(folder).items() if step <= manifest["step"]]
+                older = [path for path in older if (path / MANIFEST).exists()]
                 for path in older[:-keep] if keep else ():
                     remove_folder(path)
     except UserError as error:

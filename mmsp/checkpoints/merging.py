@@ -11,53 +11,46 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from mmsp.checkpoints.format import newest_whole, read_checkpoint
-from mmsp.checkpoints.identity import differences, identify_model
+from mmsp.checkpoints.identity import differences, identify_source
 from mmsp.checkpoints.output_dir import checkpoints_in, is_finished, read_run
-from mmsp.command import say
-from mmsp.config import Config
-from mmsp.config.effects import LOCATIONS, find_changes
+from mmsp.config.keys import ModelKeys, OutputKeys
+from mmsp.console import say
 from mmsp.errors import UserError
-from mmsp.model.building import open_source
-from mmsp.serving.companions import edit_companions
-from mmsp_models.weights.adapter_config import CONFIG_FILE, rank_and_scale, read_adapter_config
+from mmsp.serving.companions import Companions
+from mmsp_models.weights.adapter_config import CONFIG_FILE, rank_and_scale, read_lora_config
 from mmsp_models.weights.adapter_reading import lora_to_merge, value_head_shapes
 from mmsp_models.weights.lora import WEIGHTS_FILE, adapter_name, fetch_adapter
 from mmsp_models.weights.saving import VALUE_HEAD_FILE, save_model
 from mmsp_models.weights.source import Source
-from mmsp_processors.media.description import MediaLimits
-from mmsp_processors.text.templates import TEMPLATES
 
 Readers = dict[str, Callable[[], torch.Tensor]]
-_FROM_THE_RUN = (
-    "model_name_or_path",
-    "model_revision",
-    "rope_scaling",
-    "cutoff_len",
-    "stage",
-    "template",
-    "default_system",
-    "enable_thinking",
-    *MediaLimits.__annotations__,
-)
 
 
-def _find(config: Config) -> Path:
-    if isinstance(config.resume_from_checkpoint, str):
-        return Path(config.resume_from_checkpoint)
-    if config.output_dir and read_run(folder := Path(config.output_dir)):
+def find_trained(output: OutputKeys, model: ModelKeys) -> Path:
+    if isinstance(output.resume_from_checkpoint, str):
+        return Path(output.resume_from_checkpoint)
+    if output.output_dir and read_run(folder := Path(output.output_dir)):
         checkpoints = checkpoints_in(folder)
         if checkpoints and not is_finished(folder):
             return newest_whole(list(checkpoints.values())).folder
         if read_run(folder)["files"]:
             return folder
         raise UserError(f"output_dir {folder} holds neither a finished model nor a checkpoint.")
-    if config.adapter_name_or_path:
-        return fetch_adapter(config.adapter_name_or_path, config.cache_dir)
-    if config.model_name_or_path and read_run(Path(config.model_name_or_path)):
-        return Path(config.model_name_or_path)
-    raise UserError(
-        "There is nothing to export. Set resume_from_checkpoint, a run's output_dir, or adapter_name_or_path."
-    )
+    if model.adapter_name_or_path:
+        return fetch_adapter(model.adapter_name_or_path, model.cache_dir)
+    if model.model_name_or_path and read_run(Path(model.model_name_or_path)):
+        return Path(model.model_name_or_path)
+    raise UserError("Nothing to export. Set resume_from_checkpoint, a run's output_dir, or adapter_name_or_path.")
+
+
+def check_base(base: Source, folder: Path, is_asked: bool) -> None:
+    """`is_asked` says that the user has named both an adapter and a base, which may be another on purpose."""
+    recorded = read_run(folder).get("base")
+    if recorded and (changed := differences(recorded, identify_source(base))):
+        message = f"{folder} was not trained on what is now {base.name}: {' and '.join(changed)} changed since."
+        if not is_asked:
+            raise UserError(f"{message} Set model_name_or_path to the model that it was trained on.")
+        say(f"Warning: {message}")
 
 
 def _trained(folder: Path, base: Source) -> tuple[Readers, Any]:
@@ -71,13 +64,10 @@ def _trained(folder: Path, base: Source) -> tuple[Readers, Any]:
         model = Source(str(folder))
         readers, config = {name: partial(model.read, name) for name in model.tensors}, None
     elif isinstance(checkpoint := read_checkpoint(folder), str):
-        raise UserError(f"{folder} is no whole checkpoint, adapter or model: {checkpoint}.")
+        raise UserError(f"{folder} is not a complete checkpoint, adapter or model: {checkpoint}.")
     else:
-        named = {
-            name.removeprefix("adapter.").removeprefix("model."): read for name, read in checkpoint.weights().items()
-        }
-        config = read_adapter_config(folder, to_train=False) if (folder / CONFIG_FILE).exists() else None
-        return {adapter_name(name) or name: read for name, read in named.items()}, config
+        config = read_lora_config(folder, to_train=False) if (folder / CONFIG_FILE).exists() else None
+        return {adapter_name(name) or name: read for name, read in checkpoint.weights().items()}, config
     head = load_file(folder / VALUE_HEAD_FILE) if (folder / VALUE_HEAD_FILE).exists() else {}
     return readers | {name: value.detach for name, value in head.items()}, config
 
@@ -109,52 +99,13 @@ def _merged(base: Source, trained: Readers, lora: Any, untied: bool) -> Iterator
         yield name, value.to(original.dtype)
 
 
-def _as_trained(config: Config, run: dict[str, Any], folder: Path) -> Config:
-    keys = {key: run[key] for key in _FROM_THE_RUN if key in run}
-    if config.model_name_or_path and Path(config.model_name_or_path).resolve() != folder.resolve():
-        keys["model_name_or_path"] = config.model_name_or_path  # The base may have moved.
-    stated = [key for key in _FROM_THE_RUN if key in config.model_fields_set and key not in LOCATIONS]
-    for change in find_changes(run, config, stated):
-        say(f"{change} since the run. The export has the value that it was trained with.")
-    if not run and "enable_thinking" not in config.model_fields_set:
-        keys["enable_thinking"] = None  # The base's own default stays.
-    if (template := keys.get("template", config.template)) not in (None, *TEMPLATES):
-        say(f"template {template} is not one of {', '.join(TEMPLATES)}, so the export keeps the model's own.")
-        keys["template"] = None
-    return config.model_copy(update=keys)
-
-
-def _check_base(base: Source, folder: Path, is_asked: bool) -> None:
-    """`is_asked` says that the user has named both an adapter and a base, which may be another on purpose."""
-    recorded = read_run(folder).get("base")
-    if recorded and (changed := differences(recorded, identify_model(base))):
-        message = f"{folder} was not trained on what is now {base.name}: {' and '.join(changed)} changed since."
-        if not is_asked:
-            raise UserError(f"{message} Set model_name_or_path to the model that it was trained on.")
-        say(f"Warning: {message}")
-
-
-def export(config: Config) -> Path:
-    """Returns the folder that it read. `export_dir` gets its name only when it is whole."""
-    target, folder = Path(config.export_dir or ""), _find(config)
-    if target.exists() and (not target.is_dir() or any(target.iterdir())):
-        raise UserError(f"export_dir {target} is not empty. Choose another.")
-    run = read_run(folder).get("config", {})
-    config = _as_trained(config, run, folder)
-    config.require("model_name_or_path")
-    base = open_source(config)
-    _check_base(base, folder, is_asked=Path(config.adapter_name_or_path or "") == folder)
+def merge_into(target: Path, base: Source, folder: Path, companions: Companions) -> None:
+    """`folder` is a checkpoint, an adapter or a model. `target` gets its name only when it is complete."""
     trained, lora = _trained(folder, base)
     _check_places(trained, base, folder)
-    companions = edit_companions(
-        config, base, bool(run or config.model_fields_set & MediaLimits.__annotations__.keys())
-    )
     # peft trains its own copy of an embedding or head, which parts them.
-    untied = bool(
-        lora
-        and base.config.tie_word_embeddings
-        and any(name.endswith(("embed_tokens.weight", "lm_head.weight")) for name in trained)
-    )
+    trains_tied = any(name.endswith(("embed_tokens.weight", "lm_head.weight")) for name in trained)
+    untied = bool(lora and base.config.tie_word_embeddings and trains_tied)
     target.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=target.parent, suffix=".tmp") as scratch:
         (made := Path(scratch) / "model").mkdir()
@@ -163,4 +114,3 @@ def export(config: Config) -> Path:
         if head := {name: read() for name, read in trained.items() if name.startswith("v_head.")}:
             save_file(head, made / VALUE_HEAD_FILE, metadata={"format": "pt"})
         made.replace(target)
-    return folder

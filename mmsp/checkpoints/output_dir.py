@@ -13,9 +13,8 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from mmsp.checkpoints.reference_sums import REFERENCE_FILE
-from mmsp.command import say
-from mmsp.config import Config
-from mmsp.engines.deepspeed_config import read_json
+from mmsp.config.keys import OutputKeys
+from mmsp.console import say
 from mmsp.errors import UserError, writing
 from mmsp_processors.store.folder import StoreFolder
 from mmsp_processors.store.reading import Store
@@ -60,38 +59,32 @@ def is_finished(folder: Path) -> bool:
     return bool(is_there and run.get("finished", True) and run["step"] >= max(checkpoints_in(folder), default=0))
 
 
-def recorded_schedule(config: Config) -> Any:
-    """A DeepSpeed config's scheduler, which shapes the optimisation as keys do."""
-    return read_json(config.deepspeed).get("scheduler") if config.deepspeed else None
-
-
 def remove_folder(path: Path) -> None:
     """It loses its name first, so that no half of it is ever mistaken for a checkpoint."""
     shutil.rmtree(path.with_name("removed.tmp"), ignore_errors=True)
     shutil.rmtree(path.rename(path.with_name("removed.tmp")))
 
 
-def _named_step(config: Config) -> int | None:
+def _named_step(keys: OutputKeys) -> int | None:
     """The step of the checkpoint that `resume_from_checkpoint` names, if that is one of `output_dir`'s own."""
-    asked, own = config.resume_from_checkpoint, checkpoints_in(Path(config.output_dir))
-    return next(
-        (n for n, path in own.items() if isinstance(asked, str) and path.resolve() == Path(asked).resolve()), None
-    )
+    asked, own = keys.resume_from_checkpoint, checkpoints_in(Path(keys.output_dir))
+    named = Path(asked).resolve() if isinstance(asked, str) else None
+    return next((step for step, path in own.items() if path.resolve() == named), None)
 
 
-def continues(config: Config) -> bool:
+def continues(keys: OutputKeys) -> bool:
     """Whether the run goes on from a checkpoint in its own `output_dir`."""
-    if config.resume_from_checkpoint is None:
-        return not config.overwrite_output_dir and bool(checkpoints_in(Path(config.output_dir)))
-    return config.resume_from_checkpoint is True or _named_step(config) is not None
+    if keys.resume_from_checkpoint is None:
+        return not keys.overwrite_output_dir and bool(checkpoints_in(Path(keys.output_dir)))
+    return keys.resume_from_checkpoint is True or _named_step(keys) is not None
 
 
 @contextmanager
-def claim(config: Config) -> Iterator[None]:
-    """For the first rank. The lock ends with its process, however that ends."""
-    folder = Path(config.output_dir)
-    for key in ("model_name_or_path", "ref_model", "adapter_name_or_path"):
-        if (name := getattr(config, key)) and Path(name).resolve() == folder.resolve():
+def claim(keys: OutputKeys, trains: bool, models: dict[str, str | None]) -> Iterator[None]:
+    """For the first rank. The lock ends with its process, however that ends. `models` are the inputs, by key."""
+    folder = Path(keys.output_dir)
+    for key, name in models.items():
+        if name and Path(name).resolve() == folder.resolve():
             raise UserError(f"output_dir {folder} is the model's own folder ({key}). Choose another.")
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -104,51 +97,44 @@ def claim(config: Config) -> Iterator[None]:
         if any(folder.glob("*config.json")) or checkpoints_in(folder):
             if not read_run(folder):
                 raise UserError(f"output_dir {folder} holds a model or checkpoints that mmsp did not write.")
-            if not config.do_train:
+            if not trains:
                 raise UserError(
                     f"output_dir {folder} holds a run. To evaluate that, give it as model_name_or_path or "
                     "adapter_name_or_path, with another output_dir."
                 )
-            if not (config.overwrite_output_dir or continues(config)):
+            if not (keys.overwrite_output_dir or continues(keys)):
                 state = ", which has already finished" * is_finished(folder)
-                raise UserError(
-                    f"output_dir {folder} already holds a run{state}. Choose another, or set overwrite_output_dir."
-                )
+                advice = "Choose another, or set overwrite_output_dir."
+                raise UserError(f"output_dir {folder} already holds a run{state}. {advice}")
         yield
 
 
-def begin(
-    config: Config, stores: Sequence[Store], resumed: Path | None, changes: list[Any], facts: dict[str, Any]
-) -> None:
+def begin(keys: OutputKeys, stores: Sequence[Store], resumed: Path | None, changes: list[Any], facts: Any) -> None:
     """Once the config has proved sound: clears away what an earlier run left, and records this one.
 
     `stores` are those that it uses, the one to train on first. `changes` and `facts` go into the record.
     """
-    folder = Path(config.output_dir)
+    folder = Path(keys.output_dir)
     earlier, before = read_run(folder), read_run(resumed) if resumed else {}
     files = earlier.get("files", [])
     for path in folder.iterdir() if earlier else ():
         if _SCRATCH.fullmatch(path.name):
             shutil.rmtree(path)
-    if (named := _named_step(config)) is not None:
+    if (named := _named_step(keys)) is not None:
         # Going back abandons the later ones, which the next start would otherwise resume from.
         for path in (path for step, path in checkpoints_in(folder).items() if step > named):
             path.rename(path.with_name(f"abandoned-{os.urandom(2).hex()}-{path.name}"))
-    if earlier and config.overwrite_output_dir and not continues(config):
+    if earlier and keys.overwrite_output_dir and not continues(keys):
         for path in checkpoints_in(folder).values():
             if (path / RUN_FILE).exists():
                 remove_folder(path)
         for name in (*files, *_REPORTS, *_RESULTS):
             (folder / Path(name).name).unlink(missing_ok=True)
         files = []
-    keys = config.model_dump(mode="json")
-    if Path(config.model_name_or_path).is_dir():
-        keys["model_name_or_path"] = os.path.abspath(config.model_name_or_path)
     versions = {name: found[0].version for name in _LIBRARIES if (found := list(metadata.distributions(name=name)))}
     record = {
         "version": RUN_VERSION,
-        "config": keys,
-        "schedule": recorded_schedule(config),
+        **facts,
         "changes": before.get("changes", []) + changes,
         "began_with_format_1": before.get("began_with_format_1", bool(before)),
         "store": {"folder": str(stores[0].home), "build": stores[0].manifest["build"]},
@@ -156,7 +142,7 @@ def begin(
         "files": files,
         "finished": False,
     }
-    write_json(folder / RUN_FILE, earlier | record | facts)
+    write_json(folder / RUN_FILE, earlier | record)
     # The builds that no checkpoint needs any more may go.
     kept = {store.manifest["build"] for store in stores}
     for path in checkpoints_in(folder).values():

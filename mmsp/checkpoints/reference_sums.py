@@ -26,9 +26,8 @@ class ReferenceSums:
         return all(stream.key in self._sums for stream in record.streams)
 
     def of(self, records: Sequence[Record]) -> torch.Tensor:
-        return torch.tensor(
-            [[self._sums[s.key] if self._identity else 0.0 for s in record.streams] for record in records]
-        )
+        keys = [[stream.key for stream in record.streams] for record in records]
+        return torch.tensor([[self._sums[key] if self._identity else 0.0 for key in row] for row in keys])
 
     def add(self, records: Sequence[Record], sums: torch.Tensor) -> None:
         for record, values in zip(records, sums.tolist(), strict=True):

@@ -17,7 +17,7 @@ NOTICED = {
     "flash_attn": "mmsp uses the fastest attention kernel that works, or the one that attention_kernel names",
     "use_reentrant_gc": "mmsp chooses how layers are recomputed",
     "gradient_checkpointing_kwargs": "mmsp chooses how layers are recomputed",
-    "per_device_eval_batch_size": "evaluation is planned in rounds, as training is",
+    "per_device_eval_batch_size": "evaluation is split into micro-batches, as training is",
     "preprocessing_batch_size": "mmsp sizes its own chunks",
     "ddp_find_unused_parameters": "every rank runs the same modules",
     "dataloader_pin_memory": "what goes to a GPU is always pinned",
@@ -49,18 +49,13 @@ REFUSED = {
 }
 # Environment variables of LLaMA-Factory and ms-swift that would change the data.
 VARIABLES = {
-    name: advice
-    for names, advice in {
-        "USE_MODELSCOPE_HUB USE_OPENMIND_HUB": "mmsp reads local folders and the Hugging Face Hub",
-        "IMAGE_PLACEHOLDER VIDEO_PLACEHOLDER": "the placeholders are always <image> and <video>",
-        "MAX_PIXELS MIN_PIXELS IMAGE_MAX_TOKEN_NUM IMAGE_MIN_TOKEN_NUM": "set image_max_pixels or image_min_pixels",
-        "VIDEO_MAX_PIXELS VIDEO_MIN_PIXELS VIDEO_TOTAL_PIXELS VIDEO_MAX_TOKEN_NUM VIDEO_MIN_TOKEN_NUM": (
-            "set video_max_pixels or video_min_pixels"
-        ),
-        "FPS NFRAMES FPS_MAX_FRAMES FPS_MIN_FRAMES": "set video_fps or video_maxlen",
-        "ROOT_IMAGE_DIR": "set media_dir",
-    }.items()
-    for name in names.split()
+    "USE_MODELSCOPE_HUB USE_OPENMIND_HUB": "mmsp reads local folders and the Hugging Face Hub",
+    "IMAGE_PLACEHOLDER VIDEO_PLACEHOLDER": "the placeholders are always <image> and <video>",
+    "MAX_PIXELS MIN_PIXELS IMAGE_MAX_TOKEN_NUM IMAGE_MIN_TOKEN_NUM": "set image_max_pixels or image_min_pixels",
+    "VIDEO_MAX_PIXELS VIDEO_TOTAL_PIXELS VIDEO_MAX_TOKEN_NUM": "set video_max_pixels",
+    "VIDEO_MIN_PIXELS VIDEO_MIN_TOKEN_NUM": "set video_min_pixels",
+    "FPS NFRAMES FPS_MAX_FRAMES FPS_MIN_FRAMES": "set video_fps or video_maxlen",
+    "ROOT_IMAGE_DIR": "set media_dir",
 }
 LEAST_AREA = 4 * 28 * 28  # Four tokens, the least that Qwen's own preprocessing gives a picture.
 _LONGEST_SIDE = 8192

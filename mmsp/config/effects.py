@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from enum import Enum
 from typing import Any, NamedTuple
 
+from mmsp.config.keys import CommandKeys, ComputeKeys, LogKeys, OptimizerKeys, OutputKeys, ParallelKeys
 from mmsp.config.settings import Config
 
 
@@ -30,24 +31,19 @@ disable_shuffling dataloader_drop_last image_max_pixels image_min_pixels video_m
 video_maxlen seed pref_loss
 """
 _OPTIMISATION = """
-lora_dropout skip_media skip_rows learning_rate num_train_epochs max_steps lr_scheduler_type lr_scheduler_kwargs
-warmup_ratio warmup_steps optim weight_decay adam_beta1 adam_beta2 adam_epsilon max_grad_norm bf16 pure_bf16 fp16
-pref_beta pref_ftx dpo_label_smoothing simpo_gamma kto_chosen_weight kto_rejected_weight
+lora_dropout skip_media skip_rows num_train_epochs max_steps bf16 pure_bf16 fp16 pref_beta pref_ftx dpo_label_smoothing
+simpo_gamma kto_chosen_weight kto_rejected_weight
 """
 _NONE = """
-cache_dir do_train do_eval eval_dataset overwrite_cache preprocessing_num_workers max_skipped_ratio
-dataloader_num_workers video_backend decode_timeout check_media allow_urls share_prefix sequence_parallel_size
-plan_solver cost_profile sequence_parallel_mode sequence_parallel_ulysses_degree sequence_parallel_ring_degree deepspeed
-fsdp_offload engine max_tokens_per_rank vision_scope attention_kernel enable_liger_kernel gradient_checkpointing
-disable_gradient_checkpointing offload_activations save_memory feature_cache_gb rank_timeout ddp_timeout output_dir
-overwrite_output_dir logging_steps eval_strategy eval_steps save_strategy save_steps save_total_limit save_only_model
-resume_from_checkpoint report_to run_name logging_dir export_dir peak_tflops plot_loss verify_rows verify_cutoff_len
-verify_real_weights server_name server_port node_size world_size plan_dir calibrate
+cache_dir do_train do_eval eval_dataset overwrite_cache preprocessing_num_workers max_skipped_ratio share_prefix engine
+dataloader_num_workers video_backend decode_timeout check_media allow_urls vision_scope feature_cache_gb deepspeed
+fsdp_offload
 """
+_FREE_GROUPS = (ParallelKeys, ComputeKeys, OutputKeys, LogKeys, CommandKeys)
 KEYS = {
     Effect.DATA: [*LOCATIONS, *BATCH_FACTORS, *_DATA.split()],
-    Effect.OPTIMISATION: _OPTIMISATION.split(),
-    Effect.NONE: _NONE.split(),
+    Effect.OPTIMISATION: [*OptimizerKeys.model_fields, *_OPTIMISATION.split()],
+    Effect.NONE: [*_NONE.split(), *(key for group in _FREE_GROUPS for key in group.model_fields)],
 }
 
 
@@ -77,8 +73,5 @@ def find_changes(recorded: Mapping[str, Any], config: Config, keys: list[str]) -
     """Against a run's recorded keys, which lack those that came later."""
     now = config.model_dump(mode="json")
     before = now | dict(recorded)
-    return [
-        Change(key, before[key], now[key])
-        for key in keys
-        if before[key] != now[key] and _meaning(before, key) != _meaning(now, key)
-    ]
+    changed = [key for key in keys if before[key] != now[key] and _meaning(before, key) != _meaning(now, key)]
+    return [Change(key, before[key], now[key]) for key in changed]

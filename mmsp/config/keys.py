@@ -1,10 +1,13 @@
-"""Every key, with its default and a line of help. Users write them flat; the classes only group them."""
+"""Every key, with its default and a line of help. Users write them flat, and the code passes them in groups."""
 
-from typing import Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PositiveFloat, PositiveInt
 
-Mode = Literal["zigzag-ring", "ring", "ulysses", "usp", "llama3", "ring-flash-attn"]
+if TYPE_CHECKING:
+    from mmsp.attention.modes.base import Mode
+
+ModeName = Literal["zigzag-ring", "ring", "ulysses", "usp", "llama3", "ring-flash-attn"]
 Scheduler = Literal[
     "linear",
     "cosine",
@@ -41,163 +44,198 @@ class _Keys(BaseModel):
 class ModelKeys(_Keys):
     """Model"""
 
-    model_name_or_path: str = _key("", "A checkpoint's folder, or its name on the Hugging Face hub.")
-    model_revision: str | None = _key(None, "The hub branch, tag or commit.")
-    cache_dir: str | None = _key(None, "Where models and adapters from the hub are kept.")
+    model_name_or_path: str = _key("", "The model's folder, or its name on the Hugging Face Hub.")
+    model_revision: str | None = _key(None, "The branch, tag or commit on the Hub.")
+    cache_dir: str | None = _key(None, "The folder for models and adapters that are downloaded from the Hub.")
     rope_scaling: Literal["yarn", "linear"] | None = _key(
-        None, "Stretch the model's length to `cutoff_len`. Dynamic scaling cannot be sharded exactly."
+        None, "Extend the model's context length to `cutoff_len`. Dynamic scaling cannot be sharded exactly."
     )
     adapter_name_or_path: str | None = _key(None, "A LoRA adapter to go on training.")
-    ref_model: str | None = _key(None, "DPO's and KTO's reference. Default: `model_name_or_path`, with no adapter.")
+    ref_model: str | None = _key(None, "The reference model of DPO and KTO. Default: the model without any adapter.")
 
 
 class MethodKeys(_Keys):
     """Method"""
 
-    stage: Literal["sft", "pt", "dpo", "rm", "kto"] = _key("sft", "The objective.")
-    do_train: bool = _key(True, "If false, only evaluate.")
-    do_eval: bool = _key(False, "Insist on evaluation data. Where there is some, it is always evaluated at the end.")
-    finetuning_type: Literal["lora", "full"] = _key("lora", "Which weights train.")
-    lora_rank: int = _key(8, "LoRA's rank.", ge=1)
-    lora_alpha: int | None = _key(None, "LoRA's scale times its rank. Default: twice the rank.", ge=1)
-    lora_dropout: float = _key(0.0, "Dropout before LoRA; off in preference stages.", ge=0, lt=1)
-    lora_target: Names = _key(("all",), "The ends of the names of linear layers, or `all` that are not frozen.")
-    use_rslora: bool = _key(False, "Divide the scale by the root of the rank, not by the rank.")
-    additional_target: Names = _key((), "Modules that train whole beside LoRA.")
-    freeze_vision_tower: bool = _key(True, "Keep the tower's patch embedding and blocks fixed.")
-    freeze_multi_modal_projector: bool = _key(True, "Keep the tower's merger fixed.")
-    train_mm_proj_only: bool = _key(False, "Train the merger alone, whatever the `freeze_*` keys say.")
-    freeze_language_model: bool = _key(False, "Keep a vision-language model's decoder, embedding and head fixed.")
+    stage: Literal["sft", "pt", "dpo", "rm", "kto"] = _key("sft", "The training objective.")
+    do_train: bool = _key(True, "If false, the run only evaluates.")
+    do_eval: bool = _key(False, "Require evaluation data. Where there is some, it is always evaluated at the end.")
+    finetuning_type: Literal["lora", "full"] = _key("lora", "Whether a LoRA adapter or the model's own weights train.")
+    lora_rank: int = _key(8, "The rank of LoRA's matrices.", ge=1)
+    lora_alpha: int | None = _key(None, "LoRA's update is scaled by this over the rank. Default: twice the rank.", ge=1)
+    lora_dropout: float = _key(0.0, "Dropout on LoRA's input. It is off in the stages dpo, rm and kto.", ge=0, lt=1)
+    lora_target: Names = _key(("all",), "Linear layers that get LoRA, such as `q_proj`. `all` is every unfrozen one.")
+    use_rslora: bool = _key(False, "Divide `lora_alpha` by the square root of the rank, and not by the rank.")
+    additional_target: Names = _key((), "Modules that train in full beside LoRA, such as `embed_tokens`.")
+    freeze_vision_tower: bool = _key(True, "Freeze the vision tower's patch embedding and blocks.")
+    freeze_multi_modal_projector: bool = _key(True, "Freeze the projector, which Qwen calls the merger.")
+    train_mm_proj_only: bool = _key(False, "Train only the projector, whatever the `freeze_*` keys say.")
+    freeze_language_model: bool = _key(False, "Freeze a vision-language model's decoder, embedding and head.")
+
+    @property
+    def predicts_tokens(self) -> bool:
+        """Otherwise it is a preference stage."""
+        return self.stage in ("sft", "pt")
 
 
 class DataKeys(_Keys):
     """Data"""
 
-    dataset: Names = _key((), "Names in `dataset_info.json`, or files or folders, separated by commas.")
-    eval_dataset: Names = _key((), "The same, to evaluate on.")
-    val_size: float = _key(0.0, "Rows held out of `dataset` to evaluate on, or below 1 their share.", ge=0)
-    dataset_dir: str = _key("data", "The folder of `dataset_info.json`.")
-    media_dir: str | None = _key(None, "Where relative media paths start. Default: `dataset_dir`.")
-    template: str | None = _key(None, "A chat template by name. Default: the checkpoint's own.")
-    default_system: str | None = _key(None, "The system text of rows that have none.")
+    dataset: Names = _key((), "The training data: names in `dataset_info.json`, files or folders, between commas.")
+    eval_dataset: Names = _key((), "The evaluation data, written as `dataset` is.")
+    val_size: float = _key(0.0, "Rows of `dataset` to hold out for evaluation. A value below 1 is a fraction.", ge=0)
+    dataset_dir: str = _key("data", "The folder that holds `dataset_info.json`.")
+    media_dir: str | None = _key(None, "The folder that relative media paths start from. Default: `dataset_dir`.")
+    template: str | None = _key(None, "The name of a chat template. Default: the model's own template.")
+    default_system: str | None = _key(None, "The system message for rows that have none.")
     enable_thinking: bool | None = _key(
         True,
-        "Qwen3: if true, an answer without thoughts gets an empty thinking block, which is supervised. If null, that "
-        "block joins the prompt. If false, thoughts are also removed.",
+        "For models that think. If true, an answer without thoughts gets an empty thinking block, which is trained on. "
+        "If null, that block is part of the prompt. If false, thoughts are also removed from the answers.",
     )
-    cutoff_len: int = _key(2048, "The most tokens in a sample. Nothing is padded to it.", ge=2)
+    cutoff_len: int = _key(2048, "The most tokens in one sample. Shorter samples are not padded.", ge=2)
     max_samples: int | None = _key(None, "Use only this many rows of each dataset.", ge=1)
-    train_on_prompt: bool = _key(False, "SFT: supervise the prompts' text too.")
-    mask_history: bool = _key(False, "SFT: supervise only the last answer.")
-    packing: bool | None = _key(
-        None, "A row of the batch is a pack of up to `cutoff_len` tokens. Default: only for `pt`."
-    )
-    neat_packing: bool = _key(False, "The same as `packing`: packed rows never attend to each other.")
-    group_by_media: bool = _key(False, "Rows that open with the same image or video share a step, and that opening.")
+    train_on_prompt: bool = _key(False, "In SFT, compute the loss on the text of the prompts too.")
+    mask_history: bool = _key(False, "In SFT, compute the loss on the last answer only.")
     mix_strategy: Literal["concat", "interleave_under", "interleave_over"] = _key(
-        "concat", "Join the datasets, or draw from them until the first or the last is used up."
+        "concat", "Join the datasets, or draw from them in turn until the first (under) or last (over) is used up."
     )
     interleave_probs: Annotated[tuple[PositiveFloat, ...], BeforeValidator(_split_commas)] = _key(
-        (), "Each dataset's chance in a draw. Default: they take turns."
+        (), "The probability of drawing from each dataset. Default: they take turns."
     )
     tokenized_path: str | None = _key(None, "The folder of the preprocessed samples. Default: under `~/.cache/mmsp`.")
     overwrite_cache: bool = _key(False, "Preprocess again even if nothing has changed.")
-    preprocessing_num_workers: int | None = _key(
-        None, "Processes that preprocess. Default: one a core, up to 32.", ge=0
-    )
+    preprocessing_num_workers: int | None = _key(None, "Worker processes. Default: one per core, up to 32.", ge=0)
     max_skipped_ratio: float = _key(
-        0.01, "Bad rows up to this share are skipped and listed; more stop the run.", ge=0, le=1
+        0.01, "Bad rows are skipped and listed up to this fraction of all rows. More stop the run.", ge=0, le=1
     )
-    skip_media: Names = _key((), "Files whose rows are left out of their batches. A resumed run may add to it.")
-    skip_rows: Names = _key((), "The same for rows, each written `DATASET:ROW`.")
-    disable_shuffling: bool = _key(False, "Take rows in the order of their files.")
-    dataloader_drop_last: bool = _key(False, "Leave out an epoch's last batch if it is short.")
-    dataloader_num_workers: int = _key(
-        0, "Threads that decode media on each rank. 0 uses the rank's share of the node's cores.", ge=0
-    )
+    skip_media: Names = _key((), "Leave out the rows that use these media files. A resumed run may add to the list.")
+    skip_rows: Names = _key((), "Leave out these rows, each written `DATASET:ROW`. A resumed run may add to the list.")
 
 
 class MediaKeys(_Keys):
-    """Media"""
+    """Images and videos"""
 
     image_max_pixels: int = _key(768 * 768, "Larger images are scaled down to this area.", ge=1)
     image_min_pixels: int = _key(32 * 32, "Smaller images are scaled up to this area.", ge=1)
     video_max_pixels: int = _key(256 * 256, "Larger frames are scaled down to this area.", ge=1)
     video_min_pixels: int = _key(16 * 16, "Smaller frames are scaled up to this area.", ge=1)
     video_fps: float = _key(2.0, "Frames taken per second of video.", gt=0)
-    video_maxlen: int = _key(128, "The most frames of one video, spread over all of it.", ge=2)
-    video_backend: Literal["pyav", "decord"] = _key("pyav", "decord is used only on files that it reads correctly.")
-    decode_timeout: float = _key(600, "The most seconds that reaching and decoding one frame may take.", gt=0)
-    check_media: bool = _key(False, "Decode every chosen frame while preprocessing.")
-    allow_urls: bool = _key(False, "Fetch the http and https URLs in media columns while preprocessing.")
+    video_maxlen: int = _key(128, "The most frames of one video. They are spread over its whole length.", ge=2)
+    video_backend: Literal["pyav", "decord"] = _key("pyav", "The decoder. decord gets only files that it reads right.")
+    decode_timeout: float = _key(600, "The most seconds that seeking to one frame and decoding it may take.", gt=0)
+    check_media: bool = _key(False, "Decode every chosen frame while preprocessing, to find damaged files early.")
+    allow_urls: bool = _key(False, "Download the http and https URLs in media columns while preprocessing.")
+    dataloader_num_workers: int = _key(0, "Decoding threads per rank. 0 is the rank's share of the node's cores.", ge=0)
+    vision_scope: Literal["local", "replicated"] = _key(
+        "local", "Whether a rank decodes and encodes only its own frames, or all frames of its group."
+    )
+    feature_cache_gb: float = _key(
+        100, "Disk space for a frozen tower's features, up to a quarter of what is free. 0 keeps none.", ge=0
+    )
+
+
+class BatchKeys(_Keys):
+    """Batches and steps"""
+
+    global_batch_size: int | None = _key(
+        None, "Rows per optimiser step. Default: the next two keys times the number of sequence-parallel groups.", ge=1
+    )
+    per_device_train_batch_size: int = _key(8, "A factor of the default `global_batch_size`.", ge=1)
+    gradient_accumulation_steps: int = _key(1, "A factor of the default `global_batch_size`.", ge=1)
+    num_train_epochs: float = _key(3.0, "The number of passes over the data.", gt=0)
+    max_steps: int = _key(-1, "If positive, the number of steps. It overrides `num_train_epochs`.")
+    seed: int = _key(42, "The seed of the data's order, of new LoRA weights and of dropout.", ge=0, lt=2**32)
+    disable_shuffling: bool = _key(False, "Take the rows in the order of their files.")
+    dataloader_drop_last: bool = _key(False, "Leave out an epoch's last batch if it is not full.")
+    packing: bool | None = _key(
+        None, "Pack rows up to `cutoff_len` tokens, and count each pack as one row. Default: only in the stage pt."
+    )
+    neat_packing: bool = _key(False, "The same as `packing`, since packed rows never attend to each other.")
+    group_by_media: bool = _key(False, "Put rows about the same image or video in one batch, and compute it once.")
+    share_prefix: bool = _key(True, "Compute a pair's prompt, or the media of `group_by_media`, only once.")
 
 
 class OptimizerKeys(_Keys):
     """Optimiser"""
 
-    global_batch_size: int | None = _key(
-        None, "Rows per step. Default: per-device batch x accumulation x world / degree.", ge=1
-    )
-    per_device_train_batch_size: int = _key(8, "A factor of the default `global_batch_size`.", ge=1)
-    gradient_accumulation_steps: int = _key(1, "A factor of the default `global_batch_size`.", ge=1)
     learning_rate: float = _key(5e-5, "The peak learning rate.", ge=0)
-    num_train_epochs: float = _key(3.0, "Passes over the data.", gt=0)
-    max_steps: int = _key(-1, "If positive, the number of steps, in place of `num_train_epochs`.")
-    lr_scheduler_type: Scheduler = _key("linear", "One of `transformers`' schedules.")
+    lr_scheduler_type: Scheduler = _key("linear", "The learning-rate schedule, as in `transformers`.")
     lr_scheduler_kwargs: dict[str, Any] = _key({}, "Arguments of that schedule, such as `min_lr`.")
-    warmup_ratio: float = _key(0.0, "The share of steps that warm up.", ge=0, le=1)
-    warmup_steps: float = _key(0, "Steps that warm up, or below 1 their share. Overrides `warmup_ratio`.", ge=0)
-    optim: Literal["adamw_torch", "adamw_torch_fused", "sgd"] = _key("adamw_torch", "AdamW is always fused.")
-    weight_decay: float = _key(0.0, "Not applied to biases and norms.", ge=0)
+    warmup_ratio: float = _key(0.0, "The fraction of all steps in which the learning rate warms up.", ge=0, le=1)
+    warmup_steps: float = _key(0, "Warm-up steps, or below 1 their fraction. It overrides `warmup_ratio`.", ge=0)
+    optim: Literal["adamw_torch", "adamw_torch_fused", "sgd"] = _key("adamw_torch", "AdamW always runs fused.")
+    weight_decay: float = _key(0.0, "The weight decay. Biases and norms get none.", ge=0)
     adam_beta1: float = _key(0.9, "AdamW's first decay rate.", ge=0, lt=1)
     adam_beta2: float = _key(0.999, "AdamW's second decay rate.", ge=0, lt=1)
     adam_epsilon: float = _key(1e-8, "AdamW's epsilon.", gt=0)
-    max_grad_norm: float = _key(1.0, "Clip the gradient to this norm; 0 does not clip.", ge=0)
-    bf16: bool = _key(False, "Compute in bf16, with fp32 weights, gradient sums and optimiser.")
-    pure_bf16: bool = _key(False, "Keep weights and optimiser in bf16 too.")
-    fp16: bool = _key(False, "Compute in fp16 with loss scaling. It needs `deepspeed`.")
-    seed: int = _key(42, "Seeds the order of the data.", ge=0, lt=2**32)
+    max_grad_norm: float = _key(1.0, "Clip the gradient to this norm. 0 turns clipping off.", ge=0)
 
 
 class PreferenceKeys(_Keys):
-    """Preference"""
+    """Preference losses"""
 
-    pref_loss: Literal["sigmoid", "hinge", "ipo", "orpo", "simpo", "nca_pair"] = _key("sigmoid", "DPO's loss.")
-    pref_beta: float = _key(0.1, "The scale of rewards.", gt=0)
-    pref_ftx: float = _key(0.0, "The weight of the chosen answer's mean token loss.", ge=0)
-    dpo_label_smoothing: float = _key(
-        0.0, "For `sigmoid`: the chance that a pair is the wrong way round.", ge=0, le=0.5
-    )
-    simpo_gamma: float = _key(0.5, "SimPO's target margin.")
+    pref_loss: Literal["sigmoid", "hinge", "ipo", "orpo", "simpo", "nca_pair"] = _key("sigmoid", "The loss of DPO.")
+    pref_beta: float = _key(0.1, "The beta of the preference loss, which scales the rewards.", gt=0)
+    pref_ftx: float = _key(0.0, "The weight of an added SFT loss on the chosen answer.", ge=0)
+    dpo_label_smoothing: float = _key(0.0, "For `sigmoid`: the probability that a pair is mislabelled.", ge=0, le=0.5)
+    simpo_gamma: float = _key(0.5, "SimPO's target reward margin.")
     kto_chosen_weight: float = _key(1.0, "KTO's weight of desirable rows.", ge=0)
     kto_rejected_weight: float = _key(1.0, "KTO's weight of undesirable rows.", ge=0)
-    share_prefix: bool = _key(True, "Compute once what a pair's two sides, or the rows of a media group, open with.")
+
+
+class EngineKeys(_Keys):
+    """Precision and engine"""
+
+    bf16: bool = _key(False, "Compute in bf16. The master weights, gradient sums and optimiser stay in fp32.")
+    pure_bf16: bool = _key(False, "Compute in bf16, and keep the weights and the optimiser in bf16 too.")
+    fp16: bool = _key(False, "Compute in fp16 with loss scaling. It needs `deepspeed`.")
+    deepspeed: str | None = _key(None, "A DeepSpeed JSON file. It selects that engine.")
+    engine: Literal["fsdp", "replicated", "deepspeed"] | None = _key(
+        None, "How the ranks hold the weights. Default: `replicated` for LoRA, and otherwise `fsdp`."
+    )
+    fsdp_offload: bool = _key(False, "Keep FSDP's weights, gradients and optimiser in host memory.")
 
 
 class ParallelKeys(_Keys):
-    """Parallelism and memory"""
+    """Sequence parallelism"""
 
     sequence_parallel_size: PositiveInt | Literal["auto"] = _key(
-        1, "The degree: ranks that share a sample. It must divide the world, or be `auto` for a plan per step."
+        1, "The ranks that share one sample. It must divide the number of ranks. `auto` sizes the groups in each step."
     )
-    plan_solver: Literal["heuristic", "milp"] = _key("heuristic", "For `auto`: `milp` also tries FlexSP's program.")
-    cost_profile: str | None = _key(None, "`a100`, `h100`, `cpu` or a calibration's file. Default: by the device.")
-    sequence_parallel_mode: Mode = _key("zigzag-ring", "How a group computes attention.")
+    sequence_parallel_mode: ModeName = _key("zigzag-ring", "How the ranks of a group compute attention together.")
     sequence_parallel_ulysses_degree: int | None = _key(
-        None, "For `usp`: ranks that trade heads. Default: what fits a node.", ge=1
+        None, "For `usp`: the ranks in a Ulysses group. Default: as many as fit one node.", ge=1
     )
-    sequence_parallel_ring_degree: int | None = _key(None, "For `usp`: the degree divided by the Ulysses degree.", ge=1)
-    deepspeed: str | None = _key(None, "A DeepSpeed JSON file. It selects that engine.")
-    fsdp_offload: bool = _key(False, "Keep FSDP's weights, gradients and optimiser in host memory.")
-    engine: Literal["fsdp", "replicated", "deepspeed"] | None = _key(
-        None, "How weights are held. Default: `replicated` for LoRA, else `fsdp`."
-    )
+    sequence_parallel_ring_degree: int | None = _key(None, "For `usp`: the Ulysses groups in one ring.", ge=1)
     max_tokens_per_rank: int | None = _key(
-        None, "The most that a rank holds in one round. Default: by the memory model.", ge=1
+        None, "The most tokens on one rank in one micro-batch. Default: what is predicted to fit its memory.", ge=1
     )
-    vision_scope: Literal["local", "replicated"] = _key(
-        "local", "Whether a rank decodes and encodes only its own frames, or all of its group's."
-    )
+    plan_solver: Literal["heuristic", "milp"] = _key("heuristic", "For `auto`: `milp` also tries an integer program.")
+    cost_profile: str | None = _key(None, "`a100`, `h100`, `cpu` or a calibration's file. Default: by the device.")
+    rank_timeout: float = _key(120, "Seconds after which a dead or frozen rank ends all ranks.", ge=2)
+    ddp_timeout: int = _key(1800, "Seconds that a rank waits for the others in a collective.", ge=1)
+
+    @property
+    def sp_size(self) -> int | None:
+        """None for `auto`."""
+        return None if self.sequence_parallel_size == "auto" else self.sequence_parallel_size
+
+    @property
+    def ulysses_size(self) -> int | None:
+        """USP's, if the config gives it."""
+        ring = self.sequence_parallel_ring_degree
+        return self.sequence_parallel_ulysses_degree or (ring and max(1, (self.sp_size or 1) // ring))
+
+    def mode(self, node_size: int = 1) -> "Mode":
+        from mmsp.attention.modes import MODES  # Late, since it imports torch.
+
+        return MODES[self.sequence_parallel_mode](self.ulysses_size or node_size)
+
+
+class ComputeKeys(_Keys):
+    """Kernels and memory"""
+
     attention_kernel: Literal["auto", "flash", "flash-attn", "fa3", "fa4", "cudnn", "efficient"] = _key(
         "auto", "The attention kernel on GPUs. `auto` takes the fastest that passes a self-check at start-up."
     )
@@ -207,58 +245,68 @@ class ParallelKeys(_Keys):
         "a self-check and is faster; true fuses each that passes, and false none.",
     )
     gradient_checkpointing: bool = _key(True, "Recompute each layer, except its attention, in the backward pass.")
-    disable_gradient_checkpointing: bool = _key(False, "Turns `gradient_checkpointing` off.")
+    disable_gradient_checkpointing: bool = _key(False, "Turn `gradient_checkpointing` off.")
     offload_activations: bool = _key(False, "Keep what gradient checkpointing saves in pinned host memory.")
-    save_memory: bool = _key(False, "Offload activations, and run attention and a trained tower in pieces.")
-    feature_cache_gb: float = _key(
-        100, "Disk for a frozen tower's features, at most a quarter of what is free; 0 keeps none.", ge=0
-    )
-    rank_timeout: float = _key(120, "Seconds after which a dead or frozen rank ends all ranks.", ge=2)
-    ddp_timeout: int = _key(1800, "Seconds that a rank waits for the others.", ge=1)
+    save_memory: bool = _key(False, "Offload activations, run attention head by head, and train the tower in chunks.")
+
+    @property
+    def recomputes(self) -> bool:
+        return self.offloads or (self.gradient_checkpointing and not self.disable_gradient_checkpointing)
+
+    @property
+    def offloads(self) -> bool:
+        return self.offload_activations or self.save_memory
 
 
 class OutputKeys(_Keys):
-    """Output"""
+    """Output and checkpoints"""
 
-    output_dir: str = _key("", "Where the log and the trained model go.")
+    output_dir: str = _key("", "The folder for the log, the checkpoints and the trained model.")
     overwrite_output_dir: bool = _key(False, "Replace an earlier run in `output_dir`.")
-    logging_steps: float = _key(1, "Log every this many steps, or below 1 every such share of the run.", gt=0)
-    eval_strategy: Strategy | None = _key(
-        None, "When to evaluate during the run. Default: `steps` if `eval_steps` is set."
-    )
-    eval_steps: float | None = _key(None, "Evaluate every this many steps, or share. Default: `logging_steps`.", gt=0)
     save_strategy: Strategy = _key("steps", "When to write `checkpoint-N`.")
-    save_steps: float = _key(500, "Save every this many steps, or share.", gt=0)
-    save_total_limit: int | None = _key(None, "Keep only this many checkpoints.", ge=0)
-    save_only_model: bool = _key(False, "Leave the optimiser out. Such a checkpoint can be exported, not resumed.")
-    resume_from_checkpoint: Annotated[bool | str, Field(union_mode="left_to_right")] | None = _key(
-        None, "A checkpoint's folder; true to insist on the newest, false to take none. Default: the newest, if any."
+    save_steps: float = _key(500, "Steps between checkpoints. A value below 1 is a fraction of all steps.", gt=0)
+    save_total_limit: int | None = _key(None, "Keep only this many of the newest checkpoints.", ge=0)
+    save_only_model: bool = _key(
+        False, "Save checkpoints without the optimiser. They can be exported, but not resumed."
     )
+    resume_from_checkpoint: Annotated[bool | str, Field(union_mode="left_to_right")] | None = _key(
+        None, "A checkpoint's folder. True requires the newest, and false takes none. Default: the newest, if any."
+    )
+
+
+class LogKeys(_Keys):
+    """Logging and evaluation"""
+
+    logging_steps: float = _key(1, "Steps between log lines. A value below 1 is a fraction of all steps.", gt=0)
+    eval_strategy: Strategy | None = _key(None, "When to evaluate in the run. Default: `steps` if `eval_steps` is set.")
+    eval_steps: float | None = _key(None, "Steps between evaluations, or a fraction. Default: `logging_steps`.", gt=0)
     report_to: Annotated[tuple[Literal["none", "tensorboard", "wandb"], ...], BeforeValidator(_split_commas)] = _key(
-        (), "Where else the log goes."
+        (), "The trackers that also get the log."
     )
     run_name: str | None = _key(None, "The run's name in wandb.")
     logging_dir: str | None = _key(None, "TensorBoard's folder. Default: `output_dir/runs`.")
-    export_dir: str | None = _key(None, "`mmsp.export`: the folder to make.")
     peak_tflops: float | None = _key(
         None, "One GPU's peak TFLOP/s, for the log's `mfu`. Default: its data sheet's, where mmsp knows it.", gt=0
     )
     plot_loss: bool = _key(True, "Draw `training_loss.png`.")
 
+    @property
+    def eval_schedule(self) -> str:
+        return self.eval_strategy or ("steps" if self.eval_steps else "no")
+
 
 class CommandKeys(_Keys):
     """Other commands"""
 
-    verify_rows: int = _key(4, "`mmsp.verify`: rows to take from each dataset.", ge=1)
-    verify_cutoff_len: int = _key(1024, "`mmsp.verify`: the most tokens in one of them.", ge=2)
-    verify_real_weights: bool = _key(False, "`mmsp.verify`: use the model itself, not a shrunk copy.")
-    server_name: str = _key("127.0.0.1", "`mmsp.preview`: the address to listen on.")
-    server_port: int | None = _key(
-        None, "`mmsp.preview`: its port. Default: the first free one from 7860.", ge=1, le=65535
-    )
-    node_size: int = _key(8, "`mmsp.plan` and `mmsp.preview`: the GPUs in a node.", ge=1)
+    export_dir: str | None = _key(None, "`mmsp export`: the folder to make.")
+    verify_rows: int = _key(4, "`mmsp verify`: the rows to take from each dataset.", ge=1)
+    verify_cutoff_len: int = _key(1024, "`mmsp verify`: those rows are shortened to this many tokens.", ge=2)
+    verify_real_weights: bool = _key(False, "`mmsp verify`: use the model itself, and not a small random copy.")
+    server_name: str = _key("127.0.0.1", "`mmsp preview`: the address to listen on.")
+    server_port: int | None = _key(None, "`mmsp preview`: its port. Default: a free one from 7860.", ge=1, le=65535)
+    node_size: int = _key(8, "`mmsp plan` and `mmsp preview`: the GPUs in one node.", ge=1)
     world_size: int | None = _key(
-        None, "`mmsp.plan` and `mmsp.preview`: the GPUs in all. Default: whole nodes for one group.", ge=1
+        None, "`mmsp plan` and `mmsp preview`: the number of GPUs. Default: enough whole nodes for one group.", ge=1
     )
-    plan_dir: str = _key(".", "`mmsp.plan`: where its files go.")
-    calibrate: bool = _key(False, "`mmsp.plan`: measure this cluster, and write `profile.json`.")
+    plan_dir: str = _key(".", "`mmsp plan`: the folder for its files.")
+    calibrate: bool = _key(False, "`mmsp plan`: measure this cluster, and write `profile.json`.")

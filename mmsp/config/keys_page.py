@@ -30,18 +30,11 @@ def render() -> str:
     lines += ["A null value stands for the default, except in `enable_thinking`."]
     groups: Any = Config.__bases__
     for group in reversed(groups):
-        lines += [
-            "",
-            f"## {group.__doc__}",
-            "",
-            "| Key | Default | Meaning | Changed on resuming |",
-            "|---|---|---|---|",
-        ]
+        lines += ["", f"## {group.__doc__}", "", "| Key | Default | Meaning | Changed on resuming |", "|---" * 4 + "|"]
         for name, field in group.model_fields.items():
             choices = f" One of {', '.join(listed)}." if len(listed := _choices(field.annotation)) > 1 else ""
-            lines.append(
-                f"| `{name}` | {_shown(field.default)} | {field.description}{choices} | {_on_resuming(name)} |"
-            )
+            meaning = f"{field.description}{choices}"
+            lines.append(f"| `{name}` | {_shown(field.default)} | {meaning} | {_on_resuming(name)} |")
     lines += ["", "## LLaMA-Factory's other keys", "", "| Key | In mmsp |", "|---|---|"]
     lines += [f"| `{old}` | The same as `{new}` |" for old, new in ALIASES.items()]
     lines += [f"| `{key}` | Accepted with a notice: {reason} |" for key, reason in NOTICED.items()]

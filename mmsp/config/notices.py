@@ -52,11 +52,8 @@ def _optimiser_rules(config: "Config") -> Iterator[_Rule]:
     schedule = config.lr_scheduler_type
     steps = "learning_rate num_train_epochs max_steps lr_scheduler_type lr_scheduler_kwargs warmup_ratio warmup_steps"
     yield f"{steps} optim weight_decay max_grad_norm {_ADAM}", not config.do_train, "do_train is false"
-    yield (
-        "per_device_train_batch_size gradient_accumulation_steps",
-        config.global_batch_size,
-        "global_batch_size is set",
-    )
+    factors = "per_device_train_batch_size gradient_accumulation_steps"
+    yield factors, config.global_batch_size, "global_batch_size is set"
     yield "num_train_epochs", config.max_steps > 0, "max_steps is set"
     # A DeepSpeed file can bring a schedule of its own, which does warm up.
     is_flat = schedule == "constant" and (config.warmup_ratio or config.warmup_steps) and not config.deepspeed
@@ -67,12 +64,13 @@ def _optimiser_rules(config: "Config") -> Iterator[_Rule]:
 
 
 def _run_rules(config: "Config") -> Iterator[_Rule]:
-    mode, is_whole = config.sequence_parallel_mode, config.sequence_parallel_size == 1
-    sp_sizes = "sequence_parallel_ulysses_degree sequence_parallel_ring_degree"
-    yield sp_sizes, mode != "usp", "sequence_parallel_mode is not usp"
-    yield "sequence_parallel_mode vision_scope", is_whole and mode != "ring-flash-attn", "sequence_parallel_size is 1"
-    yield "plan_solver", not config.is_auto, "sequence_parallel_size is not auto"
-    yield "share_prefix", config.predicts_tokens and not config.group_by_media, "only pairs and group_by_media share"
+    mode, is_whole = config.mode(), config.sp_size == 1
+    usp_keys = "sequence_parallel_ulysses_degree sequence_parallel_ring_degree"
+    yield usp_keys, not mode.takes_ulysses_size, "sequence_parallel_mode is not usp"
+    yield "sequence_parallel_mode vision_scope", is_whole and mode.shares_prefixes, "sequence_parallel_size is 1"
+    yield "plan_solver", config.sp_size, "sequence_parallel_size is not auto"
+    is_unshared = config.predicts_tokens and not config.group_by_media
+    yield "share_prefix", is_unshared, "there is no prefix to share without pairs or group_by_media"
     offloading = "offloading activations needs gradient checkpointing"
     yield "gradient_checkpointing", config.offloads and not config.gradient_checkpointing, offloading
     yield "disable_gradient_checkpointing", config.offloads and config.disable_gradient_checkpointing, offloading
@@ -100,7 +98,7 @@ def _sentences(config: "Config", rules: Iterable[_Rule]) -> Iterator[str]:
 def find_notices(config: "Config") -> Iterator[str]:
     """Those that the config and the environment alone decide."""
     if config.share_prefix and not config.shares and (config.stage in ("dpo", "rm") or config.group_by_media):
-        yield "ring-flash-attn cannot share prefixes, so each answer is computed with its own prompt."
+        yield f"{config.sequence_parallel_mode} cannot share prefixes, so each answer is computed with its own prompt."
     if config.group_by_media and not config.share_prefix:
         yield "group_by_media shares nothing while share_prefix is false."
     rules = [*_method_rules(config), *_data_rules(config), *_optimiser_rules(config), *_run_rules(config)]
@@ -108,8 +106,8 @@ def find_notices(config: "Config") -> Iterator[str]:
     for key in ("image_max_pixels", "video_max_pixels"):
         if (area := getattr(config, key)) < LEAST_AREA:
             yield f"{key} is an area, and {area} is fewer than four tokens. If it is a side, write {area**2}."
-    for name, advice in VARIABLES.items():
-        if os.environ.get(name, "").lower() not in ("", "0", "false"):
+    for names, advice in VARIABLES.items():
+        for name in (name for name in names.split() if os.environ.get(name, "").lower() not in ("", "0", "false")):
             yield f"The environment variable {name} changes nothing: {advice}."
 
 

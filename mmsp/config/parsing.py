@@ -28,9 +28,8 @@ def _load(path: str | PathLike[str] | None, overrides: Mapping[str, Any], notice
     try:
         config = Config(**values)
     except ValidationError as error:
-        raise UserError(
-            " ".join({problem["loc"][:1]: _describe(problem) for problem in reversed(error.errors())}.values())
-        ) from None
+        by_key = {problem["loc"][:1]: _describe(problem) for problem in reversed(error.errors())}
+        raise UserError(" ".join(by_key.values())) from None
     config._notices = (*notices, *foreign)
     return config
 

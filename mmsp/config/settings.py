@@ -1,26 +1,30 @@
 """A whole config: all the keys, what follows from them, and the combinations that make no sense."""
 
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
-from pydantic import PrivateAttr, model_validator
+from pydantic import BaseModel, PrivateAttr, model_validator
 
-from mmsp.config.keys import (
-    CommandKeys,
-    DataKeys,
-    MediaKeys,
-    MethodKeys,
-    ModelKeys,
-    OptimizerKeys,
-    OutputKeys,
-    ParallelKeys,
-    PreferenceKeys,
-)
+from mmsp.config import keys
 from mmsp.config.notices import find_notices
 from mmsp.errors import UserError
 
+Group = TypeVar("Group", bound=BaseModel)
+
 
 class Config(
-    CommandKeys, OutputKeys, ParallelKeys, PreferenceKeys, OptimizerKeys, MediaKeys, DataKeys, MethodKeys, ModelKeys
+    keys.CommandKeys,
+    keys.LogKeys,
+    keys.OutputKeys,
+    keys.ComputeKeys,
+    keys.ParallelKeys,
+    keys.EngineKeys,
+    keys.PreferenceKeys,
+    keys.OptimizerKeys,
+    keys.BatchKeys,
+    keys.MediaKeys,
+    keys.DataKeys,
+    keys.MethodKeys,
+    keys.ModelKeys,
 ):
     _notices: tuple[str, ...] = PrivateAttr(())
 
@@ -34,56 +38,29 @@ class Config(
         """One line for each key that was accepted and changes nothing."""
         return (*self._notices, *find_notices(self))
 
-    @property
-    def predicts_tokens(self) -> bool:
-        """Otherwise it is a preference stage."""
-        return self.stage in ("sft", "pt")
+    def part(self, group: type[Group]) -> Group:
+        """The keys of one group alone. Code below the top layer gets these, and never a whole config."""
+        names = group.model_fields.keys()
+        return group.model_construct(self.model_fields_set & names, **{name: getattr(self, name) for name in names})
 
     @property
     def packs(self) -> bool:
         wanted = self.neat_packing or (self.stage == "pt" if self.packing is None else self.packing)
         return wanted and self.predicts_tokens
 
-    @property
-    def sp_size(self) -> int:
-        """With `auto` counting as 1."""
-        return 1 if self.sequence_parallel_size == "auto" else self.sequence_parallel_size
-
-    @property
-    def is_auto(self) -> bool:
-        return self.sequence_parallel_size == "auto"
-
-    @property
-    def recomputes(self) -> bool:
-        return self.offloads or (self.gradient_checkpointing and not self.disable_gradient_checkpointing)
-
-    @property
-    def offloads(self) -> bool:
-        return self.offload_activations or self.save_memory
-
     def batch_size(self, world_size: int) -> int:
         rows_per_group = self.per_device_train_batch_size * self.gradient_accumulation_steps
-        return self.global_batch_size or rows_per_group * world_size // self.sp_size
+        return self.global_batch_size or rows_per_group * world_size // (self.sp_size or 1)
 
     @property
     def shares(self) -> bool:
-        return self.share_prefix and self.sequence_parallel_mode != "ring-flash-attn"
-
-    @property
-    def team_size(self) -> int | None:
-        """USP's Ulysses degree, if the config gives it."""
-        ring = self.sequence_parallel_ring_degree
-        return self.sequence_parallel_ulysses_degree or (ring and max(1, self.sp_size // ring))
+        return self.share_prefix and self.mode().shares_prefixes
 
     @property
     def engine_name(self) -> str:
         if self.deepspeed:
             return "deepspeed"
         return self.engine or ("replicated" if self.finetuning_type == "lora" else "fsdp")
-
-    @property
-    def eval_schedule(self) -> str:
-        return self.eval_strategy or ("steps" if self.eval_steps else "no")
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -92,57 +69,50 @@ class Config(
             if least > most and f"{kind}_min_pixels" in self.model_fields_set:
                 raise ValueError(f"{kind}_min_pixels ({least}) is above {kind}_max_pixels ({most})")
         evaluates = self.do_eval or self.eval_schedule != "no" or not self.do_train
-        sp_size, team, ring = self.sp_size, self.team_size, self.sequence_parallel_ring_degree
         half = self.bf16 or self.pure_bf16
-        mistakes = {
-            "sequence_parallel_ulysses_degree times sequence_parallel_ring_degree must be sequence_parallel_size": (
-                self.sequence_parallel_mode == "usp"
-                and not self.is_auto
-                and team
-                and team * (ring or sp_size // team) != sp_size
-            ),
-            "ring-flash-attn gives wrong gradients in fp32. Set bf16, or use zigzag-ring": (
-                self.sequence_parallel_mode == "ring-flash-attn" and not (half or self.fp16)
-            ),
-            "interleave_probs needs one number for each dataset": self.interleave_probs
-            and len(self.interleave_probs) != len(self.dataset),
-            "interleave_probs needs mix_strategy interleave_under or interleave_over": self.interleave_probs
-            and self.mix_strategy == "concat",
-            "ring-flash-attn needs a fixed sequence_parallel_size": self.is_auto
-            and self.sequence_parallel_mode == "ring-flash-attn",
-            "sequence_parallel_ring_degree needs a fixed sequence_parallel_size": self.is_auto and ring,
+        # Asking a mode imports torch, which a config that leaves it at its default need not wait for.
+        mistakes = self._mode_mistakes() if "sequence_parallel_mode" in self.model_fields_set else {}
+        chances, ring = self.interleave_probs, self.sequence_parallel_ring_degree
+        has_eval_data, is_full = self.eval_dataset or self.val_size, self.finetuning_type != "lora"
+        contradicts_file = self.engine and (self.engine == "deepspeed") != bool(self.deepspeed)
+        misplaced_smoothing = self.dpo_label_smoothing and self.pref_loss != "sigmoid"
+        mistakes |= {
+            "interleave_probs needs one number for each dataset": chances and len(chances) != len(self.dataset),
+            "interleave_probs needs an interleaving mix_strategy": chances and self.mix_strategy == "concat",
+            "sequence_parallel_ring_degree needs a fixed sequence_parallel_size": ring and not self.sp_size,
             "Set bf16 or fp16, not both": half and self.fp16,
-            "fp16 needs the loss scaling of the deepspeed engine. Set deepspeed, or use bf16": self.fp16
-            and not self.deepspeed,
-            "The key deepspeed and engine: deepspeed go together": self.engine
-            and (self.engine == "deepspeed") != bool(self.deepspeed),
+            "fp16 needs DeepSpeed's loss scaling. Set deepspeed, or use bf16": self.fp16 and not self.deepspeed,
+            "engine: deepspeed needs a file in the key deepspeed, and that file needs that engine": contradicts_file,
             "fsdp_offload needs engine: fsdp": self.fsdp_offload and self.engine_name != "fsdp",
             "Set eval_dataset or val_size, not both": self.eval_dataset and self.val_size,
             "Evaluation (do_eval, eval_strategy, eval_steps, or do_train false) needs eval_dataset or val_size": (
-                evaluates and not (self.eval_dataset or self.val_size)
+                evaluates and not has_eval_data
             ),
             "Set train_on_prompt or mask_history, not both": self.train_on_prompt and self.mask_history,
             "train_on_prompt applies only to stage sft": self.train_on_prompt and self.stage != "sft",
-            "dpo_label_smoothing applies only to pref_loss sigmoid": self.dpo_label_smoothing
-            and self.pref_loss != "sigmoid",
-            "adapter_name_or_path needs finetuning_type lora": self.adapter_name_or_path
-            and self.finetuning_type != "lora",
+            "dpo_label_smoothing applies only to pref_loss sigmoid": misplaced_smoothing,
+            "adapter_name_or_path needs finetuning_type lora": self.adapter_name_or_path and is_full,
         }
         for message, made in mistakes.items():
             if made:
                 raise ValueError(message)
         return self
 
+    def _mode_mistakes(self) -> dict[str, Any]:
+        mode, name, size, members = self.mode(), self.sequence_parallel_mode, self.sp_size, self.ulysses_size
+        is_uneven = size and members and members * (self.sequence_parallel_ring_degree or size // members) != size
+        is_fp32 = not (self.bf16 or self.pure_bf16 or self.fp16)
+        product = "sequence_parallel_ulysses_degree times sequence_parallel_ring_degree"
+        return {
+            f"{product} must be sequence_parallel_size": mode.takes_ulysses_size and is_uneven,
+            f"{name} gives wrong gradients in fp32. Set bf16, or use zigzag-ring": is_fp32 and not mode.exact_in_fp32,
+            f"{name} needs a fixed sequence_parallel_size": not size and not mode.adapts,
+        }
+
     def stated(self) -> dict[str, Any]:
         """The keys that were set, as plain values."""
         return self.model_dump(mode="json", exclude_unset=True)
 
-    def require(self, *keys: str) -> None:
-        if missing := [key for key in keys if not getattr(self, key)]:
+    def require(self, *names: str) -> None:
+        if missing := [name for name in names if not getattr(self, name)]:
             raise UserError(f"The config lacks {' and '.join(missing)}. See --help.")
-
-    def check_world(self, size: int) -> None:
-        if size % self.sp_size:
-            raise UserError(
-                f"sequence_parallel_size {self.sequence_parallel_size} does not divide the world of {size} ranks."
-            )

@@ -28,37 +28,29 @@ class Batch:
     epoch: float = 0.0
 
     def rows_in(self, groups: MicroBatch) -> list[int]:
-        segments = [
-            segment for group in groups for number in group.samples for segment in self.samples[number].segments
-        ]
+        segments = [segment for group in groups for n in group.samples for segment in self.samples[n].segments]
         return sorted({segment.answer // self.counts.shape[1] for segment in segments if segment.answer is not None})
 
 
 def mismatch(records: Sequence[Record], cutoff: int) -> list[Record]:
     following = [*records[1:], *records[:1]]
-    return [
-        replace(record, streams=(record.streams[0].with_answer_of(other.streams[0], cutoff),))
-        for record, other in zip(records, following, strict=True)
-    ]
+    swapped = (a.streams[0].with_answer_of(b.streams[0], cutoff) for a, b in zip(records, following, strict=True))
+    return [replace(record, streams=(stream,)) for record, stream in zip(records, swapped, strict=True)]
 
 
 def build_sample(
     records: Sequence[Record], rows: Sequence[int], rules: VisionRules | None, last_token_only: bool, share: bool
 ) -> Sample:
-    leaves = [
-        make_sample(stream, row * len(records[row].streams) + branch, rules, last_token_only)
-        for row in rows
-        for branch, stream in enumerate(records[row].streams)
-    ]
+    answers = [each for row in rows for each in enumerate(records[row].streams, row * len(records[row].streams))]
+    leaves = [make_sample(stream, answer, rules, last_token_only) for answer, stream in answers]
     return leaves[0] if len(leaves) == 1 else merge(leaves) if share else pack(leaves)
 
 
 def workload(sample: Sample) -> Workload:
     media = [(span.stop - span.start, span.media.frame_pair_tokens) for span in sample.media_spans]
     pairs, scored = sum(attention_pairs(sample.segments)), int((sample.targets != NO_TARGET).sum())
-    return Workload(
-        len(sample), pairs, scored, sum(size for size, _ in media), sum(size * frame_pair for size, frame_pair in media)
-    )
+    media_pairs = sum(tokens * together for tokens, together in media)
+    return Workload(len(sample), pairs, scored, sum(tokens for tokens, _ in media), media_pairs)
 
 
 @dataclass(frozen=True)
@@ -69,7 +61,7 @@ class Batcher:
     share_prefix: bool
     group_by_media: bool
     cutoff: int
-    room: int  # The most tokens that a group holds in a round.
+    room: int  # The most tokens that a group holds in a micro-batch.
 
     def for_loss(self, records: Sequence[Record], epoch: float = 0.0) -> Batch:
         mismatched = self.for_scores(mismatch(records, self.cutoff)) if self.objective.kind == "verdict" else None
@@ -83,7 +75,7 @@ class Batcher:
         return Batch(records, samples, counts, self.planner(works) if samples else (), total)
 
     def samples(self, records: Sequence[Record]) -> list[Sample]:
-        """A row's answers are always in one sample, so they share a round."""
+        """A row's answers are always in one sample, so they share a micro-batch."""
 
         def build(rows: Sequence[int]) -> list[Sample]:
             sample = build_sample(records, rows, self.rules, self.objective.value_head, self.share_prefix)

@@ -1,17 +1,19 @@
-"""A frozen tower's features on disk, so that a unit which a run meets again is neither decoded nor encoded again."""
+"""A frozen tower's features on disk, so that frames which a run meets again are not decoded and encoded again."""
 
 import os
+import shutil
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from mmsp.distributed.world import World
 from mmsp_processors.media.description import Media
 
-FEATURES_FOLDER = "tower_features.tmp"
 FramePairs = Sequence[tuple[Media, Sequence[int]]]
 
 
@@ -24,26 +26,26 @@ class FeatureCache:
         self._writes: deque[Future[None]] = deque()
 
     def read(self, media: Media, frame_pair: int) -> torch.Tensor | None:
-        """[tokens of a unit, feature size]"""
+        """[tokens of a frame pair, feature width]"""
         try:
             data = bytearray((self._folder / media.key / str(frame_pair)).read_bytes())
         except OSError:
             return None
         return torch.frombuffer(data, dtype=self._dtype).view(media.frame_pair_tokens, -1)
 
-    def take(self, frame_pairs: FramePairs, features: torch.Tensor) -> None:
+    def write(self, frame_pairs: FramePairs, features: torch.Tensor) -> None:
         """Starts their copy to the host and then to the disk, and waits for neither."""
+        self.wait(pending=1)  # So that a slow disk cannot fill the host's memory.
         if self._room:
             copy = features.to("cpu", self._dtype, non_blocking=True)
             backend = torch.get_device_module(features.device)
             arrival = backend.current_stream().record_event()
-            self._writer.submit(
-                backend.set_device, features.device
-            )  # Or waiting would open a context on the first GPU.
+            # Otherwise the thread's waiting would open a context on the first GPU.
+            self._writer.submit(backend.set_device, features.device)
             self._writes.append(self._writer.submit(self._write, frame_pairs, copy, arrival))
 
     def wait(self, pending: int = 0) -> None:
-        """Until at most that many writes are unfinished, so that a slow disk cannot fill the host's memory."""
+        """Until at most that many writes are unfinished."""
         while len(self._writes) > pending:
             self._writes.popleft().result()
 
@@ -69,3 +71,18 @@ class FeatureCache:
                     partial.replace(partial.with_suffix(""))
                 except OSError:
                     self._room = 0
+
+
+@contextmanager
+def open_cache(output_dir: Path, budget_bytes: float, dtype: torch.dtype, world: World) -> Iterator[FeatureCache]:
+    folder = output_dir / "tower_features.tmp"
+    if world.local_rank == 0:
+        shutil.rmtree(folder, ignore_errors=True)  # A killed run's may be of another model.
+        folder.mkdir(parents=True, exist_ok=True)
+    world.barrier()
+    budget = min(budget_bytes, shutil.disk_usage(output_dir).free / 4)
+    try:
+        with closing(FeatureCache(folder, budget / world.size, dtype)) as cache:
+            yield cache
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)

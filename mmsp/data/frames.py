@@ -1,4 +1,4 @@
-"""The tower's input for a rank's units: features where the cache has them, and decoded frames where not."""
+"""The tower's input for a rank's frame pairs: features where the cache has them, and decoded frames where not."""
 
 import os
 import sys
@@ -21,10 +21,10 @@ from mmsp_processors.media.rules import FRAMES_PER_PAIR, VisionRules
 
 @dataclass(frozen=True, eq=False)
 class Frames:
-    fresh: FramePairs  # The units to encode,
+    fresh: FramePairs  # The frame pairs to encode,
     patches: torch.Tensor  # and their pixels.
     cached: torch.Tensor | None  # The features of the others.
-    rows: np.ndarray  # For each token of all units, its row in the fresh features followed by the cached ones.
+    rows: np.ndarray  # For each token of all frame pairs, its row in the fresh features followed by the cached ones.
 
 
 def load_frames(
@@ -60,34 +60,31 @@ def _decode(frame_pairs: FramePairs, rules: VisionRules, how: Decoding, threads:
     patches = empty_patches(sum(tokens), rules, pinned)
     parts = patches.split([count * rules.merge_size**2 for count in tokens])
     # Threads that no job is left for go to the codecs, which use them less well.
-    steps = [
-        fill_patches(part, media, chosen, rules, how, max(1, threads // len(jobs)))
-        for (media, chosen), part in zip(jobs, parts, strict=True)
-    ]
-    _finish_together(
-        steps, [(len(chosen), _frame_pair_frames(media)) for media, chosen in jobs], min(threads, len(jobs))
-    )
+    each = max(1, threads // len(jobs))
+    steps = [fill_patches(part, *job, rules, how, each) for job, part in zip(jobs, parts, strict=True)]
+    sizes = [(len(chosen), _frames_spanned(media)) for media, chosen in jobs]
+    _finish_together(steps, sizes, min(threads, len(jobs)))
     return patches
 
 
-def _frame_pair_frames(media: Media) -> float:
-    """How many of the file's frames a unit spans, as a measure of the work of decoding it."""
+def _frames_spanned(media: Media) -> float:
+    """How many of the file's frames a frame pair spans, as a measure of the work of decoding it."""
     return (media.frames[-1].number + 1) / media.frame_pairs if media.from_video_file else 1
 
 
 def split_frame_pairs(frame_pairs: FramePairs, threads: int) -> FramePairs:
-    """The same units in the same order, as jobs of about half a thread's share where a file allows it.
+    """The same frame pairs in the same order, as jobs of about half a thread's share where a file allows it.
 
     A video is cut only at keyframes, since a job that began between two would decode again all frames since the first.
     """
     if threads == 1:
         return frame_pairs
-    most = sum(len(chosen) * _frame_pair_frames(media) for media, chosen in frame_pairs) / (2 * threads)
+    most = sum(len(chosen) * _frames_spanned(media) for media, chosen in frame_pairs) / (2 * threads)
     jobs: list[tuple[Media, list[int]]] = []
     for media, chosen in frame_pairs:
         jobs.append((media, []))
         for run in _by_keyframe(media, chosen):
-            if jobs[-1][1] and (len(jobs[-1][1]) + len(run)) * _frame_pair_frames(media) > most:
+            if jobs[-1][1] and (len(jobs[-1][1]) + len(run)) * _frames_spanned(media) > most:
                 jobs.append((media, []))
             jobs[-1][1].extend(run)
     return jobs
@@ -96,9 +93,7 @@ def split_frame_pairs(frame_pairs: FramePairs, threads: int) -> FramePairs:
 def _by_keyframe(media: Media, chosen: Sequence[int]) -> list[list[int]]:
     if not media.from_video_file:
         return [[frame_pair] for frame_pair in chosen]
-    return [
-        list(run) for _, run in groupby(chosen, lambda frame_pair: media.frames[frame_pair * FRAMES_PER_PAIR].keyframe)
-    ]
+    return [list(run) for _, run in groupby(chosen, lambda pair: media.frames[pair * FRAMES_PER_PAIR].keyframe)]
 
 
 def _finish_together(jobs: Sequence[Iterator[None]], sizes: Sequence[tuple[int, float]], threads: int) -> None:

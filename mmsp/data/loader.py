@@ -1,21 +1,27 @@
-"""Builds batches and decodes this rank's frames in a thread, ahead of the rounds that need them."""
+"""Builds batches and decodes this rank's frames in a thread, ahead of the micro-batches that need them."""
 
 import queue
 import threading
 import time
 from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from itertools import starmap
 from typing import Any
 
 import torch
 
-from mmsp.data.batch import Batch
+from mmsp.data.batch import Batch, Batcher, workload
+from mmsp.data.sampler import Sampler
 from mmsp.data.shard import Shard, Sharder
 from mmsp.errors import RankFailure, UserError
 from mmsp.planning.memory import MICRO_BATCHES_AHEAD
+from mmsp.planning.milp_thread import SolverAhead
+from mmsp.planning.planner import Planner
 from mmsp_processors.errors import RowError
 
 
-class Feed:
+class Prefetcher:
     """A context manager. Iterate over the batches, and take all the `shards` of each before the next."""
 
     def __init__(self, batches: Iterable[Batch], sharder: Sharder) -> None:
@@ -27,7 +33,7 @@ class Feed:
         self._closed = threading.Event()
         self._thread = threading.Thread(target=self._produce, args=(batches,), daemon=True)
 
-    def __enter__(self) -> "Feed":
+    def __enter__(self) -> "Prefetcher":
         self._thread.start()
         return self
 
@@ -35,13 +41,10 @@ class Feed:
         self._closed.set()
         self._credit.release()
         self._thread.join(timeout=10)
-        if self._sharder.features and error is None:
-            self._sharder.features.wait()
-        if isinstance(error, torch.OutOfMemoryError | MemoryError) or (
-            isinstance(error, RuntimeError) and "can't allocate memory" in str(error)
-        ):
+        on_cpu = isinstance(error, RuntimeError) and "can't allocate memory" in str(error)
+        if on_cpu or isinstance(error, torch.OutOfMemoryError | MemoryError):
             raise RankFailure(
-                f"out of memory in a round with {self._tokens} tokens on this rank. Lower max_tokens_per_rank or "
+                f"out of memory in a micro-batch with {self._tokens} tokens on this rank. Lower max_tokens_per_rank or "
                 "cutoff_len, raise sequence_parallel_size, or set save_memory or fsdp_offload."
             ) from None
 
@@ -77,17 +80,37 @@ class Feed:
         return iter(self._take, None)
 
     def shards(self, batch: Batch) -> Iterator[tuple[list[int], Shard]]:
-        """For each round, the rows of the batch that any rank works on, and this rank's shard."""
+        """For each micro-batch, the rows of the batch that any rank works on, and this rank's shard."""
         for groups in batch.plan:
             # Decoding fails on one rank only, and the others would wait for it forever.
             with self._sharder.world.raising_on_all_ranks():
                 try:
-                    decoded = self._take()
+                    host = self._take()
                 except RowError as error:
-                    raise UserError(f"{error}. Mend the file, or list it in skip_media.") from None
+                    raise UserError(f"{error}. Repair the file, or list it in skip_media.") from None
             self._credit.release()
-            self._tokens = len(decoded.piece.places)
-            self._encoded += decoded.encoded_tokens
-            yield batch.rows_in(groups), self._sharder.place(decoded, batch.counts.size)
-            if self._sharder.features:
-                self._sharder.features.wait(pending=1)
+            self._tokens, self._encoded = len(host.selection.places), self._encoded + host.encoded_tokens
+            yield batch.rows_in(groups), Shard(host, batch.counts.size, self._sharder.world.device)
+
+
+@dataclass(frozen=True)
+class DataLoader:
+    sampler: Sampler
+    batcher: Batcher
+    sharder: Sharder
+    milp_planner: Planner | None = None  # Where the integer program is to improve on its plans.
+
+    @contextmanager
+    def training(self, first_step: int) -> Iterator[Prefetcher]:
+        batcher, world = self.batcher, self.sharder.world
+        with ExitStack() as stack:
+            if self.milp_planner:
+                steps = (records for records, _ in self.sampler.training_rows(first_step) if records)
+                workloads = (list(map(workload, self.batcher.samples(records))) for records in steps)
+                solver = stack.enter_context(SolverAhead(self.milp_planner, workloads, world.store, world.rank))
+                batcher = replace(batcher, planner=solver)
+            batches = starmap(batcher.for_loss, self.sampler.training_rows(first_step))
+            yield stack.enter_context(Prefetcher(batches, self.sharder))
+
+    def evaluation(self) -> Prefetcher:
+        return Prefetcher(map(self.batcher.for_loss, self.sampler.evaluation_rows()), self.sharder)

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from mmsp.config import Config
+from mmsp.config.keys import DataKeys
 from mmsp_processors.formats.locating import places_of, url_file_name
 from mmsp_processors.samples.stream import Record
 from mmsp_processors.store.reading import MEDIA, Store
@@ -18,20 +18,19 @@ def named_files(name: str, roots: Sequence[Path]) -> list[str]:
 
 
 class Skips:
-    def __init__(self, config: Config, stores: Sequence[Store]) -> None:
-        roots = [Path(config.media_dir or config.dataset_dir).resolve()]
+    def __init__(self, keys: DataKeys, stores: Sequence[Store]) -> None:
+        roots = [Path(keys.media_dir or keys.dataset_dir).resolve()]
         roots += [Path(root) for store in stores for root in store.manifest["media_roots"]]
-        self._stores, self._rows = stores, dict.fromkeys(config.skip_rows)
+        self._stores, self._rows = stores, dict.fromkeys(keys.skip_rows)
         self._entries = {
             name: {*named_files(name, roots), *(str(store.home / MEDIA / url_file_name(name)) for store in stores)}
-            for name in config.skip_media
+            for name in keys.skip_media
         }
         self._files: set[str] = set().union(*self._entries.values())
 
     def __contains__(self, record: Record) -> bool:
-        return f"{record.dataset}:{record.row}" in self._rows or any(
-            self._files.intersection(media.sources) for media in record.media
-        )
+        uses_file = any(self._files.intersection(media.sources) for media in record.media)
+        return uses_file or f"{record.dataset}:{record.row}" in self._rows
 
     def covers(self, bad_row: dict[str, Any]) -> bool:
         """Whether a row that preprocessing could not read is one that the user has asked to skip."""

@@ -23,14 +23,9 @@ def accuracy(model_folder: Path, data_folder: Path) -> float:
     for row in json.loads((data_folder / "colours_held_out.json").read_text()):
         with av.open(str(data_folder / row["videos"][0])) as container:
             frames = np.stack([frame.to_ndarray(format="rgb24") for frame in container.decode(video=0)])
-        inputs = processor(
-            text=[prompt],
-            videos=[frames[chosen]],
-            video_metadata=[{"total_num_frames": len(frames), "fps": RATE, "frames_indices": chosen}],
-            do_sample_frames=False,
-            do_resize=False,
-            return_tensors="pt",
-        )
+        metadata = {"total_num_frames": len(frames), "fps": RATE, "frames_indices": chosen}
+        as_they_are = {"do_sample_frames": False, "do_resize": False, "return_tensors": "pt"}
+        inputs = processor(text=[prompt], videos=[frames[chosen]], video_metadata=[metadata], **as_they_are)
         inputs.pop("video_metadata", None)
         logits = model(**inputs).logits[0, -1, processor.tokenizer.convert_tokens_to_ids(names)]
         right.append(names[logits.argmax()] == row["conversations"][1]["value"])

@@ -20,14 +20,12 @@ def _pictures(colour: str, random: np.random.Generator) -> list[np.ndarray]:
     """A grey scene, with the shape in it for one second."""
     start, size = random.integers(0, (SECONDS - 1) * RATE + 1), int(random.integers(26, 44))
     left, top = random.integers(0, SIDE - size, 2).tolist()
-    scene = (
-        random.integers(70, 130, (SIDE // 12, SIDE // 12, 1), dtype=np.uint8).repeat(12, 0).repeat(12, 1).repeat(3, 2)
-    )
+    squares = random.integers(70, 130, (SIDE // 12, SIDE // 12, 1), dtype=np.uint8)
+    scene = squares.repeat(12, 0).repeat(12, 1).repeat(3, 2)
     shown = Image.fromarray(scene)
     pen = ImageDraw.Draw(shown)
-    (pen.ellipse if random.random() < 0.5 else pen.rectangle)(
-        (left, top, left + size, top + size), fill=COLOURS[colour]
-    )
+    draw = pen.ellipse if random.random() < 0.5 else pen.rectangle
+    draw((left, top, left + size, top + size), fill=COLOURS[colour])
     return [np.array(shown) if start <= number < start + RATE else scene for number in range(SECONDS * RATE)]
 
 

@@ -1,4 +1,8 @@
-"""Starts this node's ranks, and ends them all when one fails."""
+"""Starts this node's ranks, and ends them all when one fails.
+
+torch's `elastic_launch` would not do. When it is killed, its ranks go on running and hold their GPUs. And in torch 2.11
+it kills them 30 seconds after a SIGTERM, which is too soon to finish a long step and save.
+"""
 
 import ctypes
 import itertools
@@ -11,14 +15,14 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import Any
 
 import yaml
 
-from mmsp.command import say
-from mmsp.config import Config
+from mmsp.console import say
 from mmsp.distributed.cores import usable_cores
 from mmsp.errors import UserError
 
@@ -43,18 +47,27 @@ def _number(variables: Sequence[str], default: int, least: int) -> int:
     if variable is None:
         return default
     if not (text := os.environ[variable]).isdecimal() or int(text) < least:
-        raise UserError(f"{variable} is {text!r}, not a whole number of {least} or more.")
+        raise UserError(f"{variable} is {text!r}, but it must be a whole number of {least} or more.")
     return int(text)
 
 
-def ranks_to_start(config: Config) -> Nodes:
+def check_divides(sp_size: int | None, ranks: int) -> None:
+    if sp_size and ranks % sp_size:
+        raise UserError(f"sequence_parallel_size {sp_size} does not divide the number of ranks, which is {ranks}.")
+
+
+def is_rank() -> bool:
+    return "RANK" in os.environ and "LOCAL_RANK" in os.environ
+
+
+def ranks_to_start(sp_size: int | None) -> Nodes:
     """Kubeflow and Volcano start one process a node, and count nodes in RANK and WORLD_SIZE or in PET_ variables."""
     from mmsp.distributed.device import gpu_count
 
-    gpus, in_pod = gpu_count(), "RANK" in os.environ and "LOCAL_RANK" not in os.environ
+    gpus, in_pod = gpu_count(), "RANK" in os.environ and not is_rank()
     count = _number(["NNODES", *["PET_NNODES", "WORLD_SIZE"] * in_pod], 1, 1)
     number = _number(["NODE_RANK", *["PET_NODE_RANK", "RANK"] * in_pod], 0, 0)
-    each = _number(["NPROC_PER_NODE", *["PET_NPROC_PER_NODE"] * in_pod], gpus or math.ceil(config.sp_size / count), 1)
+    each = _number(["NPROC_PER_NODE", *["PET_NPROC_PER_NODE"] * in_pod], gpus or math.ceil((sp_size or 1) / count), 1)
     nodes = Nodes(count, number, each)
     if number >= count:
         raise UserError(f"NODE_RANK is {number}, and with NNODES {count} it must be below that.")
@@ -62,17 +75,8 @@ def ranks_to_start(config: Config) -> Nodes:
         raise UserError("With NNODES above 1, set MASTER_ADDR to the address of the first node.")
     if 0 < gpus < nodes.ranks_each:
         raise UserError(f"NPROC_PER_NODE is {nodes.ranks_each}, and this node has {gpus} GPUs.")
-    config.check_world(nodes.world_size)
+    check_divides(sp_size, nodes.world_size)
     return nodes
-
-
-def on_ranks(config: Config, command: str, work: Callable[[Config], None]) -> int:
-    """Does `work` here if this process is a rank, or the only one needed. Otherwise starts ranks of `command`."""
-    is_rank = "RANK" in os.environ and "LOCAL_RANK" in os.environ
-    if not is_rank and (nodes := ranks_to_start(config)).world_size > 1:
-        return launch(nodes, command, config)
-    work(config)
-    return 0
 
 
 def launch_id() -> str | None:
@@ -90,12 +94,10 @@ def free_port() -> int:
     raise UserError("No free port was found. Set MASTER_PORT.")
 
 
-def launch(nodes: Nodes, command: str, config: Config, variables: dict[str, str] | None = None) -> int:
+def launch(nodes: Nodes, command: str, keys: dict[str, Any], variables: dict[str, str] | None = None) -> int:
     """Runs an mmsp command once for each rank of this node. Returns the status of the first that fails."""
-    for notice in config.foreign_notices:
-        say(notice)
     with tempfile.NamedTemporaryFile("w", suffix=".yaml") as file:
-        yaml.safe_dump(config.stated(), file)
+        yaml.safe_dump(keys, file)
         file.flush()
         return _start(nodes, ["-m", f"mmsp.{command}", file.name], variables)
 
@@ -104,11 +106,8 @@ def _start(nodes: Nodes, arguments: list[str], variables: dict[str, str] | None)
     threads = max(1, usable_cores() // nodes.ranks_each)
     port = free_port() if nodes.count == 1 else 29500
     shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "OMP_NUM_THREADS": str(threads)}
-    shared |= (
-        os.environ
-        | (variables or {})
-        | {"WORLD_SIZE": str(nodes.world_size), "LOCAL_WORLD_SIZE": str(nodes.ranks_each)}
-    )
+    shared |= os.environ | (variables or {})
+    shared |= {"WORLD_SIZE": str(nodes.world_size), "LOCAL_WORLD_SIZE": str(nodes.ranks_each)}
     ranks: dict[int, subprocess.Popen[bytes]] = {}
     signals = itertools.count()
 

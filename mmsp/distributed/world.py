@@ -10,11 +10,14 @@ from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, TypeVar
 
+import psutil
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
 
 from mmsp.distributed.device import is_gpu, keep_fp32_exact, local_device
+from mmsp.distributed.launch import check_divides
 from mmsp.errors import USER_ERRORS, Interrupted, UserError
 
 Message = tuple[int, Tensor]  # The other rank, and a contiguous tensor.
@@ -40,8 +43,29 @@ class World:
     local_rank: int
     node_size: int
     device: torch.device
-    links: Any  # The group of attention's traffic, apart from the engine's so that neither queues behind the other.
-    control: Any  # A gloo group, for agreeing on things without stopping a GPU.
+    mesh: DeviceMesh  # Its axes are `data` and `sequence`. With adaptive groups, `sequence` spans all ranks.
+    control: Any  # A gloo group of all ranks, for agreeing on things without stopping a GPU.
+
+    @property
+    def ranks(self) -> list[int]:
+        """In the order in which a plan's groups count them."""
+        return self.mesh.mesh.flatten().tolist()
+
+    @property
+    def sequence_group(self) -> Any:
+        """Carries attention's traffic, apart from the engine's so that neither queues behind the other."""
+        return self.mesh.get_group("sequence")
+
+    @property
+    def weights_mesh(self) -> DeviceMesh:
+        """Weights are sharded, and gradients summed, over both axes as one."""
+        everyone: Any = dist.group.WORLD
+        return DeviceMesh.from_group(everyone, self.device.type, mesh_dim_names=("data_sequence",))
+
+    @property
+    def host_bytes(self) -> int:
+        """A rank's share of its node's memory."""
+        return psutil.virtual_memory().total // self.node_size
 
     def exchange(self, sends: Sequence[Message], receives: Sequence[Message]) -> Transfer:
         """Starts all the messages as one batch, which NCCL needs in order not to deadlock.
@@ -49,7 +73,7 @@ class World:
         There are no tags: messages between two ranks match in order. Both ends leave out empty ones.
         """
         operations = [
-            dist.P2POp(operation, tensor, peer, self.links)
+            dist.P2POp(operation, tensor, peer, self.sequence_group)
             for operation, messages in ((dist.irecv, receives), (dist.isend, sends))
             for peer, tensor in messages
             if tensor.numel()
@@ -57,14 +81,14 @@ class World:
         assert all(operation.tensor.is_contiguous() for operation in operations), "gloo would be silently wrong"
         return Transfer(dist.batch_isend_irecv(operations) if operations else (), sends, receives)
 
-    def connect(self, group_size: int) -> None:
-        """Exchanges a value with each other rank of this one's group of consecutive ranks. All ranks must call it.
+    def connect(self) -> None:
+        """Exchanges a value with each other rank on this one's sequence axis. All ranks must call it.
 
         NCCL allocates a pair's buffers at its first message, which would otherwise come when a step has filled the GPU.
         """
-        first = self.rank - self.rank % group_size
-        for distance in range(1, group_size):
-            after, before = (first + (self.rank + step) % group_size for step in (distance, -distance))
+        peers, place = dist.get_process_group_ranks(self.sequence_group), self.mesh.get_local_rank("sequence")
+        for distance in range(1, len(peers)):
+            after, before = peers[(place + distance) % len(peers)], peers[place - distance]
             sent, received = (torch.zeros(1, device=self.device) for _ in range(2))
             self.exchange([(after, sent)], [(before, received)]).wait()
 
@@ -78,12 +102,6 @@ class World:
     def store(self) -> Any:
         """Keys and values that all ranks share. Unlike a collective, any thread may use it at any time."""
         return dist.distributed_c10d._get_default_store()
-
-    def subgroup(self, size: int, timeout_seconds: int) -> Any:
-        """This rank's process group, of `size` consecutive ranks. All ranks must call it."""
-        group, _ = dist.new_subgroups(size, timeout=timedelta(seconds=timeout_seconds))
-        dist.all_reduce(torch.zeros(1, device=self.device), group=group)
-        return group
 
     def barrier(self) -> None:
         dist.barrier(self.control)
@@ -107,9 +125,7 @@ class World:
 
     @contextmanager
     def raising_on_all_ranks(self) -> Iterator[None]:
-        """A user's mistake that one rank meets in the body is raised on all. Any communication in the body must end
-        even so.
-        """
+        """A user's mistake that one rank meets in the body is raised on all. The body must finish any communication."""
         message = None
         try:
             yield
@@ -141,9 +157,26 @@ def _fresh_prefix(store: dist.Store, rank: int, size: int, timeout_seconds: int)
     return own
 
 
+def _make_mesh(sp_size: int | None, device: torch.device, control: Any, timeout: timedelta) -> DeviceMesh:
+    """From groups of our own, since those of `init_device_mesh` ignore the timeout, and may be the engine's group."""
+    size = dist.get_world_size()
+    asked: list[Any] = [None] * size
+    dist.all_gather_object(asked, sp_size, control)
+    if len(set(asked)) > 1:
+        raise UserError("The nodes differ in sequence_parallel_size. Give each the same config.")
+    check_divides(sp_size, size)
+    grid = torch.arange(size).view(-1, sp_size or size)
+    groups: Any = [dist.new_subgroups_by_enumeration(axis.tolist(), timeout)[0] for axis in (grid.T, grid)]
+    # NCCL lets some of a group's ranks exchange messages only after all of them have used the group. It also allocates
+    # a group's buffers at its first use, which must not come when a step has filled the GPU.
+    for group in (groups[1], None):
+        dist.all_reduce(torch.zeros(1, device=device), group=group)
+    return DeviceMesh.from_group(groups, device.type, grid, mesh_dim_names=("data", "sequence"))
+
+
 @contextmanager
-def join_world(timeout_seconds: int) -> Iterator[World]:
-    """Joins the world that the launcher's variables describe, or makes one of this process alone."""
+def join_world(timeout_seconds: int, sp_size: int | None = None) -> Iterator[World]:
+    """Joins the ranks that the launcher's variables describe, or runs alone. Without `sp_size`, groups are adaptive."""
     timeout = timedelta(seconds=timeout_seconds)
     local_rank = int(os.environ.get("LOCAL_RANK", 0))
     device = local_device(local_rank)
@@ -157,16 +190,12 @@ def join_world(timeout_seconds: int) -> Iterator[World]:
     keep_fp32_exact()
     backend = f"cpu:gloo,{device.type}:{dist.get_default_backend_for_device(device)}" if is_gpu(device) else "gloo"
     dist.init_process_group(backend, timeout=timeout, store=store, rank=rank, world_size=size)
-    links: Any = dist.new_group(timeout=timeout)
     control: Any = dist.new_group(timeout=timeout, backend="gloo")
-    # NCCL lets some of a group's ranks exchange messages only after all of them have used the group.
-    dist.all_reduce(torch.zeros(1, device=device), group=links)
-    # It allocates a group's buffers at its first use, which must not come when a step has filled the GPU.
-    dist.all_reduce(torch.zeros(1, device=device))
     nodes = torch.tensor(int(local_rank == 0))
     dist.all_reduce(nodes, group=control)
     try:
-        yield World(rank, size, local_rank, size // max(1, int(nodes)), device, links, control)
+        mesh = _make_mesh(sp_size, device, control, timeout)
+        yield World(rank, size, local_rank, size // max(1, int(nodes)), device, mesh, control)
     except (*USER_ERRORS, Interrupted):
         dist.destroy_process_group()
         raise

@@ -1,4 +1,4 @@
-"""What the loop asks of an engine, and what an engine is given."""
+"""What the step asks of an engine, and what an engine is given."""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -6,6 +6,8 @@ from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
+
+from mmsp.config.keys import OptimizerKeys
 
 
 @dataclass(frozen=True)
@@ -22,18 +24,17 @@ class Blueprint:
     layers: Sequence[nn.Module]  # The parts to load and shard one at a time; the root owns the rest.
     read_directly: Sequence[Tensor]  # Parameters that the root uses without calling their module.
     fill: Callable[[Iterable[nn.Parameter], torch.dtype, torch.dtype], None]  # With the trained and the frozen dtype.
-    make_optimizer: Callable[[Iterable[Tensor]], torch.optim.Optimizer]
     precision: Precision
-    max_grad_norm: float
+    optimizer: OptimizerKeys
 
 
 class Engine(Protocol):
-    """Every rank makes the same calls in the same order. Gradients are summed over ranks and rounds, never averaged."""
+    """Every rank makes the same calls in the same order. Gradients are summed over ranks and micro-batches."""
 
     def forward(self, shard: Any) -> Tensor: ...
 
     def backward(self, loss: Tensor, last: bool) -> None:
-        """`last` marks a step's last round."""
+        """`last` marks a step's last micro-batch."""
 
     def step(self, learning_rate: float) -> float:
         """Updates the weights, unless the gradient is not finite, and returns its norm before clipping."""

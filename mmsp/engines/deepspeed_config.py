@@ -7,18 +7,11 @@ from typing import Any
 
 import torch
 
-from mmsp.config import Config
+from mmsp.config.keys import EngineKeys, OptimizerKeys
 from mmsp.errors import UserError, require_extra
 
 _LOSSY = ("zero_quantized_weights", "zero_quantized_gradients", "zero_quantized_nontrainable_weights", "zenflow")
-_UNSUPPORTED = (
-    "amp",
-    "torch_autocast",
-    "compression_training",
-    "tensor_parallel",
-    "pipeline",
-    "sequence_parallel_size",
-)
+_UNSUPPORTED = "amp torch_autocast compression_training tensor_parallel pipeline sequence_parallel_size"
 
 
 def read_json(path: str) -> dict[str, Any]:
@@ -38,38 +31,36 @@ def zero_settings(values: dict[str, Any]) -> dict[str, Any]:
     return zero
 
 
-def resolve(config: Config, hidden_size: int, world_size: int) -> dict[str, Any]:
+def resolve(engine: EngineKeys, keys: OptimizerKeys, hidden_size: int, world_size: int) -> dict[str, Any]:
     """What `deepspeed.initialize` gets. The optimiser and the schedule are taken out: mmsp supplies both."""
     require_extra("deepspeed", "deepspeed", "The key deepspeed")
-    values = read_json(config.deepspeed or "")
+    values = read_json(engine.deepspeed or "")
     zero = zero_settings(values)
 
     def settle(section: dict[str, Any], name: str, value: Any, key: str) -> None:
         if section.get(name, "auto") not in ("auto", value):
-            raise UserError(f'{config.deepspeed} has {name} {section[name]}, and {key} is {value}. Write "auto" there.')
+            raise UserError(f'{engine.deepspeed} has {name} {section[name]}, and {key} is {value}. Write "auto" there.')
         section[name] = value
 
-    for name, stated in [(name, values.get(name)) for name in _UNSUPPORTED] + [
-        (name, zero.get(name)) for name in _LOSSY
-    ]:
+    features = {name: values.get(name) for name in _UNSUPPORTED.split()} | {name: zero.get(name) for name in _LOSSY}
+    for name, stated in features.items():
         if stated and (not isinstance(stated, dict) or stated.get("enabled", True) not in (False, "auto")):
-            raise UserError(f"{config.deepspeed} turns on {name}, which mmsp does not support.")
+            raise UserError(f"{engine.deepspeed} turns on {name}, which mmsp does not support.")
         values.pop(name, None)
     if (zero.get("offload_optimizer") or {}).get("ratio", 1) != 1:
-        raise UserError(f"{config.deepspeed} has an offload_optimizer ratio, and mmsp offloads all of it or none.")
-    settle(values.setdefault("bf16", values.pop("bfloat16", {})), "enabled", config.bf16 or config.pure_bf16, "bf16")
-    settle(values.setdefault("fp16", {}), "enabled", config.fp16, "fp16")
-    settle(values, "gradient_clipping", config.max_grad_norm, "max_grad_norm")
+        raise UserError(f"{engine.deepspeed} has an offload_optimizer ratio, and mmsp offloads all of it or none.")
+    settle(values.setdefault("bf16", values.pop("bfloat16", {})), "enabled", engine.bf16 or engine.pure_bf16, "bf16")
+    settle(values.setdefault("fp16", {}), "enabled", engine.fp16, "fp16")
+    settle(values, "gradient_clipping", keys.max_grad_norm, "max_grad_norm")
     if optimizer := values.pop("optimizer", None):
-        if str(optimizer.get("type")).lower() not in ("adam", "adamw") or config.optim == "sgd":
-            raise UserError(
-                f"{config.deepspeed} asks for the optimizer {optimizer.get('type')}, and optim is {config.optim}."
-            )
+        if str(optimizer.get("type")).lower() not in ("adam", "adamw") or keys.optim == "sgd":
+            asked = optimizer.get("type")
+            raise UserError(f"{engine.deepspeed} asks for the optimizer {asked}, and optim is {keys.optim}.")
         stated = optimizer.get("params", {})
-        settle(stated, "lr", config.learning_rate, "learning_rate")
-        settle(stated, "betas", [config.adam_beta1, config.adam_beta2], "adam_beta1 and adam_beta2")
-        settle(stated, "eps", config.adam_epsilon, "adam_epsilon")
-        settle(stated, "weight_decay", config.weight_decay, "weight_decay")
+        settle(stated, "lr", keys.learning_rate, "learning_rate")
+        settle(stated, "betas", [keys.adam_beta1, keys.adam_beta2], "adam_beta1 and adam_beta2")
+        settle(stated, "eps", keys.adam_epsilon, "adam_epsilon")
+        settle(stated, "weight_decay", keys.weight_decay, "weight_decay")
     values.pop("scheduler", None)
     sizes = {
         "reduce_bucket_size": hidden_size**2,
@@ -80,49 +71,48 @@ def resolve(config: Config, hidden_size: int, world_size: int) -> dict[str, Any]
     values.setdefault("data_types", {}).setdefault("grad_accum_dtype", "fp32")
     values.setdefault("communication_data_type", "fp32")
     values["bf16"]["check_grad_overflow"] = True
-    # A step has as many rounds as its plan needs, so DeepSpeed must not count them.
+    # A step has as many micro-batches as its plan needs, so DeepSpeed must not count them.
     values |= {"train_batch_size": world_size, "train_micro_batch_size_per_gpu": 1, "gradient_accumulation_steps": 1}
     values |= {"zero_allow_untested_optimizer": True, "zero_force_ds_cpu_optimizer": False, "steps_per_print": 2**62}
     values = _without_auto(values)
     from deepspeed.accelerator import get_accelerator
     from deepspeed.runtime.zero.config import DeepSpeedZeroConfig
 
-    if config.fp16 and not get_accelerator().is_fp16_supported():
+    if engine.fp16 and not get_accelerator().is_fp16_supported():
         raise UserError("DeepSpeed does not support fp16 on this device. Use bf16.")
     try:
         DeepSpeedZeroConfig(**values["zero_optimization"])
     except (ValueError, AssertionError) as error:
-        raise UserError(f"{config.deepspeed}, zero_optimization: {' '.join(str(error).split())}") from None
+        raise UserError(f"{engine.deepspeed}, zero_optimization: {' '.join(str(error).split())}") from None
     return values
 
 
 def _without_auto(values: dict[str, Any]) -> dict[str, Any]:
     """The rest take DeepSpeed's defaults."""
-    return {
-        key: _without_auto(value) if isinstance(value, dict) else value
-        for key, value in values.items()
-        if value != "auto"
-    }
+    stated = {key: value for key, value in values.items() if value != "auto"}
+    return {key: _without_auto(value) if isinstance(value, dict) else value for key, value in stated.items()}
 
 
-def own_schedule(config: Config, warmup_steps: int, total_steps: int) -> Callable[[int], float] | None:
+def stated_schedule(engine: EngineKeys) -> Any:
+    return read_json(engine.deepspeed).get("scheduler") if engine.deepspeed else None
+
+
+def own_schedule(
+    engine: EngineKeys, keys: OptimizerKeys, warmup_steps: int, total_steps: int
+) -> Callable[[int], float] | None:
     """The JSON's scheduler, which replaces `lr_scheduler_type` as it does under `transformers`' Trainer."""
-    if not config.deepspeed or not (stated := read_json(config.deepspeed).get("scheduler")):
+    if not (stated := stated_schedule(engine)):
         return None
     from deepspeed.runtime import lr_schedules
 
-    auto = {
-        "warmup_min_lr": 0,
-        "warmup_max_lr": config.learning_rate,
-        "warmup_num_steps": max(1, warmup_steps),
-        "total_num_steps": total_steps,
-    }
-    stand_in = torch.optim.SGD([torch.zeros(1)], config.learning_rate)
+    auto = {"warmup_min_lr": 0, "warmup_max_lr": keys.learning_rate}
+    auto |= {"warmup_num_steps": max(1, warmup_steps), "total_num_steps": total_steps}
+    stand_in = torch.optim.SGD([torch.zeros(1)], keys.learning_rate)
     try:
         arguments = {name: auto[name] if value == "auto" else value for name, value in stated.get("params", {}).items()}
         scheduler = getattr(lr_schedules, stated["type"])(stand_in, **arguments)
     except (AttributeError, KeyError, TypeError, ValueError) as error:
-        raise UserError(f"{config.deepspeed}, scheduler: {error}") from None
+        raise UserError(f"{engine.deepspeed}, scheduler: {error}") from None
 
     def schedule(done: int) -> float:
         scheduler.step(max(0, done - 1))  # DeepSpeed moves its schedule only after a step.

@@ -5,20 +5,19 @@ from typing import Any, cast
 
 import torch
 from torch import Tensor
-from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
 from mmsp.distributed.device import is_gpu
 from mmsp.distributed.world import World
 from mmsp.engines.base import Blueprint, clip_and_step, live_state, set_updates, squared_norm
+from mmsp.engines.optimizer import make_optimizer
 
 
 class FsdpEngine:
     def __init__(self, blueprint: Blueprint, world: World, offload: bool) -> None:
-        self._root, self._world, self._max_norm = blueprint.root, world, blueprint.max_grad_norm
-        precision = blueprint.precision
-        mesh = init_device_mesh(world.device.type, (world.size,))
+        self._root, self._world, self._max_norm = blueprint.root, world, blueprint.optimizer.max_grad_norm
+        precision, mesh = blueprint.precision, world.weights_mesh
         # Inputs are not cast: a tower's rope tables are fp32 on purpose.
         policy = MixedPrecisionPolicy(precision.compute, torch.float32, cast_forward_inputs=False)
         placement = CPUOffloadPolicy(pin_memory=is_gpu(world.device)) if offload else OffloadPolicy()
@@ -29,7 +28,7 @@ class FsdpEngine:
             sharded.set_gradient_divide_factor(1.0)
             sharded.set_force_sum_reduction_for_comms(True)
         self._trained: dict[str, Tensor] = {name: p for name, p in self._root.named_parameters() if p.requires_grad}
-        self._optimizer = blueprint.make_optimizer(self._trained.values())
+        self._optimizer = make_optimizer(blueprint.optimizer, self._trained.values())
 
     def forward(self, shard: Any) -> Tensor:
         sums = self._root(shard)
@@ -41,9 +40,7 @@ class FsdpEngine:
         loss.backward()
 
     def step(self, learning_rate: float) -> float:
-        gradients = [
-            parameter.grad.to_local() for parameter in self._trained.values() if isinstance(parameter.grad, DTensor)
-        ]
+        gradients = [p.grad.to_local() for p in self._trained.values() if isinstance(p.grad, DTensor)]
         norm = self._world.sum_over_ranks(squared_norm(gradients).to(self._world.device)).sqrt()
         value = clip_and_step(self._optimizer, gradients, norm, self._max_norm, learning_rate)
         self._optimizer.zero_grad()

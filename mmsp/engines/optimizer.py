@@ -6,7 +6,8 @@ from collections.abc import Callable, Iterable
 import torch
 from transformers import get_scheduler
 
-from mmsp.config.keys import OptimizerKeys
+from mmsp.config.keys import EngineKeys, OptimizerKeys
+from mmsp.engines.deepspeed_config import own_schedule
 from mmsp.errors import UserError
 
 
@@ -20,22 +21,16 @@ def make_optimizer(keys: OptimizerKeys, parameters: Iterable[torch.Tensor]) -> t
     groups = [group for group in groups if group["params"]] or groups[:1]  # A reference model trains nothing.
     if keys.optim == "sgd":
         return torch.optim.SGD(groups, keys.learning_rate)
-    return torch.optim.AdamW(
-        groups, keys.learning_rate, (keys.adam_beta1, keys.adam_beta2), keys.adam_epsilon, fused=True
-    )
+    betas = keys.adam_beta1, keys.adam_beta2
+    return torch.optim.AdamW(groups, keys.learning_rate, betas, keys.adam_epsilon, fused=True)
 
 
-def count_warmup(keys: OptimizerKeys, total_steps: int) -> int:
-    return (
-        int(keys.warmup_steps)
-        if keys.warmup_steps >= 1
-        else math.ceil((keys.warmup_steps or keys.warmup_ratio) * total_steps)
-    )
-
-
-def make_schedule(keys: OptimizerKeys, total_steps: int) -> Callable[[int], float]:
+def make_schedule(keys: OptimizerKeys, engine: EngineKeys, total_steps: int) -> Callable[[int], float]:
     """The learning rate after a number of finished steps. It has no state, so there is none to save."""
-    warmup_steps = count_warmup(keys, total_steps)
+    fraction = keys.warmup_steps or keys.warmup_ratio
+    warmup_steps = int(keys.warmup_steps) if keys.warmup_steps >= 1 else math.ceil(fraction * total_steps)
+    if schedule := own_schedule(engine, keys, warmup_steps, total_steps):
+        return schedule
     stand_in = torch.optim.SGD([torch.zeros(1)], keys.learning_rate)
     try:
         scheduler = get_scheduler(keys.lr_scheduler_type, stand_in, warmup_steps, total_steps, keys.lr_scheduler_kwargs)

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from mmsp.distributed.world import World
 from mmsp.engines.base import Blueprint, clip_and_step, live_state, set_updates, squared_norm
+from mmsp.engines.optimizer import make_optimizer
 
 
 def _move_gradient(total: Tensor, parameter: Tensor) -> None:
@@ -20,19 +21,18 @@ def _move_gradient(total: Tensor, parameter: Tensor) -> None:
 
 class ReplicatedEngine:
     def __init__(self, blueprint: Blueprint, world: World) -> None:
-        self._root, self._max_norm, precision = blueprint.root, blueprint.max_grad_norm, blueprint.precision
+        self._root, self._max_norm, precision = blueprint.root, blueprint.optimizer.max_grad_norm, blueprint.precision
         blueprint.fill(self._root.parameters(), precision.master, precision.compute)
         # The optimiser updates a master, which is the parameter's own memory unless their types differ.
         self._masters: dict[Tensor, Tensor] = {p: p.detach() for p in self._root.parameters() if p.requires_grad}
         sizes = [master.numel() for master in self._masters.values()]
         self._gradient = torch.zeros(sum(sizes), dtype=precision.master, device=world.device)
-        for (parameter, master), part in zip(
-            self._masters.items(), self._gradient.split(sizes) if sizes else (), strict=True
-        ):
+        parts = self._gradient.split(sizes) if sizes else ()
+        for (parameter, master), part in zip(self._masters.items(), parts, strict=True):
             parameter.data = master.to(precision.compute)
             master.grad = part.view_as(master)
             parameter.register_post_accumulate_grad_hook(partial(_move_gradient, master.grad))
-        self._optimizer = blueprint.make_optimizer(self._masters.values())
+        self._optimizer = make_optimizer(blueprint.optimizer, self._masters.values())
 
     def forward(self, shard: Any) -> Tensor:
         return self._root(shard)

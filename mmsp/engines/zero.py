@@ -13,6 +13,7 @@ from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 
 from mmsp.distributed.world import World
 from mmsp.engines.base import Blueprint, adam_state, set_updates
+from mmsp.engines.optimizer import make_optimizer
 
 _SCALER_STATE = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis")
 
@@ -48,10 +49,8 @@ class ZeroEngine:
             for parameter in blueprint.read_directly:
                 deepspeed.zero.register_external_parameter(root, parameter)
         self._trained = {name: p for name, p in root.named_parameters() if p.requires_grad}
-        self._optimizer = blueprint.make_optimizer(self._trained.values())
-        buffers = [
-            (module, name, buffer) for module in root.modules() for name, buffer in module.named_buffers(recurse=False)
-        ]
+        self._optimizer = make_optimizer(blueprint.optimizer, self._trained.values())
+        buffers = [(module, *named) for module in root.modules() for named in module.named_buffers(recurse=False)]
         self._engine, *_ = deepspeed.initialize(model=root, optimizer=self._optimizer, config=settings)
         for module, name, buffer in buffers:
             setattr(module, name, buffer)  # Rope frequencies must stay in fp32.
@@ -100,9 +99,8 @@ class ZeroEngine:
         mesh, state = DeviceMesh.from_group(self._world.control, "cpu"), {}
         for name, parameter in self._trained.items():
             for kind in kinds:
-                whole = (
-                    self.whole(parameter) if kind == "weights" else utils.safe_get_full_optimizer_state(parameter, kind)
-                )
+                moment = utils.safe_get_full_optimizer_state
+                whole = self.whole(parameter) if kind == "weights" else moment(parameter, kind)
                 state[f"{kind}/{name}"] = distribute_tensor(whole.cpu(), mesh, [Shard(0)], src_data_rank=None).clone()
         return state
 
@@ -118,9 +116,8 @@ class ZeroEngine:
             if hasattr(parameter, "ds_id"):
                 # ZeRO-3's setters of whole values forget that its partitions are padded.
                 size, target = parameter.ds_tensor.ds_numel, parameter.ds_tensor
-                value = torch.nn.functional.pad(value.flatten(), (0, size * self._world.size - value.numel())).split(
-                    size
-                )[self._world.rank]
+                padded = torch.nn.functional.pad(value.flatten(), (0, size * self._world.size - value.numel()))
+                value = padded.split(size)[self._world.rank]
                 set_master, set_moment = utils.safe_set_local_fp32_param, utils.safe_set_local_optimizer_state
             if kind == "weights":
                 set_master(parameter, value)

@@ -7,28 +7,33 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
+from torch import Tensor
 
-from mmsp.assembly import choose_precision, local_profile
-from mmsp.attention.kernels.base import Backend, Kernel
-from mmsp.attention.mixers import DecoderAttention, WindowAttention
-from mmsp.command import say
+from mmsp import assembly
+from mmsp.attention.kernels.base import Backend, Gradients, Kernel, Shapes
+from mmsp.attention.mixers import DecoderMixers, TowerAttention
+from mmsp.attention.modes.base import Group
+from mmsp.attention.modes.ring import ZigzagRing
+from mmsp.attention.offloading import Stash
 from mmsp.config import Config
+from mmsp.config.keys import ComputeKeys, OptimizerKeys
+from mmsp.console import say
 from mmsp.distributed.device import is_gpu, to_device
 from mmsp.distributed.environment import return_freed_tensors
 from mmsp.distributed.world import World, join_world
 from mmsp.engines.optimizer import make_optimizer
-from mmsp.model.building import design_policy, open_source
 from mmsp.planning.hardware import Profile, write_profile
-from mmsp.planning.planner import measure
 from mmsp.planning.sizes import Sizes
 from mmsp.selfcheck.attention import attend
 from mmsp.selfcheck.choice import choose_kernels
 from mmsp.sharding.blocks import Block
-from mmsp_models.families.text import QwenVLAdapter
+from mmsp.sharding.layout import deal
+from mmsp_models.families.vision_language import VisionLanguageFamily
 from mmsp_models.layers.fusing import fuse
 from mmsp_models.layers.tower import Chunk
-from mmsp_processors.media.rules import read_vision_rules
+from mmsp_processors.samples.sample import Segment
 
 _TURNS = 8
 # Enough that launching the work does not count.
@@ -37,15 +42,11 @@ Work = Callable[[], object]
 Random = Callable[..., torch.Tensor]  # From a shape.
 
 
-class _NoAttention:
-    def forward(
-        self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, scale: float
-    ) -> tuple[torch.Tensor, torch.Tensor]:
-        return q.contiguous(), q.new_empty(0)
+class _NoAttention(Kernel):
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, shapes: Shapes, scale: float) -> tuple[Tensor, Tensor]:
+        return q.contiguous(), q.new_empty(q.shape[:2])
 
-    def backward(
-        self, grad: torch.Tensor, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, *_: object
-    ) -> tuple[torch.Tensor, ...]:
+    def backward(self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, *_: Any) -> Gradients:
         return grad, k, v
 
 
@@ -68,12 +69,15 @@ def _fill(module: torch.nn.Module, random: Random, device: torch.device) -> None
     module.to(device)
 
 
-def _layer(layer: torch.nn.Module, sizes: Sizes, tokens: int, random: Random) -> Work:
+def _layer(layer: torch.nn.Module, sizes: Sizes, tokens: int, random: Random, world: World) -> Work:
+    segments = [Segment(0, tokens)]
+    alone = Group(segments, deal(segments, 1), [world.rank], world, _NoAttention())
     hidden, rope = random(1, tokens, sizes.hidden), random(1, tokens, sizes.head_size)
 
     def work() -> None:
-        attention, given = DecoderAttention(_NoAttention(), tokens), hidden.detach().requires_grad_()  # type: ignore[arg-type]
-        layer(given, position_embeddings=(rope, rope), attend=attention, kept_rows=None).backward(hidden)
+        given = hidden.detach().requires_grad_()
+        mixers = DecoderMixers(ZigzagRing(), alone, np.ones(tokens, bool), Stash())
+        layer(given, position_embeddings=(rope, rope), mixers=mixers, kept_rows=None).backward(hidden)
 
     return work
 
@@ -85,15 +89,16 @@ def _attention(backend: Backend, sizes: Sizes, tokens: int, random: Random) -> W
     return partial(attend, backend, blocks, (q, k, k, q))
 
 
-def _tower(adapter: QwenVLAdapter, kernel: Kernel, sizes: Sizes, patches: int, random: Random) -> Work:
-    chunks = [Chunk(random(patches, sizes.pixel_bytes // 4).detach, [(patches // 256, 16, 16)], to_device)]
-    return torch.no_grad()(partial(adapter.encode, random(1), chunks, partial(WindowAttention, kernel), False))
+def _tower(family: VisionLanguageFamily, kernel: Kernel, sizes: Sizes, patches: int, random: Random) -> Work:
+    pixels = random(patches, sizes.pixel_bytes // 4)
+    chunks = [Chunk(pixels.detach, [(patches // 256, 16, 16)], partial(to_device, device=pixels.device))]
+    return torch.no_grad()(partial(family.encode, random(1), chunks, partial(TowerAttention, kernel), False))
 
 
-def _update(config: Config, values: int, device: torch.device) -> Work:
+def _update(keys: OptimizerKeys, values: int, device: torch.device) -> Work:
     weight = torch.nn.Parameter(torch.zeros(values, device=device))
     weight.grad = torch.ones_like(weight)
-    return make_optimizer(config, [weight]).step
+    return make_optimizer(keys, [weight]).step
 
 
 def _links(world: World, values: int) -> dict[str, Work]:
@@ -105,31 +110,30 @@ def _links(world: World, values: int) -> dict[str, Work]:
         return lambda: world.exchange([(after, sent)], [(before, received)]).wait()
 
     links = {"bytes_in_node": ring(world.rank - world.local_rank, world.node_size, 1)} if world.node_size > 1 else {}
-    return links | (
-        {"bytes_between_nodes": ring(0, world.size, world.node_size)} if world.size > world.node_size else {}
-    )
+    between = {"bytes_between_nodes": ring(0, world.size, world.node_size)} if world.size > world.node_size else {}
+    return links | between
 
 
 def _measure_profile(config: Config, world: World) -> Profile:
     with world.raising_on_all_ranks():
-        source, precision = open_source(config), choose_precision(config)
-        adapter, rules = design_policy(config, source).adapter, read_vision_rules(source.folder, source.config)
-    sizes, known = measure(config, adapter, rules, precision, None), local_profile(config, world)
-    kernels, kind = choose_kernels(config, source, precision.compute, world), "gpu" if is_gpu(world.device) else "cpu"
-    fuse(adapter, kernels.fused)
-    random: Random = partial(torch.randn, device=world.device, dtype=precision.compute)
-    tokens, values, layer = _TOKENS[kind], _VALUES[kind], adapter.decoder.layers[0]
+        policy = assembly.make_policy(config)
+        family, sizes, dtype = policy.family, assembly.measure(config, policy), policy.precision.compute
+    known, kind = assembly.local_profile(config.cost_profile, world), "gpu" if is_gpu(world.device) else "cpu"
+    kernels = choose_kernels(config.part(ComputeKeys), policy.source, dtype, world)
+    fuse(family, kernels.fused)
+    random: Random = partial(torch.randn, device=world.device, dtype=dtype)
+    tokens, values, layer = _TOKENS[kind], _VALUES[kind], family.decoder.layers[0]
     _fill(layer, random, world.device)
     # For each rate of the profile: some work, and how much it is.
     rates: dict[str, tuple[Work, float]] = {name: (work, 4 * values) for name, work in _links(world, values).items()}
-    rates["linear_flops"] = _layer(layer, sizes, tokens, random), tokens * sum(sizes.linear_flops)
+    rates["linear_flops"] = _layer(layer, sizes, tokens, random, world), tokens * sum(sizes.linear_flops)
     rates["attention_flops"] = _attention(kernels.decoder, sizes, tokens, random), sizes.pair_flops * tokens**2
-    rates["updates"] = _update(config, values, world.device), values
-    if isinstance(adapter, QwenVLAdapter):
-        _fill(adapter.tower, random, world.device)
-        rates["tower_flops"] = _tower(adapter, kernels.tower, sizes, tokens, random), 2 * sizes.tower_weights * tokens
+    rates["updates"] = _update(config.part(OptimizerKeys), values, world.device), values
+    if isinstance(family, VisionLanguageFamily):
+        _fill(family.tower, random, world.device)
+        rates["tower_flops"] = _tower(family, kernels.tower, sizes, tokens, random), 2 * sizes.tower_weights * tokens
     works = {name: work for name, (work, _) in rates.items()}
-    seconds = _seconds(works | {"latency": _layer(layer, sizes, 1, random)}, world)
+    seconds = _seconds(works | {"latency": _layer(layer, sizes, 1, random, world)}, world)
     seconds["linear_flops"] = max(seconds["linear_flops"] - seconds["latency"], seconds["linear_flops"] / 10)
     measured: dict[str, Any] = {name: amount / seconds[name] for name, (_, amount) in rates.items()}
     return replace(known, layer_seconds=seconds["latency"], **measured)

@@ -7,16 +7,14 @@ from itertools import islice
 from statistics import fmean
 from typing import Any
 
-from mmsp.assembly import choose_precision, prepare_job
+from mmsp import assembly
 from mmsp.config import Config
 from mmsp.data.batch import workload
-from mmsp.engines.deepspeed_config import read_json
+from mmsp.distributed.launch import check_divides
 from mmsp.errors import UserError
-from mmsp.model.building import design_policy, open_source
 from mmsp.planning.hardware import read_profile
-from mmsp.planning.planner import Planner, default_tokens, make_planner, measure
+from mmsp.planning.planner import Planner
 from mmsp.planning.types import Cluster, Plan, Workload
-from mmsp_processors.media.rules import read_vision_rules
 
 _SAMPLED_STEPS = 8
 
@@ -31,39 +29,40 @@ class Forecast:
 
 def _steps(config: Config, cluster: Cluster) -> tuple[Planner, list[list[Workload]], int]:
     """The planner, the samples of the first steps, and the longest sample of all."""
-    profile = read_profile(config.cost_profile or "h100")
-    if config.dataset or config.tokenized_path:
-        job = prepare_job(config, cluster, profile, strict=False)
-        batches = (records for records, _ in job.training_rows() if records) if job.steps else job.evaluation_rows()
-        steps = [list(map(workload, job.batcher.samples(records))) for records in islice(batches, _SAMPLED_STEPS)]
-        if not steps:
-            raise UserError("skip_rows and skip_media leave no row to plan for.")
-        return job.planner, steps, job.longest
-    source, length = open_source(config), config.cutoff_len
-    rules = read_vision_rules(source.folder, source.config)
-    zero = read_json(config.deepspeed) if config.deepspeed else None
-    sizes = measure(config, design_policy(config, source).adapter, rules, choose_precision(config), zero)
-    media = (length, length * config.video_max_pixels // rules.token_side**2) if rules else (0, 0)
-    sample = Workload(length, length * (length + 1) // 2, min(length, 256), *media)
-    return make_planner(config, sizes, cluster, profile, length), [[sample] * config.batch_size(cluster.ranks)], length
+    profile, policy = read_profile(config.cost_profile or "h100"), assembly.make_policy(config)
+    if not (config.dataset or config.tokenized_path):
+        length, rules = config.cutoff_len, policy.rules
+        media = (length, length * config.video_max_pixels // rules.token_side**2) if rules else (0, 0)
+        sample = Workload(length, length * (length + 1) // 2, min(length, 256), *media)
+        samples = [sample] * config.batch_size(cluster.ranks)
+        return assembly.make_planner(config, policy, cluster, profile, length), [samples], length
+    assembly.open_reference(config, policy)  # What training would refuse is refused here too.
+    assembly.check_engine(config, policy, cluster.ranks)
+    sampler = assembly.make_sampler(config, policy.source, cluster.ranks)
+    longest, _ = sampler.longest(config.shares)
+    planner = assembly.make_planner(config, policy, cluster, profile, longest)
+    training = (records for records, _ in sampler.training_rows() if records)
+    batches = training if sampler.steps else sampler.evaluation_rows()
+    batcher = assembly.make_batcher(config, policy, planner)
+    if not (steps := [list(map(workload, batcher.samples(records))) for records in islice(batches, _SAMPLED_STEPS)]):
+        raise UserError("skip_rows and skip_media leave no row to plan for.")
+    return planner, steps, longest
 
 
 def _trials(config: Config, planner: Planner, longest: int, most: int) -> dict[str, Planner]:
-    """For each degree at which the longest sample fits `most` tokens a rank, from the least, and then for `auto`."""
+    """For each size at which the longest sample fits `most` tokens a rank, from the least, and then for `auto`."""
     size, trials = planner.cluster.ranks, {}
-    auto = [] if config.sequence_parallel_mode == "ring-flash-attn" else [None]
+    auto = [None] if config.mode().adapts else []
     for sp_size in [*(sp_size for sp_size in range(1, size + 1) if size % sp_size == 0), *auto]:
         if (needed := math.ceil(longest / (sp_size or size))) <= most:
-            limit = config.max_tokens_per_rank or default_tokens(
-                planner.sizes, planner.cluster, planner.profile, needed
-            )
+            limit = config.max_tokens_per_rank or max(planner.usual_tokens, needed)
             trials[str(sp_size or "auto")] = replace(planner, sp_size=sp_size, max_tokens=min(limit, most))
     return trials
 
 
 def forecast(config: Config) -> Forecast:
-    size = config.world_size or config.node_size * math.ceil(config.sp_size / config.node_size)
-    config.check_world(size)
+    size = config.world_size or config.node_size * math.ceil((config.sp_size or 1) / config.node_size)
+    check_divides(config.sp_size, size)
     planner, steps, longest = _steps(config, Cluster(size, min(size, config.node_size)))
     memory, device = planner.memory, planner.profile.memory_bytes
     fitting = memory.most_tokens(device)
@@ -72,12 +71,9 @@ def forecast(config: Config) -> Forecast:
     trials = _trials(config, planner, longest, most)
     seconds = {name: fmean(t.prices(samples).of_plan(t(samples)) for samples in steps) for name, t in trials.items()}
     plan = planner(steps[0])
-    held = [
-        math.ceil(sum(steps[0][n].tokens for n in group.samples) / len(group.ranks))
-        for groups in plan
-        for group in groups
-    ]
-    tokens = max(*held, math.ceil(longest / (planner.sp_size or size)))
+    groups = [group for micro_batch in plan for group in micro_batch]
+    held = [math.ceil(sum(steps[0][n].tokens for n in group.samples) / len(group.ranks)) for group in groups]
+    tokens = max(*held, math.ceil(longest / planner.largest_group))
     facts = {
         "profile": planner.profile.name,
         "world_size": size,
@@ -99,7 +95,7 @@ def forecast(config: Config) -> Forecast:
 def _recommend(config: Config, seconds: dict[str, float], trials: dict[str, Planner]) -> dict[str, Any]:
     if not seconds:
         return {}
-    # The least degree of those that are about as quick, and `auto` only if it earns its place.
+    # The smallest size of those that are about as quick, and `auto` only if it earns its place.
     best = next(sp_size for sp_size, value in seconds.items() if value <= 1.02 * min(seconds.values()))
     return {
         "sequence_parallel_size": trials[best].sp_size or "auto",
@@ -112,26 +108,19 @@ def describe(facts: dict[str, Any]) -> str:
     def gib(size: float) -> str:
         return f"{size / 2**30:6.1f} GiB"
 
-    parts = facts["memory_bytes"]
-    lines = [f"Predicted for {facts['world_size']} ranks of the profile {facts['profile']}, on {facts['data']}.", ""]
-    lines += [f"Memory of a rank with {facts['tokens_per_rank']:,} tokens:"]
-    lines += [f"  {name:20}{gib(size)}" for name, size in parts.items() if size]
-    verdict = "fits" if facts["fits"] else "DOES NOT FIT"
-    lines += [f"  {'total':20}{gib(sum(parts.values()))} of {gib(facts['device_bytes']).strip()}: {verdict}"]
-    lines += [f"  {'on the host':20}{gib(facts['host_memory_bytes'])}", ""]
-    lines += [
-        f"Longest sample: {facts['longest_sample']:,} tokens. All ranks together hold {facts['longest_that_fits']:,}."
+    parts, verdict = facts["memory_bytes"], "fits" if facts["fits"] else "DOES NOT FIT"
+    least = facts["least_degree"] or "none, since the weights alone do not fit"
+    lines = [
+        f"Predicted for {facts['world_size']} ranks with cost_profile {facts['profile']}, on {facts['data']}.\n",
+        f"Memory of one rank that holds {facts['tokens_per_rank']:,} tokens:",
+        *(f"  {name:20}{gib(size)}" for name, size in parts.items() if size),
+        f"  {'total':20}{gib(sum(parts.values()))} of {gib(facts['device_bytes']).strip()}: {verdict}",
+        f"  {'host memory':20}{gib(facts['host_memory_bytes'])}\n",
+        f"The longest sample has {facts['longest_sample']:,} tokens. All ranks hold {facts['longest_that_fits']:,}.",
+        f"Smallest sequence_parallel_size that fits: {least}.",
     ]
-    lines += [f"Least degree: {facts['least_degree'] or 'none, since the weights alone do not fit'}."]
     if not facts["recommended"]:
-        return "\n".join(
-            [*lines, "Use more ranks, save_memory, offloading, LoRA with engine fsdp, or a lower cutoff_len."]
-        )
-    lines += [
-        "",
-        "Seconds a step:",
-        *(f"  degree {sp_size:6}{value:10.4g}" for sp_size, value in facts["step_seconds"].items()),
-    ]
-    return "\n".join(
-        [*lines, "", "Recommended:", *(f"  {key}: {value}" for key, value in facts["recommended"].items())]
-    )
+        return "\n".join([*lines, "Use more ranks, save_memory, offloading, LoRA with FSDP, or a lower cutoff_len."])
+    lines += ["\nSeconds per step, by sequence_parallel_size:"]
+    lines += [f"  {sp_size:6}{value:10.4g}" for sp_size, value in facts["step_seconds"].items()]
+    return "\n".join([*lines, "\nRecommended:", *(f"  {key}: {value}" for key, value in facts["recommended"].items())])

@@ -13,26 +13,15 @@ def draw_plan(forecast: Forecast) -> Figure:
     for groups in forecast.plan:
         for group in (group for group in groups if group.samples):
             sp_size, seconds = len(group.ranks), prices.of_group(group).sum()
-            style = {
-                "align": "edge",
-                "color": f"C{sp_sizes.index(sp_size) % 10}",
-                "edgecolor": "white",
-                "linewidth": 0.5,
-            }
+            colour = f"C{sp_sizes.index(sp_size) % 10}"
+            style = {"align": "edge", "color": colour, "edgecolor": "white", "linewidth": 0.5}
             boxes[sp_size] = axes.barh(group.ranks.start, seconds, sp_size, start, **style)[0]  # type: ignore[arg-type]
             if sp_size / size > 0.04 and seconds / total > 0.15:
                 label = f"{len(group.samples)} samples, {sum(prices.tokens[n] for n in group.samples):,} tokens"
-                axes.text(
-                    start + seconds / 2,
-                    group.ranks.start + sp_size / 2,
-                    label,
-                    ha="center",
-                    va="center",
-                    color="white",
-                    size=8,
-                )
+                centre = start + seconds / 2, group.ranks.start + sp_size / 2
+                axes.text(*centre, label, ha="center", va="center", color="white", size=8)
         start += prices.of_micro_batch(groups)
         axes.axvline(start, color="grey", linewidth=0.8)
-    axes.set(xlabel="predicted seconds; a line ends each round", ylabel="rank", xlim=(0, total), ylim=(size, 0))
-    figure.legend([boxes[d] for d in sp_sizes], [f"degree {d}" for d in sp_sizes], loc="outside right upper")
+    axes.set(xlabel="predicted seconds; a line ends each micro-batch", ylabel="rank", xlim=(0, total), ylim=(size, 0))
+    figure.legend([boxes[d] for d in sp_sizes], [f"groups of {d}" for d in sp_sizes], loc="outside right upper")
     return figure

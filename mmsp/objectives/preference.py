@@ -71,19 +71,13 @@ def preference_losses(keys: PreferenceKeys, scores: Scores) -> Losses:
     divisor = scores.counts if loss.on_means else 1
     pair, own = Pair(*((scores.sums - scores.reference) / divisor).T), scores.sums / divisor
     losses = loss.function(pair, keys) - keys.pref_ftx * scores.sums[:, 0] / scores.counts[:, 0]
-    return losses, reward_metrics(keys.pref_beta * pair.chosen, keys.pref_beta * pair.rejected) | {
-        "logps/chosen": own[:, 0],
-        "logps/rejected": own[:, 1],
-    }
+    rewards = reward_metrics(keys.pref_beta * pair.chosen, keys.pref_beta * pair.rejected)
+    return losses, rewards | {"logps/chosen": own[:, 0], "logps/rejected": own[:, 1]}
 
 
 def reward_metrics(chosen: Tensor, rejected: Tensor) -> dict[str, Tensor]:
-    return {
-        "rewards/chosen": chosen,
-        "rewards/rejected": rejected,
-        "rewards/accuracies": (chosen > rejected).float(),
-        "rewards/margins": chosen - rejected,
-    }
+    rewards = {"chosen": chosen, "rejected": rejected, "accuracies": (chosen > rejected).float()}
+    return {f"rewards/{name}": values for name, values in (rewards | {"margins": chosen - rejected}).items()}
 
 
 def reward_model_losses(scores: Scores) -> Losses:

@@ -1,8 +1,8 @@
 """The default planner for `sequence_parallel_size: auto`. Deterministic, and quick enough to run on every rank.
 
-Given a deadline, a round is filled group by group: the costliest sample left opens a group of the least degree that
+Given a deadline, a micro-batch is filled group by group: the costliest sample left opens a group of the least size that
 meets the deadline, and the largest samples that still fit top it up. The search is over the deadlines: a few for the
-first round, which takes the long tail, and by bisection one for all the others.
+first micro-batch, which takes the long tail, and by bisection one for all the others.
 """
 
 import math
@@ -30,9 +30,8 @@ class _Packer:
         tokens = np.minimum(np.array(prices.tokens)[self.order], cluster.ranks * max_tokens)
         self.tokens, self._token_bounds = tokens.tolist(), np.maximum.accumulate(tokens).tolist()
         stride = 1 if cluster.ranks <= 128 else cluster.node_size
-        self.sp_sizes = [
-            d for d in range(1, cluster.ranks + 1) if d <= cluster.node_size or d % stride == 0 or d == cluster.ranks
-        ]
+        sizes = range(1, cluster.ranks + 1)
+        self.sp_sizes = [size for size in sizes if size <= cluster.node_size or size % stride == 0 or size == sizes[-1]]
         self.times = cache(self._times)
 
     def _times(self, sp_size: int) -> tuple[list[float], list[float]]:
@@ -60,7 +59,7 @@ class _Packer:
         return members
 
     def fill(self, left: list[int], deadline: float) -> _MicroBatch:
-        """One round, whose samples are taken out of `left`."""
+        """One micro-batch, whose samples are taken out of `left`."""
         nodes, groups = Nodes(self.prices.cluster), []
         waiting: list[int] = []
         while left and (free := nodes.largest()):
@@ -68,7 +67,7 @@ class _Packer:
             if sp_size and (ranks := nodes.take(sp_size)):
                 groups.append((ranks, self._top_up([left.pop()], left, sp_size, deadline)))
                 continue
-            # It waits for a later round, and so do all that cannot fit what is free.
+            # It waits for a later micro-batch, and so do all that cannot fit what is free.
             stop = min(len(left) - 1, bisect_left(left, bisect_right(self.times(1)[1], deadline * free)))
             waiting += reversed(left[stop:])
             del left[stop:]
@@ -81,7 +80,7 @@ class _Packer:
         return None if left else filled
 
     def tightest(self, samples: list[int], micro_batches: int, most: float) -> list[_MicroBatch] | None:
-        """All of `samples` in at most `rounds`, at the earliest deadline below `most`."""
+        """All of `samples` in at most `micro_batches`, at the earliest deadline below `most`."""
         if most <= 0 or (best := self.fill_all(samples, micro_batches, most)) is None:
             return None
         seconds = self.times(1)[0]
@@ -102,7 +101,7 @@ class _Packer:
         )
 
     def first_deadlines(self, most: float) -> Iterator[float]:
-        """The costliest sample's time at its quicker degrees, and then whatever lets memory alone limit a round."""
+        """The costliest sample's time at its quicker sizes, and then whatever lets memory alone limit a micro-batch."""
         longest, quickest = len(self.tokens) - 1, math.inf
         times = []
         for sp_size in self.sp_sizes_for(longest):
@@ -115,7 +114,7 @@ class _Packer:
 
 
 def plan_auto(prices: Prices, max_tokens: int) -> Plan:
-    """Never predicted slower than any fixed degree that holds the longest sample."""
+    """Never predicted slower than any fixed size that holds the longest sample."""
     packer, model, size = _Packer(prices, max_tokens), prices.model, prices.cluster.ranks
     everything, fewest = list(range(len(prices.tokens))), prices.least_micro_batches(max_tokens)
     sp_sizes = [d for d in range(1, size + 1) if size % d == 0 and (d * max_tokens >= max(prices.tokens) or d == size)]

@@ -3,11 +3,12 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
 from mmsp.planning.hardware import Profile
-from mmsp.planning.sizes import Sizes
+from mmsp.planning.sizes import ModeCosts, Sizes
 from mmsp.planning.types import Cluster, Group, MicroBatch, Plan, Workload
 
 
@@ -17,8 +18,8 @@ class CostModel:
 
     pair: float
     token: float
-    # Of all of a token's traffic, if it were divided among the ranks as its compute is: by degree, and by whether the
-    # group spans nodes.
+    # Of all of a token's traffic, if it were divided among the ranks as its compute is: by the group's size, and by
+    # whether it spans nodes.
     traffic: Callable[[int, bool], float]
     scored: float = 0.0
     media: float = 0.0
@@ -31,34 +32,20 @@ class CostModel:
     waits: bool = False  # Sharded weights make ranks wait for each other in tower, decoder and head.
 
 
-def cost_model(
-    sizes: Sizes, profile: Profile, cluster: Cluster, mode: str, team: Callable[[int], int], max_tokens: int
-) -> CostModel:
-    """`team` gives, for a degree, how many ranks trade heads."""
-
+def cost_model(sizes: Sizes, profile: Profile, cluster: Cluster, mode: ModeCosts, max_tokens: int) -> CostModel:
     def traffic(sp_size: int, spans_nodes: bool) -> float:
-        members = team(sp_size)
-        keys = 2 * sizes.kv_width * max(1, team(sp_size) / sizes.kv_heads)
-        node = cluster.node_size
+        (traded, circulated), members = mode.traffic(sizes, sp_size), mode.ulysses_size(sp_size)
         slow = profile.bytes_between_nodes if spans_nodes else profile.bytes_in_node
-        traded = (members - 1) / members * (6 * sizes.width + 3 * keys)
-        circulated = 2.25 * (sp_size / members - 1) * keys
-        fast = profile.bytes_in_node if members < sp_size and node % members == 0 else slow
+        fast = profile.bytes_in_node if members < sp_size and cluster.node_size % members == 0 else slow
         return sizes.layers * sizes.value_bytes * (traded / fast + circulated / slow)
-
-    def imbalance(sp_size: int) -> float:
-        return (
-            2 - 1 / sp_size if mode == "ring" else math.ceil(sizes.heads / team(sp_size)) * team(sp_size) / sizes.heads
-        )
 
     # The last layer's attention and MLP run only at scored tokens.
     before, after = sizes.linear_flops
     per_token = sizes.layers * (before + after) - after
     per_scored = after + 2 * sizes.hidden * sizes.vocabulary * (3 + sizes.decoder_trains)
     tower_passes = 3 + sizes.recompute if sizes.tower_trains else 1
-    link = (
-        profile.bytes_in_node if cluster.ranks <= cluster.node_size else profile.bytes_between_nodes * cluster.node_size
-    )
+    across_nodes = cluster.ranks > cluster.node_size
+    link = profile.bytes_between_nodes * cluster.node_size if across_nodes else profile.bytes_in_node
     spread = (cluster.ranks - 1) / cluster.ranks / min(link, profile.bytes_in_node)
     gathered = 2 * (sizes.weights - sizes.tower_weights * (not sizes.tower_trains)) * sizes.value_bytes * spread
     reduced = sizes.trained_weights * 4 * spread
@@ -74,9 +61,9 @@ def cost_model(
         + gathered * (sizes.zero_stage == 3)
         + reduced * (sizes.zero_stage >= 2),
         step=updated + 2 * reduced * (sizes.zero_stage < 2),
-        overlapped=mode not in ("ulysses", "usp"),
-        whole_below=max_tokens // 8 if mode in ("zigzag-ring", "ring", "llama3") else 0,
-        imbalance=imbalance,
+        overlapped=mode.overlaps,
+        whole_below=max_tokens // 8 if mode.keeps_short_samples_whole else 0,
+        imbalance=partial(mode.imbalance, sizes.heads),
         waits=sizes.zero_stage == 3,
     )
 
@@ -97,12 +84,10 @@ class Prices:
         if (sp_size, spans_nodes) not in self._phases:
             model, (tokens, pairs, scored, media, media_pairs) = self.model, self._columns
             attention = model.pair * model.imbalance(sp_size) * pairs
-            traffic = (
-                (tokens > self._whole_below) * tokens * (model.traffic(sp_size, spans_nodes) if sp_size > 1 else 0)
-            )
-            decoder = model.token * tokens + (
-                np.maximum(attention, traffic) if model.overlapped else attention + traffic
-            )
+            sent = tokens * (tokens > self._whole_below)
+            traffic = sent * (model.traffic(sp_size, spans_nodes) if sp_size > 1 else 0)
+            mixing = np.maximum(attention, traffic) if model.overlapped else attention + traffic
+            decoder = model.token * tokens + mixing
             tower = model.media * media + model.media_pair * media_pairs
             self._phases[sp_size, spans_nodes] = np.stack([tower, decoder, model.scored * scored]) / sp_size
         return self._phases[sp_size, spans_nodes]
@@ -127,13 +112,10 @@ class Prices:
         return math.ceil(sum(min(tokens, room) for tokens in self.tokens) / room)
 
     def lower_bound(self, max_tokens: int, sp_size: int | None = None) -> float:
-        """No plan is faster; with `degree`, none of that fixed degree. Each sample costs its cheapest rank-seconds."""
+        """No plan is faster; with `sp_size`, none with that fixed size. Each sample costs its cheapest rank-seconds."""
         sp_sizes = [sp_size] if sp_size else range(1, self.cluster.ranks + 1)
         fits = np.array(self.tokens)[None] <= np.array(sp_sizes)[:, None] * max_tokens
         times = np.where(fits | ~fits.any(0), [self.seconds(d) for d in sp_sizes], np.inf)
         work = (times * np.array(sp_sizes)[:, None]).min(0).sum() / self.cluster.ranks
-        return (
-            self.model.step
-            + self.least_micro_batches(max_tokens) * self.model.micro_batch
-            + max(work, times.min(0).max())
-        )
+        fixed = self.model.step + self.least_micro_batches(max_tokens) * self.model.micro_batch
+        return fixed + max(work, times.min(0).max())

@@ -9,12 +9,12 @@ from mmsp.planning.types import Group, Plan
 
 
 def plan_fixed(prices: Prices, sp_size: int, max_tokens: int) -> Plan:
-    """The fewest rounds in which each group stays within `max_tokens` a rank, with the time spread evenly."""
+    """The fewest micro-batches in which each group stays within `max_tokens` a rank, with the time spread evenly."""
     groups, room, costs = prices.cluster.ranks // sp_size, sp_size * max_tokens, prices.seconds(sp_size).tolist()
     micro_batches = math.ceil(sum(min(tokens, room) for tokens in prices.tokens) / (groups * room))
     while (bins := _fill(prices.tokens, costs, micro_batches * groups, room)) is None:
         micro_batches += 1
-    # A round lasts as long as its slowest group, so bins of like cost go together.
+    # A micro-batch lasts as long as its slowest group, so bins of like cost go together.
     bins.sort(key=lambda members: -sum(costs[number] for number in members))
     return tuple(
         tuple(Group(range(g * sp_size, (g + 1) * sp_size), tuple(sorted(bins[r * groups + g]))) for g in range(groups))

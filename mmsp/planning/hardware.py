@@ -21,7 +21,7 @@ class Profile:
     bytes_in_node: float
     bytes_between_nodes: float
     updates: float  # Parameters through the optimiser.
-    layer_seconds: float  # A layer's launches and latencies in one round.
+    layer_seconds: float  # A layer's launches and latencies in one micro-batch.
     memory_bytes: float
 
 
@@ -62,9 +62,8 @@ def read_profile(name: str) -> Profile:
         if not all(value > 0 for key, value in values.items() if key != "name"):
             raise ValueError("its numbers must be positive")
     except (OSError, ValueError, TypeError, KeyError, AttributeError) as error:
-        raise UserError(
-            f"cost_profile {name} is none of {', '.join(PROFILES)}, nor a calibration's file: {error}."
-        ) from None
+        names = ", ".join(PROFILES)
+        raise UserError(f"cost_profile {name} is neither one of {names} nor a calibration's file: {error}.") from None
     return profile
 
 

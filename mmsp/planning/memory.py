@@ -3,12 +3,13 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from mmsp.planning.sizes import Sizes
+from mmsp.planning.sizes import ModeCosts, Sizes
+from mmsp_models.sizes import logit_rows, tile_rows
 
 # The share of a device that plans may fill. The rest is for fragmentation, NCCL's buffers and the model's error.
 USABLE = 0.85
 _CONTEXT_BYTES = 2**30
-MICRO_BATCHES_AHEAD = 2  # Whose pixels wait in host memory, beside those of the round that runs.
+MICRO_BATCHES_AHEAD = 2  # Whose pixels wait in host memory, beside those of the one that runs.
 
 
 @dataclass(frozen=True)
@@ -17,7 +18,7 @@ class Memory:
 
     fixed: dict[str, float]
     per_token: dict[str, float]
-    phases: Sequence[tuple[float, float]]  # What each phase of a round adds, fixed and per token. They never coincide.
+    phases: Sequence[tuple[float, float]]  # What each phase adds, fixed and per token. Phases never coincide.
     host_fixed: float
     host_per_token: float
 
@@ -36,7 +37,7 @@ class Memory:
         return max(0, int(min((room - fixed) / (always + size) for fixed, size in self.phases)))
 
 
-def memory_model(sizes: Sizes, ranks: int, tile_values: int, logit_values: int, on_cpu: bool) -> Memory:
+def memory_model(sizes: Sizes, mode: ModeCosts, sp_size: int, ranks: int, on_cpu: bool) -> Memory:
     """For a vision-language model, every token is taken to be video; for a text model, to be supervised."""
     value, stage, trained = sizes.value_bytes, sizes.zero_stage, sizes.trained_weights
     frozen_tower = 0 if sizes.tower_trains else sizes.tower_weights
@@ -44,9 +45,8 @@ def memory_model(sizes: Sizes, ranks: int, tile_values: int, logit_values: int, 
     weights = held * value / (ranks if stage == 3 else 1)
     gradients = trained * sizes.master_bytes / (ranks if stage >= 2 else 1)
     # In fp32 the weights are their own master.
-    optimizer = (
-        trained * sizes.master_bytes * (sizes.optimizer_states + (value < sizes.master_bytes)) / (ranks if stage else 1)
-    )
+    copies = sizes.optimizer_states + (value < sizes.master_bytes)
+    optimizer = trained * sizes.master_bytes * copies / (ranks if stage else 1)
     # The root's weights and two layers' with their gradients, and the head's, half of the root's, summed in fp32.
     gathered = (sizes.outer_weights + 2 * sizes.layer_weights) * value * (1 + sizes.decoder_trains)
     gathered += sizes.outer_weights // 2 * 4 * sizes.decoder_trains
@@ -61,9 +61,8 @@ def memory_model(sizes: Sizes, ranks: int, tile_values: int, logit_values: int, 
         layer = (sizes.hidden + sizes.width) * value + 4 * sizes.heads
     else:
         layer = (6 * sizes.hidden + 4 * sizes.mlp) * value + 8 * sizes.hidden
-    tower = (
-        4 * sizes.tower_width * (sizes.tower_blocks * (2 if sizes.recompute else 20) + 30) + sizes.pixel_bytes
-    ) * value
+    kept_widths = sizes.tower_blocks * (2 if sizes.recompute else 20) + 30
+    tower = (4 * sizes.tower_width * kept_widths + sizes.pixel_bytes) * value
     media = max(sizes.pixel_bytes, sizes.cached_bytes)
     per_token: dict[str, float] = {
         # Offloaded, one layer's are on their way back while another's are used.
@@ -72,32 +71,22 @@ def memory_model(sizes: Sizes, ranks: int, tile_values: int, logit_values: int, 
     }
     host = weights * sizes.offload_weights + (gradients + optimizer) * sizes.offload_optimizer
     away = sizes.layers * layer * sizes.offload_activations
-    phases = _phases(sizes, ranks, tile_values, logit_values, on_cpu)
+    # A sum in fp32 and its next term. A GPU kernel's scratch is as large: dq in fp32, and for a block's keys (half a
+    # rank's) dk and dv of every query head.
+    kernel = sizes.width * (4 + value) * (1 if on_cpu else 2)
+    phases = _phases(sizes, mode.buffer_bytes(sizes, kernel, sp_size, ranks), on_cpu)
     return Memory(fixed, per_token, phases, host, (MICRO_BATCHES_AHEAD + 1) * media + away)
 
 
-def _phases(sizes: Sizes, ranks: int, tile_values: int, logit_values: int, on_cpu: bool) -> list[tuple[float, float]]:
+def _phases(sizes: Sizes, buffers: float, on_cpu: bool) -> list[tuple[float, float]]:
     """The backward passes of a tile or a tower's chunk, of attention, and of the head with the last norm."""
     value, hidden, width = sizes.value_bytes, sizes.hidden, sizes.width
     # The gradients of the layer's output and of the tiles' two inputs, and q, k and v.
     tile = (2 * hidden + 2 * width + 2 * sizes.kv_width) * value
-    # A sum in fp32 and its next term, and under Ulysses the traded copies of q, the output and their gradients.
-    buffers: float = width * (4 + value + 4 * value * sizes.trades_heads)
-    # A GPU kernel's backward scratch: dq in fp32, and for a block's keys (half a rank's) dk and dv of every query head.
-    buffers += 0 if on_cpu else width * (4 + value)
-    if group := min(ranks, sizes.gathered_ranks):
-        # One KV head at a time, with its results joined at the end. For each other rank, what comes and what goes add
-        # up to 1.5 times a rank's keys and values. Held are this head's, their gradients, and any next head's.
-        held = 2 if sizes.saves_memory or sizes.kv_heads == 1 else 3
-        buffers = buffers / sizes.kv_heads + held * 1.5 * (group - 1) * 2 * sizes.head_size * value
-        buffers += 0 if sizes.saves_memory else width * value
-    elif sizes.saves_memory:
-        buffers /= sizes.kv_heads
-    # Ulysses also gives each member a whole key head, however few there are.
-    buffers += 6 * value * sizes.head_size * min(ranks, sizes.heads) * sizes.trades_heads
     attention = (hidden + 3 * width + 12 * sizes.kv_width) * value + buffers
     head = 0 if sizes.pixel_bytes else hidden * (3 * value + 16)
     # The tiles' gradients of a layer's weights add up in fp32, in the room of the head's sum where that is counted.
     summed = max(0, sizes.layer_weights - sizes.outer_weights // 2 * (sizes.zero_stage == 3))
     sums = 4 * summed * (sizes.decoder_trains and sizes.recompute and value < 4)
-    return [(6 * tile_values * value + sums, tile), (0, attention), (logit_values * (8 + value), head)]
+    logits = logit_rows(sizes.vocabulary) * sizes.vocabulary * (8 + value)
+    return [(6 * tile_rows(1, on_cpu) * value + sums, tile), (0, attention), (logits, head)]

@@ -1,4 +1,4 @@
-"""FlexSP's planner (Wang et al., arXiv 2412.01523): an integer program for each round, solved by HiGHS."""
+"""FlexSP's planner (Wang et al., arXiv 2412.01523): an integer program for each micro-batch, solved by HiGHS."""
 
 from collections.abc import Sequence
 
@@ -15,14 +15,13 @@ _MICRO_BATCH_COUNTS = 5
 
 
 def plan_by_program(prices: Prices, max_tokens: int, seconds: float) -> Plan | None:
-    """The best plan found in about `seconds`, if any. Its degrees are powers of two."""
+    """The best plan found in about `seconds`, if any. Its sizes are powers of two."""
     order, fewest = np.argsort(prices.tokens, kind="stable"), prices.least_micro_batches(max_tokens)
     best: Plan | None = None
     for number, count in enumerate(range(fewest, min(fewest + _MICRO_BATCH_COUNTS, len(order) + 1))):
-        # Each round has a fixed cost, so more of them soon cannot win.
-        if best and prices.lower_bound(max_tokens) + (count - fewest) * prices.model.micro_batch >= prices.of_plan(
-            best
-        ):
+        # Each micro-batch has a fixed cost, so more of them soon cannot win.
+        added = (count - fewest) * prices.model.micro_batch
+        if best and prices.lower_bound(max_tokens) + added >= prices.of_plan(best):
             break
         parts = _cut_evenly(order, np.array(prices.tokens)[order], count)
         micro_batches = [_solve(prices, part, max_tokens, seconds / 2 ** (number + 1) / count) for part in parts]
@@ -89,19 +88,13 @@ def _solve(prices: Prices, part: np.ndarray, max_tokens: int, seconds: float) ->
     most = np.minimum(counts, sp_sizes[:, None] * max_tokens // lengths).ravel()
     whole = np.append(np.ones(groups * (width + 1)), 0)
     bounds = Bounds(0, [*most, *[1] * groups, np.inf])
-    result = milp(
-        1 - whole,
-        integrality=whole,
-        bounds=bounds,
-        constraints=constraints,
-        options={"time_limit": seconds, "mip_rel_gap": 0.005},
-    )
+    options = {"time_limit": seconds, "mip_rel_gap": 0.005}
+    result = milp(1 - whole, integrality=whole, bounds=bounds, constraints=constraints, options=options)
     if result.x is None:
         return None
     nodes, waiting, chosen = Nodes(prices.cluster), [b.tolist() for b in buckets], []
-    for sp_size, taken in zip(
-        sp_sizes.tolist(), result.x[: groups * width].round().astype(int).reshape(groups, width), strict=True
-    ):
+    takings = result.x[: groups * width].round().astype(int).reshape(groups, width)
+    for sp_size, taken in zip(sp_sizes.tolist(), takings, strict=True):
         if samples := [left.pop() for left, count in zip(waiting, taken, strict=True) for _ in range(count)]:
             if (ranks := nodes.take(sp_size)) is None:
                 return None

@@ -1,4 +1,4 @@
-"""Hands out the consecutive ranks of one round. A group that fits a node stays inside one."""
+"""Hands out the consecutive ranks of one micro-batch. A group that fits a node stays inside one."""
 
 from mmsp.planning.types import Cluster
 

@@ -11,7 +11,7 @@ class Workload(NamedTuple):
     pairs: int  # Query-key pairs in one layer.
     scored: int = 0  # Tokens that reach the head.
     media: int = 0  # Tokens that come from the tower,
-    media_pairs: int = 0  # and pairs of them within a unit.
+    media_pairs: int = 0  # and pairs of them within a frame pair.
 
 
 @dataclass(frozen=True)

@@ -14,16 +14,16 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
 from mmsp.checkpoints.output_dir import LOG_FILE
-from mmsp.config import Config
+from mmsp.config.keys import LogKeys
 from mmsp.errors import writing
 from mmsp.reporting.summaries import metrics_of, plot_losses, write_summaries, write_trainer_state
-from mmsp.reporting.trackers import Tracker, open_trackers
+from mmsp.reporting.trackers import TrackedRun, Tracker, open_trackers
 
 _LOG_STATE_FILE = "log_state.json"
 
 
 def is_due(strategy: str, steps: float, step: int, total_steps: int, epoch: float) -> bool:
-    """`steps` below 1 is a share of the run."""
+    """`steps` below 1 is a fraction of all steps."""
     if strategy == "steps":
         return step % (int(steps) if steps >= 1 else math.ceil(steps * total_steps)) == 0
     return strategy == "epoch" and epoch == int(epoch)
@@ -32,16 +32,18 @@ def is_due(strategy: str, steps: float, step: int, total_steps: int, epoch: floa
 class Log:
     """A context manager. On ranks that do not write, it does nothing."""
 
-    def __init__(self, config: Config, total_steps: int, writes: bool, resumed: Path | None) -> None:
-        self._config, self._total_steps, self._writes = config, total_steps, writes
-        self._path, self._stack = Path(config.output_dir) / LOG_FILE, ExitStack()
+    def __init__(
+        self, keys: LogKeys, folder: Path, total_steps: int, writes: bool, resumed: Path | None, stated: dict[str, Any]
+    ) -> None:
+        self.keys, self._total_steps, self._writes, self._stated = keys, total_steps, writes, stated
+        self._path, self._stack = folder / LOG_FILE, ExitStack()
         state = json.loads((resumed / _LOG_STATE_FILE).read_bytes()) if resumed else {}
         self.history: list[dict[str, Any]] = state.get("lines", [])
         self._pending: list[dict[str, float]] = state.get("pending", [])
         self._step, self._tokens, self._loss_sum = (state.get(key, 0) for key in ("step", "tokens", "loss_sum"))
         self._started = time.perf_counter() - state.get("seconds", 0)
         # A checkpoint that is taken to another folder starts a run of its own there.
-        is_same_run = resumed is not None and resumed.resolve().parent == self._path.resolve().parent
+        is_same_run = resumed is not None and resumed.resolve().parent == folder.resolve()
         self._run_id = state["id"] if is_same_run else os.urandom(8).hex()
         self._trackers: list[Tracker] = []
         self._console = Console(stderr=True, highlight=False, markup=False, soft_wrap=True, quiet=not writes)
@@ -54,7 +56,8 @@ class Log:
             # Lines from after the checkpoint go, since those steps run again.
             with writing(self._path):
                 self._path.write_text("".join(json.dumps(line) + "\n" for line in self.history))
-            self._trackers = open_trackers(self._config, self._run_id, self._step, self._stack)
+            run = TrackedRun(self._run_id, self._path.parent, self._step, self._stated)
+            self._trackers = open_trackers(self.keys, run, self._stack)
         if not self._bar.disable:
             self._stack.enter_context(self._bar)
         return self
@@ -62,10 +65,9 @@ class Log:
     def __exit__(self, kind: object, *_: object) -> None:
         self._stack.close()
         if self._writes and kind is None:
-            write_summaries(
-                self._path.parent, self.history, self._step, self._loss_sum, time.perf_counter() - self._started
-            )
-            if self._config.plot_loss and self.history:
+            seconds = time.perf_counter() - self._started
+            write_summaries(self._path.parent, self.history, self._step, self._loss_sum, seconds)
+            if self.keys.plot_loss and self.history:
                 plot_losses(self._path.parent, self.history)
 
     def save(self, checkpoint: Path) -> None:
@@ -85,7 +87,7 @@ class Log:
         status += f"{averaged['mfu']:.0%} of peak  " if "mfu" in averaged else ""
         status += f"{progress['remaining_time']} left"
         self._bar.update(self._task, completed=step, description=status)
-        if step == self._total_steps or is_due("steps", self._config.logging_steps, step, self._total_steps, epoch):
+        if step == self._total_steps or is_due("steps", self.keys.logging_steps, step, self._total_steps, epoch):
             names = dict.fromkeys(name for values in self._pending for name in values)
             means = {name: fmean(values[name] for values in self._pending if name in values) for name in names}
             self._pending.clear()
@@ -94,9 +96,8 @@ class Log:
                 self._console.print(f"step {step}/{self._total_steps}  {status}")
 
     def evaluation(self, step: int, epoch: float, metrics: dict[str, float]) -> None:
-        self._write(
-            self._progress(step, epoch) | {f"eval_{name}": value for name, value in _completed(metrics).items()}
-        )
+        named = {f"eval_{name}": value for name, value in _completed(metrics).items()}
+        self._write(self._progress(step, epoch) | named)
         self._console.print(f"step {step}/{self._total_steps}  eval_loss {metrics['loss']:.4f}")
 
     def _progress(self, step: int, epoch: float) -> dict[str, Any]:
@@ -118,7 +119,7 @@ class Log:
             with writing(self._path), self._path.open("a") as file:
                 file.write(json.dumps(line) + "\n")
         for track in self._trackers:
-            with writing(f"the log of report_to {','.join(self._config.report_to)}"):
+            with writing(f"the log of report_to {','.join(self.keys.report_to)}"):
                 track(line["current_steps"], metrics_of(line))
 
 

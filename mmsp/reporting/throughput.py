@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from mmsp.command import say
+from mmsp.console import say
 from mmsp.planning.sizes import Sizes
 from mmsp.planning.types import Workload
 

@@ -9,17 +9,19 @@ import torch
 import torch.nn.attention
 from torch import Tensor
 
-from mmsp.attention.kernels.base import Backend, CudnnKernel, EfficientKernel, FlashAttnKernel, Kernel, TorchFlashKernel
-from mmsp.attention.kernels.cudnn import FixedShapes
+from mmsp.attention.kernels.base import Backend, Kernel
+from mmsp.attention.kernels.cudnn import CudnnKernel, FixedShapes
+from mmsp.attention.kernels.efficient import EfficientKernel
+from mmsp.attention.kernels.flash import FlashAttnKernel, TorchFlashKernel
 from mmsp.attention.kernels.tiling import Tiling
-from mmsp.attention.online_softmax import BlockSet, RowSum, Softmax
+from mmsp.attention.online_softmax import BlockSet, LocalAttention
 from mmsp.distributed.device import compute_capability
 from mmsp.distributed.world import World
 from mmsp.errors import UserError
 from mmsp.selfcheck.measuring import Outcome, Rejected, gpu_seconds, on_all_ranks, require_close
 from mmsp.sharding.blocks import Block
+from mmsp_models.families.text import Heads
 
-Heads = tuple[int, int, int]  # Query heads, KV heads, and their size.
 _LOW_LOGIT = -120  # Below -88.7, exp(0 - log-sum-exp) overflows, so a key that a kernel fails to mask gives NaN.
 _AWKWARD_KEYS = 192  # cuDNN before 9.26 fails to mask where the count of keys is 64 more than a multiple of 128.
 
@@ -52,14 +54,9 @@ _CANDIDATES = {
 def attend(backend: Backend, blocks: Sequence[Block], tensors: Sequence[Tensor]) -> list[Tensor]:
     """From q, k, v and the output's gradient, to the output and the gradients of q, k and v."""
     q, k, v, grad = tensors
-    prepared = BlockSet(blocks, backend, q.device)
-    softmax = Softmax(q)
-    sums = [RowSum(t) for t in (q, k, v)]
-    scale = q.size(2) ** -0.5
-    prepared.forward(q, k, v, scale, softmax)
-    out, lse = softmax.result()
-    prepared.backward(grad, q, k, v, out, lse, scale, sums)
-    return [out, *(total.result() for total in sums)]
+    attention, scale = LocalAttention(BlockSet(blocks, backend, q.device)), q.size(2) ** -0.5
+    out, lse = attention.forward(q, k, v, scale)
+    return [out, *attention.backward(grad, q, k, v, out, lse, scale)]
 
 
 def _random(blocks: Sequence[Block], heads: Heads, device: torch.device, dtype: torch.dtype) -> list[Tensor]:

@@ -6,15 +6,15 @@ from dataclasses import dataclass, field, replace
 import torch
 
 from mmsp.attention.kernels import tiling
-from mmsp.attention.kernels.base import Backend, CpuKernel, Kernel
+from mmsp.attention.kernels.base import Backend, Kernel
+from mmsp.attention.kernels.cpu import CpuKernel
 from mmsp.attention.kernels.cudnn import FixedShapes
-from mmsp.command import say
-from mmsp.config import Config
+from mmsp.config.keys import ComputeKeys
+from mmsp.console import say
 from mmsp.distributed.device import device_name, is_gpu, release_cached_memory
 from mmsp.distributed.world import World
-from mmsp.selfcheck.attention import Heads, choose_attention
+from mmsp.selfcheck.attention import choose_attention
 from mmsp.selfcheck.fused import choose_fused
-from mmsp_models.families.text import TextAdapter
 from mmsp_models.layers.fusing import Site
 from mmsp_models.weights.loading import build_empty
 from mmsp_models.weights.source import Source
@@ -35,38 +35,27 @@ class Kernels:
         return self
 
 
-def _all_heads(adapter: TextAdapter) -> list[Heads]:
-    text, size = adapter.decoder.config, adapter.decoder.layers[0].self_attn.head_dim
-    heads = [(text.num_attention_heads, text.num_key_value_heads, size)]
-    if adapter.tower is not None:
-        attention = adapter.tower.blocks[0].attn
-        heads.append((attention.num_heads, attention.num_heads, attention.head_dim))
-    return heads
-
-
-def choose_kernels(config: Config, source: Source, dtype: torch.dtype, world: World) -> Kernels:
+def choose_kernels(keys: ComputeKeys, source: Source, dtype: torch.dtype, world: World) -> Kernels:
     """All ranks call it before any weights load, and get the same."""
     setting = f"Computing in {PRECISION_NAMES[dtype]} on {device_name(world.device)}"
     if not is_gpu(world.device):
         say(f"{setting}, with torch's CPU attention kernel and no fused operators.")
         for key in ("attention_kernel", "enable_liger_kernel"):
-            if getattr(config, key) not in ("auto", None, False):
+            if getattr(keys, key) not in ("auto", None, False):
                 say(f"{key} applies only to GPUs.")
         return Kernels(CpuKernel(), CpuKernel())
     say(f"{setting}. Checking and timing the kernels, which takes longest on a machine's first run.")
-    adapter = build_empty(source, recompute=False)
-    attention = choose_attention(world, dtype, _all_heads(adapter), config.attention_kernel, tiling.TILES)
-    forced = " (attention_kernel)" * (config.attention_kernel != "auto")
+    family = build_empty(source, recompute=False)
+    attention = choose_attention(world, dtype, family.attention_heads(), keys.attention_kernel, tiling.TILES)
+    forced = " (attention_kernel)" * (keys.attention_kernel != "auto")
     say(f"Attention kernel: {attention.summary}{forced}.")
-    if config.sequence_parallel_mode == "ring-flash-attn":
-        say("Within a group, ring-flash-attn calls flash-attn itself instead.")
     _say_rejected(attention.rejected)
     fused: list[Site | str] = []
-    if config.enable_liger_kernel is False:
+    if keys.enable_liger_kernel is False:
         say("Fused operators: none (enable_liger_kernel).")
     else:
         tokens = 2 * tiling.TILES.causal[0]
-        fused, rejected = choose_fused(world, dtype, adapter, tokens, bool(config.enable_liger_kernel))
+        fused, rejected = choose_fused(world, dtype, family, tokens, bool(keys.enable_liger_kernel))
         say(f"Fused operators, by torch.compile: {', '.join(map(str, fused)) or 'none'}.")
         _say_rejected(rejected)
     release_cached_memory(world.device)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from mmsp.distributed.world import World
 from mmsp.selfcheck.measuring import gpu_seconds, on_all_ranks, require_close
-from mmsp_models.families.text import TextAdapter
+from mmsp_models.families.text import Family
 from mmsp_models.layers.fusing import Site, find_sites, fuse_module
 from mmsp_models.layers.head import log_probabilities
 from mmsp_models.layers.operators import fused_rotate, rotate
@@ -32,9 +32,8 @@ class _Case(NamedTuple):
 def _module_case(site: Site, stock: Any, random: Callable[..., Tensor], tokens: int) -> _Case:
     fused = copy.deepcopy(stock)
     fuse_module(site, fused)
-    weights = {
-        name: random(*p.shape) * (p.size(1) ** -0.5 if p.dim() > 1 else 1) for name, p in stock.named_parameters()
-    }
+    shapes = {name: parameter.shape for name, parameter in stock.named_parameters()}
+    weights = {name: random(*shape) * (shape[1] ** -0.5 if shape[1:] else 1) for name, shape in shapes.items()}
 
     def call(module: Any, x: Tensor, *values: Tensor) -> Tensor:
         return torch.func.functional_call(module, dict(zip(weights, values, strict=True)), (x,))
@@ -83,23 +82,21 @@ def _relative_time(make: Callable[[int], _Case], tokens: int, dtype: torch.dtype
 
 
 def choose_fused(
-    world: World, dtype: torch.dtype, adapter: TextAdapter, tokens: int, even_if_slower: bool
+    world: World, dtype: torch.dtype, family: Family, tokens: int, even_if_slower: bool
 ) -> tuple[list[Site | str], dict[str, str]]:
-    """The operators to fuse, and why each other is not. All ranks call it, and get the same. `adapter` has no LoRA."""
+    """The operators to fuse, and why each other is not. All ranks call it, and get the same. `family` has no LoRA."""
     random = partial(torch.randn, device=world.device, dtype=dtype)
-    makers: dict[Site | str, Callable[[int], _Case]] = {
-        site: partial(_rope_case, site, random)
-        if site.operator == "rope"
-        else partial(_module_case, site, module, random)
-        for site, module in find_sites(adapter)
-    }
-    makers[LOSS] = partial(_loss_case, len(adapter.head_weight), random)
+    makers: dict[Site | str, Callable[[int], _Case]] = {}
+    for at, module in find_sites(family):
+        is_rope = at.operator == "rope"
+        makers[at] = partial(_rope_case, at, random) if is_rope else partial(_module_case, at, module, random)
+    makers[LOSS] = partial(_loss_case, len(family.head_weight), random)
     chosen, rejected = [], {}
     for site, make in makers.items():
         # A tower has several rows for a token, and a norm of heads one for each head: too few would time only launches.
         rows = tokens
         if isinstance(site, Site) and site.operator == "RMSNorm":
-            rows *= max(1, adapter.head_weight.size(1) // site.sizes[0])
+            rows *= max(1, family.head_weight.size(1) // site.sizes[0])
         ratio, fault = on_all_ranks(world, partial(_relative_time, make, rows, dtype))
         if fault or not (ratio < _TIMING_NOISE or even_if_slower):
             rejected[f"fused {site}"] = fault or f"took {ratio:.2f} times as long as the plain one"

@@ -96,9 +96,8 @@ def _system_line(system: str) -> str:
 def _render(template: str, tokenizer: Any, messages: list[Any], prompt: bool) -> str:
     """Empty if the template cannot render them."""
     try:
-        return tokenizer.apply_chat_template(
-            messages, chat_template=template, add_generation_prompt=prompt, tokenize=False
-        )
+        options = {"chat_template": template, "add_generation_prompt": prompt, "tokenize": False}
+        return tokenizer.apply_chat_template(messages, **options)
     except (TemplateError, TypeError):  # A template for text alone adds a list of parts to a string.
         return ""
 

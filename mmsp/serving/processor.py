@@ -3,15 +3,12 @@
 from typing import Any
 
 from mmsp.serving.chat_template import Settings
+from mmsp_models.families.vision_language import VisionLanguageFamily
 from mmsp_processors.media.description import MediaLimits
 from mmsp_processors.media.rules import FRAMES_PER_PAIR
 
-_IMAGE_FILE, _VIDEO_FILE, _JOINT_FILE = (
-    "preprocessor_config.json",
-    "video_preprocessor_config.json",
-    "processor_config.json",
-)
-_PROCESSORS = {"qwen2_vl": "Qwen2VLProcessor", "qwen2_5_vl": "Qwen2_5_VLProcessor", "qwen3_vl": "Qwen3VLProcessor"}
+_IMAGE_FILE, _VIDEO_FILE = "preprocessor_config.json", "video_preprocessor_config.json"
+_JOINT_FILE = "processor_config.json"
 _IMAGES_ONLY = ("image_processor_type", "min_pixels", "max_pixels")
 _MIN_FRAMES = 4
 
@@ -21,17 +18,17 @@ def _parts(files: Settings, kind: str) -> list[dict[str, Any]]:
     return [part for part in (files[_JOINT_FILE].get(f"{kind}_processor"), own) if part]
 
 
-def name_processors(files: Settings, model_type: str) -> None:
+def name_processors(files: Settings, family: type[VisionLanguageFamily]) -> None:
     """An adapter's folder has no config.json from which `transformers` could guess their classes."""
     for part in _parts(files, "image"):
         # Published fine-tunes name a class that has since been merged into this one.
         if part.get("image_processor_type", "Qwen2_5_VL").startswith("Qwen2_5_VL"):
             part["image_processor_type"] = "Qwen2VLImageProcessor"
     if (first := files[_JOINT_FILE] or files[_IMAGE_FILE]) and not first.get("processor_class"):
-        first["processor_class"] = _PROCESSORS[model_type]
+        first["processor_class"] = family.processor_class
 
 
-def set_limits(files: Settings, config: Any, limits: MediaLimits) -> None:
+def set_limits(files: Settings, family: type[VisionLanguageFamily], config: Any, limits: MediaLimits) -> None:
     """`config` is the model's `transformers` config."""
     if files[_IMAGE_FILE] and not files[_VIDEO_FILE]:
         # Videos would otherwise get the limits of images.
@@ -39,14 +36,14 @@ def set_limits(files: Settings, config: Any, limits: MediaLimits) -> None:
         files[_VIDEO_FILE] = {key: value for key, value in model.items() if key not in _IMAGES_ONLY}
     for part in _parts(files, "image"):
         _set_size(part, limits.image_min_pixels, limits.image_max_pixels)
-    frames, is_qwen3 = limits.video_maxlen // FRAMES_PER_PAIR * FRAMES_PER_PAIR, config.model_type == "qwen3_vl"
+    frames = limits.video_maxlen // FRAMES_PER_PAIR * FRAMES_PER_PAIR
     for part in _parts(files, "video"):
-        part["video_processor_type"] = "Qwen3VLVideoProcessor" if is_qwen3 else "Qwen2VLVideoProcessor"
+        part["video_processor_type"] = family.video_processor_class
         part |= {"do_sample_frames": True, "fps": limits.video_fps, "min_frames": _MIN_FRAMES, "max_frames": frames}
         part.pop("num_frames", None)
         # Qwen3-VL's size limits a video's frames together, and this cap limits each. Qwen2-VL has it reversed.
-        part["cap_pixels_per_frame"] = is_qwen3
-        if is_qwen3:
+        part["cap_pixels_per_frame"] = family.limits_whole_video
+        if family.limits_whole_video:
             side = config.vision_config.patch_size * config.vision_config.spatial_merge_size
             tokens = limits.video_max_pixels / side**2
             part["max_video_tokens"] = int(tokens) if tokens.is_integer() else tokens

@@ -30,7 +30,7 @@ def subtree_stops(segments: Sequence[Segment]) -> list[int]:
 
 
 class _Rows:
-    """Finds the rows of a rank's tensor from places in the stream, which must not fall inside one of its runs."""
+    """Finds the rows of a rank's tensor from places in the stream, which must not fall inside one of its spans."""
 
     def __init__(self, spans: Sequence[Span]) -> None:
         self._starts = [span.start for span in spans]
@@ -41,7 +41,7 @@ class _Rows:
 
 
 def own_blocks(spans: Sequence[Span], stops: Sequence[int]) -> list[Block]:
-    """A rank's queries against its own keys. Its runs of one segment form one causal block."""
+    """A rank's queries against its own keys. Its spans of one segment form one causal block."""
     rows, blocks = _Rows(spans), []
     for segment, group in groupby(spans, key=lambda span: span.segment):
         piece = list(group)

@@ -30,7 +30,7 @@ class Span(NamedTuple):
     stop: int
 
 
-Layout = tuple[tuple[Span, ...], ...]  # Each rank's runs, in the order of the stream.
+Layout = tuple[tuple[Span, ...], ...]  # Each rank's spans, in the order of the stream.
 
 
 def count_tokens(spans: Sequence[Span]) -> int:
@@ -42,14 +42,24 @@ def token_places(spans: Sequence[Span]) -> np.ndarray:
     return np.concatenate([np.empty(0, dtype=np.int64), *(np.arange(span.start, span.stop) for span in spans)])
 
 
+def _tokens_above(segments: Sequence[Segment]) -> list[int]:
+    above: list[int] = []
+    for parent in (segment.parent for segment in segments):
+        above.append(0 if parent is None else above[parent] + segments[parent].stop - segments[parent].start)
+    return above
+
+
 def attention_pairs(segments: Sequence[Segment]) -> list[int]:
     """For each segment, the query-key pairs of its tokens."""
-    above: list[int] = []
-    pairs = []
-    for segment in segments:
-        parent, length = segment.parent, segment.stop - segment.start
-        above.append(0 if parent is None else above[parent] + segments[parent].stop - segments[parent].start)
-        pairs.append(length * above[-1] + length * (length + 1) // 2)
+    lengths = (segment.stop - segment.start for segment in segments)
+    return [n * above + math.comb(n + 1, 2) for n, above in zip(lengths, _tokens_above(segments), strict=True)]
+
+
+def query_pairs(segments: Sequence[Segment], spans: Sequence[Span]) -> int:
+    """The query-key pairs of the queries in `spans`."""
+    above, pairs = _tokens_above(segments), 0
+    for segment, start, stop in spans:
+        pairs += (stop - start) * (above[segment] + start - segments[segment].start) + math.comb(stop - start + 1, 2)
     return pairs
 
 

@@ -13,18 +13,18 @@ from mmsp_processors.samples.stream import MediaSpan
 
 
 @dataclass(frozen=True, eq=False)
-class Piece:
+class Selection:
     """Rows count the rank's own tokens, in the order of the stream."""
 
     places: np.ndarray  # Where each row stands in the sample.
     scored_rows: np.ndarray  # The rows that have a target,
     answers: np.ndarray  # and the answer that each adds to.
-    frame_pairs: tuple[tuple[Media, tuple[int, ...]], ...]  # What to decode and encode, each unit once.
+    frame_pairs: tuple[tuple[Media, tuple[int, ...]], ...]  # What to decode and encode, each once.
     media_rows: np.ndarray  # The rows that are media tokens,
-    feature_rows: np.ndarray  # and the row of each in the features of `units`.
+    feature_rows: np.ndarray  # and the row of each in the features of `frame_pairs`.
 
 
-def take_piece(sample: Sample, spans: Sequence[Span], all_media: bool = False) -> Piece:
+def select_tokens(sample: Sample, spans: Sequence[Span], all_media: bool = False) -> Selection:
     places = token_places(spans)
     scored_rows = np.flatnonzero(sample.targets[places] != NO_TARGET)
     answers = [sample.segments[span.segment].answer or 0 for span in spans]
@@ -39,11 +39,10 @@ def take_piece(sample: Sample, spans: Sequence[Span], all_media: bool = False) -
     for medium in media_spans:
         first, chosen = first_rows[medium.media.key]
         skipped = medium.frame_pairs.start - bisect_left(chosen, medium.frame_pairs.start)
-        feature_rows.append(
-            first + medium.offset - skipped * medium.media.frame_pair_tokens + np.arange(medium.stop - medium.start)
-        )
+        start = first + medium.offset - skipped * medium.media.frame_pair_tokens
+        feature_rows.append(start + np.arange(medium.stop - medium.start))
     media_rows = np.searchsorted(places, _joined([np.arange(medium.start, medium.stop) for medium in media_spans]))
-    return Piece(places, scored_rows, answers_by_row[scored_rows], frame_pairs, media_rows, _joined(feature_rows))
+    return Selection(places, scored_rows, answers_by_row[scored_rows], frame_pairs, media_rows, _joined(feature_rows))
 
 
 def _joined(parts: Sequence[np.ndarray]) -> np.ndarray:

@@ -1,1 +1,1 @@
-"""The one loop, and everything around it: data order, shards, logs and launching."""
+"""A rank's run: `startup` puts its parts together, `trainer` takes its steps in order, and `step` is one step."""

@@ -6,15 +6,17 @@ from typing import Any
 
 import numpy as np
 
-from mmsp.assembly import Job
 from mmsp.checkpoints.format import MOMENTS, WEIGHTS, Checkpoint, newest_whole, read_checkpoint
 from mmsp.checkpoints.identity import DATASET, differences, replaced_files
-from mmsp.checkpoints.output_dir import checkpoints_in, continues, is_finished, read_run, recorded_schedule
-from mmsp.command import say
+from mmsp.checkpoints.output_dir import checkpoints_in, continues, is_finished, read_run
 from mmsp.config import Config
 from mmsp.config.effects import BATCH_FACTORS, KEYS, LOCATIONS, Change, Effect, find_changes
+from mmsp.config.keys import EngineKeys, OutputKeys
+from mmsp.console import say
+from mmsp.data.sampler import Sampler
 from mmsp.distributed.launch import launch_id
 from mmsp.distributed.world import World
+from mmsp.engines.deepspeed_config import stated_schedule
 from mmsp.errors import UserError
 
 _WAYS_ON = "Undo that, or start again with overwrite_output_dir or in another output_dir."
@@ -36,7 +38,7 @@ def earlier_run(config: Config) -> tuple[Config, dict[str, Any]]:
     Another value of a key that shapes the data is refused here, before anything is preprocessed.
     """
     asked = config.resume_from_checkpoint
-    if not config.do_train or not (isinstance(asked, str) or continues(config)):
+    if not config.do_train or not (isinstance(asked, str) or continues(config.part(OutputKeys))):
         return config, {}
     run = read_run(folder := Path(asked if isinstance(asked, str) else config.output_dir))
     if run and run.get("began_with_format_1", True) and config.enable_thinking is None:
@@ -48,10 +50,10 @@ def earlier_run(config: Config) -> tuple[Config, dict[str, Any]]:
     return config, run
 
 
-def check_shared_folder(config: Config, world: World) -> None:
-    if world.size == world.node_size or config.save_strategy == "no":
+def check_shared_folder(keys: OutputKeys, world: World) -> None:
+    if world.size == world.node_size or keys.save_strategy == "no":
         return
-    token = Path(config.output_dir) / world.all_gather(f"{os.urandom(8).hex()}.partial")[0]
+    token = Path(keys.output_dir) / world.all_gather(f"{os.urandom(8).hex()}.partial")[0]
     with world.raising_on_all_ranks():
         if world.rank == 0:
             token.touch()
@@ -101,26 +103,29 @@ def state_kinds(config: Config) -> tuple[str, ...]:
     return WEIGHTS + (() if config.optim == "sgd" else MOMENTS)
 
 
-def check_same_run(checkpoint: Checkpoint, identity: dict[str, Any], job: Job) -> None:
+def check_resumable(
+    checkpoint: Checkpoint, identity: dict[str, Any], config: Config, sampler: Sampler
+) -> list[Change] | None:
+    """What changes in the optimisation from here on, or None if the run has already finished."""
     stored = checkpoint.manifest["identity"]
     changed = differences(stored, identity)
-    if changed == [DATASET] and (replaced := list(replaced_files(job, stored))):
-        return _check_replaced_media(checkpoint, replaced, job)
-    if changed:
-        moved = find_changes(read_run(checkpoint.folder)["config"], job.config, LOCATIONS)
+    if changed == [DATASET] and (replaced := list(replaced_files(sampler.training, stored))):
+        _check_replaced_media(checkpoint, replaced, sampler)
+    elif changed:
+        moved = find_changes(read_run(checkpoint.folder)["config"], config, LOCATIONS)
         detail = f" ({'; '.join(map(str, moved))})" if moved else ""
-        raise UserError(
-            f"Cannot resume from {checkpoint.folder}: {' and '.join(changed)} changed since{detail}. {_WAYS_ON}"
-        )
+        reason = f"{' and '.join(changed)} changed since{detail}"
+        raise UserError(f"Cannot resume from {checkpoint.folder}: {reason}. {_WAYS_ON}")
+    return _check_remaining(checkpoint, config, sampler.steps)
 
 
-def _check_replaced_media(checkpoint: Checkpoint, replaced: list[tuple[str, list[int]]], job: Job) -> None:
+def _check_replaced_media(checkpoint: Checkpoint, replaced: list[tuple[str, list[int]]], sampler: Sampler) -> None:
     """A file may be mended until it is trained on: the run is then the one that it would have been with that file."""
-    rows, reached = job.training, np.zeros(len(job.training.store), dtype=bool)
-    for batch, _ in job.order.batches(0, checkpoint.manifest["step"]):
+    rows, reached = sampler.training, np.zeros(len(sampler.training.store), dtype=bool)
+    for batch, _ in sampler.order.batches(0, checkpoint.manifest["step"]):
         reached[rows.numbers[batch]] = True
     for path, records in replaced:
-        if any(reached[number] and rows.store[number] not in job.skips for number in records):
+        if any(reached[number] and rows.store[number] not in sampler.skips for number in records):
             raise UserError(
                 f"Cannot resume from {checkpoint.folder}: the file {path} has changed since the run reached it. "
                 "Restore it, list it in skip_media, or start again with overwrite_output_dir or in another output_dir."
@@ -129,9 +134,8 @@ def _check_replaced_media(checkpoint: Checkpoint, replaced: list[tuple[str, list
         say(f"The file {path} has changed. No step has used it yet, so the run goes on with the new one.")
 
 
-def check_remaining(checkpoint: Checkpoint, job: Job) -> list[Change] | None:
-    """What changes in the optimisation from here on, or None if the run has already finished."""
-    config, step, folder = job.config, checkpoint.manifest["step"], Path(job.config.output_dir)
+def _check_remaining(checkpoint: Checkpoint, config: Config, steps: int) -> list[Change] | None:
+    step, folder = checkpoint.manifest["step"], Path(config.output_dir)
     # Going back to an earlier checkpoint, by name or because a later one is damaged, does the later steps again.
     own, run = checkpoints_in(folder), read_run(folder)
     is_newest = step == max(own, default=None) and own[step].resolve() == checkpoint.folder.resolve()
@@ -139,20 +143,20 @@ def check_remaining(checkpoint: Checkpoint, job: Job) -> list[Change] | None:
     finished = finished and (step == run["step"] or not isinstance(config.resume_from_checkpoint, str))
     run, done = (run, run["step"]) if finished else (read_run(checkpoint.folder), step)
     changes = find_changes(run["config"], config, KEYS[Effect.OPTIMISATION])
-    if run.get("schedule", schedule := recorded_schedule(config)) != schedule:
+    if run.get("schedule", schedule := stated_schedule(config.part(EngineKeys))) != schedule:
         changes.append(Change("the DeepSpeed config's scheduler", run["schedule"], schedule))
     # Evaluation rows may still have to be skipped for the last evaluation to end.
     unused = [change for change in changes if finished or change.key not in ("skip_media", "skip_rows")]
-    if job.steps <= done and unused:
+    if steps <= done and unused:
         raise UserError(
-            f"The run in {checkpoint.folder.parent} is at step {done}, and this config ends at {job.steps}, so no step "
+            f"The run in {checkpoint.folder.parent} is at step {done}, and this config ends at {steps}, so no step "
             f"would use what is new in it: {', and '.join(map(str, unused))}. To train on, raise num_train_epochs or "
             "max_steps. To start again, set overwrite_output_dir or another output_dir."
         )
-    if job.steps <= done and finished:
+    if steps <= done and finished:
         return None
     if len(checkpoint.manifest["kinds"]) < len(state_kinds(config)):
         raise UserError(f"{checkpoint.folder} was saved with save_only_model, so it can be exported but not resumed.")
-    if step > job.steps:
-        raise UserError(f"{checkpoint.folder} is beyond this run's {job.steps} steps.")
+    if step > steps:
+        raise UserError(f"{checkpoint.folder} is beyond this run's {steps} steps.")
     return changes

@@ -1,36 +1,47 @@
-"""One rank's whole run: check, load, train, save."""
+"""One rank's way to its first step: it reads the data, joins the others, checks the run, and loads the models."""
 
-import shutil
-from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager
+import math
+import os
+from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
+from typing import Any
 
-from mmsp.assembly import Job, local_profile, prepare_job
-from mmsp.attention.modes.ring_flash_attn import import_library
-from mmsp.checkpoints import output_dir as output
-from mmsp.trainer import resuming
-from mmsp.checkpoints.identity import identify, identify_model
-from mmsp.command import say
+from mmsp import assembly
+from mmsp.checkpoints import output_dir
+from mmsp.checkpoints.format import Checkpoint
+from mmsp.checkpoints.identity import identify_data, identify_models, identify_source
+from mmsp.checkpoints.reference_sums import ReferenceSums
+from mmsp.checkpoints.saver import Saver
 from mmsp.config import Config
 from mmsp.config.effects import Change
-from mmsp.data.feature_cache import FEATURES_FOLDER, FeatureCache
-from mmsp.data.preprocessing import Rows, load_rows
-from mmsp.data.shard import Sharder
-from mmsp.distributed.device import is_gpu
+from mmsp.config.keys import ComputeKeys, EngineKeys, LogKeys, OptimizerKeys, OutputKeys
+from mmsp.config.notices import training_notices
+from mmsp.console import counted, say
+from mmsp.data.datasets import Rows
+from mmsp.data.feature_cache import open_cache
+from mmsp.data.sampler import Sampler
+from mmsp.distributed.cores import decoding_threads
+from mmsp.distributed.device import device_name, is_gpu
 from mmsp.distributed.environment import return_freed_tensors
 from mmsp.distributed.launch import launch_id
 from mmsp.distributed.watchdog import Watchdog
 from mmsp.distributed.world import World, join_world
+from mmsp.engines.deepspeed_config import stated_schedule
+from mmsp.engines.optimizer import make_schedule
 from mmsp.errors import USER_ERRORS, UserError, require_extra
-from mmsp.model.building import open_source
-from mmsp.model.loading import load_policy
+from mmsp.planning.hardware import peak_flops
+from mmsp.planning.planner import Planner
 from mmsp.planning.types import Cluster
-from mmsp.reporting.announcements import announce
+from mmsp.reporting.announcements import about_data, about_memory, about_model
 from mmsp.reporting.log import Log
+from mmsp.reporting.throughput import Throughput, feeding_advice
 from mmsp.selfcheck.choice import choose_kernels
-from mmsp.trainer.reference_pass import reference_sums
-from mmsp.trainer.step import Loop
-from mmsp.trainer.trainer import Session
+from mmsp.trainer import resuming
+from mmsp.trainer.reference_pass import empty_sums, fill_sums
+from mmsp.trainer.step import Step
+from mmsp.trainer.trainer import Trainer
+from mmsp_models.weights.source import Source
 
 
 def run(config: Config, is_trial: bool = False) -> None:
@@ -39,93 +50,121 @@ def run(config: Config, is_trial: bool = False) -> None:
     rows: tuple[Rows, Rows] | Exception
     restarted = False
     try:
-        _check_extras(config)
+        for tracker in set(config.report_to) - {"none"}:
+            require_extra(tracker, tracker, f"report_to {tracker}")
+        config.mode().check_installed()
         restarted = resuming.is_restart(config)
         config, earlier = resuming.earlier_run(resuming.after_restart(config) if restarted else config)
-        rows = load_rows(config, open_source(config), Path(config.output_dir).resolve(), earlier)
+        rows = assembly.load_rows(config, assembly.open_source(config), Path(config.output_dir).resolve(), earlier)
     except USER_ERRORS as error:
         rows = error
-    with join_world(config.ddp_timeout) as world, Watchdog(world, config.rank_timeout), ExitStack() as stack:
+    with ExitStack() as stack:
+        world = stack.enter_context(join_world(config.ddp_timeout, config.sp_size))
+        stack.enter_context(Watchdog(world, config.rank_timeout))
         if any(world.all_gather(restarted)):  # A node that has taken a lost one's place cannot tell.
             config = resuming.after_restart(config)
         with world.raising_on_all_ranks():
             if isinstance(rows, Exception):
                 raise rows
             if world.rank == 0:
-                stack.enter_context(output.claim(config))
-        _run(config, rows, world, is_trial)
+                models = config.model_dump(include={"model_name_or_path", "ref_model", "adapter_name_or_path"})
+                stack.enter_context(output_dir.claim(config.part(OutputKeys), config.do_train, models))
+        _run(config, rows, world, is_trial, stack)
 
 
-def _run(config: Config, rows: tuple[Rows, Rows], world: World, is_trial: bool) -> None:
-    stated = None if is_trial else config
+def _run(stated: Config, rows: tuple[Rows, Rows], world: World, is_trial: bool, stack: ExitStack) -> None:
     return_freed_tensors(world.device.type)
-    resuming.check_shared_folder(config, world)
-    profile, checkpoint = local_profile(config, world), resuming.find_checkpoint(config, world)
+    resuming.check_shared_folder(output := stated.part(OutputKeys), world)
+    profile, checkpoint = assembly.local_profile(stated.cost_profile, world), resuming.find_checkpoint(stated, world)
     with world.raising_on_all_ranks():
-        config = resuming.keep_batch_size(config, checkpoint, world.size)
-        job = prepare_job(config, Cluster(world.size, world.node_size), profile, rows)
-        identity = identify(job)
-        changes: list[Change] | None = []
-        if checkpoint:
-            resuming.check_same_run(checkpoint, identity, job)
-            changes = resuming.check_remaining(checkpoint, job)
-    if any(
-        other != (identity, job.steps, job.longest) for other in world.all_gather((identity, job.steps, job.longest))
-    ):
+        config = resuming.keep_batch_size(stated, checkpoint, world.size)
+        policy, objective = assembly.make_policy(config), assembly.make_objective(config)
+        reference = assembly.open_reference(config, policy)
+        assembly.check_engine(config, policy, world.size)
+        sampler = assembly.make_sampler(config, policy.source, world.size, rows)
+        schedule = make_schedule(config.part(OptimizerKeys), config.part(EngineKeys), max(1, sampler.steps))
+        longest, name = sampler.longest(config.shares)
+        planner = assembly.make_planner(config, policy, Cluster(world.size, world.node_size), profile, longest)
+        planner.require_room(longest, name)
+        identity = identify_models(policy, assembly.find_adapter(config), reference)
+        identity |= {"the optimiser": config.optim == "sgd"} | identify_data(sampler.training, config.packs)
+        changes = resuming.check_resumable(checkpoint, identity, config, sampler) if checkpoint else []
+        # Now, so that a damaged file is named before the first step and not after the last.
+        companions = assembly.make_companions(config, policy.source) if config.do_train and world.rank == 0 else None
+    own = identity, sampler.steps, longest
+    if any(other != own for other in world.all_gather(own)):
         raise UserError("The nodes differ. Each needs the same config, model, datasets and media.")
     if changes is None:
         return say(f"The run in {config.output_dir} has already finished, and nothing has changed. Its model is there.")
+
     # Before an earlier run is cleared away, since a forced kernel may be refused.
-    kernels = choose_kernels(config, job.source, job.precision.compute, world)
-    kernels = kernels.with_short_tiles() if is_trial else kernels
-    facts = {"launches": sorted(set(filter(None, world.all_gather(launch_id())))), "base": identify_model(job.source)}
+    kernels = choose_kernels(config.part(ComputeKeys), policy.source, policy.precision.compute, world)
+    _record(config, policy.source, sampler, checkpoint, changes, world)
+    for notice in () if is_trial else (*stated.notices, *training_notices(stated, policy.rules is not None)):
+        say(notice)
+    _announce(config, policy.source, sampler, planner, longest, world)
+    if is_gpu(world.device):
+        world.connect()
+
+    folder, cache = Path(config.output_dir), None
+    meets_media_again = objective.needs_reference or sampler.steps > sampler.order.count_steps(1)
+    if planner.sizes.cached_bytes and meets_media_again:
+        cache = stack.enter_context(open_cache(folder, config.feature_cache_gb * 1e9, policy.precision.compute, world))
+    models = assembly.make_model_loader(config, world, kernels.with_short_tiles() if is_trial else kernels)
+    sums = ReferenceSums()
+    if objective.needs_reference:
+        with world.raising_on_all_ranks():
+            sums = empty_sums(reference, policy, sampler)
+            shared = cache if cache and reference.has_tower_of(policy.source) else None
+        loader = assembly.make_data_loader(config, policy, sampler, planner, world, shared)
+        load = partial(models.load_reference, policy, reference, config.engine_name, shared)
+        sums = fill_sums(sums, load, loader, folder, checkpoint)
+        if shared:
+            shared.wait()
+    engine = models.load(policy, config.engine_name, cache)
+    if checkpoint:
+        say(f"Resuming from {checkpoint.folder}.")
+        for change in changes:
+            say(f"From here on the run differs: {change}.")
+        checkpoint.restore(engine, world)
+
+    step = Step(engine, objective, sums, world, schedule, config.seed, scales_loss=config.fp16)
+    loader = assembly.make_data_loader(config, policy, sampler, planner, world, cache)
+    saver = Saver(output, policy, engine, world, identity, resuming.state_kinds(config), companions)
+    resumed = checkpoint.folder if checkpoint else None
+    with Log(config.part(LogKeys), folder, sampler.steps, world.rank == 0, resumed, config.stated()) as log:
+        trainer = Trainer(step, loader, log, _throughput(config, planner, world), saver, checkpoint)
+        trainer.train() if config.do_train else trainer.evaluate()
+
+
+def _record(
+    config: Config, source: Source, sampler: Sampler, checkpoint: Checkpoint | None, changes: list[Change], world: World
+) -> None:
+    facts: dict[str, Any] = {"config": config.model_dump(mode="json"), "base": identify_source(source)}
+    facts["launches"] = sorted(set(filter(None, world.all_gather(launch_id()))))
+    if Path(source.name).is_dir():
+        facts["config"]["model_name_or_path"] = os.path.abspath(source.name)
     with world.raising_on_all_ranks():
         if world.rank == 0:
+            facts["schedule"] = stated_schedule(config.part(EngineKeys))
             resumed, step = (checkpoint.folder, checkpoint.manifest["step"]) if checkpoint else (None, 0)
             noted = [{"after_step": step, **change._asdict()} for change in changes]
-            output.begin(config, [part.store for part in rows], resumed, noted, facts)
-    announce(job, world, stated)
-    if is_gpu(world.device):
-        world.connect(world.size if config.is_auto else config.sp_size)
-    library = config.sequence_parallel_mode == "ring-flash-attn"
-    subgroup = world.subgroup(config.sp_size, config.ddp_timeout) if library else None
-    with _feature_cache(job, world) as features:
-        sharder = Sharder(job, world, kernels.decoder, features, subgroup)
-        reference = reference_sums(job, kernels, sharder, checkpoint)
-        engine = load_policy(job, kernels, world)
-        if checkpoint:
-            say(f"Resuming from {checkpoint.folder}.")
-            for change in changes:
-                say(f"From here on the run differs: {change}.")
-            checkpoint.restore(engine, world)
-        loop = Loop(engine, job.objective, reference, world, config.fp16)
-        with Log(config, job.steps, world.rank == 0, checkpoint.folder if checkpoint else None) as log:
-            Session(job, loop, sharder, log, identity, checkpoint).run()
+            output_dir.begin(config.part(OutputKeys), sampler.stores, resumed, noted, facts)
 
 
-def _check_extras(config: Config) -> None:
-    for tracker in set(config.report_to) - {"none"}:
-        require_extra(tracker, tracker, f"report_to {tracker}")
-    if config.sequence_parallel_mode == "ring-flash-attn":
-        import_library()
+def _announce(config: Config, source: Source, sampler: Sampler, planner: Planner, longest: int, world: World) -> None:
+    if is_gpu(world.device) and not config.mode().uses_chosen_kernel:
+        say(f"Within a group, {config.sequence_parallel_mode} calls its own kernel instead.")
+    tokens = config.max_tokens_per_rank or math.ceil(longest / planner.largest_group)
+    lines = [*about_model(source, sampler.stores), *about_data(sampler, is_kto=config.stage == "kto")]
+    for line in (*lines, *about_memory(planner, tokens, world.host_bytes)):
+        say(line)
+    rows, ranks = len(sampler.training), counted(world.size, "rank")
+    size = f"global batch size {min(sampler.batch_size, rows)}, {counted(sampler.steps, 'step')}"
+    say(f"{counted(rows, 'sample')}, {size}. {ranks}, sequence_parallel_size {config.sequence_parallel_size}.")
 
 
-@contextmanager
-def _feature_cache(job: Job, world: World) -> Iterator[FeatureCache | None]:
-    """There is one if the whole tower is frozen and the run meets its media more than once."""
-    config, tower = job.config, job.policy.adapter.tower
-    again = job.objective.needs_reference or job.steps > job.order.count_steps(1)
-    if tower is None or any(p.requires_grad for p in tower.parameters()) or not again or config.feature_cache_gb == 0:
-        yield None
-        return
-    folder = Path(config.output_dir) / FEATURES_FOLDER
-    if world.local_rank == 0:
-        shutil.rmtree(folder, ignore_errors=True)  # A killed run's may be of another model.
-        folder.mkdir(parents=True, exist_ok=True)
-    world.barrier()
-    budget = min(config.feature_cache_gb * 1e9, shutil.disk_usage(config.output_dir).free / 4)
-    try:
-        with closing(FeatureCache(folder, budget / world.size, job.precision.compute)) as cache:
-            yield cache
-    finally:
-        shutil.rmtree(folder, ignore_errors=True)
+def _throughput(config: Config, planner: Planner, world: World) -> Throughput:
+    peak = config.peak_tflops * 1e12 if config.peak_tflops else peak_flops(device_name(world.device))
+    threads, cores = (decoding_threads(stated, world.node_size) for stated in (config.dataloader_num_workers, 0))
+    return Throughput(planner.sizes, world.size, peak, feeding_advice(threads, cores))

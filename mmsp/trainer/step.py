@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -10,7 +10,7 @@ from torch import Tensor
 
 from mmsp.checkpoints.reference_sums import ReferenceSums
 from mmsp.data.batch import Batch
-from mmsp.data.loader import Feed
+from mmsp.data.loader import Prefetcher
 from mmsp.distributed.world import World
 from mmsp.engines.base import Engine
 from mmsp.errors import UserError
@@ -38,49 +38,52 @@ class Tally:
 
 
 @torch.no_grad()
-def score(batch: Batch, feed: Feed, engine: Engine, world: World) -> Tensor:
+def score(batch: Batch, prefetcher: Prefetcher, engine: Engine, world: World) -> Tensor:
     """[rows, answers in a row]: the sums of the whole batch."""
-    local = torch.stack([engine.forward(shard) for _, shard in feed.shards(batch)]).sum(0)
+    local = torch.stack([engine.forward(shard) for _, shard in prefetcher.shards(batch)]).sum(0)
     return world.sum_over_ranks(local).view(batch.counts.shape)
 
 
 @dataclass(frozen=True)
-class Loop:
+class Step:
     engine: Engine
     objective: Objective
     reference: ReferenceSums
     world: World
-    scales_loss: bool = False  # In fp16 an overflowing gradient is part of finding the scale.
+    schedule: Callable[[int], float]  # The learning rate after a number of steps.
+    seed: int
+    scales_loss: bool  # In fp16 an overflowing gradient is part of finding the scale.
 
-    def train(self, batch: Batch, feed: Feed, learning_rate: float) -> tuple[dict[str, float], float]:
-        """The metrics, and the gradient's norm. Nothing that is not finite reaches the weights."""
+    def train(self, number: int, batch: Batch, prefetcher: Prefetcher) -> tuple[dict[str, float], float]:
+        """The metrics and the gradient's norm of step `number`, from 1. Only finite values reach the weights."""
+        torch.manual_seed(hash((self.seed, number, self.world.rank)))  # Dropout repeats after resuming.
         tally = Tally()
-        self._run(batch, feed, tally)
+        self._run(batch, prefetcher, tally)
         metrics = tally.means()
         if not math.isfinite(metrics["loss"]):
             finite = torch.cat(tally.rows["loss"]).isfinite().tolist()
             raise _not_finite("loss", [record for record, good in zip(tally.records, finite, strict=True) if not good])
-        grad_norm = self.engine.step(learning_rate)
+        grad_norm = self.engine.step(self.schedule(number - 1))
         if not math.isfinite(grad_norm) and not self.scales_loss:
             raise _not_finite("gradient", batch.records)
         return metrics, grad_norm
 
     @torch.no_grad()
-    def evaluate(self, feed: Feed) -> dict[str, float]:
+    def evaluate(self, prefetcher: Prefetcher) -> dict[str, float]:
         tally = Tally()
-        for batch in feed:
-            self._run(batch, feed, tally)
+        for batch in prefetcher:
+            self._run(batch, prefetcher, tally)
         return tally.means()
 
-    def _run(self, batch: Batch, feed: Feed, tally: Tally) -> None:
+    def _run(self, batch: Batch, prefetcher: Prefetcher, tally: Tally) -> None:
         """Every rank computes the same loss from the summed scores, and its gradient through its own tokens."""
         device = self.world.device
         counts, reference = torch.from_numpy(batch.counts).to(device), self.reference.of(batch.records).to(device)
         desirable = torch.tensor([record.desirable for record in batch.records], device=device)
-        kl = self._kl(batch.mismatched, feed) if batch.mismatched else torch.zeros((), device=device)
+        kl = self._kl(batch.mismatched, prefetcher) if batch.mismatched else torch.zeros((), device=device)
         weight = int(batch.counts.sum()) if self.objective.per_token else len(batch.records)
         tally.weight += weight
-        for number, (rows, shard) in enumerate(feed.shards(batch), start=1):
+        for number, (rows, shard) in enumerate(prefetcher.shards(batch), start=1):
             at = torch.tensor(rows).to(device, non_blocking=True)
             sums = self.world.sum_over_ranks(self.engine.forward(shard)).view(counts.shape)
             losses, metrics = self.objective.losses(Scores(sums[at], counts[at], reference[at], desirable[at], kl))
@@ -88,8 +91,8 @@ class Loop:
                 self.engine.backward(losses.sum() / weight, last=number == len(batch.plan))
             tally.add([batch.records[row] for row in rows], metrics | {"loss": losses})
 
-    def _kl(self, mismatched: Batch, feed: Feed) -> Tensor:
-        sums = score(mismatched, feed, self.engine, self.world)
+    def _kl(self, mismatched: Batch, prefetcher: Prefetcher) -> Tensor:
+        sums = score(mismatched, prefetcher, self.engine, self.world)
         return (sums - self.reference.of(mismatched.records).to(sums.device)).mean().clamp(min=0)
 
 

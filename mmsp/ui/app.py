@@ -6,9 +6,9 @@ from typing import Any, get_args
 
 import gradio as gr
 
-from mmsp.command import say
 from mmsp.config import Config
-from mmsp.config.keys import Mode
+from mmsp.config.keys import ModeName
+from mmsp.console import say
 from mmsp.errors import UserError
 from mmsp.ui.views import NUMBERS, Preview
 
@@ -20,16 +20,12 @@ def build_page(config: Config, preview: Preview) -> Any:
             dataset = gr.Dropdown(preview.datasets, value=first, label="Dataset")
             with gr.Row():
                 row = gr.Number(0, label="Row", precision=0, minimum=0, min_width=100)
-                stage = gr.Dropdown(
-                    get_args(Config.model_fields["stage"].annotation),
-                    value=preview.stage_of(first),
-                    label="Stage",
-                    min_width=100,
-                )
+                stages = get_args(Config.model_fields["stage"].annotation)
+                stage = gr.Dropdown(stages, value=preview.stage_of(first), label="Stage", min_width=100)
             with gr.Row():
-                mode = gr.Dropdown(get_args(Mode), value=config.sequence_parallel_mode, label="Mode", min_width=130)
-                start = config.model_dump() | {"sequence_parallel_size": config.sp_size}
-                numbers = [gr.Number(start[key], label=label, min_width=130) for key, label in NUMBERS.items()]
+                mode = gr.Dropdown(get_args(ModeName), value=config.sequence_parallel_mode, label="Mode", min_width=130)
+                start = config.model_dump() | {"sequence_parallel_size": config.sp_size or 1}
+                numbers = [gr.Number(start[key], label=key, min_width=130) for key in NUMBERS]
             settings = gr.Textbox(
                 label="These settings as YAML", lines=9, interactive=False, buttons=["copy"], elem_id="yaml"
             )
@@ -49,16 +45,9 @@ def build_page(config: Config, preview: Preview) -> Any:
                 )
             with gr.Tab("A step's plan", id="step") as step_tab:
                 with gr.Row():
-                    cluster = [
-                        gr.Number(
-                            config.world_size or max(config.node_size, config.sp_size),
-                            label="GPUs",
-                            precision=0,
-                            minimum=1,
-                            maximum=4096,
-                        ),
-                        gr.Checkbox(config.is_auto, label="sequence_parallel_size: auto"),
-                    ]
+                    ranks = config.world_size or max(config.node_size, config.sp_size or 1)
+                    gpus = gr.Number(ranks, label="GPUs", precision=0, minimum=1, maximum=4096)
+                    cluster = [gpus, gr.Checkbox(config.sp_size is None, label="sequence_parallel_size: auto")]
                 step_view = gr.HTML(elem_classes="view", elem_id="step-view")
         controls = [dataset, stage, mode, *numbers]
         changes = [control.change for control in controls]
@@ -83,43 +72,25 @@ def build_page(config: Config, preview: Preview) -> Any:
         dataset_tab.select(preview.dataset, controls, [dataset_view, noted])
         gr.on(changes, redraw_dataset, [shown, *controls], [dataset_view, noted], **latest)
         step_tab.select(preview.step, [*cluster, *controls], step_view)
-        gr.on(
-            [*changes, *(part.change for part in cluster)],
-            redraw_step,
-            [shown, *cluster, *controls],
-            step_view,
-            **latest,
-        )
+        step_changes = [*changes, *(part.change for part in cluster)]
+        gr.on(step_changes, redraw_step, [shown, *cluster, *controls], step_view, **latest)
         noted.select(open_row, None, [row, tabs, shown])
     return page
 
 
 def serve(config: Config, scratch: Path) -> None:
     # Thumbnails travel inside the page, so Gradio has no file to serve: its folder is empty, and it takes no uploads.
-    os.environ |= {
-        "GRADIO_TEMP_DIR": str(scratch / "gradio"),
-        "GRADIO_ANALYTICS_ENABLED": "False",
-        "GRADIO_ALLOWED_PATHS": "",
-    }
+    os.environ |= {"GRADIO_TEMP_DIR": str(scratch / "gradio"), "GRADIO_ALLOWED_PATHS": ""}
+    os.environ["GRADIO_ANALYTICS_ENABLED"] = "False"
     page = build_page(config, Preview(config, scratch))
+    fonts = {"font": ["system-ui", "sans-serif"], "font_mono": ["ui-monospace", "monospace"]}
+    looks = {"theme": gr.themes.Base(**fonts, spacing_size="sm"), "footer_links": []}
+    looks["css"] = Path(__file__).with_name("style.css").read_text()
+    private = {"server_name": config.server_name, "share": False, "ssr_mode": False, "max_file_size": 1, "quiet": True}
     try:
-        _, address, _ = page.launch(
-            server_name=config.server_name,
-            server_port=config.server_port,
-            share=False,
-            quiet=True,
-            prevent_thread_lock=True,
-            ssr_mode=False,
-            max_file_size=1,
-            footer_links=[],
-            theme=gr.themes.Base(
-                font=["system-ui", "sans-serif"], font_mono=["ui-monospace", "monospace"], spacing_size="sm"
-            ),
-            css=Path(__file__).with_name("style.css").read_text(),
-        )
+        _, address, _ = page.launch(server_port=config.server_port, prevent_thread_lock=True, **private, **looks)
     except OSError as error:
-        raise UserError(
-            f"Cannot listen on server_name {config.server_name}, server_port {config.server_port}: {error}"
-        ) from None
+        place = f"server_name {config.server_name}, server_port {config.server_port}"
+        raise UserError(f"Cannot listen on {place}: {error}") from None
     say(f"The preview is at {address}")
     page.block_thread()

@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from mmsp.ui.inspection import Inspection
 from mmsp.ui.charts import segment_name, stretches, token_kinds
 from mmsp.ui.elements import colour, problem, section, text
+from mmsp.ui.inspection import Inspection
 from mmsp_processors.errors import RowError
 from mmsp_processors.media.description import Media
 from mmsp_processors.media.pixels import decode_frame_pairs
@@ -39,10 +39,8 @@ def _tokens(view: Inspection, kinds: np.ndarray, start: int, stop: int, tokenize
 
 
 def _times(media: Media, frame_pairs: Sequence[int]) -> str:
-    ranges = [
-        (frame_pairs[start], frame_pairs[stop - 1] + 1)
-        for start, stop in stretches(np.array(frame_pairs) - np.arange(len(frame_pairs)))
-    ]
+    consecutive = stretches(np.array(frame_pairs) - np.arange(len(frame_pairs)))
+    ranges = [(frame_pairs[start], frame_pairs[stop - 1] + 1) for start, stop in consecutive]
     ends = [(media.frames[start * FRAMES_PER_PAIR], media.frames[stop * FRAMES_PER_PAIR - 1]) for start, stop in ranges]
     return ", ".join(f"{first.seconds:.1f} to {last.seconds:.1f} s" for first, last in ends)
 
@@ -60,19 +58,16 @@ def _thumbnail(picture: np.ndarray, held: np.ndarray, caption: str) -> str:
 
 
 def _frames(view: Inspection, number: int) -> str:
-    piece, parts, first = view.ranks[number].piece, [], 0
+    selection, parts, first = view.ranks[number].selection, [], 0
     held = np.zeros(view.ranks[number].tower, dtype=bool)
-    held[piece.feature_rows] = True
-    for media, frame_pairs in piece.frame_pairs:
+    held[selection.feature_rows] = True
+    for media, frame_pairs in selection.frame_pairs:
         assert view.rules is not None
-        grids = held[first : first + len(frame_pairs) * media.frame_pair_tokens].reshape(
-            len(frame_pairs), media.rows, media.columns
-        )
+        grids = held[first : first + len(frame_pairs) * media.frame_pair_tokens].reshape(-1, media.rows, media.columns)
         first += grids.size
         split = np.flatnonzero(~grids.all((1, 2)))[:_THUMBNAILS].tolist()
-        shown = sorted(
-            {*split, *np.linspace(0, len(frame_pairs) - 1, _THUMBNAILS - len(split) + 2).astype(int)[1:-1].tolist()}
-        )
+        spread = np.linspace(0, len(frame_pairs) - 1, _THUMBNAILS - len(split) + 2).astype(int)[1:-1]
+        shown = sorted({*split, *spread.tolist()})
         shown = list(range(len(frame_pairs))) if len(frame_pairs) <= _THUMBNAILS else shown
         # The trainer's own decoding, with tokens of fewer pixels.
         small = replace(view.rules, patch_size=-(-_THUMBNAIL_PIXELS // max(media.rows, media.columns)), merge_size=1)
@@ -98,7 +93,7 @@ def rank_cards(view: Inspection, tokenizer: Any) -> str:
         frames = list(pool.map(lambda number: _frames(view, number), range(len(view.ranks))))
     for number, rank in enumerate(view.ranks):
         spans = "".join(
-            f'<div class="run"><small>{segment_name(view, segment)}, {start:,} to {stop - 1:,}</small>'
+            f'<div class="span"><small>{segment_name(view, segment)}, {start:,} to {stop - 1:,}</small>'
             f"<div>{_tokens(view, kinds, start, stop, tokenizer)}</div></div>"
             for segment, start, stop in rank.spans
         )

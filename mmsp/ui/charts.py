@@ -5,9 +5,9 @@ from statistics import fmean
 
 import numpy as np
 
-from mmsp.ui.inspection import Inspection
 from mmsp.sharding.blocks import subtree_stops
 from mmsp.ui.elements import bar, box, colour, lane, section
+from mmsp.ui.inspection import Inspection
 
 _KINDS = ("text", "supervised", "image", "video")
 
@@ -26,32 +26,19 @@ def stretches(values: np.ndarray) -> list[tuple[int, int]]:
 
 def segment_name(view: Inspection, number: int) -> str:
     answer = view.sample.segments[number].answer
-    return (
-        "sample"
-        if len(view.record.streams) == 1
-        else "shared prompt"
-        if answer is None
-        else ("chosen", "rejected")[answer]
-    )
+    if len(view.record.streams) == 1:
+        return "sample"
+    return "shared prefix" if answer is None else ("chosen", "rejected")[answer]
 
 
 def strip(view: Inspection) -> str:
     total, kinds = len(view.sample), token_kinds(view)
-    legend = " ".join(
-        f'<span class="key {kind}"></span>{kind} {count:,}'
-        for number, kind in enumerate(_KINDS)
-        if (count := (kinds == number).sum())
-    )
+    counts = zip(_KINDS, np.bincount(kinds), strict=False)
+    legend = " ".join(f'<span class="key {kind}"></span>{kind} {count:,}' for kind, count in counts if count)
+    spans = [(number, span) for number, rank in enumerate(view.ranks) for span in rank.spans]
     lanes = [
         lane("tokens", [box(start, stop, total, _KINDS[kinds[start]]) for start, stop in stretches(kinds)]),
-        lane(
-            "rank",
-            [
-                box(r.start, r.stop, total, label=str(n), fill=colour(n))
-                for n, rank in enumerate(view.ranks)
-                for r in rank.spans
-            ],
-        ),
+        lane("rank", [box(span.start, span.stop, total, label=str(n), fill=colour(n)) for n, span in spans]),
     ]
     if len(view.sample.segments) > 1:
         for number, segment in enumerate(view.sample.segments):
@@ -63,8 +50,8 @@ def strip(view: Inspection) -> str:
 def loads(view: Inspection) -> str:
     ranks, mean = view.ranks, fmean(rank.attention for rank in view.ranks)
     columns: dict[str, list[tuple[float, str]]] = {
-        "tokens": [(len(rank.piece.places), f"{len(rank.piece.places):,}") for rank in ranks],
-        "targets": [(len(rank.piece.scored_rows), f"{len(rank.piece.scored_rows):,}") for rank in ranks],
+        "tokens": [(len(rank.selection.places), f"{len(rank.selection.places):,}") for rank in ranks],
+        "targets": [(len(rank.selection.scored_rows), f"{len(rank.selection.scored_rows):,}") for rank in ranks],
         "attention": [(rank.attention, f"{rank.attention / mean:.0%}") for rank in ranks],
         "tower": [(rank.tower, f"{rank.tower:,}") for rank in ranks],
     }
@@ -85,17 +72,14 @@ def rope(view: Inspection) -> str:
     starts, top = np.unique(np.linspace(0, total - 1, 600).astype(int)), max(1, positions.max())
     shapes = []
     for axis in (2, 1, 0):
-        low, high = (
-            100 - 100 * extreme.reduceat(positions[axis], starts) / top for extreme in (np.minimum, np.maximum)
-        )
+        low, high = (100 - 100 * end.reduceat(positions[axis], starts) / top for end in (np.minimum, np.maximum))
         points = [*zip(starts, low, strict=True), *zip(starts[::-1], high[::-1], strict=True)]
         listed = " ".join(f"{100 * x / total:.2f},{y:.2f}" for x, y in points)
         shapes.append(f'<polygon points="{listed}" fill="{colour(axis)}" stroke="{colour(axis)}"/>')
     legend = " ".join(f'<span class="key" style="background:{colour(n)}"></span>{name}' for n, name in enumerate("thw"))
     picture = f'<svg class="chart rope" viewBox="0 0 100 100" preserveAspectRatio="none">{"".join(shapes)}</svg>'
-    return section(
-        "Rope positions", picture, f"{legend} &nbsp; along the stream, from 0 to {top:,}. In text they coincide."
-    )
+    note = f"{legend} &nbsp; Time, height and width positions, from 0 to {top:,}. In text they are equal."
+    return section("Rope positions", picture, note)
 
 
 def block_map(view: Inspection) -> str:
@@ -107,11 +91,9 @@ def block_map(view: Inspection) -> str:
             shapes.append(f'<path d="M{first} {start}H{start}L{stop} {stop}H{first}Z" fill="{colour(number)}"/>')
             for keys, end in zip(sample.segments, stops, strict=True):
                 if keys.stop <= start < end:
-                    shapes.append(
-                        f'<path d="M{keys.start} {start}H{keys.stop}V{stop}H{keys.start}Z" fill="{colour(number)}"/>'
-                    )
+                    outline = f"M{keys.start} {start}H{keys.stop}V{stop}H{keys.start}Z"
+                    shapes.append(f'<path d="{outline}" fill="{colour(number)}"/>')
     note = "Queries down, keys across, coloured by the rank that holds the queries."
-    note += " Ranks that trade heads each compute a share of all their rows." if view.arrangement.team_size > 1 else ""
-    return section(
-        "Attending blocks", f'<svg class="chart map" viewBox="0 0 {total} {total}">{"".join(shapes)}</svg>', note
-    )
+    note += " The ranks of a Ulysses group each compute some heads of all its rows." if view.ulysses_size > 1 else ""
+    picture = f'<svg class="chart map" viewBox="0 0 {total} {total}">{"".join(shapes)}</svg>'
+    return section("Attention mask", picture, note)

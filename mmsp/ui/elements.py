@@ -26,9 +26,8 @@ def problem(error: object) -> str:
 
 def box(start: float, stop: float, total: float, kind: str = "", label: str = "", fill: str = "") -> str:
     """A stretch of a lane, with a tooltip."""
-    style = f"left:{100 * start / total:.3f}%;width:{100 * (stop - start) / total:.3f}%" + (
-        f";background:{fill}" if fill else ""
-    )
+    style = f"left:{100 * start / total:.3f}%;width:{100 * (stop - start) / total:.3f}%"
+    style += f";background:{fill}" if fill else ""
     shown = label if (stop - start) / total > 0.007 * len(label) else ""
     return f'<span class="box {kind}" style="{style}" title="{label or kind}">{shown}</span>'
 

@@ -25,11 +25,8 @@ def histogram(report: dict[str, Any]) -> str:
 
 
 def noted_rows(report: dict[str, Any]) -> list[list[Any]]:
-    return [
-        [entry["row"], kind, entry["reason"]]
-        for kind in ("skipped", "shortened")
-        for entry in report[kind][:_LISTED_ROWS]
-    ]
+    kinds = "skipped", "shortened"
+    return [[entry["row"], kind, entry["reason"]] for kind in kinds for entry in report[kind][:_LISTED_ROWS]]
 
 
 def step_plan(forecast: Forecast) -> str:

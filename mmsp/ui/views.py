@@ -5,25 +5,18 @@ from typing import Any
 
 import yaml
 
+from mmsp.assembly import make_preprocessor, open_source
+from mmsp.attention.modes import MODES
 from mmsp.config import Config, load_config
-from mmsp.ui.inspection import inspect_row
-from mmsp.data.preprocessing import make_recipe, preprocess
 from mmsp.errors import USER_ERRORS, UserError
 from mmsp.forecast.estimate import forecast
-from mmsp.model.building import open_source
 from mmsp.ui import charts, overview
 from mmsp.ui.cards import rank_cards
 from mmsp.ui.elements import problem, text
+from mmsp.ui.inspection import inspect_row
 from mmsp_processors.formats.catalogue import read_entries
 
-NUMBERS = {
-    "sequence_parallel_size": "Degree",
-    "cutoff_len": "cutoff_len",
-    "video_fps": "video_fps",
-    "video_maxlen": "video_maxlen",
-    "video_max_pixels": "video_max_pixels",
-    "image_max_pixels": "image_max_pixels",
-}
+NUMBERS = ("sequence_parallel_size", "cutoff_len", "video_fps", "video_maxlen", "video_max_pixels", "image_max_pixels")
 _KEYS = ("dataset", "stage", "sequence_parallel_mode", *NUMBERS)
 _MOST_RANKS = 128
 # These go back to their defaults, so the user's own store is left as it is, whatever is tried here.
@@ -54,10 +47,9 @@ class Preview:
         if chosen["dataset"] not in self.datasets:
             raise UserError("Choose a dataset from the list.")
         keys = self._config.stated() | dict.fromkeys(_DROPPED.split()) | chosen
-        config = load_config(
-            **keys | ({"bf16": True, "fp16": False} if chosen["sequence_parallel_mode"] == "ring-flash-attn" else {})
-        )
-        if config.sp_size > _MOST_RANKS:
+        mode = MODES.get(chosen["sequence_parallel_mode"])
+        config = load_config(**keys | ({"bf16": True, "fp16": False} if mode and not mode.exact_in_fp32 else {}))
+        if (config.sp_size or 1) > _MOST_RANKS:
             raise UserError(f"The preview draws at most {_MOST_RANKS} ranks.")
         return config
 
@@ -75,9 +67,8 @@ class Preview:
 
     def step(self, world_size: float | None, adaptive: bool, *values: Any) -> str:
         try:
-            keys = {"world_size": world_size} | (
-                {"sequence_parallel_size": "auto", "sequence_parallel_ring_degree": None} if adaptive else {}
-            )
+            auto = {"sequence_parallel_size": "auto", "sequence_parallel_ring_degree": None}
+            keys = {"world_size": world_size} | (auto if adaptive else {})
             config = self._configured(values)
             keys["global_batch_size"] = self._config.batch_size(int(world_size or config.node_size)) or 1
             result = forecast(load_config(**config.stated() | keys))
@@ -87,8 +78,8 @@ class Preview:
 
     def dataset(self, *values: Any) -> tuple[str, list[list[Any]]]:
         try:
-            config = self._configured(values)
-            report = preprocess(config, make_recipe(config, self._source)).report
+            preprocessor = make_preprocessor(self._configured(values), self._source)
+            report = preprocessor.store(preprocessor.recipe()).report
         except USER_ERRORS as error:
             return problem(error), []
         return overview.histogram(report), overview.noted_rows(report)

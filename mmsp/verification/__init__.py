@@ -1,1 +1,1 @@
-"""Checks the promise on a user's own config and data."""
+"""Checks exactness on a user's own config and data."""

@@ -12,48 +12,49 @@ from safetensors.torch import load_file
 from torch import Tensor
 from transformers.utils import logging
 
-from mmsp.assembly import Job, prepare_job
+from mmsp import assembly
 from mmsp.checkpoints.format import Checkpoint
 from mmsp.checkpoints.output_dir import LOG_FILE
 from mmsp.config import Config
+from mmsp.console import counted
 from mmsp.distributed.device import device_name, gpu_count, is_gpu, keep_fp32_exact, local_device
 from mmsp.distributed.launch import Nodes, launch, ranks_to_start
 from mmsp.errors import UserError
-from mmsp.planning.hardware import PROFILES
-from mmsp.planning.types import Cluster
+from mmsp.model.building import Model
 from mmsp.selfcheck.choice import PRECISION_NAMES
 from mmsp.verification.trial import trial_configs
 from mmsp.verification.unsharded import load_plain, unsharded_step
 from mmsp.verification.verdict import Comparison, Step, Verdict, relative_errors
 from mmsp_models.weights.saving import VALUE_HEAD_FILE
 from mmsp_models.weights.source import Source
+from mmsp_processors.samples.stream import Record
 
 
 def _start_ranks(config: Config, world_size: int) -> None:
     hidden = {} if gpu_count() >= world_size else {"CUDA_VISIBLE_DEVICES": ""}
-    if status := launch(Nodes(1, 0, world_size), "verification.rank", config, hidden):
+    if status := launch(Nodes(1, 0, world_size), "verification.rank", config.stated(), hidden):
         raise UserError(f"The trial step ended with status {status}.")
 
 
 def check(config: Config, train: Callable[[Config, int], object] = _start_ranks) -> Verdict:
     logging.disable_progress_bar()
     logging.set_verbosity_error()
-    world_size = (
-        ranks_to_start(config).ranks_each if "NPROC_PER_NODE" in os.environ else 3 if config.is_auto else config.sp_size
-    )
+    world_size = ranks_to_start(config.sp_size).ranks_each if "NPROC_PER_NODE" in os.environ else config.sp_size or 3
     device = local_device(0) if gpu_count() >= world_size else torch.device("cpu")
     with tempfile.TemporaryDirectory() as scratch:
         trials = trial_configs(config, Path(scratch), real_heads=is_gpu(device))
-        jobs = [prepare_job(trial, Cluster(world_size, world_size), PROFILES["cpu"]) for trial in trials]
+        policies = [assembly.make_policy(trial) for trial in trials]
+        records, _ = next(assembly.make_sampler(trials[0], policies[0].source, world_size).training_rows())
         for trial in trials:  # All before any reference, which would hold memory on the first GPU.
             train(trial, world_size)
-        comparisons = [_compare(job, device) for job in jobs]
+        comparisons = [_compare(*case, records, device) for case in zip(trials, policies, strict=True)]
     weights = "real weights" if config.verify_real_weights else "shrunk model"
     lines = [
-        f"{config.stage}, {config.finetuning_type}, {config.engine_name}, {config.sequence_parallel_mode} "
-        f"at degree {config.sequence_parallel_size} on {world_size} ranks.",
+        f"Checked stage {config.stage}, finetuning_type {config.finetuning_type} and engine {config.engine_name} on "
+        f"{counted(world_size, 'rank')}, with {config.sequence_parallel_mode} at sequence_parallel_size "
+        f"{config.sequence_parallel_size}.",
         _describe_device(device, world_size),
-        f"Relative errors against unmodified transformers in fp32, on {len(jobs[0].training)} rows ({weights}):",
+        f"Relative errors against unmodified transformers in fp32, on {counted(len(records), 'row')} ({weights}):",
     ]
     return Verdict("\n".join(lines), comparisons)
 
@@ -69,12 +70,11 @@ def _describe_device(device: torch.device, world_size: int) -> str:
     )
 
 
-def _compare(job: Job, device: torch.device) -> Comparison:
+def _compare(config: Config, policy: Model, records: list[Record], device: torch.device) -> Comparison:
     keep_fp32_exact()
-    config, dtype = job.config, job.precision.compute
-    in_precision = partial(unsharded_step, job, device)
+    dtype, in_precision = policy.precision.compute, partial(unsharded_step, config, policy, records, device)
     wanted, before = in_precision(torch.float32)
-    after = _stepped_weights(job)
+    after = _stepped_weights(Path(config.output_dir), policy)
     loss = json.loads((Path(config.output_dir) / LOG_FILE).read_text().splitlines()[0])["loss"]
     gradients = {name: (weight - after.pop(name)) / config.learning_rate for name, weight in before.items()}
     errors = relative_errors(Step(loss, gradients), wanted)
@@ -82,11 +82,9 @@ def _compare(job: Job, device: torch.device) -> Comparison:
     return Comparison(PRECISION_NAMES[dtype], errors, stock)
 
 
-def _stepped_weights(job: Job) -> dict[str, Tensor]:
-    folder = Path(job.config.output_dir)
-    if job.precision.compute != torch.float32:  # The saved model is rounded, and the checkpoint is not.
-        stored = Checkpoint(folder / "checkpoint-1", {}).weights()
-        return {name.removeprefix("adapter.").removeprefix("model."): read() for name, read in stored.items()}
-    model = load_plain(job.source, folder) if job.policy.lora else load_plain(Source(str(folder)))
-    value_head = load_file(folder / VALUE_HEAD_FILE) if job.objective.value_head else {}
+def _stepped_weights(folder: Path, policy: Model) -> dict[str, Tensor]:
+    if policy.precision.compute != torch.float32:  # The saved model is rounded, and the checkpoint is not.
+        return {name: read() for name, read in Checkpoint(folder / "checkpoint-1", {}).weights().items()}
+    model = load_plain(policy.source, folder) if policy.lora else load_plain(Source(str(folder)))
+    value_head = load_file(folder / VALUE_HEAD_FILE) if policy.family.v_head else {}
     return {name: parameter.detach() for name, parameter in model.named_parameters()} | value_head

@@ -8,7 +8,6 @@ from mmsp.distributed.environment import prepare_environment
 
 
 def _train(config: Config) -> int:
-    prepare_environment()
     from mmsp.trainer.startup import run
 
     run(config, is_trial=True)
@@ -16,4 +15,5 @@ def _train(config: Config) -> int:
 
 
 if __name__ == "__main__":
+    prepare_environment()
     leave(run_command(_train, __doc__, sys.argv[1:]))

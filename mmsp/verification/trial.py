@@ -6,23 +6,16 @@ from typing import Any
 
 import torch
 
+from mmsp.assembly import make_policy, open_source
 from mmsp.config import Config
 from mmsp.engines.deepspeed_config import read_json
-from mmsp.model.building import design_policy, open_source
 from mmsp_models.shrinking import save_shrunk
 from mmsp_models.weights.lora import base_name, first_value, save_lora
 
 _LEARNING_RATE = 4096.0  # So large that the step, and not the weight, sets the rounding of their difference.
 FP16_LOSS_SCALE = 1024
-_ONE_STEP = {
-    "optim": "sgd",
-    "learning_rate": _LEARNING_RATE,
-    "lr_scheduler_type": "constant",
-    "max_grad_norm": 0,
-    "max_steps": 1,
-    "global_batch_size": 10**6,
-    "plot_loss": False,
-}
+_PLAIN_SGD = {"optim": "sgd", "learning_rate": _LEARNING_RATE, "lr_scheduler_type": "constant", "max_grad_norm": 0}
+_ONE_STEP = _PLAIN_SGD | {"max_steps": 1, "global_batch_size": 10**6, "plot_loss": False}
 # These go back to their defaults.
 _DROPPED = (
     "lr_scheduler_kwargs weight_decay lora_dropout bf16 pure_bf16 fp16 do_train do_eval eval_dataset val_size "
@@ -34,7 +27,7 @@ _DROPPED = (
 def trial_configs(config: Config, folder: Path, real_heads: bool) -> list[Config]:
     """A step in fp32, and one in half precision if the config trains in that. Both start from the same weights."""
     keys = _fp32_keys(config, folder, real_heads)
-    trials = [] if config.sequence_parallel_mode == "ring-flash-attn" else [keys]  # That mode has no fp32.
+    trials = [keys] if config.mode().exact_in_fp32 else []
     if config.bf16 or config.pure_bf16 or config.fp16:
         half = config.model_dump(include={"bf16", "pure_bf16", "fp16", "attention_kernel"})
         # The step must dwarf the rounding of a starting weight to half precision.
@@ -58,25 +51,22 @@ def _fp32_keys(config: Config, folder: Path, real_heads: bool) -> dict[str, Any]
     if config.verify_real_weights:
         keys["model_name_or_path"] = str(source.linked_copy(folder / "model"))
     else:
-        keys |= {
-            "model_name_or_path": str(save_shrunk(source, folder / "model", 0, real_heads)),
-            "adapter_name_or_path": None,
-        }
+        keys["model_name_or_path"] = str(save_shrunk(source, folder / "model", 0, real_heads))
+        keys["adapter_name_or_path"] = None
         if config.stage in ("dpo", "kto"):
             keys["ref_model"] = str(save_shrunk(source, folder / "reference", 1, real_heads))
     if config.deepspeed:
         keys["deepspeed"] = str(folder / "deepspeed.json")
         zero = read_json(config.deepspeed).get("zero_optimization", {})
-        Path(keys["deepspeed"]).write_text(
-            json.dumps({"zero_optimization": zero, "fp16": {"loss_scale": FP16_LOSS_SCALE}})
-        )
+        settings = {"zero_optimization": zero, "fp16": {"loss_scale": FP16_LOSS_SCALE}}
+        Path(keys["deepspeed"]).write_text(json.dumps(settings))
     return keys
 
 
 def _random_adapter(config: Config, folder: Path) -> Path:
     """A new adapter's B is zero, which would leave the gradient of A zero and unchecked."""
-    source = open_source(config)
-    policy = design_policy(config, source)
+    policy = make_policy(config)
+    source = policy.source
     assert policy.lora is not None
 
     def value(name: str, shape: torch.Size) -> torch.Tensor:
@@ -85,6 +75,6 @@ def _random_adapter(config: Config, folder: Path) -> Path:
         return source.read(source.stored_as(base_name(name))).float()
 
     folder.mkdir()
-    tensors = [(name, value(name, p.shape)) for name, p in policy.adapter.model.named_parameters() if p.requires_grad]
+    tensors = [(name, value(name, p.shape)) for name, p in policy.family.model.named_parameters() if p.requires_grad]
     save_lora(policy.lora, tensors, source, folder)
     return folder

@@ -7,12 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mmsp.assembly import Job
+from mmsp import assembly
+from mmsp.config import Config
 from mmsp.data.batch import mismatch
+from mmsp.model.building import Model
 from mmsp.objectives.base import Scores
 from mmsp.verification.trial import FP16_LOSS_SCALE
 from mmsp.verification.verdict import Step
-from mmsp_models.families.text import adapter_class
 from mmsp_models.weights.lora import first_value
 from mmsp_models.weights.source import Source
 from mmsp_processors.media.pixels import load_patches, normalise
@@ -22,14 +23,9 @@ from mmsp_processors.samples.stream import Record, Stream
 
 
 def load_plain(source: Source, adapter: Path | str | None = None, dtype: torch.dtype = torch.float32) -> Any:
-    options = {
-        "config": source.config,
-        "dtype": dtype,
-        "revision": source.revision,
-        "cache_dir": source.cache_dir,
-        "use_kernels": False,  # On a GPU it would download kernels, and no longer be plain torch.
-    }
-    model = adapter_class(source.config).auto_class.from_pretrained(source.name, **options)
+    options = {"config": source.config, "dtype": dtype, "revision": source.revision, "cache_dir": source.cache_dir}
+    options["use_kernels"] = False  # On a GPU it would download kernels, and no longer be plain torch.
+    model = source.family.auto_class.from_pretrained(source.name, **options)
     if adapter:
         from peft import PeftModel
 
@@ -46,9 +42,7 @@ def _inputs(stream: Stream, ids: Tensor, rules: VisionRules | None) -> dict[str,
         if media := [span.media for span in stream.media_spans if span.media.kind == kind and span.offset == 0]:
             patches = torch.cat([load_patches(item, range(item.frame_pairs), rules) for item in media])
             inputs[name] = normalise(patches, rules, torch.float32)
-            grids = [
-                (item.frame_pairs, item.rows * rules.merge_size, item.columns * rules.merge_size) for item in media
-            ]
+            grids = [(m.frame_pairs, m.rows * rules.merge_size, m.columns * rules.merge_size) for m in media]
             inputs[f"{kind}_grid_thw"] = torch.tensor(grids)
             if kind == "video" and rules.steps_per_second:
                 inputs["second_per_grid_ts"] = torch.tensor([item.seconds_per_unit for item in media])
@@ -69,40 +63,38 @@ def _sums(model: Any, records: Sequence[Record], rules: VisionRules | None, valu
     return torch.stack([torch.stack([one(stream) for stream in record.streams]) for record in records]).cpu()
 
 
-def _loss(job: Job, model: Any, value_head: Any, records: Sequence[Record]) -> Tensor:
+def _loss(config: Config, policy: Model, model: Any, value_head: Any, records: Sequence[Record]) -> Tensor:
+    objective, rules = assembly.make_objective(config), policy.rules
     counts = torch.tensor([[stream.targets for stream in record.streams] for record in records])
     reference, kl = torch.zeros(counts.shape), torch.zeros(())
-    if job.objective.needs_reference:
+    if objective.needs_reference:
         with torch.no_grad():
-            frozen = load_plain(job.reference, dtype=model.dtype).to(model.device)
-            reference = _sums(frozen, records, job.rules)
-            if job.objective.kind == "verdict":
-                swapped = mismatch(records, job.config.cutoff_len)
-                kl = (_sums(model, swapped, job.rules) - _sums(frozen, swapped, job.rules)).mean().clamp(min=0)
+            frozen = load_plain(assembly.open_reference(config, policy), dtype=model.dtype).to(model.device)
+            reference = _sums(frozen, records, rules)
+            if objective.kind == "verdict":
+                swapped = mismatch(records, config.cutoff_len)
+                kl = (_sums(model, swapped, rules) - _sums(frozen, swapped, rules)).mean().clamp(min=0)
             del frozen
     desirable = torch.tensor([record.desirable for record in records])
-    losses, _ = job.objective.losses(
-        Scores(_sums(model, records, job.rules, value_head), counts, reference, desirable, kl)
-    )
-    return losses.sum() / (counts.sum() if job.objective.per_token else len(records))
+    losses, _ = objective.losses(Scores(_sums(model, records, rules, value_head), counts, reference, desirable, kl))
+    return losses.sum() / (counts.sum() if objective.per_token else len(records))
 
 
-def unsharded_step(job: Job, device: torch.device, dtype: torch.dtype) -> tuple[Step, dict[str, Tensor]]:
-    """The job's first step, and the weights that train, all in fp32 on the host."""
-    config, policy = job.config, job.policy
-    trains = {name for name, parameter in policy.adapter.model.named_parameters() if parameter.requires_grad}
-    model = load_plain(job.source, config.adapter_name_or_path, dtype).to(device)
+def unsharded_step(
+    config: Config, policy: Model, records: Sequence[Record], device: torch.device, dtype: torch.dtype
+) -> tuple[Step, dict[str, Tensor]]:
+    """A step on `records`, and the weights that train, all in fp32 on the host."""
+    trains = {name for name, parameter in policy.family.model.named_parameters() if parameter.requires_grad}
+    model = load_plain(policy.source, config.adapter_name_or_path, dtype).to(device)
     trained = {name: p for name, p in model.named_parameters() if p.requires_grad_(name in trains).requires_grad}
     value_head = None
-    if job.objective.value_head:
-        value_head = torch.nn.Linear(policy.adapter.head_weight.size(1), 1, device=device, dtype=dtype)
+    if policy.family.v_head:
+        value_head = torch.nn.Linear(policy.family.head_weight.size(1), 1, device=device, dtype=dtype)
         for name, parameter in value_head.named_parameters("v_head.summary"):
             parameter.data.copy_(policy.given.get(name, first_value(name, parameter.shape, config.seed)))
             trained[name] = parameter
-    loss = _loss(job, model, value_head, next(job.training_rows())[0])
+    loss = _loss(config, policy, model, value_head, records)
     scale = FP16_LOSS_SCALE if dtype == torch.float16 else 1
     (loss * scale).backward()
-    gradients = {
-        name: torch.zeros(()) if p.grad is None else p.grad.cpu().float() / scale for name, p in trained.items()
-    }
+    gradients = {n: torch.zeros(()) if p.grad is None else p.grad.cpu().float() / scale for n, p in trained.items()}
     return Step(loss.item(), gradients), {name: p.detach().cpu().float() for name, p in trained.items()}

@@ -36,9 +36,8 @@ def relative_errors(found: Step, wanted: Step) -> dict[str, float]:
         group = "gradient: " + next(group for part, group in _GROUPS.items() if part in name)
         differences[group] += (found.gradients[name] - gradient).square().sum().item()
         sizes[group] += gradient.square().sum().item()
-    errors = {
-        group: math.sqrt(differences[group] / (size or sum(sizes.values()) or 1)) for group, size in sizes.items()
-    }
+    whole = sum(sizes.values()) or 1
+    errors = {group: math.sqrt(differences[group] / (size or whole)) for group, size in sizes.items()}
     return {"loss": abs(found.loss - wanted.loss) / (abs(wanted.loss) or 1)} | errors
 
 
@@ -66,9 +65,8 @@ class Comparison:
             figures = "".join(f"{errors[name]:14.1e}" for errors in columns.values())
             lines.append(f"  {name:24}{figures}  {'ok' if self.is_within_limit(name) else 'MISMATCH'}")
         if self.stock is None:
-            lines.append(
-                f"The step {'matches' if self.passed else 'DOES NOT match'} unmodified transformers within {EXACT:.0e}."
-            )
+            outcome = "matches" if self.passed else "DOES NOT match"
+            lines.append(f"The step {outcome} unmodified transformers within {EXACT:.0e}.")
         else:
             outcome = "about as close to fp32 as" if self.passed else "MUCH FURTHER from fp32 than"
             lines.append(f"The step is {outcome} unmodified transformers in {self.precision} is.")

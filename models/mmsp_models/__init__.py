@@ -1,1 +1,1 @@
-"""Stock `transformers` models: one adapter per family, and their weights on disk. Knows no ranks and no datasets."""
+"""Stock `transformers` models: their families, layers and weights on disk. Knows no ranks and no datasets."""

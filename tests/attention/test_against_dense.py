@@ -6,11 +6,16 @@ import pytest
 import torch
 from torch._subclasses import FakeTensorMode
 
-from mmsp.attention.kernels import base as kernels
-from mmsp.attention.mixers import DecoderAttention
-from mmsp.attention.modes.base import Scheme
-from mmsp.attention.modes.routes import Setting
+from mmsp.attention.kernels.base import Shapes
+from mmsp.attention.kernels.cpu import CpuKernel
+from mmsp.attention.kernels.efficient import EfficientKernel
+from mmsp.attention.kernels.flash import TorchFlashKernel
+from mmsp.attention.mixers import DecoderMixers
+from mmsp.attention.modes import MODES
+from mmsp.attention.modes.base import Group
+from mmsp.attention.offloading import Stash
 from mmsp.distributed.world import join_world
+from mmsp_models import sizes
 from mmsp_models.layers import head
 from support import lockstep
 from support.attention import TREE, assert_blocks_of_three_ranks, assert_close, assert_windows
@@ -27,16 +32,16 @@ HEADS = [(7, 1), (28, 4), (2, 2)]  # Query heads and KV heads.
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_the_cpu_kernel(dtype):
-    assert_blocks_of_three_ranks(kernels.CpuKernel(), torch.device("cpu"), dtype)
-    assert_windows(kernels.CpuKernel(), torch.device("cpu"), dtype, 80)
+    assert_blocks_of_three_ranks(CpuKernel(), torch.device("cpu"), dtype)
+    assert_windows(CpuKernel(), torch.device("cpu"), dtype, 80)
 
 
-@pytest.mark.parametrize(("name", "dtype"), [("EfficientKernel", torch.float32), ("TorchFlashKernel", torch.bfloat16)])
-def test_cuda_kernels_match_the_signatures_of_this_torch(name, dtype):
+@pytest.mark.parametrize(("kind", "dtype"), [(EfficientKernel, torch.float32), (TorchFlashKernel, torch.bfloat16)])
+def test_cuda_kernels_match_the_signatures_of_this_torch(kind, dtype):
     """On tensors with shapes and no values, so it needs no GPU and says nothing about numbers."""
-    kernel = getattr(kernels, name)()
+    kernel = kind()
     with FakeTensorMode():
-        shapes = kernels.Shapes([(5, 9), (7, 3)], False, torch.device("cpu"))
+        shapes = Shapes([(5, 9), (7, 3)], False, torch.device("cpu"))
         q, k = torch.empty(12, 4, 64, dtype=dtype), torch.empty(12, 2, 64, dtype=dtype)
         out, lse = kernel.forward(q, k, k, shapes, 1.0)
         found = [out, lse, *kernel.backward(out, q, k, k, out, lse, shapes, 1.0)]
@@ -47,13 +52,13 @@ def _mode_rank():
     events = lockstep.record()
     with join_world(60) as world:
         for name, segments, heads in product(("zigzag-ring", "ring", "ulysses", "usp", "llama3"), FORESTS, HEADS):
-            scheme = Scheme(name, team_size=2)
-            arrangement = scheme.arrange(segments, world.size)
-            rows = places(arrangement.layout[world.rank])
+            mode = MODES[name](ulysses_limit=2)
+            layout = mode.deal(segments, world.size)
+            rows = places(layout[world.rank])
             inputs, wanted = dense_attention(dense_mask(segments), *heads)
             q, k, v, grad = (tensor[rows].float().requires_grad_() for tensor in inputs)
-            mode = scheme.build(Setting(segments, world, kernels.CpuKernel()), arrangement, range(world.size))
-            out = DecoderAttention(mode, len(rows))(q, k, v, 16**-0.5, 0)
+            group = Group(segments, layout, world.ranks, world, CpuKernel())
+            out = DecoderMixers(mode, group, None, Stash()).attention(0, q, k, v, 16**-0.5, scored_only=False)
             assert_close([out, *torch.autograd.grad(out, (q, k, v), grad)], [tensor[rows] for tensor in wanted])
     return events
 
@@ -78,7 +83,7 @@ def test_the_replay_finds_what_would_hang():
 
 
 def test_log_probabilities_in_chunks(monkeypatch):
-    monkeypatch.setattr(head, "_LOGITS_PER_CHUNK", 3 * 11)
+    monkeypatch.setattr(sizes, "_LOGITS_PER_CHUNK", 3 * 11)
     monkeypatch.setattr(head, "_BACKWARD_COLUMNS", 4)
     torch.manual_seed(0)
     hidden, weight = torch.randn(10, 8, requires_grad=True), torch.randn(11, 8, requires_grad=True)

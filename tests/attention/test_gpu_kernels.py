@@ -6,9 +6,10 @@ from importlib.util import find_spec
 import pytest
 import torch
 
-from mmsp.attention.kernels import base as kernels
 from mmsp.attention.kernels import tiling
-from mmsp.attention.kernels.cudnn import FixedShapes
+from mmsp.attention.kernels.cudnn import CudnnKernel, FixedShapes
+from mmsp.attention.kernels.efficient import EfficientKernel
+from mmsp.attention.kernels.flash import FlashAttnKernel, TorchFlashKernel
 from mmsp.distributed.device import local_device
 from mmsp.selfcheck.attention import attend
 from mmsp.sharding.blocks import Block
@@ -17,10 +18,10 @@ from support.ranks import on_ranks
 from support.trees import forest
 
 GENERAL = {
-    "efficient-fp32": (kernels.EfficientKernel, torch.float32),
-    "flash-bf16": (kernels.TorchFlashKernel, torch.bfloat16),
-    "flash-fp16": (kernels.TorchFlashKernel, torch.float16),
-    "flash_attn-bf16": (kernels.FlashAttnKernel, torch.bfloat16),
+    "efficient-fp32": (EfficientKernel, torch.float32),
+    "flash-bf16": (TorchFlashKernel, torch.bfloat16),
+    "flash-fp16": (TorchFlashKernel, torch.float16),
+    "flash_attn-bf16": (FlashAttnKernel, torch.bfloat16),
 }
 TREE = forest([(1500, 0), (9, 1), (3, 2), (4, 2), (700, 1), (1, 1), (33, 0)])
 
@@ -39,7 +40,7 @@ def test_a_kernel_for_any_shape(gpu, name):
 
 
 def _cudnn(tiles):
-    return FixedShapes(kernels.CudnnKernel(), kernels.TorchFlashKernel(), tiles)
+    return FixedShapes(CudnnKernel(), TorchFlashKernel(), tiles)
 
 
 def _short_tiles():
@@ -59,7 +60,7 @@ def _every_tile():
     for block in blocks:
         q, grad = (random(len(block.queries), 28, 128) for _ in range(2))
         tensors = q, *(random(len(block.keys), 4, 128) for _ in range(2)), grad
-        wanted = [result.cpu().double() for result in attend(kernels.TorchFlashKernel(), [block], tensors)]
+        wanted = [result.cpu().double() for result in attend(TorchFlashKernel(), [block], tensors)]
         assert_close(attend(_cudnn(tiles), [block], tensors), wanted, torch.bfloat16)
 
 

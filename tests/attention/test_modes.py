@@ -1,14 +1,15 @@
 """Exactness in every sequence-parallel mode."""
 
 import json
+from typing import get_args
 
 import pytest
 import torch
 
-from mmsp.attention.modes.base import Scheme
+from mmsp.attention.modes import MODES
 from mmsp.config import load_config
+from mmsp.config.keys import ModeName
 from mmsp.errors import UserError
-from mmsp_processors.samples.sample import Segment
 from support import flash_stand_in, lockstep, reference
 from support.data import MEDIA_ROWS, TEXT_ROWS
 from support.runs import assert_exact, step_gradients, train
@@ -41,7 +42,11 @@ def test_several_kv_heads_with_packing(mode, family, rows, tiny, media, dataset,
 
 @pytest.mark.parametrize(("sp_size", "node_size", "ulysses_size"), [(16, 8, 8), (4, 8, 4), (12, 8, 4), (3, 8, 1)])
 def test_usp_trades_heads_inside_a_node(sp_size, node_size, ulysses_size):
-    assert Scheme("usp", node_size).arrange([Segment(0, 100)], sp_size).team_size == ulysses_size
+    assert load_config(sequence_parallel_mode="usp").mode(node_size).ulysses_size(sp_size) == ulysses_size
+
+
+def test_the_key_lists_every_mode():
+    assert get_args(ModeName) == tuple(MODES)
 
 
 @pytest.mark.parametrize(("stage", "world", "sp_size"), [("sft", 3, 3), ("dpo", 4, 2)])

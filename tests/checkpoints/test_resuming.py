@@ -12,10 +12,10 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from mmsp.checkpoints.merging import export
 from mmsp.checkpoints.output_dir import claim
 from mmsp.config import load_config
 from mmsp.errors import UserError
+from mmsp.export import export
 from support import curves, faults, reference, watchers
 from support.data import MEDIA_ROWS, TEXT_ROWS, chat
 from support.preferences import MEDIA_PAIRS, PAIR_COLUMNS, TEXT_PAIRS
@@ -166,7 +166,7 @@ def test_overwriting_removes_only_what_mmsp_wrote(text, tmp_path):
 
 def test_two_runs_cannot_share_a_folder(text, tmp_path):
     with (
-        claim(load_config(output_dir=str(tmp_path / "out"))),
+        claim(load_config(output_dir=str(tmp_path / "out")), True, {}),
         pytest.raises(UserError, match="Another run"),
     ):
         train(2, folder=tmp_path / "out", overwrite_output_dir=True, **text)
@@ -192,7 +192,12 @@ def test_a_signal_to_any_rank_finishes_the_step_and_saves(number, text, text_tru
         (0, signal.SIGSTOP, 1, "rank 0 is dead, frozen"),
         (1, "stall", 1, "rank 1 died or stalled"),
         (1, "nccl", 1, "Rank 1 reported DistBackendError: NCCL error in: NCCLUtils.cpp Cuda failure 2 'out of memory'"),
-        (1, "exhaust", 2, "rank 1: out of memory in a round with 14 tokens on this rank. Lower max_tokens_per_rank"),
+        (
+            1,
+            "exhaust",
+            2,
+            "rank 1: out of memory in a micro-batch with 14 tokens on this rank. Lower max_tokens_per_rank",
+        ),
     ],
 )
 def test_one_failing_rank_ends_all_with_one_message(rank, what, status, message, text, tmp_path):
@@ -257,9 +262,9 @@ def test_nothing_that_is_not_finite_reaches_the_weights(what, rows, engine, text
 
 
 def disk_fills():
-    from mmsp.trainer.step import Loop
+    from mmsp.trainer.step import Step
 
-    faults.at_call(Loop, "train", 3, 1, lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000)))
+    faults.at_call(Step, "train", 3, 1, lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000)))
 
 
 def test_a_full_disk_keeps_the_earlier_checkpoints(text, text_truth, tmp_path):

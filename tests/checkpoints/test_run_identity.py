@@ -14,11 +14,11 @@ from transformers import AutoTokenizer
 
 from mmsp import preprocess
 from mmsp.checkpoints.format import read_checkpoint
-from mmsp.checkpoints.merging import export
 from mmsp.checkpoints.output_dir import read_run
 from mmsp.config import Config, load_config
 from mmsp.config.effects import KEYS
 from mmsp.errors import UserError
+from mmsp.export import export
 from mmsp_processors.media.synthetic import write_video
 from support import curves, faults, reference, watchers
 from support.data import TEXT_ROWS, chat, pictures
@@ -177,9 +177,9 @@ def test_a_lora_dpo_run_on_video_of_format_1_resumes_in_place(tmp_path):
 
 
 def at_start(action):
-    from mmsp.trainer.trainer import Session
+    from mmsp.trainer.trainer import Trainer
 
-    faults.at_call(Session, "run", 1, 0, action)
+    faults.at_call(Trainer, "train", 1, 0, action)
     return watchers.said()
 
 
@@ -213,7 +213,7 @@ def test_no_digit_of_a_checkpoints_manifest_can_change_unnoticed(tiny, dataset, 
     text = path.read_text()
     for place in (place for place, character in enumerate(text) if character.isdigit()):
         path.write_text(f"{text[:place]}{int(text[place]) ^ 1}{text[place + 1 :]}")
-        assert read_checkpoint(path.parent) == "checkpoint.json is not as it was written"
+        assert read_checkpoint(path.parent) == "checkpoint.json has changed since it was written"
     edit_json(folder / "mmsp_run.json", lambda run: run.update(finished=False))
     config = load_config(output_dir=str(folder), export_dir=str(tmp_path / "export"), default_system="New.")
     assert export(config).name == "checkpoint-2"
@@ -247,9 +247,9 @@ def test_fp16_resumes_with_its_loss_scale_and_a_new_folder_is_a_new_tracked_run(
 
 
 def log_on_a_full_disk(path):
-    from mmsp.trainer.step import Loop
+    from mmsp.trainer.step import Step
 
-    faults.at_call(Loop, "train", 2, 0, lambda: (path.unlink(), os.symlink("/dev/full", path)))
+    faults.at_call(Step, "train", 2, 0, lambda: (path.unlink(), os.symlink("/dev/full", path)))
 
 
 def test_a_disk_that_fills_between_saves_is_named(tiny, dataset, tmp_path):

@@ -23,8 +23,9 @@ from mmsp_processors.media import video
 from mmsp_processors.media.description import MediaLimits, lay_out, probe
 from mmsp_processors.media.pixels import Decoding, load_patches
 from mmsp_processors.media.rules import VisionRules
-from mmsp_processors.media.synthetic import footage, write_video
+from mmsp_processors.media.synthetic import write_video
 from mmsp_processors.media.video import decode_video, probe_video
+from support.footage import footage
 from support.ranks import on_ranks
 from support.reference import all_frames
 

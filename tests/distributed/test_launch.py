@@ -11,8 +11,8 @@ import psutil
 import pytest
 import yaml
 
+from mmsp import command as commands
 from mmsp.config import load_config
-from mmsp.distributed import launch
 from mmsp.distributed.launch import Nodes, free_port
 from mmsp.errors import UserError
 from support import curves, reference
@@ -35,7 +35,7 @@ def test_it_starts_ranks_or_joins_them(torchrun, config, tiny, media, tmp_path):
     launcher = ["-m", "torch.distributed.run", "--nproc-per-node=2", f"--master-port={free_port()}"] if torchrun else []
     done = command(*launcher, "-m", "mmsp.train", config, "--seed", "3")
     assert done.returncode == 0, done.stderr
-    assert "Ranks: 2 at degree 2" in done.stderr and "tokens/s" in done.stderr
+    assert "2 ranks, sequence_parallel_size 2" in done.stderr and "tokens/s" in done.stderr
     (line,) = read_log(tmp_path / "out")
     fields = "current_steps total_steps loss lr epoch percentage elapsed_time remaining_time throughput total_tokens"
     own = "grad_norm step_seconds tokens peak_memory_bytes data_wait_seconds tokens_per_second_per_gpu tflops_per_gpu"
@@ -132,7 +132,7 @@ def test_the_deepspeed_launcher_with_flags_alone(config, truth, tmp_path):
     arguments = [item for key, value in keys.items() for item in (f"--{key}", value)]
     done = command("-m", "deepspeed.launcher.runner", *launcher, "--module", "mmsp.train", "--do_train", *arguments)
     assert done.returncode == 0, done.stderr
-    assert "Ranks: 2 at degree 2" in done.stderr
+    assert "2 ranks, sequence_parallel_size 2" in done.stderr
     assert read_log(tmp_path / "out")[0]["loss"] == pytest.approx(truth("sft")[0], rel=1e-4)
 
 
@@ -192,6 +192,6 @@ def test_torchrun_restarts_resume_also_where_the_config_overwrites(config, tmp_p
 def test_a_pod_starts_its_nodes_ranks(variables, started, monkeypatch):
     monkeypatch.setattr(os, "environ", dict(item.split("=") for item in f"MASTER_ADDR=first {variables}".split()))
     seen = []
-    monkeypatch.setattr(launch, "launch", lambda nodes, *_: seen.append(nodes))
-    launch.on_ranks(load_config(), "train", lambda _: seen.append("as a rank"))
+    monkeypatch.setattr(commands, "launch", lambda nodes, *_: seen.append(nodes))
+    commands.on_ranks(load_config(), "train", lambda _: seen.append("as a rank"))
     assert seen == [started]

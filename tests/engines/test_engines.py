@@ -103,7 +103,7 @@ def test_no_rank_holds_the_whole_model_under_zero_3(dataset, tmp_path):
 def test_a_json_that_contradicts_the_config_is_named(stated, message, tmp_path):
     (tmp_path / "ds.json").write_text(json.dumps(stated))
     with pytest.raises(UserError, match=message):
-        resolve(load_config(deepspeed=str(tmp_path / "ds.json")), 64, 1)
+        resolve(load_config(deepspeed=str(tmp_path / "ds.json")), load_config(), 64, 1)
 
 
 def test_a_json_with_its_own_optimizer_and_scheduler(tmp_path):
@@ -112,8 +112,8 @@ def test_a_json_with_its_own_optimizer_and_scheduler(tmp_path):
     stated["scheduler"] = {"type": "WarmupDecayLR", "params": auto | {"warmup_type": "linear"}}
     (tmp_path / "ds.json").write_text(json.dumps(stated))
     config = load_config(deepspeed=str(tmp_path / "ds.json"), learning_rate=1)
-    assert not {"optimizer", "scheduler"} & resolve(config, 64, 1).keys()
-    assert [own_schedule(config, 2, 6)(done) for done in range(6)] == [0, 0, 0.5, 1, 0.75, 0.5]
+    assert not {"optimizer", "scheduler"} & resolve(config, config, 64, 1).keys()
+    assert [own_schedule(config, config, 2, 6)(done) for done in range(6)] == [0, 0, 0.5, 1, 0.75, 0.5]
 
 
 @pytest.mark.parametrize(

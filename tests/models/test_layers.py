@@ -4,16 +4,16 @@ import pytest
 import torch
 
 from mmsp_models.errors import ModelError
-from mmsp_models.layers.decoder import DecoderLayer
+from mmsp_models.layers.attention import AttentionLayer
 from support import reference
 from support.data import chat
 from support.runs import LEARNING_RATE, step_gradients, train
 
 
 def tiles_of_two_tokens():
-    from mmsp_models.layers import decoder as layers
+    from mmsp_models import sizes
 
-    layers._TILE_VALUES["cpu"] = 96 * 2
+    sizes._TILE_VALUES["cpu"] = 96 * 2
 
 
 def test_bf16_gradients_are_no_worse_in_hundreds_of_tiles(tiny, dataset, tmp_path):
@@ -35,4 +35,4 @@ def test_an_option_of_attention_that_would_be_dropped_is_refused(option, tiny):
     stock = reference.load(tiny("qwen3")).model.layers[0]
     setattr(stock.self_attn, option, 8)
     with pytest.raises(ModelError, match=option):
-        DecoderLayer(stock, recompute=True, last=False)
+        AttentionLayer(stock, 0, recompute=True, is_last=False)

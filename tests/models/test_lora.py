@@ -8,10 +8,10 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from mmsp.checkpoints.merging import export
+from mmsp.assembly import make_policy
 from mmsp.config import load_config
 from mmsp.errors import USER_ERRORS
-from mmsp.model.building import design_policy, open_source
+from mmsp.export import export
 from mmsp_models.weights import adapter_config
 from support import published, reference
 from support.data import TEXT_ROWS
@@ -46,7 +46,7 @@ def merge(base, adapter):
 
 def design(base, adapter):
     config = load_config(model_name_or_path=str(base), adapter_name_or_path=str(adapter))
-    return design_policy(config, open_source(config))
+    return make_policy(config)
 
 
 def assert_same_logits(ours, theirs):

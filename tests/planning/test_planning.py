@@ -101,7 +101,7 @@ def test_the_first_to_write_a_plan_decides_it_for_all_ranks():
         def __call__(self, samples):
             return plan_fixed(self.prices(samples), 2, 40)
 
-    planner, late = Poor(cluster, None, None, COST, None, LIMIT, None), text_samples(50, 50)
+    planner, late = Poor(cluster, None, None, COST, None, LIMIT, LIMIT, None), text_samples(50, 50)
     assert SolverAhead(planner, [], store, 1)(late) == planner(late)
     with SolverAhead(planner, [late, late, samples], store, 0) as solver:
         deadline = time.monotonic() + 120
@@ -183,7 +183,7 @@ def test_the_command_after_a_calibration(tiny, dataset, tmp_path, capsys):
     assert facts["least_degree"] == 3 and list(facts["step_seconds"]) == ["3", "6", "auto"]
     assert facts["step_seconds"]["auto"] == min(facts["step_seconds"].values())
     assert str(facts["recommended"]["sequence_parallel_size"]) in facts["step_seconds"]
-    assert "Least degree: 3" in capsys.readouterr().out and (tmp_path / "plan.png").stat().st_size
+    assert "that fits: 3" in capsys.readouterr().out and (tmp_path / "plan.png").stat().st_size
 
 
 def real_model(folder):

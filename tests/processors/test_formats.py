@@ -13,14 +13,13 @@ import pyarrow.parquet as pq
 import pytest
 import torch
 
+from mmsp.assembly import load_rows, open_source
 from mmsp.config import load_config
-from mmsp.data.preprocessing import load_rows
 from mmsp.errors import USER_ERRORS
-from mmsp.model.building import open_source
+from mmsp.model.building import vision_rules
 from mmsp_processors.errors import RowError
 from mmsp_processors.formats import locating, readers
 from mmsp_processors.media.pixels import load_patches, normalise
-from mmsp_processors.media.rules import read_vision_rules
 from mmsp_processors.samples.sample import make_sample
 from support import reference
 from support.data import MEDIA_ROWS, chat
@@ -404,7 +403,7 @@ def test_mixing(load, tmp_path):
 
 def assert_as_the_processor(model, rows, records, folder):
     source = open_source(load_config(model_name_or_path=str(model)))
-    rules, plain = read_vision_rules(source.folder, source.config), reference.load(model)
+    rules, plain = vision_rules(source), reference.load(model)
     for row, record in zip(rows, records, strict=True):
         wanted, sample = reference.model_inputs(model, row, folder), make_sample(record.streams[0], 0, rules)
         assert sample.ids.tolist() == wanted["input_ids"][0].tolist()

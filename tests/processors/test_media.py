@@ -17,9 +17,10 @@ from mmsp_processors.media.description import MediaLimits, lay_out, probe
 from mmsp_processors.media.images import decode_image, probe_image
 from mmsp_processors.media.pixels import Decoding
 from mmsp_processors.media.rules import VisionRules
-from mmsp_processors.media.synthetic import footage, write_video
+from mmsp_processors.media.synthetic import write_video
 from mmsp_processors.media.video import decode_video, probe_video
 from support.data import pictures
+from support.footage import footage
 from support.reference import all_frames
 
 RULES, COUNT, GOP = VisionRules(0, 1), 150, {"g": "20"}

@@ -6,10 +6,9 @@ from functools import cache
 import pytest
 from transformers import AutoTokenizer
 
+from mmsp.assembly import load_rows, open_source
 from mmsp.config import load_config
-from mmsp.data.preprocessing import load_rows
-from mmsp.model.building import open_source
-from mmsp_processors.media.rules import read_vision_rules
+from mmsp.model.building import vision_rules
 from mmsp_processors.samples.sample import NO_TARGET, make_sample
 from support import reference
 from support.data import chat
@@ -137,7 +136,7 @@ def samples(with_template, media, tmp_path_factory):
         model = with_template(FAMILIES[published], published)
         config = load_config(model_name_or_path=str(model), dataset=str(path), media_dir=str(media), **keys)
         source = open_source(config)
-        rules, records = read_vision_rules(source.folder, source.config), load_rows(config, source)[0]
+        rules, records = vision_rules(source), load_rows(config, source)[0]
         return {name: make_sample(record.streams[0], 0, rules) for name, record in zip(rows, records, strict=True)}
 
     return preprocess

@@ -11,10 +11,10 @@ import pytest
 from tokenizers import AddedToken
 
 from mmsp import preprocess
+from mmsp.model.building import vision_rules
 from mmsp_models.weights.source import Source
 from mmsp_processors.errors import DataError
 from mmsp_processors.formats.catalogue import find_dataset
-from mmsp_processors.media.rules import read_vision_rules
 from mmsp_processors.samples.sample import NO_TARGET, make_sample
 from mmsp_processors.store.recipe import Recipe
 from mmsp_processors.store.report import Report
@@ -71,7 +71,7 @@ def build(sources, media, tmp_path):
         if entry is not None:
             (tmp_path / "dataset_info.json").write_text(json.dumps({"rows": {"file_name": name} | entry}))
         dataset, source = find_dataset(name if entry is None else "rows", tmp_path), sources(family)
-        rules, tokenizer = read_vision_rules(source.folder, source.config), tokenizer or source.tokenizer
+        rules, tokenizer = vision_rules(source), tokenizer or source.tokenizer
         recipe = Recipe((dataset,), tokenizer, rules, EncodingSettings(**settings), media)
         report, records = Report(), []
         for chunk in build_chunks(recipe, tmp_path, workers):

@@ -7,6 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from mmsp.model.building import vision_rules
 from mmsp_models.tiny import make_tokenizer
 from mmsp_models.weights.source import Source
 from mmsp_processors.errors import RowError
@@ -14,7 +15,6 @@ from mmsp_processors.formats.catalogue import Dataset
 from mmsp_processors.formats.locating import Locator
 from mmsp_processors.formats.rows import RowParser
 from mmsp_processors.media.description import Media, MediaLimits
-from mmsp_processors.media.rules import read_vision_rules
 from mmsp_processors.media.synthetic import write_video
 from mmsp_processors.media.video import Frame
 from mmsp_processors.samples.rope import highest_position, rope_index
@@ -36,7 +36,7 @@ def source(tiny):
 @pytest.fixture
 def sample_of(source, media):
     def make(row, dataset=SHAREGPT, **settings):
-        rules = read_vision_rules(source.folder, source.config)
+        rules = vision_rules(source)
         encoder = Encoder(source.tokenizer, rules, EncodingSettings(**settings))
         conversation = RowParser(dataset, "dialogue", Locator([media], media, False), True).parse(row)
         return make_sample(encoder.encode(conversation, "rows", 0)[0].streams[0], 0, rules)

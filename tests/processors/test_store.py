@@ -9,10 +9,9 @@ from pathlib import Path
 import pytest
 
 from mmsp import preprocess
+from mmsp.assembly import load_rows, open_source
 from mmsp.config import load_config
-from mmsp.data.preprocessing import load_rows
 from mmsp.errors import USER_ERRORS
-from mmsp.model.building import open_source
 from mmsp_processors.store.folder import StoreFolder
 from mmsp_processors.store.reading import Store
 from mmsp_processors.store.recipe import Recipe

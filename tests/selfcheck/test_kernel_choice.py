@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import simulated
-from mmsp.attention.kernels import base as kernels
+from mmsp.attention.kernels.cudnn import CudnnKernel
 from mmsp.config import load_config
 from mmsp.distributed.device import local_device
 from mmsp.distributed.world import join_world
@@ -106,7 +106,7 @@ def test_all_ranks_take_the_fastest_attention_that_works_or_the_one_asked_for(op
 
 def _cudnn_on_any_shape():
     with pytest.raises(Rejected, match=r"192 keys .* low logits: a gradient is not finite"):
-        attention.check(kernels.CudnnKernel(), attention._SHORT_CASES, (4, 2, 16), local_device(0), torch.bfloat16)
+        attention.check(CudnnKernel(), attention._SHORT_CASES, (4, 2, 16), local_device(0), torch.bfloat16)
 
 
 def test_the_self_check_finds_the_nan_of_cudnn_on_192_keys():
@@ -134,11 +134,11 @@ def with_dynamo():
     """Returns, for each step, the number of graphs that had been compiled before it."""
     from torch._dynamo.testing import CompileCounter
 
-    from mmsp.trainer.step import Loop
+    from mmsp.trainer.step import Step
 
     simulated.STATE.compiler = counter = CompileCounter()
     watchers.small_chunks_and_offloads()
-    return watchers._calls(Loop, "train", lambda *_: (counter.frame_count, simulated.STATE.compiled_calls.copy()))
+    return watchers._calls(Step, "train", lambda *_: (counter.frame_count, simulated.STATE.compiled_calls.copy()))
 
 
 def test_changing_lengths_compile_nothing_after_start_up(tiny, dataset, tmp_path):
@@ -151,10 +151,10 @@ def test_changing_lengths_compile_nothing_after_start_up(tiny, dataset, tmp_path
 
 
 def recorded():
-    from mmsp.trainer.step import Loop
+    from mmsp.trainer.step import Step
 
     state = simulated.STATE
-    watchers._calls(Loop, "train", lambda *_: (state.pairs.clear(), state.unaligned_widths.clear()))
+    watchers._calls(Step, "train", lambda *_: (state.pairs.clear(), state.unaligned_widths.clear()))
     return state
 
 

@@ -14,9 +14,9 @@ from PIL import Image
 from transformers import AutoConfig, AutoProcessor, AutoTokenizer, GenerationConfig
 
 from mmsp import export
+from mmsp.assembly import make_companions
 from mmsp.config import load_config
 from mmsp.errors import UserError
-from mmsp.serving.companions import edit_companions
 from mmsp_models.weights.model_config import write_config
 from mmsp_models.weights.source import RopeScaling, Source
 from mmsp_processors.media.synthetic import write_video
@@ -138,7 +138,7 @@ def test_a_saved_model_is_the_next_base(results, clips, tmp_path):
 
 def _served(base, folder, **keys):
     folder.mkdir()
-    edit_companions(load_config(**keys), Source(str(base))).write(folder)
+    make_companions(load_config(**keys), Source(str(base))).write(folder)
     shutil.copy(base / "config.json", folder)
     return folder
 

@@ -70,13 +70,13 @@ def _adapt_compile():
 
 def _attach_to_mmsp(name):
     from mmsp.attention.kernels import tiling
-    from mmsp.data.shard import Sharder
+    from mmsp.data.shard import Shard
     from mmsp.distributed import device
     from mmsp.engines.fsdp import FsdpEngine
     from mmsp.engines.replicated import ReplicatedEngine
 
     device.gpu_type = lambda: None if os.environ.get("CUDA_VISIBLE_DEVICES") == "" else name
     tiling.TILES = tiling.SHORT_TILES  # The real ones need samples too long for a test.
-    Sharder.place = no_host_waits()(Sharder.place)
+    Shard.__init__ = no_host_waits()(Shard.__init__)
     for engine in (FsdpEngine, ReplicatedEngine):
         engine.forward, engine.backward = map(no_host_waits(), (engine.forward, engine.backward))

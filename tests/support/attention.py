@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 
-from mmsp.attention.mixers import WindowAttention
+from mmsp.attention.mixers import TowerAttention
 from mmsp.attention.online_softmax import BlockSet, RowSum, Softmax
 from mmsp.sharding.blocks import own_blocks, remote_blocks, subtree_stops
 from mmsp.sharding.layout import deal
@@ -50,5 +50,5 @@ def assert_windows(kernel, device, dtype, size):
     window = np.repeat(range(len(sizes)), sizes)
     inputs, wanted = dense_attention(window[:, None] == window, heads=2, size=size)
     q, k, v, grad = (tensor.to(device, dtype).requires_grad_() for tensor in inputs)
-    out = WindowAttention(kernel)(q, k, v, size**-0.5, 0, torch.tensor(np.cumsum([0, *sizes])))
+    out = TowerAttention(kernel)(0, q, k, v, size**-0.5, torch.tensor(np.cumsum([0, *sizes])))
     assert_close([out, *torch.autograd.grad(out, (q, k, v), grad)], wanted, dtype)

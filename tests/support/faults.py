@@ -28,11 +28,11 @@ def fail_in_nccl():
 
 
 def in_step(step, rank, what):
-    from mmsp.trainer.step import Loop
+    from mmsp.trainer.step import Step
 
     actions = {"stall": lambda: time.sleep(600), "exhaust": lambda: torch.empty(2**60, dtype=bool)}
     actions["nccl"] = fail_in_nccl
-    at_call(Loop, "train", step, rank, actions.get(what) or (lambda: os.kill(os.getpid(), what)))
+    at_call(Step, "train", step, rank, actions.get(what) or (lambda: os.kill(os.getpid(), what)))
 
 
 def killed_in_save(number):

@@ -4,7 +4,9 @@ import sys
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 
-from mmsp.attention.kernels.base import CpuKernel, Shapes, TorchFlashKernel
+from mmsp.attention.kernels.base import Shapes
+from mmsp.attention.kernels.cpu import CpuKernel
+from mmsp.attention.kernels.flash import TorchFlashKernel
 from simulated.tensor import values
 
 

@@ -29,7 +29,7 @@ def shards():
 
 
 def kernel_calls():
-    from mmsp.attention.kernels.base import CpuKernel
+    from mmsp.attention.kernels.cpu import CpuKernel
 
     return _calls(CpuKernel, "forward", lambda _, q, *rest: len(q))
 
@@ -57,32 +57,32 @@ def whole_weights():
 def mlp_rows_in_small_tiles():
     from transformers.models.qwen2_5_vl.modeling_qwen2_5_vl import Qwen2MLP
 
-    from mmsp_models.layers import decoder as layers
+    from mmsp_models import sizes
 
-    layers._TILE_VALUES["cpu"] = 96 * 50
+    sizes._TILE_VALUES["cpu"] = 96 * 50
     return _calls(Qwen2MLP, "forward", lambda _, hidden: hidden.size(1))
 
 
 def layer_norm_rows_in_small_tiles():
-    from mmsp_models.layers.decoder import DecoderLayer
+    from mmsp_models.layers.attention import AttentionLayer
 
     mlp_rows_in_small_tiles()
-    return _calls(DecoderLayer, "_before_attention", lambda _, hidden, *rope: hidden.size(1))
+    return _calls(AttentionLayer, "before", lambda _, hidden, *rope: hidden.size(1))
 
 
 def small_tiles_never_recomputed():
-    from mmsp_models.layers import decoder as layers
+    from mmsp_models.layers import decoder
 
-    layers.recomputed = lambda work, *arguments: work(*arguments)
+    decoder.recomputed = lambda work, *arguments: work(*arguments)
     return mlp_rows_in_small_tiles()
 
 
 def work():
-    """Decoded units, patches through the tower, rows through the head, and live models at each head call."""
+    """Decoded frame pairs, patches through the tower, rows through the head, and live models at each head call."""
     import gc
 
     from mmsp.model import scorer
-    from mmsp_models.families.text import QwenVLAdapter
+    from mmsp_models.families.vision_language import VisionLanguageFamily
 
     gc.freeze()
 
@@ -92,7 +92,7 @@ def work():
     return {
         "decoded": decoded_frame_pairs(),
         "patches": _calls(
-            QwenVLAdapter, "encode", lambda _, anchor, chunks, *rest: sum(len(c.pixels()) for c in chunks)
+            VisionLanguageFamily, "encode", lambda _, anchor, chunks, *rest: sum(len(c.pixels()) for c in chunks)
         ),
         "logits": _calls(scorer, "log_probabilities", lambda hidden, *_: len(hidden)),
         "models": _calls(scorer, "log_probabilities", loaded_models),
@@ -100,18 +100,18 @@ def work():
 
 
 def said():
-    from mmsp import command
+    from mmsp import console
 
-    return _calls(command, "printable", str)
+    return _calls(console, "printable", str)
 
 
 def small_chunks_and_offloads():
-    from mmsp.attention import offloading as stash
-    from mmsp_models.layers import decoder as layers
+    from mmsp.attention import offloading
+    from mmsp_models import sizes
 
-    stash._PIECE_BYTES = 2**12
-    layers._TILE_VALUES = dict.fromkeys(["cpu", "gpu"], 1176 * 50)
-    return _calls(stash.HostStash, "get", lambda _, ticket: isinstance(ticket, int))
+    offloading._PIECE_BYTES = 2**12
+    sizes._TILE_VALUES = dict.fromkeys(["cpu", "gpu"], 1176 * 50)
+    return _calls(offloading.HostStash, "get", lambda _, ticket: isinstance(ticket, int))
 
 
 def allow_fp16():

@@ -1,5 +1,6 @@
 """The preview in a real browser."""
 
+import re
 import shutil
 
 import pytest
@@ -24,7 +25,7 @@ def test_the_page(tiny, media, tmp_path):
     def assert_counts_of_the_trainer(sp_size, mode, **more):
         split = {"sequence_parallel_size": sp_size, "sequence_parallel_mode": mode, "max_samples": 1}
         result = train(sp_size, model, tmp_path / mode, watch=watchers.shards, **keys | split | more)
-        page.get_by_label("Degree").fill(str(sp_size))
+        page.get_by_label("sequence_parallel_size", exact=True).fill(str(sp_size))
         browser.choose(page, "Mode", mode)
         for column, count in (("tokens", "tokens"), ("targets", "scored")):
             expect(view.locator(f".count-{column}")).to_have_text(
@@ -64,7 +65,7 @@ def test_the_page(tiny, media, tmp_path):
         assert "sequence_parallel_size: 4\n" in page.locator("#yaml textarea").input_value()
 
         page.get_by_role("tab", name="A step's plan").click()
-        expect(page.locator("#step-view")).to_contain_text("degree auto")
+        expect(page.locator("#step-view")).to_contain_text(re.compile(r"auto\s+\d"))
         assert page.locator("#step-view img").evaluate("image => image.naturalWidth") > 0
 
         for file in (data / "rows.json", media / "small.jpg"):

@@ -31,7 +31,9 @@ def test_it_passes_on_the_examples(path, tiny, dataset, monkeypatch):
     keys = dataset(pairs, **PAIR_COLUMNS) if example.stage == "dpo" else dataset(rows)
     # Eight ranks are the default example's; the others run on fewer, to keep the suite short.
     keys |= (
-        {} if example.is_auto or path.stem == "qwen2_5_vl_sft" else {"sequence_parallel_size": min(2, example.sp_size)}
+        {}
+        if not example.sp_size or path.stem == "qwen2_5_vl_sft"
+        else {"sequence_parallel_size": min(2, example.sp_size)}
     )
     verdict = checking.check(load_config(path, model_name_or_path=str(tiny(family)), **keys), on_pool)
     assert verdict.passed, str(verdict)

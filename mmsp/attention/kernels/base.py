@@ -1,4 +1,4 @@
-"""Fused attention kernels behind one interface. None of them builds a length x length matrix.
+"""What every kernel offers.
 
 Tensors are [tokens, heads, head size], with the blocks of a batch end to end, and a log-sum-exp is fp32
 [tokens, heads]. Keys may have fewer heads than queries. Backward takes the output and log-sum-exp *merged over all
@@ -13,7 +13,6 @@ from typing import Protocol
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 from mmsp.distributed.device import to_device
 from mmsp.sharding.blocks import Block, into_batches
@@ -95,116 +94,11 @@ def _split(shapes: Shapes, by_query: Sequence[Tensor], by_key: Sequence[Tensor])
 
     query_start = key_start = 0
     for count, queries, keys in shapes.repeats:
-        yield [dense(t, query_start, count, queries) for t in by_query] + [
-            dense(t, key_start, count, keys) for t in by_key
-        ]
+        query_side = [dense(tensor, query_start, count, queries) for tensor in by_query]
+        yield query_side + [dense(tensor, key_start, count, keys) for tensor in by_key]
         query_start, key_start = query_start + count * queries, key_start + count * keys
 
 
 def _join(results: Sequence[Sequence[Tensor]]) -> list[Tensor]:
     columns = [[tensor.transpose(1, 2).flatten(0, 1) for tensor in column] for column in zip(*results, strict=True)]
     return [column[0] if len(column) == 1 else torch.cat(column) for column in columns]
-
-
-class CpuKernel(DenseKernel):
-    def _forward(self, q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float) -> Sequence[Tensor]:
-        return aten._scaled_dot_product_flash_attention_for_cpu(q, k, v, 0.0, causal, scale=scale)
-
-    def _backward(
-        self, grad: Tensor, q: Tensor, out: Tensor, lse: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float
-    ) -> Sequence[Tensor]:
-        return aten._scaled_dot_product_flash_attention_for_cpu_backward(
-            grad, q, k, v, out, lse, 0.0, causal, scale=scale
-        )
-
-
-class EfficientKernel(DenseKernel):
-    """torch's CUDA kernel for fp32. It wants a key head for each query head, and pads the log-sum-exp to 32."""
-
-    def _forward(self, q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float) -> Sequence[Tensor]:
-        k, v = (tensor.repeat_interleave(q.size(1) // tensor.size(1), 1) for tensor in (k, v))
-        out, lse, _, _ = aten._scaled_dot_product_efficient_attention(q, k, v, None, True, 0.0, causal, scale=scale)
-        return out, lse[..., : q.size(2)]
-
-    def _backward(
-        self, grad: Tensor, q: Tensor, out: Tensor, lse: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float
-    ) -> Sequence[Tensor]:
-        group = q.size(1) // k.size(1)
-        k, v = k.repeat_interleave(group, 1), v.repeat_interleave(group, 1)
-        out = out.transpose(1, 2).contiguous().transpose(1, 2)  # It assumes this layout, whatever the strides say.
-        lse = pad(lse, (0, -q.size(2) % 32), value=torch.inf).contiguous()
-        seed = torch.zeros((), dtype=torch.long)  # Read only with dropout.
-        dq, dk, dv, _ = aten._scaled_dot_product_efficient_attention_backward(
-            grad, q, k, v, None, out, lse, seed, seed, 0.0, [True, True, True, False], causal, scale=scale
-        )
-        return dq, dk.unflatten(1, (-1, group)).sum(2), dv.unflatten(1, (-1, group)).sum(2)
-
-
-class TorchFlashKernel(Kernel):
-    """The FlashAttention that torch ships, for bf16 and fp16 on CUDA."""
-
-    def forward(self, q: Tensor, k: Tensor, v: Tensor, shapes: Shapes, scale: float) -> tuple[Tensor, Tensor]:
-        out, lse, *_ = aten._flash_attention_forward(
-            q, k, v, *shapes.bounds, *shapes.longest, 0.0, shapes.causal, False, scale=scale
-        )
-        return out, lse.T
-
-    def backward(
-        self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, shapes: Shapes, scale: float
-    ) -> Gradients:
-        state = torch.empty(2, dtype=torch.uint64, device=q.device)  # Read only with dropout.
-        tensors = grad.contiguous(), q, k, v, out.contiguous(), lse.T.contiguous()
-        return aten._flash_attention_backward(
-            *tensors, *shapes.bounds, *shapes.longest, 0.0, shapes.causal, state, state, scale=scale
-        )
-
-
-class FlashAttnKernel(Kernel):
-    """The flash-attn package."""
-
-    def __init__(self) -> None:
-        from flash_attn import flash_attn_interface
-
-        self._library = flash_attn_interface
-
-    def forward(self, q: Tensor, k: Tensor, v: Tensor, shapes: Shapes, scale: float) -> tuple[Tensor, Tensor]:
-        out, lse, *_ = self._library._flash_attn_varlen_forward(
-            q, k, v, *shapes.bounds, *shapes.longest, dropout_p=0.0, softmax_scale=scale, causal=shapes.causal
-        )
-        return out, lse.T
-
-    def backward(
-        self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, shapes: Shapes, scale: float
-    ) -> Gradients:
-        dq, dk, dv = (tensor.new_empty(tensor.shape) for tensor in (q, k, v))
-        self._library._flash_attn_varlen_backward(
-            *(grad, q, k, v, out, lse.T.contiguous(), dq, dk, dv, *shapes.bounds, *shapes.longest),
-            dropout_p=0.0,
-            softmax_scale=scale,
-            causal=shapes.causal,
-            window_size_left=-1,
-            window_size_right=-1,
-            softcap=0.0,
-            alibi_slopes=None,
-            deterministic=False,
-        )
-        return dq, dk, dv
-
-
-class CudnnKernel(DenseKernel):
-    """Only for the tiles of `FixedShapes`: it is slow on each new shape, and on some key counts its `dq` is NaN."""
-
-    def _forward(self, q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float) -> Sequence[Tensor]:
-        out, lse, *_ = aten._scaled_dot_product_cudnn_attention(q, k, v, None, True, 0.0, causal, False, scale=scale)
-        return out, lse.view(q.shape[:3])
-
-    def _backward(
-        self, grad: Tensor, q: Tensor, out: Tensor, lse: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float
-    ) -> Sequence[Tensor]:
-        seed = torch.zeros((), dtype=torch.long, device=q.device)  # Read only with dropout.
-        grad, out = (tensor.transpose(1, 2).contiguous().transpose(1, 2) for tensor in (grad, out))
-        lse = lse.clone(memory_format=torch.contiguous_format)  # A slice of one head's may not be aligned.
-        sizes = None, None, None, q.size(2), k.size(2)
-        return aten._scaled_dot_product_cudnn_attention_backward(
-            grad, q, k, v, out, lse[..., None], seed, seed, *sizes, 0.0, causal, scale=scale
-        )

@@ -1,14 +1,33 @@
-"""Runs a kernel that wants few shapes on the tiles of each block, and a general kernel on the rest."""
+"""cuDNN's attention, which wants few shapes. It gets the tiles of each block, and a general kernel gets the rest."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from mmsp.attention.kernels.base import Gradients, Kernel, Shapes
+from mmsp.attention.kernels.base import DenseKernel, Gradients, Kernel, Shapes, aten
 from mmsp.attention.kernels.tiling import Tiling
 from mmsp.sharding.blocks import Block
+
+
+class CudnnKernel(DenseKernel):
+    """Only for the tiles of `FixedShapes`: it is slow on each new shape, and on some key counts its `dq` is NaN."""
+
+    def _forward(self, q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float) -> Sequence[Tensor]:
+        out, lse, *_ = aten._scaled_dot_product_cudnn_attention(q, k, v, None, True, 0.0, causal, False, scale=scale)
+        return out, lse.view(q.shape[:3])
+
+    def _backward(
+        self, grad: Tensor, q: Tensor, out: Tensor, lse: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float
+    ) -> Sequence[Tensor]:
+        seed = torch.zeros((), dtype=torch.long, device=q.device)  # Read only with dropout.
+        grad, out = (tensor.transpose(1, 2).contiguous().transpose(1, 2) for tensor in (grad, out))
+        lse = lse.clone(memory_format=torch.contiguous_format)  # A slice of one head's may not be aligned.
+        sizes = None, None, None, q.size(2), k.size(2)
+        tensors = grad, q, k, v, out, lse[..., None], seed, seed
+        return aten._scaled_dot_product_cudnn_attention_backward(*tensors, *sizes, 0.0, causal, scale=scale)
 
 
 @dataclass(frozen=True)

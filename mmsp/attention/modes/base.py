@@ -1,56 +1,88 @@
-"""Each `sequence_parallel_mode`: how it deals tokens to a group, and what then computes attention."""
+"""What a mode decides: how tokens are dealt to a group's ranks, what travels between them, and what that costs."""
 
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Protocol
 
-from mmsp.attention.mixers import Mode
-from mmsp.attention.modes.llama3 import Gather
-from mmsp.attention.modes.ring import Ring
-from mmsp.attention.modes.ring_flash_attn import LibraryRing, deal_equal
-from mmsp.attention.modes.routes import Setting
-from mmsp.attention.modes.ulysses import Ulysses
-from mmsp.sharding.layout import Layout, Segment, count_tokens, deal, divide
+import numpy as np
+from torch import Tensor
+
+from mmsp.attention.kernels.base import Backend, Gradients
+from mmsp.distributed.world import World
+from mmsp.planning.sizes import Sizes
+from mmsp.sharding.layout import Layout, Segment, deal, query_pairs
 
 
-@dataclass(frozen=True)
-class Arrangement:
+class Attention(Protocol):
+    """One rank's part in a micro-batch's attention. Tensors are [tokens, heads, head size], and may have no tokens."""
+
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, scale: float) -> tuple[Tensor, Tensor]:
+        """The output, and the log-sum-exp in whatever arrangement `backward` wants it."""
+
+    def backward(
+        self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, scale: float
+    ) -> Gradients: ...
+
+
+@dataclass(frozen=True, eq=False)
+class Group:
+    """A sequence-parallel group in one micro-batch, as one of its ranks sees it. `ranks[i]` holds `layout[i]`."""
+
+    segments: Sequence[Segment]
     layout: Layout
-    ring: Layout  # The runs of each team of consecutive ranks that trade heads. With teams of one it is `layout`.
+    ranks: Sequence[int]
+    world: World
+    backend: Backend
+    wanted: np.ndarray | None = None  # A mask over the group's tokens. If given, only their outputs need be right.
 
     @property
-    def team_size(self) -> int:
-        return len(self.layout) // len(self.ring)
+    def place(self) -> int:
+        return self.ranks.index(self.world.rank)
 
 
-@dataclass(frozen=True)
-class Scheme:
-    name: str
-    team_size: int = 1  # For `usp`.
-    token_cost: float = 0.0
-    max_tokens: float = math.inf
+class Mode(ABC):
+    """The defaults are those of a mode that gives each rank all heads of its own queries, in a zigzag."""
 
-    def team(self, sp_size: int) -> int:
-        """How many consecutive ranks of a group trade heads."""
-        return {"ulysses": sp_size, "usp": math.gcd(sp_size, self.team_size)}.get(self.name, 1)
+    shares_prefixes = True
+    adapts = True  # Whether it can serve `sequence_parallel_size: auto`.
+    exact_in_fp32 = True
+    takes_ulysses_size = False
+    uses_chosen_kernel = True
+    overlaps = True  # Whether its traffic hides behind its computation.
+    keeps_short_samples_whole = True
 
-    def arrange(self, segments: Sequence[Segment], sp_size: int) -> Arrangement:
-        team = self.team(sp_size)
-        if self.name == "ring-flash-attn":
-            ring = deal_equal(segments, sp_size)
-        else:
-            limit = team * self.max_tokens
-            ring = deal(segments, sp_size // team, zigzag=self.name != "ring", token_cost=self.token_cost, limit=limit)
-        return Arrangement(tuple(part for spans in ring for part in divide(spans, team)), ring)
+    def __init__(self, ulysses_limit: int = 1) -> None:
+        self._ulysses_limit = ulysses_limit
 
-    def build(self, setting: Setting, arrangement: Arrangement, ranks: range, subgroup: Any = None) -> Mode:
-        """`subgroup` is the process group of `ranks`, which only `ring-flash-attn` needs."""
-        world, place, team = setting.world, ranks.index(setting.world.rank), arrangement.team_size
-        if self.name == "ring-flash-attn" and len(ranks) > 1 and setting.segments:
-            return LibraryRing(setting.segments, len(ranks), place, subgroup, world.device)
-        inner = (Gather if self.name == "llama3" else Ring)(setting, arrangement.ring, ranks[place % team :: team])
-        if team == 1:
-            return inner
-        members = slice(place - place % team, place - place % team + team)
-        return Ulysses(inner, ranks[members], [count_tokens(spans) for spans in arrangement.layout[members]], world)
+    @staticmethod  # noqa: B027
+    def check_installed() -> None:
+        """Raises a `UserError` if a package that it needs is missing."""
+
+    def ulysses_size(self, sp_size: int) -> int:
+        """How many consecutive ranks of a group trade tokens for heads."""
+        return 1
+
+    def deal(self, segments: Sequence[Segment], sp_size: int, token_cost: float = 0, limit: float = math.inf) -> Layout:
+        """The arguments are those of `sharding.layout.deal`."""
+        return deal(segments, sp_size, token_cost=token_cost, limit=limit)
+
+    def pairs(self, segments: Sequence[Segment], layout: Layout, heads: int) -> list[float]:
+        """Each rank's query-key pairs, weighted by its share of the heads."""
+        return [query_pairs(segments, spans) for spans in layout]
+
+    def imbalance(self, heads: int, sp_size: int) -> float:
+        """The busiest rank's attention against the mean."""
+        return 1
+
+    @abstractmethod
+    def attention(self, group: Group) -> Attention: ...
+
+    @abstractmethod
+    def traffic(self, sizes: Sizes, sp_size: int) -> tuple[float, float]:
+        """The values sent for one token in a layer's forward and backward: within Ulysses groups, and beyond."""
+
+    def buffer_bytes(self, sizes: Sizes, kernel_bytes: float, sp_size: int, ranks: int) -> float:
+        """A token's bytes of temporary tensors in the backward pass, of which a plain kernel needs `kernel_bytes`."""
+        return kernel_bytes / (sizes.kv_heads if sizes.saves_memory else 1)

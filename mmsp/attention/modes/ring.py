@@ -3,30 +3,53 @@
 Keys go straight from their owner, and only those that the receiver attends to; their gradients go straight back.
 """
 
+import math
 from collections.abc import Sequence
 
 from torch import Tensor
 
 from mmsp.attention.kernels.base import Gradients
-from mmsp.attention.modes.routes import Setting, find_routes
+from mmsp.attention.modes.base import Attention, Group, Mode
+from mmsp.attention.modes.routes import find_routes
 from mmsp.attention.online_softmax import RowSum, Softmax
 from mmsp.distributed.world import Message, Transfer
-from mmsp.sharding.layout import Layout
+from mmsp.planning.sizes import Sizes
+from mmsp.sharding.layout import Layout, Segment, deal
 
 
-class Ring:
-    def __init__(self, setting: Setting, layout: Layout, ranks: Sequence[int]) -> None:
-        self._world = setting.world
-        self._own, self._hops = find_routes(setting, layout, ranks)
+class ZigzagRing(Mode):
+    """A rank holds an early and a late span of a long sample, which evens out causal attention."""
+
+    def attention(self, group: Group) -> Attention:
+        return _RingAttention(group)
+
+    def traffic(self, sizes: Sizes, sp_size: int) -> tuple[float, float]:
+        # Three quarters of the keys and values go to each other rank: forward, backward, and back as gradients.
+        return 0, 2.25 * (sp_size - 1) * 2 * sizes.kv_width
+
+
+class Ring(ZigzagRing):
+    """A rank holds one contiguous span, so the last has nearly twice the mean work."""
+
+    def deal(self, segments: Sequence[Segment], sp_size: int, token_cost: float = 0, limit: float = math.inf) -> Layout:
+        return deal(segments, sp_size, zigzag=False, token_cost=token_cost, limit=limit)
+
+    def imbalance(self, heads: int, sp_size: int) -> float:
+        return 2 - 1 / sp_size
+
+
+class _RingAttention:
+    def __init__(self, group: Group) -> None:
+        self._world = group.world
+        self._own, self._hops = find_routes(group)
 
     def _start(
         self, number: int, k: Tensor, v: Tensor, owed: Sequence[Message] = (), due: Sequence[Message] = ()
     ) -> Transfer:
         """The keys of hop `number`, if there is one, and then any gradients: the same order at both ends."""
         hops = self._hops[number : number + 1]
-        return self._world.exchange(
-            [*(hop.keys_out(k, v) for hop in hops), *owed], [*(hop.keys_in(k) for hop in hops), *due]
-        )
+        sends = [*(hop.keys_out(k, v) for hop in hops), *owed]
+        return self._world.exchange(sends, [*(hop.keys_in(k) for hop in hops), *due])
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, scale: float) -> tuple[Tensor, Tensor]:
         softmax, transfer = Softmax(q), self._start(0, k, v)

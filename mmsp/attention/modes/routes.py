@@ -7,26 +7,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mmsp.attention.kernels.base import Backend
+from mmsp.attention.modes.base import Group
 from mmsp.attention.online_softmax import BlockSet, Rows, RowSum, Softmax, select_rows
-from mmsp.distributed.world import Message, World
+from mmsp.distributed.world import Message
 from mmsp.sharding.blocks import Block, only_queries, own_blocks, remote_blocks, subtree_stops
-from mmsp.sharding.layout import Layout, Segment, token_places
-
-
-@dataclass(frozen=True, eq=False)
-class Setting:
-    """What every mode is built from."""
-
-    segments: Sequence[Segment]
-    world: World
-    backend: Backend
-    wanted: np.ndarray | None = None  # A mask over the stream. If given, only those tokens' outputs need be right.
+from mmsp.sharding.layout import token_places
 
 
 @dataclass(frozen=True)
 class Hop:
-    """Keys and values travel together, as [2, tokens, key heads, head size], and so do their gradients."""
+    """Keys and values travel together, as [2, tokens, KV heads, head size], and so do their gradients."""
 
     source: int  # The rank whose keys arrive,
     arriving: int  # how many of them,
@@ -61,14 +51,14 @@ class Hop:
             dv.add(self.rows, gradients[1])
 
 
-def find_routes(setting: Setting, layout: Layout, ranks: Sequence[int]) -> tuple[BlockSet, list[Hop]]:
-    """The blocks on the rank's own keys, and a hop for each distance round the group. `ranks[i]` holds `layout[i]`."""
-    device, wanted = setting.world.device, setting.wanted
-    place, stops = ranks.index(setting.world.rank), subtree_stops(setting.segments)
+def find_routes(group: Group) -> tuple[BlockSet, list[Hop]]:
+    """The blocks on the rank's own keys, and a hop for each distance around the group."""
+    layout, ranks, place, wanted = group.layout, group.ranks, group.place, group.wanted
+    device, stops = group.world.device, subtree_stops(group.segments)
     rows = None if wanted is None else np.flatnonzero(wanted[token_places(layout[place])]).tolist()
 
     def prepared(blocks: Sequence[Block]) -> BlockSet:
-        return BlockSet(blocks if rows is None else only_queries(blocks, rows), setting.backend, device)
+        return BlockSet(blocks if rows is None else only_queries(blocks, rows), group.backend, device)
 
     hops = []
     for distance in range(1, len(ranks)):

@@ -1,1 +1,15 @@
-"""The model families that mmsp trains, by `model_type`."""
+"""The model families that mmsp trains, by `model_type`. A new one needs a file here, and a line in this list."""
+
+from mmsp_models.families.qwen2_5_vl import Qwen25VL
+from mmsp_models.families.qwen2_vl import Qwen2VL
+from mmsp_models.families.qwen3_vl import Qwen3VL
+from mmsp_models.families.text import Family
+
+FAMILIES: dict[str, type[Family]] = {
+    "qwen2_vl": Qwen2VL,
+    "qwen2_5_vl": Qwen25VL,
+    "qwen3_vl": Qwen3VL,
+    "qwen3": Family,
+    "qwen2": Family,
+    "llama": Family,
+}

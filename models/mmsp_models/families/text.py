@@ -1,26 +1,46 @@
-"""One adapter per family: where its parts are, and how they are called."""
+"""Qwen3, Qwen2 and Llama. Every other family is a subclass that says where it differs."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Iterable
 from typing import Any
 
 from torch import Tensor, nn
-from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
+from transformers import AutoModelForCausalLM
 
-from mmsp_models.layers.decoder import DecoderLayer, PatchProjection, TowerBlock
-from mmsp_models.layers.tower import Chunk, run_in_chunks
+from mmsp_models.layers.attention import AttentionLayer
+from mmsp_models.layers.decoder import DecoderLayer, Mixers
+from mmsp_models.sizes import ModelSizes, Shape
+
+Heads = tuple[int, int, int]  # Query heads, KV heads, and their size.
 
 
-class TextAdapter(nn.Module):
-    """Qwen3, Qwen2 and Llama."""
+def count_weights(*modules: nn.Module) -> int:
+    return sum(parameter.numel() for module in modules for parameter in module.parameters())
+
+
+def any_trains(parameters: Iterable[Tensor]) -> bool:
+    return any(parameter.requires_grad for parameter in parameters)
+
+
+def head_size(text_config: Any) -> int:
+    return getattr(text_config, "head_dim", None) or text_config.hidden_size // text_config.num_attention_heads
+
+
+class Family(nn.Module):
+    """Wraps a stock `transformers` model, whose layers it replaces with ones that call the same parts."""
 
     auto_class = AutoModelForCausalLM
+    conversions = ""  # The entry of transformers' conversion mapping that knows former names of its tensors.
 
     def __init__(self, model: Any, recompute: bool) -> None:
         super().__init__()
         self.model = model
         self.v_head: nn.ModuleDict | None = None
-        layers = self.decoder.layers
-        self.decoder.layers = nn.ModuleList(DecoderLayer(layer, recompute, layer is layers[-1]) for layer in layers)
+        stock = self.decoder.layers
+        layers = (self._layer_class(layer)(layer, n, recompute, layer is stock[-1]) for n, layer in enumerate(stock))
+        self.decoder.layers = nn.ModuleList(layers)
+
+    def _layer_class(self, stock: Any) -> type[DecoderLayer]:
+        return AttentionLayer
 
     @property
     def decoder(self) -> Any:
@@ -31,101 +51,80 @@ class TextAdapter(nn.Module):
         return None
 
     @property
-    def projectors(self) -> list[nn.Module]:
-        """The parts of the tower that `freeze_multi_modal_projector` governs."""
-        return []
-
-    @property
     def head_weight(self) -> Tensor:
         return self.model.lm_head.weight
 
     def add_value_head(self) -> None:
-        """A reward model's, named as in LLaMA-Factory's `value_head.safetensors`. The vocabulary head then idles."""
+        """A reward model's, named as in LLaMA-Factory's `value_head.safetensors`. It takes the place of `lm_head`."""
         self.v_head = nn.ModuleDict({"summary": nn.Linear(self.head_weight.size(1), 1, device="meta")})
         if self.head_weight is not self.decoder.embed_tokens.weight:
             self.model.lm_head.requires_grad_(False)
 
     def hidden_states(
-        self,
-        ids: Tensor,
-        positions: Tensor,
-        features: Tensor | None,
-        media_rows: Tensor,
-        scored_rows: Tensor,
-        attend: Any,
+        self, ids: Tensor, positions: Tensor, media: tuple[Tensor, Tensor] | None, scored_rows: Tensor, mixers: Mixers
     ) -> Tensor:
-        """[scored rows, hidden] after the last norm. `features` replace the tokens at `media_rows`."""
+        """[scored rows, hidden] after the last norm. `media` holds the rows of media tokens, and their features."""
         embeddings = self.decoder.embed_tokens(ids)
         extra: dict[str, Any] = {}
-        if features is not None:
-            features, extra = self._unpack(features, media_rows)
+        if media:
+            features, extra = self._split_features(*media)
             # Also with no rows: that is how a blank picture's features enter the graph, with zero gradient.
-            embeddings = embeddings.index_copy(0, media_rows, features.to(embeddings.dtype))
-        output = self.decoder(
-            inputs_embeds=embeddings[None],
-            position_ids=self._position_ids(positions),
-            use_cache=False,
-            attend=attend,
-            **{"kept_rows": scored_rows} | extra,
-        )
+            embeddings = embeddings.index_copy(0, media[0], features.to(embeddings.dtype))
+        inputs = {"inputs_embeds": embeddings[None], "position_ids": self._position_ids(positions), "use_cache": False}
+        output = self.decoder(**inputs, mixers=mixers, **{"kept_rows": scored_rows} | extra)
         hidden = output.last_hidden_state.squeeze(0)
         return hidden[scored_rows] if "kept_rows" in extra else hidden
 
-    def _unpack(self, features: Tensor, rows: Tensor) -> tuple[Tensor, dict[str, Any]]:
+    def _split_features(self, rows: Tensor, features: Tensor) -> tuple[Tensor, dict[str, Any]]:
         """The embeddings among the tower's features, and the decoder's arguments for the rest."""
         return features, {}
 
     def _position_ids(self, positions: Tensor) -> Tensor:
         return positions[:1]
 
+    def attention_heads(self) -> list[Heads]:
+        """The decoder's, and then any tower's."""
+        text = self.decoder.config
+        return [(text.num_attention_heads, text.num_key_value_heads, head_size(text))]
 
-class QwenVLAdapter(TextAdapter):
-    """Qwen2-VL and Qwen2.5-VL."""
+    @staticmethod
+    def token_cost(text: Any) -> float:
+        """A token's work outside attention, in query-key pairs. `text` is the text model's config."""
+        width, kv_width = (heads * head_size(text) for heads in (text.num_attention_heads, text.num_key_value_heads))
+        return text.hidden_size * (2 * width + 2 * kv_width + 3 * text.intermediate_size) / (2 * width)
 
-    auto_class = AutoModelForImageTextToText
+    def sizes(self) -> ModelSizes:
+        """No engine may hold the model yet."""
+        text, layers, (heads, kv_heads, size) = self.decoder.config, self.decoder.layers, self.attention_heads()[0]
+        return ModelSizes(
+            layers=len(layers),
+            hidden=text.hidden_size,
+            heads=heads,
+            kv_heads=kv_heads,
+            head_size=size,
+            mlp=text.intermediate_size,
+            vocabulary=1 if self.v_head else text.vocab_size,
+            layer_weights=count_weights(layers[0]),
+            projection_weights=text.hidden_size * (heads + 2 * kv_heads) * size,
+            outer_weights=count_weights(self) - count_weights(*layers, *filter(None, [self.tower])),
+            trained_weights=sum(parameter.numel() for parameter in self.parameters() if parameter.requires_grad),
+            decoder_trains=layers[0].mlp.down_proj.weight.requires_grad,
+        )
 
-    def __init__(self, model: Any, recompute: bool) -> None:
-        super().__init__(model, recompute)
-        self.tower.patch_embed.proj = PatchProjection(self.tower.patch_embed.proj)
-        self.tower.blocks = nn.ModuleList(TowerBlock(block, recompute) for block in self.tower.blocks)
-        run_in_chunks(self.tower)
+    @staticmethod
+    def text_keys(shape: Shape) -> dict[str, Any]:
+        """The keys of the text model's config that give it this shape."""
+        return {
+            "hidden_size": shape.hidden,
+            "num_attention_heads": shape.heads,
+            "num_key_value_heads": shape.kv_heads,
+            "head_dim": shape.head_size,
+            "intermediate_size": shape.mlp,
+            "num_hidden_layers": shape.layers,
+            "initializer_range": shape.initializer_range,
+        }
 
-    @property
-    def decoder(self) -> Any:
-        return self.model.model.language_model
-
-    @property
-    def tower(self) -> Any:
-        return self.model.model.visual
-
-    @property
-    def projectors(self) -> list[nn.Module]:
-        return [self.tower.merger]
-
-    def encode(self, anchor: Tensor, chunks: Sequence[Chunk], attention: Callable[[], Any], recompute: bool) -> Tensor:
-        """[tokens, feature size] of all the chunks."""
-        return self.tower(anchor, chunks=chunks, attention=attention, recompute=recompute)
-
-    def _position_ids(self, positions: Tensor) -> Tensor:
-        return positions[:, None]
-
-
-class Qwen3VLAdapter(QwenVLAdapter):
-    """Its tower also gives deepstack features, which the first layers add to a rank's own media tokens."""
-
-    def _unpack(self, features: Tensor, rows: Tensor) -> tuple[Tensor, dict[str, Any]]:
-        embeddings, *deepstack = features.split(self.decoder.config.hidden_size, dim=1)
-
-        def add(layer: int, hidden: Tensor) -> Tensor:
-            # By index: the stock decoder adds them through a mask, which makes the host wait for a GPU.
-            return hidden.index_add(1, rows, deepstack[layer][None].to(hidden.dtype)) if deepstack[layer:] else hidden
-
-        extra: dict[str, Any] = {"after_layer": add}
-        # A last layer that is followed by such features must keep all its rows.
-        return embeddings, extra | ({"kept_rows": None} if len(deepstack) >= len(self.decoder.layers) else {})
-
-
-def adapter_class(config: Any) -> type[TextAdapter]:
-    if config.model_type == "qwen3_vl":
-        return Qwen3VLAdapter
-    return QwenVLAdapter if hasattr(config, "vision_config") else TextAdapter
+    @staticmethod
+    def rope_keys(shape: Shape) -> dict[str, Any]:
+        """Those of its `rope_parameters`."""
+        return {}

@@ -3,7 +3,7 @@
 Autograd would add them in the weights' own type, and lose more with every tile.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -35,14 +35,13 @@ class _Use(torch.autograd.Function):
         return grad.float(), None
 
 
-def summing_in_fp32(function: Callable[..., Any], parts: Iterable[nn.Module]) -> Callable[..., Any]:
-    """`function` uses the weights of `parts`. Each call of the result must be recomputed for its backward pass, since
+def summing_in_fp32(function: Callable[..., Any], owner: nn.Module) -> Callable[..., Any]:
+    """`function` uses weights of `owner`. Each call of the result must be recomputed for its backward pass, since
     an engine may have freed the values that it saw.
     """
     totals = [
         (module, name, _Total.apply(weight))
-        for part in parts
-        for module in part.modules()
+        for module in owner.modules()
         for name, weight in module.named_parameters(recurse=False)
         if weight.requires_grad and weight.dtype != torch.float32
     ]

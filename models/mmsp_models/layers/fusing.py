@@ -4,9 +4,9 @@ from collections.abc import Container, Iterator
 from functools import partial
 from typing import Any, Literal, NamedTuple
 
-from mmsp_models.families.text import TextAdapter
-from mmsp_models.layers.decoder import DecoderLayer, TowerBlock
+from mmsp_models.layers.attention import AttentionLayer
 from mmsp_models.layers.operators import fused_mlp, fused_norm, fused_rotate
+from mmsp_models.layers.tower import TowerBlock
 
 
 class Site(NamedTuple):
@@ -20,14 +20,14 @@ class Site(NamedTuple):
         return "tower " * self.in_tower + self.operator + f" (width {self.sizes[0]})" * (self.operator == "RMSNorm")
 
 
-def find_sites(adapter: TextAdapter) -> Iterator[tuple[Site, Any]]:
-    for in_tower, part in ((False, adapter.decoder), (True, adapter.tower)):
+def find_sites(family: Any) -> Iterator[tuple[Site, Any]]:
+    for in_tower, part in ((False, family.decoder), (True, family.tower)):
         for module in part.modules() if part is not None else ():
             if type(module).__name__.endswith("RMSNorm"):
                 yield Site("RMSNorm", in_tower, (len(module.weight),)), module
             elif type(module).__name__.endswith("MLP") and hasattr(module, "gate_proj"):
                 yield Site("SwiGLU", in_tower, (module.intermediate_size, module.hidden_size)), module
-            elif isinstance(module, DecoderLayer):
+            elif isinstance(module, AttentionLayer):
                 heads = part.config.num_attention_heads, part.config.num_key_value_heads
                 yield Site("rope", in_tower, (module.self_attn.head_dim, *heads)), module
             elif isinstance(module, TowerBlock):
@@ -41,8 +41,8 @@ def fuse_module(site: Site, module: Any) -> None:
         module.forward = partial(fused_norm if site.operator == "RMSNorm" else fused_mlp, module)
 
 
-def fuse(adapter: TextAdapter, sites: Container[object]) -> None:
+def fuse(family: Any, sites: Container[object]) -> None:
     """Changes this instance alone, and none of its tensors or their names. No engine may hold it yet."""
-    for site, module in find_sites(adapter):
+    for site, module in find_sites(family):
         if site in sites:
             fuse_module(site, module)

@@ -6,13 +6,9 @@ import torch
 from torch import Tensor
 
 from mmsp_models.layers.operators import Compiled
+from mmsp_models.sizes import logit_rows
 
-_LOGITS_PER_CHUNK = 2**27  # 512 MiB in fp32.
 _BACKWARD_COLUMNS = 8192
-
-
-def chunk_rows(vocabulary: int) -> int:
-    return max(1, min(1024, _LOGITS_PER_CHUNK // vocabulary))
 
 
 def _chunks(count: int, size: int) -> list[slice]:
@@ -39,7 +35,7 @@ class _LogProbabilities(torch.autograd.Function):
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, fused: bool) -> Tensor:
         score, ctx.logits_backward = (f if fused else f.plain for f in (_score, _logits_backward))
         scores, lse = (hidden.new_empty(len(hidden), 1, dtype=torch.float32) for _ in range(2))
-        for rows in _chunks(len(hidden), chunk_rows(len(weight))):
+        for rows in _chunks(len(hidden), logit_rows(len(weight))):
             scores[rows], lse[rows] = score(hidden[rows] @ weight.T, targets[rows])
         ctx.save_for_backward(hidden, weight, targets, scores, lse)
         return scores
@@ -49,16 +45,15 @@ class _LogProbabilities(torch.autograd.Function):
         """In chunks of many tokens and few columns, so that the head's large gradient is added to only rarely."""
         (hidden, weight, targets, scores, lse), grad = ctx.saved_tensors, grad.contiguous()
         width = min(len(weight), _BACKWARD_COLUMNS)
-        chunks = _chunks(len(hidden), max(1, chunk_rows(len(weight)) * len(weight) // width))
+        chunks = _chunks(len(hidden), max(1, logit_rows(len(weight)) * len(weight) // width))
         hidden_grad, sum_dtype = torch.empty_like(hidden), torch.float32 if chunks[1:] else weight.dtype
         # Zero, not None, with no tokens: every rank must give the engine a gradient for the head.
         weight_grad = torch.zeros_like(weight, dtype=sum_dtype) if ctx.needs_input_grad[1] else None
         for rows in chunks:
             total = torch.zeros_like(hidden[rows], dtype=torch.float32)
             for columns in _chunks(len(weight), width):
-                logits_grad = ctx.logits_backward(
-                    hidden[rows] @ weight[columns].T, targets[rows] - columns.start, scores[rows], lse[rows], grad[rows]
-                )
+                logits, own = hidden[rows] @ weight[columns].T, targets[rows] - columns.start
+                logits_grad = ctx.logits_backward(logits, own, scores[rows], lse[rows], grad[rows])
                 total += logits_grad @ weight[columns]
                 if weight_grad is not None:
                     weight_grad[columns].add_(logits_grad.T @ hidden[rows])

@@ -147,12 +147,7 @@ def fused_mlp(stock: Any, x: Tensor) -> Tensor:
     if not missing or any(type(layer) is not nn.Linear for layer in layers):
         return stock.down_proj(_SwiGlu.apply(stock.gate_proj(rows), stock.up_proj(rows))).view(x.shape)
     # Qwen2.5-VL's tower is 3420 wide. Zeros change no result, and padding copies leaves the stored weights as they are.
-    gate, up = (
-        linear(
-            rows, pad(layer.weight, (0, 0, 0, missing)), None if layer.bias is None else pad(layer.bias, (0, missing))
-        )
-        for layer in layers[:2]
-    )
-    return linear(_SwiGlu.apply(gate, up), pad(stock.down_proj.weight, (0, missing)), stock.down_proj.bias).view(
-        x.shape
-    )
+    biases = [None if layer.bias is None else pad(layer.bias, (0, missing)) for layer in layers[:2]]
+    gate, up = (linear(rows, pad(layers[n].weight, (0, 0, 0, missing)), biases[n]) for n in (0, 1))
+    down = stock.down_proj
+    return linear(_SwiGlu.apply(gate, up), pad(down.weight, (0, missing)), down.bias).view(x.shape)

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from mmsp_models.errors import ModelError
-from mmsp_models.weights.model_config import read_settings
+from mmsp_models.weights.source import read_settings
 
 CONFIG_FILE = "adapter_config.json"
 _HONOURED = (
@@ -24,7 +24,7 @@ _PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal", "nora")
 _MERGE_IT = "Merge it into its base with peft's merge_and_unload, and give the result as model_name_or_path."
 
 
-def read_adapter_config(folder: Path, to_train: bool) -> Any:
+def read_lora_config(folder: Path, to_train: bool) -> Any:
     """peft's `LoraConfig`. Unless `to_train`, the adapter is only merged."""
     from peft import LoraConfig
 
@@ -70,15 +70,9 @@ def for_layers(config: Any, layers: dict[str, str], folder: Path) -> Any:
         keys = {layer: [get_pattern_key(pattern, name) for name in (layer, old)] for layer, old in layers.items()}
         return {layer: pattern[key] for layer in layers for key in reversed(keys[layer]) if key in pattern}
 
-    return replace(
-        config,
-        target_modules=list(layers),
-        exclude_modules=None,
-        layers_to_transform=None,
-        layers_pattern=None,
-        rank_pattern=resolved(config.rank_pattern),
-        alpha_pattern=resolved(config.alpha_pattern),
-    )
+    selectors = dict.fromkeys(["exclude_modules", "layers_to_transform", "layers_pattern"])
+    patterns = {"rank_pattern": resolved(config.rank_pattern), "alpha_pattern": resolved(config.alpha_pattern)}
+    return replace(config, target_modules=list(layers), **selectors, **patterns)
 
 
 def rank_and_scale(config: Any, layer: str) -> tuple[int, float]:

@@ -10,13 +10,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 
 from mmsp_models.errors import ModelError
-from mmsp_models.weights.adapter_config import (
-    CONFIG_FILE,
-    for_layers,
-    rank_and_scale,
-    read_adapter_config,
-    trains_whole,
-)
+from mmsp_models.weights.adapter_config import CONFIG_FILE, for_layers, rank_and_scale, read_lora_config, trains_whole
 from mmsp_models.weights.lora import PREFIX, WEIGHTS_FILE, Lora, base_name
 from mmsp_models.weights.source import Source
 
@@ -34,9 +28,8 @@ def lora_to_merge(folder: Path, source: Source, shapes: Shapes) -> Lora:
     given = [name for name in tied if name in lora.values]
     is_shared = lora.config.ensure_weight_tying or not any(trains_whole(lora.config, name) for name in tied)
     # Where the embedding and the head stay one tensor in peft, a value for either is the value of both.
-    return (
-        replace(lora, values=dict.fromkeys(tied, lora.values[given[0]]) | lora.values) if given and is_shared else lora
-    )
+    shared = dict.fromkeys(tied, lora.values[given[0]]) if given and is_shared else {}
+    return replace(lora, values=shared | lora.values)
 
 
 def lora_to_train(folder: Path, source: Source, shapes: Shapes, dropout: float) -> Lora:
@@ -54,7 +47,7 @@ def lora_to_train(folder: Path, source: Source, shapes: Shapes, dropout: float) 
 def _read(folder: Path, source: Source, shapes: Shapes, to_train: bool) -> Lora:
     if not all((folder / name).is_file() for name in (WEIGHTS_FILE, CONFIG_FILE)):
         raise ModelError(f"{folder} holds no {WEIGHTS_FILE} with its {CONFIG_FILE}.")
-    config = read_adapter_config(folder, to_train)
+    config = read_lora_config(folder, to_train)
     try:
         stored = {name.removeprefix(PREFIX): value for name, value in load_file(folder / WEIGHTS_FILE).items()}
     except (OSError, SafetensorError) as error:

@@ -9,31 +9,30 @@ from accelerate import init_empty_weights
 from torch import nn
 
 from mmsp_models.errors import ModelError
-from mmsp_models.families.text import TextAdapter, adapter_class
+from mmsp_models.families.text import Family
+from mmsp_models.families.vision_language import VisionLanguageFamily
 from mmsp_models.weights.lora import adapter_name, base_name, first_value
 from mmsp_models.weights.source import Source
 
 
-def build_empty(source: Source, recompute: bool) -> TextAdapter:
+def build_empty(source: Source, recompute: bool) -> Family:
     """Parameters are on the meta device; buffers, such as the rope frequencies, are real."""
-    kind = adapter_class(source.config)
     with init_empty_weights(include_buffers=False):
-        model = kind.auto_class.from_config(copy.deepcopy(source.config), dtype=torch.float32)
+        model = source.family.auto_class.from_config(copy.deepcopy(source.config), dtype=torch.float32)
     model.tie_weights()
     # mmsp's layers bring their own attention. Under a name that it does not know, the stock decoder builds no mask.
     for module in model.modules():
         if (config := getattr(module, "config", None)) is not None:
             config._attn_implementation = "mmsp"
-    return kind(model, recompute).train()
+    return source.family(model, recompute).train()
 
 
-def freeze(adapter: TextAdapter, *, tower: bool, projector: bool, language_model: bool) -> None:
+def freeze(family: Family, *, tower: bool, projector: bool, language_model: bool) -> None:
     """As in LLaMA-Factory, the switches apply to vision-language models only."""
-    if adapter.tower is not None:
-        adapter.requires_grad_(not language_model)
-        adapter.tower.requires_grad_(not tower)
-        for module in adapter.projectors:
-            module.requires_grad_(not projector)
+    if isinstance(family, VisionLanguageFamily):
+        family.requires_grad_(not language_model)
+        family.tower.requires_grad_(not tower)
+        family.projector.requires_grad_(not projector)
 
 
 class Filler:
@@ -43,11 +42,11 @@ class Filler:
     """
 
     def __init__(
-        self, adapter: TextAdapter, source: Source, device: torch.device, given: Mapping[str, torch.Tensor], seed: int
+        self, family: Family, source: Source, device: torch.device, given: Mapping[str, torch.Tensor], seed: int
     ) -> None:
         self._device = device
         self._readers: dict[int, Callable[[], torch.Tensor]] = {}
-        for full_name, parameter in adapter.named_parameters():
+        for full_name, parameter in family.named_parameters():
             name = full_name.removeprefix("model.")
             if (value := given.get(adapter_name(name) or name)) is not None:
                 reader: Callable[[], torch.Tensor]
@@ -58,9 +57,8 @@ class Filler:
                 stored = source.stored_as(base_name(name))
                 reader, shape = partial(source.read, stored), source.stored(stored).shape
             if shape != list(parameter.shape):
-                raise ModelError(
-                    f"{name} is {shape} in the weights and {list(parameter.shape)} by {source.name}'s config."
-                )
+                expected = f"{list(parameter.shape)} by {source.name}'s config"
+                raise ModelError(f"{name} has the shape {shape} in the weights, but {expected}.")
             self._readers[id(parameter)] = reader
 
     def fill(self, parameters: Iterable[nn.Parameter], trained: torch.dtype, frozen: torch.dtype) -> None:
@@ -71,12 +69,12 @@ class Filler:
                 torch.utils.swap_tensors(parameter, nn.Parameter(value, parameter.requires_grad))
 
 
-def set_frozen_tower_aside(adapter: TextAdapter, filler: Filler, dtype: torch.dtype) -> None:
+def set_frozen_tower_aside(family: Family, filler: Filler, dtype: torch.dtype) -> None:
     """Loads the tower's frozen weights whole, as buffers.
 
     No engine shards a buffer, so a rank may run a frozen tower as often as its own frames need, or not at all.
     """
-    for module in adapter.tower.modules() if adapter.tower is not None else ():
+    for module in family.tower.modules() if family.tower is not None else ():
         for name, parameter in list(module.named_parameters(recurse=False)):
             if not parameter.requires_grad:
                 filler.fill([parameter], dtype, dtype)

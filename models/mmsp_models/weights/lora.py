@@ -41,28 +41,18 @@ def new_lora(model: nn.Module, targets: Sequence[str], additional: Sequence[str]
     modules = dict(model.named_modules())
     whole = tuple(f"{name}." for name in matching(modules, additional))
     # The head is read as a plain weight, in chunks, so it can train only whole.
-    linear = [
-        name
-        for name, module in modules.items()
-        if isinstance(module, nn.Linear)
-        and module.weight.requires_grad
-        and not f"{name}.".startswith(("lm_head.", *whole))
-    ]
-    for key, names, ends in (
-        ("lora_target", linear, set(targets) - {"all"}),
-        ("additional_target", modules, additional),
-    ):
+    linear = [name for name, module in modules.items() if isinstance(module, nn.Linear) and module.weight.requires_grad]
+    linear = [name for name in linear if not f"{name}.".startswith(("lm_head.", *whole))]
+    asked = ("lora_target", linear, set(targets) - {"all"}), ("additional_target", modules, additional)
+    for key, names, ends in asked:
         for end in ends:
             if not matching(names, [end]):
-                raise ModelError(
-                    f"{key}: {end} names no layer that can train that way. Check it and the freeze_* keys."
-                )
+                advice = "Check it and the freeze_* keys."
+                raise ModelError(f"{key}: {end} names no layer that can train that way. {advice}")
     if not (chosen := linear if "all" in targets else matching(linear, targets)):
         raise ModelError("The freeze_* keys leave no layer for LoRA.")
-    return Lora(
-        LoraConfig(task_type="CAUSAL_LM", target_modules=chosen, modules_to_save=list(additional) or None, **options),
-        {},
-    )
+    options |= {"target_modules": chosen, "modules_to_save": list(additional) or None}
+    return Lora(LoraConfig(task_type="CAUSAL_LM", **options), {})
 
 
 def fetch_adapter(name: str, cache_dir: str | None) -> Path:

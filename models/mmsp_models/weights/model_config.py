@@ -10,23 +10,9 @@ from typing import Any
 
 import torch
 
-from mmsp_models.errors import ModelError
-from mmsp_models.weights.source import Source
+from mmsp_models.weights.source import Source, read_settings
 
 _ROPE_KEYS = ("rope_scaling", "rope_parameters")
-
-
-def read_settings(path: Path) -> dict[str, Any]:
-    """One of the JSON files of a model or an adapter. Empty if there is no such file."""
-    try:
-        settings = json.loads(path.read_bytes())
-    except FileNotFoundError:
-        return {}
-    except (OSError, ValueError) as error:
-        raise ModelError(f"Cannot read {path}: {error}. Copy or download it again.") from None
-    if not isinstance(settings, dict):
-        raise ModelError(f"{path} holds no JSON object. Copy or download it again.")
-    return settings
 
 
 def spell_settings(settings: dict[str, Any]) -> str:

@@ -14,16 +14,8 @@ from mmsp_models.weights.source import INDEX_FILE, Source
 VALUE_HEAD_FILE = "value_head.safetensors"
 BASE_CONFIG_FILE = "base_config.json"  # Beside an adapter whose base was trained with rope scaling.
 _FILE_BYTES = 4 * 2**30
-_COMPANIONS = (
-    "tokenizer*",
-    "vocab.json",
-    "merges.txt",
-    "added_tokens.json",
-    "special_tokens_map.json",
-    "chat_template.*",
-    "*processor_config.json",
-    "generation_config.json",
-)
+_TOKENIZER_FILES = ("tokenizer*", "vocab.json", "merges.txt", "added_tokens.json", "special_tokens_map.json")
+_COMPANIONS = (*_TOKENIZER_FILES, "chat_template.*", "*processor_config.json", "generation_config.json")
 
 
 def save_model(
@@ -38,9 +30,8 @@ def save_model(
     At most one file's worth is held. With no `dtype` they keep their own. The source's other tensors, which
     `transformers` does not load but another program may, are carried over as they are.
     """
-    names = {name: stored.name for name, stored in source.tensors.items()} | (
-        {"lm_head.weight": "lm_head.weight"} if untied else {}
-    )
+    names = {name: stored.name for name, stored in source.tensors.items()}
+    names |= {"lm_head.weight": "lm_head.weight"} if untied else {}
     files: list[list[str]] = []
     held: dict[str, torch.Tensor] = {}
     held_bytes = total_bytes = 0

@@ -1,10 +1,9 @@
-"""A checkpoint by folder or hub name: its config, its tokenizer, and its tensors one at a time."""
+"""A pretrained model, by its folder or its name on the Hub: its config, its tokenizer and its tensors."""
 
 import copy
 import hashlib
 import json
 import math
-import re
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -14,11 +13,13 @@ import torch
 from huggingface_hub import snapshot_download
 from safetensors import SafetensorError, safe_open
 from transformers import AutoConfig, AutoTokenizer
+from transformers.conversion_mapping import get_checkpoint_conversion_mapping
+from transformers.core_model_loading import rename_source_key
 
 from mmsp_models.errors import ModelError
+from mmsp_models.families import FAMILIES, Family
 from mmsp_models.weights.digests import digest_files
 
-MODEL_TYPES = ("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3", "qwen2", "llama")
 INDEX_FILE = "model.safetensors.index.json"
 # Keys of config.json that say how it was saved, and nothing of what the model computes.
 _INCIDENTAL = ("transformers_version", "_name_or_path", "dtype", "torch_dtype", "use_cache")
@@ -26,16 +27,28 @@ _SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model"]
 
 
 def fetch(name: str, patterns: list[str], revision: str | None = None, cache_dir: str | None = None) -> Path:
-    """The folder `name`, or else a copy of the matching files of the hub's repository of that name."""
+    """The folder `name`, or else a copy of the matching files of the Hub's repository of that name."""
     if Path(name).is_dir():
         return Path(name)
     try:
         return Path(snapshot_download(name, revision=revision, cache_dir=cache_dir, allow_patterns=patterns))
-    except Exception as error:  # The hub's client raises a family of its own and its HTTP library's.
+    except Exception as error:  # The Hub's client raises errors of many kinds.
         reason = str(error).strip().partition("\n")[0]
-        raise ModelError(
-            f"{name} is no folder, and the hub did not give it. Check the name and your access. ({reason})"
-        ) from None
+        problem = f"{name} is not a local folder, and could not be downloaded from the Hugging Face Hub"
+        raise ModelError(f"{problem}. Check the name and your access. ({reason})") from None
+
+
+def read_settings(path: Path) -> dict[str, Any]:
+    """One of the JSON files of a model or an adapter. Empty if there is no such file."""
+    try:
+        settings = json.loads(path.read_bytes())
+    except FileNotFoundError:
+        return {}
+    except (OSError, ValueError) as error:
+        raise ModelError(f"Cannot read {path}: {error}. Copy or download it again.") from None
+    if not isinstance(settings, dict):
+        raise ModelError(f"{path} holds no JSON object. Copy or download it again.")
+    return settings
 
 
 class RopeScaling(NamedTuple):
@@ -75,9 +88,8 @@ class Source:
             native = round(native / rope["factor"])
         if self.scaling and self.scaling.length > native:
             if rope["rope_type"] not in ("default", self.scaling.kind):
-                raise ModelError(
-                    f"rope_scaling is {self.scaling.kind}, and {self.name} has {rope['rope_type']} already."
-                )
+                own = rope["rope_type"]
+                raise ModelError(f"rope_scaling is {self.scaling.kind}, and {self.name} has {own} already.")
             factor = max(rope.get("factor") or 1, math.ceil(self.scaling.length / native))
             rope |= {"rope_type": self.scaling.kind, "factor": float(factor)}
             rope |= {"original_max_position_embeddings": native} if self.scaling.kind == "yarn" else {}
@@ -91,16 +103,11 @@ class Source:
 
     @cached_property
     def own_config(self) -> Any:
-        path = self.folder / "config.json"
-        try:
-            stated = json.loads(path.read_bytes())
-        except (OSError, ValueError) as error:
-            raise ModelError(f"Cannot read {path}: {error}") from None
-        if stated.get("model_type") not in MODEL_TYPES:
-            raise ModelError(
-                f"{self.name} is a {stated.get('model_type')} model; mmsp trains {', '.join(MODEL_TYPES)}. "
-                "Experts' balancing losses, linear attention and audio cannot be sharded exactly."
-            )
+        if not (stated := read_settings(path := self.folder / "config.json")):
+            raise ModelError(f"Cannot read {path}: it is missing or empty.")
+        if stated.get("model_type") not in FAMILIES:
+            known = ", ".join(FAMILIES)
+            raise ModelError(f"{self.name} is a {stated.get('model_type')} model, and mmsp trains only {known}.")
         if stated.get("quantization_config"):
             raise ModelError(f"{self.name} is quantised, which mmsp does not train. Use the unquantised checkpoint.")
         config = AutoConfig.from_pretrained(self.folder)
@@ -108,10 +115,12 @@ class Source:
         if "sliding_attention" in (getattr(text, "layer_types", None) or ()):
             raise ModelError(f"{self.name} has sliding-window layers (use_sliding_window), which mmsp cannot shard.")
         if (scaling := text.rope_parameters.get("rope_type")) in ("dynamic", "longrope"):
-            raise ModelError(
-                f"{self.name} uses {scaling} rope scaling, which depends on how a sample is cut. Use yarn."
-            )
+            raise ModelError(f"{self.name} uses {scaling} rope scaling, which cannot be sharded exactly. Use yarn.")
         return config
+
+    @property
+    def family(self) -> type[Family]:
+        return FAMILIES[self.own_config.model_type]
 
     @cached_property
     def tokenizer(self) -> Any:
@@ -137,11 +146,12 @@ class Source:
                 raise ModelError(f"Cannot read the weights {file}: {error}") from None
         return tensors
 
+    @cached_property
+    def _renamings(self) -> list[Any]:
+        return get_checkpoint_conversion_mapping(self.family.conversions) or []
+
     def loaded_name(self, name: str) -> str:
-        if not hasattr(self.config, "vision_config"):
-            return name
-        name = re.sub(r"^model\.(?!language_model\.|visual\.)", "model.language_model.", name)
-        return re.sub(r"^visual\.", "model.visual.", name)
+        return rename_source_key(name, self._renamings, [])[0]
 
     def stored_as(self, name: str) -> str:
         """A tied head is stored as the embedding."""
@@ -159,6 +169,7 @@ class Source:
         with safe_open(stored.file, "pt") as opened:
             return opened.get_tensor(stored.name)
 
+    @cached_property
     def weights_digest(self) -> str:
         return digest_files({stored.file for stored in self.tensors.values()})
 

@@ -39,9 +39,8 @@ class ColumnNames:
             # As in LLaMA-Factory, nothing joins or replaces a prompt that the entry names.
             usual |= {"query": ()} | ({"messages": ()} if is_alpaca else {})
         # Whether a row's prompt is read even though it has messages too.
-        self.prompt_first = is_alpaca and (
-            "formatting" in dataset.model_fields_set or any(map(stated.get, ("query", "response", "history")))
-        )
+        names_columns = any(map(stated.get, ("query", "response", "history")))
+        self.prompt_first = is_alpaca and ("formatting" in dataset.model_fields_set or names_columns)
         self.of = {column: [name for name in names if name not in self.stated] for column, names in usual.items()}
         self.of |= {column: [name] if name else [] for column, name in stated.items()}
 
@@ -71,10 +70,7 @@ class Row:
         self.notes.update(absent_column(name) for name in self.names.stated if name not in self.values)
         if len(self._read) < len(self.values):
             # A CSV gives each cell under its header as written, and in lower case.
-            twins = {
-                name: name.lower()
-                for name, value in self.values.items()
-                if name != name.lower() and self.values.get(name.lower()) is value
-            }
+            cased = [name for name in self.values if name != name.lower()]
+            twins = {name: name.lower() for name in cased if self.values.get(name.lower()) is self.values[name]}
             read = {*self._read, *twins.values(), *(name for name, twin in twins.items() if twin in self._read)}
             note_unread(self.values, read, "column", self.notes)

@@ -78,9 +78,8 @@ def _json(path: Path) -> Iterator[Any]:
         start = file.read(2**16).lstrip()
         first, _, rest = start.partition("\n")
         file.seek(0)
-        if start.startswith("[") or (
-            start.startswith("{") and rest[:1] in (" ", "\t", '"') and not first.rstrip().endswith("}")
-        ):
+        is_indented = start.startswith("{") and rest[:1] in (" ", "\t", '"') and not first.rstrip().endswith("}")
+        if start.startswith("[") or is_indented:
             yield from _json_values(file, in_list=start.startswith("["))
         else:
             yield from (JsonLine(line) if isinstance(line, str) else line for line in _lines(file))
@@ -163,16 +162,8 @@ def _arrow(path: Path) -> Iterator[Any]:
             yield from batch.to_pylist()
 
 
-READERS: dict[str, Callable[[Path], Iterator[Any]]] = {
-    ".json": _json,
-    ".jsonl": _json,
-    ".ndjson": _json,
-    ".csv": _csv,
-    ".tsv": _csv,
-    ".txt": _text,
-    ".parquet": _parquet,
-    ".arrow": _arrow,
-}
+READERS: dict[str, Callable[[Path], Iterator[Any]]] = dict.fromkeys([".json", ".jsonl", ".ndjson"], _json)
+READERS |= {".csv": _csv, ".tsv": _csv, ".txt": _text, ".parquet": _parquet, ".arrow": _arrow}
 
 
 def folder_entries(path: Path) -> list[Path]:

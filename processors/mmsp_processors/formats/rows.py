@@ -64,9 +64,8 @@ class RowParser:
         files = {
             kind: _listed((prefix and row.get(f"{prefix}{kind}s")) or row.get(f"{kind}s"), kind) for kind in _KINDS
         }
-        if not any(files.values()) and all(
-            isinstance(part, str) and "<" not in part for m in messages for part in m.parts
-        ):
+        is_plain = all(isinstance(part, str) and "<" not in part for m in messages for part in m.parts)
+        if is_plain and not any(files.values()):
             return tuple(Turn(m.role, m.parts, m.trained) for m in messages)  # type: ignore[arg-type]
         split, has_objects = [], bool(row.values.get(f"{prefix}objects") or row.values.get("objects"))
         for message in messages:
@@ -98,9 +97,8 @@ class RowParser:
             frames = kind == "video" and isinstance(value, list) and value
             return MediaFile(kind, tuple(map(located, value)) if frames else located(value))
 
-        return tuple(
-            Turn(m.role, tuple(map(bound, parts)), m.trained) for m, parts in zip(messages, split, strict=True)
-        )
+        pairs = zip(messages, split, strict=True)
+        return tuple(Turn(message.role, tuple(map(bound, parts)), message.trained) for message, parts in pairs)
 
 
 def _check_order(messages: Sequence[Message]) -> None:

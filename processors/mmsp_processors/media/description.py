@@ -82,9 +82,8 @@ def choose_frames(total: int, rate: float, limits: MediaLimits) -> list[int]:
     """An even number of frame indices over the whole clip, by qwen-vl-utils' rule but without its caps."""
     if total < FPS_MIN_FRAMES and total <= limits.video_maxlen // FRAMES_PER_PAIR * FRAMES_PER_PAIR:
         return _fill_pair(list(range(total)))
-    count = (
-        smart_nframes({"fps": limits.video_fps, "max_frames": total}, total, rate) if limits.video_fps < rate else total
-    )
+    asked = {"fps": limits.video_fps, "max_frames": total}
+    count = smart_nframes(asked, total, rate) if limits.video_fps < rate else total
     return _spread(total, min(count, limits.video_maxlen))
 
 

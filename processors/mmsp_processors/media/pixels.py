@@ -28,10 +28,8 @@ def decode_frame_pairs(
 ) -> Iterator[torch.Tensor]:
     """Yields uint8 [2, 3, height, width], resized for the model, for each of `frame_pairs`, which must ascend."""
     size = [media.rows * rules.token_side, media.columns * rules.token_side]
-    frames = (
-        resize(torch.from_numpy(picture).permute(2, 0, 1), size, InterpolationMode.BICUBIC, antialias=True)
-        for picture in _pictures(media, frame_pairs, size, how, threads)
-    )
+    pictures = (torch.from_numpy(each).permute(2, 0, 1) for each in _pictures(media, frame_pairs, size, how, threads))
+    frames = (resize(picture, size, InterpolationMode.BICUBIC, antialias=True) for picture in pictures)
     for first in frames:
         # numpy copies here and below, since torch would start a pool of threads for each thread that decodes.
         pair = np.empty((FRAMES_PER_PAIR, *first.shape), np.uint8)
@@ -72,9 +70,8 @@ def fill_patches(
     """Writes what `load_patches` returns into `out`, and yields after each frame pair. The codec may use `threads`."""
     merge, patch = rules.merge_size, rules.patch_size
     line = np.dtype((np.void, patch))  # A patch's row of pixels moves as one item, which is several times faster.
-    for frames, part in zip(
-        decode_frame_pairs(media, frame_pairs, rules, how, threads), out.chunk(len(frame_pairs)), strict=True
-    ):
+    decoded = decode_frame_pairs(media, frame_pairs, rules, how, threads)
+    for frames, part in zip(decoded, out.chunk(len(frame_pairs)), strict=True):
         lines = frames.numpy().view(line).reshape(FRAMES_PER_PAIR, 3, media.rows, merge, patch, media.columns, merge)
         lines = lines.transpose(2, 5, 3, 6, 1, 0, 4)
         part.numpy().view(line).reshape(lines.shape)[...] = lines
@@ -83,7 +80,5 @@ def fill_patches(
 
 def normalise(patches: torch.Tensor, rules: VisionRules, dtype: torch.dtype) -> torch.Tensor:
     """Turns uint8 patches into the tower's input. It runs on the GPU, so only a quarter of the bytes is copied."""
-    mean, std = (
-        torch.tensor(values).to(patches.device, non_blocking=True)[:, None] * 255 for values in (rules.mean, rules.std)
-    )
+    mean, std = (torch.tensor(v).to(patches.device, non_blocking=True)[:, None] * 255 for v in (rules.mean, rules.std))
     return patches.view(len(patches), 3, -1).float().sub_(mean).div_(std).flatten(1).to(dtype)

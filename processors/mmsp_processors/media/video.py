@@ -70,9 +70,8 @@ def _opened(
 ) -> Iterator[tuple[InputContainer, av.VideoStream]]:
     try:
         # A path is only ever a local file, also when it looks like a URL or names a playlist.
-        with av.open(
-            f"file:{path}", options={"protocol_whitelist": "file", **options}, timeout=seconds, **_LENIENT
-        ) as container:
+        options = {"protocol_whitelist": "file", **options}
+        with av.open(f"file:{path}", options=options, timeout=seconds, **_LENIENT) as container:
             streams = [s for s in container.streams.video if not s.disposition & av.stream.Disposition.attached_pic]
             if not streams or streams[0].codec_context is None:
                 raise RowError(f"the video {path} holds no video stream that can be decoded")
@@ -147,11 +146,8 @@ def probe_video(path: str) -> VideoIndex:
         a, b, _, d = _display_matrix(stream)
         codec, tick, kind = stream.codec_context, stream.time_base, container.format.name
         height, width = (codec.width, codec.height) if abs(b) > abs(a) else (codec.height, codec.width)
-        every = [
-            _Packet(packet.pts, packet.dts, packet.is_keyframe, packet.is_corrupt, packet.is_discard)
-            for packet in container.demux(stream)
-            if packet.size
-        ]
+        demuxed = (packet for packet in container.demux(stream) if packet.size)
+        every = [_Packet(p.pts, p.dts, p.is_keyframe, p.is_corrupt, p.is_discard) for p in demuxed]
         seekable = kind not in _BROADCAST_FORMATS
         jumps = [] if seekable or not tick else find_jumps([packet.dts for packet in every], tick)
         runs = [[packet.pts for packet in run] for run in _shown(every, jumps)]
@@ -174,9 +170,8 @@ def probe_video(path: str) -> VideoIndex:
         # decord is silently wrong on HEVC, MPEG-TS and edit lists, which hide packets, and it cannot read AV1.
         plain = seekable and len(every) == len(pts) and a > 0 and d > 0 and codec.name in ("h264", "mpeg4", "vp9")
         starts = np.sort(np.array(keyframes)) if seekable else None
-        return VideoIndex(
-            height, width, len(pts), timing.rate, pts, starts, plain and timing.is_stated, timing.times, notes
-        )
+        plain = plain and timing.is_stated
+        return VideoIndex(height, width, len(pts), timing.rate, pts, starts, plain, timing.times, notes)
 
 
 def _notes(stream: av.VideoStream, is_joined: bool) -> tuple[Note, ...]:
@@ -196,10 +191,8 @@ def decode_video(path: str, frames: Sequence[Frame], seconds: float, threads: in
     # Each attempt goes on where the one before missed a frame. The first takes shortcuts and gives up at anything
     # unusual. The last reads from the start, since a file with a poor index can land a seek beyond the frame.
     for quick, seek in [(True, True), (False, True), (False, False)][: 2 if frames[0].keyframe is None else 3]:
-        with (
-            (_opened_quickly if quick else _opened)(path, seconds) as (container, stream),
-            suppress(av.FFmpegError) if quick else nullcontext(),
-        ):
+        opened = (_opened_quickly if quick else _opened)(path, seconds)
+        with opened as (container, stream), suppress(av.FFmpegError) if quick else nullcontext():
             matrix = _display_matrix(stream)
             stream.codec_context.thread_type = "AUTO"
             stream.codec_context.thread_count = min(threads, _MOST_CODEC_THREADS) if quick else 1

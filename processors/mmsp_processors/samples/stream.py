@@ -57,9 +57,8 @@ class Stream:
         """This prompt with the other's answer, cut to fit. Both must have only their last answer supervised."""
         prompt, answer = self.text_ids[~self.supervised], other.text_ids[other.supervised]
         answer = answer[: cutoff - (len(self) - int(self.supervised.sum()))]
-        return Stream(
-            np.concatenate([prompt, answer]), np.arange(len(prompt) + len(answer)) >= len(prompt), self.media_spans
-        )
+        ids = np.concatenate([prompt, answer])
+        return Stream(ids, np.arange(len(ids)) >= len(prompt), self.media_spans)
 
 
 @dataclass(frozen=True)

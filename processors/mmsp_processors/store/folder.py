@@ -45,15 +45,13 @@ class StoreFolder:
         try:
             self._folder.mkdir(parents=True, exist_ok=True)
             if (names := os.listdir(self._folder)) and not {_LOCK, MANIFEST} & set(names):
-                raise DataError(
-                    f"tokenized_path {self._folder} holds files that mmsp did not write. Choose an empty folder."
-                )
+                problem = f"tokenized_path {self._folder} holds files that mmsp did not write"
+                raise DataError(f"{problem}. Choose an empty folder.")
             with FileLock(self._folder / _LOCK) if self._is_writable else nullcontext():
                 yield
         except OSError as error:
-            raise DataError(
-                f"Cannot write the preprocessed data to {self._folder}: {error.strerror or error}."
-            ) from None
+            reason = error.strerror or error
+            raise DataError(f"Cannot write the preprocessed data to {self._folder}: {reason}.") from None
 
     def current(self, recipe: Recipe, evaluation: Sequence[str], workers: int, rebuild: bool, watch: Watch) -> Store:
         """Opens the current build, and first makes it if it is missing or outdated. Other processes wait meanwhile.

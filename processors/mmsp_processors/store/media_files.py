@@ -51,11 +51,8 @@ class WatchedFiles:
 
     def touched(self, unwatched: Collection[str] = ()) -> list[str]:
         """The files whose size or time has changed, or that have appeared or disappeared."""
-        return [
-            path
-            for path, known in self.described.items()
-            if path not in unwatched and stamp(path) != (known and known[:2])
-        ]
+        watched = ((path, known) for path, known in self.described.items() if path not in unwatched)
+        return [path for path, known in watched if stamp(path) != (known and known[:2])]
 
     def has_changed(self, path: str) -> bool:
         """Whether the file has new content, or has appeared or disappeared. A new time alone costs one read."""

@@ -30,9 +30,8 @@ def home_of(folder: Path) -> Path:
 def read_manifest(folder: Path) -> dict[str, Any]:
     manifest = json.loads((folder / MANIFEST).read_bytes())
     if (version := manifest["version"]) > FORMAT_VERSION:
-        raise DataError(
-            f"{folder} has format version {version}, and this mmsp reads up to {FORMAT_VERSION}. Upgrade mmsp."
-        )
+        problem = f"{folder} has format version {version}, and this mmsp reads up to {FORMAT_VERSION}"
+        raise DataError(f"{problem}. Upgrade mmsp.")
     if version == 1:
         later: dict[str, Any] = {"evaluation": [], "media_roots": [], "num_samples": {}, "max_samples": None}
         return later | {"build": f"format-1-{digest(manifest)}"} | manifest

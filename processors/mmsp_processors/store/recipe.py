@@ -25,14 +25,8 @@ from mmsp_processors.store.report import Report
 from mmsp_processors.store.tables import to_batch
 from mmsp_processors.text.encoder import Encoder, EncodingSettings
 
-_TOKENIZER_FILES = (
-    "tokenizer*",
-    "vocab.json",
-    "merges.txt",
-    "added_tokens.json",
-    "special_tokens_map.json",
-    "chat_template.*",
-)
+_TOKENIZER_FILES = ["tokenizer*", "vocab.json", "merges.txt", "added_tokens.json", "special_tokens_map.json"]
+_TOKENIZER_FILES += ["chat_template.*"]
 
 
 def digest(value: Any) -> str:

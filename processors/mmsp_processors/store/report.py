@@ -72,10 +72,8 @@ class Report:
     def as_json(self) -> dict[str, Any]:
         counts = self.counts
         kinds = {kind: counts[kind] for kind in ("text", "image", "video")}
-        edges = {
-            n: math.ceil(2 ** (n / _BINS_PER_DOUBLING))
-            for n in range(min(self.bins, default=0), max(self.bins, default=-2) + 2)
-        }
+        bins = range(min(self.bins, default=0), max(self.bins, default=-2) + 2)
+        edges = {n: math.ceil(2 ** (n / _BINS_PER_DOUBLING)) for n in bins}
         return {
             "kept": counts["kept"],
             "tokens": sum(kinds.values()),

@@ -46,13 +46,10 @@ def _describe_media(record: Record, folder: Path) -> str:
         return ""
     numbers = {item.key: number for number, item in enumerate(media)}
     # The store's own files get relative paths, so that its folder can be moved.
-    listed = [
-        replace(item, sources=tuple(path.removeprefix(f"{folder}{os.sep}") for path in item.sources)) for item in media
-    ]
-    spans = [
-        [[span.start, span.stop, numbers[span.media.key], span.offset] for span in stream.media_spans]
-        for stream in record.streams
-    ]
+    inside = f"{folder}{os.sep}"
+    listed = [replace(item, sources=tuple(path.removeprefix(inside) for path in item.sources)) for item in media]
+    by_stream = (stream.media_spans for stream in record.streams)
+    spans = [[[span.start, span.stop, numbers[span.media.key], span.offset] for span in each] for each in by_stream]
     return json.dumps({"media": [vars(item) for item in listed], "spans": spans}, separators=(",", ":"))
 
 
@@ -84,6 +81,5 @@ def from_batch(batch: pa.RecordBatch, row: int, folder: Path) -> Record:
         )
         for ids, supervised, spans in zip(cells["text_ids"], cells["supervised"], described["spans"], strict=True)
     )
-    return Record(
-        cells["dataset"].as_py(), cells["row"].as_py(), streams, cells["shortened"].as_py(), cells["desirable"].as_py()
-    )
+    plain = {name: cells[name].as_py() for name in ("dataset", "row", "shortened", "desirable")}
+    return Record(streams=streams, **plain)

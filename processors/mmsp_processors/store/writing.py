@@ -87,9 +87,8 @@ def write_mended(folder: Path, store: Store, recipe: Recipe, touched: Collection
         for path in replaced.intersection(sources):
             records[path].append(number)
     if records and not recipe.datasets:
-        raise DataError(
-            f"The file {min(records)} has changed since {store.home} was built. Restore it, or set dataset."
-        )
+        problem = f"The file {min(records)} has changed since {store.home} was built"
+        raise DataError(f"{problem}. Restore it, or set dataset.")
     numbers = sorted({number for listed in records.values() for number in listed})
     with pa.ipc.new_file(str(folder / RECORDS), SCHEMA) as writer:
         done = 0

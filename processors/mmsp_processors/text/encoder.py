@@ -117,9 +117,8 @@ class Encoder:
         """Returns prompts and answers in turn. They are tokenised separately, as they are at inference."""
         settings, encode = self._settings, self._tokenizer.encode
         last_only = settings.kind != "dialogue"
-        exchanges = self._chat.render(
-            [(turn.role, _text(turn, marks)) for turn in turns], tools, last_only or settings.mask_history
-        )
+        messages = [(turn.role, _text(turn, marks)) for turn in turns]
+        exchanges = self._chat.render(messages, tools, last_only or settings.mask_history)
         trained = [turn.trained for turn in turns if turn.role == "assistant"]
         if last_only:
             prompt = [token for text in [*chain(*exchanges)][:-1] for token in encode(text)]
@@ -198,10 +197,8 @@ def _spell(media: Media, rules: VisionRules) -> tuple[str, list[MediaSpan]]:
         return mark, [MediaSpan(0, media.tokens, media)]
     pairs = zip(media.frames[::2], media.frames[1::2], strict=True)
     text = "".join(f"<{(first.seconds + second.seconds) / 2:.1f} seconds>{mark}" for first, second in pairs)
-    return text, [
-        MediaSpan(0, media.frame_pair_tokens, media, frame_pair * media.frame_pair_tokens)
-        for frame_pair in range(media.frame_pairs)
-    ]
+    size = media.frame_pair_tokens
+    return text, [MediaSpan(0, size, media, number * size) for number in range(media.frame_pairs)]
 
 
 def _text(turn: Turn, marks: _Marks) -> str:

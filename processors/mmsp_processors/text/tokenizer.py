@@ -60,11 +60,8 @@ def _control_tokens(tokenizer: Any, special: dict[str, int]) -> set[str]:
             written += tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
             break
     ends = (tokenizer.bos_token, tokenizer.eos_token, tokenizer.pad_token, tokenizer.unk_token)
-    return {
-        token
-        for token in special
-        if token in ends or _QWEN_CONTROL.fullmatch(token) or (token in written and not _CONTENT.fullmatch(token))
-    }
+    by_template = {token for token in special if token in written and not _CONTENT.fullmatch(token)}
+    return by_template | {token for token in special if token in ends or _QWEN_CONTROL.fullmatch(token)}
 
 
 def _blocks(text: str) -> Iterator[str]:
@@ -104,9 +101,8 @@ class Tokenizer:
         try:
             text.encode()
         except UnicodeEncodeError:
-            raise RowError(
-                "its text is not valid Unicode; if the file is in another encoding, save it as UTF-8"
-            ) from None
+            advice = "if the file is in another encoding, save it as UTF-8"
+            raise RowError(f"its text is not valid Unicode; {advice}") from None
 
         def escaped(found: re.Match[str]) -> str:
             if found[0] not in self._control:

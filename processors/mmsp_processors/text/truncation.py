@@ -28,16 +28,12 @@ def fit_limits(limits: MediaLimits, fits: Callable[[MediaLimits], bool]) -> Medi
         return replace(limits, video_maxlen=frame_pairs * FRAMES_PER_PAIR)
 
     def with_pixels(pixels: int) -> MediaLimits:
-        return replace(
-            with_frame_pairs(1),
-            image_max_pixels=min(pixels, limits.image_max_pixels),
-            video_max_pixels=min(pixels, limits.video_max_pixels),
-        )
+        images, videos = min(pixels, limits.image_max_pixels), min(pixels, limits.video_max_pixels)
+        return replace(with_frame_pairs(1), image_max_pixels=images, video_max_pixels=videos)
 
     def largest(narrowed: Callable[[int], MediaLimits], most: int) -> MediaLimits | None:
         value = bisect.bisect_left(range(1, most + 1), True, key=lambda value: not fits(narrowed(value)))
         return narrowed(value) if value else None
 
-    return largest(with_frame_pairs, limits.video_maxlen // FRAMES_PER_PAIR) or largest(
-        with_pixels, max(limits.image_max_pixels, limits.video_max_pixels)
-    )
+    most_pixels = max(limits.image_max_pixels, limits.video_max_pixels)
+    return largest(with_frame_pairs, limits.video_maxlen // FRAMES_PER_PAIR) or largest(with_pixels, most_pixels)

@@ -1,0 +1,83 @@
+"""What Qwen's vision-language families share: a tower that never attends across images or frame pairs, and M-RoPE."""
+
+from abc import abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any, ClassVar
+
+from torch import Tensor, nn
+from transformers import AutoModelForImageTextToText
+from transformers.vision_utils import get_vision_position_ids
+
+from mmsp_models.families.text import Family, Heads, any_trains, count_weights
+from mmsp_models.layers.tower import Chunk, Move, prepare_tower
+from mmsp_models.sizes import ModelSizes, Shape
+
+
+class VisionLanguageFamily(Family):
+    auto_class = AutoModelForImageTextToText
+    conversions = "Qwen2VLForConditionalGeneration"
+    processor_class: str
+    video_processor_class = "Qwen2VLVideoProcessor"
+    limits_whole_video = False  # Whether that processor's `size` limits all frames together, and not each.
+    published_tower_keys: ClassVar[dict[str, Any]] = {}  # Where published models differ from the config's defaults.
+
+    def __init__(self, model: Any, recompute: bool) -> None:
+        super().__init__(model, recompute)
+        prepare_tower(self.tower, recompute)
+
+    @property
+    def decoder(self) -> Any:
+        return self.model.model.language_model
+
+    @property
+    def tower(self) -> Any:
+        return self.model.model.visual
+
+    @property
+    def projector(self) -> nn.Module:
+        """The part of the tower that `freeze_multi_modal_projector` governs."""
+        return self.tower.merger
+
+    def encode(self, anchor: Tensor, chunks: Sequence[Chunk], attention: Callable[[], Any], recompute: bool) -> Tensor:
+        """[tokens, feature width] of all the chunks."""
+        return self.tower(anchor, chunks=chunks, indices=self._tower_indices, attention=attention, recompute=recompute)
+
+    def _tower_indices(self, grids: Tensor, move: Move) -> dict[str, Tensor]:
+        """Worked out on the host: left to the tower, each would stop a GPU to read `grids` back."""
+        return {"position_ids": move(get_vision_position_ids(grids, self.tower.spatial_merge_size))}
+
+    def _position_ids(self, positions: Tensor) -> Tensor:
+        return positions[:, None]
+
+    @staticmethod
+    def media_rules(config: Any) -> dict[str, Any]:
+        """Where its time positions and its pixels' scale differ from Qwen2-VL's, as fields of `VisionRules`."""
+        return {}
+
+    def attention_heads(self) -> list[Heads]:
+        attention = self.tower.blocks[0].attn
+        return [*super().attention_heads(), (attention.num_heads, attention.num_heads, attention.head_dim)]
+
+    def sizes(self) -> ModelSizes:
+        return replace(
+            super().sizes(),
+            tower_weights=count_weights(self.tower),
+            projector_weights=count_weights(self.projector),
+            tower_width=self.tower.patch_embed.embed_dim,
+            tower_blocks=len(self.tower.blocks),
+            tower_full_blocks=len(self.tower.blocks),
+            feature_width=self.decoder.config.hidden_size,
+            tower_trains=any_trains(self.tower.parameters()),
+            tower_blocks_train=any_trains(self.tower.blocks.parameters()),
+        )
+
+    @staticmethod
+    def rope_keys(shape: Shape) -> dict[str, Any]:
+        spatial = 3 * shape.head_size // 16
+        return {"mrope_section": [shape.head_size // 2 - 2 * spatial, spatial, spatial]}
+
+    @staticmethod
+    @abstractmethod
+    def tower_keys(shape: Shape) -> dict[str, Any]:
+        """The keys of the tower's config that give it this shape, beside `depth` and `num_heads`."""

@@ -1,0 +1,39 @@
+"""A decoder layer whose mixer is softmax attention, as in Llama and Qwen."""
+
+from typing import Any
+
+from torch import Tensor
+
+from mmsp_models.errors import ModelError
+from mmsp_models.layers.decoder import DecoderLayer, Mixers
+from mmsp_models.layers.operators import rotate
+
+# What a stock attention module would hand to its attention function, beyond q, k, v and their scale.
+_OPTIONS = ("sliding_window", "attn_logit_softcapping", "softcap", "sinks")
+
+
+class AttentionLayer(DecoderLayer):
+    self_attn: Any
+
+    def __init__(self, stock: Any, number: int, recompute: bool, is_last: bool) -> None:
+        for option in _OPTIONS:
+            if getattr(stock.self_attn, option, None) is not None:
+                raise ModelError(f"The model's attention has {option} set, which mmsp's attention does not compute.")
+        super().__init__(stock, number, recompute, is_last)
+        self.rotate = rotate
+
+    def before(self, hidden: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, ...]:
+        """q, k and v as [tokens, heads, head size]."""
+        attention, hidden = self.self_attn, self.input_layernorm(hidden).squeeze(0)
+        projections = attention.q_proj, attention.k_proj, attention.v_proj
+        q, k, v = (projection(hidden).unflatten(1, (-1, attention.head_dim)) for projection in projections)
+        if hasattr(attention, "q_norm"):
+            q, k = attention.q_norm(q), attention.k_norm(k)
+        return self.rotate(q, cos[0], sin[0]), self.rotate(k, cos[0], sin[0]), v
+
+    def mix(self, mixers: Mixers, scored_only: bool, *tensors: Tensor) -> tuple[Tensor, ...]:
+        q, k, v = tensors
+        return (mixers.attention(self, q, k, v, self.self_attn.scaling, scored_only),)
+
+    def project(self, *mixed: Tensor) -> Tensor:
+        return self.self_attn.o_proj(mixed[0].flatten(1)[None])

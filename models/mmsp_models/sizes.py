@@ -1,0 +1,76 @@
+"""The sizes of a model: of a small random one, of a real one for planning, and of the tiles that it runs in."""
+
+from dataclasses import dataclass
+
+# Values in a tile's widest activation: what stays in a CPU's cache, and what keeps a GPU busy.
+_TILE_VALUES = {"cpu": 2**21, "gpu": 2**28}
+_LOGITS_PER_CHUNK = 2**27  # 512 MiB in fp32.
+
+
+def tile_rows(width: int, on_cpu: bool) -> int:
+    return max(1, _TILE_VALUES["cpu" if on_cpu else "gpu"] // width)
+
+
+def logit_rows(vocabulary: int) -> int:
+    return max(1, min(1024, _LOGITS_PER_CHUNK // vocabulary))
+
+
+@dataclass(frozen=True)
+class Shape:
+    """Of a model with random weights. Each family turns it into the keys of its own config."""
+
+    hidden: int = 64
+    heads: int = 4
+    kv_heads: int = 2
+    mlp: int = 96
+    layers: int = 2
+    vocabulary: int = 0  # The tokenizer's size, if that is larger.
+    tied: bool = False
+    tower_hidden: int = 32
+    tower_heads: int = 2
+    tower_mlp: int = 48
+    tower_blocks: int = 2
+    deepstack: int = 2  # The layers that get DeepStack features, in a family that has them.
+    initializer_range: float = 0.02
+
+    @property
+    def head_size(self) -> int:
+        return self.hidden // self.heads
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelSizes:
+    """What a family tells the cost and memory models. Weights are counts of parameters."""
+
+    layers: int
+    hidden: int
+    heads: int
+    kv_heads: int
+    head_size: int
+    mlp: int
+    vocabulary: int  # 1 for a value head.
+    layer_weights: int
+    projection_weights: int  # Those of a layer that come before its mixer.
+    outer_weights: int  # The embedding and the head.
+    trained_weights: int
+    decoder_trains: bool = True  # Whether its own matrices get gradients, which under LoRA they do not.
+    tower_weights: int = 0
+    projector_weights: int = 0  # Those of the tower that merge patches into tokens.
+    tower_width: int = 0
+    tower_blocks: int = 0
+    tower_full_blocks: int = 0  # Those that attend over a whole image or frame pair, and not within windows.
+    feature_width: int = 0  # The values that the tower gives for one token.
+    tower_trains: bool = False
+    tower_blocks_train: bool = False  # Otherwise at most its projector does.
+
+    @property
+    def width(self) -> int:
+        return self.heads * self.head_size
+
+    @property
+    def kv_width(self) -> int:
+        return self.kv_heads * self.head_size
+
+    @property
+    def weights(self) -> int:
+        return self.layers * self.layer_weights + self.outer_weights + self.tower_weights
