@@ -51,12 +51,12 @@ bench: $(READY)
 # ONLY names some of the checks, CLIPS a folder of videos, and SIMULATED=1 rehearses without a GPU.
 REPORT ?= gpu_report.txt
 gpu:
-	$(PYTHON) benchmarks/gpu_report.py $(ONLY) --report "$(REPORT)" $(if $(SIMULATED),--simulated)
+	$(PYTHON) benchmarks/gpu/report.py $(ONLY) --report "$(REPORT)" $(if $(SIMULATED),--simulated)
 
 # Run this where there is a network, for an x86-64 GPU machine that has none. Others add packages with ALSO="rich joblib".
 GPU_PYTHON ?= 3.12
 wheels:
 	rm -f wheels/*.whl
 	$(PYTHON) -m pip download --quiet --no-deps --only-binary=:all: --python-version $(GPU_PYTHON) --dest wheels \
-		$(foreach tag,_2_28 _2_27 _2_26 _2_17 2014,--platform manylinux$(tag)_x86_64) -r benchmarks/gpu_wheels.txt $(ALSO)
+		$(foreach tag,_2_28 _2_27 _2_26 _2_17 2014,--platform manylinux$(tag)_x86_64) -r benchmarks/gpu/wheels.txt $(ALSO)
 	du -sh --apparent-size wheels

@@ -8,7 +8,7 @@ import tempfile
 
 from matplotlib.figure import Figure
 
-from common import train
+from harness.common import train
 
 KEYS = {
     "model_name_or_path": "HuggingFaceTB/SmolLM2-135M-Instruct",

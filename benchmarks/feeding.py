@@ -17,8 +17,8 @@ import torch
 from torchvision.transforms.v2 import InterpolationMode
 from torchvision.transforms.v2.functional import resize
 
-from common import make_dataset, make_model, python, question
-from figures import record
+from harness.common import make_dataset, make_model, python, question
+from harness.figures import record
 from mmsp_models.tiny import Shape
 from mmsp_processors.media.synthetic import write_video
 

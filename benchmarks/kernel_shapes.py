@@ -10,8 +10,8 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from figures import record
-from lone_rank import silent
+from harness.figures import record
+from harness.lone_rank import silent
 from mmsp.attention.kernels.cudnn import CudnnKernel, FixedShapes
 from mmsp.attention.kernels.flash import TorchFlashKernel
 from mmsp.attention.kernels.tiling import TILES

@@ -3,8 +3,8 @@
 import tempfile
 from pathlib import Path
 
-from common import baseline, make_clip, make_dataset, make_model, preference, question, train
-from figures import record
+from harness.common import baseline, make_clip, make_dataset, make_model, preference, question, train
+from harness.figures import record
 from mmsp_models.tiny import Shape
 
 SECONDS = (32, 80)  # Of video, at 128 tokens each.

@@ -11,8 +11,8 @@ from types import SimpleNamespace
 
 import torch
 
-from common import make_clip, make_dataset, make_model, question, race, step_seconds
-from figures import record
+from harness.common import make_clip, make_dataset, make_model, question, race, step_seconds
+from harness.figures import record
 from mmsp.attention import modes
 from mmsp.attention.kernels.base import Kernel
 from mmsp.attention.modes.base import Group

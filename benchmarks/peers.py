@@ -17,8 +17,8 @@ import tempfile
 from functools import partial
 from pathlib import Path
 
-from common import HEIGHT, TOKENS, WIDTH, make_clip, make_dataset, make_model, question, race, step_seconds
-from figures import record
+from harness.common import HEIGHT, TOKENS, WIDTH, make_clip, make_dataset, make_model, question, race, step_seconds
+from harness.figures import record
 
 STEPS = 3
 SHARED = (

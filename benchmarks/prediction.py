@@ -10,8 +10,8 @@ from statistics import median
 
 import numpy as np
 
-from common import make_clip, make_dataset, make_model, python, question, train
-from figures import record
+from harness.common import make_clip, make_dataset, make_model, python, question, train
+from harness.figures import record
 from mmsp.config import load_config
 from mmsp.forecast.estimate import forecast
 

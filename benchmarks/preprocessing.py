@@ -17,8 +17,8 @@ import numpy as np
 import torch
 from transformers import AutoProcessor
 
-from common import make_clip, python, question
-from figures import record
+from harness.common import make_clip, python, question
+from harness.figures import record
 from mmsp.assembly import load_rows, open_source
 from mmsp.config import load_config
 from mmsp.model.building import vision_rules

@@ -5,8 +5,8 @@ import tempfile
 import time
 from pathlib import Path
 
-from common import make_clip, make_dataset, question
-from figures import record
+from harness.common import make_clip, make_dataset, question
+from harness.figures import record
 from mmsp_models.tiny import Shape, make_checkpoint
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))

@@ -3,7 +3,7 @@
 import tempfile
 from pathlib import Path
 
-from figures import record
+from harness.figures import record
 from mmsp.config import load_config
 from mmsp.forecast.estimate import forecast
 from mmsp_models.tiny import REAL_SHAPES, make_config, make_tokenizer

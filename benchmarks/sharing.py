@@ -4,8 +4,8 @@ import tempfile
 from functools import partial
 from pathlib import Path
 
-from common import make_clip, make_dataset, make_model, preference, race, six_questions, step_seconds
-from figures import record
+from harness.common import make_clip, make_dataset, make_model, preference, race, six_questions, step_seconds
+from harness.figures import record
 
 
 def main(folder: Path) -> None:

@@ -11,7 +11,7 @@ from statistics import median
 
 import numpy as np
 
-from common import (
+from harness.common import (
     SHAPE,
     STEPS,
     TOKENS,
@@ -26,7 +26,7 @@ from common import (
     six_questions,
     step_seconds,
 )
-from figures import record
+from harness.figures import record
 
 _MATMULS = """
 import time, torch

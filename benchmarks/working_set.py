@@ -10,9 +10,9 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from common import make_clip, make_dataset, make_model, question
-from figures import record
-from lone_rank import LoneRank
+from harness.common import make_clip, make_dataset, make_model, question
+from harness.figures import record
+from harness.lone_rank import LoneRank
 from mmsp.attention import offloading
 from mmsp.attention.kernels.base import Kernel
 from mmsp.distributed.world import World, join_world

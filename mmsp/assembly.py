@@ -13,9 +13,9 @@ from mmsp.data.datasets import Rows, select_rows
 from mmsp.data.feature_cache import FeatureCache
 from mmsp.data.frames import load_frames
 from mmsp.data.loader import DataLoader
-from mmsp.data.preprocessing import Preprocessor, decoding, media_limits
 from mmsp.data.sampler import Sampler
 from mmsp.data.shard import Sharder
+from mmsp.data.stores import Preprocessor, decoding, media_limits
 from mmsp.distributed.cores import decoding_threads
 from mmsp.distributed.device import is_gpu
 from mmsp.distributed.world import World
@@ -23,13 +23,13 @@ from mmsp.engines.choice import choose_precision, describe_sharding
 from mmsp.engines.deepspeed_config import resolve
 from mmsp.errors import UserError
 from mmsp.model.building import Model, build_policy, find_reference, vision_rules
-from mmsp.model.loading import ModelLoader
+from mmsp.model.into_engine import ModelLoader
 from mmsp.objectives.base import Objective
 from mmsp.objectives.stages import choose_objective
 from mmsp.planning import planner as planning
 from mmsp.planning.hardware import Profile, read_profile
+from mmsp.planning.inputs import Sizes
 from mmsp.planning.planner import Planner
-from mmsp.planning.sizes import Sizes
 from mmsp.planning.types import Cluster
 from mmsp.selfcheck.choice import Kernels
 from mmsp.serving.chat_template import Prompting

@@ -20,7 +20,7 @@ _LISTED_ROWS = 10
 
 
 def _summary(report: dict[str, Any]) -> list[str]:
-    from mmsp.data.preprocessing import describe_row
+    from mmsp.data.stores import describe_row
 
     kinds = ", ".join(f"{count:,} {kind}" for kind, count in report["tokens_by_kind"].items())
     shortened, supervised = len(report["shortened"]), report["supervised_tokens"]
@@ -46,7 +46,7 @@ def _preprocess(config: Config) -> int:
         say(notice)
 
     from mmsp.assembly import make_preprocessor, open_source
-    from mmsp.data.preprocessing import check_skipped
+    from mmsp.data.stores import check_skipped
     from mmsp_processors.store.report import draw_histogram
 
     preprocessor = make_preprocessor(config, open_source(config))

@@ -9,8 +9,9 @@ from huggingface_hub.constants import HF_HOME
 
 from mmsp_models.tiny import Shape, make_checkpoint
 
-pytest.register_assert_rewrite("support")
-from support import data, preferences, reference  # noqa: E402
+pytest.register_assert_rewrite("stock", "support")
+from stock import preferences, reference  # noqa: E402
+from support import data  # noqa: E402
 
 # Weights large enough that attention is far from uniform, so that a wrong position or mask shows.
 SHAPES = {

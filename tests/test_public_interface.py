@@ -13,7 +13,7 @@ from mmsp.config.keys_page import render
 from mmsp.errors import UserError
 from mmsp.forecast.estimate import forecast
 from mmsp_models.tiny import REAL_SHAPES, make_config, make_tokenizer
-from support import reference
+from stock import reference
 from support.data import MEDIA_ROWS, TEXT_ROWS
 from support.runs import assert_exact, command, family_of, read_log, train
 

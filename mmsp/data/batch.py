@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from mmsp.data.order import bundle_by_media
+from mmsp.data.epochs import bundle_by_media
 from mmsp.objectives.base import Objective
 from mmsp.planning.types import MicroBatch, Plan, Workload
 from mmsp.sharding.layout import attention_pairs

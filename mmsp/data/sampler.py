@@ -7,7 +7,7 @@ import numpy as np
 
 from mmsp.config.keys import BatchKeys, DataKeys
 from mmsp.data.datasets import Rows
-from mmsp.data.order import Bundle, Order, bundle_by_media, bundle_into_packs
+from mmsp.data.epochs import Bundle, Order, bundle_by_media, bundle_into_packs
 from mmsp.data.skipping import Skips
 from mmsp_processors.samples.stream import Record
 

@@ -25,7 +25,7 @@ from mmsp.distributed.environment import return_freed_tensors
 from mmsp.distributed.world import World, join_world
 from mmsp.engines.optimizer import make_optimizer
 from mmsp.planning.hardware import Profile, write_profile
-from mmsp.planning.sizes import Sizes
+from mmsp.planning.inputs import Sizes
 from mmsp.selfcheck.attention import attend
 from mmsp.selfcheck.choice import choose_kernels
 from mmsp.sharding.blocks import Block

@@ -8,7 +8,7 @@ from functools import partial
 import numpy as np
 
 from mmsp.planning.hardware import Profile
-from mmsp.planning.sizes import ModeCosts, Sizes
+from mmsp.planning.inputs import ModeCosts, Sizes
 from mmsp.planning.types import Cluster, Group, MicroBatch, Plan, Workload
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from mmsp.planning.sizes import ModeCosts, Sizes
+from mmsp.planning.inputs import ModeCosts, Sizes
 from mmsp_models.sizes import logit_rows, tile_rows
 
 # The share of a device that plans may fill. The rest is for fragmentation, NCCL's buffers and the model's error.

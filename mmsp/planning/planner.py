@@ -9,8 +9,8 @@ from mmsp.planning.adaptive_groups import plan_auto
 from mmsp.planning.cost import CostModel, Prices, cost_model
 from mmsp.planning.fixed_groups import plan_fixed
 from mmsp.planning.hardware import Profile
+from mmsp.planning.inputs import ModeCosts, Sizes
 from mmsp.planning.memory import Memory, memory_model
-from mmsp.planning.sizes import ModeCosts, Sizes
 from mmsp.planning.types import Cluster, Plan, Workload
 
 _LEAST_DEFAULT_TOKENS = 1024

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 
-from mmsp.data.preprocessing import describe_row
 from mmsp.data.sampler import Sampler
+from mmsp.data.stores import describe_row
 from mmsp.planning.planner import Planner
 from mmsp_models.weights.source import Source
 from mmsp_processors.store.reading import REPORT, Store

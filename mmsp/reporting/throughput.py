@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from mmsp.console import say
-from mmsp.planning.sizes import Sizes
+from mmsp.planning.inputs import Sizes
 from mmsp.planning.types import Workload
 
 _TOLERATED_WAIT = 0.1  # Of the steps' time.

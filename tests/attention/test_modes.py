@@ -10,7 +10,8 @@ from mmsp.attention.modes import MODES
 from mmsp.config import load_config
 from mmsp.config.keys import ModeName
 from mmsp.errors import UserError
-from support import flash_stand_in, lockstep, reference
+from stock import reference
+from support import flash_stand_in, lockstep
 from support.data import MEDIA_ROWS, TEXT_ROWS
 from support.runs import assert_exact, step_gradients, train
 

@@ -11,7 +11,7 @@ from transformers import AutoProcessor
 
 from mmsp import export
 from mmsp_processors.store.reading import Store
-from support import reference
+from stock import reference
 from support.data import MEDIA_ROWS, TEXT_ROWS
 from support.runs import flags, train
 

@@ -16,9 +16,10 @@ from mmsp.checkpoints.output_dir import claim
 from mmsp.config import load_config
 from mmsp.errors import UserError
 from mmsp.export import export
-from support import curves, faults, reference, watchers
+from stock import curves, reference
+from stock.preferences import MEDIA_PAIRS, PAIR_COLUMNS, TEXT_PAIRS
+from support import faults, watchers
 from support.data import MEDIA_ROWS, TEXT_ROWS, chat
-from support.preferences import MEDIA_PAIRS, PAIR_COLUMNS, TEXT_PAIRS
 from support.runs import read_log, shuffled, train
 
 VL = "qwen2_5_vl"

@@ -20,9 +20,10 @@ from mmsp.config.effects import KEYS
 from mmsp.errors import UserError
 from mmsp.export import export
 from mmsp_processors.media.synthetic import write_video
-from support import curves, faults, reference, watchers
+from stock import curves, reference
+from stock.preferences import pair
+from support import faults, watchers
 from support.data import TEXT_ROWS, chat, pictures
-from support.preferences import pair
 from support.runs import flags, train
 
 VL = "qwen2_5_vl"

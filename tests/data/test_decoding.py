@@ -25,9 +25,9 @@ from mmsp_processors.media.pixels import Decoding, load_patches
 from mmsp_processors.media.rules import VisionRules
 from mmsp_processors.media.synthetic import write_video
 from mmsp_processors.media.video import decode_video, probe_video
+from stock.reference import all_frames
 from support.footage import footage
 from support.ranks import on_ranks
-from support.reference import all_frames
 
 RULES, COUNT = VisionRules(0, 1), 100
 

@@ -15,7 +15,7 @@ from mmsp import command as commands
 from mmsp.config import load_config
 from mmsp.distributed.launch import Nodes, free_port
 from mmsp.errors import UserError
-from support import curves, reference
+from stock import curves, reference
 from support.data import MEDIA_ROWS, TEXT_ROWS, chat
 from support.runs import ONE_STEP, command, flags, read_log, shuffled, train
 

@@ -9,9 +9,10 @@ from mmsp.config import load_config
 from mmsp.engines.deepspeed_config import own_schedule, resolve
 from mmsp.errors import UserError
 from mmsp_models.tiny import Shape, make_checkpoint
-from support import curves, reference, watchers
+from stock import curves, reference
+from stock.preferences import MEDIA_PAIRS, dpo
+from support import watchers
 from support.data import MEDIA_ROWS, TEXT_ROWS, chat
-from support.preferences import MEDIA_PAIRS, dpo
 from support.runs import assert_exact, assert_same_step, step_gradients, train
 
 VL = "qwen2_5_vl"

@@ -5,7 +5,7 @@ import torch
 
 from mmsp_models.errors import ModelError
 from mmsp_models.layers.attention import AttentionLayer
-from support import reference
+from stock import reference
 from support.data import chat
 from support.runs import LEARNING_RATE, step_gradients, train
 

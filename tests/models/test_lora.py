@@ -13,7 +13,7 @@ from mmsp.config import load_config
 from mmsp.errors import USER_ERRORS
 from mmsp.export import export
 from mmsp_models.weights import adapter_config
-from support import published, reference
+from stock import published, reference
 from support.data import TEXT_ROWS
 from support.runs import train
 

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from mmsp_models.tiny import Shape, make_checkpoint
-from support import preferences, reference
+from stock import preferences, reference
 from support.data import MEDIA_ROWS
 from support.runs import assert_exact, train
 

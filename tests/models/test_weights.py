@@ -12,7 +12,8 @@ from mmsp.errors import UserError
 from mmsp_models.tiny import Shape, make_checkpoint
 from mmsp_models.weights import saving
 from mmsp_models.weights.source import Source
-from support import reference, watchers
+from stock import reference
+from support import watchers
 from support.data import TEXT_ROWS
 from support.runs import flags, train
 

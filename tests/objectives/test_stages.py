@@ -10,9 +10,10 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoTokenizer
 
 from mmsp.errors import UserError
-from support import curves, preferences, reference, watchers
+from stock import curves, preferences, reference
+from stock.preferences import MEDIA_PAIRS, PAIR_COLUMNS, TEXT_PAIRS, pair
+from support import watchers
 from support.data import MEDIA_ROWS, TEXT_ROWS, chat, write_dataset
-from support.preferences import MEDIA_PAIRS, PAIR_COLUMNS, TEXT_PAIRS, pair
 from support.runs import LEARNING_RATE, assert_exact, assert_same_step, step_gradients, train
 
 VL = "qwen2_5_vl"

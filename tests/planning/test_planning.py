@@ -26,9 +26,10 @@ from mmsp.planning.milp_thread import SolverAhead
 from mmsp.planning.planner import Planner
 from mmsp.planning.types import Cluster, Workload
 from mmsp_models.tiny import REAL_SHAPES, make_config, make_tokenizer
-from support import preferences, reference, watchers
+from stock import preferences, reference
+from stock.preferences import PAIR_COLUMNS, pair
+from support import watchers
 from support.data import MEDIA_ROWS, chat
-from support.preferences import PAIR_COLUMNS, pair
 from support.ranks import on_ranks
 from support.runs import assert_exact, flags, train
 

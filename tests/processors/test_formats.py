@@ -21,7 +21,7 @@ from mmsp_processors.errors import RowError
 from mmsp_processors.formats import locating, readers
 from mmsp_processors.media.pixels import load_patches, normalise
 from mmsp_processors.samples.sample import make_sample
-from support import reference
+from stock import reference
 from support.data import MEDIA_ROWS, chat
 
 VL = "qwen2_5_vl"

@@ -19,9 +19,9 @@ from mmsp_processors.media.pixels import Decoding
 from mmsp_processors.media.rules import VisionRules
 from mmsp_processors.media.synthetic import write_video
 from mmsp_processors.media.video import decode_video, probe_video
+from stock.reference import all_frames
 from support.data import pictures
 from support.footage import footage
-from support.reference import all_frames
 
 RULES, COUNT, GOP = VisionRules(0, 1), 150, {"g": "20"}
 HEVC = {"codec": "libx265", "options": {"x265-params": "keyint=20:log-level=none", "preset": "ultrafast"}}

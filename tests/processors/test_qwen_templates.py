@@ -10,7 +10,7 @@ from mmsp.assembly import load_rows, open_source
 from mmsp.config import load_config
 from mmsp.model.building import vision_rules
 from mmsp_processors.samples.sample import NO_TARGET, make_sample
-from support import reference
+from stock import reference
 from support.data import chat
 
 # Each file of the trl wheel, with a family whose checkpoints ship it.

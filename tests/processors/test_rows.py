@@ -23,7 +23,7 @@ from mmsp_processors.store.workers import build_chunks
 from mmsp_processors.text import encoder
 from mmsp_processors.text import tokenizer as tokens
 from mmsp_processors.text.encoder import EncodingSettings
-from support import reference
+from stock import reference
 from support.data import MEDIA_ROWS, chat
 from support.runs import flags
 

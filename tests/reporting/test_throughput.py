@@ -14,7 +14,8 @@ from mmsp.distributed.environment import prepare_environment
 from mmsp.planning.hardware import peak_flops
 from mmsp.reporting.throughput import feeding_advice
 from mmsp_models.tiny import Shape, make_checkpoint
-from support import reference, watchers
+from stock import reference
+from support import watchers
 from support.data import MEDIA_ROWS, TEXT_ROWS, chat
 from support.runs import train
 

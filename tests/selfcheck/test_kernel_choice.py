@@ -17,7 +17,8 @@ from mmsp.selfcheck.measuring import Rejected
 from mmsp_models.layers import operators
 from mmsp_models.weights.source import Source
 from simulated.attention import OPERATORS, aten
-from support import reference, watchers
+from stock import reference
+from support import watchers
 from support.data import MEDIA_ROWS, chat
 from support.ranks import on_ranks
 from support.runs import assert_exact, train

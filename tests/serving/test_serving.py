@@ -22,7 +22,8 @@ from mmsp_models.weights.source import RopeScaling, Source
 from mmsp_processors.media.synthetic import write_video
 from mmsp_processors.store.reading import Store
 from mmsp_processors.text.templates import Chat
-from support import data, inference, published
+from stock import inference, published
+from support import data
 from support.runs import command, flags, train
 
 ROOT = Path(__file__).parents[2]

@@ -1,1 +1,1 @@
-"""What the tests share: real ranks, small data, and the reference."""
+"""What the tests share: real ranks, small data, and ways to watch and disturb them."""

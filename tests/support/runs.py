@@ -72,7 +72,7 @@ def train(world, model, folder, watch=None, device="cpu", short_tiles=True, **ke
 
 def shuffled(rows, keys):
     """The global batches of a run at the default seed. Which rows they hold is mmsp's to say, and no library's."""
-    from mmsp.data.order import Order
+    from mmsp.data.epochs import Order
 
     order = Order([[number] for number in range(len(rows))], keys["global_batch_size"], 42)
     return [[rows[number] for number in batch] for batch, _ in order.batches(0, keys["max_steps"])]
@@ -96,7 +96,7 @@ def assert_same_step(line, gradients, expected, tolerance=TOLERANCE):
 
 
 def assert_exact(result, model, expected, tolerance=TOLERANCE):
-    from support.reference import load
+    from stock.reference import load
 
     assert_same_step(result.log[0], step_gradients(load(model), load(result.folder)), expected, tolerance)
 

@@ -5,7 +5,8 @@ from functools import cache
 import pytest
 import torch
 
-from support import curves, lockstep, reference, watchers
+from stock import curves, reference
+from support import lockstep, watchers
 from support.data import MEDIA_ROWS, TEXT_ROWS, chat
 from support.runs import assert_exact, shuffled, step_gradients, train
 

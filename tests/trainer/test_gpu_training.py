@@ -8,7 +8,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from support import curves, flash_stand_in, preferences, reference, watchers
+from stock import curves, preferences, reference
+from support import flash_stand_in, watchers
 from support.data import MEDIA_ROWS, TEXT_ROWS, chat
 from support.runs import LEARNING_RATE, assert_exact, step_gradients, train
 

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from support import curves, reference
+from stock import curves, reference
 from support.data import chat
 from support.runs import train
 

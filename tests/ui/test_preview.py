@@ -5,9 +5,9 @@ import shutil
 
 import pytest
 
+from stock.preferences import MEDIA_PAIRS, PAIR_COLUMNS
 from support import browser, watchers
 from support.data import MEDIA_ROWS, chat, write_dataset
-from support.preferences import MEDIA_PAIRS, PAIR_COLUMNS
 from support.runs import flags, train
 
 expect = pytest.importorskip("playwright.sync_api").expect

@@ -8,9 +8,9 @@ from deepspeed.accelerator import get_accelerator
 from mmsp import verify
 from mmsp.config import load_config
 from mmsp.verification import check as checking
+from stock.preferences import MEDIA_PAIRS, PAIR_COLUMNS, TEXT_PAIRS
 from support import flash_stand_in, watchers
 from support.data import MEDIA_ROWS, TEXT_ROWS
-from support.preferences import MEDIA_PAIRS, PAIR_COLUMNS, TEXT_PAIRS
 from support.runs import command, family_of, flags, train
 
 ROOT = Path(__file__).parents[2]

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from mmsp.attention.kernels.base import Backend, Gradients
 from mmsp.distributed.world import World
-from mmsp.planning.sizes import Sizes
+from mmsp.planning.inputs import Sizes
 from mmsp.sharding.layout import Layout, Segment, deal, query_pairs
 
 

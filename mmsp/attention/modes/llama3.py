@@ -11,7 +11,7 @@ from mmsp.attention.modes.ring import ZigzagRing
 from mmsp.attention.modes.routes import find_routes
 from mmsp.attention.online_softmax import RowSum, Softmax
 from mmsp.distributed.world import Transfer
-from mmsp.planning.sizes import Sizes
+from mmsp.planning.inputs import Sizes
 
 
 class Llama3(ZigzagRing):

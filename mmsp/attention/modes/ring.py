@@ -13,7 +13,7 @@ from mmsp.attention.modes.base import Attention, Group, Mode
 from mmsp.attention.modes.routes import find_routes
 from mmsp.attention.online_softmax import RowSum, Softmax
 from mmsp.distributed.world import Message, Transfer
-from mmsp.planning.sizes import Sizes
+from mmsp.planning.inputs import Sizes
 from mmsp.sharding.layout import Layout, Segment, deal
 
 

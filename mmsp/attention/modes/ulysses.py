@@ -16,7 +16,7 @@ from mmsp.attention.modes.base import Attention, Group
 from mmsp.attention.modes.ring import ZigzagRing
 from mmsp.distributed.device import to_device
 from mmsp.distributed.world import Message, World
-from mmsp.planning.sizes import Sizes
+from mmsp.planning.inputs import Sizes
 from mmsp.sharding.layout import Layout, Segment, count_tokens, divide
 
 Split = Sequence[slice]  # Each member's heads.

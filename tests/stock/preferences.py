@@ -3,7 +3,7 @@
 import torch
 from torch.nn.functional import logsigmoid
 
-from support import reference
+from stock import reference
 from support.data import chat
 
 PAIR_COLUMNS = {"ranking": True, "columns": {"chosen": "chosen", "rejected": "rejected"}}

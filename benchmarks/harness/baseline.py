@@ -3,7 +3,7 @@
 Frames are decoded, and a reference is scored, before the clock starts; mmsp's steps include decoding.
 Rows with no video are padded to PAD tokens. On a GPU it computes in bf16, with no kernels from the hub.
 
-usage: python benchmarks/baseline.py MODEL ROWS.json STEPS PAD ROWS_A_STEP
+usage: python benchmarks/harness/baseline.py MODEL ROWS.json STEPS PAD ROWS_A_STEP
 """
 
 import json

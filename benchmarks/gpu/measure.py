@@ -1,6 +1,6 @@
 """The GPU measurements, on random weights of Qwen2.5-VL's real shapes. `make gpu` runs them all.
 
-usage: python benchmarks/gpu.py PART [--smoke]
+usage: python benchmarks/gpu/measure.py PART [--smoke]
 
 `--smoke` runs the same code at toy sizes, which checks the script and measures nothing.
 """
@@ -16,8 +16,8 @@ from statistics import median
 import psutil
 import torch
 
-from common import baseline, make_clip, make_dataset, question, train
-from lone_rank import LoneRank
+from harness.common import baseline, make_clip, make_dataset, question, train
+from harness.lone_rank import LoneRank
 from mmsp.attention.kernels.base import Backend
 from mmsp.attention.online_softmax import BlockSet, Softmax
 from mmsp.config import load_config

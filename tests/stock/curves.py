@@ -6,7 +6,7 @@ import pytest
 import torch
 from transformers import Trainer, get_scheduler
 
-from support import preferences, reference
+from stock import preferences, reference
 
 
 def in_order(rows, keys):

@@ -16,7 +16,7 @@ from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 WHEELS = ROOT / "wheels"
 _KEPT_LINES = 60  # Of each check's output.
 _PLAIN_OUTPUT = {"PYTHONUNBUFFERED": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
@@ -65,7 +65,7 @@ def checks(simulated: bool) -> dict[str, tuple[str, int, list[str]]]:
         ]
 
     def measure(part: str) -> list[str]:
-        return ["benchmarks/gpu.py", part, *["--smoke"] * simulated]
+        return ["benchmarks/gpu/measure.py", part, *["--smoke"] * simulated]
 
     return {
         "machine": ("Versions and devices", 120, ["-c", MACHINE]),
@@ -135,6 +135,7 @@ def main(scratch: Path) -> int:
         ROOT,
         ROOT / "processors",
         ROOT / "models",
+        ROOT / "benchmarks",
         *filter(None, [os.environ.get("PYTHONPATH")]),
     ]
     title = (
