@@ -60,8 +60,9 @@ def open_reference(config: Config, policy: Model) -> Source:
     return find_reference(policy, config.ref_model if make_objective(config).needs_reference else None)
 
 
-def check_engine(config: Config, policy: Model, ranks: int) -> None:
-    """Names a mistake in a DeepSpeed file before any weights load."""
+def check_setup(config: Config, policy: Model, ranks: int) -> None:
+    """Names a mistake in `ref_model` or in a DeepSpeed file before any weights load."""
+    open_reference(config, policy)
     if config.deepspeed:
         hidden_size = policy.family.decoder.config.hidden_size
         resolve(config.part(keys.EngineKeys), config.part(keys.OptimizerKeys), hidden_size, ranks)
@@ -90,8 +91,9 @@ def load_rows(
     stores = make_preprocessor(config, source).stores(config.do_train, run, earlier)
     training, evaluation = select_rows(config.part(keys.DataKeys), *stores, config.seed)
     if config.do_train and not len(training):
-        holds = f"{training.store.home} holds, beside evaluation data,"
-        raise UserError(f"{f'val_size {config.val_size} leaves' if training.datasets else holds} no rows to train on.")
+        if training.datasets:
+            raise UserError(f"val_size {config.val_size} leaves no rows to train on. Lower it.")
+        raise UserError(f"{training.store.home} holds only evaluation data, and no rows to train on. Set dataset.")
     return training, evaluation
 
 

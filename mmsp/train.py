@@ -29,7 +29,7 @@ def start(config: Config) -> int:
 
 
 def main(arguments: list[str]) -> int:
-    prepare_environment()  # Reading the config may import torch.
+    prepare_environment()
     return run_command(start, __doc__, arguments)
 
 

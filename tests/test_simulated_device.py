@@ -92,5 +92,5 @@ def test_verify_runs_on_it(tiny, mixed):
     done = command("-m", "mmsp.verify", *flags(keys), **ON_TWO_GPUS)
     assert done.returncode == 0, done.stdout + done.stderr
     assert f"Device: {simulated.STATE.name}." in done.stdout and "In fp32" in done.stdout
-    assert "about as close to fp32 as unmodified transformers in bf16" in done.stdout
+    assert "error in bf16 is about the same as that of unmodified transformers" in done.stdout
     assert "Attention kernel: efficient" in done.stderr and "Attention kernel: cudnn" in done.stderr

@@ -82,7 +82,7 @@ def _check_places(trained: Readers, base: Source, folder: Path) -> None:
                 f"{folder / CONFIG_FILE} has lora_bias true, and {base.name} has no {place} to merge that into. "
                 "Load the adapter with peft, without merging it."
             )
-        raise UserError(f"{folder} has {name}, for which {base.name} has no place.")
+        raise UserError(f"{folder} has {name}, which {base.name} lacks. Check model_name_or_path.")
 
 
 def _merged(base: Source, trained: Readers, lora: Any, untied: bool) -> Iterator[tuple[str, torch.Tensor]]:

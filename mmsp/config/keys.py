@@ -59,7 +59,7 @@ class MethodKeys(_Keys):
 
     stage: Literal["sft", "pt", "dpo", "rm", "kto"] = _key("sft", "The training objective.")
     do_train: bool = _key(True, "If false, the run only evaluates.")
-    do_eval: bool = _key(False, "Require evaluation data. Where there is some, it is always evaluated at the end.")
+    do_eval: bool = _key(False, "Fail if there is no evaluation data, which is always evaluated at the end.")
     finetuning_type: Literal["lora", "full"] = _key("lora", "Whether a LoRA adapter or the model's own weights train.")
     lora_rank: int = _key(8, "The rank of LoRA's matrices.", ge=1)
     lora_alpha: int | None = _key(None, "LoRA's update is scaled by this over the rank. Default: twice the rank.", ge=1)
@@ -122,7 +122,7 @@ class MediaKeys(_Keys):
     video_min_pixels: int = _key(16 * 16, "Smaller frames are scaled up to this area.", ge=1)
     video_fps: float = _key(2.0, "Frames taken per second of video.", gt=0)
     video_maxlen: int = _key(128, "The most frames of one video. They are spread over its whole length.", ge=2)
-    video_backend: Literal["pyav", "decord"] = _key("pyav", "The decoder. decord gets only files that it reads right.")
+    video_backend: Literal["pyav", "decord"] = _key("pyav", "Files that decord misreads always go to PyAV.")
     decode_timeout: float = _key(600, "The most seconds that seeking to one frame and decoding it may take.", gt=0)
     check_media: bool = _key(False, "Decode every chosen frame while preprocessing, to find damaged files early.")
     allow_urls: bool = _key(False, "Download the http and https URLs in media columns while preprocessing.")
@@ -139,7 +139,7 @@ class BatchKeys(_Keys):
     """Batches and steps"""
 
     global_batch_size: int | None = _key(
-        None, "Rows per optimiser step. Default: the next two keys times the number of sequence-parallel groups.", ge=1
+        None, "Rows per step. Default: per-device batch size x accumulation steps x sequence-parallel groups.", ge=1
     )
     per_device_train_batch_size: int = _key(8, "A factor of the default `global_batch_size`.", ge=1)
     gradient_accumulation_steps: int = _key(1, "A factor of the default `global_batch_size`.", ge=1)
@@ -270,7 +270,7 @@ class OutputKeys(_Keys):
         False, "Save checkpoints without the optimiser. They can be exported, but not resumed."
     )
     resume_from_checkpoint: Annotated[bool | str, Field(union_mode="left_to_right")] | None = _key(
-        None, "A checkpoint's folder. True requires the newest, and false takes none. Default: the newest, if any."
+        None, "A checkpoint's folder. By default the newest is used, if any. With true one must exist; false uses none."
     )
 
 

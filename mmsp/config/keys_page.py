@@ -21,7 +21,7 @@ def _shown(default: Any) -> str:
 
 def _on_resuming(key: str) -> str:
     if key in LOCATIONS:
-        return "Refused unless only moved"
+        return "Allowed only for the same content"
     return next(effect.value for effect, keys in KEYS.items() if key in keys)
 
 

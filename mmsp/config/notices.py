@@ -105,7 +105,7 @@ def find_notices(config: "Config") -> Iterator[str]:
     yield from _sentences(config, rules)
     for key in ("image_max_pixels", "video_max_pixels"):
         if (area := getattr(config, key)) < LEAST_AREA:
-            yield f"{key} is an area, and {area} is fewer than four tokens. If it is a side, write {area**2}."
+            yield f"{key} is an area, and {area} gives fewer than four tokens. For a side that long, write {area**2}."
     for names, advice in VARIABLES.items():
         for name in (name for name in names.split() if os.environ.get(name, "").lower() not in ("", "0", "false")):
             yield f"The environment variable {name} changes nothing: {advice}."

@@ -74,7 +74,6 @@ class Config(
         mistakes = self._mode_mistakes() if "sequence_parallel_mode" in self.model_fields_set else {}
         chances, ring = self.interleave_probs, self.sequence_parallel_ring_degree
         has_eval_data, is_full = self.eval_dataset or self.val_size, self.finetuning_type != "lora"
-        contradicts_file = self.engine and (self.engine == "deepspeed") != bool(self.deepspeed)
         misplaced_smoothing = self.dpo_label_smoothing and self.pref_loss != "sigmoid"
         mistakes |= {
             "interleave_probs needs one number for each dataset": chances and len(chances) != len(self.dataset),
@@ -82,7 +81,8 @@ class Config(
             "sequence_parallel_ring_degree needs a fixed sequence_parallel_size": ring and not self.sp_size,
             "Set bf16 or fp16, not both": half and self.fp16,
             "fp16 needs DeepSpeed's loss scaling. Set deepspeed, or use bf16": self.fp16 and not self.deepspeed,
-            "engine: deepspeed needs a file in the key deepspeed, and that file needs that engine": contradicts_file,
+            "engine is deepspeed, so set deepspeed to a JSON file": self.engine == "deepspeed" and not self.deepspeed,
+            "deepspeed is set, so remove the key engine": self.deepspeed and self.engine not in (None, "deepspeed"),
             "fsdp_offload needs engine: fsdp": self.fsdp_offload and self.engine_name != "fsdp",
             "Set eval_dataset or val_size, not both": self.eval_dataset and self.val_size,
             "Evaluation (do_eval, eval_strategy, eval_steps, or do_train false) needs eval_dataset or val_size": (

@@ -46,7 +46,7 @@ class Skips:
         ]
         datasets = ", ".join(name for store in self._stores for name in store.manifest["datasets"])
         return lines + [
-            f"Warning: skip_rows lists {name}, which is no row. Write DATASET:ROW, from row 0 of {datasets}."
+            f"Warning: skip_rows lists {name}, which is no row of {datasets}. Write DATASET:ROW; rows count from 0."
             for name in self._rows
             if not any(self._is_row(name, store) for store in self._stores)
         ]

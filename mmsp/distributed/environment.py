@@ -8,7 +8,7 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 def prepare_environment() -> None:
-    """Before torch is imported, since each of these is read only once. What the user has set stays."""
+    """Before torch allocates anything, since each of these is read only once. What the user has set stays."""
     # On the CPU, faulting in fresh pages costs a tenth of a step, and huge ones avoid most of that.
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     # Lengths change with every step, and fixed segments would fragment a GPU that a plan has nearly filled.

@@ -87,7 +87,7 @@ class Watchdog:
         except RuntimeError:
             self._lost_first_rank(report)
         if missing:
-            self._end(f"rank {', '.join(missing)} died or stalled (ddp_timeout), or is still waiting. {report}")
+            self._end(f"rank {', '.join(missing)} died, exceeded ddp_timeout, or waits for one that did. {report}")
         self._end(f"the ranks lost touch. {report}")
 
     def _end(self, message: str | None, status: int = 1) -> NoReturn:

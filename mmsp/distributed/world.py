@@ -60,7 +60,7 @@ class World:
     def weights_mesh(self) -> DeviceMesh:
         """Weights are sharded, and gradients summed, over both axes as one."""
         everyone: Any = dist.group.WORLD
-        return DeviceMesh.from_group(everyone, self.device.type, mesh_dim_names=("data_sequence",))
+        return DeviceMesh.from_group(everyone, self.device.type, self.ranks, mesh_dim_names=("data_sequence",))
 
     @property
     def host_bytes(self) -> int:

@@ -24,7 +24,7 @@ def describe_sharding(name: str, keys: EngineKeys) -> dict[str, Any]:
     zero: Any = zero_settings(read_json(keys.deepspeed)) if keys.deepspeed else {"stage": 3 if name == "fsdp" else 0}
 
     def offloads(part: str) -> bool:
-        return keys.fsdp_offload or (zero.get(f"offload_{part}") or {}).get("device", "none") != "none"
+        return keys.fsdp_offload or (zero.get(f"offload_{part}") or {}).get("device", "none") not in ("none", "auto")
 
     offloading = {"offload_optimizer": offloads("optimizer"), "offload_weights": offloads("param")}
     return {"zero_stage": zero["stage"], **offloading}

@@ -27,7 +27,7 @@ def read_json(path: str) -> dict[str, Any]:
 def zero_settings(values: dict[str, Any]) -> dict[str, Any]:
     """Stage 0 becomes stage 1, which needs less memory, and has fp32 weights and a gradient norm."""
     zero = values.setdefault("zero_optimization", {})
-    zero["stage"] = zero.get("stage") or 1
+    zero["stage"] = _without_auto(zero).get("stage") or 1
     return zero
 
 

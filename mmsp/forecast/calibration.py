@@ -72,11 +72,11 @@ def _fill(module: torch.nn.Module, random: Random, device: torch.device) -> None
 def _layer(layer: torch.nn.Module, sizes: Sizes, tokens: int, random: Random, world: World) -> Work:
     segments = [Segment(0, tokens)]
     alone = Group(segments, deal(segments, 1), [world.rank], world, _NoAttention())
+    mixers = DecoderMixers(ZigzagRing(), alone, np.ones(tokens, bool), Stash())
     hidden, rope = random(1, tokens, sizes.hidden), random(1, tokens, sizes.head_size)
 
     def work() -> None:
         given = hidden.detach().requires_grad_()
-        mixers = DecoderMixers(ZigzagRing(), alone, np.ones(tokens, bool), Stash())
         layer(given, position_embeddings=(rope, rope), mixers=mixers, kept_rows=None).backward(hidden)
 
     return work

@@ -9,8 +9,10 @@ from typing import Any
 
 from mmsp import assembly
 from mmsp.config import Config
+from mmsp.config.keys import EngineKeys, OptimizerKeys
 from mmsp.data.batch import workload
 from mmsp.distributed.launch import check_divides
+from mmsp.engines.optimizer import make_schedule
 from mmsp.errors import UserError
 from mmsp.planning.hardware import read_profile
 from mmsp.planning.planner import Planner
@@ -36,9 +38,9 @@ def _steps(config: Config, cluster: Cluster) -> tuple[Planner, list[list[Workloa
         sample = Workload(length, length * (length + 1) // 2, min(length, 256), *media)
         samples = [sample] * config.batch_size(cluster.ranks)
         return assembly.make_planner(config, policy, cluster, profile, length), [samples], length
-    assembly.open_reference(config, policy)  # What training would refuse is refused here too.
-    assembly.check_engine(config, policy, cluster.ranks)
+    assembly.check_setup(config, policy, cluster.ranks)  # What training would refuse is refused here too.
     sampler = assembly.make_sampler(config, policy.source, cluster.ranks)
+    make_schedule(config.part(OptimizerKeys), config.part(EngineKeys), max(1, sampler.steps))
     longest, _ = sampler.longest(config.shares)
     planner = assembly.make_planner(config, policy, cluster, profile, longest)
     training = (records for records, _ in sampler.training_rows() if records)
@@ -116,7 +118,8 @@ def describe(facts: dict[str, Any]) -> str:
         *(f"  {name:20}{gib(size)}" for name, size in parts.items() if size),
         f"  {'total':20}{gib(sum(parts.values()))} of {gib(facts['device_bytes']).strip()}: {verdict}",
         f"  {'host memory':20}{gib(facts['host_memory_bytes'])}\n",
-        f"The longest sample has {facts['longest_sample']:,} tokens. All ranks hold {facts['longest_that_fits']:,}.",
+        f"The longest sample has {facts['longest_sample']:,} tokens.",
+        f"The longest that would fit on all ranks together has {facts['longest_that_fits']:,}.",
         f"Smallest sequence_parallel_size that fits: {least}.",
     ]
     if not facts["recommended"]:

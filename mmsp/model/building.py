@@ -77,7 +77,7 @@ def find_reference(policy: Model, name: str | None) -> Source:
         return source
     reference = replace(source, name=name, revision=None)
     if vision_rules(reference) != policy.rules:
-        raise UserError(f"ref_model {reference.name} turns pictures into other tokens than {source.name} does.")
+        raise UserError(f"ref_model {reference.name} has other vision settings than {source.name}.")
     ours, theirs = source.tokenizer.get_vocab(), reference.tokenizer.get_vocab()
     differs = any(theirs.get(token, number) != number for token, number in ours.items())
     if differs or len(ours) > reference.config.get_text_config().vocab_size:

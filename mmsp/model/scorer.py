@@ -69,9 +69,8 @@ class Scorer(nn.Module):
         if not grids:
             # A tower that trains is sharded, so every rank must call it in every micro-batch: here on a blank token.
             grids, patches = [(1, merge, merge)], patches.new_zeros(merge**2, rules.patch_values)
-        # A chunk needs about the memory of a layer's tile. One that trains keeps something of every block.
-        tower = self.family.tower
-        width = tower.patch_embed.embed_dim * (max(4, len(tower.blocks) // 2) if self._tower_trains else 4)
+        # A chunk needs about the memory of a layer's tile.
+        width = self.family.tower_row_width(self._tower_trains)
         most: float = tile_rows(max(width, rules.patch_values), patches.is_cpu)
         most = math.inf if self._tower_trains and not self._saves_memory else most
         groups = split_grids(grids, most)

@@ -39,9 +39,9 @@ class Planner:
     def require_room(self, tokens: int, name: str) -> None:
         if tokens > self.room:
             raise UserError(
-                f"{name} has {tokens} tokens, and {self.largest_group} ranks hold {self.room}. It needs "
-                f"{math.ceil(tokens / self.max_tokens)} ranks in a group, or max_tokens_per_rank "
-                f"{math.ceil(tokens / self.largest_group)}, or cutoff_len below {self.room}."
+                f"{name} has {tokens} tokens, but a group of {self.largest_group} ranks holds at most {self.room}. Use "
+                f"{math.ceil(tokens / self.max_tokens)} ranks in a group, raise max_tokens_per_rank "
+                f"to {math.ceil(tokens / self.largest_group)}, or lower cutoff_len below {self.room}."
             )
 
     def prices(self, samples: Sequence[Workload]) -> Prices:

@@ -61,7 +61,7 @@ def feeding_advice(threads: int, cores: int) -> str:
     if threads < cores:
         return f"dataloader_num_workers is {threads}, and each rank has {cores} cores. Remove that key."
     return (
-        f"Each rank decodes on its {cores} of the node's cores. Give the job more cores (Slurm's --cpus-per-task, "
+        f"Each rank has {cores} CPU cores for decoding. Give the job more cores (Slurm's --cpus-per-task, "
         "a container's limit), keep the media on a faster disk, or re-encode the videos near the size and frame rate "
         "that training uses."
     )

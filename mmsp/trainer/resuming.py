@@ -149,8 +149,8 @@ def _check_remaining(checkpoint: Checkpoint, config: Config, steps: int) -> list
     unused = [change for change in changes if finished or change.key not in ("skip_media", "skip_rows")]
     if steps <= done and unused:
         raise UserError(
-            f"The run in {checkpoint.folder.parent} is at step {done}, and this config ends at {steps}, so no step "
-            f"would use what is new in it: {', and '.join(map(str, unused))}. To train on, raise num_train_epochs or "
+            f"The run in {checkpoint.folder.parent} is at step {done}, and this config ends at {steps}, so these "
+            f"changes would have no effect: {', and '.join(map(str, unused))}. To train on, raise num_train_epochs or "
             "max_steps. To start again, set overwrite_output_dir or another output_dir."
         )
     if steps <= done and finished:
@@ -158,5 +158,5 @@ def _check_remaining(checkpoint: Checkpoint, config: Config, steps: int) -> list
     if len(checkpoint.manifest["kinds"]) < len(state_kinds(config)):
         raise UserError(f"{checkpoint.folder} was saved with save_only_model, so it can be exported but not resumed.")
     if step > steps:
-        raise UserError(f"{checkpoint.folder} is beyond this run's {steps} steps.")
+        raise UserError(f"{checkpoint.folder} is at step {step}, but this config ends at {steps}. Raise max_steps.")
     return changes

@@ -80,7 +80,7 @@ def _run(stated: Config, rows: tuple[Rows, Rows], world: World, is_trial: bool, 
         config = resuming.keep_batch_size(stated, checkpoint, world.size)
         policy, objective = assembly.make_policy(config), assembly.make_objective(config)
         reference = assembly.open_reference(config, policy)
-        assembly.check_engine(config, policy, world.size)
+        assembly.check_setup(config, policy, world.size)
         sampler = assembly.make_sampler(config, policy.source, world.size, rows)
         schedule = make_schedule(config.part(OptimizerKeys), config.part(EngineKeys), max(1, sampler.steps))
         longest, name = sampler.longest(config.shares)

@@ -21,9 +21,11 @@ def build_page(config: Config, preview: Preview) -> Any:
             with gr.Row():
                 row = gr.Number(0, label="Row", precision=0, minimum=0, min_width=100)
                 stages = get_args(Config.model_fields["stage"].annotation)
-                stage = gr.Dropdown(stages, value=preview.stage_of(first), label="Stage", min_width=100)
+                stage = gr.Dropdown(stages, value=preview.stage_of(first), label="stage", min_width=100)
             with gr.Row():
-                mode = gr.Dropdown(get_args(ModeName), value=config.sequence_parallel_mode, label="Mode", min_width=130)
+                mode = gr.Dropdown(
+                    get_args(ModeName), value=config.sequence_parallel_mode, label="sequence_parallel_mode"
+                )
                 start = config.model_dump() | {"sequence_parallel_size": config.sp_size or 1}
                 numbers = [gr.Number(start[key], label=key, min_width=130) for key in NUMBERS]
             settings = gr.Textbox(

@@ -101,5 +101,5 @@ def rank_cards(view: Inspection, tokenizer: Any) -> str:
         content = f'<h4>Rank {number}</h4><div class="pair">{body}</div>'
         cards.append(f'<div class="card" style="border-left-color:{colour(number)}">{content}</div>')
     note = "<mark>Supervised</mark> tokens are marked. A thumbnail is the first frame of two. "
-    note += "Its grey part is another rank's tokens."
+    note += "Its grey areas belong to another rank."
     return section("Each rank", "".join(cards), note)

@@ -44,6 +44,7 @@ def check(config: Config, train: Callable[[Config, int], object] = _start_ranks)
     with tempfile.TemporaryDirectory() as scratch:
         trials = trial_configs(config, Path(scratch), real_heads=is_gpu(device))
         policies = [assembly.make_policy(trial) for trial in trials]
+        assembly.check_setup(trials[-1], policies[-1], world_size)
         records, _ = next(assembly.make_sampler(trials[0], policies[0].source, world_size).training_rows())
         for trial in trials:  # All before any reference, which would hold memory on the first GPU.
             train(trial, world_size)

@@ -68,8 +68,8 @@ class Comparison:
             outcome = "matches" if self.passed else "DOES NOT match"
             lines.append(f"The step {outcome} unmodified transformers within {EXACT:.0e}.")
         else:
-            outcome = "about as close to fp32 as" if self.passed else "MUCH FURTHER from fp32 than"
-            lines.append(f"The step is {outcome} unmodified transformers in {self.precision} is.")
+            outcome = "about the same as" if self.passed else "MUCH LARGER than"
+            lines.append(f"mmsp's error in {self.precision} is {outcome} that of unmodified transformers.")
         return "\n".join(lines)
 
 

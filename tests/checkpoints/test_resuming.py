@@ -191,7 +191,7 @@ def test_a_signal_to_any_rank_finishes_the_step_and_saves(number, text, text_tru
         (1, signal.SIGKILL, 1, "rank 1 died"),
         (2, signal.SIGSTOP, 1, "rank 2 has been dead or frozen"),
         (0, signal.SIGSTOP, 1, "rank 0 is dead, frozen"),
-        (1, "stall", 1, "rank 1 died or stalled"),
+        (1, "stall", 1, "rank 1 died, exceeded ddp_timeout"),
         (1, "nccl", 1, "Rank 1 reported DistBackendError: NCCL error in: NCCLUtils.cpp Cuda failure 2 'out of memory'"),
         (
             1,

@@ -237,7 +237,7 @@ def test_a_failure_in_one_thread_is_raised(clips, tmp_path):
 
 def _pinned_frames(item, folder):
     cache = FeatureCache(folder, 1e9, torch.bfloat16)
-    cache.take([(item, [1, 2])], torch.randn(2 * item.frame_pair_tokens, 8))
+    cache.write([(item, [1, 2])], torch.randn(2 * item.frame_pair_tokens, 8))
     cache.wait()
     usual, pinned = (load_frames([(item, [0, 1, 2, 3])], RULES, cache, Decoding(), 2, pin) for pin in (False, True))
     assert pinned.patches.is_pinned() and pinned.cached.is_pinned()
@@ -272,7 +272,7 @@ def test_the_share_of_one_of_four_ranks(own, of_all_ranks, quota, threads, monke
 @pytest.mark.parametrize("apart", [True, False])
 def test_ranks_find_each_others_cores_through_a_shell(apart):
     first, second = sorted(psutil.Process().cpu_affinity())[:2]
-    code = "from mmsp.trainer import cores; print(sorted(cores._cores_of_all_ranks(2)), cores.usable_cores())"
+    code = "from mmsp.distributed import cores; print(sorted(cores._cores_of_all_ranks(2)), cores.usable_cores())"
     rank = f"""taskset -c {first} sh -c '"$0" -c "$1"; true' "$0" "$1" """
     script = f"taskset -c {second if apart else first} sleep 60 & {rank}; kill $!"
     done = subprocess.run(["sh", "-c", script, sys.executable, code], capture_output=True, text=True, timeout=60)

@@ -48,7 +48,7 @@ def test_it_starts_ranks_or_joins_them(torchrun, config, tiny, media, tmp_path):
     ("override", "ranks", "named"),
     [
         ("cutof_len=5", "2", "cutoff_len"),
-        ("seed=1", "3", "sequence_parallel_size 2 does not divide the world of 3"),
+        ("seed=1", "3", "sequence_parallel_size 2 does not divide the number of ranks, which is 3"),
         ("media_dir=nowhere", "2", "nowhere/"),
     ],
 )

@@ -26,7 +26,7 @@ def test_the_page(tiny, media, tmp_path):
         split = {"sequence_parallel_size": sp_size, "sequence_parallel_mode": mode, "max_samples": 1}
         result = train(sp_size, model, tmp_path / mode, watch=watchers.shards, **keys | split | more)
         page.get_by_label("sequence_parallel_size", exact=True).fill(str(sp_size))
-        browser.choose(page, "Mode", mode)
+        browser.choose(page, "sequence_parallel_mode", mode)
         for column, count in (("tokens", "tokens"), ("targets", "scored")):
             expect(view.locator(f".count-{column}")).to_have_text(
                 [str(micro_batches[-1][count]) for micro_batches in result.watched]

@@ -110,7 +110,7 @@ def test_it_fails_when_only_half_precision_is_broken(keys):
         partial(on_pool, watch=coarse_attention),
     )
     assert [comparison.passed for comparison in verdict.comparisons] == [True, False]
-    assert "MUCH FURTHER from fp32" in str(verdict)
+    assert "MUCH LARGER than" in str(verdict)
 
 
 @pytest.mark.parametrize(

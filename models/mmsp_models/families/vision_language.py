@@ -43,6 +43,10 @@ class VisionLanguageFamily(Family):
         """[tokens, feature width] of all the chunks."""
         return self.tower(anchor, chunks=chunks, indices=self._tower_indices, attention=attention, recompute=recompute)
 
+    def tower_row_width(self, trains: bool) -> int:
+        """About how many values the tower holds for a patch. One that trains keeps something of every block."""
+        return self.tower.patch_embed.embed_dim * (max(4, len(self.tower.blocks) // 2) if trains else 4)
+
     def _tower_indices(self, grids: Tensor, move: Move) -> dict[str, Tensor]:
         """Worked out on the host: left to the tower, each would stop a GPU to read `grids` back."""
         return {"position_ids": move(get_vision_position_ids(grids, self.tower.spatial_merge_size))}

@@ -67,7 +67,7 @@ def _read(folder: Path, source: Source, shapes: Shapes, to_train: bool) -> Lora:
         if name not in places and _is_repeated(name, values, source):
             del values[name]
         elif name not in places:
-            raise ModelError(f"{folder} has {name}, for which {source.name} has no place.")
+            raise ModelError(f"{folder} has {name}, which {source.name} lacks. Check model_name_or_path.")
         elif list(value.shape) != list(places[name]):
             raise ModelError(
                 f"{name} is {list(value.shape)} in {folder}, and {list(places[name])} by its {CONFIG_FILE} and "

@@ -48,7 +48,7 @@ def new_lora(model: nn.Module, targets: Sequence[str], additional: Sequence[str]
         for end in ends:
             if not matching(names, [end]):
                 advice = "Check it and the freeze_* keys."
-                raise ModelError(f"{key}: {end} names no layer that can train that way. {advice}")
+                raise ModelError(f"{key}: {end} matches no layer that is unfrozen and of the right kind. {advice}")
     if not (chosen := linear if "all" in targets else matching(linear, targets)):
         raise ModelError("The freeze_* keys leave no layer for LoRA.")
     options |= {"target_modules": chosen, "modules_to_save": list(additional) or None}
