@@ -46,8 +46,8 @@ def test_the_page(tiny, media, tmp_path):
         assert view.locator("img").first.evaluate("image => image.naturalWidth") > 0
 
         page.get_by_label("Row", exact=True).first.fill("1")
-        expect(view.locator(".run mark").first).to_contain_text(HOSTILE)
-        assert view.locator(".run script, .run img, .run strong").count() == 0
+        expect(view.locator(".span mark").first).to_contain_text(HOSTILE)
+        assert view.locator(".span script, .run img, .run strong").count() == 0
 
         page.get_by_role("tab", name="Whole dataset").click()
         expect(page.locator("#dataset-view")).to_contain_text("2 rows kept, 0 shortened, 1 skipped")
