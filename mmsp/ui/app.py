@@ -23,11 +23,10 @@ def build_page(config: Config, preview: Preview) -> Any:
                 stages = get_args(Config.model_fields["stage"].annotation)
                 stage = gr.Dropdown(stages, value=preview.stage_of(first), label="stage", min_width=100)
             with gr.Row():
-                mode = gr.Dropdown(
-                    get_args(ModeName), value=config.sequence_parallel_mode, label="sequence_parallel_mode"
-                )
                 start = config.model_dump() | {"sequence_parallel_size": config.sp_size or 1}
-                numbers = [gr.Number(start[key], label=key, min_width=130) for key in NUMBERS]
+                key = "sequence_parallel_mode"
+                mode = gr.Dropdown(get_args(ModeName), value=start[key], label=key, min_width=250)
+                numbers = [gr.Number(start[key], label=key, min_width=8 * max(16, len(key))) for key in NUMBERS]
             settings = gr.Textbox(
                 label="These settings as YAML", lines=9, interactive=False, buttons=["copy"], elem_id="yaml"
             )

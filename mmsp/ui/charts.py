@@ -78,7 +78,7 @@ def rope(view: Inspection) -> str:
         shapes.append(f'<polygon points="{listed}" fill="{colour(axis)}" stroke="{colour(axis)}"/>')
     legend = " ".join(f'<span class="key" style="background:{colour(n)}"></span>{name}' for n, name in enumerate("thw"))
     picture = f'<svg class="chart rope" viewBox="0 0 100 100" preserveAspectRatio="none">{"".join(shapes)}</svg>'
-    note = f"{legend} &nbsp; Time, height and width positions, from 0 to {top:,}. In text they are equal."
+    note = f"{legend} &nbsp; Time, height and width, from 0 to {top:,}. Equal in text."
     return section("Rope positions", picture, note)
 
 

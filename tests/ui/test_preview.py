@@ -47,7 +47,7 @@ def test_the_page(tiny, media, tmp_path):
 
         page.get_by_label("Row", exact=True).first.fill("1")
         expect(view.locator(".span mark").first).to_contain_text(HOSTILE)
-        assert view.locator(".span script, .run img, .run strong").count() == 0
+        assert view.locator(".span script, .span img, .span strong").count() == 0
 
         page.get_by_role("tab", name="Whole dataset").click()
         expect(page.locator("#dataset-view")).to_contain_text("2 rows kept, 0 shortened, 1 skipped")
