@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from mmsp.config.compatibility import LEAST_AREA, VARIABLES
+from mmsp_processors.text.templates import TEMPLATES
 
 if TYPE_CHECKING:
     from mmsp.config.settings import Config
@@ -37,8 +38,9 @@ def _method_rules(config: "Config") -> Iterator[_Rule]:
 def _data_rules(config: "Config") -> Iterator[_Rule]:
     yield "default_system enable_thinking", config.stage == "pt", "stage pt trains text without a chat template"
     yield "mask_history", config.stage != "sft", f"stage is {config.stage}"
-    never_thinks = config.template not in (None, "qwen3", "qwen3_vl")
-    yield "enable_thinking", never_thinks, f"the template {config.template} has no thinking block"
+    if (named := TEMPLATES.get(config.template or "")) and not named.thinks:
+        has = "always has an empty" if named.xml else "has no"
+        yield "enable_thinking", True, f"the template {config.template} {has} thinking block"
     wants_packs = config.packing or config.neat_packing
     yield "packing neat_packing", wants_packs and not config.packs, "only the stages sft and pt pack rows"
     yield "packing", config.packing is False and config.packs, "neat_packing turns it on"
@@ -101,6 +103,11 @@ def find_notices(config: "Config") -> Iterator[str]:
         yield f"{config.sequence_parallel_mode} cannot share prefixes, so each answer is computed with its own prompt."
     if config.group_by_media and not config.share_prefix:
         yield "group_by_media shares nothing while share_prefix is false."
+    if (named := TEMPLATES.get(config.template or "")) and named.xml and not named.thinks and config.stage != "pt":
+        yield (
+            f"With the template {config.template}, each prompt ends in an empty thinking block, as it does at "
+            "inference with thinking off. LLaMA-Factory writes no block."
+        )
     rules = [*_method_rules(config), *_data_rules(config), *_optimiser_rules(config), *_run_rules(config)]
     yield from _sentences(config, rules)
     for key in ("image_max_pixels", "video_max_pixels"):

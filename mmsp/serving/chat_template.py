@@ -10,19 +10,22 @@ from typing import Any
 from jinja2 import TemplateError
 
 from mmsp_models.weights.source import Source
-from mmsp_processors.text.templates import TEMPLATES
+from mmsp_processors.text.rendering import Renderer
+from mmsp_processors.text.templates import TEMPLATES, Named
 
 Settings = dict[str, dict[str, Any]]  # By file name, and empty for a file that does not exist.
 
 _PROCESSORS_FILES = ("chat_template.json", "chat_template.jinja", "processor_config.json")
 # A default is one marked line before the template, so that a later run on the result can take it off again.
 _SYSTEM_MARK, _THINKING_MARK = "{# mmsp: default_system #}", "{# mmsp: enable_thinking #}"
-_NO_THINKING = (
-    f"{_THINKING_MARK}{{% if enable_thinking is not defined %}}{{% set enable_thinking = false %}}{{% endif %}}\n"
-)
 _QUESTION, _ANSWER = {"role": "user", "content": "Question?"}, {"role": "assistant", "content": "Answer."}
 _DIALOGUES: list[list[Any]] = [[_QUESTION], [{"role": "system", "content": "System."}, _QUESTION, _ANSWER, _QUESTION]]
 _WITH_MEDIA = [{"role": "user", "content": [{"type": "image"}, {"type": "video"}, {"type": "text", "text": "Both?"}]}]
+# What the templates with XML calls differ in: thinking in earlier answers, and the spelling of true and null.
+_CALL = {"type": "function", "function": {"name": "look", "arguments": {"at": "this", "twice": True, "for": None}}}
+_CALLING = _ANSWER | {"reasoning_content": "Thought.", "tool_calls": [_CALL]}
+_WITH_CALLS = [_QUESTION, _CALLING, _QUESTION, _CALLING, {"role": "tool", "content": "Result."}]
+_TOOLS = [{"type": "function", "function": {"name": "look"}}]
 
 
 @dataclass(frozen=True)
@@ -42,7 +45,8 @@ def adapt_chat(files: Settings, source: Source, prompting: Prompting) -> None:
         if has_media and isinstance(own, str):
             files["chat_template.json"]["chat_template"] = own
         elif prompting.template and (has_media or not own):
-            files["chat_template.json" if has_media else "tokenizer_config.json"]["chat_template"] = _chatml()
+            name = "chat_template.json" if has_media else "tokenizer_config.json"
+            files[name]["chat_template"] = _jinja(TEMPLATES[prompting.template])
     ends = []
     for name, holder, key in _templates(files):
         dialogues = [*_DIALOGUES, _WITH_MEDIA] if has_media and name in _PROCESSORS_FILES else _DIALOGUES
@@ -61,8 +65,8 @@ def _templates(files: Settings) -> Iterator[tuple[str, dict[str, Any], str]]:
             yield name, files[name], "chat_template"
 
 
-def _chatml() -> str:
-    return (resources(__package__) / "chatml.jinja").read_text(encoding="utf-8")
+def _jinja(named: Named) -> str:
+    return named.xml.jinja() if named.xml else (resources(__package__) / "chatml.jinja").read_text(encoding="utf-8")
 
 
 def _adapted(own: str, prompting: Prompting, tokenizer: Any, dialogues: list[list[Any]]) -> str:
@@ -70,14 +74,37 @@ def _adapted(own: str, prompting: Prompting, tokenizer: Any, dialogues: list[lis
     named = TEMPLATES[prompting.template] if prompting.template else None
     system = named.system if named and prompting.default_system is None else prompting.default_system
     own = _without(_SYSTEM_MARK, own) if named or system else own
-    own = own if prompting.enable_thinking is None else _without(_THINKING_MARK, own)
-    no_thinking = prompting.enable_thinking is False and (named.thinks if named else "enable_thinking" in own)
-    defaults = (_system_line(system) if system else "") + (_NO_THINKING if no_thinking else "")
+    thinking = named.thinking(prompting.enable_thinking) if named else prompting.enable_thinking
+    own = own if thinking is None else _without(_THINKING_MARK, own)
+    system_line = _system_line(system) if system else ""
     if not named:
-        return defaults + own
-    trained = _prompts(defaults + _chatml(), tokenizer, dialogues)
-    fitting = (text for text in (own, defaults + own) if _prompts(text, tokenizer, dialogues) == trained)
-    return next(fitting, defaults + _chatml())
+        return system_line + _with_thinking(own, thinking, tokenizer)
+    thinking = thinking if named.thinks or named.xml else None
+    trained = system_line + _with_thinking(_jinja(named), thinking, tokenizer)
+    if Renderer(own, tokenizer).is_xml() != bool(named.xml):
+        return trained
+    ways: list[dict[str, Any]] = [{}]
+    if named.xml and thinking is None:  # Either default is right, so both are compared with thinking on and off.
+        ways = [{"enable_thinking": True}, {"enable_thinking": False}]
+    cases = [(messages, way) for messages in dialogues for way in ways]
+    cases += [(_WITH_CALLS, {"tools": _TOOLS, **way}) for way in ways if named.xml]
+
+    def prompts(template: str) -> list[str]:
+        return [_render(template, tokenizer, messages, prompt=True, **options) for messages, options in cases]
+
+    candidates = (own, system_line + _with_thinking(own, thinking, tokenizer))
+    return next((text for text in candidates if prompts(text) == prompts(trained)), trained)
+
+
+def _with_thinking(template: str, thinking: bool | None, tokenizer: Any) -> str:
+    """The template with that default for `enable_thinking`. The small Qwen3.5 models' own default is false."""
+    if thinking is None:
+        return template
+    by_default = _render(template, tokenizer, [_QUESTION], prompt=True)
+    if by_default == _render(template, tokenizer, [_QUESTION], prompt=True, enable_thinking=thinking):
+        return template
+    default = f"{{% set enable_thinking = {json.dumps(thinking)} %}}"
+    return f"{_THINKING_MARK}{{% if enable_thinking is not defined %}}{default}{{% endif %}}\n{template}"
 
 
 def _without(mark: str, template: str) -> str:
@@ -93,17 +120,13 @@ def _system_line(system: str) -> str:
     )
 
 
-def _render(template: str, tokenizer: Any, messages: list[Any], prompt: bool) -> str:
+def _render(template: str, tokenizer: Any, messages: list[Any], prompt: bool, **options: Any) -> str:
     """Empty if the template cannot render them."""
     try:
-        options = {"chat_template": template, "add_generation_prompt": prompt, "tokenize": False}
+        options |= {"chat_template": template, "add_generation_prompt": prompt, "tokenize": False}
         return tokenizer.apply_chat_template(messages, **options)
     except (TemplateError, TypeError):  # A template for text alone adds a list of parts to a string.
         return ""
-
-
-def _prompts(template: str, tokenizer: Any, dialogues: list[list[Any]]) -> list[str]:
-    return [_render(template, tokenizer, messages, prompt=True) for messages in dialogues]
 
 
 def _end_token(template: str, tokenizer: Any) -> str | None:

@@ -7,6 +7,7 @@ Role = Literal["system", "user", "assistant"]
 MediaKind = Literal["image", "video"]
 # What a stage reads from a row: a dialogue (sft), a preference pair (dpo, rm), a labelled answer (kto), or text (pt).
 RowKind = Literal["dialogue", "pair", "verdict", "text"]
+RESULT_START, RESULT_END = "<tool_response>\n", "\n</tool_response>"
 
 
 @dataclass(frozen=True)
@@ -18,10 +19,23 @@ class MediaFile:
 
 
 @dataclass(frozen=True)
+class Answer:
+    """An answer as the fields that the row gave, for a chat template that writes thinking and tool calls itself."""
+
+    text: str
+    thought: str = ""
+    calls: tuple[str, ...] = ()  # Each call's name and arguments, as JSON.
+
+
+@dataclass(frozen=True)
 class Turn:
+    """`parts` hold the whole turn, with thinking, tool calls and results in the markup of Qwen2.5 and Qwen3."""
+
     role: Role
     parts: tuple[str | MediaFile, ...]
     trained: bool = True  # False for an answer that the row itself excludes from the loss.
+    answer: Answer | None = None  # Set for an answer that has fields beside its text.
+    is_result: bool = False  # True for tools' results, which take the user's turn.
 
 
 @dataclass(frozen=True)

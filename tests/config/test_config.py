@@ -78,6 +78,7 @@ def test_a_key_that_changes_nothing_gets_a_notice():
         ("stage=pt default_system=S", "default_system"),
         ("stage=dpo mask_history=true", "mask_history"),
         ("template=qwen2_vl enable_thinking=false", "enable_thinking"),
+        ("template=qwen3_5_nothink", "With the template qwen3_5_nothink, each prompt ends in an empty"),
         ("stage=rm packing=true", "packing"),
         ("packing=false neat_packing=true", "packing"),
         ("tokenized_path=a max_samples=3", "max_samples"),

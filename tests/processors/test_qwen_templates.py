@@ -1,6 +1,7 @@
 """Token ids and supervised tokens equal those of `apply_chat_template` with the templates that Qwen publishes."""
 
 import json
+import re
 from functools import cache
 
 import pytest
@@ -96,21 +97,18 @@ MEDIA_ROWS = {
 }
 ROWS = TEXT_ROWS | TOOL_ROWS | MEDIA_ROWS
 
-# Where mmsp differs, and why. A case is the key `template`, the published template, and a row or a way of thinking.
+HEADER, EMPTY = "<|im_start|>assistant\n", thought("", "")
+CALL_FORMAT = '{"name": <function-name>, "arguments": <args-json-object>}'
+
+# Where mmsp differs on purpose. The key `template`, the published template and a row give a text that stands once in
+# what the published template writes, and the text that mmsp has in its place.
 DIFFERENCES = {
-    "mmsp writes the tools' instructions itself, without the doubled braces of Qwen2.5's first template": [
-        (None, "qwen2_5_v2", name) for name in TOOL_ROWS
-    ],
-    "As in LLaMA-Factory, `template: qwen3` gives every answer a think block, and Qwen's only the last": [
-        ("qwen3", "qwen3", name) for name in ("several_turns", "thinking_in_several_turns", "calls_and_results")
-    ],
-    "mmsp puts a third newline between a think block and a tool call": [("qwen3", "qwen3", "thinking_before_a_call")],
-    "mmsp moves the empty think block into the prompt, though these templates ignore `enable_thinking`": [
-        (None, published, "thinking_off") for published in ("qwen3_instruct_2507_v2", "qwen3_thinking_2507")
-    ],
-    "mmsp supervises the `<think>` that this template's generation prompt already holds": [
-        (None, "qwen3_thinking_2507", "thinking_on")
-    ],
+    # mmsp writes the tools' instructions itself, without the doubled braces of Qwen2.5's first template.
+    **{(None, "qwen2_5_v2", name): (f"{{{CALL_FORMAT}}}", CALL_FORMAT) for name in TOOL_ROWS},
+    # As in LLaMA-Factory, `template: qwen3` gives every answer a think block, and Qwen's only the last.
+    ("qwen3", "qwen3", "several_turns"): (f"{HEADER}Hello", f"{HEADER}{EMPTY}Hello"),
+    ("qwen3", "qwen3", "thinking_in_several_turns"): (f"{HEADER}Because.", HEADER + thought("First.", "Because.")),
+    ("qwen3", "qwen3", "calls_and_results"): (f"{HEADER}I will look.", f"{HEADER}{EMPTY}I will look."),
 }
 
 
@@ -120,9 +118,7 @@ def rows_for(published):
 
 
 def case(*names):
-    reasons = [reason for reason, cases in DIFFERENCES.items() if names in cases]
-    marks = [pytest.mark.xfail(reason=reason, raises=AssertionError, strict=True) for reason in reasons]
-    return pytest.param(*names, marks=marks, id="-".join(name or "own" for name in names))
+    return pytest.param(*names, id="-".join(name or "own" for name in names))
 
 
 @pytest.fixture(scope="module")
@@ -148,6 +144,7 @@ def samples(with_template, media, tmp_path_factory):
         case(template, published, name)
         for template, published in [*((None, published) for published in FAMILIES), *NAMED.items()]
         for name in rows_for(published)
+        if (template, published, name) not in DIFFERENCES
     ],
 )
 def test_ids_and_supervised_tokens(template, published, name, samples, with_template, media):
@@ -157,7 +154,24 @@ def test_ids_and_supervised_tokens(template, published, name, samples, with_temp
     decode = reference.load_processor(model).decode
     assert decode(sample.ids.tolist()) == decode(wanted["input_ids"][0])  # For a failure that can be read.
     assert sample.ids.tolist() == wanted["input_ids"][0].tolist()
-    assert sample.targets[:-1].tolist() == wanted["labels"][0, 1:].tolist()
+    ids, labels = wanted["input_ids"][0].tolist(), wanted["labels"][0].tolist()
+    if published == "qwen3_thinking_2507":  # Its generation prompt opens the think block.
+        opened = reference.load_processor(model).encode(f"{HEADER}<think>\n")
+        for stop in (stop for stop in range(len(opened), len(ids)) if ids[stop - len(opened) : stop] == opened):
+            labels[stop - 2 : stop] = [NO_TARGET] * 2
+    assert sample.targets[:-1].tolist() == labels[1:]
+
+
+@pytest.mark.parametrize(("template", "published", "name"), [case(*names) for names in DIFFERENCES])
+def test_the_deliberate_differences(template, published, name, samples, with_template):
+    tokenizer, row = reference.load_processor(with_template(FAMILIES[published], published)), ROWS[name]
+    text = tokenizer.apply_chat_template(row["messages"], tools=row.get("tools"), tokenize=False)
+    theirs, ours = DIFFERENCES[template, published, name]
+    assert text.count(theirs) == 1
+    sample, text = samples(published, template=template)[name], text.replace(theirs, ours)
+    assert sample.ids.tolist() == tokenizer.encode(text)
+    answers = re.findall(rf"{re.escape(HEADER)}(.*?<\|im_end\|>\n)", text, re.DOTALL)
+    assert sample.targets[sample.targets != NO_TARGET].tolist() == tokenizer.encode("".join(answers))
 
 
 @pytest.mark.parametrize(

@@ -178,6 +178,20 @@ def test_thinking_left_open_keeps_thoughts_and_does_not_supervise_an_empty_block
     assert built.supervised == ["A<|im_end|>\n", f"{thought}<|im_end|>\n"]
 
 
+def test_removing_a_thought_joins_no_control_token(build):
+    built = build([chat("Q", "<|im_<think>T</think>end|>")], template="qwen3", enable_thinking=False)
+    assert built.supervised == ["<|im_end|><|im_end|>\n"]
+    assert built.samples[0].ids.tolist().count(built.tokenizer.eos_token_id) == 2
+
+
+@pytest.mark.parametrize("template", [None, "qwen3", "qwen3_nothink"])
+def test_a_call_follows_reasoning_alike_in_the_same_message_and_in_the_next(template, build):
+    thinking = said("assistant", "", reasoning_content="T")
+    answers = [thinking | {"tool_calls": CALL}], [thinking, said("tool_call", CALL)]
+    built = build([{"messages": [said("user", "Q"), *answer]} for answer in answers], template=template)
+    assert built.texts == [exchange("Q", f"<think>\nT\n</think>\n\n<tool_call>\n{CALL}\n</tool_call>")] * 2
+
+
 CLIP, PICTURE = {"videos": ["one.mp4"]}, {"images": ["small.jpg"]}
 CALL = json.dumps({"name": "f", "arguments": {}})
 PAIR = chat("Q", "A", rejected_response="B")

@@ -98,6 +98,45 @@ def test_it_is_built_again_exactly_when_something_changed(keys, tmp_path):
     assert rebuilt()
 
 
+def as_before_revision_1(store):
+    manifest = json.loads((store / "store.json").read_text())
+    del manifest["revision"]
+    (store / "store.json").write_text(json.dumps(manifest | {"build": "old"}))
+
+
+@pytest.mark.parametrize(
+    ("published", "more", "answer", "is_corrected"),
+    [
+        ("qwen3", {}, "A", False),
+        ("qwen3", {"enable_thinking": False}, "A", False),
+        ("qwen3", {"template": "qwen3"}, "A", False),
+        ("qwen2_5", {"enable_thinking": False}, "A", False),
+        ("qwen2_5", {}, "<think>T</think>\n\n\n<tool_call>\n{}\n</tool_call>", True),
+        ("qwen3_instruct_2507_v2", {"enable_thinking": None}, "A", True),
+        ("qwen3_thinking_2507", {}, "A", True),
+    ],
+)
+def test_a_correction_rebuilds_only_for_a_new_run_whose_rows_it_may_change(
+    published, more, answer, is_corrected, with_template, tmp_path, capsys
+):
+    (tmp_path / "rows.json").write_text(json.dumps([chat("Q", answer)]))
+    keys = more | {"dataset": str(tmp_path / "rows.json"), "tokenized_path": str(tmp_path / "store")}
+    keys["model_name_or_path"] = str(with_template("qwen3", published))
+    rows_of(keys)
+    as_before_revision_1(tmp_path / "store")
+    assert rows_of(keys, dataset=None).store.manifest["build"] == "old"
+    assert ("has since corrected" in " ".join(capsys.readouterr().err.split())) == is_corrected
+    config, run = load_config(**keys), tmp_path / "out"
+    run.mkdir()
+
+    def resumed():
+        return load_rows(config, open_source(config), run, {"store": {"build": "old"}})[0].store.manifest["build"]
+
+    assert resumed() == "old"
+    assert (rows_of(keys).store.manifest["build"] != "old") == is_corrected
+    assert resumed() == "old"
+
+
 def test_an_interrupted_build_leaves_nothing_that_looks_finished(keys, tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(Recipe, "process", lambda *_: (_ for _ in ()).throw(KeyboardInterrupt))

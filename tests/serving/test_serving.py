@@ -19,9 +19,11 @@ from mmsp.config import load_config
 from mmsp.errors import UserError
 from mmsp_models.weights.model_config import write_config
 from mmsp_models.weights.source import RopeScaling, Source
+from mmsp_processors.conversation import Answer
 from mmsp_processors.media.synthetic import write_video
 from mmsp_processors.store.reading import Store
-from mmsp_processors.text.templates import Chat
+from mmsp_processors.text.chat import open_chat
+from mmsp_processors.text.fields import Message
 from support import data, inference, published
 from support.runs import command, flags, train
 
@@ -136,6 +138,10 @@ def test_a_saved_model_is_the_next_base(results, clips, tmp_path):
     assert published.read(second / "config.json") == published.read(first / "config.json")
 
 
+def _exchanges(chat, turns, tools=()):
+    return chat.render([Message(*turn) for turn in turns], list(map(json.dumps, tools)), False, set())
+
+
 def _served(base, folder, **keys):
     folder.mkdir()
     make_companions(load_config(**keys), Source(str(base))).write(folder)
@@ -156,14 +162,14 @@ def _served(base, folder, **keys):
 def test_a_named_template_gives_the_prompts_of_training_whatever_the_base_has(own, keys, tiny, tmp_path):
     base = published.publish(tiny("qwen3"), tmp_path / "base", own)
     earlier = _served(base, tmp_path / "earlier", template="qwen3", default_system="Earlier.", enable_thinking=False)
-    chat = Chat(
+    chat = open_chat(
         Source(str(base)).tokenizer, keys["template"], keys.get("default_system"), keys.get("enable_thinking", True)
     )
     for source in (base, earlier):
         tokenizer = AutoTokenizer.from_pretrained(_served(source, tmp_path / f"from_{source.name}", **keys))
         for turns in ([("user", "Hi")], [("system", "Be brief."), ("user", "Hi")]):
             messages = [{"role": role, "content": text} for role, text in turns]
-            ((prompt, _),) = chat.render([*turns, ("assistant", "Hello")])
+            ((prompt, _),) = _exchanges(chat, [*turns, ("assistant", "Hello")])
             assert tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False) == prompt
         assert tokenizer.eos_token == "<|im_end|>"
 
@@ -185,8 +191,54 @@ def test_a_base_without_a_template_gets_one_with_media_and_tools(tiny, tmp_path)
         ("user", "<tool_response>\nA cat.\n</tool_response>"),
         ("assistant", "A cat."),
     ]
-    exchanges = Chat(processor.tokenizer, "qwen2_vl", None, True).render(turns, [json.dumps(tool)])
+    exchanges = _exchanges(open_chat(processor.tokenizer, "qwen2_vl", None, True), turns, [tool])
     assert processor.apply_chat_template(messages, tools=[tool], tokenize=False) == "".join(map("".join, exchanges))
+    stops = GenerationConfig.from_pretrained(folder).eos_token_id
+    assert processor.tokenizer.convert_ids_to_tokens(stops) == ["<|im_end|>", "<|endoftext|>"]
+
+
+@pytest.mark.parametrize(
+    ("own", "keys", "is_kept"),
+    [
+        ("qwen3_5_think", {}, True),
+        ("qwen3_5_nothink", {}, True),
+        ("qwen3_8_v2", {"enable_thinking": False, "default_system": AWKWARD}, True),
+        ("qwen3_5_think", {"template": "qwen3_5"}, True),
+        ("qwen3_5_think", {"template": "qwen3_5_nothink"}, True),
+        ("qwen3_5_nothink", {"template": "qwen3_5", "default_system": AWKWARD}, True),
+        ("qwen3_5_nothink", {"template": "qwen3_5", "enable_thinking": None}, True),
+        ("qwen3_6_v2", {"template": "qwen3_6", "enable_thinking": False}, True),
+        ("qwen3_8", {"template": "qwen3_8"}, True),
+        ("qwen3_6", {"template": "qwen3_5"}, False),
+        ("qwen3_8", {"template": "qwen3_5_nothink"}, False),
+        ("qwen3_5_think", {"template": "qwen3_vl", "enable_thinking": False}, False),
+        ("qwen3_vl", {"template": "qwen3_6", "enable_thinking": False}, False),
+        (None, {"template": "qwen3_8", "default_system": AWKWARD}, False),
+    ],
+)
+def test_thinking_and_tool_calls_are_served_as_they_were_trained(own, keys, is_kept, tiny, with_template, tmp_path):
+    text = own and (with_template("qwen3_vl", own) / "chat_template.jinja").read_text(encoding="utf-8")
+    base = published.publish(tiny("qwen3_vl"), tmp_path / "base", text)
+    (base / "generation_config.json").unlink()
+    processor = AutoProcessor.from_pretrained(folder := _served(base, tmp_path / "out", **keys))
+    assert bool(text and processor.chat_template.endswith(text)) == is_kept
+    tool, call = {"type": "function", "function": {"name": "look"}}, {"name": "look", "arguments": {"again": True}}
+    marked = f"<tool_call>\n{json.dumps(call)}\n</tool_call>"
+    question = {"role": "user", "content": [{"type": "image"}, {"type": "text", "text": "Who?"}]}
+    calling = {"role": "assistant", "content": "", "tool_calls": [{"function": call}]}
+    messages = [question, calling, {"role": "tool", "content": "A cat."}]
+    turns = [
+        ("user", "<|vision_start|><|image_pad|><|vision_end|>Who?"),
+        ("assistant", marked, Answer("", "", (json.dumps(call),))),
+        ("user", "<tool_response>\nA cat.\n</tool_response>", None, True),
+        ("assistant", "A cat."),
+    ]
+    config = load_config(**keys)
+    chat = open_chat(Source(str(base)).tokenizer, config.template, config.default_system, config.enable_thinking)
+    exchanges = chat.render([Message(*turn) for turn in turns], [json.dumps(tool)], True, set())
+    trained = "".join(map("".join, exchanges[:-1])) + exchanges[-1][0]
+    assert processor.apply_chat_template(messages, tools=[tool], add_generation_prompt=True, tokenize=False) == trained
+    assert ("<function=look>" in trained) == (config.template != "qwen3_vl")
     stops = GenerationConfig.from_pretrained(folder).eos_token_id
     assert processor.tokenizer.convert_ids_to_tokens(stops) == ["<|im_end|>", "<|endoftext|>"]
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
 
-from mmsp_processors.conversation import MediaKind, Role
+from mmsp_processors.conversation import RESULT_END, RESULT_START, Answer, MediaKind, Role
 from mmsp_processors.errors import RowError
 from mmsp_processors.formats.catalogue import Tags
 from mmsp_processors.formats.readers import parse_json
@@ -28,7 +28,7 @@ _ROLES = {
 }
 TRUTH = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
 _LOSS_FIELDS = ("loss", "weight", "loss_scale")
-_THOUGHT_FIRST = re.compile(r"\s*<think>.*?</think>\s*", re.DOTALL)
+_THOUGHT_FIRST = re.compile(r"\s*<think>(.*?)</think>\s*", re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -41,10 +41,13 @@ class Inline:
 
 @dataclass(frozen=True)
 class Message:
+    """A `Turn` before its media are matched to files."""
+
     role: Role
     parts: tuple[str | Inline, ...]
     trained: bool = True
-    is_result: bool = False  # True for a tool's result, which takes the user's turn.
+    answer: Answer | None = None
+    is_result: bool = False
 
 
 @cache
@@ -78,11 +81,25 @@ def read_messages(listed: Any, tags: Tags, column: str, notes: set[Note]) -> lis
             earlier = messages.pop()
             if earlier.trained != message.trained and any(earlier.parts):
                 raise RowError("a tool call and the message before it differ in loss; give both the same value")
-            parts = (*earlier.parts, *["\n"] * any(earlier.parts), *message.parts)
-            message = replace(message, parts=parts)
+            message = _joined(earlier, message)
         messages.append(message)
         previous = role
     return messages
+
+
+def _joined(first: Message, second: Message) -> Message:
+    """`second` holds tool calls, or else both hold results."""
+    if second.answer is None:
+        return replace(second, parts=(*first.parts, "\n", *second.parts))
+    before = first.answer or Answer(_text(first.parts))
+    thought = "\n\n".join(filter(None, (before.thought, second.answer.thought)))
+    parts = (*first.parts, *["\n"] * bool(before.text or before.calls), *second.parts)
+    return replace(second, parts=parts, answer=Answer(before.text, thought, before.calls + second.answer.calls))
+
+
+def _text(parts: Sequence[str | Inline]) -> str:
+    """An answer's text. One with media is refused later."""
+    return "".join(part for part in parts if isinstance(part, str))
 
 
 def _take(rest: dict[str, Any], *keys: str) -> Any:
@@ -106,24 +123,32 @@ def _is_trained(rest: dict[str, Any], default: bool) -> bool:
 def _message(rest: dict[str, Any], role: str, content: Any, trained: bool, notes: set[Note]) -> Message:
     if role == "call":
         thought = _THOUGHT_FIRST.match(content) if isinstance(content, str) else None
-        reasoning, calls = (thought[0], content[thought.end() :]) if thought else ("", content)
-        return Message("assistant", (reasoning + _calls(calls, notes),), _is_trained(rest, trained))
+        block, reasoning = (thought[0], thought[1].strip()) if thought else ("", "")
+        answer = Answer("", reasoning, _calls(content[len(block) :] if block else content, notes))
+        return Message("assistant", (block + _marked(answer.calls),), _is_trained(rest, trained), answer)
     if role == "result":
         content = content if isinstance(content, str | list) else json.dumps(content, ensure_ascii=False)
-        parts = ("<tool_response>\n", *read_content(content, notes), "\n</tool_response>")
+        parts = (RESULT_START, *read_content(content, notes), RESULT_END)
         return Message("user", parts, is_result=True)
     if role != "assistant":
         return Message("system" if role == "system" else "user", read_content(content, notes))
-    calls = rest.pop("tool_calls", None)
+    calls, reasoning = rest.pop("tool_calls", None), str(rest.pop("reasoning_content", None) or "")
     parts = read_content(content or "" if calls else content, notes)
+    if not (calls or reasoning):
+        return Message("assistant", parts, _is_trained(rest, trained))
+    answer = Answer(_text(parts), reasoning, _calls(calls, notes) if calls else ())
     if calls:
-        parts = (*parts, *["\n"] * any(parts), _calls(calls, notes))
-    if reasoning := rest.pop("reasoning_content", None):
-        parts = ("<think>\n" + str(reasoning).strip("\n") + "\n</think>\n\n", *parts)
-    return Message("assistant", parts, _is_trained(rest, trained))
+        parts = (*parts, *["\n"] * any(parts), _marked(answer.calls))
+    if reasoning:
+        parts = ("<think>\n" + reasoning.strip("\n") + "\n</think>\n\n", *parts)
+    return Message("assistant", parts, _is_trained(rest, trained), answer)
 
 
-def _calls(value: Any, notes: set[Note]) -> str:
+def _marked(calls: Sequence[str]) -> str:
+    return "\n".join(f"<tool_call>\n{call}\n</tool_call>" for call in calls)
+
+
+def _calls(value: Any, notes: set[Note]) -> tuple[str, ...]:
     calls, texts = parse_json(value, "a function call"), []
     for outer in calls if isinstance(calls, list) else [calls]:
         call = (outer.get("function") or outer) if isinstance(outer, dict) else None
@@ -135,8 +160,8 @@ def _calls(value: Any, notes: set[Note]) -> str:
         if call is not outer:
             note_unread(outer, ("type", "function"), "tool call field", notes)
         named = {"name": call["name"], "arguments": parse_json(call.get("arguments") or {}, "a call's arguments")}
-        texts.append(f"<tool_call>\n{json.dumps(named, ensure_ascii=False, default=str)}\n</tool_call>")
-    return "\n".join(texts)
+        texts.append(json.dumps(named, ensure_ascii=False, default=str))
+    return tuple(texts)
 
 
 def read_content(content: Any, notes: set[Note]) -> tuple[str | Inline, ...]:

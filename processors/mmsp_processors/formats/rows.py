@@ -66,7 +66,7 @@ class RowParser:
         }
         is_plain = all(isinstance(part, str) and "<" not in part for m in messages for part in m.parts)
         if is_plain and not any(files.values()):
-            return tuple(Turn(m.role, m.parts, m.trained) for m in messages)  # type: ignore[arg-type]
+            return tuple(_turn(message, message.parts) for message in messages)
         split, has_objects = [], bool(row.values.get(f"{prefix}objects") or row.values.get("objects"))
         for message in messages:
             takes_media = message.role != "assistant" and (self.sees_media or any(files.values()))
@@ -98,7 +98,11 @@ class RowParser:
             return MediaFile(kind, tuple(map(located, value)) if frames else located(value))
 
         pairs = zip(messages, split, strict=True)
-        return tuple(Turn(message.role, tuple(map(bound, parts)), message.trained) for message, parts in pairs)
+        return tuple(_turn(message, tuple(map(bound, parts))) for message, parts in pairs)
+
+
+def _turn(message: Message, parts: tuple[Any, ...]) -> Turn:
+    return Turn(message.role, parts, message.trained, message.answer, message.is_result)
 
 
 def _check_order(messages: Sequence[Message]) -> None:

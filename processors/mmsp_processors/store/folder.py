@@ -27,6 +27,10 @@ from mmsp_processors.store.writing import write_build, write_mended
 _LOCK, _BUILDING, _PINS, _KEEP = "store.lock", "building.tmp", "runs", "keep"
 _DAMAGE = (OSError, ValueError, KeyError, TypeError)
 _PIN_SECONDS = 7 * 24 * 3600  # A pin outlives its run's folder by this long, since the folder may only have moved.
+_UNCORRECTED = (
+    "The data in {} is used as it is, although mmsp has since corrected how it writes thinking blocks. "
+    "To preprocess it again, set dataset, and a tokenized_path that is not read-only."
+)
 Watch = Callable[[Iterable[Chunk], str], Iterable[Chunk]]
 
 
@@ -69,6 +73,11 @@ class StoreFolder:
                     reason = reason or "eval_dataset changed"
                 elif rebuild and stamp(str(self._folder / MANIFEST)) == before:  # Otherwise another rank just did it.
                     reason = reason or "overwrite_cache is set"
+            if store is not None and not reason and store.needs_correction(recipe):
+                if can_build:
+                    reason = "mmsp has corrected how it writes thinking blocks"
+                else:
+                    self._say(_UNCORRECTED.format(self._folder))
             if store is not None and not reason:
                 return self._pinned(store)
             if not can_build:

@@ -17,6 +17,8 @@ from mmsp_processors.store.recipe import Recipe, digest
 from mmsp_processors.store.tables import RECORDS, from_batch, read_table
 
 FORMAT_VERSION = 2
+# Counts corrections to what rows become. It is no part of the fingerprints, so that a resumed run keeps its build.
+REVISION = 1
 MANIFEST, REPORT, WATCHED = "store.json", "report.json", "media_files.json"
 BUILD_FILES = (RECORDS, REPORT, WATCHED, MANIFEST)
 MEDIA, EARLIER = "media", "earlier"
@@ -95,6 +97,14 @@ class Store:
         is_same = not differing and stated_sizes(recipe) == self.manifest["num_samples"]
         listed = [dataset for dataset in recipe.datasets if dataset.name in inputs]
         return [dataset.name for dataset in listed if is_same or recipe.digest_input(dataset) == inputs[dataset.name]]
+
+    def needs_correction(self, recipe: Recipe) -> bool:
+        """Whether it may hold rows that this revision tokenises or supervises differently."""
+        if self.manifest.get("revision", 0) >= REVISION:
+            return False
+        runs = [np.array(ids, dtype=np.int32).tobytes() for ids in recipe.encoder.corrected_ids()]
+        stored = (batch["text_ids"].flatten().flatten().to_numpy().tobytes() for batch in self._batches if runs)
+        return any(run in ids for ids in stored for run in runs)
 
     def outdated(self, recipe: Recipe, can_build: bool) -> str | None:
         """Why a new run cannot use this build, or None. A recipe without datasets accepts the stored ones."""

@@ -15,7 +15,16 @@ import pyarrow as pa
 from mmsp_processors.errors import DataError
 from mmsp_processors.formats.readers import data_files
 from mmsp_processors.store.media_files import content_id, describe_files
-from mmsp_processors.store.reading import FORMAT_VERSION, MANIFEST, MEDIA, REPORT, WATCHED, Store, stated_sizes
+from mmsp_processors.store.reading import (
+    FORMAT_VERSION,
+    MANIFEST,
+    MEDIA,
+    REPORT,
+    REVISION,
+    WATCHED,
+    Store,
+    stated_sizes,
+)
 from mmsp_processors.store.recipe import Chunk, Recipe, digest
 from mmsp_processors.store.report import Report
 from mmsp_processors.store.tables import RECORDS, SCHEMA, read_table, sources_by_record
@@ -60,6 +69,7 @@ def write_build(folder: Path, media: Path, recipe: Recipe, evaluation: Sequence[
     roots = (root for dataset in recipe.datasets for root in recipe.parser(dataset, media).locate.roots)
     manifest = {
         "version": FORMAT_VERSION,
+        "revision": REVISION,
         "fingerprints": fingerprints,
         "checked": recipe.check is not None,
         "content": content.hexdigest(),

@@ -8,13 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from mmsp_processors.conversation import Conversation, MediaFile, RowKind, Turn
+from mmsp_processors.conversation import Answer, Conversation, MediaFile, RowKind, Turn
 from mmsp_processors.errors import RowError
 from mmsp_processors.media.description import Media, MediaLimits, lay_out, probe
 from mmsp_processors.media.rules import VisionRules
 from mmsp_processors.notes import Note
 from mmsp_processors.samples.stream import MediaSpan, Record, Stream
-from mmsp_processors.text.templates import Chat
+from mmsp_processors.text.chat import open_chat
+from mmsp_processors.text.fields import Message
 from mmsp_processors.text.tokenizer import Tokenizer
 from mmsp_processors.text.truncation import fit_limits, share_budget
 
@@ -45,7 +46,7 @@ class Encoder:
             self._start = [tokenizer.bos_token_id] if getattr(tokenizer, "add_bos_token", False) else []
             self._end = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
         else:
-            self._chat = Chat(tokenizer, settings.template, settings.default_system, settings.enable_thinking)
+            self._chat = open_chat(tokenizer, settings.template, settings.default_system, settings.enable_thinking)
         self._probe = lru_cache(maxsize=64)(probe)  # Many questions on one clip usually stand together.
 
     def encode(
@@ -64,12 +65,16 @@ class Encoder:
             tools = [self._tokenizer.escape(tool, notes) for tool in conversation.tools]
             branches = [[self._escaped(turn, notes) for turn in branch] for branch in conversation.branches]
             if any(map(_files, branches)):
-                streams, shortened = self._fit_media(branches, partial(self._pieces, tools), notes)
+                streams, shortened = self._fit_media(branches, partial(self._pieces, tools, notes), notes)
             else:
-                streams, shortened = self._fit_text([self._pieces(tools, branch, {}) for branch in branches])
+                streams, shortened = self._fit_text([self._pieces(tools, notes, branch, {}) for branch in branches])
         if not all(stream.targets for stream in streams):
             raise RowError("an answer has no supervised token")
         return [Record(dataset, row, streams, shortened, conversation.desirable)]
+
+    def corrected_ids(self) -> list[list[int]]:
+        """A store from before revision 1 may differ from a new one only if it holds one of these runs of ids."""
+        return [] if self._settings.kind == "text" else list(map(self._tokenizer.encode, self._chat.corrected_texts()))
 
     def _check_size(self, branches: Sequence[Sequence[Turn]], tools: Sequence[str]) -> None:
         most = max(MAX_DIALOGUE_CHARACTERS, 16 * self._settings.cutoff_len)
@@ -79,6 +84,11 @@ class Encoder:
                 raise RowError(f"its text has {size:,} characters, and the limit is {most:,}; shorten it or split it")
 
     def _escaped(self, turn: Turn, notes: set[Note]) -> Turn:
+        if answer := turn.answer:
+            said, thought, *calls = (
+                self._tokenizer.escape(text, notes) for text in (answer.text, answer.thought, *answer.calls)
+            )
+            turn = replace(turn, answer=Answer(said, thought, tuple(calls)))
         if len(turn.parts) == 1 and isinstance(text := turn.parts[0], str):
             escaped = self._tokenizer.escape(text, notes)
             return turn if escaped is text else replace(turn, parts=(escaped,))
@@ -113,12 +123,12 @@ class Encoder:
             text = ""
         return [*pieces, (encode(text) + self._end, True)]
 
-    def _pieces(self, tools: Sequence[str], turns: Sequence[Turn], marks: _Marks) -> list[_Piece]:
+    def _pieces(self, tools: Sequence[str], notes: set[Note], turns: Sequence[Turn], marks: _Marks) -> list[_Piece]:
         """Returns prompts and answers in turn. They are tokenised separately, as they are at inference."""
         settings, encode = self._settings, self._tokenizer.encode
         last_only = settings.kind != "dialogue"
-        messages = [(turn.role, _text(turn, marks)) for turn in turns]
-        exchanges = self._chat.render(messages, tools, last_only or settings.mask_history)
+        messages = [Message(turn.role, _text(turn, marks), turn.answer, turn.is_result) for turn in turns]
+        exchanges = self._chat.render(messages, tools, last_only or settings.mask_history, notes)
         trained = [turn.trained for turn in turns if turn.role == "assistant"]
         if last_only:
             prompt = [token for text in [*chain(*exchanges)][:-1] for token in encode(text)]

@@ -21,6 +21,7 @@ _QWEN_CONTROL = re.compile(
 )
 # Templates write these too, but they belong to a message's own text.
 _CONTENT = re.compile(r"</?(think|tool_call|tool_response)>")
+_UNFINISHED = re.compile(r"<[^<>\s]*+\Z")
 _TYPED = "The chat template and the media place those tokens, so remove them from the rows unless they are quoted."
 # A tokenizer needs over a hundred bytes for each character, so it gets long text in blocks.
 _BLOCK_CHARACTERS = 2**20
@@ -28,9 +29,15 @@ _LAST_WORD_START = re.compile(r".*(?:\S(?= )|\n(?=\S))", re.DOTALL)
 
 # Cuts before each space that follows a character which is not white space.
 _WORD = re.compile(r".[^ ]*(?:(?<=\s) [^ ]*)*", re.DOTALL)
-_QWEN_SPLIT = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}"
-_QWEN_SPLIT += r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+_SPLIT = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?%s+|\p{N}| ?[^\s%s\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+# From Qwen3.5 on, combining marks count as letters.
+_QWEN_SPLITS = (_SPLIT % (r"\p{L}", r"\p{L}"), _SPLIT % (r"[\p{L}\p{M}]", r"\p{L}\p{M}"))
 _CACHED_WORDS, _LONGEST_CACHED_WORD = 200_000, 100
+
+
+def sealed(text: str) -> str:
+    """Escaped text whose end cannot join what follows it into a control token."""
+    return text + _ESCAPE if _UNFINISHED.search(text) else text
 
 
 def _encodes_words_apart(tokenizer: Any) -> bool:
@@ -43,7 +50,7 @@ def _encodes_words_apart(tokenizer: Any) -> bool:
     added = tokenizer.get_added_tokens_decoder().values()
     return (
         [step["type"] for step in steps] == ["Split", "ByteLevel"]
-        and steps[0]["pattern"] == {"Regex": _QWEN_SPLIT}
+        and steps[0]["pattern"].get("Regex") in _QWEN_SPLITS
         and not steps[1]["add_prefix_space"]
         and state(tokenizer.normalizer).get("type") in (None, "NFC")
         and not any(" " in token.content or token.lstrip or token.rstrip for token in added)
