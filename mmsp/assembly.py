@@ -13,9 +13,9 @@ from mmsp.data.datasets import Rows, select_rows
 from mmsp.data.feature_cache import FeatureCache
 from mmsp.data.frames import load_frames
 from mmsp.data.loader import DataLoader
-from mmsp.data.preprocessing import Preprocessor, decoding, media_limits
 from mmsp.data.sampler import Sampler
 from mmsp.data.shard import Sharder
+from mmsp.data.stores import Preprocessor, decoding, media_limits
 from mmsp.distributed.cores import decoding_threads
 from mmsp.distributed.device import is_gpu
 from mmsp.distributed.world import World
@@ -23,13 +23,13 @@ from mmsp.engines.choice import choose_precision, describe_sharding
 from mmsp.engines.deepspeed_config import resolve
 from mmsp.errors import UserError
 from mmsp.model.building import Model, build_policy, find_reference, vision_rules
-from mmsp.model.loading import ModelLoader
+from mmsp.model.into_engine import ModelLoader
 from mmsp.objectives.base import Objective
 from mmsp.objectives.stages import choose_objective
 from mmsp.planning import planner as planning
 from mmsp.planning.hardware import Profile, read_profile
+from mmsp.planning.inputs import Sizes
 from mmsp.planning.planner import Planner
-from mmsp.planning.sizes import Sizes
 from mmsp.planning.types import Cluster
 from mmsp.selfcheck.choice import Kernels
 from mmsp.serving.chat_template import Prompting
@@ -60,8 +60,9 @@ def open_reference(config: Config, policy: Model) -> Source:
     return find_reference(policy, config.ref_model if make_objective(config).needs_reference else None)
 
 
-def check_engine(config: Config, policy: Model, ranks: int) -> None:
-    """Names a mistake in a DeepSpeed file before any weights load."""
+def check_setup(config: Config, policy: Model, ranks: int) -> None:
+    """Names a mistake in `ref_model` or in a DeepSpeed file before any weights load."""
+    open_reference(config, policy)
     if config.deepspeed:
         hidden_size = policy.family.decoder.config.hidden_size
         resolve(config.part(keys.EngineKeys), config.part(keys.OptimizerKeys), hidden_size, ranks)
@@ -90,8 +91,9 @@ def load_rows(
     stores = make_preprocessor(config, source).stores(config.do_train, run, earlier)
     training, evaluation = select_rows(config.part(keys.DataKeys), *stores, config.seed)
     if config.do_train and not len(training):
-        holds = f"{training.store.home} holds, beside evaluation data,"
-        raise UserError(f"{f'val_size {config.val_size} leaves' if training.datasets else holds} no rows to train on.")
+        if training.datasets:
+            raise UserError(f"val_size {config.val_size} leaves no rows to train on. Lower it.")
+        raise UserError(f"{training.store.home} holds only evaluation data, and no rows to train on. Set dataset.")
     return training, evaluation
 
 

@@ -21,7 +21,7 @@ from mmsp_processors.notes import sentences
 from mmsp_processors.samples.sample import NO_TARGET, make_sample
 from mmsp_processors.text import tokenizer as tokens
 from mmsp_processors.text.encoder import Encoder, EncodingSettings
-from support import reference
+from stock import reference
 from support.data import chat
 
 PUBLISHED = ("qwen3_5_think", "qwen3_5_nothink", "qwen3_6", "qwen3_6_v2", "qwen3_8", "qwen3_8_v2")

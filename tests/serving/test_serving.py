@@ -24,7 +24,8 @@ from mmsp_processors.media.synthetic import write_video
 from mmsp_processors.store.reading import Store
 from mmsp_processors.text.chat import open_chat
 from mmsp_processors.text.fields import Message
-from support import data, inference, published
+from stock import inference, published
+from support import data
 from support.runs import command, flags, train
 
 ROOT = Path(__file__).parents[2]
