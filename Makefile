@@ -6,6 +6,7 @@ export PATH := $(CURDIR)/$(BIN):$(PATH)
 READY := .venv/.installed
 OLD_TRANSFORMERS := build/transformers-4.57
 TRL := build/trl-1.20
+FLA := build/fla-core-0.6
 
 .PHONY: demo test gpu wheels lint bench
 
@@ -26,12 +27,18 @@ $(TRL): | $(READY)
 	$(BIN)/pip install --quiet --no-deps --target $@.tmp "trl==1.20.*"
 	mv $@.tmp $@
 
+# One test runs its kernels in Triton's interpreter. Inside .venv, transformers would import it in every test.
+$(FLA): | $(READY)
+	rm -rf $@.tmp
+	$(BIN)/pip install --quiet --no-deps --target $@.tmp "fla-core==0.6.*" einops
+	mv $@.tmp $@
+
 demo: $(READY)
 	$(BIN)/python -m mmsp.demo prepare
 	CUDA_VISIBLE_DEVICES= $(BIN)/python -m mmsp.train examples/demo.yaml
 	$(BIN)/python -m mmsp.demo score
 
-test: $(READY) $(OLD_TRANSFORMERS) $(TRL)
+test: $(READY) $(OLD_TRANSFORMERS) $(TRL) $(FLA)
 	$(BIN)/pytest -n 2 --dist worksteal
 
 lint: $(READY)
@@ -43,7 +50,7 @@ lint: $(READY)
 # PEERS names the virtual environments of LLaMA-Factory and of ms-swift; without it their rows stay as they are.
 bench: $(READY)
 	for name in speed sharing length reach modes preprocessing preview prediction working_set simulation feeding \
-			kernel_shapes; do \
+			kernel_shapes linear_attention; do \
 		$(BIN)/python benchmarks/$$name.py || exit 1; done
 	$(if $(PEERS),$(BIN)/python benchmarks/peers.py $(PEERS))
 

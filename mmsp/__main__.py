@@ -11,7 +11,7 @@ usage: mmsp COMMAND [CONFIG.yaml] [key=value | --key value ...]
 
 `mmsp COMMAND --help` tells more.
 
-example: mmsp train examples/qwen2_5_vl_sft.yaml dataset=my/videos.jsonl
+example: mmsp train examples/qwen3_5_sft.yaml dataset=my/videos.jsonl
 """
 
 import runpy

@@ -1,6 +1,6 @@
 """Takes a config apart. The commands build what they need from these, and nothing below sees a whole config."""
 
-from dataclasses import asdict, replace
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -115,7 +115,7 @@ def measure(config: Config, policy: Model) -> Sizes:
     """No engine may hold the policy yet."""
     model, rules, value_bytes = policy.family.sizes(), policy.rules, policy.precision.compute.itemsize
     return Sizes(
-        **asdict(model),
+        **vars(model),
         **describe_sharding(config.engine_name, config.part(keys.EngineKeys)),
         pixel_bytes=rules.patch_values * rules.merge_size**2 if rules else 0,
         cached_bytes=model.feature_width * value_bytes if config.feature_cache_gb and not model.tower_trains else 0,

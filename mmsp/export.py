@@ -7,7 +7,7 @@ It exports the first of these that is set:
   output_dir               its finished model or adapter, or else its newest complete checkpoint
   adapter_name_or_path     an adapter, merged into model_name_or_path
 
-example: python -m mmsp.export examples/qwen2_5_vl_dpo.yaml export_dir=saves/merged
+example: python -m mmsp.export examples/qwen3_5_dpo.yaml export_dir=saves/merged
 """
 
 import sys

@@ -8,7 +8,7 @@ usage: python -m mmsp.plan CONFIG.yaml [key=value | --key value ...]
   plan_dir=.                  the folder for plan.json and plan.png
   calibrate=true              measure this cluster instead; start it as you would start training
 
-example: python -m mmsp.plan examples/qwen2_5_vl_sft.yaml world_size=64
+example: python -m mmsp.plan examples/qwen3_5_sft.yaml world_size=64
 """
 
 import json

@@ -5,7 +5,7 @@ usage: python -m mmsp.preprocess CONFIG.yaml [key=value | --key value ...]
   tokenized_path=FOLDER   where the samples, report.json and lengths.png go
   check_media=true        also decode every chosen frame
 
-example: python -m mmsp.preprocess examples/qwen2_5_vl_sft.yaml dataset=my/videos.jsonl tokenized_path=saves/data
+example: python -m mmsp.preprocess examples/qwen3_5_sft.yaml dataset=my/videos.jsonl tokenized_path=saves/data
 """
 
 import sys

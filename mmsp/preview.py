@@ -4,7 +4,7 @@ usage: python -m mmsp.preview [CONFIG.yaml] [key=value | --key value ...]
 
 With no config it shows the demo's data. It listens on server_name (127.0.0.1) and server_port.
 
-example: python -m mmsp.preview examples/qwen2_5_vl_sft.yaml dataset=my/videos.jsonl server_port=7860
+example: python -m mmsp.preview examples/qwen3_5_sft.yaml dataset=my/videos.jsonl server_port=7860
 """
 
 import sys

@@ -6,7 +6,7 @@ Under torchrun or deepspeed, this process is one rank. Otherwise it starts the r
 of them, or one per GPU, or on the CPU sequence_parallel_size of them. For several nodes, set NNODES,
 NODE_RANK, MASTER_ADDR and MASTER_PORT on each.
 
-example: python -m mmsp.train examples/qwen2_5_vl_sft.yaml sequence_parallel_size=8
+example: python -m mmsp.train examples/qwen3_5_sft.yaml sequence_parallel_size=8
 """
 
 import sys

@@ -10,7 +10,7 @@ the precision and with the kernels that the config trains with. Exit status 1 is
   verify_cutoff_len=1024     they are shortened to this
   verify_real_weights=true   use the model itself; it must fit one device in fp32, with gradients
 
-example: python -m mmsp.verify examples/qwen2_5_vl_sft.yaml sequence_parallel_mode=ulysses
+example: python -m mmsp.verify examples/qwen3_5_sft.yaml sequence_parallel_mode=ulysses
 """
 
 import sys

@@ -18,6 +18,8 @@ SHAPES = {
     "qwen2_vl": Shape(initializer_range=0.1, tied=True),
     "qwen2_5_vl": Shape(initializer_range=0.1, hidden=112, heads=7, kv_heads=1, tower_mlp=44),
     "qwen3_vl": Shape(initializer_range=0.1, layers=3),
+    "qwen3_5": Shape(initializer_range=0.1, heads=2, kv_heads=1, layers=5, delta_heads=(2, 4)),
+    "qwen3_5_text": Shape(initializer_range=0.1, heads=2, layers=3, tied=True),
     "qwen3": Shape(initializer_range=0.1, tied=True),
     "qwen2": Shape(initializer_range=0.1),
     "llama": Shape(initializer_range=0.1, kv_heads=4),

@@ -25,11 +25,11 @@ import importlib, platform, subprocess, shutil
 print(platform.platform(), "Python", platform.python_version())
 missing = []
 for name in '''torch torchvision triton transformers accelerate peft av pydantic pillow_heif qwen_vl_utils joblib psutil
-        pyarrow scipy matplotlib rich pytest pytest_timeout deepspeed flash_attn'''.split():
+        pyarrow scipy matplotlib rich pytest pytest_timeout deepspeed flash_attn fla'''.split():
     try:
         print(name, getattr(importlib.import_module(name), "__version__", ""), end="; ")
     except Exception as error:
-        missing += [] if name in ("deepspeed", "flash_attn") else [f"{name} ({error})"]
+        missing += [] if name in ("deepspeed", "flash_attn", "fla") else [f"{name} ({error})"]
 import torch
 from mmsp.distributed.device import device_name, gpu_count, local_device
 from mmsp.distributed.cores import usable_cores

@@ -1,8 +1,8 @@
 """What a model's layers call to look across tokens. Results outlive gradient checkpointing."""
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import pairwise
 from typing import Any
 
@@ -12,11 +12,13 @@ from torch import Tensor
 
 from mmsp.attention.head_by_head import HeadByHead
 from mmsp.attention.kernels.base import Kernel
+from mmsp.attention.linear.recurrence import Arrived, Recurrence
 from mmsp.attention.modes.base import Attention, Group, Mode
 from mmsp.attention.offloading import Stash
 from mmsp.attention.online_softmax import BlockSet, LocalAttention
 from mmsp.sharding.blocks import Block
 from mmsp.sharding.layout import count_tokens
+from mmsp_models.sizes import DeltaHeads
 
 
 class _Attend(torch.autograd.Function):
@@ -31,6 +33,21 @@ class _Attend(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
         return *ctx.attention.backward(grad, *ctx.saved_tensors, ctx.scale), None, None, None
+
+
+class _Recur(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, backward: Callable[..., list[Tensor]], out: Tensor, saved: list[Tensor], *inputs: Tensor
+    ) -> Tensor:
+        ctx.backward_function, ctx.count = backward, len(inputs)
+        ctx.save_for_backward(*inputs, *saved)
+        return out.detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        tensors = ctx.saved_tensors
+        return None, None, None, *ctx.backward_function(grad, tensors[: ctx.count], tensors[ctx.count :])
 
 
 class _OnePass:
@@ -64,6 +81,8 @@ class DecoderMixers(_OnePass):
         super().__init__(stash)
         self._mode, self._group, self._scored, self._head_by_head = mode, group, scored, head_by_head
         self._tokens = count_tokens(group.layout[group.place])
+        self._recurrence: Recurrence | None = None
+        self._arrived: dict[Hashable, Arrived] = {}
 
     def _build(self, group: Group) -> Attention:
         attention = self._mode.attention(group)
@@ -81,8 +100,24 @@ class DecoderMixers(_OnePass):
         attention = self._at_scored_tokens if scored_only else self._everywhere
         if self._tokens:
             return self._attend(layer, q, k, v, scale, attention)
-        out = self._attend(layer, q[:0], k[:0], v[:0], scale, attention)
-        return torch.cat([out, torch.zeros_like(q, dtype=out.dtype)])
+        return _with_filler(self._attend(layer, q[:0], k[:0], v[:0], scale, attention))
+
+    def delta_rule(
+        self, layer: Hashable, heads: DeltaHeads, convolve: Callable[..., Tensor], *tensors: Tensor
+    ) -> Tensor:
+        """Recomputing it costs little, so only what came from other ranks is kept, and not its output."""
+        self._recurrence = self._recurrence or Recurrence(self._group, heads)
+        qkv, g, beta, weight = tensors if self._tokens else (*(tensor[:0] for tensor in tensors[:3]), tensors[3])
+        with torch.no_grad():
+            out, arrived, saved = self._recurrence.forward(convolve, qkv, g, beta, weight, self._arrived.get(layer))
+        if not self._arrived.pop(layer, None) and torch.is_grad_enabled():
+            self._arrived[layer] = arrived
+        out = _Recur.apply(partial(self._recurrence.backward, convolve), out, saved, qkv, g, beta, weight)
+        return out if self._tokens else _with_filler(out)
+
+
+def _with_filler(empty: Tensor) -> Tensor:
+    return torch.cat([empty, empty.new_zeros(1, *empty.shape[1:])])
 
 
 class TowerAttention(_OnePass):

@@ -91,7 +91,8 @@ class DataKeys(_Keys):
     enable_thinking: bool | None = _key(
         True,
         "For models that think. If true, an answer without thoughts gets an empty thinking block, which is trained on. "
-        "If null, that block is part of the prompt. If false, thoughts are also removed from the answers.",
+        "If null, that block is part of the prompt. If false, thoughts are also removed from the answers, with a named "
+        "template or from Qwen3.5 on.",
     )
     cutoff_len: int = _key(2048, "The most tokens in one sample. Shorter samples are not padded.", ge=2)
     max_samples: int | None = _key(None, "Use only this many rows of each dataset.", ge=1)

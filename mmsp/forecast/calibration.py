@@ -1,4 +1,4 @@
-"""Measures a profile on real ranks, all busy at once, with one random layer, and the tower, of the user's model."""
+"""Measures a profile on real ranks, all busy at once, with a few random layers, and the tower, of the user's model."""
 
 import time
 from collections.abc import Callable
@@ -13,6 +13,7 @@ from torch import Tensor
 
 from mmsp import assembly
 from mmsp.attention.kernels.base import Backend, Gradients, Kernel, Shapes
+from mmsp.attention.linear.kernels import DeltaKernel
 from mmsp.attention.mixers import DecoderMixers, TowerAttention
 from mmsp.attention.modes.base import Group
 from mmsp.attention.modes.ring import ZigzagRing
@@ -69,15 +70,20 @@ def _fill(module: torch.nn.Module, random: Random, device: torch.device) -> None
     module.to(device)
 
 
-def _layer(layer: torch.nn.Module, sizes: Sizes, tokens: int, random: Random, world: World) -> Work:
+def _layers(decoder: Any, count: int, tokens: int, random: Random, world: World, kernel: DeltaKernel) -> Work:
     segments = [Segment(0, tokens)]
-    alone = Group(segments, deal(segments, 1), [world.rank], world, _NoAttention())
+    alone = Group(segments, deal(segments, 1), [world.rank], world, _NoAttention(), kernel)
     mixers = DecoderMixers(ZigzagRing(), alone, np.ones(tokens, bool), Stash())
-    hidden, rope = random(1, tokens, sizes.hidden), random(1, tokens, sizes.head_size)
+    hidden, rope = (
+        random(1, tokens, decoder.config.hidden_size),
+        random(1, tokens, 2 * len(decoder.rotary_emb.inv_freq)),
+    )
 
     def work() -> None:
         given = hidden.detach().requires_grad_()
-        layer(given, position_embeddings=(rope, rope), mixers=mixers, kept_rows=None).backward(hidden)
+        for layer in decoder.layers[:count]:
+            given = layer(given, position_embeddings=(rope, rope), mixers=mixers, kept_rows=None)
+        given.backward(hidden)
 
     return work
 
@@ -122,21 +128,22 @@ def _measure_profile(config: Config, world: World) -> Profile:
     kernels = choose_kernels(config.part(ComputeKeys), policy.source, dtype, world)
     fuse(family, kernels.fused)
     random: Random = partial(torch.randn, device=world.device, dtype=dtype)
-    tokens, values, layer = _TOKENS[kind], _VALUES[kind], family.decoder.layers[0]
-    _fill(layer, random, world.device)
+    tokens, values, count = _TOKENS[kind], _VALUES[kind], sizes.layers // max(1, sizes.attention_layers)
+    _fill(family.decoder.layers[:count], random, world.device)
+    layers = partial(_layers, family.decoder, count, random=random, world=world, kernel=kernels.delta_rule)
     # For each rate of the profile: some work, and how much it is.
     rates: dict[str, tuple[Work, float]] = {name: (work, 4 * values) for name, work in _links(world, values).items()}
-    rates["linear_flops"] = _layer(layer, sizes, tokens, random, world), tokens * sum(sizes.linear_flops)
+    rates["linear_flops"] = layers(tokens), count * tokens * sum(sizes.linear_flops)
     rates["attention_flops"] = _attention(kernels.decoder, sizes, tokens, random), sizes.pair_flops * tokens**2
     rates["updates"] = _update(config.part(OptimizerKeys), values, world.device), values
     if isinstance(family, VisionLanguageFamily):
         _fill(family.tower, random, world.device)
         rates["tower_flops"] = _tower(family, kernels.tower, sizes, tokens, random), 2 * sizes.tower_weights * tokens
     works = {name: work for name, (work, _) in rates.items()}
-    seconds = _seconds(works | {"latency": _layer(layer, sizes, 1, random, world)}, world)
+    seconds = _seconds(works | {"latency": layers(1)}, world)
     seconds["linear_flops"] = max(seconds["linear_flops"] - seconds["latency"], seconds["linear_flops"] / 10)
     measured: dict[str, Any] = {name: amount / seconds[name] for name, (_, amount) in rates.items()}
-    return replace(known, layer_seconds=seconds["latency"], **measured)
+    return replace(known, layer_seconds=seconds["latency"] / count, **measured)
 
 
 def calibrate(config: Config) -> None:

@@ -40,13 +40,13 @@ class Scorer(nn.Module):
     def forward(self, shard: Shard) -> Tensor:
         if self.training != torch.is_grad_enabled():
             self.train(torch.is_grad_enabled())
-        family = self.family
-        group = Group(shard.segments, shard.layout, shard.ranks, self._world, self._kernels.decoder)
+        family, kernels = self.family, self._kernels
+        group = Group(shard.segments, shard.layout, shard.ranks, self._world, kernels.decoder, kernels.delta_rule)
         stash = Stash() if self._side_stream is None else HostStash(shard.ids.device, self._side_stream)
         mixers = DecoderMixers(self._mode, group, shard.is_scored, stash, head_by_head=self._saves_memory)
         hidden = family.hidden_states(shard.ids, shard.positions, self._media(shard), shard.scored_rows, mixers)
         if family.v_head is None:
-            values = log_probabilities(hidden, family.head_weight, shard.targets, LOSS in self._kernels.fused)
+            values = log_probabilities(hidden, family.head_weight, shard.targets, LOSS in kernels.fused)
         else:
             values = family.v_head["summary"](hidden).squeeze(1)
         # In fp64, since fp32 would lose the later tokens of a long answer.

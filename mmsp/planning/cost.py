@@ -21,6 +21,8 @@ class CostModel:
     # Of all of a token's traffic, if it were divided among the ranks as its compute is: by the group's size, and by
     # whether it spans nodes.
     traffic: Callable[[int, bool], float]
+    # Of passing one sample's linear attention states from rank to rank, whatever its length.
+    relay: Callable[[int, bool], float] = lambda sp_size, spans_nodes: 0.0
     scored: float = 0.0
     media: float = 0.0
     media_pair: float = 0.0
@@ -37,7 +39,12 @@ def cost_model(sizes: Sizes, profile: Profile, cluster: Cluster, mode: ModeCosts
         (traded, circulated), members = mode.traffic(sizes, sp_size), mode.ulysses_size(sp_size)
         slow = profile.bytes_between_nodes if spans_nodes else profile.bytes_in_node
         fast = profile.bytes_in_node if members < sp_size and cluster.node_size % members == 0 else slow
-        return sizes.layers * sizes.value_bytes * (traded / fast + circulated / slow)
+        return sizes.attention_layers * sizes.value_bytes * (traded / fast + circulated / slow)
+
+    def relay(sp_size: int, spans_nodes: bool) -> float:
+        states = 2 * 2 * (sp_size - 1) * sizes.delta_layers  # Out along a zigzag and back, and their gradients.
+        link = profile.bytes_between_nodes if spans_nodes else profile.bytes_in_node
+        return states * 4 * sizes.delta_heads.state_values / link
 
     # The last layer's attention and MLP run only at scored tokens.
     before, after = sizes.linear_flops
@@ -51,9 +58,10 @@ def cost_model(sizes: Sizes, profile: Profile, cluster: Cluster, mode: ModeCosts
     reduced = sizes.trained_weights * 4 * spread
     updated = sizes.trained_weights / (cluster.ranks if sizes.zero_stage else 1) / profile.updates
     return CostModel(
-        pair=max(1, sizes.layers - 1) * sizes.pair_flops / profile.attention_flops,
+        pair=max(1, sizes.attention_layers - 1) * sizes.pair_flops / profile.attention_flops,
         token=per_token / profile.linear_flops,
         traffic=traffic,
+        relay=relay,
         scored=per_scored / profile.linear_flops,
         media=tower_passes * 2 * 4 * sizes.tower_weights / profile.tower_flops,
         media_pair=tower_passes * 4 * 16 * sizes.tower_width * sizes.tower_full_blocks / profile.attention_flops,
@@ -87,7 +95,7 @@ class Prices:
             sent = tokens * (tokens > self._whole_below)
             traffic = sent * (model.traffic(sp_size, spans_nodes) if sp_size > 1 else 0)
             mixing = np.maximum(attention, traffic) if model.overlapped else attention + traffic
-            decoder = model.token * tokens + mixing
+            decoder = model.token * tokens + mixing + (sent > 0) * model.relay(sp_size, spans_nodes) * sp_size
             tower = model.media * media + model.media_pair * media_pairs
             self._phases[sp_size, spans_nodes] = np.stack([tower, decoder, model.scored * scored]) / sp_size
         return self._phases[sp_size, spans_nodes]

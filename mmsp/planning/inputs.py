@@ -5,6 +5,9 @@ from typing import Protocol
 
 from mmsp_models.sizes import ModelSizes
 
+# What one of the recurrence's FLOPs costs, in a matmul's. An estimate for GPUs, where it is bound by memory.
+_RECURRENCE_SLOWNESS = 7
+
 
 @dataclass(frozen=True, kw_only=True)
 class Sizes(ModelSizes):
@@ -25,11 +28,21 @@ class Sizes(ModelSizes):
         """Of one token in one layer, before its mixer and after it.
 
         What comes before is recomputed twice. What comes after is recomputed once, less the MLP's last matrix.
+        Where layers differ these are means, and linear attention counts as work before the mixer.
         """
         before, passes = self.projection_weights, 2 + self.decoder_trains
         after = self.layer_weights - before
         again = after - self.hidden * self.mlp
-        return 2 * before * (passes + 2 * self.recompute), 2 * (after * passes + again * self.recompute)
+        # Forward, once more for each tile, and backward, with the extra columns of a span that has a predecessor.
+        recurrence = _RECURRENCE_SLOWNESS * self.delta_flops * (3 + 1.7 * (1 + self.recompute)) / self.layers
+        return 2 * before * (passes + 2 * self.recompute) + recurrence, 2 * (after * passes + again * self.recompute)
+
+    @property
+    def delta_flops(self) -> float:
+        """Of one token in the forward pass of all linear attention layers: three products with the state, and nearly as
+        much again within a chunk.
+        """
+        return 2 * 5.5 * self.delta_layers * self.delta_heads.state_values
 
     @property
     def pair_flops(self) -> float:

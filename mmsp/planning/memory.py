@@ -59,18 +59,21 @@ def memory_model(sizes: Sizes, mode: ModeCosts, sp_size: int, ranks: int, on_cpu
     }
     if sizes.recompute:
         layer = (sizes.hidden + sizes.width) * value + 4 * sizes.heads
+        delta_layer = sizes.hidden * value  # Its output is recomputed too.
     else:
-        layer = (6 * sizes.hidden + 4 * sizes.mlp) * value + 8 * sizes.hidden
+        layer = (6 * sizes.hidden + 4 * sizes.mlp + 3 * sizes.gate_width) * value + 8 * sizes.hidden
+        delta_layer = layer + (sizes.delta_heads.qkv_width + 2 * sizes.delta_heads.value_width) * value
+    saved = sizes.attention_layers * layer + sizes.delta_layers * delta_layer
     kept_widths = sizes.tower_blocks * (2 if sizes.recompute else 20) + 30
     tower = (4 * sizes.tower_width * kept_widths + sizes.pixel_bytes) * value
     media = max(sizes.pixel_bytes, sizes.cached_bytes)
     per_token: dict[str, float] = {
         # Offloaded, one layer's are on their way back while another's are used.
-        "saved activations": layer * (2 if sizes.offload_activations else sizes.layers),
+        "saved activations": 2 * layer if sizes.offload_activations else saved,
         "media": media + tower * (sizes.tower_trains and not sizes.saves_memory),
     }
     host = weights * sizes.offload_weights + (gradients + optimizer) * sizes.offload_optimizer
-    away = sizes.layers * layer * sizes.offload_activations
+    away = saved * sizes.offload_activations
     # A sum in fp32 and its next term. A GPU kernel's scratch is as large: dq in fp32, and for a block's keys (half a
     # rank's) dk and dv of every query head.
     kernel = sizes.width * (4 + value) * (1 if on_cpu else 2)
@@ -79,14 +82,17 @@ def memory_model(sizes: Sizes, mode: ModeCosts, sp_size: int, ranks: int, on_cpu
 
 
 def _phases(sizes: Sizes, buffers: float, on_cpu: bool) -> list[tuple[float, float]]:
-    """The backward passes of a tile or a tower's chunk, of attention, and of the head with the last norm."""
+    """The backward passes of a tile or a tower's chunk, of the mixers, and of the head with the last norm."""
     value, hidden, width = sizes.value_bytes, sizes.hidden, sizes.width
     # The gradients of the layer's output and of the tiles' two inputs, and q, k and v.
-    tile = (2 * hidden + 2 * width + 2 * sizes.kv_width) * value
-    attention = (hidden + 3 * width + 12 * sizes.kv_width) * value + buffers
+    tile = (2 * hidden + 2 * width + 2 * sizes.kv_width + 2 * sizes.gate_width) * value
+    # The layer's input and its gradient, q, k and v and theirs, the output's, and what reads a span's first state.
+    delta = (2 * hidden + 2 * sizes.delta_heads.qkv_width + 2 * sizes.delta_heads.value_width) * value
+    attention = (hidden + 3 * width + 12 * sizes.kv_width + sizes.gate_width) * value + buffers
     head = 0 if sizes.pixel_bytes else hidden * (3 * value + 16)
     # The tiles' gradients of a layer's weights add up in fp32, in the room of the head's sum where that is counted.
     summed = max(0, sizes.layer_weights - sizes.outer_weights // 2 * (sizes.zero_stage == 3))
     sums = 4 * summed * (sizes.decoder_trains and sizes.recompute and value < 4)
     logits = logit_rows(sizes.vocabulary) * sizes.vocabulary * (8 + value)
-    return [(6 * tile_rows(1, on_cpu) * value + sums, tile), (0, attention), (logits, head)]
+    tile_bytes = 6 * tile_rows(1, on_cpu) * value + sums
+    return [(tile_bytes, max(tile, delta * bool(sizes.delta_layers))), (0, attention), (logits, head)]

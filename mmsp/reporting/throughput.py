@@ -19,7 +19,8 @@ def model_flops(sizes: Sizes, work: Workload, encoded: int) -> float:
     after = sizes.layer_weights - sizes.projection_weights
     weights = work.tokens * (sizes.layers * sizes.layer_weights - after)
     weights += work.scored * (after + sizes.hidden * sizes.vocabulary)
-    decoder = 2 * passes * weights + 12 * sizes.width * (sizes.layers - 1) * work.pairs
+    decoder: float = 2 * passes * weights + 12 * sizes.width * (sizes.attention_layers - 1) * work.pairs
+    decoder += 3 * sizes.delta_flops * work.tokens
     # A token is four patches in the tower's blocks, and one in its projector.
     projector = sizes.projector_weights
     tower = 2 * work.media * (4 * (sizes.tower_weights - projector) + projector)

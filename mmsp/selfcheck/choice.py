@@ -9,11 +9,13 @@ from mmsp.attention.kernels import tiling
 from mmsp.attention.kernels.base import Backend, Kernel
 from mmsp.attention.kernels.cpu import CpuKernel
 from mmsp.attention.kernels.cudnn import FixedShapes
+from mmsp.attention.linear.kernels import DeltaKernel, fla_delta_rule, torch_delta_rule
 from mmsp.config.keys import ComputeKeys
 from mmsp.console import say
 from mmsp.distributed.device import device_name, is_gpu, release_cached_memory
 from mmsp.distributed.world import World
 from mmsp.selfcheck.attention import choose_attention
+from mmsp.selfcheck.delta_rule import why_not_fla
 from mmsp.selfcheck.fused import choose_fused
 from mmsp_models.layers.fusing import Site
 from mmsp_models.weights.loading import build_empty
@@ -27,6 +29,7 @@ class Kernels:
     decoder: Backend
     tower: Kernel
     fused: list[Site | str] = field(default_factory=list)
+    delta_rule: DeltaKernel = torch_delta_rule
 
     def with_short_tiles(self) -> "Kernels":
         """The same kernels, of which the one for long blocks now gets short ones too."""
@@ -50,6 +53,13 @@ def choose_kernels(keys: ComputeKeys, source: Source, dtype: torch.dtype, world:
     forced = " (attention_kernel)" * (keys.attention_kernel != "auto")
     say(f"Attention kernel: {attention.summary}{forced}.")
     _say_rejected(attention.rejected)
+    delta_rule: DeltaKernel = torch_delta_rule
+    if (sizes := family.sizes()).delta_layers:
+        if fault := why_not_fla(world, sizes.delta_heads, dtype):
+            say(f"WARNING: linear attention runs in plain torch, which is MUCH SLOWER. flash-linear-attention {fault}.")
+        else:
+            say("Linear attention kernel: flash-linear-attention.")
+            delta_rule = fla_delta_rule
     fused: list[Site | str] = []
     if keys.enable_liger_kernel is False:
         say("Fused operators: none (enable_liger_kernel).")
@@ -60,7 +70,7 @@ def choose_kernels(keys: ComputeKeys, source: Source, dtype: torch.dtype, world:
         _say_rejected(rejected)
     release_cached_memory(world.device)
     torch.get_device_module(world.device).reset_peak_memory_stats(world.device)
-    return Kernels(attention.decoder, attention.tower, fused)
+    return Kernels(attention.decoder, attention.tower, fused, delta_rule)
 
 
 def _say_rejected(reasons: dict[str, str]) -> None:

@@ -13,7 +13,7 @@ from mmsp.selfcheck.measuring import gpu_seconds, on_all_ranks, require_close
 from mmsp_models.families.text import Family
 from mmsp_models.layers.fusing import Site, find_sites, fuse_module
 from mmsp_models.layers.head import log_probabilities
-from mmsp_models.layers.operators import fused_rotate, rotate
+from mmsp_models.layers.operators import convolve, fused_rotate, rotate
 
 LOSS = "loss"
 _CHECKED_TOKENS = 203
@@ -35,24 +35,33 @@ def _module_case(site: Site, stock: Any, random: Callable[..., Tensor], tokens: 
     shapes = {name: parameter.shape for name, parameter in stock.named_parameters()}
     weights = {name: random(*shape) * (shape[1] ** -0.5 if shape[1:] else 1) for name, shape in shapes.items()}
 
-    def call(module: Any, x: Tensor, *values: Tensor) -> Tensor:
-        return torch.func.functional_call(module, dict(zip(weights, values, strict=True)), (x,))
+    inputs = [random(tokens, site.sizes[-1]) for _ in range(2 if site.operator == "gated RMSNorm" else 1)]
 
-    arguments = [random(tokens, site.sizes[-1]), *weights.values()]
+    def call(module: Any, *values: Tensor) -> Tensor:
+        named = dict(zip(weights, values[len(inputs) :], strict=True))
+        return torch.func.functional_call(module, named, values[: len(inputs)])
+
+    arguments = [*inputs, *weights.values()]
     return _Case(partial(call, stock), partial(call, fused), arguments, len(arguments))
 
 
-def _rope_case(site: Site, random: Callable[..., Tensor], tokens: int) -> _Case:
+def _rope_case(site: Site, _: Any, random: Callable[..., Tensor], tokens: int) -> _Case:
     """With the strides and types of the real call, so that training finds it compiled."""
-    size, *heads = site.sizes
+    width, size, *heads = site.sizes
     inputs = [random(tokens, 3, *heads, size)] if site.in_tower else [random(tokens, count, size) for count in heads]
-    tables = [random(tokens, size).float() if site.in_tower else random(tokens, size) for _ in range(2)]
+    tables = [random(tokens, width).float() if site.in_tower else random(tokens, width) for _ in range(2)]
 
     def call(function: Callable[..., Tensor], *arguments: Tensor) -> Tensor:
         parts = arguments[0].unbind(1)[:2] if site.in_tower else arguments[:2]
         return torch.cat([function(part, *arguments[-2:]) for part in parts], dim=1)
 
     return _Case(partial(call, rotate), partial(call, fused_rotate), [*inputs, *tables], len(inputs))
+
+
+def _convolution_case(site: Site, _: Any, random: Callable[..., Tensor], tokens: int) -> _Case:
+    width, channels = site.sizes
+    arguments = [random(tokens, channels), random(channels, 1, width) / width]
+    return _Case(partial(convolve, fused=False), partial(convolve, fused=True), arguments, 2)
 
 
 def _loss_case(vocabulary: int, random: Callable[..., Tensor], tokens: int) -> _Case:
@@ -88,14 +97,14 @@ def choose_fused(
     random = partial(torch.randn, device=world.device, dtype=dtype)
     makers: dict[Site | str, Callable[[int], _Case]] = {}
     for at, module in find_sites(family):
-        is_rope = at.operator == "rope"
-        makers[at] = partial(_rope_case, at, random) if is_rope else partial(_module_case, at, module, random)
+        case = {"rope": _rope_case, "convolution": _convolution_case}.get(at.operator, _module_case)
+        makers[at] = partial(case, at, module, random)
     makers[LOSS] = partial(_loss_case, len(family.head_weight), random)
     chosen, rejected = [], {}
     for site, make in makers.items():
         # A tower has several rows for a token, and a norm of heads one for each head: too few would time only launches.
         rows = tokens
-        if isinstance(site, Site) and site.operator == "RMSNorm":
+        if isinstance(site, Site) and site.operator.endswith("RMSNorm"):
             rows *= max(1, family.head_weight.size(1) // site.sizes[0])
         ratio, fault = on_all_ranks(world, partial(_relative_time, make, rows, dtype))
         if fault or not (ratio < _TIMING_NOISE or even_if_slower):

@@ -18,6 +18,7 @@ _GROUPS = {
     "embed_tokens": "embedding",
     "lm_head": "head",
     "norm": "norms",
+    "linear_attn": "linear attention",
     "self_attn": "attention",
     "": "MLP",
 }

@@ -12,14 +12,12 @@ from mmsp_models.sizes import Shape
 from mmsp_models.weights.saving import copy_companions
 from mmsp_models.weights.source import Source
 
-_HEAD_SIZE = 8
-
 
 def save_shrunk(source: Source, folder: Path, seed: int, real_heads: bool = False) -> Path:
     """With `real_heads`, heads keep their size too, so that a GPU takes the kernels of the model itself."""
     config, family = copy.deepcopy(source.config), source.family
     text = config.get_text_config()
-    hidden = text.num_attention_heads * (head_size(text) if real_heads else _HEAD_SIZE)
+    hidden = text.num_attention_heads * (head_size(text) if real_heads else family.least_head_size)
     # The weights are large enough that attention is far from uniform, so that a wrong position or mask shows.
     heads = text.num_attention_heads, text.num_key_value_heads
     shape = Shape(hidden, *heads, mlp=2 * hidden, initializer_range=hidden**-0.5)
@@ -36,6 +34,7 @@ def save_shrunk(source: Source, folder: Path, seed: int, real_heads: bool = Fals
         vision.update(family.tower_keys(replace(shape, tower_hidden=width, tower_mlp=mlp, deepstack=1)))
         vision.depth, vision.num_heads, vision.initializer_range = shape.tower_blocks, 2, 0.1 * (32 / width) ** 0.5
     torch.manual_seed(seed)
-    family.auto_class.from_config(config, dtype=torch.float32).save_pretrained(folder)
+    family.make_sensitive(model := family.auto_class.from_config(config, dtype=torch.float32))
+    model.save_pretrained(folder)
     copy_companions(source, folder)
     return folder

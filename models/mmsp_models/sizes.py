@@ -1,6 +1,7 @@
 """The sizes of a model: of a small random one, of a real one for planning, and of the tiles that it runs in."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 # Values in a tile's widest activation: what stays in a CPU's cache, and what keeps a GPU busy.
 _TILE_VALUES = {"cpu": 2**21, "gpu": 2**28}
@@ -13,6 +14,36 @@ def tile_rows(width: int, on_cpu: bool) -> int:
 
 def logit_rows(vocabulary: int) -> int:
     return max(1, min(1024, _LOGITS_PER_CHUNK // vocabulary))
+
+
+class DeltaHeads(NamedTuple):
+    """Of a linear attention layer. Each key head serves several value heads, and each of those has a state."""
+
+    key_heads: int = 0
+    value_heads: int = 0
+    key_size: int = 0
+    value_size: int = 0
+    convolution_width: int = 0
+
+    @property
+    def key_width(self) -> int:
+        return self.key_heads * self.key_size
+
+    @property
+    def value_width(self) -> int:
+        return self.value_heads * self.value_size
+
+    @property
+    def qkv_width(self) -> int:
+        return 2 * self.key_width + self.value_width
+
+    @property
+    def state_values(self) -> int:
+        return self.value_width * self.key_size
+
+    def tile_rows(self, on_cpu: bool) -> int:
+        """The recurrence keeps many fp32 tensors of a tile for its backward pass."""
+        return tile_rows(4 * self.qkv_width, on_cpu)
 
 
 @dataclass(frozen=True)
@@ -31,11 +62,13 @@ class Shape:
     tower_mlp: int = 48
     tower_blocks: int = 2
     deepstack: int = 2  # The layers that get DeepStack features, in a family that has them.
+    delta_heads: tuple[int, int] = (1, 2)  # Linear attention's key and value heads, which are half as large as `heads`.
+    stated_head_size: int = 0  # Where the heads together are not as wide as `hidden`.
     initializer_range: float = 0.02
 
     @property
     def head_size(self) -> int:
-        return self.hidden // self.heads
+        return self.stated_head_size or self.hidden // self.heads
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,11 +82,14 @@ class ModelSizes:
     head_size: int
     mlp: int
     vocabulary: int  # 1 for a value head.
-    layer_weights: int
+    layer_weights: int  # The mean, where layers differ.
     projection_weights: int  # Those of a layer that come before its mixer.
     outer_weights: int  # The embedding and the head.
     trained_weights: int
     decoder_trains: bool = True  # Whether its own matrices get gradients, which under LoRA they do not.
+    gate_width: int = 0  # Of attention's output gate.
+    delta_layers: int = 0  # Those of `layers` that are linear attention.
+    delta_heads: DeltaHeads = DeltaHeads()  # noqa: RUF009
     tower_weights: int = 0
     projector_weights: int = 0  # Those of the tower that merge patches into tokens.
     tower_width: int = 0
@@ -62,6 +98,10 @@ class ModelSizes:
     feature_width: int = 0  # The values that the tower gives for one token.
     tower_trains: bool = False
     tower_blocks_train: bool = False  # Otherwise at most its projector does.
+
+    @property
+    def attention_layers(self) -> int:
+        return self.layers - self.delta_layers
 
     @property
     def width(self) -> int:

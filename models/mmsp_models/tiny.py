@@ -28,6 +28,11 @@ REAL_SHAPES = {
     "7B": Shape(3584, 28, 4, 18944, 28, 152064, **_TOWER),
     "3B": Shape(2048, 16, 2, 11008, 36, 151936, tied=True, **_TOWER),
 }
+_NEWER: dict[str, Any] = {"tower_hidden": 1152, "tower_heads": 16, "tower_mlp": 4304, "tower_blocks": 27}
+_NEWER |= {"vocabulary": 248320, "stated_head_size": 256}
+# Qwen3.5's.
+REAL_SHAPES["9B"] = Shape(4096, 16, 4, 12288, 32, delta_heads=(16, 32), **_NEWER)
+REAL_SHAPES["27B"] = Shape(5120, 24, 4, 17408, 64, delta_heads=(16, 48), **_NEWER)
 
 
 def make_tokenizer(texts: Sequence[str] = ()) -> Any:
@@ -67,7 +72,8 @@ def make_checkpoint(
     tokenizer, family = make_tokenizer(texts), FAMILIES[model_type]
     config = make_config(model_type, shape, tokenizer)
     torch.manual_seed(seed)
-    family.auto_class.from_config(config, dtype=dtype).save_pretrained(folder)
+    family.make_sensitive(model := family.auto_class.from_config(config, dtype=dtype))
+    model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     if issubclass(family, VisionLanguageFamily):
         scale = {f"image_{key}": value for key, value in family.media_rules(config).items() if key in ("mean", "std")}

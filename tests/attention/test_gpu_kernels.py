@@ -10,9 +10,12 @@ from mmsp.attention.kernels import tiling
 from mmsp.attention.kernels.cudnn import CudnnKernel, FixedShapes
 from mmsp.attention.kernels.efficient import EfficientKernel
 from mmsp.attention.kernels.flash import FlashAttnKernel, TorchFlashKernel
+from mmsp.attention.linear.kernels import fla_delta_rule
 from mmsp.distributed.device import local_device
 from mmsp.selfcheck.attention import attend
+from mmsp.selfcheck.delta_rule import check
 from mmsp.sharding.blocks import Block
+from mmsp_models.sizes import DeltaHeads
 from support.attention import assert_blocks_of_three_ranks, assert_close, assert_windows
 from support.ranks import on_ranks
 from support.trees import forest
@@ -27,7 +30,8 @@ TREE = forest([(1500, 0), (9, 1), (3, 2), (4, 2), (700, 1), (1, 1), (33, 0)])
 
 
 def _general(make, dtype):
-    assert_blocks_of_three_ranks(make(), local_device(0), dtype)
+    for size in (64, 256):
+        assert_blocks_of_three_ranks(make(), local_device(0), dtype, size=size)
     for size in (72, 80):
         assert_windows(make(), local_device(0), dtype, size)
 
@@ -37,6 +41,16 @@ def test_a_kernel_for_any_shape(gpu, name):
     if name.startswith("flash_attn") and not (gpu == "cuda" and find_spec("flash_attn")):
         pytest.skip("needs flash-attn and a GPU")
     on_ranks(1, _general, *GENERAL[name], device=gpu)
+
+
+def _delta_rule(kernel):
+    check(kernel, DeltaHeads(16, 32, 128, 128, 4), local_device(0), torch.bfloat16)
+
+
+@pytest.mark.cuda
+def test_flash_linear_attention_with_the_heads_of_9b_on_cuda():
+    pytest.importorskip("fla")
+    on_ranks(1, _delta_rule, fla_delta_rule, device="cuda")
 
 
 def _cudnn(tiles):

@@ -2,6 +2,7 @@
 
 import os
 from functools import partial
+from importlib.util import find_spec
 
 import pytest
 import torch
@@ -18,7 +19,7 @@ from mmsp_models.layers import operators
 from mmsp_models.weights.source import Source
 from simulated.attention import OPERATORS, aten
 from stock import reference
-from support import watchers
+from support import fla_stand_in, watchers
 from support.data import MEDIA_ROWS, chat
 from support.ranks import on_ranks
 from support.runs import assert_exact, train
@@ -46,9 +47,9 @@ def _choose(folder, dtype, keys, fault):
 def choose(tiny):
     """What the ranks say, which must be the same on all."""
 
-    def said(fault=None, world=1, dtype=torch.bfloat16, **keys):
+    def said(fault=None, world=1, dtype=torch.bfloat16, family=VL, **keys):
         keys = {"enable_liger_kernel": False} | keys
-        (text,) = set(on_ranks(world, _choose, str(tiny(VL)), dtype, keys, fault, device="simulated"))
+        (text,) = set(on_ranks(world, _choose, str(tiny(family)), dtype, keys, fault, device="simulated"))
         return text
 
     return said
@@ -103,6 +104,25 @@ def turing():
 def test_all_ranks_take_the_fastest_attention_that_works_or_the_one_asked_for(options, expected, choose):
     said = choose(**options)
     assert all(part in said for part in expected), said
+
+
+@pytest.mark.parametrize(
+    ("fla", "expected"),
+    [
+        (None, 'MUCH SLOWER. flash-linear-attention is not installed (in a clone of mmsp, run: pip install ".[fla]")'),
+        (partial(fla_stand_in.install, error=0.2), "MUCH SLOWER. flash-linear-attention failed the self-check on one"),
+        (fla_stand_in.install, "Linear attention kernel: flash-linear-attention."),
+    ],
+)
+def test_linear_attention_takes_fla_if_that_is_right_and_says_loudly_if_not(fla, expected, choose):
+    if not fla and find_spec("fla"):
+        pytest.skip("flash-linear-attention is installed")
+    assert expected in choose(fla, family="qwen3_5_text")
+
+
+def test_the_operators_of_qwen3_5_can_be_fused(choose):
+    said = choose(family="qwen3_5", enable_liger_kernel=True)
+    assert "Not used: fused" not in said and all(name in said for name in ("convolution", "gated RMSNorm", "rope"))
 
 
 def _cudnn_on_any_shape():

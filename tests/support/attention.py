@@ -18,9 +18,9 @@ def assert_close(found, wanted, dtype=torch.float32):
         assert (ours.cpu().double() - true).norm() <= TOLERANCES[dtype] * true.norm() + 1e-6
 
 
-def assert_blocks_of_three_ranks(kernel, device, dtype, segments=TREE):
+def assert_blocks_of_three_ranks(kernel, device, dtype, segments=TREE, size=64):
     layout, stops, mask = deal(segments, 3), subtree_stops(segments), dense_mask(segments)
-    inputs, wanted = dense_attention(mask, size=64)
+    inputs, wanted = dense_attention(mask, size=size)
     q, k, v, grad = (tensor.to(device, dtype) for tensor in inputs)
     found = [torch.zeros_like(tensor, dtype=torch.float32) for tensor in (q, q, k, v)]
     for spans in layout:
@@ -34,12 +34,12 @@ def assert_blocks_of_three_ranks(kernel, device, dtype, segments=TREE):
             sets.append((places(other)[[row for part in needed for row in part]], BlockSet(blocks, kernel, device)))
         softmax = Softmax(q[rows])
         for keys, blocks in sets:
-            blocks.forward(q[rows], k[keys], v[keys], 64**-0.5, softmax)
+            blocks.forward(q[rows], k[keys], v[keys], size**-0.5, softmax)
         out, lse = softmax.result()
         found[0][rows] = out.float()
         for keys, blocks in sets:
             sums = RowSum(q[rows]), RowSum(k[keys]), RowSum(v[keys])
-            blocks.backward(grad[rows], q[rows], k[keys], v[keys], out, lse, 64**-0.5, sums)
+            blocks.backward(grad[rows], q[rows], k[keys], v[keys], out, lse, size**-0.5, sums)
             for total, where, term in zip(found[1:], (rows, keys, keys), sums, strict=True):
                 total[where] += term.result()
     assert_close(found, wanted, dtype)

@@ -23,6 +23,7 @@ CONTEXT.set_forkserver_preload(
         "transformers.models.qwen2_5_vl.modeling_qwen2_5_vl",
         "transformers.models.qwen2_vl.modeling_qwen2_vl",
         "transformers.models.qwen3.modeling_qwen3",
+        "transformers.models.qwen3_5.modeling_qwen3_5",
         "deepspeed",
         "peft",
         "pytest",

@@ -118,7 +118,11 @@ def flags(keys):
     return [f"{key}={value}" for key, value in keys.items()]
 
 
+def sees_media(family):
+    return family.endswith("_vl") or family == "qwen3_5"
+
+
 def family_of(name):
     """The model type of an example's model."""
-    known = {"Qwen2-VL": "qwen2_vl", "Qwen3-VL": "qwen3_vl", "Qwen3": "qwen3"}
+    known = {"Qwen3.5": "qwen3_5", "Qwen2-VL": "qwen2_vl", "Qwen3-VL": "qwen3_vl", "Qwen3": "qwen3"}
     return next((family for part, family in known.items() if part in name), "qwen2_5_vl")

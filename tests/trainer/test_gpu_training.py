@@ -9,9 +9,9 @@ import pytest
 import torch
 
 from stock import curves, preferences, reference
-from support import flash_stand_in, watchers
+from support import fla_stand_in, flash_stand_in, watchers
 from support.data import MEDIA_ROWS, TEXT_ROWS, chat
-from support.runs import LEARNING_RATE, assert_exact, step_gradients, train
+from support.runs import LEARNING_RATE, assert_exact, sees_media, step_gradients, train
 
 VL = "qwen2_5_vl"
 ZERO_3 = str(Path(__file__).parents[2] / "examples/deepspeed/z3.json")
@@ -28,8 +28,8 @@ def stock_step(model, folder, frozen, rows, media, stage, beta=0.1):
 
 def rows_of(family, stage):
     if stage == "dpo":
-        return preferences.MEDIA_PAIRS if family.endswith("_vl") else preferences.TEXT_PAIRS
-    return MEDIA_ROWS if family.endswith("_vl") else TEXT_ROWS
+        return preferences.MEDIA_PAIRS if sees_media(family) else preferences.TEXT_PAIRS
+    return MEDIA_ROWS if sees_media(family) else TEXT_ROWS
 
 
 @pytest.fixture
@@ -60,6 +60,7 @@ def named(*cases):
         ("fsdp", 1, VL, "sft", {}),
         ("replicated-save_memory", 1, "qwen3_vl", "dpo", {"engine": "replicated", "save_memory": True}),
         ("ring-offload", 2, "qwen2_vl", "sft", parallel(2, "ring", fsdp_offload=True, max_tokens_per_rank=150)),
+        ("linear_attention", 1, "qwen3_5", "dpo", {}),
         ("ulysses-straddled_heads", 3, "qwen3", "dpo", parallel(3, "ulysses")),
     ),
 )
@@ -70,10 +71,11 @@ def test_fp32_is_exact(gpu, world, family, stage, keys, tiny, media, keys_for, t
     assert_exact(result, tiny(family), stock_step(model, tiny(family), frozen, rows_of(family, stage), media, stage))
 
 
-def library_ring(gpu):
+def with_libraries(gpu):
     watchers.small_chunks_and_offloads()
     if gpu == "simulated":
         flash_stand_in.install()
+        fla_stand_in.install()
 
 
 @pytest.mark.parametrize(
@@ -88,6 +90,7 @@ def library_ring(gpu):
         ("auto-pure_bf16", 2, "qwen3", "sft", parallel("auto", pure_bf16=True)),
         ("zero_3-lora", 2, VL, "sft", parallel(2, deepspeed=ZERO_3, finetuning_type="lora")),
         ("ring_flash_attn", 2, "qwen3", "sft", parallel(2, "ring-flash-attn")),
+        ("linear_attention-fla", 2, "qwen3_5_text", "dpo", parallel(2)),
         ("usp", 4, VL, "sft", parallel(4, "usp", sequence_parallel_ring_degree=2)),
     ),
 )
@@ -109,7 +112,7 @@ def test_bf16_is_about_as_close_to_fp32_as_transformers_is(
     # The saved weights are in bf16, so the step must dwarf them.
     rate, keys = 2.0**24, keys_for(family, stage) | keys | {"adapter_name_or_path": adapter and str(adapter)}
     keys |= {"bf16": True, "pref_beta": BETA, "learning_rate": rate, "enable_liger_kernel": True}
-    result = train(world, folder, tmp_path / "out", device=gpu, watch=partial(library_ring, gpu), **keys)
+    result = train(world, folder, tmp_path / "out", device=gpu, watch=partial(with_libraries, gpu), **keys)
     after = reference.load_with_adapter(folder, result.folder) if is_lora else reference.load(result.folder)
     ours = {name: step * LEARNING_RATE / rate for name, step in step_gradients(load(), after).items()}
     (loss, true), (_, stock) = (

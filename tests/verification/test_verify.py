@@ -11,7 +11,7 @@ from mmsp.verification import check as checking
 from stock.preferences import MEDIA_PAIRS, PAIR_COLUMNS, TEXT_PAIRS
 from support import flash_stand_in, watchers
 from support.data import MEDIA_ROWS, TEXT_ROWS
-from support.runs import command, family_of, flags, train
+from support.runs import command, family_of, flags, sees_media, train
 
 ROOT = Path(__file__).parents[2]
 
@@ -27,7 +27,7 @@ def test_it_passes_on_the_examples(path, tiny, dataset, monkeypatch):
     monkeypatch.chdir(ROOT)
     example = load_config(path)
     family = family_of(example.model_name_or_path)
-    rows, pairs = (MEDIA_ROWS, MEDIA_PAIRS) if family.endswith("_vl") else (TEXT_ROWS, TEXT_PAIRS)
+    rows, pairs = (MEDIA_ROWS, MEDIA_PAIRS) if sees_media(family) else (TEXT_ROWS, TEXT_PAIRS)
     keys = dataset(pairs, **PAIR_COLUMNS) if example.stage == "dpo" else dataset(rows)
     # Eight ranks are the default example's; the others run on fewer, to keep the suite short.
     keys |= (
@@ -41,11 +41,13 @@ def test_it_passes_on_the_examples(path, tiny, dataset, monkeypatch):
     assert {"loss", "gradient: attention", "gradient: MLP"} <= verdict.comparisons[-1].errors.keys()
 
 
-@pytest.mark.parametrize("stage", ["rm", "kto"])
-def test_other_stages_on_real_weights(stage, tiny, dataset):
+@pytest.mark.parametrize(
+    ("stage", "family"), [("rm", "qwen3"), ("kto", "qwen3"), ("rm", "qwen3_5"), ("kto", "qwen3_5_text")]
+)
+def test_other_stages_on_real_weights(stage, family, tiny, dataset):
     rows = TEXT_PAIRS if stage == "rm" else [row | {"label": number > 0} for number, row in enumerate(TEXT_ROWS)]
     keys = {
-        "model_name_or_path": str(tiny("qwen3")),
+        "model_name_or_path": str(tiny(family)),
         "stage": stage,
         "sequence_parallel_size": 2,
         "verify_real_weights": True,

@@ -10,6 +10,7 @@ import numpy as np
 from torch import Tensor
 
 from mmsp.attention.kernels.base import Backend, Gradients
+from mmsp.attention.linear.kernels import DeltaKernel, torch_delta_rule
 from mmsp.distributed.world import World
 from mmsp.planning.inputs import Sizes
 from mmsp.sharding.layout import Layout, Segment, deal, query_pairs
@@ -35,6 +36,7 @@ class Group:
     ranks: Sequence[int]
     world: World
     backend: Backend
+    delta_kernel: DeltaKernel = torch_delta_rule
     wanted: np.ndarray | None = None  # A mask over the group's tokens. If given, only their outputs need be right.
 
     @property

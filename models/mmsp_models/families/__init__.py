@@ -2,6 +2,7 @@
 
 from mmsp_models.families.qwen2_5_vl import Qwen25VL
 from mmsp_models.families.qwen2_vl import Qwen2VL
+from mmsp_models.families.qwen3_5 import Qwen35, Qwen35Text
 from mmsp_models.families.qwen3_vl import Qwen3VL
 from mmsp_models.families.text import Family
 
@@ -9,6 +10,8 @@ FAMILIES: dict[str, type[Family]] = {
     "qwen2_vl": Qwen2VL,
     "qwen2_5_vl": Qwen25VL,
     "qwen3_vl": Qwen3VL,
+    "qwen3_5": Qwen35,
+    "qwen3_5_text": Qwen35Text,
     "qwen3": Family,
     "qwen2": Family,
     "llama": Family,

@@ -41,7 +41,9 @@ class Qwen3VL(VisionLanguageFamily):
 
     def sizes(self) -> ModelSizes:
         sizes = super().sizes()
-        return replace(sizes, feature_width=sizes.hidden * (1 + len(self.tower.deepstack_visual_indexes)))
+        return replace(
+            sizes, feature_width=sizes.hidden * (1 + len(getattr(self.tower, "deepstack_visual_indexes", ())))
+        )
 
     @staticmethod
     def rope_keys(shape: Shape) -> dict[str, Any]:

@@ -30,6 +30,7 @@ class Family(nn.Module):
 
     auto_class = AutoModelForCausalLM
     conversions = ""  # The entry of transformers' conversion mapping that knows former names of its tensors.
+    least_head_size = 8  # Of a shrunk copy.
 
     def __init__(self, model: Any, recompute: bool) -> None:
         super().__init__()
@@ -104,7 +105,7 @@ class Family(nn.Module):
             head_size=size,
             mlp=text.intermediate_size,
             vocabulary=1 if self.v_head else text.vocab_size,
-            layer_weights=count_weights(layers[0]),
+            layer_weights=count_weights(layers) // len(layers),
             projection_weights=text.hidden_size * (heads + 2 * kv_heads) * size,
             outer_weights=count_weights(self) - count_weights(*layers, *filter(None, [self.tower])),
             trained_weights=sum(parameter.numel() for parameter in self.parameters() if parameter.requires_grad),
@@ -128,3 +129,7 @@ class Family(nn.Module):
     def rope_keys(shape: Shape) -> dict[str, Any]:
         """Those of its `rope_parameters`."""
         return {}
+
+    @staticmethod
+    def make_sensitive(model: nn.Module) -> None:
+        """Changes a stock model's random weights where they would hide a fault of sharding."""

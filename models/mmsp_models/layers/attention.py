@@ -1,4 +1,4 @@
-"""A decoder layer whose mixer is softmax attention, as in Llama and Qwen."""
+"""A decoder layer whose mixer is softmax attention, as in Llama and Qwen, or with a gate, as in Qwen3.5."""
 
 from typing import Any
 
@@ -25,15 +25,29 @@ class AttentionLayer(DecoderLayer):
     def before(self, hidden: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, ...]:
         """q, k and v as [tokens, heads, head size]."""
         attention, hidden = self.self_attn, self.input_layernorm(hidden).squeeze(0)
-        projections = attention.q_proj, attention.k_proj, attention.v_proj
-        q, k, v = (projection(hidden).unflatten(1, (-1, attention.head_dim)) for projection in projections)
+        q, *others = self._queries(hidden)
+        k, v = (part(hidden).unflatten(1, (-1, attention.head_dim)) for part in (attention.k_proj, attention.v_proj))
         if hasattr(attention, "q_norm"):
             q, k = attention.q_norm(q), attention.k_norm(k)
-        return self.rotate(q, cos[0], sin[0]), self.rotate(k, cos[0], sin[0]), v
+        return self.rotate(q, cos[0], sin[0]), self.rotate(k, cos[0], sin[0]), v, *others
+
+    def _queries(self, hidden: Tensor) -> tuple[Tensor, ...]:
+        return (self.self_attn.q_proj(hidden).unflatten(1, (-1, self.self_attn.head_dim)),)
 
     def mix(self, mixers: Mixers, scored_only: bool, *tensors: Tensor) -> tuple[Tensor, ...]:
-        q, k, v = tensors
-        return (mixers.attention(self, q, k, v, self.self_attn.scaling, scored_only),)
+        q, k, v, *others = tensors
+        return mixers.attention(self, q, k, v, self.self_attn.scaling, scored_only), *others
 
-    def project(self, *mixed: Tensor) -> Tensor:
+    def project(self, hidden: Tensor, *mixed: Tensor) -> Tensor:
         return self.self_attn.o_proj(mixed[0].flatten(1)[None])
+
+
+class GatedAttentionLayer(AttentionLayer):
+    """`q_proj` also gives a gate for each head's output, which passes the mixer by."""
+
+    def _queries(self, hidden: Tensor) -> tuple[Tensor, ...]:
+        return self.self_attn.q_proj(hidden).unflatten(1, (-1, 2, self.self_attn.head_dim)).unbind(2)
+
+    def project(self, hidden: Tensor, *mixed: Tensor) -> Tensor:
+        out, gate = mixed
+        return super().project(hidden, out * gate.sigmoid())

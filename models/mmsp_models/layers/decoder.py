@@ -12,7 +12,7 @@ from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.checkpoint import checkpoint
 
 from mmsp_models.layers.fp32_sums import summing_in_fp32
-from mmsp_models.sizes import tile_rows
+from mmsp_models.sizes import DeltaHeads, tile_rows
 
 # A sharded engine may have freed a frozen weight again by the time that its shape would be compared.
 recomputed = partial(checkpoint, use_reentrant=False, determinism_check="none")
@@ -31,6 +31,11 @@ class Mixers(Protocol):
 
     def attention(self, layer: Hashable, q: Tensor, k: Tensor, v: Tensor, scale: float, scored_only: bool) -> Tensor:
         """Causal softmax attention. With `scored_only`, only the outputs of scored tokens need be right."""
+
+    def delta_rule(
+        self, layer: Hashable, heads: DeltaHeads, convolve: Callable[..., Tensor], *tensors: Tensor
+    ) -> Tensor:
+        """[tokens, value heads, value size], from `DeltaRuleLayer.before`'s results and the convolution's weight."""
 
 
 class DecoderLayer(nn.Module, ABC):
@@ -58,11 +63,11 @@ class DecoderLayer(nn.Module, ABC):
         """On all of the rank's tokens. The results are [tokens, ...] too."""
 
     @abstractmethod
-    def project(self, *mixed: Tensor) -> Tensor:
+    def project(self, hidden: Tensor, *mixed: Tensor) -> Tensor:
         """From a tile of the mixer's results to what they add to the hidden states."""
 
     def after(self, hidden: Tensor, *mixed: Tensor) -> Tensor:
-        hidden = hidden + self.project(*mixed)
+        hidden = hidden + self.project(hidden, *mixed)
         return hidden + self.mlp(self.post_attention_layernorm(hidden))
 
     def forward(

@@ -1,4 +1,4 @@
-"""Rope, and fused forms of rope, RMSNorm and SwiGLU.
+"""Rope and linear attention's convolution, and fused forms of those, of RMSNorm and of SwiGLU.
 
 Each fused operator is a forward and a backward function, compiled apart and joined by autograd by hand. So no
 compiled graph holds a weight or a saved tensor, and checkpointing and the engines see ordinary operators.
@@ -45,7 +45,12 @@ def _rows(tensor: Tensor) -> Tensor:
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """Rope on [tokens, heads, head size], computed in the type of the tables, which are [tokens, head size]."""
+    """Rope on [tokens, heads, head size], computed in the type of the tables, which are [tokens, width].
+
+    Tables that are narrower than a head turn only its first values.
+    """
+    if (width := cos.size(1)) < x.size(2):
+        return torch.cat([rotate(x[..., :width], cos, sin), x[..., width:]], dim=2)
     wide = x.to(cos.dtype)
     first, second = wide.chunk(2, dim=-1)
     return (wide * cos[:, None] + torch.cat([-second, first], dim=-1) * sin[:, None]).to(x.dtype)
@@ -58,8 +63,10 @@ def _rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 
 @Compiled
 def _rope_backward(grad: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    first, second = (grad.float() * sin[:, None]).chunk(2, dim=-1)
-    return (grad.float() * cos[:, None] + torch.cat([second, -first], dim=-1)).to(grad.dtype)
+    turned, rest = grad[..., : cos.size(1)].float(), grad[..., cos.size(1) :]
+    first, second = (turned * sin[:, None]).chunk(2, dim=-1)
+    turned = (turned * cos[:, None] + torch.cat([second, -first], dim=-1)).to(grad.dtype)
+    return torch.cat([turned, rest], dim=2) if rest.size(2) else turned
 
 
 class _Rope(torch.autograd.Function):
@@ -114,6 +121,8 @@ class _Norm(torch.autograd.Function):
 
 def fused_norm(stock: Any, x: Tensor) -> Tensor:
     """In place of a stock RMSNorm's `forward`."""
+    if hasattr(stock, "eps"):  # Qwen3.5's, whose weight is centred on zero.
+        return _Norm.apply(_rows(x), 1 + stock.weight.float(), stock.eps).view(x.shape)
     return _Norm.apply(_rows(x), stock.weight, stock.variance_epsilon).view(x.shape)
 
 
@@ -140,6 +149,10 @@ class _SwiGlu(torch.autograd.Function):
         return _swiglu_backward(grad.contiguous(), *ctx.saved_tensors)
 
 
+def fused_gated_norm(stock: Any, x: Tensor, gate: Tensor) -> Tensor:
+    return _SwiGlu.apply(gate, fused_norm(stock, x))
+
+
 def fused_mlp(stock: Any, x: Tensor) -> Tensor:
     """In place of a stock SwiGLU MLP's `forward`."""
     rows, layers = _rows(x), (stock.gate_proj, stock.up_proj, stock.down_proj)
@@ -151,3 +164,42 @@ def fused_mlp(stock: Any, x: Tensor) -> Tensor:
     gate, up = (linear(rows, pad(layers[n].weight, (0, 0, 0, missing)), biases[n]) for n in (0, 1))
     down = stock.down_proj
     return linear(_SwiGlu.apply(gate, up), pad(down.weight, (0, missing)), down.bias).view(x.shape)
+
+
+def _taps(x: Tensor, taps: Tensor) -> Tensor:
+    """In fp32. `taps` is [width, channels], and the result has `width - 1` fewer rows than `x`."""
+    rows = len(x) - taps.size(0) + 1
+    total = x[:rows] * taps[0]
+    for shift in range(1, taps.size(0)):
+        total.addcmul_(x[shift : shift + rows], taps[shift])
+    return total
+
+
+@Compiled
+def _convolution(x: Tensor, weight: Tensor) -> Tensor:
+    return silu(_taps(x, weight.T.contiguous()), inplace=True).to(x.dtype)
+
+
+@Compiled
+def _convolution_backward(grad: Tensor, x: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
+    taps, margin = weight.T.contiguous(), weight.size(1) - 1
+    grad = torch.ops.aten.silu_backward(grad.float(), _taps(x, taps))
+    weight_grad = torch.stack([(grad * x[shift : shift + len(grad)]).sum(0) for shift in range(margin + 1)], dim=1)
+    return _taps(pad(grad, (0, 0, margin, margin)), taps.flip(0)).to(x.dtype), weight_grad
+
+
+class _Convolution(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, fused: bool) -> Tensor:
+        forward, ctx.backward_function = (f if fused else f.plain for f in (_convolution, _convolution_backward))
+        ctx.save_for_backward(x, weight)
+        return forward(x, weight)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        return *ctx.backward_function(grad.contiguous(), *ctx.saved_tensors), None
+
+
+def convolve(x: Tensor, weight: Tensor, fused: bool) -> Tensor:
+    """A depthwise `Conv1d` with this weight and then SiLU, on [tokens, channels], without padding or transposing."""
+    return _Convolution.apply(x, weight.float().flatten(1), fused)
