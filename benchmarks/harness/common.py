@@ -23,8 +23,8 @@ _SETTING = {"CUDA_VISIBLE_DEVICES": "", "THP_MEM_ALLOC_ENABLE": "1"}  # Rivals g
 STEPS = 3  # The first is not counted.
 
 
-def make_model(folder: Path, shape: Shape = SHAPE) -> str:
-    return str(make_checkpoint(folder / "model", "qwen2_5_vl", shape))
+def make_model(folder: Path, shape: Shape = SHAPE, model_type: str = "qwen2_5_vl") -> str:
+    return str(make_checkpoint(folder / "model", model_type, shape))
 
 
 def _drifting(count: int, height: int, width: int) -> Iterator[np.ndarray]:

@@ -1,0 +1,131 @@
+"""Qwen3.5-9B's proportions at full depth, on an 8k-token video: step times, memory and traffic. CPU ranks, fp32.
+
+usage: python benchmarks/linear_attention.py [speed] [memory] [traffic]
+"""
+
+import sys
+import tempfile
+import time
+from functools import partial
+from pathlib import Path
+from types import SimpleNamespace
+
+import torch
+from transformers.models.qwen3_5.modeling_qwen3_5 import torch_chunk_gated_delta_rule
+
+from harness.common import (
+    baseline_seconds,
+    make_clip,
+    make_dataset,
+    make_model,
+    preference,
+    question,
+    race,
+    step_seconds,
+    train,
+)
+from harness.figures import record
+from mmsp.attention.linear.recurrence import Recurrence
+from mmsp.attention.modes.base import Group
+from mmsp.distributed.world import Transfer
+from mmsp.sharding.layout import count_tokens, deal
+from mmsp_models.layers.operators import convolve
+from mmsp_models.sizes import DeltaHeads, Shape
+from mmsp_processors.samples.sample import Segment
+
+SHAPE = Shape(
+    256, 4, 1, 768, 32, 15520, tower_hidden=72, tower_heads=1, tower_mlp=272, tower_blocks=27, delta_heads=(4, 8)
+)
+SECONDS, TOKENS, LINEAR_LAYERS = 72, 8192, 24
+
+
+def fallback_seconds(tile: int) -> float:
+    """Of transformers' recurrence in one layer under gradient checkpointing, with two threads."""
+    torch.set_num_threads(2)
+    q, k, v = (torch.randn(1, TOKENS, heads, 32, requires_grad=True) for heads in (4, 4, 8))
+    g, beta = ((sign * torch.rand(1, TOKENS, 8) / 50).requires_grad_() for sign in (-1, 1))
+
+    def forward() -> torch.Tensor:
+        state, total = None, 0
+        for part in zip(*(tensor.split(tile, dim=1) for tensor in (q, k, v, g, beta)), strict=True):
+            out, state = torch_chunk_gated_delta_rule(
+                *part, initial_state=state, output_final_state=True, use_qk_l2norm_in_kernel=True
+            )
+            total = total + out.sum()
+        return total
+
+    times = []
+    for _ in range(3):
+        started = time.perf_counter()
+        forward()
+        forward().backward()
+        times.append(time.perf_counter() - started)
+    return sorted(times)[1]
+
+
+def speed(folder: Path, model: dict) -> None:
+    clip, model = make_clip(folder / "clip.mp4", SECONDS), model | {"max_steps": 2}
+    sft = make_dataset(folder, "sft", [question(clip)]) | model
+    times = race({ranks: partial(step_seconds, sft, ranks) for ranks in (1, 2)}, repeats=1)
+    record("SFT on two ranks, against one rank", f"{times[1] / times[2]:.2f}x")
+    pair = make_dataset(folder, "pair", [preference(clip)]) | model | {"stage": "dpo", "feature_cache_gb": 1}
+    times = race({"two": partial(step_seconds, pair, 2), "baseline": partial(baseline_seconds, pair, 2)}, repeats=1)
+    record("DPO on two ranks, against the baseline", f"{times['baseline'] / times['two']:.2f}x")
+    saved = 2 * LINEAR_LAYERS * (fallback_seconds(TOKENS) - fallback_seconds(512))
+    record("The same if the baseline ran its recurrence in tiles", f"{(times['baseline'] - saved) / times['two']:.2f}x")
+
+
+def memory(folder: Path, model: dict) -> None:
+    clips = [make_clip(folder / f"{seconds}.mp4", seconds) for seconds in (SECONDS // 2, SECONDS)]
+    cases = [
+        make_dataset(folder, Path(clip).stem, [question(clip)]) | model | {"max_steps": 1, "optim": "sgd"}
+        for clip in clips
+    ]
+
+    def growth(ranks: int) -> float:
+        short, long = (train(keys, ranks)[0] for keys in cases)
+        return (long["peak_memory_bytes"] - short["peak_memory_bytes"]) / (long["tokens"] - short["tokens"]) / 1024
+
+    one, two, four = map(growth, (1, 2, 4))
+    record(
+        "Memory growth on each of 2 and 4 ranks, against one rank",
+        f"{two / one:.2f} and {four / one:.2f} of {one:.0f} KiB a token",
+    )
+
+
+def sent_bytes(tokens: int, rank: int) -> int:
+    """The real code, on tensors without values, with a kernel that only has the right shapes."""
+    heads, segments, sent = DeltaHeads(16, 32, 128, 128, 4), [Segment(0, tokens)], []
+
+    def exchange(sends, receives) -> Transfer:
+        sent.extend(tensor.nbytes for _, tensor in sends)
+        return Transfer((), sends, receives)
+
+    def kernel(q, k, v, g, beta, states, lengths):
+        return v * (g * beta)[..., None].to(v.dtype), states * 1
+
+    world, layout = SimpleNamespace(rank=rank, device=torch.device("cpu"), exchange=exchange), deal(segments, 8)
+    with torch._subclasses.FakeTensorMode(), torch.no_grad():
+        recurrence, rows = (
+            Recurrence(Group(segments, layout, range(8), world, None, kernel), heads),
+            count_tokens(layout[rank]),
+        )
+        inputs = [
+            torch.empty(shape, dtype=torch.bfloat16) for shape in ((rows, 8192), (rows, 32), (rows, 32), (8192, 1, 4))
+        ]
+        out, _, saved = recurrence.forward(partial(convolve, fused=False), *inputs, None)
+        recurrence.backward(partial(convolve, fused=False), out, inputs, saved)
+    return sum(sent)
+
+
+def traffic(folder: Path, model: dict) -> None:
+    DeltaHeads.tile_rows = lambda self, on_cpu: 8192  # A GPU's.
+    figures = [f"{max(sent_bytes(n << 10, rank) for rank in (0, 3, 7)) / 1e6:.1f} MB at {n}k tokens" for n in (8, 1024)]
+    record("Counted: what the busiest rank of 8 sends in one of the real 9B's linear layers", ", ".join(figures))
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as scratch:
+        settings = {"model_name_or_path": make_model(Path(scratch), SHAPE, "qwen3_5")}
+        for name in sys.argv[1:] or ("speed", "memory", "traffic"):
+            {"speed": speed, "memory": memory, "traffic": traffic}[name](Path(scratch), settings)
