@@ -3,7 +3,16 @@
 import tempfile
 from pathlib import Path
 
-from harness.common import baseline, make_clip, make_dataset, make_model, preference, question, train
+from harness.common import (
+    baseline,
+    count_only_live_tensors,
+    make_clip,
+    make_dataset,
+    make_model,
+    preference,
+    question,
+    train,
+)
 from harness.figures import record
 from mmsp_models.tiny import Shape
 
@@ -12,6 +21,7 @@ STEPS = 2  # The second has the optimiser's state beside its activations.
 
 
 def main(folder: Path) -> None:
+    count_only_live_tensors()
     clips = [make_clip(folder / f"{n}.mp4", n) for n in SECONDS]
     model = {"model_name_or_path": make_model(folder), "max_steps": STEPS}
     sft = [make_dataset(folder, f"sft{n}", [question(clip)]) | model for n, clip in enumerate(clips)]

@@ -15,6 +15,7 @@ from transformers.models.qwen3_5.modeling_qwen3_5 import torch_chunk_gated_delta
 
 from harness.common import (
     baseline_seconds,
+    count_only_live_tensors,
     make_clip,
     make_dataset,
     make_model,
@@ -64,19 +65,21 @@ def fallback_seconds(tile: int) -> float:
 
 
 def speed(folder: Path, model: dict) -> None:
-    clip, model = make_clip(folder / "clip.mp4", SECONDS), model | {"max_steps": 2}
+    clip, model = make_clip(folder / "clip.mp4", SECONDS), model | {"max_steps": 3}
     sft = make_dataset(folder, "sft", [question(clip)]) | model
     times = race({ranks: partial(step_seconds, sft, ranks) for ranks in (1, 2)}, repeats=1)
     record("SFT on two ranks, against one rank", f"{times[1] / times[2]:.2f}x")
     pair = make_dataset(folder, "pair", [preference(clip)]) | model | {"stage": "dpo", "feature_cache_gb": 1}
-    times = race({"two": partial(step_seconds, pair, 2), "baseline": partial(baseline_seconds, pair, 2)}, repeats=1)
+    times = race({"two": partial(step_seconds, pair, 2), "baseline": partial(baseline_seconds, pair, 3)}, repeats=1)
     record("DPO on two ranks, against the baseline", f"{times['baseline'] / times['two']:.2f}x")
     saved = 2 * LINEAR_LAYERS * (fallback_seconds(TOKENS) - fallback_seconds(512))
     record("The same if the baseline ran its recurrence in tiles", f"{(times['baseline'] - saved) / times['two']:.2f}x")
 
 
 def memory(folder: Path, model: dict) -> None:
-    clips = [make_clip(folder / f"{seconds}.mp4", seconds) for seconds in (SECONDS // 2, SECONDS)]
+    """From 11k to 16k tokens, where even a quarter is longer than a tile, whose memory no longer grows."""
+    count_only_live_tensors()
+    clips = [make_clip(folder / f"{seconds}.mp4", seconds) for seconds in (98, 2 * SECONDS)]
     cases = [
         make_dataset(folder, Path(clip).stem, [question(clip)]) | model | {"max_steps": 1, "optim": "sgd"}
         for clip in clips

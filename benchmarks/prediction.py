@@ -10,7 +10,7 @@ from statistics import median
 
 import numpy as np
 
-from harness.common import make_clip, make_dataset, make_model, python, question, train
+from harness.common import count_only_live_tensors, make_clip, make_dataset, make_model, python, question, train
 from harness.figures import record
 from mmsp.config import load_config
 from mmsp.forecast.estimate import forecast
@@ -56,6 +56,7 @@ def compare(keys: dict, profile: Path) -> dict[str, float]:
 
 
 def accuracy(folder: Path, model: dict) -> None:
+    count_only_live_tensors()
     flags, keys = (
         [f"{key}={value}" for key, value in model.items()],
         model | {"sequence_parallel_size": 2, "max_steps": 4},

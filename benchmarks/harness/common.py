@@ -23,6 +23,11 @@ _SETTING = {"CUDA_VISIBLE_DEVICES": "", "THP_MEM_ALLOC_ENABLE": "1"}  # Rivals g
 STEPS = 3  # The first is not counted.
 
 
+def count_only_live_tensors() -> None:
+    """For all processes started from here on. At short lengths glibc would keep freed tensors, and they would count."""
+    os.environ |= {"MALLOC_MMAP_THRESHOLD_": str(2**20), "MALLOC_TRIM_THRESHOLD_": str(2**25)}
+
+
 def make_model(folder: Path, shape: Shape = SHAPE, model_type: str = "qwen2_5_vl") -> str:
     return str(make_checkpoint(folder / "model", model_type, shape))
 

@@ -19,8 +19,11 @@ def prepare_environment() -> None:
 
 
 def return_freed_tensors(device_type: str) -> None:
-    """Left alone, glibc keeps tensors of up to 32 MiB in its heap, whose holes double a rank's growth with length."""
-    if device_type == "cpu" and platform.libc_ver()[0] == "glibc":
+    """Left alone, glibc keeps tensors of up to 32 MiB in its heap, whose holes double a rank's growth with length.
+
+    A tile's tensors, of up to 8 MiB, do stay there: mapping each anew would make a step half as slow again.
+    """
+    if device_type == "cpu" and platform.libc_ver()[0] == "glibc" and "MALLOC_MMAP_THRESHOLD_" not in os.environ:
         mallopt = ctypes.CDLL(None).mallopt
-        mallopt(_M_MMAP_THRESHOLD, 2**20)
-        mallopt(_M_TRIM_THRESHOLD, 2**25)
+        mallopt(_M_MMAP_THRESHOLD, 12 * 2**20)
+        mallopt(_M_TRIM_THRESHOLD, 2**28)
