@@ -1,4 +1,4 @@
-"""PREDICTED by the memory model: the longest video sample for full fine-tuning on H100s, and what that needs."""
+"""PREDICTED by the memory model: the longest video sample on H100s, and what that needs."""
 
 import tempfile
 from pathlib import Path
@@ -8,18 +8,31 @@ from mmsp.config import load_config
 from mmsp.forecast.estimate import forecast
 from mmsp_models.tiny import REAL_SHAPES, make_config, make_tokenizer
 
+_FULL, _LORA = {"finetuning_type": "full"}, {"finetuning_type": "lora"}
+_SPREAD = {"expert_parallel_size": 8}
+# By a row's name: the family, the shape, the GPUs, and further keys.
+CASES = {
+    "Qwen3.5-9B on 8": ("qwen3_5", "9B", 8, _FULL),
+    "Qwen3.5-27B on 8": ("qwen3_5", "27B", 8, _FULL),
+    "Qwen3.5-35B-A3B on 8": ("qwen3_5_moe", "35B-A3B", 8, _FULL | _SPREAD),
+    "Qwen3.5-35B-A3B on 8, LoRA": ("qwen3_5_moe", "35B-A3B", 8, _LORA | _SPREAD),
+    "Qwen3-VL-30B-A3B on 8": ("qwen3_vl_moe", "30B-A3B", 8, _FULL | _SPREAD),
+    "Qwen3-VL-30B-A3B on 8, LoRA": ("qwen3_vl_moe", "30B-A3B", 8, _LORA | _SPREAD),
+    "Qwen2.5-VL-7B on 8": ("qwen2_5_vl", "7B", 8, _FULL),
+    "Qwen2.5-VL-72B on 32": ("qwen2_5_vl", "72B", 32, _FULL),
+}
+
 
 def main(folder: Path) -> None:
-    for size, ranks in (("7B", 8), ("72B", 32), ("9B", 8), ("27B", 8)):
-        make_config(
-            "qwen3_5" if size in ("9B", "27B") else "qwen2_5_vl", REAL_SHAPES[size], make_tokenizer()
-        ).save_pretrained(folder)
+    for name, (family, size, ranks, own_keys) in CASES.items():
+        make_config(family, REAL_SHAPES[size], make_tokenizer()).save_pretrained(folder)
         figures = []
         for switches in ([], ["save_memory"], ["save_memory", "fsdp_offload"]):
-            keys = dict.fromkeys(["bf16", *switches], True) | {
-                "model_name_or_path": str(folder),
-                "finetuning_type": "full",
-            }
+            keys = (
+                dict.fromkeys(["bf16", *switches], True)
+                | own_keys
+                | {"model_name_or_path": str(folder), "engine": "fsdp"}
+            )
             keys |= {"world_size": ranks, "sequence_parallel_size": ranks, "global_batch_size": 1}
             result = forecast(load_config(**keys))
             if not (tokens := result.facts["longest_that_fits"]):
@@ -29,7 +42,7 @@ def main(folder: Path) -> None:
             seconds = forecast(load_config(**keys, cutoff_len=tokens)).facts["step_seconds"][str(ranks)]
             time = f"{seconds:.0f} s" if seconds < 120 else f"{seconds / 60:.0f} min"
             figures.append(f"{tokens / 1e6:.2f}M tokens, {time}, {host:,.0f} GiB")
-        record(f"{'Qwen3.5' if size in ('9B', '27B') else 'Qwen2.5-VL'}-{size} on {ranks}", " | ".join(figures))
+        record(name, " | ".join(figures))
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """Takes a config apart. The commands build what they need from these, and nothing below sees a whole config."""
 
+import math
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -51,8 +52,14 @@ def make_objective(config: Config) -> Objective:
     return choose_objective(config.stage, config.part(keys.PreferenceKeys))
 
 
+def check_experts(config: Config, source: Source) -> None:
+    if source.experts % (size := config.expert_parallel_size):
+        raise UserError(f"expert_parallel_size {size} does not divide the {source.experts} experts of {source.name}.")
+
+
 def make_policy(config: Config) -> Model:
     source, precision = open_source(config), choose_precision(config.part(keys.EngineKeys))
+    check_experts(config, source)
     return build_policy(source, config.part(keys.MethodKeys), find_adapter(config), precision, config.recomputes)
 
 
@@ -62,7 +69,7 @@ def open_reference(config: Config, policy: Model) -> Source:
 
 def check_setup(config: Config, policy: Model, ranks: int) -> None:
     """Names a mistake in `ref_model` or in a DeepSpeed file before any weights load."""
-    open_reference(config, policy)
+    check_experts(config, open_reference(config, policy))
     if config.deepspeed:
         hidden_size = policy.family.decoder.config.hidden_size
         resolve(config.part(keys.EngineKeys), config.part(keys.OptimizerKeys), hidden_size, ranks)
@@ -125,6 +132,7 @@ def measure(config: Config, policy: Model) -> Sizes:
         recompute=config.recomputes,
         offload_activations=config.offloads,
         saves_memory=config.save_memory,
+        ep_size=config.expert_parallel_size if model.experts else 1,
     )
 
 
@@ -143,6 +151,17 @@ def local_profile(stated: str | None, world: World) -> Profile:
 def make_planner(config: Config, policy: Model, cluster: Cluster, profile: Profile, longest: int) -> Planner:
     sizes, mode = measure(config, policy), config.mode(cluster.node_size)
     return planning.make_planner(sizes, mode, cluster, profile, config.sp_size, config.max_tokens_per_rank, longest)
+
+
+def with_fitting_engine(config: Config, policy: Model, cluster: Cluster, profile: Profile, longest: int) -> Config:
+    """By default LoRA replicates the model, but not if that leaves no room for `longest` and FSDP would make some."""
+    if config.engine or config.engine_name != "replicated":
+        return config
+    sharded = config.model_copy(update={"engine": "fsdp"})
+    planner, other = (make_planner(each, policy, cluster, profile, longest) for each in (config, sharded))
+    tokens = config.max_tokens_per_rank or math.ceil(longest / planner.largest_group)
+    fits = tokens <= planner.memory.most_tokens(profile.memory_bytes)
+    return config if fits or other.memory.total(tokens) > 0.95 * planner.memory.total(tokens) else sharded
 
 
 def make_batcher(config: Config, policy: Model, planner: Planner) -> Batcher:

@@ -138,7 +138,7 @@ def test_sharding_one_sample(tiny, media, dataset):
 )
 def test_each_example_is_predicted_to_fit(path, tmp_path):
     example = load_config(path)
-    shape = next(shape for size, shape in REAL_SHAPES.items() if size in example.model_name_or_path)
+    shape = next(shape for size, shape in REAL_SHAPES.items() if f"-{size}" in example.model_name_or_path)
     make_config(family_of(example.model_name_or_path), shape, make_tokenizer()).save_pretrained(tmp_path)
     world = example.sp_size or 8
     facts = forecast(load_config(path, model_name_or_path=str(tmp_path), dataset=None, world_size=world)).facts

@@ -7,6 +7,7 @@ usage: python benchmarks/harness/baseline.py MODEL ROWS.json STEPS PAD ROWS_A_ST
 """
 
 import json
+import os
 import sys
 import time
 from itertools import cycle, islice
@@ -53,9 +54,8 @@ def log_probability(model: Any, inputs: dict[str, Any], places: torch.Tensor) ->
 
 
 def main(folder: str, rows_file: str, steps: str, pad: str, rows_a_step: str) -> None:
-    model = (
-        AutoModelForImageTextToText.from_pretrained(folder, dtype=torch.float32, use_kernels=False).train().to(DEVICE)
-    )
+    options = {"use_kernels": False, "experts_implementation": os.environ.get("EXPERTS_IMPLEMENTATION")}
+    model = AutoModelForImageTextToText.from_pretrained(folder, dtype=torch.float32, **options).train().to(DEVICE)
     model.model.visual.requires_grad_(False)
     model.gradient_checkpointing_enable({"use_reentrant": False})
     model.disable_input_require_grads()

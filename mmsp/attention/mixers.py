@@ -16,6 +16,7 @@ from mmsp.attention.linear.recurrence import Arrived, Recurrence
 from mmsp.attention.modes.base import Attention, Group, Mode
 from mmsp.attention.offloading import Stash
 from mmsp.attention.online_softmax import BlockSet, LocalAttention
+from mmsp.experts.routing import Routing
 from mmsp.sharding.blocks import Block
 from mmsp.sharding.layout import count_tokens
 from mmsp_models.sizes import DeltaHeads
@@ -76,11 +77,20 @@ class _OnePass:
 class DecoderMixers(_OnePass):
     """One rank's, for one micro-batch. A rank with no tokens passes a filler token, which is kept out of them."""
 
-    def __init__(self, mode: Mode, group: Group, scored: np.ndarray, stash: Stash, head_by_head: bool = False) -> None:
+    def __init__(
+        self,
+        mode: Mode,
+        group: Group,
+        scored: np.ndarray,
+        stash: Stash,
+        head_by_head: bool = False,
+        routing: Routing | None = None,
+    ) -> None:
         """`scored` is a mask over all of the group's tokens."""
         super().__init__(stash)
         self._mode, self._group, self._scored, self._head_by_head = mode, group, scored, head_by_head
         self._tokens = count_tokens(group.layout[group.place])
+        self.expert_tiles = (routing or Routing()).tiles
         self._recurrence: Recurrence | None = None
         self._arrived: dict[Hashable, Arrived] = {}
 

@@ -92,8 +92,9 @@ def _merged(base: Source, trained: Readers, lora: Any, untied: bool) -> Iterator
         key = embedding if name == "lm_head.weight" and base.config.tie_word_embeddings and not untied else name
         value = trained[key]() if key in trained else original
         if lora and f"{layer}.lora_B.{kind}" in trained:
-            change = rank_and_scale(lora, layer)[1] * trained[f"{layer}.lora_B.{kind}"]().float()
-            value = value.float() + (change if kind == "bias" else change @ trained[f"{layer}.lora_A.weight"]().float())
+            target = name if name in (lora.target_parameters or ()) else layer
+            change = rank_and_scale(lora, target)[1] * trained[f"{layer}.lora_B.{kind}"]().float()
+            value = value.float() + (change if kind == "bias" else change @ trained[f"{layer}.lora_A.{kind}"]().float())
         if value.shape != original.shape:
             raise UserError(f"{name} has another shape in {base.name}, so that is not the model that was trained.")
         yield name, value.to(original.dtype)

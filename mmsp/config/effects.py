@@ -32,7 +32,7 @@ video_maxlen seed pref_loss
 """
 _OPTIMISATION = """
 lora_dropout skip_media skip_rows num_train_epochs max_steps bf16 pure_bf16 fp16 pref_beta pref_ftx dpo_label_smoothing
-simpo_gamma kto_chosen_weight kto_rejected_weight
+simpo_gamma kto_chosen_weight kto_rejected_weight moe_aux_loss_coef
 """
 _NONE = """
 cache_dir do_train do_eval eval_dataset overwrite_cache preprocessing_num_workers max_skipped_ratio share_prefix engine

@@ -64,13 +64,18 @@ class MethodKeys(_Keys):
     lora_rank: int = _key(8, "The rank of LoRA's matrices.", ge=1)
     lora_alpha: int | None = _key(None, "LoRA's update is scaled by this over the rank. Default: twice the rank.", ge=1)
     lora_dropout: float = _key(0.0, "Dropout on LoRA's input. It is off in the stages dpo, rm and kto.", ge=0, lt=1)
-    lora_target: Names = _key(("all",), "Linear layers that get LoRA, such as `q_proj`. `all` is every unfrozen one.")
+    lora_target: Names = _key(
+        ("all",), "Linear layers that get LoRA, such as `q_proj`. `all` is every unfrozen one, and the experts."
+    )
     use_rslora: bool = _key(False, "Divide `lora_alpha` by the square root of the rank, and not by the rank.")
     additional_target: Names = _key((), "Modules that train in full beside LoRA, such as `embed_tokens`.")
     freeze_vision_tower: bool = _key(True, "Freeze the vision tower's patch embedding and blocks.")
     freeze_multi_modal_projector: bool = _key(True, "Freeze the projector, which Qwen calls the merger.")
     train_mm_proj_only: bool = _key(False, "Train only the projector, whatever the `freeze_*` keys say.")
     freeze_language_model: bool = _key(False, "Freeze a vision-language model's decoder, embedding and head.")
+    moe_aux_loss_coef: float | None = _key(
+        None, "The weight of the loss that balances a model's experts. Default: none, unless its config asks.", ge=0
+    )
 
     @property
     def predicts_tokens(self) -> bool:
@@ -193,13 +198,13 @@ class EngineKeys(_Keys):
     fp16: bool = _key(False, "Compute in fp16 with loss scaling. It needs `deepspeed`.")
     deepspeed: str | None = _key(None, "A DeepSpeed JSON file. It selects that engine.")
     engine: Literal["fsdp", "replicated", "deepspeed"] | None = _key(
-        None, "How the ranks hold the weights. Default: `replicated` for LoRA, and otherwise `fsdp`."
+        None, "How the ranks hold the weights. Default: `replicated` for LoRA if that fits, and otherwise `fsdp`."
     )
     fsdp_offload: bool = _key(False, "Keep FSDP's weights, gradients and optimiser in host memory.")
 
 
 class ParallelKeys(_Keys):
-    """Sequence parallelism"""
+    """Parallelism"""
 
     sequence_parallel_size: PositiveInt | Literal["auto"] = _key(
         1, "The ranks that share one sample. It must divide the number of ranks. `auto` sizes the groups in each step."
@@ -209,6 +214,9 @@ class ParallelKeys(_Keys):
         None, "For `usp`: the ranks in a Ulysses group. Default: as many as fit one node.", ge=1
     )
     sequence_parallel_ring_degree: int | None = _key(None, "For `usp`: the Ulysses groups in one ring.", ge=1)
+    expert_parallel_size: int = _key(
+        1, "The ranks that each layer's experts are spread over. It must divide the numbers of ranks and experts.", ge=1
+    )
     max_tokens_per_rank: int | None = _key(
         None, "The most tokens on one rank in one micro-batch. Default: what is predicted to fit its memory.", ge=1
     )

@@ -84,6 +84,9 @@ class Config(
             "engine is deepspeed, so set deepspeed to a JSON file": self.engine == "deepspeed" and not self.deepspeed,
             "deepspeed is set, so remove the key engine": self.deepspeed and self.engine not in (None, "deepspeed"),
             "fsdp_offload needs engine: fsdp": self.fsdp_offload and self.engine_name != "fsdp",
+            "expert_parallel_size does not work with deepspeed. Remove deepspeed, and FSDP shards the model": (
+                self.deepspeed and self.expert_parallel_size > 1
+            ),
             "Set eval_dataset or val_size, not both": self.eval_dataset and self.val_size,
             "Evaluation (do_eval, eval_strategy, eval_steps, or do_train false) needs eval_dataset or val_size": (
                 evaluates and not has_eval_data

@@ -45,6 +45,8 @@ class World:
     device: torch.device
     mesh: DeviceMesh  # Its axes are `data` and `sequence`. With adaptive groups, `sequence` spans all ranks.
     control: Any  # A gloo group of all ranks, for agreeing on things without stopping a GPU.
+    # The same ranks along two other axes: `expert`, which the experts are spread over, and `holders` of the same ones.
+    expert_mesh: DeviceMesh | None = None
 
     @property
     def ranks(self) -> list[int]:
@@ -61,6 +63,12 @@ class World:
         """Weights are sharded, and gradients summed, over both axes as one."""
         everyone: Any = dist.group.WORLD
         return DeviceMesh.from_group(everyone, self.device.type, self.ranks, mesh_dim_names=("data_sequence",))
+
+    @property
+    def holders_mesh(self) -> DeviceMesh:
+        """The same for the weights of this rank's experts."""
+        assert self.expert_mesh
+        return DeviceMesh.from_group(self.expert_mesh.get_group("holders"), self.device.type)
 
     @property
     def host_bytes(self) -> int:
@@ -82,7 +90,7 @@ class World:
         return Transfer(dist.batch_isend_irecv(operations) if operations else (), sends, receives)
 
     def connect(self) -> None:
-        """Exchanges a value with each other rank on this one's sequence axis. All ranks must call it.
+        """Exchanges a value with each other rank on this one's sequence and expert axes. All ranks must call it.
 
         NCCL allocates a pair's buffers at its first message, which would otherwise come when a step has filled the GPU.
         """
@@ -91,6 +99,9 @@ class World:
             after, before = peers[(place + distance) % len(peers)], peers[place - distance]
             sent, received = (torch.zeros(1, device=self.device) for _ in range(2))
             self.exchange([(after, sent)], [(before, received)]).wait()
+        if self.expert_mesh:
+            sent, received = (torch.zeros(self.expert_mesh.size(0), device=self.device) for _ in range(2))
+            dist.all_to_all_single(received, sent, group=self.expert_mesh.get_group("expert"))
 
     def sum_over_ranks(self, local: Tensor) -> Tensor:
         """The sum over all ranks, through which gradients flow to this rank's own term alone."""
@@ -157,25 +168,28 @@ def _fresh_prefix(store: dist.Store, rank: int, size: int, timeout_seconds: int)
     return own
 
 
-def _make_mesh(sp_size: int | None, device: torch.device, control: Any, timeout: timedelta) -> DeviceMesh:
+def _make_mesh(grid: Tensor, names: tuple[str, str], device: torch.device, timeout: timedelta) -> DeviceMesh:
     """From groups of our own, since those of `init_device_mesh` ignore the timeout, and may be the engine's group."""
-    size = dist.get_world_size()
-    asked: list[Any] = [None] * size
-    dist.all_gather_object(asked, sp_size, control)
-    if len(set(asked)) > 1:
-        raise UserError("The nodes differ in sequence_parallel_size. Give each the same config.")
-    check_divides(sp_size, size)
-    grid = torch.arange(size).view(-1, sp_size or size)
     groups: Any = [dist.new_subgroups_by_enumeration(axis.tolist(), timeout)[0] for axis in (grid.T, grid)]
     # NCCL lets some of a group's ranks exchange messages only after all of them have used the group. It also allocates
     # a group's buffers at its first use, which must not come when a step has filled the GPU.
     for group in (groups[1], None):
         dist.all_reduce(torch.zeros(1, device=device), group=group)
-    return DeviceMesh.from_group(groups, device.type, grid, mesh_dim_names=("data", "sequence"))
+    return DeviceMesh.from_group(groups, device.type, grid, mesh_dim_names=names)
+
+
+def _check_sizes(sp_size: int | None, ep_size: int, control: Any) -> None:
+    asked: list[Any] = [None] * dist.get_world_size()
+    dist.all_gather_object(asked, (sp_size, ep_size), control)
+    if len(set(asked)) > 1:
+        raise UserError(
+            "The nodes differ in sequence_parallel_size or expert_parallel_size. Give each the same config."
+        )
+    check_divides(sp_size, ep_size, len(asked))
 
 
 @contextmanager
-def join_world(timeout_seconds: int, sp_size: int | None = None) -> Iterator[World]:
+def join_world(timeout_seconds: int, sp_size: int | None = None, ep_size: int = 1) -> Iterator[World]:
     """Joins the ranks that the launcher's variables describe, or runs alone. Without `sp_size`, groups are adaptive."""
     timeout = timedelta(seconds=timeout_seconds)
     local_rank = int(os.environ.get("LOCAL_RANK", 0))
@@ -194,8 +208,12 @@ def join_world(timeout_seconds: int, sp_size: int | None = None) -> Iterator[Wor
     nodes = torch.tensor(int(local_rank == 0))
     dist.all_reduce(nodes, group=control)
     try:
-        mesh = _make_mesh(sp_size, device, control, timeout)
-        yield World(rank, size, local_rank, size // max(1, int(nodes)), device, mesh, control)
+        _check_sizes(sp_size, ep_size, control)
+        ranks, experts = torch.arange(size), None
+        mesh = _make_mesh(ranks.view(-1, sp_size or size), ("data", "sequence"), device, timeout)
+        if ep_size > 1:  # Neighbours trade tokens, so that those stay within a node if they can.
+            experts = _make_mesh(ranks.view(-1, ep_size).T.contiguous(), ("expert", "holders"), device, timeout)
+        yield World(rank, size, local_rank, size // max(1, int(nodes)), device, mesh, control, experts)
     except (*USER_ERRORS, Interrupted):
         dist.destroy_process_group()
         raise

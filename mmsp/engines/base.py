@@ -26,6 +26,7 @@ class Blueprint:
     fill: Callable[[Iterable[nn.Parameter], torch.dtype, torch.dtype], None]  # With the trained and the frozen dtype.
     precision: Precision
     optimizer: OptimizerKeys
+    spread: Sequence[nn.Module] = ()  # Modules within the layers that hold only this rank's experts.
 
 
 class Engine(Protocol):

@@ -1,10 +1,11 @@
-"""FSDP2: weights, gradients and optimiser sharded over all ranks."""
+"""FSDP2: weights, gradients and optimiser sharded over all ranks, and spread experts over those that hold the same."""
 
 from collections.abc import Sequence
 from typing import Any, cast
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
@@ -12,6 +13,7 @@ from mmsp.distributed.device import is_gpu
 from mmsp.distributed.world import World
 from mmsp.engines.base import Blueprint, clip_and_step, live_state, set_updates, squared_norm
 from mmsp.engines.optimizer import make_optimizer
+from mmsp.engines.spread import Spread
 
 
 class FsdpEngine:
@@ -21,12 +23,24 @@ class FsdpEngine:
         # Inputs are not cast: a tower's rope tables are fp32 on purpose.
         policy = MixedPrecisionPolicy(precision.compute, torch.float32, cast_forward_inputs=False)
         placement = CPUOffloadPolicy(pin_memory=is_gpu(world.device)) if offload else OffloadPolicy()
-        for module in (*blueprint.layers, self._root):
-            blueprint.fill(module.parameters(), precision.master, precision.compute)
+
+        def shard(module: nn.Module, mesh: DeviceMesh) -> FSDPModule:
             sharded = fully_shard(module, mesh=mesh, mp_policy=policy, offload_policy=placement)
             # On every module: set on the root alone, the layers would still average.
             sharded.set_gradient_divide_factor(1.0)
             sharded.set_force_sum_reduction_for_comms(True)
+            return sharded
+
+        earlier: list[FSDPModule] = []
+        for module in (*blueprint.layers, self._root):
+            blueprint.fill(module.parameters(), precision.master, precision.compute)
+            inside = set(module.modules()) if module is not self._root else ()
+            experts = [shard(part, world.holders_mesh) for part in blueprint.spread if part in inside]
+            for part in experts if len(experts) == 1 else ():
+                # By itself FSDP fetches one module ahead, and so the experts only when they are needed.
+                part.set_modules_to_backward_prefetch(earlier)
+            earlier = [shard(module, mesh), *experts]
+        self._spread = Spread(blueprint.spread, world)
         self._trained: dict[str, Tensor] = {name: p for name, p in self._root.named_parameters() if p.requires_grad}
         self._optimizer = make_optimizer(blueprint.optimizer, self._trained.values())
 
@@ -47,10 +61,12 @@ class FsdpEngine:
         return value
 
     def whole(self, tensor: Tensor) -> Tensor:
-        return cast(DTensor, tensor.to(self._world.device)).full_tensor() if isinstance(tensor, DTensor) else tensor
+        if not isinstance(tensor, DTensor):
+            return tensor
+        return self._spread.whole(tensor, cast(DTensor, tensor.to(self._world.device)).full_tensor())
 
     def state(self, kinds: Sequence[str]) -> dict[str, Tensor]:
-        return live_state(self._optimizer, self._trained, kinds)
+        return self._spread.in_whole(live_state(self._optimizer, self._trained, kinds), self._trained)
 
     def restore(self, state: dict[str, Tensor], updates: int) -> None:
         set_updates(self._optimizer, updates)

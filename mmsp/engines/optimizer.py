@@ -1,7 +1,9 @@
 """The optimiser and the learning-rate schedule."""
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Iterable
+from typing import Any
 
 import torch
 from transformers import get_scheduler
@@ -12,13 +14,15 @@ from mmsp.errors import UserError
 
 
 def make_optimizer(keys: OptimizerKeys, parameters: Iterable[torch.Tensor]) -> torch.optim.Optimizer:
-    # Under ZeRO-3 a parameter is an empty vector, and `ds_shape` is its shape.
-    matrices = [(parameter, len(getattr(parameter, "ds_shape", parameter.shape)) > 1) for parameter in parameters]
-    groups = [
-        {"params": [parameter for parameter, is_matrix in matrices if is_matrix], "weight_decay": keys.weight_decay},
-        {"params": [parameter for parameter, is_matrix in matrices if not is_matrix], "weight_decay": 0.0},
-    ]
-    groups = [group for group in groups if group["params"]] or groups[:1]  # A reference model trains nothing.
+    kinds: dict[tuple[bool, object], list[torch.Tensor]] = defaultdict(list)
+    for parameter in parameters:
+        # Under ZeRO-3 a parameter is an empty vector, and `ds_shape` is its shape. One fused update takes one mesh.
+        is_matrix = len(getattr(parameter, "ds_shape", parameter.shape)) > 1
+        kinds[is_matrix, getattr(parameter, "device_mesh", None)].append(parameter)
+    groups: list[dict[str, Any]] = [
+        {"params": kinds[kind], "weight_decay": keys.weight_decay * kind[0]}
+        for kind in sorted(kinds, key=lambda kind: not kind[0])
+    ] or [{"params": []}]  # A reference model trains nothing.
     if keys.optim == "sgd":
         return torch.optim.SGD(groups, keys.learning_rate)
     betas = keys.adam_beta1, keys.adam_beta2

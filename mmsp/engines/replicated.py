@@ -1,4 +1,7 @@
-"""Every rank holds the whole model, and gradients cross the network once a step. It suits LoRA."""
+"""Every rank holds the whole model, and gradients cross the network once a step. It suits LoRA.
+
+Under expert parallelism a rank holds only its own experts.
+"""
 
 from collections.abc import Sequence
 from functools import partial
@@ -11,6 +14,7 @@ from torch import Tensor
 from mmsp.distributed.world import World
 from mmsp.engines.base import Blueprint, clip_and_step, live_state, set_updates, squared_norm
 from mmsp.engines.optimizer import make_optimizer
+from mmsp.engines.spread import Spread
 
 
 def _move_gradient(total: Tensor, parameter: Tensor) -> None:
@@ -23,10 +27,13 @@ class ReplicatedEngine:
     def __init__(self, blueprint: Blueprint, world: World) -> None:
         self._root, self._max_norm, precision = blueprint.root, blueprint.optimizer.max_grad_norm, blueprint.precision
         blueprint.fill(self._root.parameters(), precision.master, precision.compute)
+        self._world, self._spread = world, Spread(blueprint.spread, world)
+        self._trained: dict[str, Tensor] = {name: p for name, p in self._root.named_parameters() if p.requires_grad}
         # The optimiser updates a master, which is the parameter's own memory unless their types differ.
-        self._masters: dict[Tensor, Tensor] = {p: p.detach() for p in self._root.parameters() if p.requires_grad}
+        self._masters = {p: p.detach() for p in sorted(self._trained.values(), key=self._spread.__contains__)}
         sizes = [master.numel() for master in self._masters.values()]
         self._gradient = torch.zeros(sum(sizes), dtype=precision.master, device=world.device)
+        self._common = sum(p.numel() for p in self._masters if p not in self._spread)  # The first of the gradient.
         parts = self._gradient.split(sizes) if sizes else ()
         for (parameter, master), part in zip(self._masters.items(), parts, strict=True):
             parameter.data = master.to(precision.compute)
@@ -41,9 +48,14 @@ class ReplicatedEngine:
         loss.backward()
 
     def step(self, learning_rate: float) -> float:
-        dist.all_reduce(self._gradient)
-        norm = squared_norm(self._gradient.split(2**20)).sqrt()
-        value = clip_and_step(self._optimizer, [self._gradient], norm, self._max_norm, learning_rate)
+        common, of_experts = self._gradient[: self._common], self._gradient[self._common :]
+        dist.all_reduce(common)
+        square = squared_norm(common.split(2**20))
+        if (mesh := self._world.expert_mesh) and len(of_experts):
+            dist.all_reduce(of_experts, group=mesh.get_group("holders"))
+            dist.all_reduce(own := squared_norm(of_experts.split(2**20)), group=mesh.get_group("expert"))
+            square += own
+        value = clip_and_step(self._optimizer, [self._gradient], square.sqrt(), self._max_norm, learning_rate)
         self._gradient.zero_()
         self._refresh()
         return value
@@ -54,11 +66,11 @@ class ReplicatedEngine:
                 parameter.data.copy_(master)
 
     def whole(self, tensor: Tensor) -> Tensor:
-        return self._masters.get(tensor, tensor)
+        return self._spread.whole(tensor, self._masters.get(tensor, tensor))
 
     def state(self, kinds: Sequence[str]) -> dict[str, Tensor]:
-        masters = {name: self._masters[p] for name, p in self._root.named_parameters() if p.requires_grad}
-        return live_state(self._optimizer, masters, kinds)
+        masters = {name: self._masters[parameter] for name, parameter in self._trained.items()}
+        return self._spread.in_whole(live_state(self._optimizer, masters, kinds), self._trained)
 
     def restore(self, state: dict[str, Tensor], updates: int) -> None:
         set_updates(self._optimizer, updates)

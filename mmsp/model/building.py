@@ -10,6 +10,7 @@ from safetensors.torch import load_file
 from mmsp.config.keys import MethodKeys
 from mmsp.engines.base import Precision
 from mmsp.errors import UserError
+from mmsp.objectives.balance import Balance
 from mmsp_models.families.text import Family
 from mmsp_models.families.vision_language import VisionLanguageFamily
 from mmsp_models.weights.adapter_reading import lora_to_train, value_head_shapes
@@ -28,6 +29,7 @@ class Model:
     precision: Precision
     lora: Lora | None = None
     given: dict[str, torch.Tensor] = field(default_factory=dict)  # Starting values that are not the source's.
+    balance: Balance | None = None  # For a model with experts that trains or is evaluated.
 
 
 def vision_rules(source: Source) -> VisionRules | None:
@@ -67,7 +69,17 @@ def build_policy(
         given |= load_file(path) if (path := (adapter or source.folder) / VALUE_HEAD_FILE).is_file() else {}
     if not any(parameter.requires_grad for parameter in family.parameters()):
         raise UserError("The freeze_* keys leave nothing to train.")
-    return Model(source, family, vision_rules(source), precision, lora, given)
+    return Model(source, family, vision_rules(source), precision, lora, given, _balance(source, keys))
+
+
+def _balance(source: Source, keys: MethodKeys) -> Balance | None:
+    """Without the key, the loss is there if the model's config asks `transformers` for it."""
+    if not source.experts:
+        return None
+    text, weight = source.config.get_text_config(), keys.moe_aux_loss_coef
+    if weight is None:
+        weight = text.router_aux_loss_coef if getattr(text, "output_router_logits", False) else 0.0
+    return Balance(source.experts, text.num_experts_per_tok, weight)
 
 
 def find_reference(policy: Model, name: str | None) -> Source:

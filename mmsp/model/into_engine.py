@@ -34,13 +34,18 @@ class ModelLoader:
         with world.raising_on_all_ranks():
             filler = Filler(family, model.source, world.device, model.given, self.seed)
             set_frozen_tower_aside(family, filler, model.precision.compute)
+        spread = []
+        if mesh := world.expert_mesh:
+            spread = family.experts()
+            parameters = [parameter for module in spread for parameter in module.parameters()]
+            filler.keep_share(parameters, mesh.get_local_rank("expert"), mesh.size(0))
         for module in family.modules():
             for name, buffer in module.named_buffers(recurse=False):
                 setattr(module, name, buffer.to(world.device))
         layers = [layer for layer in (family.tower, *family.decoder.layers) if layer and list(layer.parameters())]
         root = Scorer(model, self.mode, self.kernels, world, self.compute, cache)
         head = [] if family.v_head else [family.head_weight]
-        blueprint = Blueprint(root, layers, head, filler.fill, model.precision, self.optimizer)
+        blueprint = Blueprint(root, layers, head, filler.fill, model.precision, self.optimizer, spread)
         return make_engine(engine_name, self.engine, blueprint, family.decoder.config.hidden_size, world)
 
     def load_reference(self, policy: Model, source: Source, policy_engine: str, cache: FeatureCache | None) -> Engine:

@@ -1,4 +1,7 @@
-"""The root module that an engine wraps: a shard goes in, this rank's part of each answer's sum comes out."""
+"""The root module that an engine wraps: a shard goes in, this rank's part of each answer's sum comes out.
+
+A model with experts appends its routers' counts to those sums.
+"""
 
 import math
 from functools import partial
@@ -14,6 +17,8 @@ from mmsp.data.feature_cache import FeatureCache
 from mmsp.data.shard import Shard
 from mmsp.distributed.device import to_device
 from mmsp.distributed.world import World
+from mmsp.experts.counting import RouterCounts
+from mmsp.experts.routing import Routing
 from mmsp.model.building import Model
 from mmsp.selfcheck.choice import Kernels
 from mmsp.selfcheck.fused import LOSS
@@ -34,6 +39,7 @@ class Scorer(nn.Module):
         self.family, self._rules, self._dtype = model.family, model.rules, model.precision.compute
         self._mode, self._kernels, self._world, self._cache = mode, kernels, world, cache
         self._tower_trains = self.family.tower is not None and any_trains(self.family.tower.parameters())
+        self._balance, self._has_experts = model.balance, bool(model.source.experts)
         self._saves_memory = keys.save_memory
         self._side_stream = torch.get_device_module(world.device).Stream() if keys.offloads else None
 
@@ -43,15 +49,27 @@ class Scorer(nn.Module):
         family, kernels = self.family, self._kernels
         group = Group(shard.segments, shard.layout, shard.ranks, self._world, kernels.decoder, kernels.delta_rule)
         stash = Stash() if self._side_stream is None else HostStash(shard.ids.device, self._side_stream)
-        mixers = DecoderMixers(self._mode, group, shard.is_scored, stash, head_by_head=self._saves_memory)
-        hidden = family.hidden_states(shard.ids, shard.positions, self._media(shard), shard.scored_rows, mixers)
+        routing, balances = self._routing(shard), bool(self._balance and self._balance.weight)
+        mixers = DecoderMixers(self._mode, group, shard.is_scored, stash, self._saves_memory, routing)
+        media = self._media(shard)
+        hidden = family.hidden_states(shard.ids, shard.positions, media, shard.scored_rows, mixers, every_row=balances)
         if family.v_head is None:
             values = log_probabilities(hidden, family.head_weight, shard.targets, LOSS in kernels.fused)
         else:
             values = family.v_head["summary"](hidden).squeeze(1)
         # In fp64, since fp32 would lose the later tokens of a long answer.
         sums = values.new_zeros(shard.answer_count, dtype=torch.float64).index_add(0, shard.answers, values.double())
-        return sums.float()
+        return routing.counts.appended_to(sums.float()) if routing.counts else sums.float()
+
+    def _routing(self, shard: Shard) -> Routing:
+        counts, world = None, self._world
+        if balance := self._balance:
+            spans, shape = (
+                shard.layout[shard.ranks.index(world.rank)],
+                (len(self.family.decoder.layers), balance.experts),
+            )
+            counts = RouterCounts(shard.segments, spans, shape, world.device, trains=bool(balance.weight))
+        return Routing.agreed(counts, world, len(shard.ids), len(shard.scored_rows)) if self._has_experts else Routing()
 
     def _media(self, shard: Shard) -> tuple[Tensor, Tensor] | None:
         """The rows of the shard's media tokens, and their features."""

@@ -10,6 +10,7 @@ import numpy as np
 from mmsp.planning.hardware import Profile
 from mmsp.planning.inputs import ModeCosts, Sizes
 from mmsp.planning.types import Cluster, Group, MicroBatch, Plan, Workload
+from mmsp.planning.weight_traffic import token_bytes, weight_bytes
 
 
 @dataclass(frozen=True)
@@ -31,7 +32,7 @@ class CostModel:
     overlapped: bool = False  # Traffic hides behind attention.
     whole_below: int = 0  # Samples this short stay on one rank of their group, and send nothing.
     imbalance: Callable[[int], float] = lambda sp_size: 1.0  # The busiest rank's attention against the mean.
-    waits: bool = False  # Sharded weights make ranks wait for each other in tower, decoder and head.
+    waits: bool = False  # Sharded weights or experts make ranks wait for each other in tower, decoder and head.
 
 
 def cost_model(sizes: Sizes, profile: Profile, cluster: Cluster, mode: ModeCosts, max_tokens: int) -> CostModel:
@@ -51,28 +52,27 @@ def cost_model(sizes: Sizes, profile: Profile, cluster: Cluster, mode: ModeCosts
     per_token = sizes.layers * (before + after) - after
     per_scored = after + 2 * sizes.hidden * sizes.vocabulary * (3 + sizes.decoder_trains)
     tower_passes = 3 + sizes.recompute if sizes.tower_trains else 1
-    across_nodes = cluster.ranks > cluster.node_size
-    link = profile.bytes_between_nodes * cluster.node_size if across_nodes else profile.bytes_in_node
-    spread = (cluster.ranks - 1) / cluster.ranks / min(link, profile.bytes_in_node)
-    gathered = 2 * (sizes.weights - sizes.tower_weights * (not sizes.tower_trains)) * sizes.value_bytes * spread
-    reduced = sizes.trained_weights * 4 * spread
+    # Weights go round a ring that has a network card for each of a node's ranks in it.
+    node, ep_size = cluster.node_size, sizes.ep_size
+    cards = (node, max(1, node / ep_size)) if cluster.ranks > node else (math.inf, math.inf)
+    links = [min(profile.bytes_between_nodes * count, profile.bytes_in_node) for count in cards]
+    each_micro_batch, each_step = (np.array(weight_bytes(sizes, cluster.ranks)).T / links).sum(1).tolist()
+    to_experts = token_bytes(sizes) / (profile.bytes_between_nodes if node % ep_size else profile.bytes_in_node)
     updated = sizes.trained_weights / (cluster.ranks if sizes.zero_stage else 1) / profile.updates
     return CostModel(
         pair=max(1, sizes.attention_layers - 1) * sizes.pair_flops / profile.attention_flops,
-        token=per_token / profile.linear_flops,
+        token=per_token / profile.linear_flops + to_experts,
         traffic=traffic,
         relay=relay,
         scored=per_scored / profile.linear_flops,
         media=tower_passes * 2 * 4 * sizes.tower_weights / profile.tower_flops,
         media_pair=tower_passes * 4 * 16 * sizes.tower_width * sizes.tower_full_blocks / profile.attention_flops,
-        micro_batch=sizes.layers * profile.layer_seconds
-        + gathered * (sizes.zero_stage == 3)
-        + reduced * (sizes.zero_stage >= 2),
-        step=updated + 2 * reduced * (sizes.zero_stage < 2),
+        micro_batch=sizes.layers * profile.layer_seconds + each_micro_batch,
+        step=updated + each_step,
         overlapped=mode.overlaps,
         whole_below=max_tokens // 8 if mode.keeps_short_samples_whole else 0,
         imbalance=partial(mode.imbalance, sizes.heads),
-        waits=sizes.zero_stage == 3,
+        waits=sizes.zero_stage == 3 or ep_size > 1,
     )
 
 

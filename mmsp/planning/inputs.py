@@ -22,6 +22,17 @@ class Sizes(ModelSizes):
     offload_weights: bool = False
     offload_activations: bool = False
     saves_memory: bool = False  # Attention runs head by head, and a tower that trains runs in chunks.
+    ep_size: int = 1  # The ranks that the experts are spread over.
+
+    @property
+    def away(self) -> float:
+        """The share of the experts that are other ranks' to run."""
+        return 1 - 1 / self.ep_size
+
+    @property
+    def own_layer_weights(self) -> float:
+        """Those that a rank computes with."""
+        return self.layer_weights - self.away * self.expert_weights
 
     @property
     def linear_flops(self) -> tuple[float, float]:
@@ -31,7 +42,7 @@ class Sizes(ModelSizes):
         Where layers differ these are means, and linear attention counts as work before the mixer.
         """
         before, passes = self.projection_weights, 2 + self.decoder_trains
-        after = self.layer_weights - before
+        after = self.used_layer_weights - before
         again = after - self.hidden * self.mlp
         # Forward, once more for each tile, and backward, with the extra columns of a span that has a predecessor.
         recurrence = _RECURRENCE_SLOWNESS * self.delta_flops * (3 + 1.7 * (1 + self.recompute)) / self.layers

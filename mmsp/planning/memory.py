@@ -42,13 +42,17 @@ def memory_model(sizes: Sizes, mode: ModeCosts, sp_size: int, ranks: int, on_cpu
     value, stage, trained = sizes.value_bytes, sizes.zero_stage, sizes.trained_weights
     frozen_tower = 0 if sizes.tower_trains else sizes.tower_weights
     held = sizes.weights - frozen_tower
-    weights = held * value / (ranks if stage == 3 else 1)
-    gradients = trained * sizes.master_bytes / (ranks if stage >= 2 else 1)
+
+    def share(count: float, of_experts: float, is_sharded: bool) -> float:
+        return count / ranks if is_sharded else count - sizes.away * of_experts
+
+    weights = share(held, sizes.layers * sizes.expert_weights, stage == 3) * value
+    gradients = share(trained, sizes.trained_expert_weights, stage >= 2) * sizes.master_bytes
     # In fp32 the weights are their own master.
     copies = sizes.optimizer_states + (value < sizes.master_bytes)
-    optimizer = trained * sizes.master_bytes * copies / (ranks if stage else 1)
+    optimizer = share(trained, sizes.trained_expert_weights, stage > 0) * sizes.master_bytes * copies
     # The root's weights and two layers' with their gradients, and the head's, half of the root's, summed in fp32.
-    gathered = (sizes.outer_weights + 2 * sizes.layer_weights) * value * (1 + sizes.decoder_trains)
+    gathered = (sizes.outer_weights + 2 * sizes.own_layer_weights) * value * (1 + sizes.decoder_trains)
     gathered += sizes.outer_weights // 2 * 4 * sizes.decoder_trains
     fixed = {
         "weights": frozen_tower * value + weights * (not sizes.offload_weights),
@@ -62,14 +66,16 @@ def memory_model(sizes: Sizes, mode: ModeCosts, sp_size: int, ranks: int, on_cpu
         delta_layer = sizes.hidden * value  # Its output is recomputed too.
     else:
         layer = (6 * sizes.hidden + 4 * sizes.mlp + 3 * sizes.gate_width) * value + 8 * sizes.hidden
+        layer += sizes.top_k * sizes.hidden * value
         delta_layer = layer + (sizes.delta_heads.qkv_width + 2 * sizes.delta_heads.value_width) * value
     saved = sizes.attention_layers * layer + sizes.delta_layers * delta_layer
+    routes = sizes.expert_layers * sizes.top_k * (6 if sizes.ep_size == 1 else 8)  # The routers' choices.
     kept_widths = sizes.tower_blocks * (2 if sizes.recompute else 20) + 30
     tower = (4 * sizes.tower_width * kept_widths + sizes.pixel_bytes) * value
     media = max(sizes.pixel_bytes, sizes.cached_bytes)
     per_token: dict[str, float] = {
         # Offloaded, one layer's are on their way back while another's are used.
-        "saved activations": 2 * layer if sizes.offload_activations else saved,
+        "saved activations": (2 * layer if sizes.offload_activations else saved) + routes,
         "media": media + tower * (sizes.tower_trains and not sizes.saves_memory),
     }
     host = weights * sizes.offload_weights + (gradients + optimizer) * sizes.offload_optimizer
@@ -91,8 +97,11 @@ def _phases(sizes: Sizes, buffers: float, on_cpu: bool) -> list[tuple[float, flo
     attention = (hidden + 3 * width + 12 * sizes.kv_width + sizes.gate_width) * value + buffers
     head = 0 if sizes.pixel_bytes else hidden * (3 * value + 16)
     # The tiles' gradients of a layer's weights add up in fp32, in the room of the head's sum where that is counted.
-    summed = max(0, sizes.layer_weights - sizes.outer_weights // 2 * (sizes.zero_stage == 3))
+    summed = max(0, sizes.own_layer_weights - sizes.outer_weights // 2 * (sizes.zero_stage == 3))
     sums = 4 * summed * (sizes.decoder_trains and sizes.recompute and value < 4)
     logits = logit_rows(sizes.vocabulary) * sizes.vocabulary * (8 + value)
-    tile_bytes = 6 * tile_rows(1, on_cpu) * value + sums
+    # A tile's gradient of all the experts comes at once, and then in fp32. Where tokens travel, a popular rank is
+    # taken to get twice its share.
+    sums += (1 - sizes.away) * sizes.trained_expert_weights / sizes.layers * (value + 4)
+    tile_bytes = (6 if sizes.ep_size == 1 else 12) * tile_rows(1, on_cpu) * value + sums
     return [(tile_bytes, max(tile, delta * bool(sizes.delta_layers))), (0, attention), (logits, head)]

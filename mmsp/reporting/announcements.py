@@ -1,10 +1,14 @@
 """What a run tells the user about its model, data and memory before its first step."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
+
+from torch import nn
 
 from mmsp.data.sampler import Sampler
 from mmsp.data.stores import describe_row
 from mmsp.planning.planner import Planner
+from mmsp_models.parts import part_of
 from mmsp_models.weights.source import Source
 from mmsp_processors.store.reading import REPORT, Store
 
@@ -27,6 +31,18 @@ def about_model(source: Source, stores: Sequence[Store]) -> Iterator[str]:
         )
     if not source.is_scaled and highest >= own:
         yield f"Warning: the data's highest position is {highest:,}, beyond the model's own {own:,}. See rope_scaling."
+
+
+def about_training(family: nn.Module, lora_rank: int | None) -> str:
+    """No engine may hold the model yet."""
+    counts: Counter[str] = Counter()
+    for name, parameter in family.named_parameters():
+        if parameter.requires_grad:
+            counts[part_of(name) + " (whole)" * bool(lora_rank and ".lora_" not in name)] += parameter.numel()
+    total, how = sum(parameter.numel() for parameter in family.parameters()), f", with LoRA of rank {lora_rank}"
+    parts = ", ".join(f"{part} {count:,}" for part, count in counts.most_common())
+    share = f"{counts.total():,} of {total:,} parameters ({counts.total() / total:.2%})"
+    return f"Training {share}{how if lora_rank else ''}: {parts}."
 
 
 def about_data(sampler: Sampler, is_kto: bool) -> Iterator[str]:

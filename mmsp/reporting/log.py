@@ -84,6 +84,7 @@ class Log:
         progress = self._progress(step, epoch)
         speed = averaged["tokens"] / averaged["step_seconds"]
         status = f"loss {averaged['loss']:.4f}  {speed:,.0f} tokens/s  "
+        status += f"busiest expert {averaged['expert_load']:.1f}x  " if "expert_load" in averaged else ""
         status += f"{averaged['mfu']:.0%} of peak  " if "mfu" in averaged else ""
         status += f"{progress['remaining_time']} left"
         self._bar.update(self._task, completed=step, description=status)

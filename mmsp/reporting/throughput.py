@@ -16,8 +16,8 @@ def model_flops(sizes: Sizes, work: Workload, encoded: int) -> float:
     """
     passes = 2 + sizes.decoder_trains  # Forward, the input's gradient, and the weight's if it trains.
     # After its q, k and v, the last layer runs only at scored tokens. Its attention is left out.
-    after = sizes.layer_weights - sizes.projection_weights
-    weights = work.tokens * (sizes.layers * sizes.layer_weights - after)
+    after = sizes.used_layer_weights - sizes.projection_weights
+    weights = work.tokens * (sizes.layers * sizes.used_layer_weights - after)
     weights += work.scored * (after + sizes.hidden * sizes.vocabulary)
     decoder: float = 2 * passes * weights + 12 * sizes.width * (sizes.attention_layers - 1) * work.pairs
     decoder += 3 * sizes.delta_flops * work.tokens

@@ -16,6 +16,7 @@ from mmsp.distributed.device import device_name, is_gpu, release_cached_memory
 from mmsp.distributed.world import World
 from mmsp.selfcheck.attention import choose_attention
 from mmsp.selfcheck.delta_rule import why_not_fla
+from mmsp.selfcheck.experts import check_grouped_matmul
 from mmsp.selfcheck.fused import choose_fused
 from mmsp_models.layers.fusing import Site
 from mmsp_models.weights.loading import build_empty
@@ -60,6 +61,8 @@ def choose_kernels(keys: ComputeKeys, source: Source, dtype: torch.dtype, world:
         else:
             say("Linear attention kernel: flash-linear-attention.")
             delta_rule = fla_delta_rule
+    if sizes.experts:
+        say(check_grouped_matmul(world, dtype))
     fused: list[Site | str] = []
     if keys.enable_liger_kernel is False:
         say("Fused operators: none (enable_liger_kernel).")

@@ -30,10 +30,11 @@ from mmsp.distributed.world import World, join_world
 from mmsp.engines.deepspeed_config import stated_schedule
 from mmsp.engines.optimizer import make_schedule
 from mmsp.errors import USER_ERRORS, UserError, require_extra
+from mmsp.model.building import Model
 from mmsp.planning.hardware import peak_flops
 from mmsp.planning.planner import Planner
 from mmsp.planning.types import Cluster
-from mmsp.reporting.announcements import about_data, about_memory, about_model
+from mmsp.reporting.announcements import about_data, about_memory, about_model, about_training
 from mmsp.reporting.log import Log
 from mmsp.reporting.throughput import Throughput, feeding_advice
 from mmsp.selfcheck.choice import choose_kernels
@@ -59,7 +60,7 @@ def run(config: Config, is_trial: bool = False) -> None:
     except USER_ERRORS as error:
         rows = error
     with ExitStack() as stack:
-        world = stack.enter_context(join_world(config.ddp_timeout, config.sp_size))
+        world = stack.enter_context(join_world(config.ddp_timeout, config.sp_size, config.expert_parallel_size))
         stack.enter_context(Watchdog(world, config.rank_timeout))
         if any(world.all_gather(restarted)):  # A node that has taken a lost one's place cannot tell.
             config = resuming.after_restart(config)
@@ -84,7 +85,9 @@ def _run(stated: Config, rows: tuple[Rows, Rows], world: World, is_trial: bool, 
         sampler = assembly.make_sampler(config, policy.source, world.size, rows)
         schedule = make_schedule(config.part(OptimizerKeys), config.part(EngineKeys), max(1, sampler.steps))
         longest, name = sampler.longest(config.shares)
-        planner = assembly.make_planner(config, policy, Cluster(world.size, world.node_size), profile, longest)
+        cluster = Cluster(world.size, world.node_size)
+        config = assembly.with_fitting_engine(config, policy, cluster, profile, longest)
+        planner = assembly.make_planner(config, policy, cluster, profile, longest)
         planner.require_room(longest, name)
         identity = identify_models(policy, assembly.find_adapter(config), reference)
         identity |= {"the optimiser": config.optim == "sgd"} | identify_data(sampler.training, config.packs)
@@ -100,9 +103,12 @@ def _run(stated: Config, rows: tuple[Rows, Rows], world: World, is_trial: bool, 
     # Before an earlier run is cleared away, since a forced kernel may be refused.
     kernels = choose_kernels(config.part(ComputeKeys), policy.source, policy.precision.compute, world)
     _record(config, policy.source, sampler, checkpoint, changes, world)
-    for notice in () if is_trial else (*stated.notices, *training_notices(stated, policy.rules is not None)):
+    traits = policy.rules is not None, policy.balance is not None
+    for notice in () if is_trial else (*stated.notices, *training_notices(stated, *traits)):
         say(notice)
-    _announce(config, policy.source, sampler, planner, longest, world)
+    if config.engine != stated.engine:
+        say("Using engine fsdp, since a whole copy of the model on each rank would not leave enough memory.")
+    _announce(config, policy, sampler, planner, longest, world)
     if is_gpu(world.device):
         world.connect()
 
@@ -128,7 +134,7 @@ def _run(stated: Config, rows: tuple[Rows, Rows], world: World, is_trial: bool, 
             say(f"From here on the run differs: {change}.")
         checkpoint.restore(engine, world)
 
-    step = Step(engine, objective, sums, world, schedule, config.seed, scales_loss=config.fp16)
+    step = Step(engine, objective, sums, world, schedule, config.seed, config.fp16, policy.balance)
     loader = assembly.make_data_loader(config, policy, sampler, planner, world, cache)
     saver = Saver(output, policy, engine, world, identity, resuming.state_kinds(config), companions)
     resumed = checkpoint.folder if checkpoint else None
@@ -152,16 +158,20 @@ def _record(
             output_dir.begin(config.part(OutputKeys), sampler.stores, resumed, noted, facts)
 
 
-def _announce(config: Config, source: Source, sampler: Sampler, planner: Planner, longest: int, world: World) -> None:
+def _announce(config: Config, policy: Model, sampler: Sampler, planner: Planner, longest: int, world: World) -> None:
     if is_gpu(world.device) and not config.mode().uses_chosen_kernel:
         say(f"Within a group, {config.sequence_parallel_mode} calls its own kernel instead.")
     tokens = config.max_tokens_per_rank or math.ceil(longest / planner.largest_group)
-    lines = [*about_model(source, sampler.stores), *about_data(sampler, is_kto=config.stage == "kto")]
+    lines = [*about_model(policy.source, sampler.stores), *about_data(sampler, is_kto=config.stage == "kto")]
     for line in (*lines, *about_memory(planner, tokens, world.host_bytes)):
         say(line)
+    if config.do_train:
+        say(about_training(policy.family, policy.lora.config.r if policy.lora else None))
     rows, ranks = len(sampler.training), counted(world.size, "rank")
     size = f"global batch size {min(sampler.batch_size, rows)}, {counted(sampler.steps, 'step')}"
-    say(f"{counted(rows, 'sample')}, {size}. {ranks}, sequence_parallel_size {config.sequence_parallel_size}.")
+    ranks += f", sequence_parallel_size {config.sequence_parallel_size}"
+    ranks += f", expert_parallel_size {config.expert_parallel_size}" * bool(policy.balance)
+    say(f"{counted(rows, 'sample')}, {size}. {ranks}.")
 
 
 def _throughput(config: Config, planner: Planner, world: World) -> Throughput:

@@ -14,6 +14,7 @@ from mmsp.data.loader import Prefetcher
 from mmsp.distributed.world import World
 from mmsp.engines.base import Engine
 from mmsp.errors import UserError
+from mmsp.objectives.balance import Balance, busiest_load
 from mmsp.objectives.base import Objective, Scores
 from mmsp_processors.samples.stream import Record
 
@@ -25,6 +26,8 @@ class Tally:
     weight: int = 0  # What the summed losses are divided by.
     records: list[Record] = field(default_factory=list)
     rows: dict[str, list[Tensor]] = field(default_factory=lambda: defaultdict(list))
+    picks: Tensor | None = None  # The tokens that each expert of each layer got.
+    balance_weight: float = 0
 
     def add(self, records: list[Record], values: dict[str, Tensor]) -> None:
         self.records += records
@@ -34,14 +37,17 @@ class Tally:
     def means(self) -> dict[str, float]:
         rows = {name: torch.cat(parts).double() for name, parts in self.rows.items()}
         means = {name: values.nanmean().item() for name, values in rows.items() if not values.isnan().all()}
-        return means | {"loss": rows["loss"].sum().item() / self.weight}
+        if self.picks is not None and not math.isnan(load := busiest_load(self.picks.cpu())):
+            means["expert_load"] = load
+        balancing = self.balance_weight * means.get("moe_aux_loss", 0)
+        return means | {"loss": rows["loss"].sum().item() / self.weight + balancing}
 
 
 @torch.no_grad()
 def score(batch: Batch, prefetcher: Prefetcher, engine: Engine, world: World) -> Tensor:
     """[rows, answers in a row]: the sums of the whole batch."""
     local = torch.stack([engine.forward(shard) for _, shard in prefetcher.shards(batch)]).sum(0)
-    return world.sum_over_ranks(local).view(batch.counts.shape)
+    return world.sum_over_ranks(local[: batch.counts.size]).view(batch.counts.shape)
 
 
 @dataclass(frozen=True)
@@ -53,6 +59,7 @@ class Step:
     schedule: Callable[[int], float]  # The learning rate after a number of steps.
     seed: int
     scales_loss: bool  # In fp16 an overflowing gradient is part of finding the scale.
+    balance: Balance | None = None
 
     def train(self, number: int, batch: Batch, prefetcher: Prefetcher) -> tuple[dict[str, float], float]:
         """The metrics and the gradient's norm of step `number`, from 1. Only finite values reach the weights."""
@@ -85,10 +92,19 @@ class Step:
         tally.weight += weight
         for number, (rows, shard) in enumerate(prefetcher.shards(batch), start=1):
             at = torch.tensor(rows).to(device, non_blocking=True)
-            sums = self.world.sum_over_ranks(self.engine.forward(shard)).view(counts.shape)
+            totals = self.world.sum_over_ranks(self.engine.forward(shard))
+            sums = totals[: counts.numel()].view(counts.shape)
             losses, metrics = self.objective.losses(Scores(sums[at], counts[at], reference[at], desirable[at], kl))
+            loss = losses.sum() / weight
+            if self.balance:
+                by_row, picks = self.balance.split(totals[counts.numel() :], counts.shape)
+                tally.picks = picks if tally.picks is None else tally.picks + picks
+                tally.balance_weight = self.balance.weight
+                if self.balance.weight:
+                    metrics = metrics | {"moe_aux_loss": self.balance.losses(by_row[at])}
+                    loss = loss + self.balance.weight * metrics["moe_aux_loss"].sum() / len(batch.records)
             if torch.is_grad_enabled():
-                self.engine.backward(losses.sum() / weight, last=number == len(batch.plan))
+                self.engine.backward(loss, last=number == len(batch.plan))
             tally.add([batch.records[row] for row in rows], metrics | {"loss": losses})
 
     def _kl(self, mismatched: Batch, prefetcher: Prefetcher) -> Tensor:

@@ -1,6 +1,7 @@
 """Runs the trial steps on real ranks and in plain `transformers`, and compares."""
 
 import json
+import math
 import os
 import tempfile
 from collections.abc import Callable
@@ -25,6 +26,7 @@ from mmsp.selfcheck.choice import PRECISION_NAMES
 from mmsp.verification.trial import trial_configs
 from mmsp.verification.unsharded import load_plain, unsharded_step
 from mmsp.verification.verdict import Comparison, Step, Verdict, relative_errors
+from mmsp_models.weights.expert_lora import to_peft
 from mmsp_models.weights.saving import VALUE_HEAD_FILE
 from mmsp_models.weights.source import Source
 from mmsp_processors.samples.stream import Record
@@ -39,7 +41,9 @@ def _start_ranks(config: Config, world_size: int) -> None:
 def check(config: Config, train: Callable[[Config, int], object] = _start_ranks) -> Verdict:
     logging.disable_progress_bar()
     logging.set_verbosity_error()
-    world_size = ranks_to_start(config.sp_size).ranks_each if "NPROC_PER_NODE" in os.environ else config.sp_size or 3
+    sp_size, ep_size = config.sp_size, config.expert_parallel_size
+    world_size = math.lcm(sp_size or (3 if ep_size == 1 else 1), ep_size)
+    world_size = ranks_to_start(sp_size, ep_size).ranks_each if "NPROC_PER_NODE" in os.environ else world_size
     device = local_device(0) if gpu_count() >= world_size else torch.device("cpu")
     with tempfile.TemporaryDirectory() as scratch:
         trials = trial_configs(config, Path(scratch), real_heads=is_gpu(device))
@@ -53,7 +57,7 @@ def check(config: Config, train: Callable[[Config, int], object] = _start_ranks)
     lines = [
         f"Checked stage {config.stage}, finetuning_type {config.finetuning_type} and engine {config.engine_name} on "
         f"{counted(world_size, 'rank')}, with {config.sequence_parallel_mode} at sequence_parallel_size "
-        f"{config.sequence_parallel_size}.",
+        f"{config.sequence_parallel_size}{f' and expert_parallel_size {ep_size}' * (ep_size > 1)}.",
         _describe_device(device, world_size),
         f"Relative errors against unmodified transformers in fp32, on {counted(len(records), 'row')} ({weights}):",
     ]
@@ -80,12 +84,12 @@ def _compare(config: Config, policy: Model, records: list[Record], device: torch
     gradients = {name: (weight - after.pop(name)) / config.learning_rate for name, weight in before.items()}
     errors = relative_errors(Step(loss, gradients), wanted)
     stock = None if dtype == torch.float32 else relative_errors(in_precision(dtype)[0], wanted)
-    return Comparison(PRECISION_NAMES[dtype], errors, stock)
+    return Comparison(PRECISION_NAMES[dtype], errors, stock, wanted.closest_choice)
 
 
 def _stepped_weights(folder: Path, policy: Model) -> dict[str, Tensor]:
     if policy.precision.compute != torch.float32:  # The saved model is rounded, and the checkpoint is not.
-        return {name: read() for name, read in Checkpoint(folder / "checkpoint-1", {}).weights().items()}
+        return to_peft({name: read() for name, read in Checkpoint(folder / "checkpoint-1", {}).weights().items()})
     model = load_plain(policy.source, folder) if policy.lora else load_plain(Source(str(folder)))
     value_head = load_file(folder / VALUE_HEAD_FILE) if policy.family.v_head else {}
     return {name: parameter.detach() for name, parameter in model.named_parameters()} | value_head

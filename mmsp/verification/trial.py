@@ -1,12 +1,13 @@
 """Turns a user's config into single SGD steps, whose gradient can be read off the weights that they save."""
 
 import json
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from mmsp.assembly import make_policy, open_source
+from mmsp.assembly import check_experts, make_policy, open_source
 from mmsp.config import Config
 from mmsp.engines.deepspeed_config import read_json
 from mmsp_models.shrinking import save_shrunk
@@ -41,7 +42,7 @@ def trial_configs(config: Config, folder: Path, real_heads: bool) -> list[Config
 
 
 def _fp32_keys(config: Config, folder: Path, real_heads: bool) -> dict[str, Any]:
-    source = open_source(config)
+    check_experts(config, source := open_source(config))
     keys: dict[str, Any] = {key: value for key, value in config.stated().items() if key not in _DROPPED.split()}
     keys |= _ONE_STEP | {"output_dir": str(folder / "trained"), "max_samples": config.verify_rows}
     keys |= {"tokenized_path": str(folder / "samples"), "max_skipped_ratio": 1}
@@ -51,10 +52,11 @@ def _fp32_keys(config: Config, folder: Path, real_heads: bool) -> dict[str, Any]
     if config.verify_real_weights:
         keys["model_name_or_path"] = str(source.linked_copy(folder / "model"))
     else:
-        keys["model_name_or_path"] = str(save_shrunk(source, folder / "model", 0, real_heads))
+        shrunk = partial(save_shrunk, source, real_heads=real_heads, ep_size=config.expert_parallel_size)
+        keys["model_name_or_path"] = str(shrunk(folder / "model", config.seed))
         keys["adapter_name_or_path"] = None
         if config.stage in ("dpo", "kto"):
-            keys["ref_model"] = str(save_shrunk(source, folder / "reference", 1, real_heads))
+            keys["ref_model"] = str(shrunk(folder / "reference", config.seed + 1))
     if config.deepspeed:
         keys["deepspeed"] = str(folder / "deepspeed.json")
         zero = read_json(config.deepspeed).get("zero_optimization", {})

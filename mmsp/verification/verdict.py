@@ -8,25 +8,17 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from mmsp_models.parts import part_of
+
 EXACT = 1e-4
 _TIMES_STOCK = 2
-# The first of these that a parameter's name holds gives its group.
-_GROUPS = {
-    "v_head": "value head",
-    "merger": "projector",
-    "visual": "vision tower",
-    "embed_tokens": "embedding",
-    "lm_head": "head",
-    "norm": "norms",
-    "linear_attn": "linear attention",
-    "self_attn": "attention",
-    "": "MLP",
-}
+_TIE = 1e-5  # A gap between two routing logits that fp32's rounding may close.
 
 
 class Step(NamedTuple):
     loss: float
     gradients: dict[str, Tensor]
+    closest_choice: float = math.inf  # Of a router: the least gap between a chosen expert's logit and another's.
 
 
 def relative_errors(found: Step, wanted: Step) -> dict[str, float]:
@@ -34,7 +26,7 @@ def relative_errors(found: Step, wanted: Step) -> dict[str, float]:
     differences: dict[str, float] = defaultdict(float)
     sizes: dict[str, float] = defaultdict(float)
     for name, gradient in wanted.gradients.items():
-        group = "gradient: " + next(group for part, group in _GROUPS.items() if part in name)
+        group = "gradient: " + part_of(name)
         differences[group] += (found.gradients[name] - gradient).square().sum().item()
         sizes[group] += gradient.square().sum().item()
     whole = sum(sizes.values()) or 1
@@ -47,6 +39,7 @@ class Comparison:
     precision: str
     errors: dict[str, float]
     stock: dict[str, float] | None = None  # In half precision: the errors of unmodified transformers in that type.
+    closest_choice: float = math.inf
 
     def is_within_limit(self, name: str) -> bool:
         if self.stock is None:
@@ -68,6 +61,11 @@ class Comparison:
         if self.stock is None:
             outcome = "matches" if self.passed else "DOES NOT match"
             lines.append(f"The step {outcome} unmodified transformers within {EXACT:.0e}.")
+            if not self.passed and self.closest_choice < _TIE:
+                lines.append(
+                    f"For one token two experts are tied to within {self.closest_choice:.0e}, so rounding may have "
+                    "chosen between them, which is no fault. Check again with another verify_cutoff_len or seed."
+                )
         else:
             outcome = "about the same as" if self.passed else "MUCH LARGER than"
             lines.append(f"mmsp's error in {self.precision} is {outcome} that of unmodified transformers.")

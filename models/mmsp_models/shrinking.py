@@ -1,6 +1,7 @@
 """A small random copy of a checkpoint's architecture, with its head counts, vocabulary and rope."""
 
 import copy
+import math
 from dataclasses import replace
 from pathlib import Path
 
@@ -13,14 +14,19 @@ from mmsp_models.weights.saving import copy_companions
 from mmsp_models.weights.source import Source
 
 
-def save_shrunk(source: Source, folder: Path, seed: int, real_heads: bool = False) -> Path:
-    """With `real_heads`, heads keep their size too, so that a GPU takes the kernels of the model itself."""
+def save_shrunk(source: Source, folder: Path, seed: int, real_heads: bool = False, ep_size: int = 1) -> Path:
+    """With `real_heads`, heads keep their size too, so that a GPU takes the kernels of the model itself.
+
+    It has few experts, which `ep_size` divides: among many, rounding would often decide which a token gets.
+    """
     config, family = copy.deepcopy(source.config), source.family
     text = config.get_text_config()
     hidden = text.num_attention_heads * (head_size(text) if real_heads else family.least_head_size)
     # The weights are large enough that attention is far from uniform, so that a wrong position or mask shows.
     heads = text.num_attention_heads, text.num_key_value_heads
     shape = Shape(hidden, *heads, mlp=2 * hidden, initializer_range=hidden**-0.5)
+    if family.count_experts(text):
+        shape = replace(shape, mlp=64, experts=math.lcm(4, ep_size))
     if getattr(text, "layer_types", None):
         text.layer_types = text.layer_types[: shape.layers]
     text.update(family.text_keys(shape))

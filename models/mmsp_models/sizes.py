@@ -63,6 +63,8 @@ class Shape:
     tower_blocks: int = 2
     deepstack: int = 2  # The layers that get DeepStack features, in a family that has them.
     delta_heads: tuple[int, int] = (1, 2)  # Linear attention's key and value heads, which are half as large as `heads`.
+    experts: int = 6  # In a family that has them. Each is `mlp` wide,
+    top_k: int = 2  # and a token goes to this many.
     stated_head_size: int = 0  # Where the heads together are not as wide as `hidden`.
     initializer_range: float = 0.02
 
@@ -80,7 +82,7 @@ class ModelSizes:
     heads: int
     kv_heads: int
     head_size: int
-    mlp: int
+    mlp: int  # With experts, the width of all that a token passes.
     vocabulary: int  # 1 for a value head.
     layer_weights: int  # The mean, where layers differ.
     projection_weights: int  # Those of a layer that come before its mixer.
@@ -90,6 +92,11 @@ class ModelSizes:
     gate_width: int = 0  # Of attention's output gate.
     delta_layers: int = 0  # Those of `layers` that are linear attention.
     delta_heads: DeltaHeads = DeltaHeads()  # noqa: RUF009
+    experts: int = 0  # The routed ones of a layer.
+    top_k: int = 0
+    expert_layers: int = 0
+    expert_weights: int = 0  # Those of `layer_weights` that are in routed experts.
+    trained_expert_weights: int = 0  # Those of `trained_weights`.
     tower_weights: int = 0
     projector_weights: int = 0  # Those of the tower that merge patches into tokens.
     tower_width: int = 0
@@ -102,6 +109,11 @@ class ModelSizes:
     @property
     def attention_layers(self) -> int:
         return self.layers - self.delta_layers
+
+    @property
+    def used_layer_weights(self) -> float:
+        """Those that one token meets."""
+        return self.layer_weights - self.expert_weights * (1 - self.top_k / max(1, self.experts))
 
     @property
     def width(self) -> int:

@@ -33,6 +33,10 @@ _NEWER |= {"vocabulary": 248320, "stated_head_size": 256}
 # Qwen3.5's.
 REAL_SHAPES["9B"] = Shape(4096, 16, 4, 12288, 32, delta_heads=(16, 32), **_NEWER)
 REAL_SHAPES["27B"] = Shape(5120, 24, 4, 17408, 64, delta_heads=(16, 48), **_NEWER)
+# Qwen3.5-35B-A3B's and Qwen3-VL-30B-A3B's.
+REAL_SHAPES["35B-A3B"] = Shape(2048, 16, 2, 512, 40, delta_heads=(16, 32), experts=256, top_k=8, **_NEWER)
+_NEWER |= {"vocabulary": 151936, "stated_head_size": 128}
+REAL_SHAPES["30B-A3B"] = Shape(2048, 32, 4, 768, 48, deepstack=3, experts=128, top_k=8, **_NEWER)
 
 
 def make_tokenizer(texts: Sequence[str] = ()) -> Any:

@@ -65,7 +65,7 @@ def test_no_rank_holds_the_whole_model_while_loading(dataset, tmp_path):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"model_type": "qwen3_moe"}, "qwen3_moe"),
+        ({"model_type": "mixtral"}, "mixtral"),
         ({"intermediate_size": 8}, r"gate_proj.weight has the shape \[96, 64\] in the weights"),
         ({"tie_word_embeddings": False}, "lack the tensor lm_head.weight"),
     ],

@@ -51,5 +51,6 @@ def host_wait(what):
         files = " ".join(frame.filename for frame in traceback.extract_stack())
         # FSDP's offloading adds a step's later gradients on the host, and ring-flash-attn indexes by masks.
         is_offloading = "_fully_shard" in files and what in ("a blocking copy to the host", "synchronize")
-        if not is_offloading and "/ring_flash_attn/" not in files:
+        reads_counts = what == "tolist" and "/experts/dispatch.py" in files  # Of the tokens for other ranks' experts.
+        if not is_offloading and not reads_counts and "/ring_flash_attn/" not in files:
             raise HostWait(f"{what} makes the host wait for the GPU")

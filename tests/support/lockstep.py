@@ -33,7 +33,11 @@ def record():
             bound = signature.bind(*arguments, **keywords).arguments
             group = bound.get("group") or dist.group.WORLD
             sizes = tuple((v.numel(), str(v.dtype)) for v in bound.values() if isinstance(v, torch.Tensor))
-            events.append((name, group.group_name, tuple(dist.get_process_group_ranks(group)), sizes))
+            event = name, group.group_name, tuple(dist.get_process_group_ranks(group)), sizes
+            if bound.get("input_split_sizes"):
+                rows = tuple(bound["input"].shape[1:]), str(bound["input"].dtype)
+                event = *event[:3], rows, (bound["input_split_sizes"], bound["output_split_sizes"])
+            events.append(event)
             return function(*arguments, **keywords)
 
         return call
@@ -60,7 +64,10 @@ def replay(events_by_rank):
     def advance(rank):
         event = queues[rank][0]
         if event[0] != "exchange":
-            if all(queues[member] and queues[member][0] == event for member in event[2]):
+            if all(queues[member] and queues[member][0][:4] == event[:4] for member in event[2]):
+                if event[4:]:
+                    sent, received = zip(*(queues[member][0][4] for member in event[2]), strict=True)
+                    assert list(zip(*sent, strict=True)) == list(map(tuple, received)), f"sizes differ: {event}"
                 return [queues[member].popleft() for member in event[2]]
             return False
         if rank not in started:

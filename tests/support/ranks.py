@@ -24,6 +24,9 @@ CONTEXT.set_forkserver_preload(
         "transformers.models.qwen2_vl.modeling_qwen2_vl",
         "transformers.models.qwen3.modeling_qwen3",
         "transformers.models.qwen3_5.modeling_qwen3_5",
+        "transformers.models.qwen3_5_moe.modeling_qwen3_5_moe",
+        "transformers.models.qwen3_moe.modeling_qwen3_moe",
+        "transformers.models.qwen3_vl_moe.modeling_qwen3_vl_moe",
         "deepspeed",
         "peft",
         "pytest",
@@ -54,6 +57,8 @@ def _forbid_host_waits():
     def guarded(self, shard):
         # These two libraries wait by themselves.
         is_exempt = "ring_flash_attn" in sys.modules or any(hasattr(p, "ds_id") for p in self.parameters())
+        # So does expert parallelism, and torch's loop over experts where it has no grouped kernel.
+        is_exempt = is_exempt or self.family.experts()
         torch.cuda.set_sync_debug_mode("default" if is_exempt else "error")
         sums = forward(self, shard)
         torch.cuda.set_sync_debug_mode("default")

@@ -61,6 +61,7 @@ def named(*cases):
         ("replicated-save_memory", 1, "qwen3_vl", "dpo", {"engine": "replicated", "save_memory": True}),
         ("ring-offload", 2, "qwen2_vl", "sft", parallel(2, "ring", fsdp_offload=True, max_tokens_per_rank=150)),
         ("linear_attention", 1, "qwen3_5", "dpo", {}),
+        ("experts-offload", 2, "qwen3_moe", "dpo", {"expert_parallel_size": 2, "fsdp_offload": True}),
         ("ulysses-straddled_heads", 3, "qwen3", "dpo", parallel(3, "ulysses")),
     ),
 )
@@ -84,6 +85,7 @@ def with_libraries(gpu):
         ("fsdp", 1, VL, "sft", {}),
         ("lora-save_memory", 1, VL, "dpo", {"finetuning_type": "lora", "save_memory": True}),
         ("zero_3", 1, "qwen2_vl", "sft", {"deepspeed": ZERO_3}),
+        ("experts-lora", 1, "qwen3_vl_moe", "sft", {"finetuning_type": "lora"}),
         ("zigzag", 2, VL, "dpo", parallel(2)),
         ("ulysses-lora-fsdp", 2, "qwen3_vl", "sft", parallel(2, "ulysses", finetuning_type="lora", engine="fsdp")),
         ("llama3-save_memory", 2, "qwen2_vl", "sft", parallel(2, "llama3", engine="replicated", save_memory=True)),

@@ -35,14 +35,19 @@ def test_it_passes_on_the_examples(path, tiny, dataset, monkeypatch):
         if not example.sp_size or path.stem == "qwen2_5_vl_sft"
         else {"sequence_parallel_size": min(2, example.sp_size)}
     )
+    keys |= {"expert_parallel_size": min(2, example.expert_parallel_size)}
     verdict = checking.check(load_config(path, model_name_or_path=str(tiny(family)), **keys), on_pool)
     assert verdict.passed, str(verdict)
     assert [comparison.precision for comparison in verdict.comparisons] == ["fp32", "bf16"][: 1 + example.bf16]
-    assert {"loss", "gradient: attention", "gradient: MLP"} <= verdict.comparisons[-1].errors.keys()
+    assert {
+        "loss",
+        "gradient: attention",
+        f"gradient: {'experts' if 'moe' in family else 'MLP'}",
+    } <= verdict.comparisons[-1].errors.keys()
 
 
 @pytest.mark.parametrize(
-    ("stage", "family"), [("rm", "qwen3"), ("kto", "qwen3"), ("rm", "qwen3_5"), ("kto", "qwen3_5_text")]
+    ("stage", "family"), [("rm", "qwen3"), ("kto", "qwen3_moe"), ("rm", "qwen3_5_moe"), ("kto", "qwen3_5_text")]
 )
 def test_other_stages_on_real_weights(stage, family, tiny, dataset):
     rows = TEXT_PAIRS if stage == "rm" else [row | {"label": number > 0} for number, row in enumerate(TEXT_ROWS)]
@@ -51,6 +56,7 @@ def test_other_stages_on_real_weights(stage, family, tiny, dataset):
         "stage": stage,
         "sequence_parallel_size": 2,
         "verify_real_weights": True,
+        "moe_aux_loss_coef": 0.1,
     }
     verdict = checking.check(load_config(**keys, **dataset(rows)), on_pool)
     assert verdict.passed, str(verdict)

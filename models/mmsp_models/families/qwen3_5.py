@@ -35,13 +35,13 @@ class Qwen35Text(Family):
     def _layer_class(self, stock: Any) -> type[DecoderLayer]:
         return DeltaRuleLayer if hasattr(stock, "linear_attn") else GatedAttentionLayer
 
-    @staticmethod
-    def token_cost(text: Any) -> float:
+    @classmethod
+    def token_cost(cls, text: Any) -> float:
         width, attention_layers = text.num_attention_heads * head_size(text), text.layer_types.count("full_attention")
         after = (
             attention_layers * width + 2 * (len(text.layer_types) - attention_layers) * _delta_heads(text).value_width
         )
-        after += len(text.layer_types) * 3 * text.intermediate_size
+        after += len(text.layer_types) * 3 * cls.mlp_width(text)
         return (sum(_projection_weights(text)) + text.hidden_size * after) / (2 * width * max(1, attention_layers))
 
     def sizes(self) -> ModelSizes:
@@ -50,13 +50,13 @@ class Qwen35Text(Family):
         projections = sum(_projection_weights(text)) // sizes.layers
         return replace(sizes, projection_weights=projections, gate_width=sizes.width, **delta)
 
-    @staticmethod
-    def text_keys(shape: Shape) -> dict[str, Any]:
+    @classmethod
+    def text_keys(cls, shape: Shape) -> dict[str, Any]:
         kinds = ["linear_attention" if (shape.layers - 1 - n) % 4 else "full_attention" for n in range(shape.layers)]
         key_heads, value_heads = shape.delta_heads
         sizes = dict.fromkeys(["linear_key_head_dim", "linear_value_head_dim"], shape.head_size // 2)
         counts = {"linear_num_key_heads": key_heads, "linear_num_value_heads": value_heads}
-        return Family.text_keys(shape) | {"layer_types": kinds} | sizes | counts
+        return super().text_keys(shape) | {"layer_types": kinds} | sizes | counts
 
     @staticmethod
     def rope_keys(shape: Shape) -> dict[str, Any]:

@@ -8,6 +8,7 @@ from transformers import AutoModelForCausalLM
 
 from mmsp_models.layers.attention import AttentionLayer
 from mmsp_models.layers.decoder import DecoderLayer, Mixers
+from mmsp_models.layers.experts import is_experts
 from mmsp_models.sizes import ModelSizes, Shape
 
 Heads = tuple[int, int, int]  # Query heads, KV heads, and their size.
@@ -55,6 +56,10 @@ class Family(nn.Module):
     def head_weight(self) -> Tensor:
         return self.model.lm_head.weight
 
+    def experts(self) -> list[nn.Module]:
+        """The modules that hold a layer's routed experts."""
+        return list(filter(is_experts, self.decoder.modules()))
+
     def add_value_head(self) -> None:
         """A reward model's, named as in LLaMA-Factory's `value_head.safetensors`. It takes the place of `lm_head`."""
         self.v_head = nn.ModuleDict({"summary": nn.Linear(self.head_weight.size(1), 1, device="meta")})
@@ -62,15 +67,25 @@ class Family(nn.Module):
             self.model.lm_head.requires_grad_(False)
 
     def hidden_states(
-        self, ids: Tensor, positions: Tensor, media: tuple[Tensor, Tensor] | None, scored_rows: Tensor, mixers: Mixers
+        self,
+        ids: Tensor,
+        positions: Tensor,
+        media: tuple[Tensor, Tensor] | None,
+        scored_rows: Tensor,
+        mixers: Mixers,
+        every_row: bool = False,
     ) -> Tensor:
-        """[scored rows, hidden] after the last norm. `media` holds the rows of media tokens, and their features."""
+        """[scored rows, hidden] after the last norm. `media` holds the rows of media tokens, and their features.
+
+        With `every_row` the last layer runs on all tokens too, as a balancing loss needs.
+        """
         embeddings = self.decoder.embed_tokens(ids)
         extra: dict[str, Any] = {}
         if media:
             features, extra = self._split_features(*media)
             # Also with no rows: that is how a blank picture's features enter the graph, with zero gradient.
             embeddings = embeddings.index_copy(0, media[0], features.to(embeddings.dtype))
+        extra |= {"kept_rows": None} if every_row else {}
         inputs = {"inputs_embeds": embeddings[None], "position_ids": self._position_ids(positions), "use_cache": False}
         output = self.decoder(**inputs, mixers=mixers, **{"kept_rows": scored_rows} | extra)
         hidden = output.last_hidden_state.squeeze(0)
@@ -89,10 +104,20 @@ class Family(nn.Module):
         return [(text.num_attention_heads, text.num_key_value_heads, head_size(text))]
 
     @staticmethod
-    def token_cost(text: Any) -> float:
-        """A token's work outside attention, in query-key pairs. `text` is the text model's config."""
+    def count_experts(text: Any) -> int:
+        """The routed ones of a layer. `text` is the text model's config."""
+        return 0
+
+    @staticmethod
+    def mlp_width(text: Any) -> int:
+        """Of all the MLPs together that a token passes in one layer."""
+        return text.intermediate_size
+
+    @classmethod
+    def token_cost(cls, text: Any) -> float:
+        """A token's work outside attention, in query-key pairs."""
         width, kv_width = (heads * head_size(text) for heads in (text.num_attention_heads, text.num_key_value_heads))
-        return text.hidden_size * (2 * width + 2 * kv_width + 3 * text.intermediate_size) / (2 * width)
+        return text.hidden_size * (2 * width + 2 * kv_width + 3 * cls.mlp_width(text)) / (2 * width)
 
     def sizes(self) -> ModelSizes:
         """No engine may hold the model yet."""
@@ -103,17 +128,17 @@ class Family(nn.Module):
             heads=heads,
             kv_heads=kv_heads,
             head_size=size,
-            mlp=text.intermediate_size,
+            mlp=self.mlp_width(text),
             vocabulary=1 if self.v_head else text.vocab_size,
             layer_weights=count_weights(layers) // len(layers),
             projection_weights=text.hidden_size * (heads + 2 * kv_heads) * size,
             outer_weights=count_weights(self) - count_weights(*layers, *filter(None, [self.tower])),
             trained_weights=sum(parameter.numel() for parameter in self.parameters() if parameter.requires_grad),
-            decoder_trains=layers[0].mlp.down_proj.weight.requires_grad,
+            decoder_trains=max(layers[0].parameters(), key=Tensor.numel).requires_grad,
         )
 
-    @staticmethod
-    def text_keys(shape: Shape) -> dict[str, Any]:
+    @classmethod
+    def text_keys(cls, shape: Shape) -> dict[str, Any]:
         """The keys of the text model's config that give it this shape."""
         return {
             "hidden_size": shape.hidden,

@@ -1,5 +1,6 @@
 """A decoder layer: token-local work, a mixer that looks across tokens, and token-local work again."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from functools import partial
@@ -11,6 +12,7 @@ from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.checkpoint import checkpoint
 
+from mmsp_models.layers.experts import Dispatch, mix_experts, prepare_experts
 from mmsp_models.layers.fp32_sums import summing_in_fp32
 from mmsp_models.sizes import DeltaHeads, tile_rows
 
@@ -20,6 +22,11 @@ recomputed = partial(checkpoint, use_reentrant=False, determinism_check="none")
 
 def _joined(tiles: Sequence[Tensor], dim: int) -> Tensor:
     return tiles[0] if len(tiles) == 1 else torch.cat(list(tiles), dim)
+
+
+def _stashing(stash: Any, run: Callable[[Tensor], Tensor], hidden: Tensor) -> Tensor:
+    with saved_tensors_hooks(stash.put, stash.get):
+        return recomputed(run, hidden)
 
 
 class Mixers(Protocol):
@@ -37,6 +44,9 @@ class Mixers(Protocol):
     ) -> Tensor:
         """[tokens, value heads, value size], from `DeltaRuleLayer.before`'s results and the convolution's weight."""
 
+    def expert_tiles(self, layer: int, tokens: int, size: float, scored_rows: Tensor | None) -> Sequence[Dispatch]:
+        """Tiles of at most `size` that hold `tokens` in order: all of the rank's, or else its `scored_rows`."""
+
 
 class DecoderLayer(nn.Module, ABC):
     """With `recompute`, only its input is kept for the backward pass, and the token-local work runs in tiles of tokens.
@@ -53,6 +63,12 @@ class DecoderLayer(nn.Module, ABC):
         for name, part in stock.named_children():
             self.add_module(name, part)
         self._number, self._recompute, self._is_last = number, recompute, is_last
+        self.has_experts = hasattr(self.mlp, "experts")
+        if self.has_experts:
+            prepare_experts(experts := self.mlp.experts)
+            self._tile_width = self.mlp.gate.top_k * max(experts.hidden_dim, 2 * experts.intermediate_dim)
+        else:
+            self._tile_width = self.mlp.intermediate_size
 
     @abstractmethod
     def before(self, hidden: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, ...]:
@@ -66,9 +82,9 @@ class DecoderLayer(nn.Module, ABC):
     def project(self, hidden: Tensor, *mixed: Tensor) -> Tensor:
         """From a tile of the mixer's results to what they add to the hidden states."""
 
-    def after(self, hidden: Tensor, *mixed: Tensor) -> Tensor:
+    def after(self, mlp: Callable[[Tensor], Tensor], hidden: Tensor, *mixed: Tensor) -> Tensor:
         hidden = hidden + self.project(hidden, *mixed)
-        return hidden + self.mlp(self.post_attention_layernorm(hidden))
+        return hidden + mlp(self.post_attention_layernorm(hidden))
 
     def forward(
         self,
@@ -82,27 +98,37 @@ class DecoderLayer(nn.Module, ABC):
     ) -> Tensor:
         run = partial(self._run, position_embeddings, mixers, kept_rows if self._is_last else None, count())
         if self._recompute and torch.is_grad_enabled():
-            with saved_tensors_hooks(mixers.stash.put, mixers.stash.get):
-                hidden = recomputed(run, hidden)
-        else:
-            hidden = run(hidden)
+            run = partial(_stashing, mixers.stash, run)
+        hidden = self.mlp.experts(hidden, run) if self.has_experts else run(hidden)
         return after_layer(self._number, hidden) if after_layer else hidden
 
     def _run(
         self, rope: Sequence[Tensor], mixers: Mixers, rows: Tensor | None, calls: Iterator[int], hidden: Tensor
     ) -> Tensor:
         keeps_all = torch.is_grad_enabled() and not self._recompute
-        size = hidden.size(1) if keeps_all else tile_rows(self.mlp.intermediate_size, hidden.is_cpu)
+        recomputes = torch.is_grad_enabled() and self._recompute
+        size = hidden.size(1) if keeps_all else tile_rows(self._tile_width, hidden.is_cpu)
         before: Callable[..., Any] = self.before
-        after: Callable[..., Any] = self.after
-        if torch.is_grad_enabled() and self._recompute:
-            if hidden.size(1) > size:
-                before, after = partial(recomputed, summing_in_fp32(before, self)), summing_in_fp32(after, self)
-            # Recomputing the layer only has to hand each tile its input: a tile recomputes itself when its turn comes.
-            after = partial(recomputed, (lambda tile, *_: tile.detach()) if next(calls) else after)
-        tiles = hidden.split(size, dim=1)
-        projected = map(before, tiles, *(table.split(size, dim=-2) for table in rope))
+        if recomputes and hidden.size(1) > size:
+            before = partial(recomputed, summing_in_fp32(before, self))
+        projected = map(before, hidden.split(size, dim=1), *(table.split(size, dim=-2) for table in rope))
         mixed = self.mix(mixers, rows is not None, *(_joined(parts, dim=0) for parts in zip(*projected, strict=True)))
         if rows is not None:
-            tiles, mixed = hidden[:, rows].split(size, dim=1), tuple(tensor[rows] for tensor in mixed)
-        return _joined(list(map(after, tiles, *(tensor.split(size) for tensor in mixed))), dim=1)
+            hidden, mixed = hidden[:, rows], tuple(tensor[rows] for tensor in mixed)
+        mlps, lengths = self._mlp_tiles(mixers, hidden.size(1), math.inf if keeps_all else size, rows)
+        after: Callable[..., Any] = self.after
+        if recomputes:
+            after = summing_in_fp32(after, self) if lengths[1:] else after
+            # Recomputing the layer only has to hand each tile its input: a tile recomputes itself when its turn comes.
+            after = partial(recomputed, (lambda _, tile, *rest: tile.detach()) if next(calls) else after)
+        tiles = hidden.split(lengths, dim=1), *(tensor.split(lengths) for tensor in mixed)
+        return _joined(list(map(after, mlps, *tiles)), dim=1)
+
+    def _mlp_tiles(self, mixers: Mixers, tokens: int, size: float, rows: Tensor | None) -> tuple[list[Any], list[int]]:
+        """Each tile's MLP, and its length."""
+        if self.has_experts:
+            tiles = mixers.expert_tiles(self._number, tokens, size, rows)
+            return [partial(mix_experts, self.mlp, tile) for tile in tiles], [tile.tokens for tile in tiles]
+        step = int(min(size, max(1, tokens)))
+        lengths = [min(step, tokens - start) for start in range(0, max(1, tokens), step)]
+        return [self.mlp] * len(lengths), lengths

@@ -12,7 +12,7 @@ from mmsp_models.weights.source import read_settings
 CONFIG_FILE = "adapter_config.json"
 _HONOURED = (
     "peft_type r lora_alpha use_rslora rank_pattern alpha_pattern lora_bias modules_to_save ensure_weight_tying "
-    "target_modules exclude_modules layers_to_transform layers_pattern"
+    "target_modules exclude_modules layers_to_transform layers_pattern target_parameters"
 )
 # Labels, and options of something that another field turns on. peft itself ignores `fan_in_fan_out` on linear layers.
 _WITHOUT_BEARING = (
@@ -21,7 +21,7 @@ _WITHOUT_BEARING = (
 )
 # These only choose the first values of A and B. PiSSA, OLoRA, CorDA, Astra, LoftQ and LoRA-GA also change the base.
 _PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal", "nora")
-_MERGE_IT = "Merge it into its base with peft's merge_and_unload, and give the result as model_name_or_path."
+MERGE_IT = "Merge it into its base with peft's merge_and_unload, and give the result as model_name_or_path."
 
 
 def read_lora_config(folder: Path, to_train: bool) -> Any:
@@ -31,7 +31,7 @@ def read_lora_config(folder: Path, to_train: bool) -> Any:
     path = folder / CONFIG_FILE
     stated = read_settings(path)
     if stated.get("peft_type") != "LORA":
-        raise ModelError(f"{path} has peft_type {stated.get('peft_type')}, and mmsp reads only LORA. {_MERGE_IT}")
+        raise ModelError(f"{path} has peft_type {stated.get('peft_type')}, and mmsp reads only LORA. {MERGE_IT}")
     defaults, free = LoraConfig().to_dict(), f"{_HONOURED} {_WITHOUT_BEARING}".split()
     allowed = {
         "task_type": (None, "CAUSAL_LM"),
@@ -41,7 +41,7 @@ def read_lora_config(folder: Path, to_train: bool) -> Any:
         # The default of a field of a later peft is not known here, but it is off.
         plain = allowed.get(key, (defaults[key],) if key in defaults else (None, False, [], {}))
         if key not in free and value not in plain:
-            raise ModelError(f"{path} has {key} {json.dumps(value)}, which mmsp does not support. {_MERGE_IT}")
+            raise ModelError(f"{path} has {key} {json.dumps(value)}, which mmsp does not support. {MERGE_IT}")
     known = {field.name for field in fields(LoraConfig)} & {*_HONOURED.split(), "task_type"}
     try:
         return LoraConfig(**{key: value for key, value in stated.items() if key in known and value is not None})
@@ -49,8 +49,8 @@ def read_lora_config(folder: Path, to_train: bool) -> Any:
         raise ModelError(f"peft refuses {path}: {error}") from None
 
 
-def for_layers(config: Any, layers: dict[str, str], folder: Path) -> Any:
-    """The config with its patterns resolved to the layers of its weights file.
+def for_layers(config: Any, layers: dict[str, str], parameters: list[str], folder: Path) -> Any:
+    """The config with its patterns resolved to the layers of its weights file, and to the `parameters` of experts.
 
     `layers` gives, by a layer's name in the loaded model, its name in that file. The two differ for an adapter from
     before `transformers` renamed the parts of the VL models, whose patterns are for the old names.
@@ -67,12 +67,13 @@ def for_layers(config: Any, layers: dict[str, str], folder: Path) -> Any:
                 )
 
     def resolved(pattern: dict[str, Any]) -> dict[str, Any]:
-        keys = {layer: [get_pattern_key(pattern, name) for name in (layer, old)] for layer, old in layers.items()}
-        return {layer: pattern[key] for layer in layers for key in reversed(keys[layer]) if key in pattern}
+        old_names = layers | {name: name for name in parameters}
+        keys = {layer: [get_pattern_key(pattern, name) for name in (layer, old)] for layer, old in old_names.items()}
+        return {layer: pattern[key] for layer in keys for key in reversed(keys[layer]) if key in pattern}
 
     selectors = dict.fromkeys(["exclude_modules", "layers_to_transform", "layers_pattern"])
     patterns = {"rank_pattern": resolved(config.rank_pattern), "alpha_pattern": resolved(config.alpha_pattern)}
-    return replace(config, target_modules=list(layers), **selectors, **patterns)
+    return replace(config, target_modules=list(layers), target_parameters=parameters or None, **selectors, **patterns)
 
 
 def rank_and_scale(config: Any, layer: str) -> tuple[int, float]:

@@ -1,5 +1,7 @@
 """Reads an adapter's folder so that it computes what it does in peft. No tensor of it is left out."""
 
+import json
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -10,7 +12,15 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 
 from mmsp_models.errors import ModelError
-from mmsp_models.weights.adapter_config import CONFIG_FILE, for_layers, rank_and_scale, read_lora_config, trains_whole
+from mmsp_models.weights import expert_lora
+from mmsp_models.weights.adapter_config import (
+    CONFIG_FILE,
+    MERGE_IT,
+    for_layers,
+    rank_and_scale,
+    read_lora_config,
+    trains_whole,
+)
 from mmsp_models.weights.lora import PREFIX, WEIGHTS_FILE, Lora, base_name
 from mmsp_models.weights.source import Source
 
@@ -52,15 +62,21 @@ def _read(folder: Path, source: Source, shapes: Shapes, to_train: bool) -> Lora:
         stored = {name.removeprefix(PREFIX): value for name, value in load_file(folder / WEIGHTS_FILE).items()}
     except (OSError, SafetensorError) as error:
         raise ModelError(f"Cannot read the weights {folder / WEIGHTS_FILE}: {error}") from None
+    if any(re.search(r"\.experts\.\d+\.", name) for name in stored):
+        raise ModelError(f"{folder} has LoRA for each expert apart, as made under transformers 4. {MERGE_IT}")
+    parameters = _target_parameters(config, shapes, folder)
     values = {source.loaded_name(name): value for name, value in stored.items()}
+    values = expert_lora.from_peft(values, {name: shapes[name][0] for name in parameters})
     ends = [name.removesuffix(".lora_A.weight") for name in stored if name.endswith(".lora_A.weight")]
     layers = {source.loaded_name(name): name for name in ends}
-    if not layers or "lm_head" in layers or any("lora_embedding" in name for name in values):
+    for module in (name.rpartition(".")[0] for name in parameters):
+        layers = {layer: old for layer, old in layers.items() if layer.removesuffix(".base_layer") != module}
+    if not (layers or parameters) or "lm_head" in layers or any("lora_embedding" in name for name in values):
         raise ModelError(
             f"{folder} is not plain LoRA on the linear layers below the head, which is what mmsp trains and merges. "
             "Check its target_modules, or merge it with peft's merge_and_unload."
         )
-    config = for_layers(config, layers, folder)
+    config = for_layers(config, layers, parameters, folder)
     needed = _lora_shapes(config, shapes)
     places = {**shapes, **needed}
     for name, value in list(values.items()):
@@ -78,6 +94,18 @@ def _read(folder: Path, source: Source, shapes: Shapes, to_train: bool) -> Lora:
     return Lora(config, values)
 
 
+def _target_parameters(config: Any, shapes: Shapes, folder: Path) -> list[str]:
+    """By their full names."""
+    ends, known = [f".{end}" for end in config.target_parameters or ()], expert_lora.adaptable(shapes)
+    matched = [name for name in shapes if f".{name}".endswith(tuple(ends))]
+    if ends and (not matched or set(matched) - set(known)):
+        raise ModelError(
+            f"{folder / CONFIG_FILE} has target_parameters {json.dumps(sorted(config.target_parameters)[:3])}, and "
+            f"mmsp supports only those of a model's experts and routers. {MERGE_IT}"
+        )
+    return matched
+
+
 def _lora_shapes(config: Any, shapes: Shapes) -> dict[str, list[int]]:
     needed: dict[str, list[int]] = {}
     for layer in config.target_modules:
@@ -85,6 +113,8 @@ def _lora_shapes(config: Any, shapes: Shapes) -> dict[str, list[int]]:
             rank, _ = rank_and_scale(config, layer)
             needed |= {f"{layer}.lora_A.weight": [rank, shape[1]], f"{layer}.lora_B.weight": [shape[0], rank]}
             needed |= {f"{layer}.lora_B.bias": [shape[0]]} if config.lora_bias else {}
+    for name in config.target_parameters or ():
+        needed |= expert_lora.factor_shapes(config, name, shapes[name])
     return needed
 
 

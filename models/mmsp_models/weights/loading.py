@@ -14,6 +14,8 @@ from mmsp_models.families.vision_language import VisionLanguageFamily
 from mmsp_models.weights.lora import adapter_name, base_name, first_value
 from mmsp_models.weights.source import Source
 
+Reader = Callable[[slice | None], torch.Tensor]  # Of a tensor's rows, or of all of it.
+
 
 def build_empty(source: Source, recompute: bool) -> Family:
     """Parameters are on the meta device; buffers, such as the rope frequencies, are real."""
@@ -35,6 +37,10 @@ def freeze(family: Family, *, tower: bool, projector: bool, language_model: bool
         family.projector.requires_grad_(not projector)
 
 
+def _rows_of(value: Callable[[], torch.Tensor], rows: slice | None) -> torch.Tensor:
+    return value()[rows or ...]
+
+
 class Filler:
     """Gives empty parameters their values in place, which keeps tied weights tied.
 
@@ -45,14 +51,15 @@ class Filler:
         self, family: Family, source: Source, device: torch.device, given: Mapping[str, torch.Tensor], seed: int
     ) -> None:
         self._device = device
-        self._readers: dict[int, Callable[[], torch.Tensor]] = {}
+        self._rows: dict[int, slice] = {}
+        self._readers: dict[int, Reader] = {}
         for full_name, parameter in family.named_parameters():
             name = full_name.removeprefix("model.")
             if (value := given.get(adapter_name(name) or name)) is not None:
-                reader: Callable[[], torch.Tensor]
-                reader, shape = value.detach, list(value.shape)
+                reader: Reader
+                reader, shape = partial(_rows_of, value.detach), list(value.shape)
             elif ".lora_" in name or name.startswith("v_head."):
-                reader, shape = partial(first_value, name, parameter.shape, seed), list(parameter.shape)
+                reader, shape = partial(_rows_of, partial(first_value, name, parameter.shape, seed)), [*parameter.shape]
             else:
                 stored = source.stored_as(base_name(name))
                 reader, shape = partial(source.read, stored), source.stored(stored).shape
@@ -61,11 +68,19 @@ class Filler:
                 raise ModelError(f"{name} has the shape {shape} in the weights, but {expected}.")
             self._readers[id(parameter)] = reader
 
+    def keep_share(self, parameters: Iterable[nn.Parameter], place: int, shares: int) -> None:
+        """Cuts empty parameters to one of equal shares of their rows. Only those will be read."""
+        for parameter in parameters:
+            rows, *others = parameter.shape
+            self._rows[id(parameter)] = slice(rows // shares * place, rows // shares * (place + 1))
+            share = torch.empty(rows // shares, *others, device="meta")
+            torch.utils.swap_tensors(parameter, nn.Parameter(share, parameter.requires_grad))
+
     def fill(self, parameters: Iterable[nn.Parameter], trained: torch.dtype, frozen: torch.dtype) -> None:
         for parameter in parameters:
             if parameter.is_meta:
                 dtype = trained if parameter.requires_grad else frozen
-                value = self._readers[id(parameter)]().to(self._device, dtype, copy=True)
+                value = self._readers[id(parameter)](self._rows.get(id(parameter))).to(self._device, dtype, copy=True)
                 torch.utils.swap_tensors(parameter, nn.Parameter(value, parameter.requires_grad))
 
 

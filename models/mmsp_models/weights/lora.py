@@ -5,6 +5,7 @@ import re
 import zlib
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from safetensors.torch import save_file
 from torch import nn
 
 from mmsp_models.errors import ModelError
+from mmsp_models.weights import expert_lora
 from mmsp_models.weights.saving import VALUE_HEAD_FILE
 from mmsp_models.weights.source import Source, fetch
 
@@ -22,17 +24,27 @@ PREFIX = "base_model.model."
 
 @dataclass(frozen=True)
 class Lora:
-    config: Any  # peft's, with `target_modules` as full names.
+    config: Any  # peft's, with `target_modules` and `target_parameters` as full names.
     values: dict[str, torch.Tensor]  # A stored adapter's tensors, by `adapter_name`; none for a new one.
 
     def inject(self, model: nn.Module) -> None:
         from peft import inject_adapter_in_model
 
-        inject_adapter_in_model(replace(self.config), model)
+        if layers := self.config.target_modules:
+            patterns = {
+                key: {name: value for name, value in getattr(self.config, key).items() if name in layers}
+                for key in ("rank_pattern", "alpha_pattern")
+            }
+            inject_adapter_in_model(replace(self.config, target_parameters=None, **patterns), model)
+        elif self.config.modules_to_save:
+            raise ModelError("additional_target needs LoRA on a linear layer too. Add one, such as q_proj.")
+        else:
+            model.requires_grad_(False)
+        expert_lora.attach(model, self.config)
 
 
 def new_lora(model: nn.Module, targets: Sequence[str], additional: Sequence[str], **options: Any) -> Lora:
-    """Targets are the ends of names, or `all`. Only layers that are not frozen can be targets."""
+    """Targets are the ends of names, or `all`, which leaves out routers. Nothing that is frozen can be a target."""
     from peft import LoraConfig
 
     def matching(names: Iterable[str], ends: Sequence[str]) -> list[str]:
@@ -43,15 +55,25 @@ def new_lora(model: nn.Module, targets: Sequence[str], additional: Sequence[str]
     # The head is read as a plain weight, in chunks, so it can train only whole.
     linear = [name for name, module in modules.items() if isinstance(module, nn.Linear) and module.weight.requires_grad]
     linear = [name for name in linear if not f"{name}.".startswith(("lm_head.", *whole))]
-    asked = ("lora_target", linear, set(targets) - {"all"}), ("additional_target", modules, additional)
+    trained = [name for name, weight in model.named_parameters() if weight.requires_grad and not name.startswith(whole)]
+    stacked = {name: expert_lora.names_of(name) for name in expert_lora.adaptable(trained)}
+    asked = (
+        ("lora_target", [*linear, *chain(*stacked.values())], set(targets) - {"all"}),
+        ("additional_target", modules, additional),
+    )
     for key, names, ends in asked:
         for end in ends:
             if not matching(names, [end]):
                 advice = "Check it and the freeze_* keys."
                 raise ModelError(f"{key}: {end} matches no layer that is unfrozen and of the right kind. {advice}")
-    if not (chosen := linear if "all" in targets else matching(linear, targets)):
+    if "all" in targets:
+        targets = [*targets, "experts"]
+    expert_lora.require_both_halves(targets, stacked)
+    parameters = [name for name, names in stacked.items() if matching(names, targets)]
+    if not (chosen := linear if "all" in targets else matching(linear, targets)) and not parameters:
         raise ModelError("The freeze_* keys leave no layer for LoRA.")
     options |= {"target_modules": chosen, "modules_to_save": list(additional) or None}
+    options |= {"target_parameters": parameters or None}
     return Lora(LoraConfig(task_type="CAUSAL_LM", **options), {})
 
 
@@ -74,13 +96,19 @@ def first_value(name: str, shape: torch.Size, seed: int) -> torch.Tensor:
     """As peft and `nn.Linear` start, but seeded by name, so that it is the same however the model is sharded."""
     if ".lora_B." in name or name.endswith(".bias"):
         return torch.zeros(shape)
-    bound = 1 / math.sqrt(shape[1])
+    bound = 1 / math.sqrt(shape[-1])
     generator = torch.Generator().manual_seed(zlib.crc32(f"{seed} {name}".encode()))
     return torch.empty(shape).uniform_(-bound, bound, generator=generator)
 
 
 def save_lora(lora: Lora, tensors: Iterable[tuple[str, torch.Tensor]], source: Source, folder: Path) -> None:
     named = {f"{PREFIX}{adapter_name(name)}": tensor.detach().to("cpu", copy=True) for name, tensor in tensors}
-    save_file(named, folder / WEIGHTS_FILE, metadata={"format": "pt"})
+    save_file(
+        {name: tensor.contiguous() for name, tensor in expert_lora.to_peft(named).items()},
+        folder / WEIGHTS_FILE,
+        metadata={"format": "pt"},
+    )
     config = replace(lora.config, base_model_name_or_path=source.name, revision=source.revision, inference_mode=True)
+    if config.target_parameters:
+        config.lora_dropout = 0.0  # peft would refuse to load it.
     config.save_pretrained(folder)

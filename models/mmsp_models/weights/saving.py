@@ -10,6 +10,7 @@ from safetensors.torch import save_file
 
 from mmsp_models.weights.model_config import write_config
 from mmsp_models.weights.source import INDEX_FILE, Source
+from mmsp_models.weights.stored import Stored
 
 VALUE_HEAD_FILE = "value_head.safetensors"
 BASE_CONFIG_FILE = "base_config.json"  # Beside an adapter whose base was trained with rope scaling.
@@ -25,13 +26,13 @@ def save_model(
     dtype: torch.dtype | None,
     untied: bool = False,
 ) -> None:
-    """Into an empty folder. `tensors` come under their loaded names and leave under the source's.
+    """Into an empty folder. `tensors` come under their loaded names and leave in the source's names and layout.
 
     At most one file's worth is held. With no `dtype` they keep their own. The source's other tensors, which
     `transformers` does not load but another program may, are carried over as they are.
     """
-    names = {name: stored.name for name, stored in source.tensors.items()}
-    names |= {"lm_head.weight": "lm_head.weight"} if untied else {}
+    places = dict(source.tensors)
+    places |= {"lm_head.weight": Stored(folder, "lm_head.weight", [])} if untied else {}
     files: list[list[str]] = []
     held: dict[str, torch.Tensor] = {}
     held_bytes = total_bytes = 0
@@ -43,15 +44,16 @@ def save_model(
 
     def every_tensor() -> Iterator[tuple[str, torch.Tensor]]:
         for name, tensor in tensors:
-            if name in names:  # A tied head is stored only if the source stores it.
-                yield names.pop(name), tensor.detach().to("cpu", dtype, copy=True).contiguous()
-        yield from ((stored, source.read(name)) for name, stored in names.items())
+            if name in places:  # A tied head is stored only if the source stores it.
+                yield from places.pop(name).as_stored(tensor.detach().to("cpu", dtype))
+        for place in places.values():
+            yield from place.as_stored(place.read())
 
     for name, tensor in every_tensor():
         if held_bytes >= _FILE_BYTES:
             flush()
             held_bytes = 0
-        held[name] = tensor
+        held[name] = tensor.clone(memory_format=torch.contiguous_format)
         held_bytes, total_bytes = held_bytes + tensor.nbytes, total_bytes + tensor.nbytes
     flush()
     _publish(files, total_bytes, folder)

@@ -19,6 +19,7 @@ from transformers.core_model_loading import rename_source_key
 from mmsp_models.errors import ModelError
 from mmsp_models.families import FAMILIES, Family
 from mmsp_models.weights.digests import digest_files
+from mmsp_models.weights.stored import Stored, StoredByExpert, stack_experts
 
 INDEX_FILE = "model.safetensors.index.json"
 # Keys of config.json that say how it was saved, and nothing of what the model computes.
@@ -54,12 +55,6 @@ def read_settings(path: Path) -> dict[str, Any]:
 class RopeScaling(NamedTuple):
     kind: str
     length: int  # The tokens that the model must reach.
-
-
-class Stored(NamedTuple):
-    file: Path
-    name: str
-    shape: list[int]
 
 
 @dataclass(frozen=True)
@@ -128,23 +123,36 @@ class Source:
             raise ModelError(f"{self.folder} holds no tokenizer files.")
         return AutoTokenizer.from_pretrained(self.folder, config=self.config)
 
+    @property
+    def experts(self) -> int:
+        """The routed ones of a layer."""
+        return self.family.count_experts(self.config.get_text_config())
+
     @cached_property
-    def tensors(self) -> dict[str, Stored]:
-        """By each tensor's name in the loaded model, which may not be its name in the file."""
+    def _weight_files(self) -> list[Path]:
         folder = self._fetch(["model*.safetensors", INDEX_FILE])
-        files = [folder / "model.safetensors"]
-        if not files[0].is_file() and (folder / INDEX_FILE).is_file():
-            listed = json.loads((folder / INDEX_FILE).read_bytes())["weight_map"].values()
-            files = [folder / name for name in sorted(set(listed))]
+        if (folder / "model.safetensors").is_file() or not (folder / INDEX_FILE).is_file():
+            return [folder / "model.safetensors"]
+        listed = json.loads((folder / INDEX_FILE).read_bytes())["weight_map"].values()
+        return [folder / name for name in sorted(set(listed))]
+
+    @cached_property
+    def tensors(self) -> dict[str, Stored | StoredByExpert]:
+        """By each tensor's name in the loaded model, which may not be its name in the file."""
         tensors = {}
-        for file in files:
+        for file in self._weight_files:
             try:
                 with safe_open(file, "pt") as opened:
                     for name in opened.offset_keys():
                         tensors[self.loaded_name(name)] = Stored(file, name, opened.get_slice(name).get_shape())
             except (OSError, SafetensorError) as error:
                 raise ModelError(f"Cannot read the weights {file}: {error}") from None
-        return tensors
+        return stack_experts(tensors, self.config.get_text_config().hidden_size, self.name)
+
+    @property
+    def files(self) -> list[Path]:
+        """Those of the weights, once they are known to be readable."""
+        return self._weight_files if self.tensors else []
 
     @cached_property
     def _renamings(self) -> list[Any]:
@@ -159,19 +167,17 @@ class Source:
             return next(name for name in self.tensors if name.endswith("embed_tokens.weight"))
         return name
 
-    def stored(self, name: str) -> Stored:
+    def stored(self, name: str) -> Stored | StoredByExpert:
         if name not in self.tensors:
             raise ModelError(f"The weights of {self.name} lack the tensor {name}.")
         return self.tensors[name]
 
-    def read(self, name: str) -> torch.Tensor:
-        stored = self.stored(name)
-        with safe_open(stored.file, "pt") as opened:
-            return opened.get_tensor(stored.name)
+    def read(self, name: str, rows: slice | None = None) -> torch.Tensor:
+        return self.stored(name).read(rows)
 
     @cached_property
     def weights_digest(self) -> str:
-        return digest_files({stored.file for stored in self.tensors.values()})
+        return digest_files(self.files)
 
     def config_digest(self) -> str:
         def essential(values: dict[str, Any]) -> dict[str, Any]:
@@ -183,7 +189,7 @@ class Source:
     def sampled_digest(self) -> str:
         """Of some of the weights' bytes, which is all that a checkpoint of format version 1 knows of its model."""
         digest = hashlib.sha256()
-        for file in sorted({stored.file for stored in self.tensors.values()}):
+        for file in self.files:
             with file.open("rb") as opened:
                 for place in range(0, file.stat().st_size, max(4096, file.stat().st_size // 1024)):
                     opened.seek(place)
@@ -201,7 +207,7 @@ class Source:
     def linked_copy(self, folder: Path) -> Path:
         """A folder of links to the checkpoint's files, with the config as it is here."""
         folder.mkdir()
-        for file in {*self.folder.iterdir(), *(stored.file for stored in self.tensors.values())}:
+        for file in {*self.folder.iterdir(), *self.files}:
             if file.name != "config.json":
                 (folder / file.name).symlink_to(file.resolve())
         self.config.save_pretrained(folder)

@@ -1,0 +1,84 @@
+"""What the routers chose for one rank's tokens, as sums that add up over the ranks."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mmsp.distributed.device import to_device
+from mmsp.sharding.layout import Segment, Span
+
+
+class AnswerSegment(Segment, Protocol):
+    @property
+    def answer(self) -> int | None: ...
+
+
+def _paths(segments: Sequence[AnswerSegment]) -> np.ndarray:
+    """[2, pairs]: each answer with each segment on its path. A shared prefix so counts once for each of its answers."""
+    pairs = []
+    for number, leaf in enumerate(segments):
+        at = None if leaf.answer is None else number
+        while at is not None:
+            pairs.append((leaf.answer, at))
+            at = segments[at].parent
+    return np.array(pairs, dtype=np.int64).reshape(-1, 2).T.copy()
+
+
+class RouterCounts:
+    """For one micro-batch. With `trains`, the sums of the probabilities carry a gradient back to the routers."""
+
+    def __init__(
+        self,
+        segments: Sequence[AnswerSegment],
+        spans: Sequence[Span],
+        shape: tuple[int, int],
+        device: torch.device,
+        trains: bool,
+    ) -> None:
+        """`shape` is the numbers of layers and of experts."""
+        own = np.repeat([span.segment for span in spans], [span.stop - span.start for span in spans])
+        filler = np.array([len(segments)])  # It has a segment of its own, on no path.
+        arrays = (own if len(own) else filler), _paths(segments)
+        self._segments, (self._answers, self._on_path) = (to_device(torch.from_numpy(a), device) for a in arrays)
+        self._trains = trains
+        self._picks_by_layer = torch.zeros(shape, device=device)
+        self._picks, self._probabilities, self._gradient = torch.zeros(3, len(segments) + 1, shape[1], device=device)
+
+    def add(self, layer: int, rows: slice, probabilities: Tensor, chosen: Tensor) -> None:
+        segments = self._segments[rows]
+        picked = torch.zeros_like(probabilities).scatter_(1, chosen, 1.0)
+        picks = torch.zeros_like(self._picks).index_add_(0, segments, picked)
+        self._picks += picks
+        self._picks_by_layer[layer] += picks[self._on_path].sum(0)
+        self._probabilities += torch.zeros_like(picks).index_add_(0, segments, probabilities.detach())
+        if self._trains and probabilities.requires_grad:
+            probabilities.register_hook(lambda grad: grad + self._gradient[segments])
+
+    def appended_to(self, sums: Tensor) -> Tensor:
+        """After the answers' `sums`: [answers, 2, experts] of picks and probabilities, and [layers, experts] picks."""
+        both = torch.stack([self._picks, self._probabilities], dim=1)
+        by_answer = both.new_zeros(len(sums), *both.shape[1:]).index_add_(0, self._answers, both[self._on_path])
+        counts = torch.cat([by_answer.flatten(), self._picks_by_layer.flatten()])
+        return _Appended.apply(sums, counts, partial(self._take_gradient, by_answer.shape))
+
+    def _take_gradient(self, shape: torch.Size, grad: Tensor) -> None:
+        by_answer = grad[: shape.numel()].view(shape)[:, 1]
+        self._gradient.index_add_(0, self._on_path, by_answer[self._answers])
+
+
+class _Appended(torch.autograd.Function):
+    """The counts' gradient is known only when all layers have run. This hands it over before any runs backward."""
+
+    @staticmethod
+    def forward(ctx: Any, sums: Tensor, counts: Tensor, take_gradient: Any) -> Tensor:
+        ctx.answers, ctx.take_gradient = len(sums), take_gradient
+        return torch.cat([sums, counts])
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        ctx.take_gradient(grad[ctx.answers :])
+        return grad[: ctx.answers], None, None

@@ -1,0 +1,44 @@
+"""The bytes that a rank sends apart from attention: weights, gradients, and tokens on their way to experts."""
+
+import math
+from typing import NamedTuple
+
+from mmsp.planning.inputs import Sizes
+
+
+class Sent(NamedTuple):
+    each_micro_batch: float
+    each_step: float
+
+
+def _sent(sizes: Sizes, weights: float, trained: float, ranks: int) -> Sent:
+    gathered, reduced = (count * (ranks - 1) / ranks for count in (2 * weights * sizes.value_bytes, trained * 4))
+    stage = sizes.zero_stage
+    return Sent(gathered * (stage == 3) + reduced * (stage >= 2), 2 * reduced * (stage < 2))
+
+
+def weight_bytes(sizes: Sizes, ranks: int) -> tuple[Sent, Sent]:
+    """Among all ranks, and for the experts among the ranks that have the same ones."""
+    experts, trained, size = sizes.layers * sizes.expert_weights, sizes.trained_expert_weights, sizes.ep_size
+    others = sizes.weights - sizes.tower_weights * (not sizes.tower_trains) - experts
+    others -= sizes.outer_weights / 2  # These stay gathered from the forward to the backward pass.
+    shared = _sent(sizes, others, sizes.trained_weights - trained, ranks)
+    return shared, _sent(sizes, experts / size, trained / size, ranks // size)
+
+
+def token_copies(sizes: Sizes) -> float:
+    """The ranks that hold any of a token's experts, if the router chooses evenly."""
+    elsewhere = sizes.experts - sizes.experts // sizes.ep_size
+    return sizes.ep_size * (1 - math.comb(elsewhere, sizes.top_k) / math.comb(sizes.experts, sizes.top_k))
+
+
+def token_bytes(sizes: Sizes) -> float:
+    """Of one token in all layers: there and back, the same for its gradient, and there again to be recomputed."""
+    leaving = token_copies(sizes) * (sizes.ep_size - 1) / sizes.ep_size
+    return sizes.expert_layers * (4 + sizes.recompute) * leaving * sizes.hidden * sizes.value_bytes
+
+
+def step_bytes(sizes: Sizes, ranks: int, micro_batches: int, tokens: int) -> float:
+    """The mean over the ranks, for a step of that many tokens."""
+    weights = sum(micro_batches * sent.each_micro_batch + sent.each_step for sent in weight_bytes(sizes, ranks))
+    return weights + token_bytes(sizes) * tokens / ranks

@@ -1,0 +1,77 @@
+"""Where a loaded tensor lies in a model's files. Experts lie there stacked, stacked and transposed, or one by one."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from safetensors import safe_open
+from torch import Tensor
+
+from mmsp_models.errors import ModelError
+
+_ONE_EXPERT = re.compile(r"(model\..*\.experts)\.(\d+)\.(gate|up|down)_proj\.weight")
+_HIDDEN_AXIS = {".experts.gate_up_proj": 2, ".experts.down_proj": 1}  # In the loaded model.
+
+
+@dataclass(frozen=True)
+class Stored:
+    file: Path
+    name: str
+    stored_shape: list[int]
+    is_transposed: bool = False
+
+    @property
+    def shape(self) -> list[int]:
+        return [self.stored_shape[axis] for axis in (0, 2, 1)] if self.is_transposed else self.stored_shape
+
+    def read(self, rows: slice | None = None) -> Tensor:
+        with safe_open(self.file, "pt") as opened:
+            tensor = opened.get_slice(self.name)[rows] if rows else opened.get_tensor(self.name)
+        return tensor.mT.contiguous() if self.is_transposed else tensor
+
+    def as_stored(self, tensor: Tensor) -> Iterator[tuple[str, Tensor]]:
+        yield self.name, tensor.mT if self.is_transposed else tensor
+
+
+@dataclass(frozen=True)
+class StoredByExpert:
+    experts: list[list[Stored]]  # Each one's matrices, which the loaded tensor joins: gate and up, or down alone.
+
+    @property
+    def shape(self) -> list[int]:
+        rows, columns = self.experts[0][0].shape
+        return [len(self.experts), len(self.experts[0]) * rows, columns]
+
+    def read(self, rows: slice | None = None) -> Tensor:
+        parts = [part for expert in self.experts[rows or slice(None)] for part in expert]
+        with ExitStack() as stack:
+            opened = {file: stack.enter_context(safe_open(file, "pt")) for file in {part.file for part in parts}}
+            return torch.cat([opened[part.file].get_tensor(part.name) for part in parts]).view(-1, *self.shape[1:])
+
+    def as_stored(self, tensor: Tensor) -> Iterator[tuple[str, Tensor]]:
+        names = [part.name for expert in self.experts for part in expert]
+        return zip(names, tensor.flatten(0, 1).chunk(len(names)), strict=True)
+
+
+def stack_experts(tensors: dict[str, Stored], hidden_size: int, model: str) -> dict[str, Stored | StoredByExpert]:
+    """`tensors` are by loaded name. As in `transformers`, a square matrix counts as not transposed."""
+    stacked: dict[str, Stored | StoredByExpert] = {}
+    counts: dict[str, int] = defaultdict(int)
+    for name, stored in tensors.items():
+        if found := _ONE_EXPERT.fullmatch(name):
+            counts[found[1]] = max(counts[found[1]], int(found[2]) + 1)
+            continue
+        axis = next((axis for end, axis in _HIDDEN_AXIS.items() if name.endswith(end)), None)
+        is_transposed = bool(axis and len(stored.shape) == 3 and stored.shape[axis] != hidden_size)
+        stacked[name] = Stored(stored.file, stored.name, stored.shape, is_transposed)
+    for module, count in counts.items():
+        for whole, kinds in (("gate_up_proj", ("gate", "up")), ("down_proj", ("down",))):
+            names = [[f"{module}.{number}.{kind}_proj.weight" for kind in kinds] for number in range(count)]
+            if missing := [name for expert in names for name in expert if name not in tensors]:
+                raise ModelError(f"The weights of {model} lack the tensor {missing[0]}.")
+            stacked[f"{module}.{whole}"] = StoredByExpert([[tensors[name] for name in expert] for expert in names])
+    return stacked

@@ -1,0 +1,151 @@
+"""The experts' layouts in files, their LoRA, and their checkpoints."""
+
+import json
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from mmsp import assembly
+from mmsp.config import load_config
+from mmsp.export import export
+from mmsp_models.errors import ModelError
+from mmsp_models.weights.saving import save_model
+from mmsp_models.weights.source import Source
+from stock import experts, reference
+from support import watchers
+from support.data import TEXT_ROWS
+from support.runs import assert_same_step, step_gradients, train
+
+TEXT, VL, HYBRID = "qwen3_moe", "qwen3_vl_moe", "qwen3_5_moe"
+ADAM = {"optim": "adamw_torch", "learning_rate": 1e-3, "adam_epsilon": 1e-4, "max_grad_norm": 1, "max_steps": 3}
+
+
+def rewritten(folder, copy, change):
+    shutil.copytree(folder, copy)
+    tensors = {name: change(name, tensor).contiguous() for name, tensor in reference.load(folder).state_dict().items()}
+    save_file(tensors, copy / "model.safetensors", {"format": "pt"})
+    return copy
+
+
+def transposed(folder, copy):
+    return rewritten(folder, copy, lambda name, tensor: tensor.mT if ".experts." in name else tensor)
+
+
+@pytest.mark.parametrize("layout", ["by expert", "fused", "transposed"])
+def test_a_model_is_read_as_transformers_reads_it_and_saved_as_it_came(layout, tiny, tmp_path):
+    folder = {
+        "by expert": lambda: tiny(TEXT),
+        "fused": lambda: rewritten(tiny(HYBRID), tmp_path / "base", lambda _, tensor: tensor),
+        "transposed": lambda: transposed(tiny(VL), tmp_path / "base"),
+    }[layout]()
+    source, loaded, stored = (
+        Source(str(folder)),
+        reference.load(folder).state_dict(),
+        load_file(folder / "model.safetensors"),
+    )
+    assert any(".experts.0." in name for name in stored) == (layout == "by expert")
+    torch.testing.assert_close({name: source.read(name) for name in source.tensors}, loaded, rtol=0, atol=0)
+    name = next(name for name in loaded if name.endswith("gate_up_proj"))
+    assert torch.equal(source.read(name, slice(2, 4)), loaded[name][2:4])
+    (tmp_path / "saved").mkdir()
+    save_model(source, ((name, 2 * tensor) for name, tensor in loaded.items()), tmp_path / "saved", None)
+    doubled = {name: 2 * tensor for name, tensor in stored.items()}
+    torch.testing.assert_close(load_file(tmp_path / "saved/model.safetensors"), doubled, rtol=0, atol=0)
+
+
+def test_a_missing_expert_is_named(tiny, tmp_path):
+    tensors = load_file(shutil.copytree(tiny(TEXT), tmp_path / "base") / "model.safetensors")
+    del tensors["model.layers.0.mlp.experts.2.up_proj.weight"]
+    save_file(tensors, tmp_path / "base/model.safetensors")
+    with pytest.raises(ModelError, match=r"lack the tensor model.layers.0.mlp.experts.2.up_proj.weight"):
+        Source(str(tmp_path / "base")).read("lm_head.weight")
+
+
+@pytest.mark.parametrize(
+    ("family", "world", "parameters", "modules", "keys"),
+    [
+        (VL, 4, ["experts.gate_up_proj", "experts.down_proj", "mlp.gate.weight"], ["q_proj"], {"engine": "fsdp"}),
+        (TEXT, 2, ["experts.gate_up_proj"], [], {"watch": watchers.small_chunks_and_offloads}),
+    ],
+)
+def test_lora_on_experts_trains_loads_and_merges_as_in_peft(
+    family, world, parameters, modules, keys, tiny, dataset, tmp_path
+):
+    base = transposed(tiny(VL), tmp_path / "base") if family == VL else tiny(family)
+    adapter = experts.make_adapter(base, tmp_path / "adapter", parameters, modules)
+    keys = (
+        keys | dataset(TEXT_ROWS) | {"finetuning_type": "lora", "adapter_name_or_path": str(adapter), "save_steps": 1}
+    )
+    result = train(world, base, tmp_path / "out", sequence_parallel_size=2, expert_parallel_size=2, **keys)
+    model, trained = (reference.load_with_adapter(base, folder) for folder in (adapter, result.folder))
+    loss = reference.sft_loss(model, [reference.model_inputs(base, row) for row in TEXT_ROWS])
+    assert_same_step(result.log[0], step_gradients(model, trained), (loss.item(), reference.gradients(model, loss)))
+
+    merged = trained.merge_and_unload().state_dict()
+    for name, place in (("output_dir", result.folder), ("resume_from_checkpoint", result.folder / "checkpoint-1")):
+        export(load_config(**{name: str(place)}, export_dir=str(tmp_path / name)))
+        torch.testing.assert_close(reference.load(tmp_path / name).state_dict(), merged, rtol=1e-4, atol=1e-3)
+
+
+@pytest.mark.parametrize("family", [TEXT, HYBRID])
+def test_all_covers_the_experts_and_peft_loads_it_despite_dropout(family, tiny, dataset, tmp_path):
+    keys = dataset(TEXT_ROWS) | {"finetuning_type": "lora", "lora_dropout": 0.1, "freeze_vision_tower": True}
+    result = train(1, tiny(family), tmp_path / "out", watchers.said, freeze_multi_modal_projector=True, **keys)
+    model = reference.load_with_adapter(tiny(family), result.folder)
+    trained = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
+    assert all(parameter.any() for name, parameter in trained.items() if "lora_B" in name)
+    assert len(trained) == len(load_file(result.folder / "adapter_model.safetensors"))
+    count, of_experts = (sum(p.numel() for name, p in trained.items() if part in name) for part in ("", ".experts."))
+    (line,) = (line for line in result.watched[0] if line.startswith("Training "))
+    assert line.startswith(f"Training {count:,} of") and f": experts {of_experts:,}," in line and "routers" not in line
+
+
+@pytest.mark.parametrize(
+    ("targets", "kinds"),
+    [
+        ("q_proj", set()),
+        ("down_proj", {"experts.down_proj"}),
+        ("gate_proj,up_proj", {"experts.gate_up_proj"}),
+        ("experts", {"experts.gate_up_proj", "experts.down_proj"}),
+        ("all,gate", {"experts.gate_up_proj", "experts.down_proj", "gate.weight"}),
+        ("up_proj", None),
+    ],
+)
+def test_lora_target_reaches_experts_by_their_usual_names(targets, kinds, tiny):
+    config = load_config(model_name_or_path=str(tiny(VL)), lora_target=targets)
+    if kinds is None:
+        with pytest.raises(ModelError, match="only one of gate_proj and up_proj"):
+            assembly.make_policy(config)
+    else:
+        assert {
+            name.partition(".mlp.")[2] for name in assembly.make_policy(config).lora.config.target_parameters or ()
+        } == kinds
+
+
+def test_an_adapter_for_each_expert_apart_is_refused_by_name(tiny, tmp_path):
+    (tmp_path / "adapter_config.json").write_text(json.dumps({"peft_type": "LORA", "target_modules": ["up_proj"]}))
+    name = "base_model.model.model.layers.0.mlp.experts.0.up_proj.lora_A.weight"
+    save_file({name: torch.zeros(8, 64)}, tmp_path / "adapter_model.safetensors")
+    with pytest.raises(ModelError, match="LoRA for each expert apart"):
+        assembly.make_policy(load_config(model_name_or_path=str(tiny(TEXT)), adapter_name_or_path=str(tmp_path)))
+
+
+def test_a_run_resumes_under_other_sizes_and_engines(tiny, dataset, tmp_path):
+    """Three experts are cut unevenly over two ranks at first. The truth is three steps of torch's AdamW."""
+    base, keys = tiny("qwen3_5_moe_text"), dataset(TEXT_ROWS) | ADAM | {"save_steps": 1}
+    legs = [(4, {"expert_parallel_size": 2}), (3, {"expert_parallel_size": 3, "engine": "replicated"}), (2, {})]
+    for step, (world, sizes) in enumerate(legs, start=1):
+        result = train(world, base, tmp_path / "out", **keys | sizes | {"max_steps": step})
+    model = reference.load(base)
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-3, eps=1e-4, weight_decay=0)
+    for line in result.log:
+        loss = reference.sft_loss(model, [reference.model_inputs(base, row) for row in TEXT_ROWS])
+        loss.backward()
+        norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 1)
+        assert (line["loss"], line["grad_norm"]) == pytest.approx((loss.item(), norm.item()), rel=1e-4)
+        optimizer.step()
+        optimizer.zero_grad()
+    assert len(result.log) == 3
+    torch.testing.assert_close(reference.load(result.folder).state_dict(), model.state_dict(), rtol=0, atol=1e-5)
