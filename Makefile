@@ -50,7 +50,7 @@ lint: $(READY)
 # PEERS names the virtual environments of LLaMA-Factory and of ms-swift; without it their rows stay as they are.
 bench: $(READY)
 	for name in speed sharing length reach modes preprocessing preview prediction working_set simulation feeding \
-			kernel_shapes linear_attention experts; do \
+			kernel_shapes linear_attention experts sparse_attention; do \
 		$(BIN)/python benchmarks/$$name.py || exit 1; done
 	$(if $(PEERS),$(BIN)/python benchmarks/peers.py $(PEERS))
 

@@ -8,6 +8,8 @@ from typing import Any
 
 import torch
 
+from mmsp.attention.modes.base import Mode
+from mmsp.attention.modes.llama3 import Llama3
 from mmsp.config import Config, keys
 from mmsp.data.batch import Batcher
 from mmsp.data.datasets import Rows, select_rows
@@ -36,12 +38,20 @@ from mmsp.selfcheck.choice import Kernels
 from mmsp.serving.chat_template import Prompting
 from mmsp.serving.companions import Companions, edit_companions
 from mmsp_models.weights.lora import fetch_adapter
-from mmsp_models.weights.source import RopeScaling, Source
+from mmsp_models.weights.source import RopeScaling, Source, Window
 
 
 def open_source(config: Config) -> Source:
     scaling = config.rope_scaling and RopeScaling(config.rope_scaling, config.cutoff_len)
-    return Source(config.model_name_or_path, config.model_revision, config.cache_dir, scaling)
+    window = Window(config.sliding_window, config.max_window_layers)
+    imposed = window if window != (None, None) else None
+    return Source(config.model_name_or_path, config.model_revision, config.cache_dir, scaling, imposed)
+
+
+def make_mode(config: Config, source: Source, node_size: int) -> Mode:
+    """The config's, or one that can serve the model's attention."""
+    mode = config.mode(node_size)
+    return Llama3() if source.family.selects_keys and not mode.serves_selection else mode
 
 
 def find_adapter(config: Config) -> Path | None:
@@ -75,9 +85,9 @@ def check_setup(config: Config, policy: Model, ranks: int) -> None:
         resolve(config.part(keys.EngineKeys), config.part(keys.OptimizerKeys), hidden_size, ranks)
 
 
-def make_model_loader(config: Config, world: World, kernels: Kernels) -> ModelLoader:
+def make_model_loader(config: Config, source: Source, world: World, kernels: Kernels) -> ModelLoader:
     parts = config.part(keys.ComputeKeys), config.part(keys.EngineKeys), config.part(keys.OptimizerKeys)
-    return ModelLoader(world, config.mode(world.node_size), kernels, *parts, config.seed)
+    return ModelLoader(world, make_mode(config, source, world.node_size), kernels, *parts, config.seed)
 
 
 def make_companions(config: Config, source: Source, with_limits: bool = True) -> Companions:
@@ -149,7 +159,7 @@ def local_profile(stated: str | None, world: World) -> Profile:
 
 
 def make_planner(config: Config, policy: Model, cluster: Cluster, profile: Profile, longest: int) -> Planner:
-    sizes, mode = measure(config, policy), config.mode(cluster.node_size)
+    sizes, mode = measure(config, policy), make_mode(config, policy.source, cluster.node_size)
     return planning.make_planner(sizes, mode, cluster, profile, config.sp_size, config.max_tokens_per_rank, longest)
 
 
@@ -173,7 +183,9 @@ def make_data_loader(
     config: Config, policy: Model, sampler: Sampler, planner: Planner, world: World, cache: FeatureCache | None
 ) -> DataLoader:
     token_cost = policy.family.token_cost(policy.family.decoder.config)
-    deal = partial(config.mode(world.node_size).deal, token_cost=token_cost, limit=planner.max_tokens)
+    deal = partial(
+        make_mode(config, policy.source, world.node_size).deal, token_cost=token_cost, limit=planner.max_tokens
+    )
     how, pinned = decoding(config.part(keys.MediaKeys)), is_gpu(world.device)
     threads = decoding_threads(config.dataloader_num_workers, world.node_size)
     frames = partial(load_frames, rules=policy.rules, cache=cache, how=how, threads=threads, pinned=pinned)

@@ -17,14 +17,23 @@ from typing import Any
 
 from mmsp.command import run_command
 from mmsp.config import Config
-from mmsp.config.effects import KEYS, LOCATIONS, Effect, find_changes
+from mmsp.config.effects import KEYS, LOCATIONS, Effect, completed, find_changes
 from mmsp.config.keys import MediaKeys, ModelKeys, OutputKeys
 from mmsp.console import say
 from mmsp.errors import UserError
 
 _LIMITS = [key for key in KEYS[Effect.DATA] if key in MediaKeys.model_fields]
 _PROMPTING = ("stage", "template", "default_system", "enable_thinking")
-_FROM_THE_RUN = ("model_name_or_path", "model_revision", "rope_scaling", "cutoff_len", *_PROMPTING, *_LIMITS)
+_FROM_THE_RUN = (
+    "model_name_or_path",
+    "model_revision",
+    "rope_scaling",
+    "cutoff_len",
+    "sliding_window",
+    "max_window_layers",
+    *_PROMPTING,
+    *_LIMITS,
+)
 
 
 def _as_trained(config: Config, run: dict[str, Any], folder: Path) -> Config:
@@ -53,7 +62,7 @@ def export(config: Config) -> Path:
     target, folder = Path(config.export_dir or ""), find_trained(config.part(OutputKeys), config.part(ModelKeys))
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
         raise UserError(f"export_dir {target} is not empty. Choose another.")
-    run = read_run(folder).get("config", {})
+    run = completed(read_run(folder).get("config", {}))
     config = _as_trained(config, run, folder)
     config.require("model_name_or_path")
     check_base(base := open_source(config), folder, is_asked=Path(config.adapter_name_or_path or "") == folder)

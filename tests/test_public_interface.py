@@ -138,7 +138,8 @@ def test_sharding_one_sample(tiny, media, dataset):
 )
 def test_each_example_is_predicted_to_fit(path, tmp_path):
     example = load_config(path)
-    shape = next(shape for size, shape in REAL_SHAPES.items() if f"-{size}" in example.model_name_or_path)
+    named = example.model_name_or_path.replace("Qwen4-35B-A3B", "-Qwen4")
+    shape = next(shape for size, shape in REAL_SHAPES.items() if f"-{size}" in named)
     make_config(family_of(example.model_name_or_path), shape, make_tokenizer()).save_pretrained(tmp_path)
     world = example.sp_size or 8
     facts = forecast(load_config(path, model_name_or_path=str(tmp_path), dataset=None, world_size=world)).facts

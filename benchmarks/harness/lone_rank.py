@@ -41,5 +41,7 @@ class LoneRank:
         loader = assembly.make_data_loader(config, self.policy, self._sampler, self.planner, world, None)
         batch = loader.batcher.for_loss([self._sampler.training[0]])
         shard = Shard(loader.sharder.decode(batch.samples, batch.plan[0]), 1, world.device)
-        engine = assembly.make_model_loader(config, world, kernels).load(self.policy, config.engine_name, None)
+        engine = assembly.make_model_loader(config, self.policy.source, world, kernels).load(
+            self.policy, config.engine_name, None
+        )
         return lambda: engine.backward(engine.forward(shard).sum(), last=True)

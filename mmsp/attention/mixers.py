@@ -1,8 +1,8 @@
 """What a model's layers call to look across tokens. Results outlive gradient checkpointing."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
@@ -12,28 +12,30 @@ from torch import Tensor
 
 from mmsp.attention.head_by_head import HeadByHead
 from mmsp.attention.kernels.base import Kernel
+from mmsp.attention.linear.lookback import Lookback
 from mmsp.attention.linear.recurrence import Arrived, Recurrence
 from mmsp.attention.modes.base import Attention, Group, Mode
 from mmsp.attention.offloading import Stash
 from mmsp.attention.online_softmax import BlockSet, LocalAttention
+from mmsp.attention.sparse.indexed import IndexedAttention
+from mmsp.attention.sparse.window import WindowAttention
 from mmsp.experts.routing import Routing
 from mmsp.sharding.blocks import Block
 from mmsp.sharding.layout import count_tokens
-from mmsp_models.sizes import DeltaHeads
+from mmsp_models.layers.decoder import LookbackTile, NgramReach
+from mmsp_models.sizes import DeltaHeads, IndexHeads
 
 
 class _Attend(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any, q: Tensor, k: Tensor, v: Tensor, attention: Attention, scale: float, result: tuple[Tensor, Tensor]
-    ) -> Tensor:
-        ctx.attention, ctx.scale = attention, scale
+    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, backward: Any, scale: float, result: list[Tensor]) -> Tensor:
+        ctx.backward_function, ctx.scale = backward, scale
         ctx.save_for_backward(q, k, v, *result)
         return result[0].detach()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
-        return *ctx.attention.backward(grad, *ctx.saved_tensors, ctx.scale), None, None, None
+        return *ctx.backward_function(grad, *ctx.saved_tensors, ctx.scale), None, None, None
 
 
 class _Recur(torch.autograd.Function):
@@ -62,16 +64,19 @@ class _OnePass:
         self.stash = stash
         self._kept: dict[Hashable, list[Any]] = {}
 
-    def _attend(self, layer: Hashable, q: Tensor, k: Tensor, v: Tensor, scale: float, attention: Attention) -> Tensor:
+    def _attend(
+        self, layer: Hashable, q: Tensor, k: Tensor, v: Tensor, scale: float, forward: Any, backward: Any
+    ) -> Tensor:
+        """The two functions are as an `Attention`'s, but may pass on more than the output and its log-sum-exp."""
         k, q = k.to(v.dtype), q.to(v.dtype)
         if layer in self._kept:
-            lse, out = map(self.stash.get, reversed(self._kept.pop(layer)))
+            result = [self.stash.get(ticket) for ticket in reversed(self._kept.pop(layer))][::-1]
         else:
             with torch.no_grad():
-                out, lse = attention.forward(q, k, v, scale)
+                result = list(forward(q, k, v, scale))
             if q.requires_grad or k.requires_grad or v.requires_grad:
-                self._kept[layer] = [self.stash.put(out), self.stash.put(lse)]
-        return _Attend.apply(q, k, v, attention, scale, (out, lse))
+                self._kept[layer] = list(map(self.stash.put, result))
+        return _Attend.apply(q, k, v, backward, scale, result)
 
 
 class DecoderMixers(_OnePass):
@@ -85,32 +90,67 @@ class DecoderMixers(_OnePass):
         stash: Stash,
         head_by_head: bool = False,
         routing: Routing | None = None,
+        ids: np.ndarray | None = None,
     ) -> None:
-        """`scored` is a mask over all of the group's tokens."""
+        """`scored` is a mask over all of the group's tokens, and `ids` are theirs."""
         super().__init__(stash)
         self._mode, self._group, self._scored, self._head_by_head = mode, group, scored, head_by_head
         self._tokens = count_tokens(group.layout[group.place])
         self.expert_tiles = (routing or Routing()).tiles
+        self._ids = ids
         self._recurrence: Recurrence | None = None
+        self._lookback: Lookback | None = None
         self._arrived: dict[Hashable, Arrived] = {}
+        self._built: dict[Hashable, Any] = {}
 
-    def _build(self, group: Group) -> Attention:
-        attention = self._mode.attention(group)
-        return HeadByHead(attention) if self._head_by_head else attention
+    def _shared(self, build: Callable[[Group], Any], kind: Hashable, scored_only: bool) -> Any:
+        """What all layers of one kind use."""
+        if (kind, scored_only) not in self._built:
+            self._built[kind, scored_only] = build(replace(self._group, wanted=self._scored if scored_only else None))
+        return self._built[kind, scored_only]
 
-    @cached_property
-    def _everywhere(self) -> Attention:
-        return self._build(self._group)
+    def attention(
+        self,
+        layer: Hashable,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        scale: float,
+        scored_only: bool,
+        window: int | None = None,
+    ) -> Tensor:
+        build = partial(WindowAttention, window=window) if window else self._mode.attention
+        attention: Attention = self._shared(build, window, scored_only)
+        attention = HeadByHead(attention) if self._head_by_head else attention
+        q, k, v = (tensor if self._tokens else tensor[:0] for tensor in (q, k, v))
+        out = self._attend(layer, q, k, v, scale, attention.forward, attention.backward)
+        return out if self._tokens else _with_filler(out)
 
-    @cached_property
-    def _at_scored_tokens(self) -> Attention:
-        return self._build(replace(self._group, wanted=self._scored))
+    def indexed_attention(
+        self,
+        layer: Hashable,
+        tensors: Sequence[Tensor],
+        scale: float,
+        scored_only: bool,
+        index: IndexHeads,
+        block_keys: Callable[[Tensor], Tensor],
+    ) -> Tensor:
+        attention: IndexedAttention = self._shared(partial(IndexedAttention, index=index), index, scored_only)
+        q, k, v, queries, keys = (tensor if self._tokens else tensor[:0] for tensor in tensors)
 
-    def attention(self, layer: Hashable, q: Tensor, k: Tensor, v: Tensor, scale: float, scored_only: bool) -> Tensor:
-        attention = self._at_scored_tokens if scored_only else self._everywhere
-        if self._tokens:
-            return self._attend(layer, q, k, v, scale, attention)
-        return _with_filler(self._attend(layer, q[:0], k[:0], v[:0], scale, attention))
+        def forward(q: Tensor, k: Tensor, v: Tensor, scale: float) -> tuple[Tensor, ...]:
+            blocks = attention.select(queries, keys, block_keys)
+            return *attention.forward(q, k, v, scale, blocks), blocks
+
+        out = self._attend(layer, q, k, v, scale, forward, attention.backward)
+        return out if self._tokens else _with_filler(out)
+
+    def lookback(
+        self, layer: Hashable, hidden: Tensor, reach: NgramReach, look_up: Callable[[list[Tensor]], Tensor]
+    ) -> tuple[Tensor, list[LookbackTile]]:
+        assert self._ids is not None
+        self._lookback = self._lookback or Lookback(self._group, self._ids, reach)
+        return self._lookback.tiles(layer, hidden, look_up)
 
     def delta_rule(
         self, layer: Hashable, heads: DeltaHeads, convolve: Callable[..., Tensor], *tensors: Tensor
@@ -145,4 +185,4 @@ class TowerAttention(_OnePass):
             self._windows[bounds] = LocalAttention(
                 BlockSet([Block(rows, rows) for rows in windows], self._kernel, q.device)
             )
-        return self._attend(layer, q, k, v, scale, self._windows[bounds])
+        return self._attend(layer, q, k, v, scale, self._windows[bounds].forward, self._windows[bounds].backward)

@@ -78,12 +78,26 @@ class Softmax:
 class BlockSet:
     """Blocks with their indices on the device. Built once a micro-batch, and used by every layer."""
 
-    def __init__(self, blocks: Sequence[Block], backend: Backend, device: torch.device) -> None:
+    def __init__(
+        self,
+        blocks: Sequence[Block],
+        backend: Backend,
+        device: torch.device,
+        query_rows: np.ndarray | None = None,
+        key_rows: np.ndarray | None = None,
+    ) -> None:
+        """The two lists give the tensors' rows for those that the blocks count, where these are not the same."""
+
+        def select(ranges: list[range], rows: np.ndarray | None) -> Rows:
+            if rows is None:
+                return select_rows(ranges, device)
+            return to_device(torch.from_numpy(np.concatenate([rows[r.start : r.stop] for r in ranges])), device)
+
         self._calls = []
         for kernel, batch in backend.calls(blocks):
             shapes = Shapes([(len(block.queries), len(block.keys)) for block in batch], batch[0].causal, device)
-            queries = select_rows([block.queries for block in batch], device)
-            self._calls.append((kernel, queries, select_rows([block.keys for block in batch], device), shapes))
+            queries = select([block.queries for block in batch], query_rows)
+            self._calls.append((kernel, queries, select([block.keys for block in batch], key_rows), shapes))
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, scale: float, into: Softmax) -> None:
         for kernel, queries, keys, shapes in self._calls:

@@ -64,7 +64,7 @@ class Saver:
                         save_lora(lora, tensors, source, folder)
                     else:
                         save_model(source, tensors, folder, self.model.precision.compute)
-                    if lora and source.is_scaled:
+                    if lora and (source.is_scaled or source.window):
                         write_config(source, folder / BASE_CONFIG_FILE)
                     if value_head:
                         save_file(value_head, folder / VALUE_HEAD_FILE, metadata={"format": "pt"})

@@ -28,7 +28,7 @@ rope_scaling stage finetuning_type lora_rank lora_alpha lora_target use_rslora a
 freeze_multi_modal_projector train_mm_proj_only freeze_language_model val_size template default_system enable_thinking
 cutoff_len max_samples train_on_prompt mask_history packing neat_packing group_by_media mix_strategy interleave_probs
 disable_shuffling dataloader_drop_last image_max_pixels image_min_pixels video_max_pixels video_min_pixels video_fps
-video_maxlen seed pref_loss
+video_maxlen seed pref_loss sliding_window max_window_layers
 """
 _OPTIMISATION = """
 lora_dropout skip_media skip_rows num_train_epochs max_steps bf16 pure_bf16 fp16 pref_beta pref_ftx dpo_label_smoothing
@@ -69,9 +69,14 @@ def _meaning(values: Mapping[str, Any], key: str) -> Any:
     return values[key]
 
 
+def completed(recorded: Mapping[str, Any]) -> dict[str, Any]:
+    """A run from before these keys existed had no window."""
+    return {"sliding_window": None, "max_window_layers": None, **recorded} if recorded else {}
+
+
 def find_changes(recorded: Mapping[str, Any], config: Config, keys: list[str]) -> list[Change]:
     """Against a run's recorded keys, which lack those that came later."""
     now = config.model_dump(mode="json")
-    before = now | dict(recorded)
+    before = now | completed(recorded)
     changed = [key for key in keys if before[key] != now[key] and _meaning(before, key) != _meaning(now, key)]
     return [Change(key, before[key], now[key]) for key in changed]

@@ -50,6 +50,12 @@ class ModelKeys(_Keys):
     rope_scaling: Literal["yarn", "linear"] | None = _key(
         None, "Extend the model's context length to `cutoff_len`. Dynamic scaling cannot be sharded exactly."
     )
+    sliding_window: int | None = _key(
+        None, "Let each token attend to only this many, itself included. Default: as the model's config says.", ge=2
+    )
+    max_window_layers: int | None = _key(
+        None, "The first layers, which keep full attention. Default: 0, or as in a model that has a window.", ge=0
+    )
     adapter_name_or_path: str | None = _key(None, "A LoRA adapter to go on training.")
     ref_model: str | None = _key(None, "The reference model of DPO and KTO. Default: the model without any adapter.")
 

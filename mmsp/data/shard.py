@@ -44,6 +44,7 @@ class Shard:
         sample, own, frames = host.sample, host.selection, host.frames
         self.segments, self.layout, self.ranks = sample.segments, host.layout, host.ranks
         self.is_scored = sample.targets != NO_TARGET  # Over all of the group's tokens.
+        self.group_ids = sample.ids
         self.answer_count, self.tokens = answer_count, len(own.places)
         # A model cannot run on no tokens, so an empty shard holds one filler token, which is never scored.
         self.ids = moved(sample.ids[own.places] if self.tokens else np.zeros(1, dtype=np.int64))

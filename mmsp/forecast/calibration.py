@@ -1,7 +1,7 @@
 """Measures a profile on real ranks, all busy at once, with a few random layers, and the tower, of the user's model."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -51,6 +51,11 @@ class _NoAttention(Kernel):
         return grad, k, v
 
 
+class _TokenLocalMixers(DecoderMixers):
+    def indexed_attention(self, layer: Hashable, tensors: Sequence[Tensor], *_: Any, **__: Any) -> Tensor:
+        return tensors[0]
+
+
 def _seconds(works: dict[str, Work], world: World) -> dict[str, float]:
     """Means of the slowest rank's, as in a step. They take turns, so that a busy spell of the machine hits them all."""
     totals = dict.fromkeys(works, 0.0)
@@ -73,11 +78,14 @@ def _fill(module: torch.nn.Module, random: Random, device: torch.device) -> None
 def _layers(decoder: Any, count: int, tokens: int, random: Random, world: World, kernel: DeltaKernel) -> Work:
     segments = [Segment(0, tokens)]
     alone = Group(segments, deal(segments, 1), [world.rank], world, _NoAttention(), kernel)
-    mixers = DecoderMixers(ZigzagRing(), alone, np.ones(tokens, bool), Stash())
+    mixers = _TokenLocalMixers(ZigzagRing(), alone, np.ones(tokens, bool), Stash())
     hidden, rope = (
-        random(1, tokens, decoder.config.hidden_size),
+        random(1, tokens, decoder.config.hidden_size * getattr(decoder.config, "hc_count", 1)),
         random(1, tokens, 2 * len(decoder.rotary_emb.inv_freq)),
     )
+
+    for layer in decoder.layers:
+        layer.table = None  # Calibration reads no weights, so it has no n-gram table.
 
     def work() -> None:
         given = hidden.detach().requires_grad_()

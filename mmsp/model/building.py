@@ -11,7 +11,7 @@ from mmsp.config.keys import MethodKeys
 from mmsp.engines.base import Precision
 from mmsp.errors import UserError
 from mmsp.objectives.balance import Balance
-from mmsp_models.families.text import Family
+from mmsp_models.families.text import Family, any_trains
 from mmsp_models.families.vision_language import VisionLanguageFamily
 from mmsp_models.weights.adapter_reading import lora_to_train, value_head_shapes
 from mmsp_models.weights.loading import build_empty, freeze
@@ -63,6 +63,11 @@ def build_policy(
         lora = new_lora(family.model, keys.lora_target, keys.additional_target, lora_dropout=dropout, **scale)
     if lora:
         lora.inject(family.model)
+        if any_trains(parameter for module in family.never_trained() for parameter in module.parameters()):
+            if adapter:
+                advice = "Merge it with mmsp export, and give the result as model_name_or_path."
+                raise UserError(f"{adapter} changes the attention's indexer, which cannot be trained. {advice}")
+            raise UserError("additional_target includes the attention's indexer, which cannot be trained.")
     given = dict(lora.values) if lora else {}
     if keys.stage == "rm":
         family.add_value_head()

@@ -11,8 +11,9 @@ from mmsp.engines.choice import make_engine
 from mmsp.model.building import Model
 from mmsp.model.scorer import Scorer
 from mmsp.selfcheck.choice import Kernels
+from mmsp_models.families.text import count_weights
 from mmsp_models.layers.fusing import fuse
-from mmsp_models.weights.loading import Filler, build_empty, set_frozen_tower_aside
+from mmsp_models.weights.loading import Filler, build_empty, open_tables, set_frozen_tower_aside
 from mmsp_models.weights.source import Source
 
 
@@ -33,6 +34,7 @@ class ModelLoader:
         fuse(family, self.kernels.fused)
         with world.raising_on_all_ranks():
             filler = Filler(family, model.source, world.device, model.given, self.seed)
+            open_tables(family, model.source)
             set_frozen_tower_aside(family, filler, model.precision.compute)
         spread = []
         if mesh := world.expert_mesh:
@@ -49,6 +51,7 @@ class ModelLoader:
         return make_engine(engine_name, self.engine, blueprint, family.decoder.config.hidden_size, world)
 
     def load_reference(self, policy: Model, source: Source, policy_engine: str, cache: FeatureCache | None) -> Engine:
-        """DeepSpeed needs something to train, so beside it the reference is sharded with FSDP."""
+        """It is replicated only beside a policy that is, and no smaller. DeepSpeed needs something to train."""
         model = Model(source, build_empty(source, False).requires_grad_(False), policy.rules, policy.precision)
-        return self.load(model, "replicated" if policy_engine == "replicated" else "fsdp", cache)
+        is_larger = count_weights(model.family) > count_weights(policy.family)
+        return self.load(model, "replicated" if policy_engine == "replicated" and not is_larger else "fsdp", cache)

@@ -47,10 +47,12 @@ class Scorer(nn.Module):
         if self.training != torch.is_grad_enabled():
             self.train(torch.is_grad_enabled())
         family, kernels = self.family, self._kernels
-        group = Group(shard.segments, shard.layout, shard.ranks, self._world, kernels.decoder, kernels.delta_rule)
+        group = Group(
+            shard.segments, shard.layout, shard.ranks, self._world, kernels.decoder, kernels.delta_rule, kernels.sparse
+        )
         stash = Stash() if self._side_stream is None else HostStash(shard.ids.device, self._side_stream)
         routing, balances = self._routing(shard), bool(self._balance and self._balance.weight)
-        mixers = DecoderMixers(self._mode, group, shard.is_scored, stash, self._saves_memory, routing)
+        mixers = DecoderMixers(self._mode, group, shard.is_scored, stash, self._saves_memory, routing, shard.group_ids)
         media = self._media(shard)
         hidden = family.hidden_states(shard.ids, shard.positions, media, shard.scored_rows, mixers, every_row=balances)
         if family.v_head is None:

@@ -24,6 +24,8 @@ class CostModel:
     traffic: Callable[[int, bool], float]
     # Of passing one sample's linear attention states from rank to rank, whatever its length.
     relay: Callable[[int, bool], float] = lambda sp_size, spans_nodes: 0.0
+    # Of the layers with a window or an indexer's budget, from a sample's tokens and pairs.
+    near: Callable[[np.ndarray, np.ndarray], np.ndarray] = lambda tokens, pairs: 0 * tokens
     scored: float = 0.0
     media: float = 0.0
     media_pair: float = 0.0
@@ -40,12 +42,18 @@ def cost_model(sizes: Sizes, profile: Profile, cluster: Cluster, mode: ModeCosts
         (traded, circulated), members = mode.traffic(sizes, sp_size), mode.ulysses_size(sp_size)
         slow = profile.bytes_between_nodes if spans_nodes else profile.bytes_in_node
         fast = profile.bytes_in_node if members < sp_size and cluster.node_size % members == 0 else slow
-        return sizes.attention_layers * sizes.value_bytes * (traded / fast + circulated / slow)
+        layers = sizes.attention_layers if sizes.index.heads else sizes.dense_layers  # A window sends next to nothing.
+        return layers * sizes.value_bytes * (traded / fast + circulated / slow)
 
     def relay(sp_size: int, spans_nodes: bool) -> float:
         states = 2 * 2 * (sp_size - 1) * sizes.delta_layers  # Out along a zigzag and back, and their gradients.
         link = profile.bytes_between_nodes if spans_nodes else profile.bytes_in_node
         return states * 4 * sizes.delta_heads.state_values / link
+
+    def near(tokens: np.ndarray, pairs: np.ndarray) -> np.ndarray:
+        slowness = sizes.index.token_cost / sizes.reach if sizes.index.heads else 1
+        flops = slowness * sizes.pair_flops * sizes.near_pairs(tokens, pairs) + sizes.index.pair_flops * pairs
+        return (sizes.near_layers - (not sizes.dense_layers)) * flops / profile.attention_flops
 
     # The last layer's attention and MLP run only at scored tokens.
     before, after = sizes.linear_flops
@@ -60,16 +68,17 @@ def cost_model(sizes: Sizes, profile: Profile, cluster: Cluster, mode: ModeCosts
     to_experts = token_bytes(sizes) / (profile.bytes_between_nodes if node % ep_size else profile.bytes_in_node)
     updated = sizes.trained_weights / (cluster.ranks if sizes.zero_stage else 1) / profile.updates
     return CostModel(
-        pair=max(1, sizes.attention_layers - 1) * sizes.pair_flops / profile.attention_flops,
+        pair=(sizes.dense_layers and max(1, sizes.dense_layers - 1)) * sizes.pair_flops / profile.attention_flops,
         token=per_token / profile.linear_flops + to_experts,
         traffic=traffic,
         relay=relay,
+        near=near,
         scored=per_scored / profile.linear_flops,
         media=tower_passes * 2 * 4 * sizes.tower_weights / profile.tower_flops,
         media_pair=tower_passes * 4 * 16 * sizes.tower_width * sizes.tower_full_blocks / profile.attention_flops,
         micro_batch=sizes.layers * profile.layer_seconds + each_micro_batch,
         step=updated + each_step,
-        overlapped=mode.overlaps,
+        overlapped=mode.overlaps and not sizes.index.heads,
         whole_below=max_tokens // 8 if mode.keeps_short_samples_whole else 0,
         imbalance=partial(mode.imbalance, sizes.heads),
         waits=sizes.zero_stage == 3 or ep_size > 1,
@@ -91,7 +100,7 @@ class Prices:
         """[3, samples]: seconds in the tower, the decoder and the head."""
         if (sp_size, spans_nodes) not in self._phases:
             model, (tokens, pairs, scored, media, media_pairs) = self.model, self._columns
-            attention = model.pair * model.imbalance(sp_size) * pairs
+            attention = model.pair * model.imbalance(sp_size) * pairs + model.near(tokens, pairs)
             sent = tokens * (tokens > self._whole_below)
             traffic = sent * (model.traffic(sp_size, spans_nodes) if sp_size > 1 else 0)
             mixing = np.maximum(attention, traffic) if model.overlapped else attention + traffic

@@ -1,7 +1,9 @@
 """What the cost and memory models know of a run: the model's sizes, how it is held, and the mode's costs."""
 
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
+
+import numpy as np
 
 from mmsp_models.sizes import ModelSizes
 
@@ -54,6 +56,11 @@ class Sizes(ModelSizes):
         much again within a chunk.
         """
         return 2 * 5.5 * self.delta_layers * self.delta_heads.state_values
+
+    def near_pairs(self, tokens: Any, pairs: Any) -> Any:
+        """What a window or an indexer leaves of a sample's query-key pairs, for numbers or arrays."""
+        reach = np.minimum(self.reach, tokens)
+        return np.minimum(pairs, tokens * reach - reach * (reach - 1) / 2)
 
     @property
     def pair_flops(self) -> float:

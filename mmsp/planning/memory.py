@@ -61,11 +61,12 @@ def memory_model(sizes: Sizes, mode: ModeCosts, sp_size: int, ranks: int, on_cpu
         "gathered layers": gathered * (stage == 3),
         "runtime": _CONTEXT_BYTES,
     }
+    stream, selection = sizes.streams * sizes.hidden, 4 * sizes.index.budget // sizes.index.block
     if sizes.recompute:
-        layer = (sizes.hidden + sizes.width) * value + 4 * sizes.heads
-        delta_layer = sizes.hidden * value  # Its output is recomputed too.
+        layer = (stream + sizes.width) * value + 4 * sizes.heads + selection
+        delta_layer = stream * value  # Its output is recomputed too.
     else:
-        layer = (6 * sizes.hidden + 4 * sizes.mlp + 3 * sizes.gate_width) * value + 8 * sizes.hidden
+        layer = (6 * stream + 4 * sizes.mlp + 3 * sizes.gate_width) * value + 8 * stream + selection
         layer += sizes.top_k * sizes.hidden * value
         delta_layer = layer + (sizes.delta_heads.qkv_width + 2 * sizes.delta_heads.value_width) * value
     saved = sizes.attention_layers * layer + sizes.delta_layers * delta_layer
@@ -79,21 +80,26 @@ def memory_model(sizes: Sizes, mode: ModeCosts, sp_size: int, ranks: int, on_cpu
         "media": media + tower * (sizes.tower_trains and not sizes.saves_memory),
     }
     host = weights * sizes.offload_weights + (gradients + optimizer) * sizes.offload_optimizer
-    away = saved * sizes.offload_activations
+    away = saved * sizes.offload_activations + sizes.ngram_width * value
     # A sum in fp32 and its next term. A GPU kernel's scratch is as large: dq in fp32, and for a block's keys (half a
     # rank's) dk and dv of every query head.
     kernel = sizes.width * (4 + value) * (1 if on_cpu else 2)
-    phases = _phases(sizes, mode.buffer_bytes(sizes, kernel, sp_size, ranks), on_cpu)
+    buffers = mode.buffer_bytes(sizes, kernel, sp_size, ranks)
+    if sizes.index.heads:  # The keys and values of the whole sample, their gradients in fp32, and those as they travel.
+        buffers = sp_size * 2 * sizes.kv_width * (4 + 2 * value) + sizes.index.heads * sizes.index.head_size * value
+    phases = _phases(sizes, buffers, on_cpu)
     return Memory(fixed, per_token, phases, host, (MICRO_BATCHES_AHEAD + 1) * media + away)
 
 
 def _phases(sizes: Sizes, buffers: float, on_cpu: bool) -> list[tuple[float, float]]:
     """The backward passes of a tile or a tower's chunk, of the mixers, and of the head with the last norm."""
-    value, hidden, width = sizes.value_bytes, sizes.hidden, sizes.width
+    value, hidden, width = sizes.value_bytes, sizes.streams * sizes.hidden, sizes.width
     # The gradients of the layer's output and of the tiles' two inputs, and q, k and v.
     tile = (2 * hidden + 2 * width + 2 * sizes.kv_width + 2 * sizes.gate_width) * value
     # The layer's input and its gradient, q, k and v and theirs, the output's, and what reads a span's first state.
-    delta = (2 * hidden + 2 * sizes.delta_heads.qkv_width + 2 * sizes.delta_heads.value_width) * value
+    delta = (
+        (2 + 2 * bool(sizes.ngram_width)) * hidden + 2 * sizes.delta_heads.qkv_width + 2 * sizes.delta_heads.value_width
+    ) * value
     attention = (hidden + 3 * width + 12 * sizes.kv_width + sizes.gate_width) * value + buffers
     head = 0 if sizes.pixel_bytes else hidden * (3 * value + 16)
     # The tiles' gradients of a layer's weights add up in fp32, in the room of the head's sum where that is counted.

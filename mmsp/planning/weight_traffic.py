@@ -21,7 +21,7 @@ def weight_bytes(sizes: Sizes, ranks: int) -> tuple[Sent, Sent]:
     """Among all ranks, and for the experts among the ranks that have the same ones."""
     experts, trained, size = sizes.layers * sizes.expert_weights, sizes.trained_expert_weights, sizes.ep_size
     others = sizes.weights - sizes.tower_weights * (not sizes.tower_trains) - experts
-    others -= sizes.outer_weights / 2  # These stay gathered from the forward to the backward pass.
+    others -= sizes.outer_weights // 2  # These stay gathered from the forward to the backward pass.
     shared = _sent(sizes, others, sizes.trained_weights - trained, ranks)
     return shared, _sent(sizes, experts / size, trained / size, ranks // size)
 
@@ -35,7 +35,8 @@ def token_copies(sizes: Sizes) -> float:
 def token_bytes(sizes: Sizes) -> float:
     """Of one token in all layers: there and back, the same for its gradient, and there again to be recomputed."""
     leaving = token_copies(sizes) * (sizes.ep_size - 1) / sizes.ep_size
-    return sizes.expert_layers * (4 + sizes.recompute) * leaving * sizes.hidden * sizes.value_bytes
+    trips = 4 + sizes.recompute * (1 + (sizes.streams > 1))  # A gate of the streams needs the experts' output again.
+    return sizes.expert_layers * trips * leaving * sizes.hidden * sizes.value_bytes
 
 
 def step_bytes(sizes: Sizes, ranks: int, micro_batches: int, tokens: int) -> float:

@@ -19,7 +19,10 @@ def model_flops(sizes: Sizes, work: Workload, encoded: int) -> float:
     after = sizes.used_layer_weights - sizes.projection_weights
     weights = work.tokens * (sizes.layers * sizes.used_layer_weights - after)
     weights += work.scored * (after + sizes.hidden * sizes.vocabulary)
-    decoder: float = 2 * passes * weights + 12 * sizes.width * (sizes.attention_layers - 1) * work.pairs
+    near = sizes.near_layers - (not sizes.dense_layers)
+    pairs = max(0, sizes.dense_layers - 1) * work.pairs + near * float(sizes.near_pairs(work.tokens, work.pairs))
+    decoder: float = 2 * passes * weights + 12 * sizes.width * pairs
+    decoder += near * 2 * sizes.index.heads * sizes.index.head_size * work.pairs / sizes.index.block
     decoder += 3 * sizes.delta_flops * work.tokens
     # A token is four patches in the tower's blocks, and one in its projector.
     projector = sizes.projector_weights

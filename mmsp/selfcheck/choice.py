@@ -10,6 +10,7 @@ from mmsp.attention.kernels.base import Backend, Kernel
 from mmsp.attention.kernels.cpu import CpuKernel
 from mmsp.attention.kernels.cudnn import FixedShapes
 from mmsp.attention.linear.kernels import DeltaKernel, fla_delta_rule, torch_delta_rule
+from mmsp.attention.sparse.kernels import SparseKernel, TorchSparseKernel
 from mmsp.config.keys import ComputeKeys
 from mmsp.console import say
 from mmsp.distributed.device import device_name, is_gpu, release_cached_memory
@@ -18,6 +19,7 @@ from mmsp.selfcheck.attention import choose_attention
 from mmsp.selfcheck.delta_rule import why_not_fla
 from mmsp.selfcheck.experts import check_grouped_matmul
 from mmsp.selfcheck.fused import choose_fused
+from mmsp.selfcheck.sparse import triton_kernel, why_not_triton
 from mmsp_models.layers.fusing import Site
 from mmsp_models.weights.loading import build_empty
 from mmsp_models.weights.source import Source
@@ -31,6 +33,7 @@ class Kernels:
     tower: Kernel
     fused: list[Site | str] = field(default_factory=list)
     delta_rule: DeltaKernel = torch_delta_rule
+    sparse: SparseKernel = field(default_factory=TorchSparseKernel)
 
     def with_short_tiles(self) -> "Kernels":
         """The same kernels, of which the one for long blocks now gets short ones too."""
@@ -61,6 +64,13 @@ def choose_kernels(keys: ComputeKeys, source: Source, dtype: torch.dtype, world:
         else:
             say("Linear attention kernel: flash-linear-attention.")
             delta_rule = fla_delta_rule
+    sparse: SparseKernel = TorchSparseKernel()
+    if family.selects_keys:
+        if fault := why_not_triton(world, family.attention_heads()[0], sizes.index, dtype):
+            say(f"WARNING: sparse attention runs in plain torch, which is MUCH SLOWER. The Triton kernel {fault}.")
+        else:
+            say("Sparse attention kernel: Triton.")
+            sparse = triton_kernel()
     if sizes.experts:
         say(check_grouped_matmul(world, dtype))
     fused: list[Site | str] = []
@@ -73,7 +83,7 @@ def choose_kernels(keys: ComputeKeys, source: Source, dtype: torch.dtype, world:
         _say_rejected(rejected)
     release_cached_memory(world.device)
     torch.get_device_module(world.device).reset_peak_memory_stats(world.device)
-    return Kernels(attention.decoder, attention.tower, fused, delta_rule)
+    return Kernels(attention.decoder, attention.tower, fused, delta_rule, sparse)
 
 
 def _say_rejected(reasons: dict[str, str]) -> None:

@@ -73,6 +73,25 @@ def remote_blocks(
     return needed, blocks
 
 
+def band_blocks(queries: range, own_key: int, first_key: int, window: int) -> tuple[list[Block], list[Block]]:
+    """Each query against its own key and the `window - 1` before it, but none before `first_key`.
+
+    `own_key` is the first query's. In the squares of the second list, a query sees its own place and all later ones.
+    """
+    upright, backwards = [], []
+    for offset in range(0, len(queries), window):
+        tile, at = queries[offset : offset + window], own_key + offset
+        edge = range(
+            max(first_key, at - window + 1), at + len(tile) - window
+        )  # The keys that not all of the tile sees.
+        seeing_all = tile[: len(tile) - 1 - len(edge)]
+        upright.append(Block(tile, range(at, at + len(tile)), causal=True))
+        upright += [Block(tile, range(max(first_key, edge.stop), at)), Block(seeing_all, edge)]
+        backwards.append(Block(tile[len(seeing_all) : -1], edge, causal=True))
+    upright, backwards = ([block for block in blocks if block.pairs] for blocks in (upright, backwards))
+    return upright, backwards
+
+
 def only_queries(blocks: Sequence[Block], rows: Sequence[int]) -> list[Block]:
     """Each block narrowed to its queries from the first to the last that are among `rows`, which ascend."""
     narrowed = []

@@ -23,6 +23,17 @@ def find_predecessors(segments: Sequence[Segment], layout: Layout) -> dict[Span,
     return {span: before(span) for span in sorted(by_stop.values())}
 
 
+def tokens_before(segments: Sequence[Segment], span: Span, reach: float) -> list[range]:
+    """The last `reach` tokens before the span on its path, or all there are, from the earliest."""
+    parts: list[range] = []
+    at: int | None = span.segment
+    while at is not None and reach:
+        stop = span.start if at == span.segment else segments[at].stop
+        parts.insert(0, range(int(max(segments[at].start, stop - reach)), stop))
+        at, reach = segments[at].parent, reach - len(parts[0])
+    return parts
+
+
 def cut_into_tiles(spans: Sequence[Span], rows: int) -> list[list[tuple[Span, Span]]]:
     """Tiles of at most `rows` tokens, in order. Each lists pieces of spans, as the piece and its whole span."""
     tiles: list[list[tuple[Span, Span]]] = []

@@ -38,7 +38,8 @@ def _unscored(loader: DataLoader, sums: ReferenceSums, first_step: int) -> Itera
 def empty_sums(source: Source, policy: Model, sampler: Sampler) -> ReferenceSums:
     """Named after all that they depend on. A row's own key holds the paths of its media, and not what is in them."""
     rope = source.config.get_text_config().rope_parameters
-    model = source.weights_digest, source.config_digest(), rope, policy.precision.compute
+    model: tuple[object, ...] = source.weights_digest, source.config_digest(), rope, policy.precision.compute
+    model += (source.window_keys,) if source.window else ()
     stores = sampler.training.store, sampler.evaluation.store
     media = [store.manifest.get("identities") or store.files.described for store in stores] if policy.rules else None
     return ReferenceSums(digest([model, policy.rules, media]))

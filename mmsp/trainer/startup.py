@@ -3,6 +3,7 @@
 import math
 import os
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -103,7 +104,7 @@ def _run(stated: Config, rows: tuple[Rows, Rows], world: World, is_trial: bool, 
     # Before an earlier run is cleared away, since a forced kernel may be refused.
     kernels = choose_kernels(config.part(ComputeKeys), policy.source, policy.precision.compute, world)
     _record(config, policy.source, sampler, checkpoint, changes, world)
-    traits = policy.rules is not None, policy.balance is not None
+    traits = policy.rules is not None, policy.balance is not None, bool(reference.experts)
     for notice in () if is_trial else (*stated.notices, *training_notices(stated, *traits)):
         say(notice)
     if config.engine != stated.engine:
@@ -116,14 +117,20 @@ def _run(stated: Config, rows: tuple[Rows, Rows], world: World, is_trial: bool, 
     meets_media_again = objective.needs_reference or sampler.steps > sampler.order.count_steps(1)
     if planner.sizes.cached_bytes and meets_media_again:
         cache = stack.enter_context(open_cache(folder, config.feature_cache_gb * 1e9, policy.precision.compute, world))
-    models = assembly.make_model_loader(config, world, kernels.with_short_tiles() if is_trial else kernels)
+    models = assembly.make_model_loader(
+        config, policy.source, world, kernels.with_short_tiles() if is_trial else kernels
+    )
     sums = ReferenceSums()
     if objective.needs_reference:
         with world.raising_on_all_ranks():
             sums = empty_sums(reference, policy, sampler)
             shared = cache if cache and reference.has_tower_of(policy.source) else None
         loader = assembly.make_data_loader(config, policy, sampler, planner, world, shared)
-        load = partial(models.load_reference, policy, reference, config.engine_name, shared)
+        scoring = models
+        if reference.family is not policy.source.family:
+            own_kernels = choose_kernels(config.part(ComputeKeys), reference, policy.precision.compute, world)
+            scoring = replace(models, kernels=own_kernels)
+        load = partial(scoring.load_reference, policy, reference, config.engine_name, shared)
         sums = fill_sums(sums, load, loader, folder, checkpoint)
         if shared:
             shared.wait()
@@ -159,7 +166,12 @@ def _record(
 
 
 def _announce(config: Config, policy: Model, sampler: Sampler, planner: Planner, longest: int, world: World) -> None:
-    if is_gpu(world.device) and not config.mode().uses_chosen_kernel:
+    if policy.family.selects_keys and not config.mode().serves_selection:
+        say(
+            f"{config.sequence_parallel_mode} cannot divide this model's sparse attention evenly. Using llama3, in "
+            "which each rank gathers the keys of its sample."
+        )
+    elif is_gpu(world.device) and not config.mode().uses_chosen_kernel:
         say(f"Within a group, {config.sequence_parallel_mode} calls its own kernel instead.")
     tokens = config.max_tokens_per_rank or math.ceil(longest / planner.largest_group)
     lines = [*about_model(policy.source, sampler.stores), *about_data(sampler, is_kto=config.stage == "kto")]

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from mmsp.assembly import make_objective, make_preprocessor
+from mmsp.assembly import make_mode, make_objective, make_preprocessor
 from mmsp.config import Config
 from mmsp.data.batch import build_sample
 from mmsp.errors import UserError
@@ -53,7 +53,11 @@ def inspect_row(config: Config, source: Source, row: int, scratch: Path) -> Insp
     except RowError as error:
         raise UserError(f"{dataset.name} row {row}: {error}.") from None
     sample = build_sample([record], [0], recipe.rules, make_objective(config).value_head, config.shares)
-    text, mode, sp_size = source.config.get_text_config(), config.mode(config.node_size), config.sp_size or 1
+    text, mode, sp_size = (
+        source.config.get_text_config(),
+        make_mode(config, source, config.node_size),
+        config.sp_size or 1,
+    )
     layout = mode.deal(sample.segments, sp_size, source.family.token_cost(text))
     ranks = [
         RankView(spans, select_tokens(sample, spans, config.vision_scope == "replicated"), pairs)

@@ -5,6 +5,7 @@ import math
 import os
 import tempfile
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -14,6 +15,7 @@ from torch import Tensor
 from transformers.utils import logging
 
 from mmsp import assembly
+from mmsp.attention.modes import MODES
 from mmsp.checkpoints.format import Checkpoint
 from mmsp.checkpoints.output_dir import LOG_FILE
 from mmsp.config import Config
@@ -23,9 +25,10 @@ from mmsp.distributed.launch import Nodes, launch, ranks_to_start
 from mmsp.errors import UserError
 from mmsp.model.building import Model
 from mmsp.selfcheck.choice import PRECISION_NAMES
+from mmsp.verification.choices import Choices
 from mmsp.verification.trial import trial_configs
 from mmsp.verification.unsharded import load_plain, unsharded_step
-from mmsp.verification.verdict import Comparison, Step, Verdict, relative_errors
+from mmsp.verification.verdict import EXACT, Comparison, Step, Ties, Verdict, relative_errors
 from mmsp_models.weights.expert_lora import to_peft
 from mmsp_models.weights.saving import VALUE_HEAD_FILE
 from mmsp_models.weights.source import Source
@@ -39,6 +42,21 @@ def _start_ranks(config: Config, world_size: int) -> None:
 
 
 def check(config: Config, train: Callable[[Config, int], object] = _start_ranks) -> Verdict:
+    """In half precision, rounding changes many choices of experts and blocks on both sides, so one side's error may be
+    the larger by chance. A fault shows with any weights, and chance rarely shows twice.
+    """
+    verdict, source = _check_once(config, train), assembly.open_source(config)
+    failed = [comparison for comparison in verdict.comparisons if not comparison.passed]
+    if failed and all(each.stock for each in failed) and (source.experts or source.family.selects_keys):
+        reason = f"In {failed[0].precision}, rounding decides many choices of experts or blocks, so errors vary by chance."
+        if config.verify_real_weights:
+            return replace(verdict, setting=f"{reason} Check again with other rows.\n{verdict.setting}")
+        verdict = _check_once(config.model_copy(update={"seed": (config.seed + 2) % 2**32}), train)
+        return replace(verdict, setting=f"{reason} This is a second check, with other weights.\n{verdict.setting}")
+    return verdict
+
+
+def _check_once(config: Config, train: Callable[[Config, int], object]) -> Verdict:
     logging.disable_progress_bar()
     logging.set_verbosity_error()
     sp_size, ep_size = config.sp_size, config.expert_parallel_size
@@ -54,9 +72,11 @@ def check(config: Config, train: Callable[[Config, int], object] = _start_ranks)
             train(trial, world_size)
         comparisons = [_compare(*case, records, device) for case in zip(trials, policies, strict=True)]
     weights = "real weights" if config.verify_real_weights else "shrunk model"
+    used = type(assembly.make_mode(config, policies[0].source, 1))
+    mode = next(name for name, kind in MODES.items() if kind is used)
     lines = [
         f"Checked stage {config.stage}, finetuning_type {config.finetuning_type} and engine {config.engine_name} on "
-        f"{counted(world_size, 'rank')}, with {config.sequence_parallel_mode} at sequence_parallel_size "
+        f"{counted(world_size, 'rank')}, with {mode} at sequence_parallel_size "
         f"{config.sequence_parallel_size}{f' and expert_parallel_size {ep_size}' * (ep_size > 1)}.",
         _describe_device(device, world_size),
         f"Relative errors against unmodified transformers in fp32, on {counted(len(records), 'row')} ({weights}):",
@@ -78,13 +98,17 @@ def _describe_device(device: torch.device, world_size: int) -> str:
 def _compare(config: Config, policy: Model, records: list[Record], device: torch.device) -> Comparison:
     keep_fp32_exact()
     dtype, in_precision = policy.precision.compute, partial(unsharded_step, config, policy, records, device)
-    wanted, before = in_precision(torch.float32)
+    wanted, before = in_precision(torch.float32, choices := Choices())
     after = _stepped_weights(Path(config.output_dir), policy)
     loss = json.loads((Path(config.output_dir) / LOG_FILE).read_text().splitlines()[0])["loss"]
     gradients = {name: (weight - after.pop(name)) / config.learning_rate for name, weight in before.items()}
     errors = relative_errors(Step(loss, gradients), wanted)
-    stock = None if dtype == torch.float32 else relative_errors(in_precision(dtype)[0], wanted)
-    return Comparison(PRECISION_NAMES[dtype], errors, stock, wanted.closest_choice)
+    if dtype != torch.float32:
+        return Comparison(PRECISION_NAMES[dtype], errors, relative_errors(in_precision(dtype, Choices())[0], wanted))
+    ties = Ties(choices.exact_ties, choices.near_ties)
+    if ties.near and max(errors.values()) > EXACT:
+        ties = ties._replace(effect=relative_errors(in_precision(dtype, Choices(flips=True))[0], wanted))
+    return Comparison(PRECISION_NAMES[dtype], errors, None, ties)
 
 
 def _stepped_weights(folder: Path, policy: Model) -> dict[str, Tensor]:

@@ -20,7 +20,7 @@ _ONE_STEP = _PLAIN_SGD | {"max_steps": 1, "global_batch_size": 10**6, "plot_loss
 # These go back to their defaults.
 _DROPPED = (
     "lr_scheduler_kwargs weight_decay lora_dropout bf16 pure_bf16 fp16 do_train do_eval eval_dataset val_size "
-    "eval_strategy eval_steps logging_steps rope_scaling overwrite_cache "
+    "eval_strategy eval_steps logging_steps rope_scaling sliding_window max_window_layers overwrite_cache "
     "attention_kernel save_only_model save_strategy save_steps resume_from_checkpoint report_to"
 )
 

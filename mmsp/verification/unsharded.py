@@ -1,7 +1,5 @@
 """A step in unmodified `transformers` and peft, one whole sample at a time. The model finds its own positions."""
 
-import math
-import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -13,8 +11,8 @@ from mmsp import assembly
 from mmsp.config import Config
 from mmsp.data.batch import mismatch
 from mmsp.model.building import Model
-from mmsp.objectives.balance import Balance
 from mmsp.objectives.base import Scores
+from mmsp.verification.choices import Choices
 from mmsp.verification.trial import FP16_LOSS_SCALE
 from mmsp.verification.verdict import Step
 from mmsp_models.weights.expert_lora import to_peft
@@ -67,54 +65,34 @@ def _sums(model: Any, records: Sequence[Record], rules: VisionRules | None, valu
     return torch.stack([torch.stack([one(stream) for stream in record.streams]) for record in records]).cpu()
 
 
-class _Routers:
-    """Takes the logits of a model's routers as it runs."""
-
-    def __init__(self, model: Any) -> None:
-        self._logits: list[Tensor] = []
-        self._stock = sys.modules[type(model).__module__]
-        routers = [module for module in model.modules() if type(module).__name__.endswith("TopKRouter")]
-        for router in routers:
-            router.register_forward_hook(lambda _, inputs, outputs: self._logits.append(outputs[0]))
-
-    def losses(self, balance: Balance, records: Sequence[Record]) -> Tensor:
-        """The stock balancing loss of each of `records`, which are all that the model ran on since."""
-        calls = len(self._logits) // sum(len(record.streams) for record in records) * len(records[0].streams)
-        by_row = [tuple(self._logits[at : at + calls]) for at in range(0, len(self._logits), calls)]
-        loss = self._stock.load_balancing_loss_func
-        return torch.stack([loss(logits, balance.experts, balance.top_k) for logits in by_row]).cpu()
-
-    def closest_choice(self, top_k: int) -> float:
-        ranked = torch.cat(self._logits).detach().float().sort(descending=True).values
-        return (ranked[:, top_k - 1] - ranked[:, top_k]).min().item() if top_k < ranked.size(1) else math.inf
-
-
 def _loss(
-    config: Config, policy: Model, model: Any, value_head: Any, records: Sequence[Record]
-) -> tuple[Tensor, float]:
-    """Also the routers' closest choice."""
+    config: Config, policy: Model, model: Any, value_head: Any, records: Sequence[Record], choices: Choices
+) -> Tensor:
     objective, rules = assembly.make_objective(config), policy.rules
+
+    def sums(model: Any, records: Sequence[Record], value_head: Any = None) -> Tensor:
+        with choices.watching(model):
+            return _sums(model, records, rules, value_head)
+
     counts = torch.tensor([[stream.targets for stream in record.streams] for record in records])
     reference, kl = torch.zeros(counts.shape), torch.zeros(())
     if objective.needs_reference:
         with torch.no_grad():
             frozen = load_plain(assembly.open_reference(config, policy), dtype=model.dtype).to(model.device)
-            reference = _sums(frozen, records, rules)
+            reference = sums(frozen, records)
             if objective.kind == "verdict":
                 swapped = mismatch(records, config.cutoff_len)
-                kl = (_sums(model, swapped, rules) - _sums(frozen, swapped, rules)).mean().clamp(min=0)
+                kl = (sums(model, swapped) - sums(frozen, swapped)).mean().clamp(min=0)
             del frozen
     desirable = torch.tensor([record.desirable for record in records])
-    routers, balance = _Routers(model), policy.balance
-    losses, _ = objective.losses(Scores(_sums(model, records, rules, value_head), counts, reference, desirable, kl))
+    losses, _ = objective.losses(Scores(sums(model, records, value_head), counts, reference, desirable, kl))
     loss = losses.sum() / (counts.sum() if objective.per_token else len(records))
-    if not balance:
-        return loss, math.inf
-    return loss + balance.weight * routers.losses(balance, records).mean(), routers.closest_choice(balance.top_k)
+    balance = policy.balance
+    return loss + balance.weight * choices.balancing_loss(model, balance, records) if balance else loss
 
 
 def unsharded_step(
-    config: Config, policy: Model, records: Sequence[Record], device: torch.device, dtype: torch.dtype
+    config: Config, policy: Model, records: Sequence[Record], device: torch.device, dtype: torch.dtype, choices: Choices
 ) -> tuple[Step, dict[str, Tensor]]:
     """A step on `records`, and the weights that train, all in fp32 on the host."""
     trains = to_peft({name: p for name, p in policy.family.model.named_parameters() if p.requires_grad})
@@ -126,8 +104,8 @@ def unsharded_step(
         for name, parameter in value_head.named_parameters("v_head.summary"):
             parameter.data.copy_(policy.given.get(name, first_value(name, parameter.shape, config.seed)))
             trained[name] = parameter
-    loss, closest = _loss(config, policy, model, value_head, records)
+    loss = _loss(config, policy, model, value_head, records, choices)
     scale = FP16_LOSS_SCALE if dtype == torch.float16 else 1
     (loss * scale).backward()
     gradients = {n: torch.zeros(()) if p.grad is None else p.grad.cpu().float() / scale for n, p in trained.items()}
-    return Step(loss.item(), gradients, closest), {name: p.detach().cpu().float() for name, p in trained.items()}
+    return Step(loss.item(), gradients), {name: p.detach().cpu().float() for name, p in trained.items()}

@@ -2,6 +2,7 @@
 
 import math
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass
 from statistics import median
 from typing import NamedTuple
@@ -12,13 +13,33 @@ from mmsp_models.parts import part_of
 
 EXACT = 1e-4
 _TIMES_STOCK = 2
-_TIE = 1e-5  # A gap between two routing logits that fp32's rounding may close.
 
 
 class Step(NamedTuple):
     loss: float
     gradients: dict[str, Tensor]
-    closest_choice: float = math.inf  # Of a router: the least gap between a chosen expert's logit and another's.
+
+
+class Ties(NamedTuple):
+    """Among the reference's choices of experts and blocks."""
+
+    exact: int = 0
+    near: int = 0  # So near that rounding decides.
+    effect: dict[str, float] | None = None  # After a mismatch: what changes if each near tie goes the other way.
+
+    def lines(self, errors: dict[str, float]) -> Iterator[str]:
+        if self.exact:
+            yield (
+                f"Blocks had equal scores in {self.exact:,} selections. Both sides took the earlier block, which "
+                "transformers by itself may not."
+            )
+        if self.effect and all(error <= EXACT + 2 * self.effect[name] for name, error in errors.items()):
+            yield (
+                f"Ties could explain this: rounding decides {self.near:,} choices of experts or blocks, and the other "
+                "outcome changes transformers' own result as much. Check again with another seed or other rows."
+            )
+        elif self.effect:
+            yield "Ties between experts or blocks do not explain this."
 
 
 def relative_errors(found: Step, wanted: Step) -> dict[str, float]:
@@ -39,7 +60,7 @@ class Comparison:
     precision: str
     errors: dict[str, float]
     stock: dict[str, float] | None = None  # In half precision: the errors of unmodified transformers in that type.
-    closest_choice: float = math.inf
+    ties: Ties = Ties()  # noqa: RUF009
 
     def is_within_limit(self, name: str) -> bool:
         if self.stock is None:
@@ -61,11 +82,7 @@ class Comparison:
         if self.stock is None:
             outcome = "matches" if self.passed else "DOES NOT match"
             lines.append(f"The step {outcome} unmodified transformers within {EXACT:.0e}.")
-            if not self.passed and self.closest_choice < _TIE:
-                lines.append(
-                    f"For one token two experts are tied to within {self.closest_choice:.0e}, so rounding may have "
-                    "chosen between them, which is no fault. Check again with another verify_cutoff_len or seed."
-                )
+            lines += self.ties.lines(self.errors)
         else:
             outcome = "about the same as" if self.passed else "MUCH LARGER than"
             lines.append(f"mmsp's error in {self.precision} is {outcome} that of unmodified transformers.")

@@ -8,6 +8,8 @@ _PARTS = {
     "embed_tokens": "embedding",
     "lm_head": "head",
     "norm": "norms",
+    "hyper_connection": "residual gates",
+    ".ple.": "n-gram layers",
     "linear_attn": "linear attention",
     "self_attn": "attention",
     ".shared_expert": "shared experts",

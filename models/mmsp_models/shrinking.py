@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from mmsp_models.families.text import head_size
+from mmsp_models.families.text import head_size, windowed_layers
 from mmsp_models.families.vision_language import VisionLanguageFamily
 from mmsp_models.sizes import Shape
 from mmsp_models.weights.saving import copy_companions
@@ -27,8 +27,10 @@ def save_shrunk(source: Source, folder: Path, seed: int, real_heads: bool = Fals
     shape = Shape(hidden, *heads, mlp=2 * hidden, initializer_range=hidden**-0.5)
     if family.count_experts(text):
         shape = replace(shape, mlp=64, experts=math.lcm(4, ep_size))
-    if getattr(text, "layer_types", None):
-        text.layer_types = text.layer_types[: shape.layers]
+    if kinds := getattr(text, "layer_types", None):
+        text.layer_types = [max(kinds), min(kinds)]  # Any sliding layer first, where all its queries count.
+    if windowed_layers(text):
+        text.sliding_window = min(text.sliding_window, shape.budget)
     text.update(family.text_keys(shape))
     if not real_heads and (rope := family.rope_keys(shape)):
         text.rope_parameters |= rope | {"rope_theta": 100.0}

@@ -46,6 +46,25 @@ class DeltaHeads(NamedTuple):
         return tile_rows(4 * self.qkv_width, on_cpu)
 
 
+class IndexHeads(NamedTuple):
+    """Of an indexer, which lets a query keep `budget` tokens, in blocks of `block`."""
+
+    heads: int = 0
+    head_size: int = 0
+    budget: int = 0
+    block: int = 1
+
+    @property
+    def pair_flops(self) -> float:
+        """For one query and earlier token. Writing and reading a score takes a GPU about as long as 1,000 FLOPs."""
+        return (2 * self.heads * self.head_size + 1000) / self.block if self.heads else 0
+
+    @property
+    def token_cost(self) -> float:
+        """In dense attention's query-key pairs. An estimate: each query reads its own keys, so memory sets the pace."""
+        return 16 * self.budget
+
+
 @dataclass(frozen=True)
 class Shape:
     """Of a model with random weights. Each family turns it into the keys of its own config."""
@@ -65,6 +84,9 @@ class Shape:
     delta_heads: tuple[int, int] = (1, 2)  # Linear attention's key and value heads, which are half as large as `heads`.
     experts: int = 6  # In a family that has them. Each is `mlp` wide,
     top_k: int = 2  # and a token goes to this many.
+    index_heads: int = 4  # In a family with an indexer,
+    budget: int = 24  # which keeps this many tokens.
+    ngram_rows: int = 200  # For each head of an n-gram table.
     stated_head_size: int = 0  # Where the heads together are not as wide as `hidden`.
     initializer_range: float = 0.02
 
@@ -92,6 +114,11 @@ class ModelSizes:
     gate_width: int = 0  # Of attention's output gate.
     delta_layers: int = 0  # Those of `layers` that are linear attention.
     delta_heads: DeltaHeads = DeltaHeads()  # noqa: RUF009
+    near_layers: int = 0  # Those of the attention layers in which a query meets at most `reach` keys:
+    reach: int = 0  # a sliding window's, or the budget of an indexer.
+    index: IndexHeads = IndexHeads()  # noqa: RUF009
+    streams: int = 1  # The residual stream is this many times `hidden`.
+    ngram_width: int = 0  # The values that a token gets from n-gram tables, which are not among the weights.
     experts: int = 0  # The routed ones of a layer.
     top_k: int = 0
     expert_layers: int = 0
@@ -109,6 +136,11 @@ class ModelSizes:
     @property
     def attention_layers(self) -> int:
         return self.layers - self.delta_layers
+
+    @property
+    def dense_layers(self) -> int:
+        """Those that attend to all earlier tokens."""
+        return self.attention_layers - self.near_layers
 
     @property
     def used_layer_weights(self) -> float:

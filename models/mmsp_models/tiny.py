@@ -1,6 +1,7 @@
 """Small random checkpoints of the real classes, for the demo, tests and benchmarks. Nothing is downloaded."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -35,6 +36,8 @@ REAL_SHAPES["9B"] = Shape(4096, 16, 4, 12288, 32, delta_heads=(16, 32), **_NEWER
 REAL_SHAPES["27B"] = Shape(5120, 24, 4, 17408, 64, delta_heads=(16, 48), **_NEWER)
 # Qwen3.5-35B-A3B's and Qwen3-VL-30B-A3B's.
 REAL_SHAPES["35B-A3B"] = Shape(2048, 16, 2, 512, 40, delta_heads=(16, 32), experts=256, top_k=8, **_NEWER)
+# Qwen4-35B-A3B's, where no published config confirms the heads and the experts' width.
+REAL_SHAPES["Qwen4"] = replace(REAL_SHAPES["35B-A3B"], budget=2048, ngram_rows=20_000_000)
 _NEWER |= {"vocabulary": 151936, "stated_head_size": 128}
 REAL_SHAPES["30B-A3B"] = Shape(2048, 32, 4, 768, 48, deepstack=3, experts=128, top_k=8, **_NEWER)
 

@@ -91,7 +91,10 @@ def test_rope_scaling_is_exact_and_saved(family, rows, kind, tiny, media, datase
     ("change", "message"),
     [
         ({"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e6}}, "dynamic"),
-        ({"use_sliding_window": True, "sliding_window": 8, "layer_types": ["sliding_attention"] * 2}, "sliding-window"),
+        (
+            {"use_sliding_window": True, "sliding_window": None, "layer_types": ["sliding_attention"] * 2},
+            "no sliding_window",
+        ),
     ],
 )
 def test_what_cannot_be_sharded_is_refused(change, message, tiny, dataset, tmp_path):

@@ -124,6 +124,21 @@ def test_lora_target_reaches_experts_by_their_usual_names(targets, kinds, tiny):
         } == kinds
 
 
+def test_an_adapter_from_elsewhere_merges_beside_an_mtp_layer(tiny, tmp_path):
+    """Its router is listed as a module, as under transformers 4."""
+    base = rewritten(tiny(TEXT), tmp_path / "base", lambda _, tensor: tensor)
+    adapter = experts.make_adapter(base, tmp_path / "adapter", ["mlp.experts.down_proj"], ["q_proj", "gate"])
+    merged = reference.load_with_adapter(base, adapter).merge_and_unload().state_dict()
+    older = {"target_modules": ["q_proj", "gate"], "target_parameters": ["mlp.experts.down_proj"]}
+    (adapter / "adapter_config.json").write_text(json.dumps(json.loads((adapter / "adapter_config.json").read_text()) | older))
+    mtp = {"mtp.layers.0.mlp.experts.down_proj": torch.randn(6, 64, 24)}
+    save_file(load_file(base / "model.safetensors") | mtp, base / "model.safetensors", {"format": "pt"})
+    config = load_config(model_name_or_path=str(base), adapter_name_or_path=str(adapter), export_dir=str(tmp_path / "export"))
+    assert assembly.make_policy(config).family.decoder.layers[0].mlp.gate.lora_scales == {"weight": pytest.approx(1 / 3)}
+    export(config)
+    torch.testing.assert_close(load_file(tmp_path / "export/model.safetensors"), merged | mtp)
+
+
 def test_an_adapter_for_each_expert_apart_is_refused_by_name(tiny, tmp_path):
     (tmp_path / "adapter_config.json").write_text(json.dumps({"peft_type": "LORA", "target_modules": ["up_proj"]}))
     name = "base_model.model.model.layers.0.mlp.experts.0.up_proj.lora_A.weight"

@@ -30,7 +30,7 @@ def test_bf16_gradients_are_no_worse_in_hundreds_of_tiles(tiny, dataset, tmp_pat
     assert errors[1] < 1.1 * errors[0]
 
 
-@pytest.mark.parametrize("option", ["sliding_window", "attn_logit_softcapping"])
+@pytest.mark.parametrize("option", ["sinks", "attn_logit_softcapping"])
 def test_an_option_of_attention_that_would_be_dropped_is_refused(option, tiny):
     stock = reference.load(tiny("qwen3")).model.layers[0]
     setattr(stock.self_attn, option, 8)

@@ -27,6 +27,7 @@ CONTEXT.set_forkserver_preload(
         "transformers.models.qwen3_5_moe.modeling_qwen3_5_moe",
         "transformers.models.qwen3_moe.modeling_qwen3_moe",
         "transformers.models.qwen3_vl_moe.modeling_qwen3_vl_moe",
+        "transformers.models.qwen4_moe.modeling_qwen4_moe",
         "deepspeed",
         "peft",
         "pytest",

@@ -119,11 +119,11 @@ def flags(keys):
 
 
 def sees_media(family):
-    return "_vl" in family or family in ("qwen3_5", "qwen3_5_moe")
+    return "_vl" in family or family in ("qwen3_5", "qwen3_5_moe", "qwen4", "qwen4_moe")
 
 
 def family_of(name):
     """The model type of an example's model."""
-    known = {"35B-A3B": "qwen3_5_moe", "VL-30B-A3B": "qwen3_vl_moe"}
+    known = {"Qwen4": "qwen4_moe", "35B-A3B": "qwen3_5_moe", "VL-30B-A3B": "qwen3_vl_moe"}
     known |= {"Qwen3.5": "qwen3_5", "Qwen2-VL": "qwen2_vl", "Qwen3-VL": "qwen3_vl", "Qwen3": "qwen3"}
     return next((family for part, family in known.items() if part in name), "qwen2_5_vl")

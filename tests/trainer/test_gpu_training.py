@@ -62,6 +62,7 @@ def named(*cases):
         ("ring-offload", 2, "qwen2_vl", "sft", parallel(2, "ring", fsdp_offload=True, max_tokens_per_rank=150)),
         ("linear_attention", 1, "qwen3_5", "dpo", {}),
         ("experts-offload", 2, "qwen3_moe", "dpo", {"expert_parallel_size": 2, "fsdp_offload": True}),
+        ("sparse_attention", 1, "qwen4", "dpo", {}),
         ("ulysses-straddled_heads", 3, "qwen3", "dpo", parallel(3, "ulysses")),
     ),
 )
@@ -86,6 +87,7 @@ def with_libraries(gpu):
         ("lora-save_memory", 1, VL, "dpo", {"finetuning_type": "lora", "save_memory": True}),
         ("zero_3", 1, "qwen2_vl", "sft", {"deepspeed": ZERO_3}),
         ("experts-lora", 1, "qwen3_vl_moe", "sft", {"finetuning_type": "lora"}),
+        ("sparse_attention", 1, "qwen4_exp_text", "sft", {"finetuning_type": "lora"}),
         ("zigzag", 2, VL, "dpo", parallel(2)),
         ("ulysses-lora-fsdp", 2, "qwen3_vl", "sft", parallel(2, "ulysses", finetuning_type="lora", engine="fsdp")),
         ("llama3-save_memory", 2, "qwen2_vl", "sft", parallel(2, "llama3", engine="replicated", save_memory=True)),

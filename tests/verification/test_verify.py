@@ -142,3 +142,39 @@ def test_the_command(keys):
     assert done.returncode == 0, done.stdout + done.stderr
     assert "gradient: vision tower" in done.stdout and "The step matches" in done.stdout
     assert "Device: CPU, since no GPU was found." in done.stdout
+
+
+def one_block_too_early():
+    from mmsp.attention.sparse import indexed
+
+    best = indexed.best_blocks
+    indexed.best_blocks = lambda scores, count, size: best(scores.roll(1, 0), count, size)
+
+
+def with_near_ties_the_other_way():
+    from mmsp.attention.sparse import indexed
+
+    def flipped(scores, count, size):
+        values, order = scores.sort(dim=1, descending=True, stable=True)
+        gap = values[:, count - 1] - values[:, count]
+        order[:, count - 1] = torch.where((gap > 0) & (gap < 0.01 * values[:, 0]), order[:, count], order[:, count - 1])
+        return order[:, :count]
+
+    indexed.best_blocks = flipped
+
+
+@pytest.mark.parametrize(
+    ("watch", "rounding", "words"),
+    [
+        (None, None, "Both sides took the earlier block"),
+        (with_near_ties_the_other_way, 0.01, "Ties could explain this"),
+        (one_block_too_early, 1e-4, "do not explain this"),
+    ],
+)
+def test_it_tells_a_tie_from_a_fault(watch, rounding, words, tiny, dataset, monkeypatch):
+    """Real rounding cannot be steered, so here far wider gaps count as ties."""
+    if rounding:
+        monkeypatch.setattr("mmsp.verification.choices._ROUNDING", rounding)
+    config = load_config(model_name_or_path=str(tiny("qwen4")), sequence_parallel_size=1, **dataset(TEXT_ROWS))
+    verdict = checking.check(config, partial(on_pool, watch=watch))
+    assert verdict.passed == (not watch) and words in str(verdict), str(verdict)

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from mmsp.attention.kernels.base import Backend, Gradients
 from mmsp.attention.linear.kernels import DeltaKernel, torch_delta_rule
+from mmsp.attention.sparse.kernels import SparseKernel, TorchSparseKernel
 from mmsp.distributed.world import World
 from mmsp.planning.inputs import Sizes
 from mmsp.sharding.layout import Layout, Segment, deal, query_pairs
@@ -37,6 +38,7 @@ class Group:
     world: World
     backend: Backend
     delta_kernel: DeltaKernel = torch_delta_rule
+    sparse_kernel: SparseKernel = TorchSparseKernel()  # noqa: RUF009
     wanted: np.ndarray | None = None  # A mask over the group's tokens. If given, only their outputs need be right.
 
     @property
@@ -54,6 +56,7 @@ class Mode(ABC):
     uses_chosen_kernel = True
     overlaps = True  # Whether its traffic hides behind its computation.
     keeps_short_samples_whole = True
+    serves_selection = True  # Whether its layout evens out an indexer's work, which cannot be divided by heads.
 
     def __init__(self, ulysses_limit: int = 1) -> None:
         self._ulysses_limit = ulysses_limit

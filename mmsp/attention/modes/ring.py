@@ -31,6 +31,8 @@ class ZigzagRing(Mode):
 class Ring(ZigzagRing):
     """A rank holds one contiguous span, so the last has nearly twice the mean work."""
 
+    serves_selection = False
+
     def deal(self, segments: Sequence[Segment], sp_size: int, token_cost: float = 0, limit: float = math.inf) -> Layout:
         return deal(segments, sp_size, zigzag=False, token_cost=token_cost, limit=limit)
 

@@ -47,6 +47,7 @@ def _spans(segments: Sequence[Segment], sp_size: int, place: int) -> list[Span]:
 
 class RingFlashAttn(ZigzagRing):
     shares_prefixes = adapts = exact_in_fp32 = uses_chosen_kernel = keeps_short_samples_whole = False
+    serves_selection = False
 
     @staticmethod
     def check_installed() -> None:

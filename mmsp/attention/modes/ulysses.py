@@ -35,7 +35,7 @@ def _joined(layout: Layout, members: int) -> Layout:
 
 
 class Ulysses(ZigzagRing):
-    overlaps = keeps_short_samples_whole = False
+    overlaps = serves_selection = keeps_short_samples_whole = False
 
     def ulysses_size(self, sp_size: int) -> int:
         return sp_size

@@ -7,6 +7,7 @@ from mmsp_models.families.qwen3_5_moe import Qwen35Moe, Qwen35MoeText
 from mmsp_models.families.qwen3_moe import Qwen3Moe
 from mmsp_models.families.qwen3_vl import Qwen3VL
 from mmsp_models.families.qwen3_vl_moe import Qwen3VLMoe
+from mmsp_models.families.qwen4 import Qwen4, Qwen4Moe, Qwen4MoeText, Qwen4Text
 from mmsp_models.families.text import Family
 
 FAMILIES: dict[str, type[Family]] = {
@@ -18,6 +19,12 @@ FAMILIES: dict[str, type[Family]] = {
     "qwen3_5_text": Qwen35Text,
     "qwen3_5_moe": Qwen35Moe,
     "qwen3_5_moe_text": Qwen35MoeText,
+    "qwen4": Qwen4,
+    "qwen4_text": Qwen4Text,
+    "qwen4_moe": Qwen4Moe,
+    "qwen4_moe_text": Qwen4MoeText,
+    "qwen4_exp": Qwen4Moe,
+    "qwen4_exp_text": Qwen4MoeText,
     "qwen3": Family,
     "qwen3_moe": Qwen3Moe,
     "qwen2": Family,

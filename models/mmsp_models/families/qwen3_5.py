@@ -37,7 +37,8 @@ class Qwen35Text(Family):
 
     @classmethod
     def token_cost(cls, text: Any) -> float:
-        width, attention_layers = text.num_attention_heads * head_size(text), text.layer_types.count("full_attention")
+        width = text.num_attention_heads * head_size(text)
+        attention_layers = len(text.layer_types) - text.layer_types.count("linear_attention")
         after = (
             attention_layers * width + 2 * (len(text.layer_types) - attention_layers) * _delta_heads(text).value_width
         )

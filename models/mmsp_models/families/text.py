@@ -1,6 +1,6 @@
 """Qwen3, Qwen2 and Llama. Every other family is a subclass that says where it differs."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from torch import Tensor, nn
@@ -26,12 +26,23 @@ def head_size(text_config: Any) -> int:
     return getattr(text_config, "head_dim", None) or text_config.hidden_size // text_config.num_attention_heads
 
 
+def windowed_layers(text_config: Any) -> int:
+    """Qwen3's mixtures of experts have a sliding window in all layers or in none."""
+    if not getattr(text_config, "sliding_window", None):
+        return 0
+    kinds = getattr(text_config, "layer_types", None)
+    if hasattr(type(text_config), "max_window_layers"):
+        return kinds.count("sliding_attention") if kinds else 0
+    return text_config.num_hidden_layers * hasattr(type(text_config), "use_sliding_window")
+
+
 class Family(nn.Module):
     """Wraps a stock `transformers` model, whose layers it replaces with ones that call the same parts."""
 
     auto_class = AutoModelForCausalLM
     conversions = ""  # The entry of transformers' conversion mapping that knows former names of its tensors.
     least_head_size = 8  # Of a shrunk copy.
+    selects_keys = False  # Whether an indexer chooses what its attention sees.
 
     def __init__(self, model: Any, recompute: bool) -> None:
         super().__init__()
@@ -85,7 +96,7 @@ class Family(nn.Module):
             features, extra = self._split_features(*media)
             # Also with no rows: that is how a blank picture's features enter the graph, with zero gradient.
             embeddings = embeddings.index_copy(0, media[0], features.to(embeddings.dtype))
-        extra |= {"kept_rows": None} if every_row else {}
+        extra |= self._decoder_arguments(ids) | {"every_row": every_row}
         inputs = {"inputs_embeds": embeddings[None], "position_ids": self._position_ids(positions), "use_cache": False}
         output = self.decoder(**inputs, mixers=mixers, **{"kept_rows": scored_rows} | extra)
         hidden = output.last_hidden_state.squeeze(0)
@@ -94,6 +105,19 @@ class Family(nn.Module):
     def _split_features(self, rows: Tensor, features: Tensor) -> tuple[Tensor, dict[str, Any]]:
         """The embeddings among the tower's features, and the decoder's arguments for the rest."""
         return features, {}
+
+    def _decoder_arguments(self, ids: Tensor) -> dict[str, Any]:
+        return {}
+
+    def never_trained(self) -> list[nn.Module]:
+        return []
+
+    @staticmethod
+    def empty_config(text: Any) -> None:
+        """Changes the text config from which the empty model is built."""
+
+    def open_tables(self, text: Any, tensors_under: Callable[[str], Mapping[str, Tensor]]) -> None:
+        """For weights that stay in their files. `text` is the true config, and the function takes a name's start."""
 
     def _position_ids(self, positions: Tensor) -> Tensor:
         return positions[:1]
@@ -117,7 +141,10 @@ class Family(nn.Module):
     def token_cost(cls, text: Any) -> float:
         """A token's work outside attention, in query-key pairs."""
         width, kv_width = (heads * head_size(text) for heads in (text.num_attention_heads, text.num_key_value_heads))
-        return text.hidden_size * (2 * width + 2 * kv_width + 3 * cls.mlp_width(text)) / (2 * width)
+        cost = text.hidden_size * (2 * width + 2 * kv_width + 3 * cls.mlp_width(text)) / (2 * width)
+        # A window's work does not grow with the length, so it counts as the token's own.
+        share = (windowed := windowed_layers(text)) / text.num_hidden_layers
+        return (cost + share * text.sliding_window) / max(1 - share, 1e-3) if windowed else cost
 
     def sizes(self) -> ModelSizes:
         """No engine may hold the model yet."""
@@ -129,6 +156,8 @@ class Family(nn.Module):
             kv_heads=kv_heads,
             head_size=size,
             mlp=self.mlp_width(text),
+            near_layers=windowed_layers(text),
+            reach=text.sliding_window if windowed_layers(text) else 0,
             vocabulary=1 if self.v_head else text.vocab_size,
             layer_weights=count_weights(layers) // len(layers),
             projection_weights=text.hidden_size * (heads + 2 * kv_heads) * size,

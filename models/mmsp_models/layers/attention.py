@@ -1,5 +1,6 @@
 """A decoder layer whose mixer is softmax attention, as in Llama and Qwen, or with a gate, as in Qwen3.5."""
 
+from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
@@ -9,7 +10,7 @@ from mmsp_models.layers.decoder import DecoderLayer, Mixers
 from mmsp_models.layers.operators import rotate
 
 # What a stock attention module would hand to its attention function, beyond q, k, v and their scale.
-_OPTIONS = ("sliding_window", "attn_logit_softcapping", "softcap", "sinks")
+_OPTIONS = ("attn_logit_softcapping", "softcap", "sinks")
 
 
 class AttentionLayer(DecoderLayer):
@@ -20,12 +21,14 @@ class AttentionLayer(DecoderLayer):
             if getattr(stock.self_attn, option, None) is not None:
                 raise ModelError(f"The model's attention has {option} set, which mmsp's attention does not compute.")
         super().__init__(stock, number, recompute, is_last)
-        self.rotate = rotate
+        self.rotate, self._window = rotate, getattr(stock.self_attn, "sliding_window", None)
 
     def before(self, hidden: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, ...]:
+        return self.project_inputs(self.mixer_input(hidden).squeeze(0), cos, sin)
+
+    def project_inputs(self, hidden: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, ...]:
         """q, k and v as [tokens, heads, head size]."""
-        attention, hidden = self.self_attn, self.input_layernorm(hidden).squeeze(0)
-        q, *others = self._queries(hidden)
+        attention, (q, *others) = self.self_attn, self._queries(hidden)
         k, v = (part(hidden).unflatten(1, (-1, attention.head_dim)) for part in (attention.k_proj, attention.v_proj))
         if hasattr(attention, "q_norm"):
             q, k = attention.q_norm(q), attention.k_norm(k)
@@ -36,9 +39,9 @@ class AttentionLayer(DecoderLayer):
 
     def mix(self, mixers: Mixers, scored_only: bool, *tensors: Tensor) -> tuple[Tensor, ...]:
         q, k, v, *others = tensors
-        return mixers.attention(self, q, k, v, self.self_attn.scaling, scored_only), *others
+        return mixers.attention(self, q, k, v, self.self_attn.scaling, scored_only, self._window), *others
 
-    def project(self, hidden: Tensor, *mixed: Tensor) -> Tensor:
+    def project(self, mixer_input: Callable[[], Tensor], *mixed: Tensor) -> Tensor:
         return self.self_attn.o_proj(mixed[0].flatten(1)[None])
 
 
@@ -48,6 +51,6 @@ class GatedAttentionLayer(AttentionLayer):
     def _queries(self, hidden: Tensor) -> tuple[Tensor, ...]:
         return self.self_attn.q_proj(hidden).unflatten(1, (-1, 2, self.self_attn.head_dim)).unbind(2)
 
-    def project(self, hidden: Tensor, *mixed: Tensor) -> Tensor:
+    def project(self, mixer_input: Callable[[], Tensor], *mixed: Tensor) -> Tensor:
         out, gate = mixed
-        return super().project(hidden, out * gate.sigmoid())
+        return super().project(mixer_input, out * gate.sigmoid())

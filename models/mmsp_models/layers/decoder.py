@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from functools import partial
 from itertools import count
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 from mmsp_models.layers.experts import Dispatch, mix_experts, prepare_experts
 from mmsp_models.layers.fp32_sums import summing_in_fp32
-from mmsp_models.sizes import DeltaHeads, tile_rows
+from mmsp_models.sizes import DeltaHeads, IndexHeads, tile_rows
 
 # A sharded engine may have freed a frozen weight again by the time that its shape would be compared.
 recomputed = partial(checkpoint, use_reentrant=False, determinism_check="none")
@@ -29,6 +29,17 @@ def _stashing(stash: Any, run: Callable[[Tensor], Tensor], hidden: Tensor) -> Te
         return recomputed(run, hidden)
 
 
+class NgramReach(NamedTuple):
+    tokens: int  # The earlier tokens that a convolution reads,
+    ids: int  # and the earlier ids that each of those needs for its n-grams.
+    tile: int  # The most tokens in a tile.
+
+
+class LookbackTile(NamedTuple):
+    lengths: list[int]  # Of its pieces, each of which is contiguous in its sample.
+    embeddings: Callable[[], Tensor]  # Of each piece's halo, and then of its own tokens.
+
+
 class Mixers(Protocol):
     """Given by the trainer for one micro-batch. They alone know that other ranks hold the other tokens."""
 
@@ -36,8 +47,26 @@ class Mixers(Protocol):
     def stash(self) -> Any:
         """Its `put` and `get` keep a tensor from the forward to the backward pass."""
 
-    def attention(self, layer: Hashable, q: Tensor, k: Tensor, v: Tensor, scale: float, scored_only: bool) -> Tensor:
+    def attention(
+        self, layer: Hashable, q: Tensor, k: Tensor, v: Tensor, scale: float, scored_only: bool, window: int | None
+    ) -> Tensor:
         """Causal softmax attention. With `scored_only`, only the outputs of scored tokens need be right."""
+
+    def indexed_attention(
+        self,
+        layer: Hashable,
+        tensors: Sequence[Tensor],
+        scale: float,
+        scored_only: bool,
+        index: IndexHeads,
+        block_keys: Callable[[Tensor], Tensor],
+    ) -> Tensor:
+        """The same over selected blocks, from q, k, v and the indexer's queries and keys."""
+
+    def lookback(
+        self, layer: Hashable, hidden: Tensor, reach: NgramReach, look_up: Callable[[list[Tensor]], Tensor]
+    ) -> tuple[Tensor, list[LookbackTile]]:
+        """The hidden states of the tokens before each piece of each tile, and those tiles."""
 
     def delta_rule(
         self, layer: Hashable, heads: DeltaHeads, convolve: Callable[..., Tensor], *tensors: Tensor
@@ -51,7 +80,8 @@ class Mixers(Protocol):
 class DecoderLayer(nn.Module, ABC):
     """With `recompute`, only its input is kept for the backward pass, and the token-local work runs in tiles of tokens.
 
-    The last layer takes `kept_rows`, and gives only those: nothing reads the others.
+    The last layer takes `kept_rows`, and gives only those: nothing reads the others. With `every_row` it still
+    computes all.
     """
 
     input_layernorm: nn.Module
@@ -66,9 +96,9 @@ class DecoderLayer(nn.Module, ABC):
         self.has_experts = hasattr(self.mlp, "experts")
         if self.has_experts:
             prepare_experts(experts := self.mlp.experts)
-            self._tile_width = self.mlp.gate.top_k * max(experts.hidden_dim, 2 * experts.intermediate_dim)
+            self.tile_width = self.mlp.gate.top_k * max(experts.hidden_dim, 2 * experts.intermediate_dim)
         else:
-            self._tile_width = self.mlp.intermediate_size
+            self.tile_width = self.mlp.intermediate_size
 
     @abstractmethod
     def before(self, hidden: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, ...]:
@@ -79,11 +109,18 @@ class DecoderLayer(nn.Module, ABC):
         """On all of the rank's tokens. The results are [tokens, ...] too."""
 
     @abstractmethod
-    def project(self, hidden: Tensor, *mixed: Tensor) -> Tensor:
+    def project(self, mixer_input: Callable[[], Tensor], *mixed: Tensor) -> Tensor:
         """From a tile of the mixer's results to what they add to the hidden states."""
 
+    def entering(self, mixers: Mixers, hidden: Tensor, recomputes: bool) -> Tensor:
+        """What happens to all of the rank's hidden states before anything else."""
+        return hidden
+
+    def mixer_input(self, hidden: Tensor) -> Tensor:
+        return self.input_layernorm(hidden)
+
     def after(self, mlp: Callable[[Tensor], Tensor], hidden: Tensor, *mixed: Tensor) -> Tensor:
-        hidden = hidden + self.project(hidden, *mixed)
+        hidden = hidden + self.project(partial(self.mixer_input, hidden), *mixed)
         return hidden + mlp(self.post_attention_layernorm(hidden))
 
     def forward(
@@ -93,13 +130,16 @@ class DecoderLayer(nn.Module, ABC):
         position_embeddings: Sequence[Tensor],
         mixers: Mixers,
         kept_rows: Tensor | None,
+        every_row: bool = False,
         after_layer: Callable[[int, Tensor], Tensor] | None = None,
         **_: Any,
     ) -> Tensor:
-        run = partial(self._run, position_embeddings, mixers, kept_rows if self._is_last else None, count())
+        kept_rows = kept_rows if self._is_last else None
+        run = partial(self._run, position_embeddings, mixers, None if every_row else kept_rows, count())
         if self._recompute and torch.is_grad_enabled():
             run = partial(_stashing, mixers.stash, run)
         hidden = self.mlp.experts(hidden, run) if self.has_experts else run(hidden)
+        hidden = hidden[:, kept_rows] if every_row and kept_rows is not None else hidden
         return after_layer(self._number, hidden) if after_layer else hidden
 
     def _run(
@@ -107,7 +147,8 @@ class DecoderLayer(nn.Module, ABC):
     ) -> Tensor:
         keeps_all = torch.is_grad_enabled() and not self._recompute
         recomputes = torch.is_grad_enabled() and self._recompute
-        size = hidden.size(1) if keeps_all else tile_rows(self._tile_width, hidden.is_cpu)
+        size = hidden.size(1) if keeps_all else tile_rows(self.tile_width, hidden.is_cpu)
+        hidden = self.entering(mixers, hidden, recomputes)
         before: Callable[..., Any] = self.before
         if recomputes and hidden.size(1) > size:
             before = partial(recomputed, summing_in_fp32(before, self))

@@ -1,5 +1,6 @@
 """A decoder layer whose mixer is linear attention by the gated delta rule, as in Qwen3.5."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -25,15 +26,15 @@ class DeltaRuleLayer(DecoderLayer):
 
     def before(self, hidden: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, ...]:
         """q, k and v side by side and not yet convolved, the log of each head's decay, and its rate of update."""
-        own, hidden = self.linear_attn, self.input_layernorm(hidden).squeeze(0)
+        own, hidden = self.linear_attn, self.mixer_input(hidden).squeeze(0)
         decay = -own.A_log.float().exp() * softplus(own.in_proj_a(hidden).float() + own.dt_bias)
         return own.in_proj_qkv(hidden), decay, own.in_proj_b(hidden).sigmoid()
 
     def mix(self, mixers: Mixers, scored_only: bool, *tensors: Tensor) -> tuple[Tensor, ...]:
         return (mixers.delta_rule(self, self.heads, self.convolve, *tensors, self.linear_attn.conv1d.weight),)
 
-    def project(self, hidden: Tensor, *mixed: Tensor) -> Tensor:
+    def project(self, mixer_input: Callable[[], Tensor], *mixed: Tensor) -> Tensor:
         # The gate is made here, so that it never exists for all tokens at once.
         own, out = self.linear_attn, mixed[0].flatten(0, 1)
-        gate = own.in_proj_z(self.input_layernorm(hidden)).view(out.shape)
+        gate = own.in_proj_z(mixer_input()).view(out.shape)
         return own.out_proj(own.norm(out, gate).view(1, -1, self.heads.value_width))

@@ -26,9 +26,9 @@ class Site(NamedTuple):
 def find_sites(family: Any) -> Iterator[tuple[Site, Any]]:
     for in_tower, part in ((False, family.decoder), (True, family.tower)):
         for module in part.modules() if part is not None else ():
-            if type(module).__name__.endswith("RMSNorm"):
+            if type(module).__name__.endswith("RMSNorm") and not getattr(module, "group_size", None):
                 yield Site("RMSNorm", in_tower, (len(module.weight),)), module
-            elif type(module).__name__.endswith("RMSNormGated"):
+            elif type(module).__name__.endswith("RMSNormGated") and getattr(module, "activation", "silu") == "silu":
                 yield Site("gated RMSNorm", in_tower, (len(module.weight),)), module
             elif isinstance(module, DeltaRuleLayer):
                 yield Site("convolution", in_tower, (module.heads.convolution_width, module.heads.qkv_width)), module

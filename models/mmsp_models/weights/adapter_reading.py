@@ -69,6 +69,8 @@ def _read(folder: Path, source: Source, shapes: Shapes, to_train: bool) -> Lora:
     values = expert_lora.from_peft(values, {name: shapes[name][0] for name in parameters})
     ends = [name.removesuffix(".lora_A.weight") for name in stored if name.endswith(".lora_A.weight")]
     layers = {source.loaded_name(name): name for name in ends}
+    # Under transformers 4 a router was a linear layer, with the same tensors.
+    parameters += sorted(set(expert_lora.adaptable(f"{layer}.weight" for layer in layers)) - set(parameters))
     for module in (name.rpartition(".")[0] for name in parameters):
         layers = {layer: old for layer, old in layers.items() if layer.removesuffix(".base_layer") != module}
     if not (layers or parameters) or "lm_head" in layers or any("lora_embedding" in name for name in values):
@@ -97,7 +99,7 @@ def _read(folder: Path, source: Source, shapes: Shapes, to_train: bool) -> Lora:
 def _target_parameters(config: Any, shapes: Shapes, folder: Path) -> list[str]:
     """By their full names."""
     ends, known = [f".{end}" for end in config.target_parameters or ()], expert_lora.adaptable(shapes)
-    matched = [name for name in shapes if f".{name}".endswith(tuple(ends))]
+    matched = [name for name in shapes if f".{name}".endswith(tuple(ends)) and not name.startswith("mtp.")]
     if ends and (not matched or set(matched) - set(known)):
         raise ModelError(
             f"{folder / CONFIG_FILE} has target_parameters {json.dumps(sorted(config.target_parameters)[:3])}, and "

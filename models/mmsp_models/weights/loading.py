@@ -13,14 +13,16 @@ from mmsp_models.families.text import Family
 from mmsp_models.families.vision_language import VisionLanguageFamily
 from mmsp_models.weights.lora import adapter_name, base_name, first_value
 from mmsp_models.weights.source import Source
+from mmsp_models.weights.stored import Stored, read_together
 
 Reader = Callable[[slice | None], torch.Tensor]  # Of a tensor's rows, or of all of it.
 
 
 def build_empty(source: Source, recompute: bool) -> Family:
     """Parameters are on the meta device; buffers, such as the rope frequencies, are real."""
+    source.family.empty_config((own := copy.deepcopy(source.config)).get_text_config())
     with init_empty_weights(include_buffers=False):
-        model = source.family.auto_class.from_config(copy.deepcopy(source.config), dtype=torch.float32)
+        model = source.family.auto_class.from_config(own, dtype=torch.float32)
     model.tie_weights()
     # mmsp's layers bring their own attention. Under a name that it does not know, the stock decoder builds no mask.
     for module in model.modules():
@@ -35,6 +37,8 @@ def freeze(family: Family, *, tower: bool, projector: bool, language_model: bool
         family.requires_grad_(not language_model)
         family.tower.requires_grad_(not tower)
         family.projector.requires_grad_(not projector)
+    for module in family.never_trained():
+        module.requires_grad_(False)
 
 
 def _rows_of(value: Callable[[], torch.Tensor], rows: slice | None) -> torch.Tensor:
@@ -82,6 +86,14 @@ class Filler:
                 dtype = trained if parameter.requires_grad else frozen
                 value = self._readers[id(parameter)](self._rows.get(id(parameter))).to(self._device, dtype, copy=True)
                 torch.utils.swap_tensors(parameter, nn.Parameter(value, parameter.requires_grad))
+
+
+def open_tables(family: Family, source: Source) -> None:
+    def tensors_under(prefix: str) -> dict[str, torch.Tensor]:
+        found = {name: part for name, part in source.tensors.items() if name.startswith(prefix) and isinstance(part, Stored)}
+        return dict(zip((name.removeprefix(prefix) for name in found), read_together([*found.values()]), strict=True))
+
+    family.open_tables(source.config.get_text_config(), tensors_under)
 
 
 def set_frozen_tower_aside(family: Family, filler: Filler, dtype: torch.dtype) -> None:

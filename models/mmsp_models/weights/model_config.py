@@ -25,6 +25,8 @@ def write_config(source: Source, path: Path, dtype: torch.dtype | None = None, u
     text = stated.get("text_config") or stated
     if source.is_scaled:
         _scale_rope(text, source)
+    text |= source.window_keys
+    stated |= {key: value for key, value in source.window_keys.items() if key in stated}
     if dtype:
         if not (stated.get("dtype") or stated.get("torch_dtype")):
             stated["torch_dtype"] = "float32"  # The spelling that every release reads.

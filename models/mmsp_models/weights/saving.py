@@ -13,7 +13,7 @@ from mmsp_models.weights.source import INDEX_FILE, Source
 from mmsp_models.weights.stored import Stored
 
 VALUE_HEAD_FILE = "value_head.safetensors"
-BASE_CONFIG_FILE = "base_config.json"  # Beside an adapter whose base was trained with rope scaling.
+BASE_CONFIG_FILE = "base_config.json"  # Beside an adapter whose base was trained with rope scaling or a window.
 _FILE_BYTES = 4 * 2**30
 _TOKENIZER_FILES = ("tokenizer*", "vocab.json", "merges.txt", "added_tokens.json", "special_tokens_map.json")
 _COMPANIONS = (*_TOKENIZER_FILES, "chat_template.*", "*processor_config.json", "generation_config.json")

@@ -18,6 +18,7 @@ from transformers.core_model_loading import rename_source_key
 
 from mmsp_models.errors import ModelError
 from mmsp_models.families import FAMILIES, Family
+from mmsp_models.families.text import windowed_layers
 from mmsp_models.weights.digests import digest_files
 from mmsp_models.weights.stored import Stored, StoredByExpert, stack_experts
 
@@ -57,12 +58,20 @@ class RopeScaling(NamedTuple):
     length: int  # The tokens that the model must reach.
 
 
+class Window(NamedTuple):
+    """A sliding window that the user imposes. What is None stays as the model has it."""
+
+    size: int | None
+    first_layer: int | None
+
+
 @dataclass(frozen=True)
 class Source:
     name: str
     revision: str | None = None
     cache_dir: str | None = None
     scaling: RopeScaling | None = None
+    window: Window | None = None
 
     def _fetch(self, patterns: list[str]) -> Path:
         return fetch(self.name, patterns, self.revision, self.cache_dir)
@@ -90,7 +99,34 @@ class Source:
             rope |= {"original_max_position_embeddings": native} if self.scaling.kind == "yarn" else {}
             rope.pop("type", None)
             text.max_position_embeddings = int(native * factor)
+        text.update(self.window_keys)
         return config
+
+    @cached_property
+    def window_keys(self) -> dict[str, Any]:
+        """Those of the text config that impose `window`."""
+        if not self.window:
+            return {}
+        text, (size, first) = self.own_config.get_text_config(), self.window
+        layers, windowed = text.num_hidden_layers, windowed_layers(text)
+        if not hasattr(type(text), "use_sliding_window"):
+            raise ModelError(
+                f"{self.name} is a {self.own_config.model_type} model, whose config cannot express a sliding window, "
+                "so nothing could serve it with one. Remove sliding_window and max_window_layers."
+            )
+        if not (size or windowed):
+            raise ModelError(f"max_window_layers needs sliding_window, since {self.name} has no window of its own.")
+        keys = {"use_sliding_window": True, "sliding_window": size or text.sliding_window}
+        if not hasattr(type(text), "max_window_layers"):
+            if first:
+                raise ModelError(f"{self.name} can have a window only in all its layers. Remove max_window_layers.")
+            return keys | {"max_window_layers": 0}  # Servers read it all the same.
+        if first is None and windowed:
+            return keys
+        if (first := first or 0) >= layers:
+            raise ModelError(f"max_window_layers {first} leaves none of the {layers} layers of {self.name} a window.")
+        kinds = ["full_attention"] * first + ["sliding_attention"] * (layers - first)
+        return keys | {"max_window_layers": first, "layer_types": kinds}
 
     @property
     def is_scaled(self) -> bool:
@@ -107,8 +143,8 @@ class Source:
             raise ModelError(f"{self.name} is quantised, which mmsp does not train. Use the unquantised checkpoint.")
         config = AutoConfig.from_pretrained(self.folder)
         text = config.get_text_config()
-        if "sliding_attention" in (getattr(text, "layer_types", None) or ()):
-            raise ModelError(f"{self.name} has sliding-window layers (use_sliding_window), which mmsp cannot shard.")
+        if "sliding_attention" in (getattr(text, "layer_types", None) or ()) and not windowed_layers(text):
+            raise ModelError(f"{path} lists sliding_attention in layer_types, but turns on no sliding_window.")
         if (scaling := text.rope_parameters.get("rope_type")) in ("dynamic", "longrope"):
             raise ModelError(f"{self.name} uses {scaling} rope scaling, which cannot be sharded exactly. Use yarn.")
         return config
@@ -119,9 +155,21 @@ class Source:
 
     @cached_property
     def tokenizer(self) -> Any:
-        if not any((self.folder / name).is_file() for name in ("tokenizer.json", "vocab.json", "tokenizer.model")):
-            raise ModelError(f"{self.folder} holds no tokenizer files.")
-        return AutoTokenizer.from_pretrained(self.folder, config=self.config)
+        if any((self.folder / name).is_file() for name in ("tokenizer.json", "vocab.json", "tokenizer.model")):
+            try:
+                return AutoTokenizer.from_pretrained(self.folder, config=self.config, trust_remote_code=False)
+            except Exception as error:  # The tokenizers library raises plain ones.
+                problem = f"The tokenizer of {self.name} cannot be loaded: {str(error).strip().splitlines()[0]}"
+        else:
+            problem = f"{self.folder} holds no tokenizer files that transformers reads."
+        if "auto_map" in read_settings(self.folder / "tokenizer_config.json"):
+            problem = (
+                f"The tokenizer of {self.name} needs the checkpoint's own Python code (auto_map in "
+                "tokenizer_config.json), and mmsp runs no remote code. In a local copy of the model, remove auto_map, "
+                "set tokenizer_class to TokenizersBackend, and add a tokenizer.json. For a tiktoken vocabulary, "
+                "transformers.integrations.tiktoken.convert_tiktoken_to_fast writes one."
+            )
+        raise ModelError(problem)
 
     @property
     def experts(self) -> int:

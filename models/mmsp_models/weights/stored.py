@@ -37,6 +37,13 @@ class Stored:
         yield self.name, tensor.mT if self.is_transposed else tensor
 
 
+def read_together(parts: list[Stored]) -> list[Tensor]:
+    """As they are stored. Each file is mapped once, and nothing is read until it is used."""
+    with ExitStack() as stack:
+        opened = {file: stack.enter_context(safe_open(file, "pt")) for file in {part.file for part in parts}}
+        return [opened[part.file].get_tensor(part.name) for part in parts]
+
+
 @dataclass(frozen=True)
 class StoredByExpert:
     experts: list[list[Stored]]  # Each one's matrices, which the loaded tensor joins: gate and up, or down alone.
@@ -48,9 +55,7 @@ class StoredByExpert:
 
     def read(self, rows: slice | None = None) -> Tensor:
         parts = [part for expert in self.experts[rows or slice(None)] for part in expert]
-        with ExitStack() as stack:
-            opened = {file: stack.enter_context(safe_open(file, "pt")) for file in {part.file for part in parts}}
-            return torch.cat([opened[part.file].get_tensor(part.name) for part in parts]).view(-1, *self.shape[1:])
+        return torch.cat(read_together(parts)).view(-1, *self.shape[1:])
 
     def as_stored(self, tensor: Tensor) -> Iterator[tuple[str, Tensor]]:
         names = [part.name for expert in self.experts for part in expert]
