@@ -60,7 +60,9 @@ def growth(folder: Path, qwen4: str) -> None:
     windowed = make_model(folder / "windowed", WINDOWED, "qwen3")
     for name, model, own in (("Windows", windowed, {"sliding_window": 512}), ("Qwen4", qwen4, {})):
         lines = [train(_keys(folder, name, model, tokens) | own, 2)[-1] for tokens in (16000, 64000, 160000)]
-        slopes = [(b["peak_memory_bytes"] - a["peak_memory_bytes"]) / (b["tokens"] - a["tokens"]) for a, b in pairwise(lines)]
+        slopes = [
+            (b["peak_memory_bytes"] - a["peak_memory_bytes"]) / (b["tokens"] - a["tokens"]) for a, b in pairwise(lines)
+        ]
         memory = " and ".join(f"{slope / 1024:.1f}" for slope in slopes)
         record(f"{name}: memory growth from 16k to 64k tokens, and from there to 160k", f"{memory} KiB a token")
         times = ", ".join(f"{1e3 * line['step_seconds'] / line['tokens']:.2f}" for line in lines)

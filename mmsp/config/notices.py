@@ -118,12 +118,18 @@ def find_notices(config: "Config") -> Iterator[str]:
             yield f"The environment variable {name} changes nothing: {advice}."
 
 
-def training_notices(config: "Config", sees_media: bool, has_experts: bool = False, reference_has_experts: bool = False) -> Iterator[str]:
+def training_notices(
+    config: "Config", sees_media: bool, has_experts: bool = False, reference_has_experts: bool = False
+) -> Iterator[str]:
     """Those that hold only for training, or need to know the model."""
     rules = [
         (_VISION, not sees_media, "the model reads only text"),
         ("moe_aux_loss_coef", reference_has_experts and not has_experts, "only ref_model has experts"),
-        ("expert_parallel_size moe_aux_loss_coef", not (has_experts or reference_has_experts), "the model has no experts"),
+        (
+            "expert_parallel_size moe_aux_loss_coef",
+            not (has_experts or reference_has_experts),
+            "the model has no experts",
+        ),
         ("world_size node_size", True, "training takes its ranks from the launcher, NNODES and NPROC_PER_NODE"),
         ("export_dir", True, "training does not export, so run mmsp export afterwards"),
     ]

@@ -48,7 +48,9 @@ def check(config: Config, train: Callable[[Config, int], object] = _start_ranks)
     verdict, source = _check_once(config, train), assembly.open_source(config)
     failed = [comparison for comparison in verdict.comparisons if not comparison.passed]
     if failed and all(each.stock for each in failed) and (source.experts or source.family.selects_keys):
-        reason = f"In {failed[0].precision}, rounding decides many choices of experts or blocks, so errors vary by chance."
+        reason = (
+            f"In {failed[0].precision}, rounding decides many choices of experts or blocks, so errors vary by chance."
+        )
         if config.verify_real_weights:
             return replace(verdict, setting=f"{reason} Check again with other rows.\n{verdict.setting}")
         verdict = _check_once(config.model_copy(update={"seed": (config.seed + 2) % 2**32}), train)

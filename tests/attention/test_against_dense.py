@@ -5,6 +5,7 @@ from itertools import product
 import pytest
 import torch
 from torch._subclasses import FakeTensorMode
+from torch.nn.functional import pad
 
 from mmsp.attention.kernels.base import Shapes
 from mmsp.attention.kernels.cpu import CpuKernel
@@ -58,7 +59,8 @@ def _mode_rank():
             inputs, wanted = dense_attention(dense_mask(segments), *heads)
             q, k, v, grad = (tensor[rows].float().requires_grad_() for tensor in inputs)
             group = Group(segments, layout, world.ranks, world, CpuKernel())
-            out = DecoderMixers(mode, group, None, Stash()).attention(0, q, k, v, 16**-0.5, scored_only=False)
+            filled = (pad(tensor, (0, 0, 0, 0, 0, int(not len(q)))) for tensor in (q, k, v))  # As an empty shard is.
+            out = DecoderMixers(mode, group, None, Stash()).attention(0, *filled, 16**-0.5, scored_only=False)[: len(q)]
             assert_close([out, *torch.autograd.grad(out, (q, k, v), grad)], [tensor[rows] for tensor in wanted])
     return events
 

@@ -130,11 +130,17 @@ def test_an_adapter_from_elsewhere_merges_beside_an_mtp_layer(tiny, tmp_path):
     adapter = experts.make_adapter(base, tmp_path / "adapter", ["mlp.experts.down_proj"], ["q_proj", "gate"])
     merged = reference.load_with_adapter(base, adapter).merge_and_unload().state_dict()
     older = {"target_modules": ["q_proj", "gate"], "target_parameters": ["mlp.experts.down_proj"]}
-    (adapter / "adapter_config.json").write_text(json.dumps(json.loads((adapter / "adapter_config.json").read_text()) | older))
+    (adapter / "adapter_config.json").write_text(
+        json.dumps(json.loads((adapter / "adapter_config.json").read_text()) | older)
+    )
     mtp = {"mtp.layers.0.mlp.experts.down_proj": torch.randn(6, 64, 24)}
     save_file(load_file(base / "model.safetensors") | mtp, base / "model.safetensors", {"format": "pt"})
-    config = load_config(model_name_or_path=str(base), adapter_name_or_path=str(adapter), export_dir=str(tmp_path / "export"))
-    assert assembly.make_policy(config).family.decoder.layers[0].mlp.gate.lora_scales == {"weight": pytest.approx(1 / 3)}
+    config = load_config(
+        model_name_or_path=str(base), adapter_name_or_path=str(adapter), export_dir=str(tmp_path / "export")
+    )
+    assert assembly.make_policy(config).family.decoder.layers[0].mlp.gate.lora_scales == {
+        "weight": pytest.approx(1 / 3)
+    }
     export(config)
     torch.testing.assert_close(load_file(tmp_path / "export/model.safetensors"), merged | mtp)
 

@@ -10,9 +10,9 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from mmsp.assembly import make_policy
-from mmsp.errors import UserError
 from mmsp.checkpoints.format import Checkpoint
 from mmsp.config import load_config
+from mmsp.errors import UserError
 from mmsp.export import export
 from mmsp_models.errors import ModelError
 from mmsp_models.weights.loading import build_empty, open_tables

@@ -130,7 +130,9 @@ class TritonSparseKernel:
     ) -> None:
         blocks, size, *places = selected
         arguments = [tensor.contiguous() for tensor in (*tensors, blocks, *places)]
-        kernel[len(q), kv.size(2)](*arguments, blocks.size(1), scale, **constants(q.size(1), kv.size(2), kv.size(3), size))
+        kernel[len(q), kv.size(2)](
+            *arguments, blocks.size(1), scale, **constants(q.size(1), kv.size(2), kv.size(3), size)
+        )
 
     def forward(self, q: Tensor, kv: Tensor, selected: Selected, scale: float) -> tuple[Tensor, Tensor]:
         out, lse = q.new_empty(q.shape), q.new_empty(q.shape[:2], dtype=torch.float32)

@@ -90,7 +90,9 @@ class Filler:
 
 def open_tables(family: Family, source: Source) -> None:
     def tensors_under(prefix: str) -> dict[str, torch.Tensor]:
-        found = {name: part for name, part in source.tensors.items() if name.startswith(prefix) and isinstance(part, Stored)}
+        found = {
+            name: part for name, part in source.tensors.items() if name.startswith(prefix) and isinstance(part, Stored)
+        }
         return dict(zip((name.removeprefix(prefix) for name in found), read_together([*found.values()]), strict=True))
 
     family.open_tables(source.config.get_text_config(), tensors_under)
