@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-EXTRAS := dev,deepspeed,decord,hub,preview,tensorboard,wandb
+EXTRAS := dev,deepspeed,decord,hub,metrics,preview,tensorboard,wandb
 # DeepSpeed looks for ninja there.
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 READY := .venv/.installed
@@ -34,9 +34,8 @@ $(FLA): | $(READY)
 	mv $@.tmp $@
 
 demo: $(READY)
-	$(BIN)/python -m mmsp.demo prepare
+	$(BIN)/python -m mmsp.demo
 	CUDA_VISIBLE_DEVICES= $(BIN)/python -m mmsp.train examples/demo.yaml
-	$(BIN)/python -m mmsp.demo score
 
 test: $(READY) $(OLD_TRANSFORMERS) $(TRL) $(FLA)
 	$(BIN)/pytest -n 2 --dist worksteal
@@ -50,7 +49,7 @@ lint: $(READY)
 # PEERS names the virtual environments of LLaMA-Factory and of ms-swift; without it their rows stay as they are.
 bench: $(READY)
 	for name in speed sharing length reach modes preprocessing preview prediction working_set simulation feeding \
-			kernel_shapes linear_attention experts sparse_attention; do \
+			kernel_shapes linear_attention experts sparse_attention generation; do \
 		$(BIN)/python benchmarks/$$name.py || exit 1; done
 	$(if $(PEERS),$(BIN)/python benchmarks/peers.py $(PEERS))
 

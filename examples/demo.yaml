@@ -17,6 +17,13 @@ lr_scheduler_type: cosine
 warmup_ratio: 0.1
 max_steps: 400
 
+eval_dataset: colours_held_out
+eval_on_start: true
+eval_steps: 200
+predict_with_generate: true  # eval_exact_match is the share of held-out clips whose colour it names.
+do_sample: false
+max_new_tokens: 4
+
 output_dir: demo/trained
 overwrite_output_dir: true
 logging_steps: 10

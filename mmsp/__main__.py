@@ -7,6 +7,8 @@ usage: mmsp COMMAND [CONFIG.yaml] [key=value | --key value ...]
   plan         predict memory and step time
   verify       check a step against unmodified transformers
   train        train, or resume
+  predict      answer a dataset's questions, and score the answers
+  chat         ask about a video in the terminal
   export       make a plain Hugging Face folder
 
 `mmsp COMMAND --help` tells more.
@@ -17,7 +19,7 @@ example: mmsp train examples/qwen3_5_sft.yaml dataset=my/videos.jsonl
 import runpy
 import sys
 
-COMMANDS = ("preprocess", "preview", "plan", "verify", "train", "export")
+COMMANDS = ("preprocess", "preview", "plan", "verify", "train", "predict", "chat", "export")
 
 
 def main() -> int:

@@ -1,6 +1,7 @@
 """Takes a config apart. The commands build what they need from these, and nothing below sees a whole config."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -10,6 +11,7 @@ import torch
 
 from mmsp.attention.modes.base import Mode
 from mmsp.attention.modes.llama3 import Llama3
+from mmsp.checkpoints.format import require_loadable
 from mmsp.config import Config, keys
 from mmsp.data.batch import Batcher
 from mmsp.data.datasets import Rows, select_rows
@@ -37,11 +39,13 @@ from mmsp.planning.types import Cluster
 from mmsp.selfcheck.choice import Kernels
 from mmsp.serving.chat_template import Prompting
 from mmsp.serving.companions import Companions, edit_companions
-from mmsp_models.weights.lora import fetch_adapter
+from mmsp_models.weights.lora import WEIGHTS_FILE, fetch_adapter
 from mmsp_models.weights.source import RopeScaling, Source, Window
+from mmsp_processors.store.reading import Store
 
 
 def open_source(config: Config) -> Source:
+    require_loadable(config.model_name_or_path, "model_name_or_path", "config.json")
     scaling = config.rope_scaling and RopeScaling(config.rope_scaling, config.cutoff_len)
     window = Window(config.sliding_window, config.max_window_layers)
     imposed = window if window != (None, None) else None
@@ -55,7 +59,10 @@ def make_mode(config: Config, source: Source, node_size: int) -> Mode:
 
 
 def find_adapter(config: Config) -> Path | None:
-    return fetch_adapter(config.adapter_name_or_path, config.cache_dir) if config.adapter_name_or_path else None
+    if not config.adapter_name_or_path:
+        return None
+    require_loadable(config.adapter_name_or_path, "adapter_name_or_path", WEIGHTS_FILE)
+    return fetch_adapter(config.adapter_name_or_path, config.cache_dir)
 
 
 def make_objective(config: Config) -> Objective:
@@ -74,7 +81,9 @@ def make_policy(config: Config) -> Model:
 
 
 def open_reference(config: Config, policy: Model) -> Source:
-    return find_reference(policy, config.ref_model if make_objective(config).needs_reference else None)
+    if name := config.ref_model if make_objective(config).needs_reference else None:
+        require_loadable(name, "ref_model", "config.json")
+    return find_reference(policy, name)
 
 
 def check_setup(config: Config, policy: Model, ranks: int) -> None:
@@ -98,7 +107,9 @@ def make_companions(config: Config, source: Source, with_limits: bool = True) ->
 
 def make_preprocessor(config: Config, source: Source) -> Preprocessor:
     parts = config.part(keys.DataKeys), config.part(keys.MediaKeys)
-    return Preprocessor(*parts, source, vision_rules(source), make_objective(config).kind, config.packs)
+    return Preprocessor(
+        *parts, source, vision_rules(source), make_objective(config).kind, config.packs, config.score_by
+    )
 
 
 def load_rows(
@@ -118,14 +129,18 @@ def make_sampler(config: Config, source: Source, ranks: int, rows: tuple[Rows, R
     parts = config.part(keys.BatchKeys), config.part(keys.DataKeys)
     sampler = Sampler(rows or load_rows(config, source), *parts, config.batch_size(ranks), config.packs)
     sampler.steps *= config.do_train
-    # A token may have been added to the tokenizer alone.
+    check_vocabulary(source, sampler.stores)
+    return sampler
+
+
+def check_vocabulary(source: Source, stores: Sequence[Store]) -> None:
+    """A token may have been added to the tokenizer alone."""
     size = source.config.get_text_config().vocab_size
-    if len(source.tokenizer) > size and (highest := max(store.highest_token for store in sampler.stores)) >= size:
+    if len(source.tokenizer) > size and (highest := max(store.highest_token for store in stores)) >= size:
         raise UserError(
             f"The data holds the token {source.tokenizer.convert_ids_to_tokens(highest)}, whose id is {highest}, and "
             f"{source.name} has embeddings for only {size} tokens. Resize them with resize_token_embeddings."
         )
-    return sampler
 
 
 def measure(config: Config, policy: Model) -> Sizes:
@@ -179,9 +194,9 @@ def make_batcher(config: Config, policy: Model, planner: Planner) -> Batcher:
     return Batcher(make_objective(config), policy.rules, planner, *sharing, config.cutoff_len, planner.room)
 
 
-def make_data_loader(
-    config: Config, policy: Model, sampler: Sampler, planner: Planner, world: World, cache: FeatureCache | None
-) -> DataLoader:
+def make_sharder(
+    config: Config, policy: Model, stores: Sequence[Store], planner: Planner, world: World, cache: FeatureCache | None
+) -> Sharder:
     token_cost = policy.family.token_cost(policy.family.decoder.config)
     deal = partial(
         make_mode(config, policy.source, world.node_size).deal, token_cost=token_cost, limit=planner.max_tokens
@@ -189,6 +204,12 @@ def make_data_loader(
     how, pinned = decoding(config.part(keys.MediaKeys)), is_gpu(world.device)
     threads = decoding_threads(config.dataloader_num_workers, world.node_size)
     frames = partial(load_frames, rules=policy.rules, cache=cache, how=how, threads=threads, pinned=pinned)
-    sharder = Sharder(world, deal, frames, sampler.stores, all_media=config.vision_scope == "replicated")
+    return Sharder(world, deal, frames, stores, all_media=config.vision_scope == "replicated")
+
+
+def make_data_loader(
+    config: Config, policy: Model, sampler: Sampler, planner: Planner, world: World, cache: FeatureCache | None
+) -> DataLoader:
+    sharder = make_sharder(config, policy, sampler.stores, planner, world, cache)
     solves = config.sp_size is None and config.plan_solver == "milp"
     return DataLoader(sampler, make_batcher(config, policy, planner), sharder, planner if solves else None)

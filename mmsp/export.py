@@ -5,7 +5,9 @@ usage: python -m mmsp.export [CONFIG.yaml] export_dir=FOLDER [key=value | --key 
 It exports the first of these that is set:
   resume_from_checkpoint   a checkpoint-N
   output_dir               its finished model or adapter, or else its newest complete checkpoint
-  adapter_name_or_path     an adapter, merged into model_name_or_path
+  adapter_name_or_path     an adapter of model_name_or_path
+
+LoRA is merged into the model, unless export_adapter=true asks for the adapter alone.
 
 example: python -m mmsp.export examples/qwen3_5_dpo.yaml export_dir=saves/merged
 """
@@ -17,32 +19,19 @@ from typing import Any
 
 from mmsp.command import run_command
 from mmsp.config import Config
-from mmsp.config.effects import KEYS, LOCATIONS, Effect, completed, find_changes
-from mmsp.config.keys import MediaKeys, ModelKeys, OutputKeys
+from mmsp.config.effects import LOCATIONS, MEDIA_LIMITS, OF_THE_MODEL, completed, find_changes
+from mmsp.config.keys import ModelKeys, OutputKeys
 from mmsp.console import say
 from mmsp.errors import UserError
-
-_LIMITS = [key for key in KEYS[Effect.DATA] if key in MediaKeys.model_fields]
-_PROMPTING = ("stage", "template", "default_system", "enable_thinking")
-_FROM_THE_RUN = (
-    "model_name_or_path",
-    "model_revision",
-    "rope_scaling",
-    "cutoff_len",
-    "sliding_window",
-    "max_window_layers",
-    *_PROMPTING,
-    *_LIMITS,
-)
 
 
 def _as_trained(config: Config, run: dict[str, Any], folder: Path) -> Config:
     from mmsp_processors.text.templates import TEMPLATES
 
-    keys = {key: run[key] for key in _FROM_THE_RUN if key in run}
+    keys = {key: run[key] for key in OF_THE_MODEL if key in run}
     if config.model_name_or_path and Path(config.model_name_or_path).resolve() != folder.resolve():
         keys["model_name_or_path"] = config.model_name_or_path  # The base may have moved.
-    stated = [key for key in _FROM_THE_RUN if key in config.model_fields_set and key not in LOCATIONS]
+    stated = [key for key in OF_THE_MODEL if key in config.model_fields_set and key not in LOCATIONS]
     for change in find_changes(run, config, stated):
         say(f"{change} since the run. The export has the value that it was trained with.")
     if not run and "enable_thinking" not in config.model_fields_set:
@@ -56,7 +45,7 @@ def _as_trained(config: Config, run: dict[str, Any], folder: Path) -> Config:
 def export(config: Config) -> Path:
     """Returns the folder that it read."""
     from mmsp.assembly import make_companions, open_source  # Late, so that help answers at once.
-    from mmsp.checkpoints.merging import check_base, find_trained, merge_into
+    from mmsp.checkpoints.merging import check_base, export_into, find_trained
     from mmsp.checkpoints.output_dir import read_run
 
     target, folder = Path(config.export_dir or ""), find_trained(config.part(OutputKeys), config.part(ModelKeys))
@@ -66,7 +55,8 @@ def export(config: Config) -> Path:
     config = _as_trained(config, run, folder)
     config.require("model_name_or_path")
     check_base(base := open_source(config), folder, is_asked=Path(config.adapter_name_or_path or "") == folder)
-    merge_into(target, base, folder, make_companions(config, base, bool(run or config.model_fields_set & {*_LIMITS})))
+    companions = make_companions(config, base, bool(run or config.model_fields_set & {*MEDIA_LIMITS}))
+    export_into(target, base, folder, companions, merges=not config.export_adapter)
     return folder
 
 

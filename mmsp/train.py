@@ -11,6 +11,7 @@ example: python -m mmsp.train examples/qwen3_5_sft.yaml sequence_parallel_size=8
 
 import sys
 
+from mmsp import predict
 from mmsp.command import leave, on_ranks, run_command
 from mmsp.config import Config
 from mmsp.distributed.environment import prepare_environment
@@ -23,6 +24,8 @@ def _run(config: Config) -> None:
 
 
 def start(config: Config) -> int:
+    if config.only_predicts:
+        return predict.start(config)
     config.require("model_name_or_path", "output_dir", *["dataset"] * (config.do_train and not config.tokenized_path))
     prepare_environment()
     return on_ranks(config, "train", _run)

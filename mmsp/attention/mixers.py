@@ -124,7 +124,7 @@ class DecoderMixers(_OnePass):
         attention = HeadByHead(attention) if self._head_by_head else attention
         q, k, v = (tensor if self._tokens else tensor[:0] for tensor in (q, k, v))
         out = self._attend(layer, q, k, v, scale, attention.forward, attention.backward)
-        return out if self._tokens else _with_filler(out)
+        return out if self._tokens else with_filler(out)
 
     def indexed_attention(
         self,
@@ -143,7 +143,7 @@ class DecoderMixers(_OnePass):
             return *attention.forward(q, k, v, scale, blocks), blocks
 
         out = self._attend(layer, q, k, v, scale, forward, attention.backward)
-        return out if self._tokens else _with_filler(out)
+        return out if self._tokens else with_filler(out)
 
     def lookback(
         self, layer: Hashable, hidden: Tensor, reach: NgramReach, look_up: Callable[[list[Tensor]], Tensor]
@@ -163,10 +163,10 @@ class DecoderMixers(_OnePass):
         if not self._arrived.pop(layer, None) and torch.is_grad_enabled():
             self._arrived[layer] = arrived
         out = _Recur.apply(partial(self._recurrence.backward, convolve), out, saved, qkv, g, beta, weight)
-        return out if self._tokens else _with_filler(out)
+        return out if self._tokens else with_filler(out)
 
 
-def _with_filler(empty: Tensor) -> Tensor:
+def with_filler(empty: Tensor) -> Tensor:
     return torch.cat([empty, empty.new_zeros(1, *empty.shape[1:])])
 
 

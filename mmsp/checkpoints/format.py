@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shlex
 import shutil
 import warnings
 import zlib
@@ -20,6 +21,8 @@ from mmsp.distributed.world import World
 from mmsp.engines.base import Engine
 from mmsp.engines.zero import ZeroEngine
 from mmsp.errors import UserError
+from mmsp_models.weights.adapter_config import CONFIG_FILE
+from mmsp_models.weights.lora import WEIGHTS_FILE
 
 FORMAT_VERSION = 2
 MANIFEST = "checkpoint.json"
@@ -33,13 +36,13 @@ def _stored(state: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """Its tensors are named `KIND/PARAMETER`, and `manifest["kinds"]` lists the kinds."""
+    """Its tensors are named `KIND/PARAMETER`, and `manifest["kinds"]` lists the kinds. A plain model has none."""
 
     folder: Path
     manifest: dict[str, Any]
 
-    def restore(self, engine: Engine, world: World) -> None:
-        state = engine.state(self.manifest["kinds"])
+    def restore(self, engine: Engine, world: World, only_weights: bool = False) -> None:
+        state = engine.state(WEIGHTS if only_weights else self.manifest["kinds"])
         dcp.load(_stored(state), checkpoint_id=self.folder, process_group=world.control)
         engine.restore(state, self.manifest["updates"])
         if isinstance(engine, ZeroEngine):
@@ -117,6 +120,30 @@ def read_checkpoint(folder: Path, part: int = 0, parts: int = 1) -> Checkpoint |
     return Checkpoint(folder, manifest)
 
 
+def read_on_all_ranks(folder: Path, world: World) -> Checkpoint | str:
+    with world.raising_on_all_ranks():
+        found = read_checkpoint(folder, world.rank, world.size)
+    return next((damage for damage in world.all_gather(found) if isinstance(damage, str)), found)
+
+
+def require_loadable(name: str, key: str, needed: str) -> None:
+    """`name` is the value of `key`, and must hold the file `needed` if it is a checkpoint."""
+    if not name or not (Path(name) / MANIFEST).exists() or (Path(name) / needed).exists():
+        return
+    if (Path(name) / WEIGHTS_FILE).exists():
+        problem = "holds a LoRA adapter. Give it as adapter_name_or_path, or merge it"
+    elif (Path(name) / "config.json").exists():
+        raise UserError(f"{key} {name} holds a whole model. Give it as model_name_or_path.")
+    else:
+        problem = "is a sharded checkpoint. Export it"
+    is_adapter = needed == WEIGHTS_FILE and (Path(name) / CONFIG_FILE).exists()
+    command = (
+        f"mmsp export resume_from_checkpoint={shlex.quote(name)} export_dir=FOLDER"
+        + " export_adapter=true" * is_adapter
+    )
+    raise UserError(f"{key} {name} {problem} first: {command}")
+
+
 def newest_whole(folders: Sequence[Path], read: Callable[[Path], Checkpoint | str] = read_checkpoint) -> Checkpoint:
     """`folders` are oldest first, and there is at least one."""
     *earlier, newest = folders
@@ -128,6 +155,13 @@ def newest_whole(folders: Sequence[Path], read: Callable[[Path], Checkpoint | st
     return newest_whole(earlier, read)
 
 
+def _prune(folder: Path, newest: int, keep: int | None, best: int | None) -> None:
+    """The best counts towards `keep`, and stays as the newest does."""
+    own = {step: path for step, path in checkpoints_in(folder).items() if step <= newest and (path / MANIFEST).exists()}
+    for step in [step for step in own if step not in (newest, best)][: max(0, len(own) - keep)] if keep else ():
+        remove_folder(own[step])
+
+
 def save_checkpoint(
     folder: Path,
     manifest: dict[str, Any],
@@ -135,19 +169,26 @@ def save_checkpoint(
     engine: Engine,
     world: World,
     keep: int | None,
+    best_step: int | None,
 ) -> None:
-    """It gets its name only when every rank has finished, and older ones beyond `keep` go only after that."""
+    """It gets its name only when every rank has finished, and older ones beyond `keep` go only after that.
+
+    All ranks call `add_files`.
+    """
     final = folder / f"checkpoint-{manifest['step']}"
     scratch = final.with_name(f"{final.name}.tmp")
     try:
         with world.raising_on_all_ranks():
             try:
-                dcp.save(_stored(engine.state(manifest["kinds"])), checkpoint_id=scratch, process_group=world.control)
+                if kinds := manifest["kinds"]:
+                    dcp.save(_stored(engine.state(kinds)), checkpoint_id=scratch, process_group=world.control)
+                elif world.rank == 0:
+                    scratch.mkdir()
             except dcp.CheckpointException as error:
                 cause = next(iter(error.failures.values()))[0]
                 raise UserError(str(cause.__context__ or cause).partition("\n")[0]) from None
-            if world.rank == 0:
-                add_files(scratch)
+        with world.raising_on_all_ranks():
+            add_files(scratch)
         # Each sums what it wrote, which is still in its own cache.
         with world.raising_on_all_ranks():
             own = list(scratch.glob(f"__{world.rank}_*"))
@@ -166,10 +207,7 @@ def save_checkpoint(
                     remove_folder(final)
                 scratch.rename(final)
                 _flush(folder)
-                older = [path for step, path in checkpoints_in(folder).items() if step <= manifest["step"]]
-                older = [path for path in older if (path / MANIFEST).exists()]
-                for path in older[:-keep] if keep else ():
-                    remove_folder(path)
+                _prune(folder, manifest["step"], keep, best_step)
     except UserError as error:
         if world.rank == 0:
             shutil.rmtree(scratch, ignore_errors=True)

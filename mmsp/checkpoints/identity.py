@@ -20,7 +20,7 @@ _SUPERSEDED = {"the model": "the model's weights", "ref_model": "ref_model's wei
 _NOT_THE_ADAPTER = ("base_model_name_or_path", "revision", "peft_version", "inference_mode", "lora_dropout")
 
 
-def _adapter(folder: Path) -> str:
+def identify_adapter(folder: Path) -> str:
     settings = read_settings(folder / CONFIG_FILE)
     files = [path for name in (WEIGHTS_FILE, VALUE_HEAD_FILE) if (path := folder / name).exists()]
     return digest([digest_files(files), {key: value for key, value in settings.items() if key not in _NOT_THE_ADAPTER}])
@@ -44,7 +44,7 @@ def identify_models(policy: Model, adapter: Path | None, reference: Source) -> d
         "ref_model": other and other.sampled_digest(),
         "ref_model's weights": other and other.weights_digest,
         "ref_model's config.json": other and other.config_digest(),
-        "the adapter": adapter and _adapter(adapter),
+        "the adapter": adapter and identify_adapter(adapter),
         "the choice of trained weights": hashlib.sha256(repr(trained).encode()).hexdigest(),
         "LoRA's scale": lora and [lora.config.lora_alpha, lora.config.use_rslora],
     }

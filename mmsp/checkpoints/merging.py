@@ -1,6 +1,7 @@
 """Lays a run's trained tensors over its base, one tensor at a time, into a folder that `transformers` loads."""
 
 import re
+import shutil
 import tempfile
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -10,7 +11,7 @@ from typing import Any
 import torch
 from safetensors.torch import load_file, save_file
 
-from mmsp.checkpoints.format import newest_whole, read_checkpoint
+from mmsp.checkpoints.format import MANIFEST, Checkpoint, newest_whole, read_checkpoint
 from mmsp.checkpoints.identity import differences, identify_source
 from mmsp.checkpoints.output_dir import checkpoints_in, is_finished, read_run
 from mmsp.config.keys import ModelKeys, OutputKeys
@@ -19,8 +20,9 @@ from mmsp.errors import UserError
 from mmsp.serving.companions import Companions
 from mmsp_models.weights.adapter_config import CONFIG_FILE, rank_and_scale, read_lora_config
 from mmsp_models.weights.adapter_reading import lora_to_merge, value_head_shapes
-from mmsp_models.weights.lora import WEIGHTS_FILE, adapter_name, fetch_adapter
-from mmsp_models.weights.saving import VALUE_HEAD_FILE, save_model
+from mmsp_models.weights.lora import WEIGHTS_FILE, Lora, adapter_name, fetch_adapter, save_lora
+from mmsp_models.weights.model_config import write_config
+from mmsp_models.weights.saving import BASE_CONFIG_FILE, VALUE_HEAD_FILE, save_model
 from mmsp_models.weights.source import Source
 
 Readers = dict[str, Callable[[], torch.Tensor]]
@@ -55,19 +57,21 @@ def check_base(base: Source, folder: Path, is_asked: bool) -> None:
 
 def _trained(folder: Path, base: Source) -> tuple[Readers, Any]:
     """By the names of a loaded model, with LoRA's as in an adapter's file. Also peft's config, if there is one."""
+    is_plain = any((folder / name).exists() for name in (WEIGHTS_FILE, "config.json"))
+    checkpoint = read_checkpoint(folder) if (folder / MANIFEST).exists() or not is_plain else None
+    if isinstance(checkpoint, str):
+        raise UserError(f"{folder} is not a complete checkpoint, adapter or model: {checkpoint}.")
     if (folder / WEIGHTS_FILE).exists():
         shapes = {name: base.stored(base.stored_as(name)).shape for name in (*base.tensors, "lm_head.weight")}
         lora = lora_to_merge(folder, base, shapes | value_head_shapes(base))
         readers: Readers = {name: value.detach for name, value in lora.values.items()}
         config = lora.config
-    elif (folder / "config.json").exists():
-        model = Source(str(folder))
-        readers, config = {name: partial(model.read, name) for name in model.tensors}, None
-    elif isinstance(checkpoint := read_checkpoint(folder), str):
-        raise UserError(f"{folder} is not a complete checkpoint, adapter or model: {checkpoint}.")
-    else:
+    elif checkpoint and checkpoint.manifest["kinds"]:
         config = read_lora_config(folder, to_train=False) if (folder / CONFIG_FILE).exists() else None
         return {adapter_name(name) or name: read for name, read in checkpoint.weights().items()}, config
+    else:
+        model = Source(str(folder))
+        readers, config = {name: partial(model.read, name) for name in model.tensors}, None
     head = load_file(folder / VALUE_HEAD_FILE) if (folder / VALUE_HEAD_FILE).exists() else {}
     return readers | {name: value.detach for name, value in head.items()}, config
 
@@ -100,17 +104,35 @@ def _merged(base: Source, trained: Readers, lora: Any, untied: bool) -> Iterator
         yield name, value.to(original.dtype)
 
 
-def merge_into(target: Path, base: Source, folder: Path, companions: Companions) -> None:
+def _write_adapter(base: Source, folder: Path, lora: Any, made: Path) -> None:
+    if not (folder / WEIGHTS_FILE).exists():  # A checkpoint of format version 1 has only its sharded files.
+        readers = Checkpoint(folder, {}).weights()
+        return save_lora(
+            Lora(lora, {}), ((name, readers[name]()) for name in readers if adapter_name(name)), base, made
+        )
+    for name in (WEIGHTS_FILE, CONFIG_FILE):
+        shutil.copyfile(folder / name, made / name)
+    if base.is_scaled or base.window:
+        write_config(base, made / BASE_CONFIG_FILE)
+
+
+def export_into(target: Path, base: Source, folder: Path, companions: Companions, merges: bool) -> None:
     """`folder` is a checkpoint, an adapter or a model. `target` gets its name only when it is complete."""
     trained, lora = _trained(folder, base)
-    _check_places(trained, base, folder)
+    if merges:
+        _check_places(trained, base, folder)
+    elif not lora:
+        raise UserError(f"export_adapter is set, and {folder} holds no LoRA adapter. Remove that key.")
     # peft trains its own copy of an embedding or head, which parts them.
     trains_tied = any(name.endswith(("embed_tokens.weight", "lm_head.weight")) for name in trained)
     untied = bool(lora and base.config.tie_word_embeddings and trains_tied)
     target.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=target.parent, suffix=".tmp") as scratch:
         (made := Path(scratch) / "model").mkdir()
-        save_model(base, _merged(base, trained, lora, untied), made, None, untied)
+        if merges:
+            save_model(base, _merged(base, trained, lora, untied), made, None, untied)
+        else:
+            _write_adapter(base, folder, lora, made)
         companions.write(made)
         if head := {name: read() for name, read in trained.items() if name.startswith("v_head.")}:
             save_file(head, made / VALUE_HEAD_FILE, metadata={"format": "pt"})

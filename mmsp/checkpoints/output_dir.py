@@ -5,7 +5,7 @@ import os
 import re
 import shutil
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -22,8 +22,10 @@ from mmsp_processors.store.reading import Store
 RUN_FILE = "mmsp_run.json"
 RUN_VERSION = 1
 LOG_FILE, STATE_FILE, PLOT_FILE = "trainer_log.jsonl", "trainer_state.json", "training_loss.png"
+LOG_STATE_FILE, HELD_OUT_FILE, ANSWERS_FILE = "log_state.json", "held_out_rows.jsonl", "mmsp_answers.jsonl"
+PREDICTION_FILES = ("generated_predictions.jsonl", "predict_results.json")
 _LIBRARIES = ("mmsp", "torch", "transformers", "peft", "deepspeed", "av", "pillow", "flash-attn")
-_REPORTS = (LOG_FILE, STATE_FILE, PLOT_FILE, REFERENCE_FILE)
+_REPORTS = (LOG_FILE, STATE_FILE, PLOT_FILE, REFERENCE_FILE, HELD_OUT_FILE, ANSWERS_FILE, *PREDICTION_FILES)
 _RESULTS = ("train_results.json", "eval_results.json", "all_results.json")
 _SCRATCH = re.compile(r"(checkpoint-\d+|final|removed)\.tmp")
 
@@ -79,21 +81,27 @@ def continues(keys: OutputKeys) -> bool:
     return keys.resume_from_checkpoint is True or _named_step(keys) is not None
 
 
+def locked(folder: Path, key: str, name: str) -> AbstractContextManager[Any]:
+    """Makes the folder that `key` names. The lock ends with its process, however that ends."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        return FileLock(folder / name, blocking=False).acquire()
+    except Timeout:
+        raise UserError(f"Another run is using {key} {folder}.") from None
+    except OSError as error:
+        raise UserError(f"Cannot write to {key} {folder}: {error.strerror}.") from None
+
+
 @contextmanager
 def claim(keys: OutputKeys, trains: bool, models: dict[str, str | None]) -> Iterator[None]:
-    """For the first rank. The lock ends with its process, however that ends. `models` are the inputs, by key."""
+    """For the first rank. `models` are the inputs, by key."""
     folder = Path(keys.output_dir)
     for key, name in models.items():
         if name and Path(name).resolve() == folder.resolve():
             raise UserError(f"output_dir {folder} is the model's own folder ({key}). Choose another.")
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        lock = FileLock(folder / "mmsp.lock", blocking=False).acquire()
-    except Timeout:
-        raise UserError(f"Another run is using output_dir {folder}.") from None
-    except OSError as error:
-        raise UserError(f"Cannot write to output_dir {folder}: {error.strerror}.") from None
-    with lock:
+        if name and Path(name).resolve() in (path.resolve() for path in checkpoints_in(folder).values()):
+            raise UserError(f"{key} {name} is a checkpoint in output_dir, which this run would remove. Choose another.")
+    with locked(folder, "output_dir", "mmsp.lock"):
         if any(folder.glob("*config.json")) or checkpoints_in(folder):
             if not read_run(folder):
                 raise UserError(f"output_dir {folder} holds a model or checkpoints that mmsp did not write.")
@@ -152,14 +160,25 @@ def begin(keys: OutputKeys, stores: Sequence[Store], resumed: Path | None, chang
         StoreFolder(home, folder.resolve(), say).release(kept)
 
 
-def publish(scratch: Path, step: int) -> None:
-    """Moves a finished model's files up into `output_dir`, in place of an earlier one's, the config last."""
+def list_held_out(folder: Path, rows: dict[str, list[int]]) -> None:
+    lines = (
+        json.dumps({"dataset": dataset, "row": row}) + "\n" for dataset, numbers in rows.items() for row in numbers
+    )
+    with writing(folder / HELD_OUT_FILE):
+        (folder / HELD_OUT_FILE).write_text("".join(lines))
+
+
+def publish(scratch: Path, ending: dict[str, Any]) -> None:
+    """Moves a finished model's files up into `output_dir`, in place of an earlier one's, the config last.
+
+    `ending` goes into the record, and holds the run's last `step`.
+    """
     folder = scratch.parent
     names = sorted(os.listdir(scratch), key=lambda name: name in ("config.json", "adapter_config.json"))
     run = read_run(folder)
     for name in reversed(run["files"]):
         (folder / Path(name).name).unlink(missing_ok=True)
-    write_json(folder / RUN_FILE, run | {"files": names, "step": step})
+    write_json(folder / RUN_FILE, run | {"files": names} | ending)
     for name in names:
         (scratch / name).replace(folder / name)
     scratch.rmdir()

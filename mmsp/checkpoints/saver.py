@@ -10,8 +10,8 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 
-from mmsp.checkpoints.format import WEIGHTS, save_checkpoint
-from mmsp.checkpoints.output_dir import RUN_FILE, publish
+from mmsp.checkpoints.format import WEIGHTS, Checkpoint, read_on_all_ranks, save_checkpoint
+from mmsp.checkpoints.output_dir import LOG_STATE_FILE, RUN_FILE, STATE_FILE, publish
 from mmsp.checkpoints.reference_sums import REFERENCE_FILE
 from mmsp.config.keys import OutputKeys
 from mmsp.distributed.world import World
@@ -20,8 +20,9 @@ from mmsp.errors import UserError
 from mmsp.model.building import Model
 from mmsp.serving.companions import Companions
 from mmsp_models.weights.lora import save_lora
-from mmsp_models.weights.model_config import write_config
-from mmsp_models.weights.saving import BASE_CONFIG_FILE, VALUE_HEAD_FILE, save_model
+from mmsp_models.weights.saving import VALUE_HEAD_FILE, save_model
+
+_NOT_THE_MODEL = (RUN_FILE, STATE_FILE, LOG_STATE_FILE, REFERENCE_FILE)
 
 
 @dataclass(frozen=True)
@@ -34,44 +35,66 @@ class Saver:
     kinds: tuple[str, ...]  # Of the tensors that resuming needs.
     companions: Companions | None  # On the first rank.
 
-    def save_checkpoint(self, step: int, updates: int, add_log: Callable[[Path], None], only_weights: bool) -> None:
+    def save_checkpoint(
+        self, step: int, updates: int, add_log: Callable[[Path], None], only_weights: bool, best_step: int | None
+    ) -> None:
+        """It is also a folder that loads as it is, unless that would store a whole model twice."""
         output = Path(self.keys.output_dir)
 
         def add_files(folder: Path) -> None:
-            add_log(folder)
-            for name in (RUN_FILE, *[REFERENCE_FILE] * (output / REFERENCE_FILE).exists()):
-                shutil.copyfile(output / name, folder / name)
-            if self.model.lora:
-                self.model.lora.config.save_pretrained(folder)
+            if self.model.lora or only_weights:
+                self._write_model(folder)
+            if self.world.rank == 0:
+                add_log(folder)
+                for name in (RUN_FILE, *[REFERENCE_FILE] * (output / REFERENCE_FILE).exists()):
+                    shutil.copyfile(output / name, folder / name)
 
-        kinds = WEIGHTS if only_weights else self.kinds
+        kinds = () if only_weights and self.kinds != WEIGHTS else self.kinds  # Plain SGD can always resume.
         manifest = {"step": step, "updates": updates, "kinds": kinds, "identity": self.identity}
-        save_checkpoint(output, manifest, add_files, self.engine, self.world, self.keys.save_total_limit)
+        save_checkpoint(output, manifest, add_files, self.engine, self.world, self.keys.save_total_limit, best_step)
+
+    def save_final(self, ending: dict[str, Any], best: Path | None = None) -> None:
+        """The engine's model, or that of the checkpoint `best`. `ending` goes into the run's record."""
+        folder, copied = Path(self.keys.output_dir) / "final.tmp", []
+        if best:
+            if not isinstance(checkpoint := read_on_all_ranks(best, self.world), Checkpoint):
+                raise UserError(f"The best checkpoint, {best}, is damaged ({checkpoint}). Export another one.")
+            if checkpoint.manifest["kinds"]:
+                checkpoint.restore(self.engine, self.world, only_weights=True)
+            else:
+                copied = [best / name for name in checkpoint.manifest["files"] if name not in _NOT_THE_MODEL]
+        with self.world.raising_on_all_ranks():
+            if self.world.rank == 0:
+                folder.mkdir()
+                for path in copied:
+                    shutil.copyfile(path, folder / path.name)
+        with self.world.raising_on_all_ranks():
+            try:
+                if not copied:
+                    self._write_model(folder)
+            except UserError as error:
+                raise UserError(f"Cannot save the model to {folder.parent}: {error}. Is the disk full?") from None
+            if self.world.rank == 0:
+                publish(folder, ending)
 
     @torch.no_grad()
-    def save_final(self, step: int) -> None:
+    def _write_model(self, folder: Path) -> None:
         """Tensors are gathered one at a time, and the first rank writes them."""
-        folder, whole = Path(self.keys.output_dir) / "final.tmp", self.engine.whole
-        family, lora, source = self.model.family, self.model.lora, self.model.source
+        family, lora, source, whole = self.model.family, self.model.lora, self.model.source, self.engine.whole
         value_head = {name: whole(p).cpu() for name, p in family.named_parameters() if name.startswith("v_head.")}
         state = family.model.state_dict(keep_vars=True)
         tensors = ((name, whole(tensor)) for name, tensor in state.items() if tensor.requires_grad or not lora)
-        with self.world.raising_on_all_ranks():
-            try:
-                if self.companions:
-                    folder.mkdir()
-                    if lora:
-                        save_lora(lora, tensors, source, folder)
-                    else:
-                        save_model(source, tensors, folder, self.model.precision.compute)
-                    if lora and (source.is_scaled or source.window):
-                        write_config(source, folder / BASE_CONFIG_FILE)
-                    if value_head:
-                        save_file(value_head, folder / VALUE_HEAD_FILE, metadata={"format": "pt"})
-                    self.companions.write(folder)
-                    publish(folder, step)
-            except SafetensorError as error:
-                raise UserError(f"Cannot save the model to {folder.parent}: {error}. Is the disk full?") from None
-            finally:
-                for _ in tensors:  # The others take part in every gather, also if writing fails.
-                    pass
+        try:
+            if self.companions:
+                if lora:
+                    save_lora(lora, tensors, source, folder)
+                else:
+                    save_model(source, tensors, folder, self.model.precision.compute)
+                if value_head:
+                    save_file(value_head, folder / VALUE_HEAD_FILE, metadata={"format": "pt"})
+                self.companions.write(folder)
+        except SafetensorError as error:
+            raise UserError(str(error)) from None
+        finally:
+            for _ in tensors:  # The others take part in every gather, also if writing fails.
+                pass

@@ -17,13 +17,14 @@ NOTICED = {
     "flash_attn": "mmsp uses the fastest attention kernel that works, or the one that attention_kernel names",
     "use_reentrant_gc": "mmsp chooses how layers are recomputed",
     "gradient_checkpointing_kwargs": "mmsp chooses how layers are recomputed",
-    "per_device_eval_batch_size": "evaluation is split into micro-batches, as training is",
+    "per_device_eval_batch_size": "evaluation is split into micro-batches, and generation has generation_batch_size",
     "preprocessing_batch_size": "mmsp sizes its own chunks",
     "ddp_find_unused_parameters": "every rank runs the same modules",
     "dataloader_pin_memory": "what goes to a GPU is always pinned",
     "export_size": "a file holds about 4 GiB",
     "export_device": "exporting runs on the CPU",
     "export_legacy_format": "weights are always safetensors",
+    "infer_backend": "mmsp generates with its own sequence-parallel code",
     "trust_remote_code": "only the model classes of transformers itself are run",
 }
 # From the start of a key's name to what it would turn on.
@@ -43,8 +44,6 @@ REFUSED = {
     "use_unsloth": "Unsloth",
     "neftune": "NEFTune",
     "streaming": "streamed datasets",
-    "do_predict": "generation",
-    "predict_with_generate": "generation",
     "audio": "audio",
 }
 # Environment variables of LLaMA-Factory and ms-swift that would change the data.

@@ -4,7 +4,18 @@ from collections.abc import Mapping
 from enum import Enum
 from typing import Any, NamedTuple
 
-from mmsp.config.keys import CommandKeys, ComputeKeys, LogKeys, OptimizerKeys, OutputKeys, ParallelKeys
+from mmsp.config.keys import (
+    BestKeys,
+    CommandKeys,
+    ComputeKeys,
+    GenerationKeys,
+    LogKeys,
+    MediaKeys,
+    OptimizerKeys,
+    OutputKeys,
+    ParallelKeys,
+    ScoreKeys,
+)
 from mmsp.config.settings import Config
 
 
@@ -28,7 +39,7 @@ rope_scaling stage finetuning_type lora_rank lora_alpha lora_target use_rslora a
 freeze_multi_modal_projector train_mm_proj_only freeze_language_model val_size template default_system enable_thinking
 cutoff_len max_samples train_on_prompt mask_history packing neat_packing group_by_media mix_strategy interleave_probs
 disable_shuffling dataloader_drop_last image_max_pixels image_min_pixels video_max_pixels video_min_pixels video_fps
-video_maxlen seed pref_loss sliding_window max_window_layers
+video_maxlen seed pref_loss sliding_window max_window_layers val_by_media
 """
 _OPTIMISATION = """
 lora_dropout skip_media skip_rows num_train_epochs max_steps bf16 pure_bf16 fp16 pref_beta pref_ftx dpo_label_smoothing
@@ -37,14 +48,21 @@ simpo_gamma kto_chosen_weight kto_rejected_weight moe_aux_loss_coef
 _NONE = """
 cache_dir do_train do_eval eval_dataset overwrite_cache preprocessing_num_workers max_skipped_ratio share_prefix engine
 dataloader_num_workers video_backend decode_timeout check_media allow_urls vision_scope feature_cache_gb deepspeed
-fsdp_offload
+fsdp_offload do_predict
 """
-_FREE_GROUPS = (ParallelKeys, ComputeKeys, OutputKeys, LogKeys, CommandKeys)
+_FREE_GROUPS = (ParallelKeys, ComputeKeys, OutputKeys, LogKeys, ScoreKeys, GenerationKeys, CommandKeys)
 KEYS = {
     Effect.DATA: [*LOCATIONS, *BATCH_FACTORS, *_DATA.split()],
-    Effect.OPTIMISATION: [*OptimizerKeys.model_fields, *_OPTIMISATION.split()],
+    Effect.OPTIMISATION: [*OptimizerKeys.model_fields, *BestKeys.model_fields, *_OPTIMISATION.split()],
     Effect.NONE: [*_NONE.split(), *(key for group in _FREE_GROUPS for key in group.model_fields)],
 }
+MEDIA_LIMITS = [key for key in KEYS[Effect.DATA] if key in MediaKeys.model_fields]
+# How a trained model expects its input, and the base that it needs.
+_OF_THE_MODEL = """
+model_name_or_path model_revision rope_scaling cutoff_len sliding_window max_window_layers stage template default_system
+enable_thinking
+"""
+OF_THE_MODEL = [*_OF_THE_MODEL.split(), *MEDIA_LIMITS]
 
 
 class Change(NamedTuple):
@@ -70,8 +88,8 @@ def _meaning(values: Mapping[str, Any], key: str) -> Any:
 
 
 def completed(recorded: Mapping[str, Any]) -> dict[str, Any]:
-    """A run from before these keys existed had no window."""
-    return {"sliding_window": None, "max_window_layers": None, **recorded} if recorded else {}
+    """A run from before these keys existed had no window, and held out single rows."""
+    return {"sliding_window": None, "max_window_layers": None, "val_by_media": False, **recorded} if recorded else {}
 
 
 def find_changes(recorded: Mapping[str, Any], config: Config, keys: list[str]) -> list[Change]:

@@ -56,7 +56,7 @@ class ModelKeys(_Keys):
     max_window_layers: int | None = _key(
         None, "The first layers, which keep full attention. Default: 0, or as in a model that has a window.", ge=0
     )
-    adapter_name_or_path: str | None = _key(None, "A LoRA adapter to go on training.")
+    adapter_name_or_path: str | None = _key(None, "A LoRA adapter to go on training, or to answer with.")
     ref_model: str | None = _key(None, "The reference model of DPO and KTO. Default: the model without any adapter.")
 
 
@@ -64,8 +64,13 @@ class MethodKeys(_Keys):
     """Method"""
 
     stage: Literal["sft", "pt", "dpo", "rm", "kto"] = _key("sft", "The training objective.")
-    do_train: bool = _key(True, "If false, the run only evaluates.")
+    do_train: bool = _key(
+        True,
+        "If false, the run only evaluates or predicts. With `do_predict` it is false by default, unless there "
+        "is data both to train and to evaluate on.",
+    )
     do_eval: bool = _key(False, "Fail if there is no evaluation data, which is always evaluated at the end.")
+    do_predict: bool = _key(False, "After any training, do what `mmsp predict` does.")
     finetuning_type: Literal["lora", "full"] = _key("lora", "Whether a LoRA adapter or the model's own weights train.")
     lora_rank: int = _key(8, "The rank of LoRA's matrices.", ge=1)
     lora_alpha: int | None = _key(None, "LoRA's update is scaled by this over the rank. Default: twice the rank.", ge=1)
@@ -95,6 +100,7 @@ class DataKeys(_Keys):
     dataset: Names = _key((), "The training data: names in `dataset_info.json`, files or folders, between commas.")
     eval_dataset: Names = _key((), "The evaluation data, written as `dataset` is.")
     val_size: float = _key(0.0, "Rows of `dataset` to hold out for evaluation. A value below 1 is a fraction.", ge=0)
+    val_by_media: bool = _key(False, "Hold out all rows of a video or an image together, until `val_size` is reached.")
     dataset_dir: str = _key("data", "The folder that holds `dataset_info.json`.")
     media_dir: str | None = _key(None, "The folder that relative media paths start from. Default: `dataset_dir`.")
     template: str | None = _key(None, "The name of a chat template. Default: the model's own template.")
@@ -157,7 +163,7 @@ class BatchKeys(_Keys):
     gradient_accumulation_steps: int = _key(1, "A factor of the default `global_batch_size`.", ge=1)
     num_train_epochs: float = _key(3.0, "The number of passes over the data.", gt=0)
     max_steps: int = _key(-1, "If positive, the number of steps. It overrides `num_train_epochs`.")
-    seed: int = _key(42, "The seed of the data's order, of new LoRA weights and of dropout.", ge=0, lt=2**32)
+    seed: int = _key(42, "The seed of the data's order, new LoRA weights, dropout and sampling.", ge=0, lt=2**32)
     disable_shuffling: bool = _key(False, "Take the rows in the order of their files.")
     dataloader_drop_last: bool = _key(False, "Leave out an epoch's last batch if it is not full.")
     packing: bool | None = _key(
@@ -280,9 +286,9 @@ class OutputKeys(_Keys):
     overwrite_output_dir: bool = _key(False, "Replace an earlier run in `output_dir`.")
     save_strategy: Strategy = _key("steps", "When to write `checkpoint-N`.")
     save_steps: float = _key(500, "Steps between checkpoints. A value below 1 is a fraction of all steps.", gt=0)
-    save_total_limit: int | None = _key(None, "Keep only this many of the newest checkpoints.", ge=0)
+    save_total_limit: int | None = _key(None, "Keep only this many checkpoints: the newest, and the best.", ge=0)
     save_only_model: bool = _key(
-        False, "Save checkpoints without the optimiser. They can be exported, but not resumed."
+        False, "Save checkpoints as plain models or adapters, without the optimiser. They cannot be resumed."
     )
     resume_from_checkpoint: Annotated[bool | str, Field(union_mode="left_to_right")] | None = _key(
         None, "A checkpoint's folder. By default the newest is used, if any. With true one must exist; false uses none."
@@ -310,10 +316,57 @@ class LogKeys(_Keys):
         return self.eval_strategy or ("steps" if self.eval_steps else "no")
 
 
+class ScoreKeys(_Keys):
+    """Scores"""
+
+    eval_on_start: bool = _key(False, "Evaluate before the first step too.")
+    eval_on_each_dataset: bool = _key(False, "Also report each evaluation dataset apart, as in `eval_NAME_loss`.")
+    compute_accuracy: bool = _key(False, "Report the share of supervised tokens that the model finds likeliest.")
+    predict_with_generate: bool = _key(False, "Generate answers in each evaluation, and score them.")
+    score_by: Names = _key(
+        (), "Columns of the rows, such as `duration`. Answers are also scored for each of their values."
+    )
+
+
+class BestKeys(_Keys):
+    """The best checkpoint"""
+
+    load_best_model_at_end: bool = _key(False, "Leave the best checkpoint's model in `output_dir`, and not the last.")
+    metric_for_best_model: str | None = _key(None, "The score to choose by, with or without `eval_`. Default: `loss`.")
+    greater_is_better: bool | None = _key(None, "Default: true, unless the score's name ends in `loss`.")
+    early_stopping_steps: int | None = _key(None, "Stop after this many evaluations in a row without a new best.", ge=1)
+
+    @property
+    def chooses(self) -> bool:
+        return bool(self.load_best_model_at_end or self.metric_for_best_model or self.early_stopping_steps)
+
+
+class GenerationKeys(_Keys):
+    """Generation"""
+
+    max_new_tokens: int = _key(1024, "The most tokens in an answer.", ge=1)
+    do_sample: bool = _key(True, "If false, each token is the likeliest one.")
+    temperature: float = _key(0.95, "Sampling divides the logits by this. 0 is the same as `do_sample: false`.", ge=0)
+    top_p: float = _key(0.7, "Sample from the fewest likeliest tokens that have this much probability.", gt=0, le=1)
+    top_k: int = _key(50, "Sample from at most this many tokens. 0 sets no limit.", ge=0)
+    repetition_penalty: float = _key(1.0, "Above 1, tokens of the prompt and the answer become less likely.", gt=0)
+    skip_special_tokens: bool = _key(True, "Leave tokens such as `<\\|im_end\\|>` out of the text that is written.")
+    generation_batch_size: int | None = _key(
+        None, "The most rows that are answered together. Default: 32 for each sequence-parallel group.", ge=1
+    )
+
+    @property
+    def samples(self) -> bool:
+        return self.do_sample and self.temperature > 0
+
+
 class CommandKeys(_Keys):
     """Other commands"""
 
     export_dir: str | None = _key(None, "`mmsp export`: the folder to make.")
+    export_adapter: bool = _key(False, "`mmsp export`: write a LoRA adapter as it is, without merging it.")
+    predict_dir: str | None = _key(None, "`mmsp predict`: the folder for its files. Default: `output_dir`.")
+    video: str | None = _key(None, "`mmsp chat`: the video file to ask about.")
     verify_rows: int = _key(4, "`mmsp verify`: the rows to take from each dataset.", ge=1)
     verify_cutoff_len: int = _key(1024, "`mmsp verify`: those rows are shortened to this many tokens.", ge=2)
     verify_real_weights: bool = _key(False, "`mmsp verify`: use the model itself, and not a small random copy.")

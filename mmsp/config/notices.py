@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from mmsp.config.compatibility import LEAST_AREA, VARIABLES
+from mmsp.config.keys import BestKeys, GenerationKeys
 from mmsp_processors.text.templates import TEMPLATES
 
 if TYPE_CHECKING:
@@ -87,6 +88,14 @@ def _run_rules(config: "Config") -> Iterator[_Rule]:
     yield "logging_dir", "tensorboard" not in config.report_to, "report_to does not list tensorboard"
 
 
+def _score_rules(config: "Config") -> Iterator[_Rule]:
+    yield "val_by_media", not config.val_size, "val_size is not set"
+    yield "greater_is_better", not config.chooses, "metric_for_best_model is not set"
+    yield f"{' '.join(BestKeys.model_fields)} eval_on_start", not config.do_train, "do_train is false"
+    yield "temperature top_p top_k", not config.do_sample, "do_sample is false"
+    yield "top_p top_k", not config.temperature, "temperature is 0"
+
+
 def _sentences(config: "Config", rules: Iterable[_Rule]) -> Iterator[str]:
     """Each key is named once, with the first reason that applies."""
     unnamed = set(config.model_fields_set)
@@ -109,13 +118,26 @@ def find_notices(config: "Config") -> Iterator[str]:
             "inference with thinking off. LLaMA-Factory writes no block."
         )
     rules = [*_method_rules(config), *_data_rules(config), *_optimiser_rules(config), *_run_rules(config)]
-    yield from _sentences(config, rules)
+    yield from _sentences(config, [*rules, *_score_rules(config)])
     for key in ("image_max_pixels", "video_max_pixels"):
         if (area := getattr(config, key)) < LEAST_AREA:
             yield f"{key} is an area, and {area} gives fewer than four tokens. For a side that long, write {area**2}."
     for names, advice in VARIABLES.items():
         for name in (name for name in names.split() if os.environ.get(name, "").lower() not in ("", "0", "false")):
             yield f"The environment variable {name} changes nothing: {advice}."
+
+
+def answering_notices(config: "Config", is_chat: bool) -> Iterator[str]:
+    """For `mmsp predict` and `mmsp chat`, which take a training config and say nothing of its keys for training."""
+    rules = [
+        ("temperature top_p top_k", not config.do_sample, "do_sample is false"),
+        ("top_p top_k", not config.temperature, "temperature is 0"),
+        ("video", not is_chat, "only mmsp chat reads it"),
+        ("predict_dir generation_batch_size", is_chat, "only mmsp predict reads it"),
+        ("deepspeed", config.deepspeed, "generation alone needs no DeepSpeed"),
+        ("compute_accuracy", not is_chat, "it scores evaluations, and predictions have exact_match"),
+    ]
+    return _sentences(config, rules)
 
 
 def training_notices(
@@ -131,6 +153,17 @@ def training_notices(
             "the model has no experts",
         ),
         ("world_size node_size", True, "training takes its ranks from the launcher, NNODES and NPROC_PER_NODE"),
-        ("export_dir", True, "training does not export, so run mmsp export afterwards"),
+        ("export_dir export_adapter", True, "training does not export, so run mmsp export afterwards"),
+        ("video", True, "only mmsp chat reads it"),
+        (
+            "compute_accuracy eval_on_each_dataset predict_with_generate",
+            not (config.eval_dataset or config.val_size or config.tokenized_path),
+            "there is no eval_dataset or val_size",
+        ),
+        (
+            f"{' '.join(GenerationKeys.model_fields)} score_by",
+            not (config.do_predict or config.predict_with_generate),
+            "training generates only with predict_with_generate or do_predict",
+        ),
     ]
     return _sentences(config, rules)

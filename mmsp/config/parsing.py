@@ -10,6 +10,7 @@ import yaml
 from pydantic import ValidationError
 
 from mmsp.config.compatibility import translate
+from mmsp.config.keys import MethodKeys
 from mmsp.config.settings import Config
 from mmsp.errors import UserError
 from mmsp_processors.nesting import TOO_DEEP, is_too_deep
@@ -26,6 +27,9 @@ def _load(path: str | PathLike[str] | None, overrides: Mapping[str, Any], notice
     stated = {key: value for key, value in stated.items() if key not in overrides} | dict(overrides)
     values, foreign = translate(stated, Config.model_fields)
     try:
+        method = MethodKeys(do_predict=values.get("do_predict", False))
+        if method.do_predict and not (values.get("dataset") and (values.get("eval_dataset") or values.get("val_size"))):
+            values.setdefault("do_train", False)  # LLaMA-Factory's configs for predicting leave it out.
         config = Config(**values)
     except ValidationError as error:
         by_key = {problem["loc"][:1]: _describe(problem) for problem in reversed(error.errors())}

@@ -13,6 +13,9 @@ Group = TypeVar("Group", bound=BaseModel)
 
 class Config(
     keys.CommandKeys,
+    keys.GenerationKeys,
+    keys.BestKeys,
+    keys.ScoreKeys,
     keys.LogKeys,
     keys.OutputKeys,
     keys.ComputeKeys,
@@ -53,6 +56,14 @@ class Config(
         return self.global_batch_size or rows_per_group * world_size // (self.sp_size or 1)
 
     @property
+    def answers(self) -> bool:
+        return self.stage not in ("pt", "rm")
+
+    @property
+    def only_predicts(self) -> bool:
+        return self.do_predict and not (self.do_train or self.do_eval)
+
+    @property
     def shares(self) -> bool:
         return self.share_prefix and self.mode().shares_prefixes
 
@@ -68,7 +79,7 @@ class Config(
             least, most = getattr(self, f"{kind}_min_pixels"), getattr(self, f"{kind}_max_pixels")
             if least > most and f"{kind}_min_pixels" in self.model_fields_set:
                 raise ValueError(f"{kind}_min_pixels ({least}) is above {kind}_max_pixels ({most})")
-        evaluates = self.do_eval or self.eval_schedule != "no" or not self.do_train
+        evaluates = self.do_eval or self.eval_schedule != "no" or not (self.do_train or self.do_predict)
         half = self.bf16 or self.pure_bf16
         # Asking a mode imports torch, which a config that leaves it at its default need not wait for.
         mistakes = self._mode_mistakes() if "sequence_parallel_mode" in self.model_fields_set else {}
@@ -91,6 +102,21 @@ class Config(
             "Evaluation (do_eval, eval_strategy, eval_steps, or do_train false) needs eval_dataset or val_size": (
                 evaluates and not has_eval_data
             ),
+            "eval_on_start needs eval_dataset or val_size": self.eval_on_start and not has_eval_data,
+            "do_predict after training needs eval_dataset or val_size": (
+                self.do_predict and self.do_train and not has_eval_data
+            ),
+            "load_best_model_at_end, metric_for_best_model and early_stopping_steps need eval_steps or eval_strategy": (
+                self.chooses and self.do_train and self.eval_schedule == "no"
+            ),
+            "load_best_model_at_end needs checkpoints, and save_strategy is no": (
+                self.load_best_model_at_end and self.do_train and self.save_strategy == "no"
+            ),
+            f"do_predict and predict_with_generate need a model that answers, and stage is {self.stage}": (
+                (self.do_predict or self.predict_with_generate) and not self.answers
+            ),
+            "compute_accuracy applies only to the stages sft and pt": self.compute_accuracy
+            and not self.predicts_tokens,
             "Set train_on_prompt or mask_history, not both": self.train_on_prompt and self.mask_history,
             "train_on_prompt applies only to stage sft": self.train_on_prompt and self.stage != "sft",
             "dpo_label_smoothing applies only to pref_loss sigmoid": misplaced_smoothing,

@@ -1,15 +1,18 @@
 """Which of the stored rows a run trains on, and which it evaluates on: mixing, repeating and holding out."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+from scipy.sparse import coo_array
+from scipy.sparse.csgraph import connected_components
 
 from mmsp.config.keys import DataKeys
 from mmsp.errors import UserError
 from mmsp_processors.samples.stream import Record
 from mmsp_processors.store.reading import Store
+from mmsp_processors.store.tables import Medium, media_by_record
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,6 +37,15 @@ class Rows:
     @property
     def prefix_keys(self) -> list[str]:
         return self.store.prefix_keys[self.numbers].tolist()
+
+    def by_dataset(self) -> dict[str, list[int]]:
+        """Where the records stand in their datasets' files."""
+        names, found = self.store.table["dataset"].take(self.numbers).to_numpy(), self.store.rows[self.numbers]
+        return {name: np.unique(found[names == name]).tolist() for name in dict.fromkeys(names)}
+
+    def media(self) -> Iterator[list[Medium]]:
+        """Of each record."""
+        return media_by_record(self.store.table.select(["media"]).take(self.numbers))
 
     def longest(self, share: bool) -> tuple[int, str]:
         """The tokens and the name of the longest row, with its prefix counted once if it is shared."""
@@ -69,9 +81,24 @@ def select_rows(keys: DataKeys, store: Store, eval_store: Store, sizes: dict[str
         # By record, so that one which is listed several times is on one side only.
         distinct, size = np.unique(training), keys.val_size
         count = int(size) if size >= 1 else math.ceil(size * len(distinct))
-        evaluation = np.sort(random.permutation(distinct)[:count])
+        shuffled = random.permutation(distinct)
+        if keys.val_by_media:
+            # The records of a group move up to its first, and the last group that is begun is taken whole.
+            groups = _media_groups(Rows(store, shuffled, names))
+            shuffled, groups = shuffled[np.argsort(groups, kind="stable")], np.sort(groups)
+            count = int(np.searchsorted(groups, groups[min(count, len(groups)) - 1], side="right"))
+        evaluation = np.sort(shuffled[:count])
         training = training[~np.isin(training, evaluation)]
     return Rows(store, training, names), Rows(eval_store, evaluation, eval_names)
+
+
+def _media_groups(rows: Rows) -> np.ndarray:
+    """For each record, the first one that it is linked to by shared images or videos, directly or through others."""
+    first: dict[str, int] = {}
+    links = [(n, first.setdefault(medium.sources[0], n)) for n, media in enumerate(rows.media()) for medium in media]
+    graph = coo_array((np.ones(len(links)), np.array(links, dtype=np.int64).reshape(-1, 2).T), (len(rows), len(rows)))
+    _, labels = connected_components(graph, directed=False)
+    return np.unique(labels, return_index=True)[1][labels]
 
 
 def _interleave(

@@ -45,6 +45,7 @@ class Shard:
         self.segments, self.layout, self.ranks = sample.segments, host.layout, host.ranks
         self.is_scored = sample.targets != NO_TARGET  # Over all of the group's tokens.
         self.group_ids = sample.ids
+        self.counts_hits = False  # Whether the model also counts the targets that it finds likeliest.
         self.answer_count, self.tokens = answer_count, len(own.places)
         # A model cannot run on no tokens, so an empty shard holds one filler token, which is never scored.
         self.ids = moved(sample.ids[own.places] if self.tokens else np.zeros(1, dtype=np.int64))

@@ -1,16 +1,18 @@
 """Finds the store of preprocessed rows that a config's datasets call for, and builds it if need be."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
 from mmsp.config.keys import DataKeys, MediaKeys
 from mmsp.console import say
+from mmsp.data.datasets import Rows, select_rows
 from mmsp.data.skipping import Skips, named_files
 from mmsp.distributed.cores import usable_cores
 from mmsp.errors import UserError, require_extra
@@ -50,30 +52,36 @@ class Preprocessor:
     rules: VisionRules | None
     kind: RowKind
     packs: bool
+    score_by: Sequence[str] = ()
+    only_rows: dict[str, list[int]] | None = None
+
+    def settings(self) -> EncodingSettings:
+        stated = self.keys.model_dump(include=set(EncodingSettings.__annotations__))
+        splits = self.kind == "text" and self.packs
+        return EncodingSettings(self.kind, limits=media_limits(self.media), split_documents=splits, **stated)
 
     def recipe(self) -> Recipe:
         keys, media = self.keys, self.media
-        stated = keys.model_dump(include=set(EncodingSettings.__annotations__))
-        splits = self.kind == "text" and self.packs
-        settings = EncodingSettings(self.kind, limits=media_limits(media), split_documents=splits, **stated)
         names = dict.fromkeys(keys.dataset + keys.eval_dataset)
         datasets = tuple(find_dataset(name, Path(keys.dataset_dir)) for name in names)
         how, media_dir = decoding(media), Path(keys.media_dir or keys.dataset_dir).resolve()
         reading = media_dir, keys.max_samples, media.allow_urls, how if media.check_media else None
-        recipe = Recipe(datasets, self.source.tokenizer, self.rules, settings, *reading)
+        recipe = Recipe(datasets, self.source.tokenizer, self.rules, self.settings(), *reading)
         roots = [media_dir, *(root for dataset in datasets for root in recipe.parser(dataset, media_dir).locate.roots)]
         if keys.tokenized_path and keys.skip_media:
             with suppress(OSError, ValueError, KeyError):  # Opening the store says what is wrong with it.
                 roots += map(Path, read_manifest(Path(keys.tokenized_path))["media_roots"])
         skipped = frozenset(path for name in keys.skip_media for path in named_files(name, roots))
-        return replace(recipe, unwatched=skipped)
+        columns = frozenset(name.lower() for name in self.score_by)
+        return replace(recipe, unwatched=skipped, only_rows=self.only_rows, read_elsewhere=columns)
 
     def _folder(self, recipe: Recipe) -> Path:
         if self.keys.tokenized_path:
             return Path(self.keys.tokenized_path).resolve()
         places = [[dataset.name, dataset.file_name] for dataset in recipe.datasets]
-        name = digest([places, recipe.max_samples, recipe.media_dir, asdict(recipe.settings), self.source.name])
-        return (cache_home() / name).resolve()
+        parts: list[Any] = [places, recipe.max_samples, recipe.media_dir, asdict(recipe.settings), self.source.name]
+        parts += [self.only_rows, list(self.score_by)] if self.kind == "question" else []
+        return (cache_home() / digest(parts)).resolve()
 
     def store(self, recipe: Recipe, run: Path | None = None, earlier: dict[str, Any] | None = None) -> Store:
         """`run` is the `output_dir` that will depend on it, and `earlier` the record of the run that is resumed."""
@@ -113,6 +121,18 @@ class Preprocessor:
             return store, store, sizes
         eval_store, recipe = opened(apart, None)
         return store, eval_store, sizes | stated_sizes(recipe)
+
+    def questions(self, held_out: Rows | None) -> Rows:
+        """The `held_out` rows, or else those of `eval_dataset` or `dataset`, in a store of questions."""
+        names, only = self.keys.eval_dataset or self.keys.dataset, None
+        if held_out is not None:
+            only = held_out.by_dataset()
+            names = tuple(only)
+        own = self._with(dataset=names, eval_dataset=(), tokenized_path=None, val_size=0, mix_strategy="concat")
+        own = replace(own, kind="question", only_rows=only)
+        check_skipped(own.keys, store := own.store(recipe := own.recipe()))
+        drawn, _ = select_rows(own.keys, store, store, {} if only else stated_sizes(recipe), 0)
+        return replace(drawn, numbers=np.unique(drawn.numbers))
 
     def _with(self, **changes: Any) -> "Preprocessor":
         return replace(self, keys=self.keys.model_copy(update=changes))

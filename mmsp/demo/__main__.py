@@ -1,30 +1,13 @@
-"""The steps of `make demo` before and after training."""
+"""The step of `make demo` before training."""
 
-import argparse
 from pathlib import Path
 
+from transformers.utils import logging
 
-def main() -> None:
-    parser = argparse.ArgumentParser("python -m mmsp.demo", description=__doc__)
-    parser.add_argument("step", choices=["prepare", "score"])
-    parser.add_argument("folder", type=Path, nargs="?", default=Path("demo"))
-    arguments = parser.parse_args()
-
-    from transformers.utils import logging
-
-    from mmsp.demo.scoring import accuracy
-    from mmsp.demo.task import COLOURS, make_demo
-
-    logging.set_verbosity_error()
-    logging.disable_progress_bar()
-    folder = arguments.folder
-    if arguments.step == "prepare":
-        make_demo(folder)
-        print(f"Made the clips and an untrained model in {folder}.")
-    else:
-        before, after = (accuracy(folder / name, folder / "data") for name in ("model", "trained"))
-        print(f"Held-out accuracy: {before:.1%} before, {after:.1%} after (chance: {1 / len(COLOURS):.0%}).")
-
+from mmsp.demo.task import make_demo
 
 if __name__ == "__main__":
-    main()
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
+    make_demo(Path("demo"))
+    print("Made the clips and an untrained model in demo. Guessing one of the four colours would score 0.25.")

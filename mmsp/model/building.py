@@ -4,7 +4,6 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-import torch
 from safetensors.torch import load_file
 
 from mmsp.config.keys import MethodKeys
@@ -14,7 +13,7 @@ from mmsp.objectives.balance import Balance
 from mmsp_models.families.text import Family, any_trains
 from mmsp_models.families.vision_language import VisionLanguageFamily
 from mmsp_models.weights.adapter_reading import lora_to_train, value_head_shapes
-from mmsp_models.weights.loading import build_empty, freeze
+from mmsp_models.weights.loading import Given, build_empty, freeze
 from mmsp_models.weights.lora import Lora, new_lora
 from mmsp_models.weights.saving import VALUE_HEAD_FILE
 from mmsp_models.weights.source import Source, read_settings
@@ -28,7 +27,7 @@ class Model:
     rules: VisionRules | None
     precision: Precision
     lora: Lora | None = None
-    given: dict[str, torch.Tensor] = field(default_factory=dict)  # Starting values that are not the source's.
+    given: Given = field(default_factory=dict)  # Starting values that are not the source's.
     balance: Balance | None = None  # For a model with experts that trains or is evaluated.
 
 

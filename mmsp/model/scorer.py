@@ -1,14 +1,20 @@
 """The root module that an engine wraps: a shard goes in, this rank's part of each answer's sum comes out.
 
-A model with experts appends its routers' counts to those sums.
+A model with experts appends its routers' counts to those sums, and the counts of hits come last. For generation,
+prompts go in and fill a cache, and then new tokens go in and logits come out.
 """
 
 import math
+from collections.abc import Callable
 from functools import partial
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
+from mmsp.attention.cached.cache import Continuation, PromptCache
+from mmsp.attention.cached.new_tokens import NewTokenMixers
+from mmsp.attention.cached.prefill import PrefillMixers
 from mmsp.attention.mixers import DecoderMixers, TowerAttention
 from mmsp.attention.modes.base import Group, Mode
 from mmsp.attention.offloading import HostStash, Stash
@@ -20,15 +26,36 @@ from mmsp.distributed.world import World
 from mmsp.experts.counting import RouterCounts
 from mmsp.experts.routing import Routing
 from mmsp.model.building import Model
+from mmsp.objectives.balance import Balance
 from mmsp.selfcheck.choice import Kernels
 from mmsp.selfcheck.fused import LOSS
 from mmsp_models.families.text import any_trains
 from mmsp_models.families.vision_language import VisionLanguageFamily
-from mmsp_models.layers.head import log_probabilities
+from mmsp_models.layers.head import likeliest_tokens, log_probabilities
 from mmsp_models.layers.tower import Chunk, split_grids
 from mmsp_models.sizes import tile_rows
 from mmsp_processors.media.pixels import normalise
 from mmsp_processors.media.rules import VisionRules
+
+
+def _by_answer(values: Tensor, shard: Shard) -> Tensor:
+    """Summed in fp64, since fp32 would lose the later tokens of a long answer."""
+    sums = values.new_zeros(shard.answer_count, dtype=torch.float64)
+    return sums.index_add(0, shard.answers, values.double()).float()
+
+
+class Prompts:
+    """Like `NewTokens` and `Shard`, a plain class that an engine passes on as it is."""
+
+    def __init__(self, shard: Shard, cache: PromptCache) -> None:
+        self.shard, self.cache = shard, cache
+
+
+class NewTokens:
+    """Both arrays are [prompts that this rank continues, tokens]."""
+
+    def __init__(self, answers: Continuation, ids: np.ndarray, positions: np.ndarray) -> None:
+        self.answers, self.ids, self.positions = answers, ids, positions
 
 
 class Scorer(nn.Module):
@@ -43,29 +70,53 @@ class Scorer(nn.Module):
         self._saves_memory = keys.save_memory
         self._side_stream = torch.get_device_module(world.device).Stream() if keys.offloads else None
 
-    def forward(self, shard: Shard) -> Tensor:
+    def forward(self, work: Shard | Prompts | NewTokens) -> Tensor:
         if self.training != torch.is_grad_enabled():
             self.train(torch.is_grad_enabled())
-        family, kernels = self.family, self._kernels
+        if isinstance(work, NewTokens):
+            return self._logits(work)
+        if isinstance(work, Prompts):
+            return self._hidden(work.shard, partial(PrefillMixers, work.cache), self._routing(work.shard, None))
+        return self._sums(work)
+
+    def _hidden(
+        self, shard: Shard, make_mixers: Callable[..., DecoderMixers], routing: Routing, every_row: bool = False
+    ) -> Tensor:
+        kernels = self._kernels
         group = Group(
             shard.segments, shard.layout, shard.ranks, self._world, kernels.decoder, kernels.delta_rule, kernels.sparse
         )
         stash = Stash() if self._side_stream is None else HostStash(shard.ids.device, self._side_stream)
-        routing, balances = self._routing(shard), bool(self._balance and self._balance.weight)
-        mixers = DecoderMixers(self._mode, group, shard.is_scored, stash, self._saves_memory, routing, shard.group_ids)
+        mixers = make_mixers(self._mode, group, shard.is_scored, stash, self._saves_memory, routing, shard.group_ids)
         media = self._media(shard)
-        hidden = family.hidden_states(shard.ids, shard.positions, media, shard.scored_rows, mixers, every_row=balances)
+        return self.family.hidden_states(shard.ids, shard.positions, media, shard.scored_rows, mixers, every_row)
+
+    def _sums(self, shard: Shard) -> Tensor:
+        family, routing = self.family, self._routing(shard, self._balance)
+        hidden = self._hidden(shard, DecoderMixers, routing, every_row=bool(self._balance and self._balance.weight))
         if family.v_head is None:
-            values = log_probabilities(hidden, family.head_weight, shard.targets, LOSS in kernels.fused)
+            values = log_probabilities(hidden, family.head_weight, shard.targets, LOSS in self._kernels.fused)
         else:
             values = family.v_head["summary"](hidden).squeeze(1)
-        # In fp64, since fp32 would lose the later tokens of a long answer.
-        sums = values.new_zeros(shard.answer_count, dtype=torch.float64).index_add(0, shard.answers, values.double())
-        return routing.counts.appended_to(sums.float()) if routing.counts else sums.float()
+        sums = routing.counts.appended_to(_by_answer(values, shard)) if routing.counts else _by_answer(values, shard)
+        if not shard.counts_hits:
+            return sums
+        return torch.cat([sums, _by_answer(likeliest_tokens(hidden, family.head_weight) == shard.targets, shard)])
 
-    def _routing(self, shard: Shard) -> Routing:
+    def _logits(self, new: NewTokens) -> Tensor:
+        """fp32 [prompts, vocabulary], after the last new token of each."""
+        (prompts, count), kernels, world = new.ids.shape, self._kernels, self._world
+        routing = Routing.agreed(None, world, new.ids.size, prompts) if self._has_experts else Routing()
+        mixers = NewTokenMixers(new.answers, new.ids, routing, kernels.delta_rule, kernels.sparse)
+        tokens = np.stack([new.ids.ravel(), new.positions.ravel()]) if prompts else np.zeros((2, 1), dtype=np.int64)
+        ids, positions = to_device(torch.from_numpy(tokens), world.device)
+        last_rows = torch.arange(1, prompts + 1, device=world.device) * count - 1
+        hidden = self.family.hidden_states(ids, positions.expand(3, -1), None, last_rows, mixers)
+        return (hidden @ self.family.head_weight.T).float()
+
+    def _routing(self, shard: Shard, balance: Balance | None) -> Routing:
         counts, world = None, self._world
-        if balance := self._balance:
+        if balance:
             spans, shape = (
                 shard.layout[shard.ranks.index(world.rank)],
                 (len(self.family.decoder.layers), balance.experts),

@@ -5,7 +5,10 @@ from collections.abc import Iterator, Sequence
 
 from torch import nn
 
+from mmsp.console import counted
+from mmsp.data.datasets import Rows
 from mmsp.data.sampler import Sampler
+from mmsp.data.skipping import Skips
 from mmsp.data.stores import describe_row
 from mmsp.planning.planner import Planner
 from mmsp_models.parts import part_of
@@ -45,13 +48,32 @@ def about_training(family: nn.Module, lora_rank: int | None) -> str:
     return f"Training {share}{how if lora_rank else ''}: {parts}."
 
 
-def about_data(sampler: Sampler, is_kto: bool) -> Iterator[str]:
-    for store in sampler.stores:
+def about_stores(stores: Sequence[Store], skips: Skips) -> Iterator[str]:
+    for store in stores:
         yield from store.report.get("notices", [])
         for kind in ("shortened", "skipped"):
             if listed := store.report[kind]:
                 yield f"{len(listed)} rows are {kind}, such as {describe_row(listed[0])}. See {store.folder / REPORT}."
-    yield from sampler.skips.warnings()
+    yield from skips.warnings()
+
+
+def about_overlap(training: Rows, evaluation: Rows, is_split: bool) -> Iterator[str]:
+    """`is_split` says that the evaluation rows were held out of the training data."""
+    first, second = (
+        (medium.sources[0] for media in rows.media() for medium in media if medium.kind == "video")
+        for rows in (evaluation, training)
+    )
+    if (held_out := set(first)) and (both := held_out.intersection(second)):
+        yield (
+            f"Warning: training also uses {len(both):,} of the {counted(len(held_out), 'video')} in the evaluation "
+            f"data, such as {min(both)}, so its scores may be too good."
+            + " Set val_by_media to hold out whole videos."
+            * is_split
+        )
+
+
+def about_data(sampler: Sampler, is_kto: bool) -> Iterator[str]:
+    yield from about_stores(sampler.stores, sampler.skips)
     if is_kto and min(sampler.batch_size, len(sampler.training)) == 1:
         yield (
             "Warning: KTO estimates its KL term by giving each prompt another row's answer, and a step of one row has "

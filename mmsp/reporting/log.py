@@ -13,13 +13,14 @@ from typing import Any
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
-from mmsp.checkpoints.output_dir import LOG_FILE
+from mmsp.checkpoints.output_dir import LOG_FILE, LOG_STATE_FILE
 from mmsp.config.keys import LogKeys
+from mmsp.console import printable
 from mmsp.errors import writing
-from mmsp.reporting.summaries import metrics_of, plot_losses, write_summaries, write_trainer_state
+from mmsp.reporting.summaries import metrics_of, plot_losses, write_results, write_trainer_state
 from mmsp.reporting.trackers import TrackedRun, Tracker, open_trackers
 
-_LOG_STATE_FILE = "log_state.json"
+_SHOWN = ("eval_loss", "eval_accuracy", "eval_exact_match", "eval_choice_accuracy")
 
 
 def is_due(strategy: str, steps: float, step: int, total_steps: int, epoch: float) -> bool:
@@ -37,7 +38,7 @@ class Log:
     ) -> None:
         self.keys, self._total_steps, self._writes, self._stated = keys, total_steps, writes, stated
         self._path, self._stack = folder / LOG_FILE, ExitStack()
-        state = json.loads((resumed / _LOG_STATE_FILE).read_bytes()) if resumed else {}
+        state = json.loads((resumed / LOG_STATE_FILE).read_bytes()) if resumed else {}
         self.history: list[dict[str, Any]] = state.get("lines", [])
         self._pending: list[dict[str, float]] = state.get("pending", [])
         self._step, self._tokens, self._loss_sum = (state.get(key, 0) for key in ("step", "tokens", "loss_sum"))
@@ -45,6 +46,8 @@ class Log:
         # A checkpoint that is taken to another folder starts a run of its own there.
         is_same_run = resumed is not None and resumed.resolve().parent == folder.resolve()
         self._run_id = state["id"] if is_same_run else os.urandom(8).hex()
+        self.best: dict[str, Any] = {}  # The `best_*` fields of `trainer_state.json`.
+        self.saved_step = math.inf  # The step whose model the run leaves.
         self._trackers: list[Tracker] = []
         self._console = Console(stderr=True, highlight=False, markup=False, soft_wrap=True, quiet=not writes)
         columns = BarColumn(), MofNCompleteColumn(), TextColumn("{task.description}")
@@ -66,15 +69,16 @@ class Log:
         self._stack.close()
         if self._writes and kind is None:
             seconds = time.perf_counter() - self._started
-            write_summaries(self._path.parent, self.history, self._step, self._loss_sum, seconds)
+            write_trainer_state(self._path.parent, self.history, self._step, self.best)
+            write_results(self._path.parent, self.history, self._step, self._loss_sum, seconds, self.saved_step)
             if self.keys.plot_loss and self.history:
                 plot_losses(self._path.parent, self.history)
 
     def save(self, checkpoint: Path) -> None:
         state = {"lines": self.history, "pending": self._pending, "step": self._step, "tokens": self._tokens}
         state |= {"loss_sum": self._loss_sum, "seconds": time.perf_counter() - self._started, "id": self._run_id}
-        (checkpoint / _LOG_STATE_FILE).write_text(json.dumps(state))
-        write_trainer_state(checkpoint, self.history, self._step)
+        (checkpoint / LOG_STATE_FILE).write_text(json.dumps(state))
+        write_trainer_state(checkpoint, self.history, self._step, self.best)
 
     def step(self, step: int, epoch: float, averaged: dict[str, float], latest: dict[str, float]) -> None:
         """A line holds the mean of each of `averaged` since the line before, and `latest` as it is."""
@@ -92,14 +96,14 @@ class Log:
             names = dict.fromkeys(name for values in self._pending for name in values)
             means = {name: fmean(values[name] for values in self._pending if name in values) for name in names}
             self._pending.clear()
-            self._write(progress | _completed(means) | latest | {"tokens": round(means["tokens"])})
+            self._write(progress | with_derived(means) | latest | {"tokens": round(means["tokens"])})
             if self._bar.disable:
                 self._console.print(f"step {step}/{self._total_steps}  {status}")
 
-    def evaluation(self, step: int, epoch: float, metrics: dict[str, float]) -> None:
-        named = {f"eval_{name}": value for name, value in _completed(metrics).items()}
-        self._write(self._progress(step, epoch) | named)
-        self._console.print(f"step {step}/{self._total_steps}  eval_loss {metrics['loss']:.4f}")
+    def evaluation(self, step: int, epoch: float, metrics: dict[str, float], decisive: str) -> None:
+        self._write(self._progress(step, epoch) | metrics)
+        shown = (f"{name} {metrics[name]:.4f}" for name in dict.fromkeys([*_SHOWN, decisive]) if name in metrics)
+        self._console.print(printable(f"step {step}/{self._total_steps}  {'  '.join(shown)}"))
 
     def _progress(self, step: int, epoch: float) -> dict[str, Any]:
         elapsed = time.perf_counter() - self._started
@@ -124,7 +128,7 @@ class Log:
                 track(line["current_steps"], metrics_of(line))
 
 
-def _completed(metrics: dict[str, float]) -> dict[str, float]:
+def with_derived(metrics: dict[str, float]) -> dict[str, float]:
     """With the metrics that follow from the others."""
     derived = {}
     if "rewards/accuracies" in metrics:

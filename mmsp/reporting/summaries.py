@@ -15,21 +15,21 @@ def metrics_of(line: dict[str, Any]) -> dict[str, float]:
     return {"learning_rate" if key == "lr" else key: value for key, value in line.items() if key not in _PROGRESS}
 
 
-def write_trainer_state(folder: Path, lines: Lines, step: int) -> None:
+def write_trainer_state(folder: Path, lines: Lines, step: int, best: dict[str, Any]) -> None:
     last = lines[-1] if lines else {}
     state = {"global_step": step, "max_steps": last.get("total_steps"), "epoch": last.get("epoch")}
     history = [metrics_of(line) | {"step": line["current_steps"]} for line in lines]
-    write_json(folder / STATE_FILE, state | {"log_history": history})
+    write_json(folder / STATE_FILE, state | best | {"log_history": history})
 
 
-def write_summaries(folder: Path, lines: Lines, steps: int, loss_sum: float, seconds: float) -> None:
-    write_trainer_state(folder, lines, steps)
+def write_results(folder: Path, lines: Lines, steps: int, loss_sum: float, seconds: float, saved_step: float) -> None:
+    """The evaluation is that of the model which the run leaves."""
     results: dict[str, dict[str, float]] = {}
     for line in lines:
         if "loss" in line:
             results["train"] = {"epoch": line["epoch"], "total_tokens": line["total_tokens"], "train_runtime": seconds}
             results["train"] |= {"train_loss": loss_sum / steps, "train_steps_per_second": steps / seconds}
-        else:
+        elif line["current_steps"] <= saved_step:
             results["eval"] = {key: value for key, value in line.items() if key.startswith(("eval_", "epoch"))}
     results["all"] = results.get("train", {}) | results.get("eval", {})
     for name, values in results.items():

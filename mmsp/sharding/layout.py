@@ -42,7 +42,8 @@ def token_places(spans: Sequence[Span]) -> np.ndarray:
     return np.concatenate([np.empty(0, dtype=np.int64), *(np.arange(span.start, span.stop) for span in spans)])
 
 
-def _tokens_above(segments: Sequence[Segment]) -> list[int]:
+def tokens_above(segments: Sequence[Segment]) -> list[int]:
+    """For each segment, the tokens of its ancestors."""
     above: list[int] = []
     for parent in (segment.parent for segment in segments):
         above.append(0 if parent is None else above[parent] + segments[parent].stop - segments[parent].start)
@@ -52,12 +53,12 @@ def _tokens_above(segments: Sequence[Segment]) -> list[int]:
 def attention_pairs(segments: Sequence[Segment]) -> list[int]:
     """For each segment, the query-key pairs of its tokens."""
     lengths = (segment.stop - segment.start for segment in segments)
-    return [n * above + math.comb(n + 1, 2) for n, above in zip(lengths, _tokens_above(segments), strict=True)]
+    return [n * above + math.comb(n + 1, 2) for n, above in zip(lengths, tokens_above(segments), strict=True)]
 
 
 def query_pairs(segments: Sequence[Segment], spans: Sequence[Span]) -> int:
     """The query-key pairs of the queries in `spans`."""
-    above, pairs = _tokens_above(segments), 0
+    above, pairs = tokens_above(segments), 0
     for segment, start, stop in spans:
         pairs += (stop - start) * (above[segment] + start - segments[segment].start) + math.comb(stop - start + 1, 2)
     return pairs

@@ -1,23 +1,25 @@
 """Which checkpoint a run resumes from, and whether it is still the same run."""
 
 import os
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from mmsp.checkpoints.format import MOMENTS, WEIGHTS, Checkpoint, newest_whole, read_checkpoint
+from mmsp.checkpoints.format import MOMENTS, WEIGHTS, Checkpoint, newest_whole, read_on_all_ranks
 from mmsp.checkpoints.identity import DATASET, differences, replaced_files
 from mmsp.checkpoints.output_dir import checkpoints_in, continues, is_finished, read_run
 from mmsp.config import Config
 from mmsp.config.effects import BATCH_FACTORS, KEYS, LOCATIONS, Change, Effect, find_changes
-from mmsp.config.keys import EngineKeys, OutputKeys
+from mmsp.config.keys import BestKeys, EngineKeys, OutputKeys
 from mmsp.console import say
 from mmsp.data.sampler import Sampler
 from mmsp.distributed.launch import launch_id
 from mmsp.distributed.world import World
 from mmsp.engines.deepspeed_config import stated_schedule
 from mmsp.errors import UserError
+from mmsp.trainer.best import Chooser
 
 _WAYS_ON = "Undo that, or start again with overwrite_output_dir or in another output_dir."
 
@@ -45,6 +47,7 @@ def earlier_run(config: Config) -> tuple[Config, dict[str, Any]]:
         say("This run began when enable_thinking: null meant true, and it goes on that way.")
         config = config.model_copy(update={"enable_thinking": True})
     keys = [key for key in KEYS[Effect.DATA] if key not in (*LOCATIONS, *BATCH_FACTORS)]
+    keys += ["eval_dataset"] * config.chooses  # Scores on other data could not be compared with the earlier ones.
     if changes := find_changes(run.get("config", {}), config, keys):
         raise UserError(f"Cannot resume the run in {folder}: {', and '.join(map(str, changes))}. {_WAYS_ON}")
     return config, run
@@ -70,14 +73,8 @@ def find_checkpoint(config: Config, world: World) -> Checkpoint | None:
     if asked is False or not config.do_train or (config.overwrite_output_dir and not asked):
         return None
     listed = [Path(asked)] if isinstance(asked, str) else list(checkpoints_in(Path(config.output_dir)).values())
-
-    def read(folder: Path) -> Checkpoint | str:
-        with world.raising_on_all_ranks():
-            found = read_checkpoint(folder, world.rank, world.size)
-        return next((damage for damage in world.all_gather(found) if isinstance(damage, str)), found)
-
     if candidates := world.all_gather(listed)[0]:
-        return newest_whole(candidates, read)
+        return newest_whole(candidates, partial(read_on_all_ranks, world=world))
     if asked:
         raise UserError(f"resume_from_checkpoint is set, and {config.output_dir} holds no checkpoint.")
     return None
@@ -97,6 +94,15 @@ def keep_batch_size(config: Config, checkpoint: Checkpoint | None, world_size: i
             )
         size = before["global_batch_size"]
     return config.model_copy(update={"global_batch_size": size})
+
+
+def make_chooser(config: Config, checkpoint: Checkpoint | None, world: World) -> Chooser:
+    """The best checkpoint so far lies beside the one that is resumed, which may be in another run's folder."""
+    step, found = checkpoint.manifest["step"] if checkpoint else 0, {}
+    if checkpoint:
+        found = checkpoints_in(checkpoint.folder.parent) | {step: checkpoint.folder}
+    earlier = {number: path for number, path in world.all_gather(found)[0].items() if number <= step}
+    return Chooser(config.part(BestKeys), Path(config.output_dir), step, earlier)
 
 
 def state_kinds(config: Config) -> tuple[str, ...]:
@@ -153,10 +159,10 @@ def _check_remaining(checkpoint: Checkpoint, config: Config, steps: int) -> list
             f"changes would have no effect: {', and '.join(map(str, unused))}. To train on, raise num_train_epochs or "
             "max_steps. To start again, set overwrite_output_dir or another output_dir."
         )
-    if steps <= done and finished:
+    if finished and (steps <= done or (run.get("stopped_early") and not changes)):
         return None
     if len(checkpoint.manifest["kinds"]) < len(state_kinds(config)):
-        raise UserError(f"{checkpoint.folder} was saved with save_only_model, so it can be exported but not resumed.")
+        raise UserError(f"{checkpoint.folder} was saved with save_only_model, so it can be loaded but not resumed.")
     if step > steps:
         raise UserError(f"{checkpoint.folder} is at step {step}, but this config ends at {steps}. Raise max_steps.")
     return changes

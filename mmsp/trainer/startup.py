@@ -1,5 +1,6 @@
 """One rank's way to its first step: it reads the data, joins the others, checks the run, and loads the models."""
 
+import gc
 import math
 import os
 from contextlib import ExitStack
@@ -16,14 +17,14 @@ from mmsp.checkpoints.reference_sums import ReferenceSums
 from mmsp.checkpoints.saver import Saver
 from mmsp.config import Config
 from mmsp.config.effects import Change
-from mmsp.config.keys import ComputeKeys, EngineKeys, LogKeys, OptimizerKeys, OutputKeys
+from mmsp.config.keys import ComputeKeys, EngineKeys, LogKeys, OptimizerKeys, OutputKeys, ScoreKeys
 from mmsp.config.notices import training_notices
 from mmsp.console import counted, say
 from mmsp.data.datasets import Rows
 from mmsp.data.feature_cache import open_cache
 from mmsp.data.sampler import Sampler
 from mmsp.distributed.cores import decoding_threads
-from mmsp.distributed.device import device_name, is_gpu
+from mmsp.distributed.device import device_name, is_gpu, release_cached_memory
 from mmsp.distributed.environment import return_freed_tensors
 from mmsp.distributed.launch import launch_id
 from mmsp.distributed.watchdog import Watchdog
@@ -31,15 +32,21 @@ from mmsp.distributed.world import World, join_world
 from mmsp.engines.deepspeed_config import stated_schedule
 from mmsp.engines.optimizer import make_schedule
 from mmsp.errors import USER_ERRORS, UserError, require_extra
+from mmsp.generation.questions import Questions
+from mmsp.generation.scores import MISSING_PACKAGES, has_overlap_scores
+from mmsp.inference.parts import load_questions, longest_prompt, make_answerer
+from mmsp.inference.predicting import predict
+from mmsp.inference.trained import find_model
 from mmsp.model.building import Model
 from mmsp.planning.hardware import peak_flops
 from mmsp.planning.planner import Planner
 from mmsp.planning.types import Cluster
-from mmsp.reporting.announcements import about_data, about_memory, about_model, about_training
+from mmsp.reporting.announcements import about_data, about_memory, about_model, about_overlap, about_training
 from mmsp.reporting.log import Log
 from mmsp.reporting.throughput import Throughput, feeding_advice
 from mmsp.selfcheck.choice import choose_kernels
 from mmsp.trainer import resuming
+from mmsp.trainer.evaluation import Evaluation, check_metric
 from mmsp.trainer.reference_pass import empty_sums, fill_sums
 from mmsp.trainer.step import Step
 from mmsp.trainer.trainer import Trainer
@@ -50,14 +57,18 @@ def run(config: Config, is_trial: bool = False) -> None:
     """In `mmsp verify`'s trial, short samples reach the attention kernel that otherwise gets only long blocks."""
     # Before the ranks meet: preprocessing may outlast their timeout, and it forks.
     rows: tuple[Rows, Rows] | Exception
-    restarted = False
+    restarted, questions = False, None
     try:
         for tracker in set(config.report_to) - {"none"}:
             require_extra(tracker, tracker, f"report_to {tracker}")
         config.mode().check_installed()
         restarted = resuming.is_restart(config)
         config, earlier = resuming.earlier_run(resuming.after_restart(config) if restarted else config)
-        rows = assembly.load_rows(config, assembly.open_source(config), Path(config.output_dir).resolve(), earlier)
+        rows = assembly.load_rows(
+            config, source := assembly.open_source(config), Path(config.output_dir).resolve(), earlier
+        )
+        if config.do_predict or (config.predict_with_generate and len(rows[1])):
+            questions = load_questions(config, source, rows[1])
     except USER_ERRORS as error:
         rows = error
     with ExitStack() as stack:
@@ -71,10 +82,19 @@ def run(config: Config, is_trial: bool = False) -> None:
             if world.rank == 0:
                 models = config.model_dump(include={"model_name_or_path", "ref_model", "adapter_name_or_path"})
                 stack.enter_context(output_dir.claim(config.part(OutputKeys), config.do_train, models))
-        _run(config, rows, world, is_trial, stack)
+        with ExitStack() as own:
+            _run(config, rows, questions if config.predict_with_generate else None, world, is_trial, own)
+        if config.do_predict and questions:
+            gc.collect()
+            release_cached_memory(world.device)
+            with world.raising_on_all_ranks():
+                trained = find_model(config.model_copy(update={"resume_from_checkpoint": None}))
+            predict(trained, questions, world, may_replace=config.do_train or config.overwrite_output_dir)
 
 
-def _run(stated: Config, rows: tuple[Rows, Rows], world: World, is_trial: bool, stack: ExitStack) -> None:
+def _run(
+    stated: Config, rows: tuple[Rows, Rows], questions: Questions | None, world: World, is_trial: bool, stack: ExitStack
+) -> None:
     return_freed_tensors(world.device.type)
     resuming.check_shared_folder(output := stated.part(OutputKeys), world)
     profile, checkpoint = assembly.local_profile(stated.cost_profile, world), resuming.find_checkpoint(stated, world)
@@ -85,7 +105,7 @@ def _run(stated: Config, rows: tuple[Rows, Rows], world: World, is_trial: bool, 
         assembly.check_setup(config, policy, world.size)
         sampler = assembly.make_sampler(config, policy.source, world.size, rows)
         schedule = make_schedule(config.part(OptimizerKeys), config.part(EngineKeys), max(1, sampler.steps))
-        longest, name = sampler.longest(config.shares)
+        longest, name = max(sampler.longest(config.shares), longest_prompt(config, questions) if questions else (0, ""))
         cluster = Cluster(world.size, world.node_size)
         config = assembly.with_fitting_engine(config, policy, cluster, profile, longest)
         planner = assembly.make_planner(config, policy, cluster, profile, longest)
@@ -93,6 +113,9 @@ def _run(stated: Config, rows: tuple[Rows, Rows], world: World, is_trial: bool, 
         identity = identify_models(policy, assembly.find_adapter(config), reference)
         identity |= {"the optimiser": config.optim == "sgd"} | identify_data(sampler.training, config.packs)
         changes = resuming.check_resumable(checkpoint, identity, config, sampler) if checkpoint else []
+        if config.metric_for_best_model and config.do_train:
+            scored = config.part(ScoreKeys), objective, policy.balance, sampler.evaluation.by_dataset(), questions
+            check_metric(config.metric_for_best_model, *scored)
         # Now, so that a damaged file is named before the first step and not after the last.
         companions = assembly.make_companions(config, policy.source) if config.do_train and world.rank == 0 else None
     own = identity, sampler.steps, longest
@@ -110,6 +133,8 @@ def _run(stated: Config, rows: tuple[Rows, Rows], world: World, is_trial: bool, 
     if config.engine != stated.engine:
         say("Using engine fsdp, since a whole copy of the model on each rank would not leave enough memory.")
     _announce(config, policy, sampler, planner, longest, world)
+    if questions and not has_overlap_scores():
+        say(MISSING_PACKAGES)
     if is_gpu(world.device):
         world.connect()
 
@@ -144,9 +169,13 @@ def _run(stated: Config, rows: tuple[Rows, Rows], world: World, is_trial: bool, 
     step = Step(engine, objective, sums, world, schedule, config.seed, config.fp16, policy.balance)
     loader = assembly.make_data_loader(config, policy, sampler, planner, world, cache)
     saver = Saver(output, policy, engine, world, identity, resuming.state_kinds(config), companions)
-    resumed = checkpoint.folder if checkpoint else None
+    answerer = (
+        make_answerer(config, policy, engine, planner, world, [questions.rows.store], cache) if questions else None
+    )
+    evaluation = Evaluation(config.part(ScoreKeys), step, loader, questions, answerer)
+    chooser, resumed = resuming.make_chooser(config, checkpoint, world), checkpoint.folder if checkpoint else None
     with Log(config.part(LogKeys), folder, sampler.steps, world.rank == 0, resumed, config.stated()) as log:
-        trainer = Trainer(step, loader, log, _throughput(config, planner, world), saver, checkpoint)
+        trainer = Trainer(evaluation, chooser, log, _throughput(config, planner, world), saver, checkpoint)
         trainer.train() if config.do_train else trainer.evaluate()
 
 
@@ -163,6 +192,8 @@ def _record(
             resumed, step = (checkpoint.folder, checkpoint.manifest["step"]) if checkpoint else (None, 0)
             noted = [{"after_step": step, **change._asdict()} for change in changes]
             output_dir.begin(config.part(OutputKeys), sampler.stores, resumed, noted, facts)
+            if config.val_size:
+                output_dir.list_held_out(Path(config.output_dir), sampler.evaluation.by_dataset())
 
 
 def _announce(config: Config, policy: Model, sampler: Sampler, planner: Planner, longest: int, world: World) -> None:
@@ -175,6 +206,10 @@ def _announce(config: Config, policy: Model, sampler: Sampler, planner: Planner,
         say(f"Within a group, {config.sequence_parallel_mode} calls its own kernel instead.")
     tokens = config.max_tokens_per_rank or math.ceil(longest / planner.largest_group)
     lines = [*about_model(policy.source, sampler.stores), *about_data(sampler, is_kto=config.stage == "kto")]
+    if config.do_train and world.local_rank == 0:
+        lines += about_overlap(sampler.training, sampler.evaluation, is_split=bool(config.val_size))
+    if config.val_size:
+        lines.append(f"Holding out {counted(len(sampler.evaluation), 'sample')}, listed in {output_dir.HELD_OUT_FILE}.")
     for line in (*lines, *about_memory(planner, tokens, world.host_bytes)):
         say(line)
     if config.do_train:

@@ -23,7 +23,6 @@ from mmsp_processors.samples.stream import Record
 class Tally:
     """Each row's loss and metrics, kept on the device until they are read."""
 
-    weight: int = 0  # What the summed losses are divided by.
     records: list[Record] = field(default_factory=list)
     rows: dict[str, list[Tensor]] = field(default_factory=lambda: defaultdict(list))
     picks: Tensor | None = None  # The tokens that each expert of each layer got.
@@ -34,13 +33,16 @@ class Tally:
         for name, tensor in values.items():
             self.rows[name].append(tensor.detach())
 
-    def means(self) -> dict[str, float]:
-        rows = {name: torch.cat(parts).double() for name, parts in self.rows.items()}
+    def means(self, dataset: str | None = None) -> dict[str, float]:
+        """Over all rows, or over those of one dataset."""
+        chosen = torch.tensor([dataset in (None, record.dataset) for record in self.records])
+        rows = {name: torch.cat(parts).cpu().double()[chosen] for name, parts in self.rows.items()}
+        weight = rows.pop("weight").sum().item()  # What the summed losses are divided by.
         means = {name: values.nanmean().item() for name, values in rows.items() if not values.isnan().all()}
-        if self.picks is not None and not math.isnan(load := busiest_load(self.picks.cpu())):
+        if not dataset and self.picks is not None and not math.isnan(load := busiest_load(self.picks.cpu())):
             means["expert_load"] = load
         balancing = self.balance_weight * means.get("moe_aux_loss", 0)
-        return means | {"loss": rows["loss"].sum().item() / self.weight + balancing}
+        return means | {"loss": rows["loss"].sum().item() / weight + balancing}
 
 
 @torch.no_grad()
@@ -76,26 +78,30 @@ class Step:
         return metrics, grad_norm
 
     @torch.no_grad()
-    def evaluate(self, prefetcher: Prefetcher) -> dict[str, float]:
+    def evaluate(self, prefetcher: Prefetcher, with_accuracy: bool) -> Tally:
         tally = Tally()
         for batch in prefetcher:
-            self._run(batch, prefetcher, tally)
-        return tally.means()
+            self._run(batch, prefetcher, tally, with_accuracy)
+        return tally
 
-    def _run(self, batch: Batch, prefetcher: Prefetcher, tally: Tally) -> None:
+    def _run(self, batch: Batch, prefetcher: Prefetcher, tally: Tally, with_accuracy: bool = False) -> None:
         """Every rank computes the same loss from the summed scores, and its gradient through its own tokens."""
         device = self.world.device
         counts, reference = torch.from_numpy(batch.counts).to(device), self.reference.of(batch.records).to(device)
         desirable = torch.tensor([record.desirable for record in batch.records], device=device)
         kl = self._kl(batch.mismatched, prefetcher) if batch.mismatched else torch.zeros((), device=device)
         weight = int(batch.counts.sum()) if self.objective.per_token else len(batch.records)
-        tally.weight += weight
+        weights = counts.sum(1) if self.objective.per_token else torch.ones_like(counts[:, 0])
         for number, (rows, shard) in enumerate(prefetcher.shards(batch), start=1):
             at = torch.tensor(rows).to(device, non_blocking=True)
+            shard.counts_hits = with_accuracy
             totals = self.world.sum_over_ranks(self.engine.forward(shard))
             sums = totals[: counts.numel()].view(counts.shape)
             losses, metrics = self.objective.losses(Scores(sums[at], counts[at], reference[at], desirable[at], kl))
             loss = losses.sum() / weight
+            if with_accuracy:
+                totals, hits = totals.split([len(totals) - counts.numel(), counts.numel()])
+                metrics = metrics | {"accuracy": hits[at] / counts[at, 0]}
             if self.balance:
                 by_row, picks = self.balance.split(totals[counts.numel() :], counts.shape)
                 tally.picks = picks if tally.picks is None else tally.picks + picks
@@ -105,7 +111,7 @@ class Step:
                     loss = loss + self.balance.weight * metrics["moe_aux_loss"].sum() / len(batch.records)
             if torch.is_grad_enabled():
                 self.engine.backward(loss, last=number == len(batch.plan))
-            tally.add([batch.records[row] for row in rows], metrics | {"loss": losses})
+            tally.add([batch.records[row] for row in rows], metrics | {"loss": losses, "weight": weights[at]})
 
     def _kl(self, mismatched: Batch, prefetcher: Prefetcher) -> Tensor:
         sums = score(mismatched, prefetcher, self.engine, self.world)

@@ -9,6 +9,7 @@ import torch
 
 from mmsp.assembly import check_experts, make_policy, open_source
 from mmsp.config import Config
+from mmsp.config.keys import BestKeys, ScoreKeys
 from mmsp.engines.deepspeed_config import read_json
 from mmsp_models.shrinking import save_shrunk
 from mmsp_models.weights.lora import base_name, first_value, save_lora
@@ -21,7 +22,8 @@ _ONE_STEP = _PLAIN_SGD | {"max_steps": 1, "global_batch_size": 10**6, "plot_loss
 _DROPPED = (
     "lr_scheduler_kwargs weight_decay lora_dropout bf16 pure_bf16 fp16 do_train do_eval eval_dataset val_size "
     "eval_strategy eval_steps logging_steps rope_scaling sliding_window max_window_layers overwrite_cache "
-    "attention_kernel save_only_model save_strategy save_steps resume_from_checkpoint report_to"
+    "attention_kernel save_only_model save_strategy save_steps resume_from_checkpoint report_to do_predict "
+    f"val_by_media {' '.join([*ScoreKeys.model_fields, *BestKeys.model_fields])}"
 )
 
 

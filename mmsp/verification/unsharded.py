@@ -102,7 +102,8 @@ def unsharded_step(
     if policy.family.v_head:
         value_head = torch.nn.Linear(policy.family.head_weight.size(1), 1, device=device, dtype=dtype)
         for name, parameter in value_head.named_parameters("v_head.summary"):
-            parameter.data.copy_(policy.given.get(name, first_value(name, parameter.shape, config.seed)))
+            value = policy.given.get(name, first_value(name, parameter.shape, config.seed))
+            parameter.data.copy_(value() if callable(value) else value)
             trained[name] = parameter
     loss = _loss(config, policy, model, value_head, records, choices)
     scale = FP16_LOSS_SCALE if dtype == torch.float16 else 1

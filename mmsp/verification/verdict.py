@@ -75,10 +75,10 @@ class Comparison:
 
     def __str__(self) -> str:
         columns = {"mmsp": self.errors} | ({"transformers": self.stock} if self.stock else {})
-        lines = [f"In {self.precision}".ljust(26) + "".join(f"{title:>14}" for title in columns)]
+        lines = [f"In {self.precision}".ljust(32) + "".join(f"{title:>14}" for title in columns)]
         for name in self.errors:
             figures = "".join(f"{errors[name]:14.1e}" for errors in columns.values())
-            lines.append(f"  {name:24}{figures}  {'ok' if self.is_within_limit(name) else 'MISMATCH'}")
+            lines.append(f"  {name:30}{figures}  {'ok' if self.is_within_limit(name) else 'MISMATCH'}")
         if self.stock is None:
             outcome = "matches" if self.passed else "DOES NOT match"
             lines.append(f"The step {outcome} unmodified transformers within {EXACT:.0e}.")

@@ -6,7 +6,8 @@ from typing import Literal
 Role = Literal["system", "user", "assistant"]
 MediaKind = Literal["image", "video"]
 # What a stage reads from a row: a dialogue (sft), a preference pair (dpo, rm), a labelled answer (kto), or text (pt).
-RowKind = Literal["dialogue", "pair", "verdict", "text"]
+# Generation reads a question: a dialogue whose last answer is only its label, and may be missing.
+RowKind = Literal["dialogue", "pair", "verdict", "text", "question"]
 RESULT_START, RESULT_END = "<tool_response>\n", "\n</tool_response>"
 
 
@@ -36,6 +37,10 @@ class Turn:
     trained: bool = True  # False for an answer that the row itself excludes from the loss.
     answer: Answer | None = None  # Set for an answer that has fields beside its text.
     is_result: bool = False  # True for tools' results, which take the user's turn.
+
+
+# Ends a question that has no answer, so that a template writes the prompt exactly as it does in training.
+NO_ANSWER = Turn("assistant", (".",), trained=False)
 
 
 @dataclass(frozen=True)

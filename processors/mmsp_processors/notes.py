@@ -52,6 +52,10 @@ def note_unread(values: Mapping[Any, Any], read: Collection[str], what: str, not
             notes.add(Note(f"the {what} {{}} is not read", str(name)[:60] or '""', _ADVICE.get(name, "")))
 
 
+def is_unread_column(note: Note, names: Collection[str]) -> bool:
+    return note.finding == "the column {} is not read" and note.name.lower() in names
+
+
 def sentences(dataset: str, counts: Mapping[Note, int], rows: int) -> list[str]:
     """The notices for the user. `counts` says how many kept rows, of `rows` in all, have each note."""
     groups: dict[tuple[str, str], list[str]] = {}

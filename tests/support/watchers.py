@@ -28,6 +28,25 @@ def shards():
     )
 
 
+def logits():
+    from mmsp.generation.sampling import Sampling
+
+    return _calls(Sampling, "choose", lambda _, logits, *rest: logits.cpu().numpy().copy())
+
+
+def logits_in_small_tiles():
+    from mmsp_models import sizes
+
+    sizes._TILE_VALUES["cpu"] = 96 * 50
+    return logits()
+
+
+def cached_bytes():
+    from mmsp.generation.generator import Generator
+
+    return _calls(Generator, "tokens", lambda _, cache, *rest: cache.nbytes)
+
+
 def kernel_calls():
     from mmsp.attention.kernels.cpu import CpuKernel
 

@@ -60,6 +60,18 @@ def torch_delta_rule(
     return torch.cat(outs).to(dtype), torch.stack(last_states)
 
 
+def one_token_each(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, states: Tensor) -> tuple[Tensor, Tensor]:
+    """As a `DeltaKernel`, for pieces of a single token."""
+    repeats = v.size(1) // k.size(1)
+    q, k = (
+        _unit(t.float(), scale).repeat_interleave(repeats, 1)[:, :, None]
+        for t, scale in ((q, q.size(2) ** -0.5), (k, 1))
+    )
+    states = states * g.exp()[..., None, None]
+    states.addcmul_(k.mT, (v[:, :, None] - k @ states) * beta[..., None, None])
+    return (q @ states).squeeze(2).to(v.dtype), states
+
+
 def fla_delta_rule(
     q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, states: Tensor, lengths: Sequence[int]
 ) -> tuple[Tensor, Tensor]:

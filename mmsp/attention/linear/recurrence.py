@@ -43,12 +43,23 @@ class Arrived(NamedTuple):
     states: dict[Span, Tensor]
 
 
+def split_heads(mixed: Tensor, heads: DeltaHeads) -> tuple[Tensor, Tensor, Tensor]:
+    """q, k and v as [tokens, heads, size], from the convolution's output."""
+    q, k, v = mixed.split([heads.key_width, heads.key_width, heads.value_width], dim=1)
+    return (
+        q.unflatten(1, (heads.key_heads, -1)),
+        k.unflatten(1, (heads.key_heads, -1)),
+        v.unflatten(1, (heads.value_heads, -1)),
+    )
+
+
 class Recurrence:
     """Built once for a micro-batch, and used by every layer."""
 
-    def __init__(self, group: Group, heads: DeltaHeads) -> None:
+    def __init__(self, group: Group, heads: DeltaHeads, relayed: Group | None = None) -> None:
+        """`relayed` is the group with further spans, which are not computed but get the state before them."""
         self._kernel, self._heads = group.delta_kernel, heads
-        self._relay = Relay(group, (heads.value_heads, heads.key_size, heads.value_size))
+        self._relay = Relay(relayed or group, (heads.value_heads, heads.key_size, heads.value_size))
         by_rank = [cut_into_tiles(spans, heads.tile_rows(group.world.device.type == "cpu")) for spans in group.layout]
         pieces = tuple(tuple(piece for tile in tiles for piece, _ in tile) for tiles in by_rank)
         self._halo = Halo(replace(group, layout=pieces), heads.convolution_width - 1)
@@ -74,8 +85,7 @@ class Recurrence:
         )
         if lengths[1:]:  # The rows between two pieces are of no token.
             mixed = torch.cat(mixed.split([n for length in lengths for n in (length, halo.size(1))][:-1])[::2])
-        q, k, v = mixed.split([heads.key_width, heads.key_width, heads.value_width], dim=1)
-        q, k, v = (t.unflatten(1, (n, -1)) for t, n in ((q, heads.key_heads), (k, heads.key_heads), (v, g.size(1))))
+        q, k, v = split_heads(mixed, heads)
         v = pad(v, (0, extra)) if (extra := states.size(3) - heads.value_size) else v
         return self._kernel(q, k, v, g, beta, states, lengths)
 

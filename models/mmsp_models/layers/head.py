@@ -61,6 +61,10 @@ class _LogProbabilities(torch.autograd.Function):
         return hidden_grad, weight_grad if weight_grad is None else weight_grad.to(weight.dtype), None, None
 
 
+def likeliest_tokens(hidden: Tensor, weight: Tensor) -> Tensor:
+    return torch.cat([(part @ weight.T).argmax(1) for part in hidden.split(logit_rows(len(weight)))])
+
+
 def log_probabilities(hidden: Tensor, weight: Tensor, targets: Tensor, fused: bool = False) -> Tensor:
     """fp32 [tokens] from [tokens, hidden] and the head's [vocabulary, hidden]. There may be no tokens."""
     return _LogProbabilities.apply(hidden, weight, targets[:, None], fused).squeeze(1)

@@ -16,6 +16,7 @@ from mmsp_models.weights.source import Source
 from mmsp_models.weights.stored import Stored, read_together
 
 Reader = Callable[[slice | None], torch.Tensor]  # Of a tensor's rows, or of all of it.
+Given = Mapping[str, torch.Tensor | Callable[[], torch.Tensor]]  # Values, or functions that read them when it is time.
 
 
 def build_empty(source: Source, recompute: bool) -> Family:
@@ -48,20 +49,20 @@ def _rows_of(value: Callable[[], torch.Tensor], rows: slice | None) -> torch.Ten
 class Filler:
     """Gives empty parameters their values in place, which keeps tied weights tied.
 
-    A value comes from `given` (a stored adapter or value head), else from the source, else it is new.
+    A value comes from `given` (a stored adapter, value head or checkpoint), else from the source, else it is new.
     """
 
-    def __init__(
-        self, family: Family, source: Source, device: torch.device, given: Mapping[str, torch.Tensor], seed: int
-    ) -> None:
+    def __init__(self, family: Family, source: Source, device: torch.device, given: Given, seed: int) -> None:
         self._device = device
         self._rows: dict[int, slice] = {}
         self._readers: dict[int, Reader] = {}
         for full_name, parameter in family.named_parameters():
             name = full_name.removeprefix("model.")
-            if (value := given.get(adapter_name(name) or name)) is not None:
-                reader: Reader
+            reader: Reader
+            if isinstance(value := given.get(adapter_name(name) or name), torch.Tensor):
                 reader, shape = partial(_rows_of, value.detach), list(value.shape)
+            elif value:
+                reader, shape = partial(_rows_of, value), list(parameter.shape)
             elif ".lora_" in name or name.startswith("v_head."):
                 reader, shape = partial(_rows_of, partial(first_value, name, parameter.shape, seed)), [*parameter.shape]
             else:

@@ -15,7 +15,8 @@ from torch import nn
 
 from mmsp_models.errors import ModelError
 from mmsp_models.weights import expert_lora
-from mmsp_models.weights.saving import VALUE_HEAD_FILE
+from mmsp_models.weights.model_config import write_config
+from mmsp_models.weights.saving import BASE_CONFIG_FILE, VALUE_HEAD_FILE
 from mmsp_models.weights.source import Source, fetch
 
 WEIGHTS_FILE = "adapter_model.safetensors"
@@ -112,3 +113,5 @@ def save_lora(lora: Lora, tensors: Iterable[tuple[str, torch.Tensor]], source: S
     if config.target_parameters:
         config.lora_dropout = 0.0  # peft would refuse to load it.
     config.save_pretrained(folder)
+    if source.is_scaled or source.window:
+        write_config(source, folder / BASE_CONFIG_FILE)

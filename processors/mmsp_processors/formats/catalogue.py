@@ -2,9 +2,9 @@
 
 import difflib
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import cached_property
-from itertools import chain
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any, Literal
 
@@ -102,7 +102,7 @@ class Dataset(_Strict):
             path = Path(self.file_name)
             if others := sorted(set(folder_entries(path)) - set(data_files(path))):
                 remarks.append(f"no rows are read from {len(others):,} of the files in its folder, such as {others[0]}")
-        if "ranking" in stated and self.ranking != (kind == "pair"):
+        if "ranking" in stated and kind != "question" and self.ranking != (kind == "pair"):
             remarks.append("ranking is not followed: the stages dpo and rm read pairs, and the others do not")
         return [f"In the dataset {self.name}, {remark}." for remark in remarks]
 
@@ -110,6 +110,12 @@ class Dataset(_Strict):
         if self.hf_hub_url:
             return chain.from_iterable(table.to_pylist() for table in self._hub_copy.with_format("arrow").iter(64))
         return chain.from_iterable(map(read_file, data_files(Path(self.file_name))))
+
+    def rows_at(self, numbers: Iterable[int]) -> Iterator[tuple[int, Any]]:
+        """Those rows with their numbers, in the order of the files."""
+        wanted = set(numbers)
+        numbered = islice(enumerate(self.rows()), max(wanted, default=-1) + 1)
+        return ((number, row) for number, row in numbered if number in wanted)
 
 
 class _Object(dict[str, Any]):

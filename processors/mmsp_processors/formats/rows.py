@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from mmsp_processors.conversation import Conversation, MediaFile, MediaKind, Role, RowKind, Turn
+from mmsp_processors.conversation import NO_ANSWER, Conversation, MediaFile, MediaKind, Role, RowKind, Turn
 from mmsp_processors.errors import RowError
 from mmsp_processors.formats.catalogue import Dataset, Tags
 from mmsp_processors.formats.columns import ColumnNames, Row
@@ -48,7 +48,8 @@ class RowParser:
 
     def _conversation(self, row: Row) -> Conversation:
         tags, turns = self.dataset.tags, []
-        branches = _pair(row, tags) if self.kind == "pair" else [_dialogue(row, tags)]
+        read = _question if self.kind == "question" else _dialogue
+        branches = _pair(row, tags) if self.kind == "pair" else [read(row, tags)]
         for messages, prefix in zip(branches, ("", "rejected_"), strict=False):
             _check_order(messages)
             if messages[0].role != "system" and (text := row.get("system")):
@@ -208,6 +209,23 @@ def _dialogue(row: Row, tags: Tags) -> list[Message]:
     if row.has("chosen"):
         raise RowError("it is a preference pair, which needs stage dpo or rm")
     raise RowError("it does not end with an answer") if row.has("messages") else row.lacks("answer", "response")
+
+
+def _question(row: Row, tags: Tags) -> list[Message]:
+    """Its label is its answer, or a pair's chosen one. An empty answer counts as none."""
+    messages = _context(row, tags)
+    answer = row.get("chosen") if row.has("chosen") else None
+    if answer is None and messages and messages[-1].role != "assistant":
+        answer = row.get("response")
+    if answer is not None:
+        messages = _answered(messages, answer, row, tags)
+    if not messages:
+        raise row.lacks("prompt or messages", "messages", "prompt")
+    if messages[-1].role == "assistant":
+        if any(str(part).strip() for part in messages[-1].parts):
+            return messages
+        messages = messages[:-1]
+    return [*messages, Message("assistant", tuple(map(str, NO_ANSWER.parts)), trained=False)]
 
 
 def _pair(row: Row, tags: Tags) -> list[list[Message]]:

@@ -53,6 +53,11 @@ class Stream:
         spans = repr([(span.start, span.stop, span.offset, span.media.key) for span in self.media_spans]).encode()
         return hashlib.sha256(self.text_ids.astype("<i4").tobytes() + self.supervised.tobytes() + spans).digest()[:16]
 
+    def first(self, tokens: int) -> "Stream":
+        """All of its media must lie within those tokens."""
+        text = len(self.text_ids) - (len(self) - tokens)
+        return Stream(self.text_ids[:text], self.supervised[:text], self.media_spans)
+
     def with_answer_of(self, other: "Stream", cutoff: int) -> "Stream":
         """This prompt with the other's answer, cut to fit. Both must have only their last answer supervised."""
         prompt, answer = self.text_ids[~self.supervised], other.text_ids[other.supervised]

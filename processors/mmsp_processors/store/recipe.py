@@ -4,7 +4,7 @@ import hashlib
 import json
 import os
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from pathlib import Path
@@ -19,7 +19,7 @@ from mmsp_processors.formats.readers import data_files, realise
 from mmsp_processors.formats.rows import RowParser
 from mmsp_processors.media.pixels import Decoding, decode_frame_pairs
 from mmsp_processors.media.rules import VisionRules
-from mmsp_processors.notes import Note
+from mmsp_processors.notes import Note, is_unread_column
 from mmsp_processors.samples.stream import Record
 from mmsp_processors.store.report import Report
 from mmsp_processors.store.tables import to_batch
@@ -57,6 +57,8 @@ class Recipe:
     allow_urls: bool = False
     check: Decoding | None = None  # If given, every chosen frame is decoded.
     unwatched: frozenset[str] = frozenset()  # Media files whose changes do not outdate a store.
+    only_rows: Mapping[str, Sequence[int]] | None = None  # By dataset. They take the place of `max_samples`.
+    read_elsewhere: frozenset[str] = frozenset()  # Columns that need no notice, in lower case.
 
     @cached_property
     def encoder(self) -> Encoder:
@@ -72,6 +74,7 @@ class Recipe:
         rules = self.rules and {key: value for key, value in asdict(self.rules).items() if value is not False}
         settings = [asdict(self.settings), rules]
         data = [[dataset.stamp() for dataset in self.datasets], self.media_dir, self.max_samples, self.allow_urls]
+        data += [self.only_rows] if self.only_rows else []
         return {"tokenizer": digest(tokenizer), "settings": digest(settings), "data": digest(data)}
 
     def is_drawn(self, dataset: Dataset) -> bool:
@@ -109,6 +112,7 @@ class Recipe:
                 reason = str(error).encode(errors="backslashreplace").decode()[:1000]
                 report.skipped.append({"dataset": dataset.name, "row": number, "reason": reason})
             else:
+                notes = {note for note in notes if not is_unread_column(note, self.read_elsewhere)}
                 report.keep(dataset.name, made, notes, self.rules.steps_per_second if self.rules else None)
                 records += made
         content = hashlib.sha256()

@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -34,11 +35,21 @@ def read_table(folder: Path) -> pa.Table:
     return pa.ipc.open_file(pa.memory_map(str(folder / RECORDS))).read_all()
 
 
-def sources_by_record(table: pa.Table) -> Iterator[list[str]]:
-    """The media files of each record. Those that the store holds itself are relative to its media folder."""
+class Medium(NamedTuple):
+    """An image or a video, whatever frames are taken from it."""
+
+    kind: str
+    sources: tuple[str, ...]  # Files that the store holds itself are relative to its media folder.
+
+
+def media_by_record(table: pa.Table) -> Iterator[list[Medium]]:
     for chunk in table["media"].chunks:
         for text in chunk.to_pylist():
-            yield [path for item in json.loads(text)["media"] for path in item["sources"]] if text else []
+            yield [Medium(item["kind"], tuple(item["sources"])) for item in json.loads(text)["media"]] if text else []
+
+
+def sources_by_record(table: pa.Table) -> Iterator[list[str]]:
+    return ([path for medium in media for path in medium.sources] for media in media_by_record(table))
 
 
 def _describe_media(record: Record, folder: Path) -> str:

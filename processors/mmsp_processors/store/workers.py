@@ -27,11 +27,13 @@ _inherited: dict[str, Any] = {}  # Filled in each worker as it starts.
 
 def _chosen_rows(recipe: Recipe, dataset: Dataset) -> Iterator[tuple[int, Any]]:
     """Yields (row number, row). As in LLaMA-Factory, `max_samples` cuts what `num_samples` drew from all rows."""
+    if recipe.only_rows:
+        return dataset.rows_at(recipe.only_rows[dataset.name])
     if not recipe.is_drawn(dataset):
         return islice(enumerate(dataset.rows()), recipe.max_samples)
     # With a seed of its own, so that the store does not depend on the run's.
-    chosen = set(np.random.RandomState(0).permutation(sum(1 for _ in dataset.rows()))[: recipe.max_samples].tolist())
-    return ((number, row) for number, row in enumerate(dataset.rows()) if number in chosen)
+    shuffled = np.random.RandomState(0).permutation(sum(1 for _ in dataset.rows()))
+    return dataset.rows_at(shuffled[: recipe.max_samples].tolist())
 
 
 def _size(value: Any) -> int:

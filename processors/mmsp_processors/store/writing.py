@@ -118,14 +118,12 @@ def _read_again(store: Store, recipe: Recipe, numbers: Sequence[int]) -> Iterato
     """Preprocesses the rows of these records again. Yields each row's first record number, and its new records."""
     for dataset in recipe.datasets:
         own = store.numbers(dataset.name)
-        wanted = set(store.rows[np.intersect1d(own, numbers)].tolist())
-        for row, value in zip(range(max(wanted, default=-1) + 1), dataset.rows(), strict=False):
-            if row in wanted:
-                chunk, before = recipe.process(dataset, row, [value], store.home / MEDIA), own[store.rows[own] == row]
-                if len(chunk.batch) != len(before):
-                    reason = chunk.report.skipped[0]["reason"] if chunk.report.skipped else "it has another length"
-                    raise DataError(
-                        f"A file of {dataset.name} row {row} has changed since the run began, and now {reason}. "
-                        "Restore the file, or list it in skip_media."
-                    )
-                yield int(before[0]), chunk.batch
+        for row, value in dataset.rows_at(store.rows[np.intersect1d(own, numbers)].tolist()):
+            chunk, before = recipe.process(dataset, row, [value], store.home / MEDIA), own[store.rows[own] == row]
+            if len(chunk.batch) != len(before):
+                reason = chunk.report.skipped[0]["reason"] if chunk.report.skipped else "it has another length"
+                raise DataError(
+                    f"A file of {dataset.name} row {row} has changed since the run began, and now {reason}. "
+                    "Restore the file, or list it in skip_media."
+                )
+            yield int(before[0]), chunk.batch

@@ -68,7 +68,7 @@ class Encoder:
                 streams, shortened = self._fit_media(branches, partial(self._pieces, tools, notes), notes)
             else:
                 streams, shortened = self._fit_text([self._pieces(tools, notes, branch, {}) for branch in branches])
-        if not all(stream.targets for stream in streams):
+        if self._settings.kind != "question" and not all(stream.targets for stream in streams):
             raise RowError("an answer has no supervised token")
         return [Record(dataset, row, streams, shortened, conversation.desirable)]
 
@@ -132,7 +132,8 @@ class Encoder:
         trained = [turn.trained for turn in turns if turn.role == "assistant"]
         if last_only:
             prompt = [token for text in [*chain(*exchanges)][:-1] for token in encode(text)]
-            return [(prompt, False), (encode(exchanges[-1][1]), trained[-1])]
+            has_none = settings.kind == "question" and not trained[-1]
+            return [(prompt, False), ([] if has_none else encode(exchanges[-1][1]), trained[-1])]
         if settings.mask_history:
             trained[:-1] = [False] * (len(trained) - 1)
         pieces: list[_Piece] = []
@@ -145,6 +146,11 @@ class Encoder:
         longest = max(map(_length, branches))
         if longest <= cutoff:
             return tuple(map(self._stream, branches)), ""
+        if self._settings.kind == "question":
+            # A prompt's end holds the question and the start of the answer, so it is the middle that goes.
+            ((asked, _), label), lost = branches[0], max(0, len(branches[0][0][0]) - cutoff)
+            stream = self._stream([(asked[: cutoff // 2] + asked[cutoff // 2 + lost :], False), label])
+            return (stream,), f"{lost} tokens cut from the middle of its prompt" if lost else ""
         kept: list[list[_Piece]] = [[] for _ in branches]
         # With mask_history only the last answer is supervised, so the budget goes to the last exchanges first.
         places = range(0, len(branches[0]), 2)

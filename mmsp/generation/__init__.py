@@ -1,0 +1,1 @@
+"""From prompts to answers on all ranks, and from answers to scores."""

@@ -1,0 +1,1 @@
+"""What `mmsp predict` and `mmsp chat` do, and the parts of generation that a config calls for."""

@@ -1,0 +1,130 @@
+"""One rank's part in `mmsp chat`. All ranks form one group, and the first reads the terminal."""
+
+import time
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from transformers import TextStreamer
+
+from mmsp import assembly
+from mmsp.config import Config
+from mmsp.config.notices import answering_notices
+from mmsp.console import counted, printable, say
+from mmsp.data.loader import Prefetcher
+from mmsp.distributed.watchdog import Watchdog
+from mmsp.distributed.world import World, join_world
+from mmsp.errors import UserError
+from mmsp.generation.prompts import make_prompt
+from mmsp.generation.scores import without_thinking
+from mmsp.inference.parts import make_answerer
+from mmsp.inference.trained import Loading, find_model
+from mmsp_models.weights.source import Source
+from mmsp_processors.conversation import NO_ANSWER, Conversation, MediaFile, Turn
+from mmsp_processors.errors import RowError
+from mmsp_processors.samples.stream import Record
+from mmsp_processors.text.encoder import Encoder
+
+_WAIT_SECONDS = 14 * 24 * 3600  # The other ranks wait for the user in a collective.
+
+
+class _Streamer(TextStreamer):
+    def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
+        lines = (printable(line.expandtabs(4)) for line in text.split("\n"))
+        print("\n".join(lines), end="\n" * stream_end, flush=True)
+
+
+class _Dialogue:
+    """The video opens the first question. All up to the video's end is the same in every prompt, and is cached."""
+
+    def __init__(self, config: Config, source: Source) -> None:
+        preprocessor = replace(assembly.make_preprocessor(config, source), kind="question")
+        settings, rules = preprocessor.settings(), preprocessor.rules
+        if config.video and not Path(config.video).is_file():
+            raise UserError(f"The video {config.video} is not a file.")
+        self._media = (MediaFile("video", str(Path(config.video).resolve())),) if config.video else ()
+        self.texts: list[str] = []  # Questions and answers in turn.
+        try:
+            record = self._encode(Encoder(source.tokenizer, rules, settings), "?")
+        except RowError as error:
+            raise UserError(f"Cannot ask about {config.video}: {error}.") from None
+        (stream,) = record.streams
+        self.cached = replace(record, streams=(stream.first(stream.media_spans[-1].stop if self._media else 1),))
+        # `cutoff_len` has chosen the frames. What follows them is the same for any choice, and is never cut.
+        self._encoder = Encoder(source.tokenizer, rules, replace(settings, cutoff_len=2**31))
+
+    def _encode(self, encoder: Encoder, question: str) -> Record:
+        turns = [Turn("assistant" if n % 2 else "user", (text,)) for n, text in enumerate([*self.texts, question])]
+        turns[0] = replace(turns[0], parts=(*self._media, *turns[0].parts))
+        return encoder.encode(Conversation(((*turns, NO_ANSWER),)), "chat", 0)[0]
+
+    def ask(self, question: str) -> Record:
+        """The cached tokens, and then all that follows them."""
+        (whole,), (cached,) = self._encode(self._encoder, question).streams, self.cached.streams
+        after = len(whole) - (whole.media_spans[-1].stop if self._media else 1)
+        ids = np.concatenate([cached.text_ids, whole.text_ids[-after:]])
+        return replace(self.cached, streams=(replace(cached, text_ids=ids, supervised=np.zeros(len(ids), dtype=bool)),))
+
+
+def _typed(world: World) -> str:
+    line = "exit"
+    if world.rank == 0:
+        try:
+            line = input("\nUser: ").strip()
+        except EOFError:
+            print()
+    return world.all_gather(line)[0]
+
+
+def run(stated: Config) -> None:
+    with join_world(_WAIT_SECONDS, None, stated.expert_parallel_size) as world, Watchdog(world, stated.rank_timeout):
+        with world.raising_on_all_ranks():
+            stated.mode().check_installed()
+            trained = find_model(stated.model_copy(update={"sequence_parallel_size": world.size}))
+            dialogue = _Dialogue(trained.config, assembly.open_source(trained.config))
+        for notice in (*stated.foreign_notices, *answering_notices(stated, is_chat=True)):
+            say(notice)
+        say(f"Loading {trained}.")
+        loading = Loading.of(trained, world, len(dialogue.cached.streams[0]))
+        _chat(loading, dialogue)
+
+
+def _chat(loading: Loading, dialogue: _Dialogue) -> None:
+    config, world, model, (cached,) = loading.config, loading.world, loading.model, dialogue.cached.streams
+    answerer, started = make_answerer(config, model, loading.load(), loading.planner, world, []), time.monotonic()
+    with Prefetcher([answerer.batcher.for_scores([dialogue.cached])], answerer.sharder) as prefetcher:
+        ((cache, rows),) = [
+            answerer.generator.read(shard) for batch in prefetcher for _, shard in prefetcher.shards(batch)
+        ]
+    for media in dialogue.cached.media:
+        size = f"{counted(len(media.frames), 'frame')}, {counted(len(cached), 'token')}"
+        say(f"Read the video in {time.monotonic() - started:.1f} s: {size}, on {counted(world.size, 'rank')}.")
+    if dialogue.cached.shortened:
+        say(f"To fit cutoff_len {config.cutoff_len}, it has {dialogue.cached.shortened}.")
+    say("Type a question. Type clear to forget the earlier questions, and exit to end.")
+    tokenizer: Any = model.source.tokenizer
+    while (question := _typed(world)) != "exit":
+        if question == "clear":
+            dialogue.texts.clear()
+            say("The earlier questions are forgotten.")
+        if question in ("", "clear"):
+            continue
+        try:
+            record = dialogue.ask(question)
+        except RowError as error:
+            say(f"Cannot ask that: {error}.")
+            continue
+        prompt, answer = make_prompt(record, cached, model.rules, config.seed), []
+        streamer = _Streamer(tokenizer, skip_special_tokens=config.skip_special_tokens) if world.rank == 0 else None
+        if streamer:
+            print("Assistant: ", end="", flush=True)
+        for chosen in answerer.generator.tokens(cache, rows, {0: prompt}):
+            answer.append(chosen[0])
+            if streamer:
+                streamer.put(torch.tensor(answer[-1:]))
+        if streamer:
+            streamer.end()
+        texts = (tokenizer.decode(ids, skip_special_tokens=True) for ids in (prompt.rest, answer))
+        dialogue.texts += [question, without_thinking(*texts)]

@@ -1,0 +1,38 @@
+"""Answer the rows of eval_dataset, and score the answers. If it is stopped, the same command goes on from there.
+
+usage: python -m mmsp.predict CONFIG.yaml [key=value | --key value ...]
+
+It answers with the first of these that it finds:
+  resume_from_checkpoint   a checkpoint-N
+  output_dir               what the config's own run has saved there
+  model_name_or_path       a model or a checkpoint-N, with adapter_name_or_path if that is set
+
+It writes generated_predictions.jsonl and predict_results.json to predict_dir, or else to output_dir.
+
+example: python -m mmsp.predict examples/qwen3_5_sft.yaml eval_dataset=my/test.jsonl do_sample=false
+"""
+
+import sys
+
+from mmsp.command import leave, on_ranks, run_command
+from mmsp.config import Config
+from mmsp.distributed.environment import prepare_environment
+
+
+def _run(config: Config) -> None:
+    from mmsp.inference.predicting import run  # Late, so that help and a mistake in the config answer at once.
+
+    run(config)
+
+
+def start(config: Config) -> int:
+    if not (config.eval_dataset or config.dataset):
+        config.require("eval_dataset")
+    if not config.predict_dir:
+        config.require("output_dir")
+    prepare_environment()
+    return on_ranks(config, "predict", _run)
+
+
+if __name__ == "__main__":
+    leave(run_command(start, __doc__, sys.argv[1:]))

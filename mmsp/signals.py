@@ -1,0 +1,32 @@
+"""Lets work end in good order on Ctrl-C or SIGTERM."""
+
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from mmsp.console import say
+
+
+@dataclass
+class Caught:
+    number: int = 0  # Of the latest signal.
+
+
+@contextmanager
+def catching_signals(message: str) -> Iterator[Caught]:
+    caught = Caught()
+
+    def note(number: int, _: object) -> None:
+        if not caught.number:
+            say(message)
+        caught.number = number
+
+    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+    earlier = {number: signal.signal(number, note) for number in numbers}
+    try:
+        yield caught
+    finally:
+        for number, handler in earlier.items():
+            signal.signal(number, handler)

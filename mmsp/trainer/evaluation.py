@@ -1,0 +1,61 @@
+"""An evaluation during a run: the loss and its metrics, and the scores of generated answers."""
+
+import difflib
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import torch
+
+from mmsp.config.keys import ScoreKeys
+from mmsp.data.loader import DataLoader
+from mmsp.errors import UserError
+from mmsp.generation.answering import Answerer
+from mmsp.generation.questions import Questions
+from mmsp.objectives.balance import Balance
+from mmsp.objectives.base import Objective, Scores
+from mmsp.reporting.log import with_derived
+from mmsp.trainer.step import Step
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    keys: ScoreKeys
+    step: Step
+    loader: DataLoader
+    questions: Questions | None = None
+    answerer: Answerer | None = None
+
+    def __call__(self) -> dict[str, float]:
+        """By names that start with `eval_`, and the same on all ranks. Empty if there is nothing to evaluate on."""
+        if not any(self.loader.sampler.evaluation_rows()):
+            return {}
+        with self.loader.evaluation() as prefetcher:
+            tally = self.step.evaluate(prefetcher, self.keys.compute_accuracy)
+        metrics, world = with_derived(tally.means()), self.step.world
+        for dataset in dict.fromkeys(record.dataset for record in tally.records if self.keys.eval_on_each_dataset):
+            metrics |= {f"{dataset}_{name}": value for name, value in with_derived(tally.means(dataset)).items()}
+        if self.questions and self.answerer:
+            answers = {place: ids for part in self.answerer.answers(self.questions) for place, ids in part.items()}
+            metrics |= self.questions.scores(answers) if world.rank == 0 else {}
+        return {f"eval_{name}": value for name, value in world.all_gather(metrics)[0].items()}
+
+
+def check_metric(
+    metric: str,
+    keys: ScoreKeys,
+    objective: Objective,
+    balance: Balance | None,
+    datasets: Iterable[str],
+    questions: Questions | None,
+) -> None:
+    """Before the first step, and not at the first evaluation."""
+    ones = torch.ones(1, 2)
+    own = [*objective.losses(Scores(-ones, ones, -ones, torch.tensor([True]), torch.zeros(())))[1], "loss"]
+    own += ["accuracy"] * keys.compute_accuracy + ["moe_aux_loss"] * bool(balance and balance.weight)
+    names = list(with_derived(dict.fromkeys(own, 0.0)))
+    names += [f"{dataset}_{name}" for dataset in datasets if keys.eval_on_each_dataset for name in names]
+    names += questions.scores(dict.fromkeys(range(len(questions)), ())) if questions else []
+    if (asked := metric.removeprefix("eval_")) not in names:
+        listed = difflib.get_close_matches(asked, names, n=12, cutoff=0)
+        advice = " More come with compute_accuracy and predict_with_generate." * (not questions)
+        raise UserError(f"metric_for_best_model is {metric}, and this run reports {', '.join(listed)}.{advice}")
