@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-EXTRAS := dev,deepspeed,decord,hub,metrics,preview,tensorboard,wandb
+EXTRAS := dev,bitsandbytes,deepspeed,decord,hub,metrics,preview,swanlab,tensorboard,wandb
 # DeepSpeed looks for ninja there.
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 READY := .venv/.installed

@@ -1,5 +1,6 @@
 """The public Python interface. Everything in `__all__` keeps working in later releases."""
 
+import os
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,6 +18,7 @@ __all__ = ["USER_ERRORS", "Config", "RankShare", "load_config", "shard_sample", 
 
 def train(config: Config) -> None:
     """As `mmsp train`: it joins a launcher's world, or else starts its own ranks if it needs several."""
+    os.environ.update(config.secrets)
     if status := start(config):
         raise UserError(f"Training ended with status {status}, for the reason that its ranks printed.")
 
@@ -38,6 +40,7 @@ def shard_sample(config: Config, row: int = 0) -> list[RankShare]:
     from mmsp.ui.inspection import inspect_row
 
     config.require("model_name_or_path", "dataset")
+    os.environ.update(config.secrets)
     with tempfile.TemporaryDirectory() as scratch:
         view = inspect_row(config, open_source(config), row, Path(scratch))
     sample, shares = view.sample, []

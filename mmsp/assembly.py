@@ -1,6 +1,7 @@
 """Takes a config apart. The commands build what they need from these, and nothing below sees a whole config."""
 
 import math
+import os
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
@@ -12,6 +13,7 @@ import torch
 from mmsp.attention.modes.base import Mode
 from mmsp.attention.modes.llama3 import Llama3
 from mmsp.checkpoints.format import require_loadable
+from mmsp.checkpoints.merging import check_new_tokens
 from mmsp.config import Config, keys
 from mmsp.data.batch import Batcher
 from mmsp.data.datasets import Rows, select_rows
@@ -26,8 +28,8 @@ from mmsp.distributed.device import is_gpu
 from mmsp.distributed.world import World
 from mmsp.engines.choice import choose_precision, describe_sharding
 from mmsp.engines.deepspeed_config import resolve
-from mmsp.errors import UserError
-from mmsp.model.building import Model, build_policy, find_reference, vision_rules
+from mmsp.errors import UserError, require_extra
+from mmsp.model.building import Model, Reference, build_policy, check_reference, vision_rules
 from mmsp.model.into_engine import ModelLoader
 from mmsp.objectives.base import Objective
 from mmsp.objectives.stages import choose_objective
@@ -39,17 +41,37 @@ from mmsp.planning.types import Cluster
 from mmsp.selfcheck.choice import Kernels
 from mmsp.serving.chat_template import Prompting
 from mmsp.serving.companions import Companions, edit_companions
-from mmsp_models.weights.lora import WEIGHTS_FILE, fetch_adapter
-from mmsp_models.weights.source import RopeScaling, Source, Window
+from mmsp_models.adapters.lora import WEIGHTS_FILE, fetch_adapter
+from mmsp_models.loading.edited import EditedSource
+from mmsp_models.loading.new_tokens import NewTokens
+from mmsp_models.loading.quantising import bytes_per_weight
+from mmsp_models.weights.source import Quantisation, RopeScaling, Source, Window
 from mmsp_processors.store.reading import Store
 
 
-def open_source(config: Config) -> Source:
+def _quantisation(config: Config, bits: int | None) -> Quantisation | None:
+    return Quantisation(config.quantization_type, config.double_quantization) if bits else None
+
+
+def _fetch_adapters(config: Config, names: Sequence[str], key: str = "adapter_name_or_path") -> tuple[Path, ...]:
+    for name in names:
+        require_loadable(name, key, WEIGHTS_FILE)
+    return tuple(fetch_adapter(name, config.cache_dir) for name in names)
+
+
+def open_source(config: Config) -> EditedSource:
     require_loadable(config.model_name_or_path, "model_name_or_path", "config.json")
     scaling = config.rope_scaling and RopeScaling(config.rope_scaling, config.cutoff_len)
     window = Window(config.sliding_window, config.max_window_layers)
     imposed = window if window != (None, None) else None
-    return Source(config.model_name_or_path, config.model_revision, config.cache_dir, scaling, imposed)
+    return EditedSource(
+        *(config.model_name_or_path, config.model_revision, config.cache_dir),
+        scaling=scaling,
+        window=imposed,
+        quantisation=_quantisation(config, config.quantization_bit),
+        new_tokens=NewTokens(config.add_tokens, config.add_special_tokens) if config.extends_vocabulary else None,
+        adapters=_fetch_adapters(config, config.merged_adapters),
+    )
 
 
 def make_mode(config: Config, source: Source, node_size: int) -> Mode:
@@ -59,10 +81,7 @@ def make_mode(config: Config, source: Source, node_size: int) -> Mode:
 
 
 def find_adapter(config: Config) -> Path | None:
-    if not config.adapter_name_or_path:
-        return None
-    require_loadable(config.adapter_name_or_path, "adapter_name_or_path", WEIGHTS_FILE)
-    return fetch_adapter(config.adapter_name_or_path, config.cache_dir)
+    return _fetch_adapters(config, [config.kept_adapter])[0] if config.kept_adapter else None
 
 
 def make_objective(config: Config) -> Objective:
@@ -77,25 +96,51 @@ def check_experts(config: Config, source: Source) -> None:
 def make_policy(config: Config) -> Model:
     source, precision = open_source(config), choose_precision(config.part(keys.EngineKeys))
     check_experts(config, source)
-    return build_policy(source, config.part(keys.MethodKeys), find_adapter(config), precision, config.recomputes)
+    for below, folder in source.layers(adapter := find_adapter(config)):
+        check_new_tokens(below, folder)
+    return build_policy(source, config.part(keys.MethodKeys), adapter, precision, config.recomputes)
 
 
-def open_reference(config: Config, policy: Model) -> Source:
-    if name := config.ref_model if make_objective(config).needs_reference else None:
+def open_reference(config: Config, policy: Model) -> Reference:
+    source = policy.source
+    if not (make_objective(config).needs_reference and (config.ref_model or config.ref_model_adapters)):
+        return Reference(source)
+    adapters = _fetch_adapters(config, config.ref_model_adapters, "ref_model_adapters")
+    other = replace(source, adapters=adapters[:-1])
+    if name := config.ref_model:
         require_loadable(name, "ref_model", "config.json")
-    return find_reference(policy, name)
+        revision = source.revision if name == source.name else None
+        quantisation = _quantisation(config, config.ref_model_quantization_bit)
+        other = replace(other, name=name, revision=revision, quantisation=quantisation)
+    check_reference(policy, other)
+    return Reference(source if other == source else other, *adapters[-1:])
+
+
+def check_installed(config: Config) -> None:
+    """Names a missing package before anything is read."""
+    config.mode().check_installed()
+    if config.quantization_bit or config.ref_model_quantization_bit:
+        require_extra("bitsandbytes", "bitsandbytes", "quantization_bit")
 
 
 def check_setup(config: Config, policy: Model, ranks: int) -> None:
     """Names a mistake in `ref_model` or in a DeepSpeed file before any weights load."""
-    check_experts(config, open_reference(config, policy))
+    check_installed(config)
+    check_experts(config, (reference := open_reference(config, policy)).source)
+    if reference.adapter:
+        reference.build(policy)
+    if config.is_8_bit:
+        require_extra("bitsandbytes", "bitsandbytes", f"optim {config.optim}")
     if config.deepspeed:
         hidden_size = policy.family.decoder.config.hidden_size
         resolve(config.part(keys.EngineKeys), config.part(keys.OptimizerKeys), hidden_size, ranks)
 
 
 def make_model_loader(config: Config, source: Source, world: World, kernels: Kernels) -> ModelLoader:
-    parts = config.part(keys.ComputeKeys), config.part(keys.EngineKeys), config.part(keys.OptimizerKeys)
+    optimizer = config.part(keys.OptimizerKeys)
+    if config.finetuning_type != "lora":
+        optimizer = optimizer.model_copy(update={"loraplus_lr_ratio": None})
+    parts = config.part(keys.ComputeKeys), config.part(keys.EngineKeys), optimizer
     return ModelLoader(world, make_mode(config, source, world.node_size), kernels, *parts, config.seed)
 
 
@@ -106,10 +151,11 @@ def make_companions(config: Config, source: Source, with_limits: bool = True) ->
 
 
 def make_preprocessor(config: Config, source: Source) -> Preprocessor:
-    parts = config.part(keys.DataKeys), config.part(keys.MediaKeys)
-    return Preprocessor(
-        *parts, source, vision_rules(source), make_objective(config).kind, config.packs, config.score_by
-    )
+    parts = config.part(keys.DataKeys), config.part(keys.MediaKeys), source, vision_rules(source)
+    # The rows are read before the ranks meet.
+    ranks = int(os.environ.get("WORLD_SIZE", 0)) or config.world_size or config.sp_size or 1
+    kind, streamed_rows = make_objective(config).kind, config.streamed_rows(ranks)
+    return Preprocessor(*parts, kind, config.packs, config.score_by, streamed_rows=streamed_rows)
 
 
 def load_rows(
@@ -139,7 +185,7 @@ def check_vocabulary(source: Source, stores: Sequence[Store]) -> None:
     if len(source.tokenizer) > size and (highest := max(store.highest_token for store in stores)) >= size:
         raise UserError(
             f"The data holds the token {source.tokenizer.convert_ids_to_tokens(highest)}, whose id is {highest}, and "
-            f"{source.name} has embeddings for only {size} tokens. Resize them with resize_token_embeddings."
+            f"{source.name} has embeddings for only {size} tokens. Set resize_vocab."
         )
 
 
@@ -153,7 +199,12 @@ def measure(config: Config, policy: Model) -> Sizes:
         cached_bytes=model.feature_width * value_bytes if config.feature_cache_gb and not model.tower_trains else 0,
         value_bytes=value_bytes,
         master_bytes=policy.precision.master.itemsize,
-        optimizer_states=0 if config.optim == "sgd" else 2,
+        packed_bytes=bytes_per_weight(how) if (how := policy.source.quantisation) else 0,
+        optimizer_states=0
+        if config.optim == "sgd"
+        else 2.03 / policy.precision.master.itemsize
+        if config.is_8_bit
+        else 2,
         recompute=config.recomputes,
         offload_activations=config.offloads,
         saves_memory=config.save_memory,
@@ -180,7 +231,7 @@ def make_planner(config: Config, policy: Model, cluster: Cluster, profile: Profi
 
 def with_fitting_engine(config: Config, policy: Model, cluster: Cluster, profile: Profile, longest: int) -> Config:
     """By default LoRA replicates the model, but not if that leaves no room for `longest` and FSDP would make some."""
-    if config.engine or config.engine_name != "replicated":
+    if config.engine or config.engine_name != "replicated" or config.is_8_bit:
         return config
     sharded = config.model_copy(update={"engine": "fsdp"})
     planner, other = (make_planner(each, policy, cluster, profile, longest) for each in (config, sharded))

@@ -8,7 +8,7 @@ from typing import NoReturn
 from mmsp.config import Config, parse_arguments
 from mmsp.console import say
 from mmsp.distributed.launch import is_rank, launch, ranks_to_start
-from mmsp.errors import USER_ERRORS, Interrupted, RankFailure
+from mmsp.errors import USER_ERRORS, Interrupted, Problems, RankFailure
 
 
 def run_command(action: Callable[[Config], int], usage: str | None, arguments: Sequence[str]) -> int:
@@ -16,9 +16,12 @@ def run_command(action: Callable[[Config], int], usage: str | None, arguments: S
         print(usage)
         return 0
     try:
-        return action(parse_arguments(arguments))
+        config = parse_arguments(arguments)
+        os.environ.update(config.secrets)
+        return action(config)
     except (*USER_ERRORS, RankFailure, OSError) as error:
-        say(f"error: {error}")
+        for problem in error.args if isinstance(error, Problems) else [error]:
+            say(f"error: {problem}")
         return 2
     except Interrupted as stop:
         say(str(stop))

@@ -13,6 +13,13 @@ class UserError(Exception):
     """The message names the key, file or row, what was found, and what to do."""
 
 
+class Problems(UserError):
+    """Several mistakes, each of which gets its own line."""
+
+    def __str__(self) -> str:
+        return " ".join(self.args)
+
+
 class RankFailure(Exception):
     """Something that a user can mend, met by one rank at a point where the others cannot be told."""
 

@@ -5,7 +5,7 @@ usage: python -m mmsp.export [CONFIG.yaml] export_dir=FOLDER [key=value | --key 
 It exports the first of these that is set:
   resume_from_checkpoint   a checkpoint-N
   output_dir               its finished model or adapter, or else its newest complete checkpoint
-  adapter_name_or_path     an adapter of model_name_or_path
+  adapter_name_or_path     an adapter of model_name_or_path, or several between commas
 
 LoRA is merged into the model, unless export_adapter=true asks for the adapter alone.
 
@@ -19,16 +19,35 @@ from typing import Any
 
 from mmsp.command import run_command
 from mmsp.config import Config
-from mmsp.config.effects import LOCATIONS, MEDIA_LIMITS, OF_THE_MODEL, completed, find_changes
+from mmsp.config.effects import (
+    LOCATIONS,
+    MEDIA_LIMITS,
+    OF_THE_MODEL,
+    adapters_below,
+    completed,
+    find_changes,
+    of_the_model,
+)
 from mmsp.config.keys import ModelKeys, OutputKeys
 from mmsp.console import say
 from mmsp.errors import UserError
 
 
+def _is_named(config: Config, folder: Path) -> bool:
+    return bool(config.adapters) and Path(config.adapters[-1]) == folder
+
+
 def _as_trained(config: Config, run: dict[str, Any], folder: Path) -> Config:
     from mmsp_processors.text.templates import TEMPLATES
 
-    keys = {key: run[key] for key in OF_THE_MODEL if key in run}
+    keys = of_the_model(run)
+    # The base is the model with the adapters that lie below this one. A finished model has none.
+    below = config.adapters[:-1] if config.adapters[1:] and _is_named(config, folder) else adapters_below(run)
+    keys |= {"adapter_name_or_path": ",".join(below), "create_new_adapter": True}
+    if below and config.export_adapter:
+        say(f"This adapter belongs on top of {' and '.join(below)}, which must be loaded or merged first.")
+    if (run.get("quantization_bit") or config.quantization_bit) and not config.export_adapter:
+        say("The adapter is merged into the model's 16-bit weights, and not into their 4-bit rounding.")
     if config.model_name_or_path and Path(config.model_name_or_path).resolve() != folder.resolve():
         keys["model_name_or_path"] = config.model_name_or_path  # The base may have moved.
     stated = [key for key in OF_THE_MODEL if key in config.model_fields_set and key not in LOCATIONS]
@@ -52,11 +71,12 @@ def export(config: Config) -> Path:
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
         raise UserError(f"export_dir {target} is not empty. Choose another.")
     run = completed(read_run(folder).get("config", {}))
-    config = _as_trained(config, run, folder)
+    is_asked, config = _is_named(config, folder), _as_trained(config, run, folder)
     config.require("model_name_or_path")
-    check_base(base := open_source(config), folder, is_asked=Path(config.adapter_name_or_path or "") == folder)
+    check_base(base := open_source(config), folder, is_asked)
     companions = make_companions(config, base, bool(run or config.model_fields_set & {*MEDIA_LIMITS}))
-    export_into(target, base, folder, companions, merges=not config.export_adapter)
+    pickled = config.export_legacy_format or not config.save_safetensors
+    export_into(target, base, folder, companions, not config.export_adapter, pickled)
     return folder
 
 

@@ -3,7 +3,7 @@
 usage: python -m mmsp.plan CONFIG.yaml [key=value | --key value ...]
 
   world_size=64 node_size=8   the number of GPUs in all, and in one node
-  cost_profile=h100           the hardware: h100, a100, cpu, or a calibration's file
+  cost_profile=h100           the hardware: h100, a100, rtx4090, cpu, or a calibration's file
   dataset=null                read no data, and assume that every row has cutoff_len tokens
   plan_dir=.                  the folder for plan.json and plan.png
   calibrate=true              measure this cluster instead; start it as you would start training

@@ -15,6 +15,7 @@ from mmsp import predict
 from mmsp.command import leave, on_ranks, run_command
 from mmsp.config import Config
 from mmsp.distributed.environment import prepare_environment
+from mmsp.errors import UserError
 
 
 def _run(config: Config) -> None:
@@ -27,6 +28,8 @@ def start(config: Config) -> int:
     if config.only_predicts:
         return predict.start(config)
     config.require("model_name_or_path", "output_dir", *["dataset"] * (config.do_train and not config.tokenized_path))
+    if not (config.do_train or config.eval_dataset or config.val_size):
+        raise UserError("do_train is false, so the run only evaluates, which needs eval_dataset or val_size.")
     prepare_environment()
     return on_ranks(config, "train", _run)
 

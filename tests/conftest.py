@@ -11,7 +11,7 @@ from mmsp_models.tiny import Shape, make_checkpoint
 
 pytest.register_assert_rewrite("stock", "support")
 from stock import preferences, reference  # noqa: E402
-from support import data  # noqa: E402
+from support import data, preloaded  # noqa: E402, F401
 
 # Weights large enough that attention is far from uniform, so that a wrong position or mask shows.
 SHAPES = {
@@ -36,6 +36,12 @@ SHAPES = {
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda") and not torch.cuda.is_available():
         pytest.skip("no GPU")
+
+
+def pytest_runtest_teardown():
+    """Under root, the AV1 encoder gives its caller real-time priority, with which later ranks can starve each other."""
+    if hasattr(os, "sched_setscheduler"):
+        os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
 
 
 @pytest.fixture(params=["simulated", pytest.param("cuda", marks=pytest.mark.cuda)])

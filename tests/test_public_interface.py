@@ -9,7 +9,7 @@ import pytest
 from mmsp import api
 from mmsp.__main__ import COMMANDS
 from mmsp.config import Config, load_config, parse_arguments
-from mmsp.config.keys_page import render
+from mmsp.config.keys_page import refusals, render
 from mmsp.errors import UserError
 from mmsp.forecast.estimate import forecast
 from mmsp_models.tiny import REAL_SHAPES, make_config, make_tokenizer
@@ -41,7 +41,7 @@ RENAMED = {
     "use_unsloth_gc": ("offload_activations", True),
 }
 NOTICED = "flash_attn use_reentrant_gc gradient_checkpointing_kwargs trust_remote_code"
-REFUSED = "quantization_bit quantization_method fp8 use_galore ppo_epochs audio_sampling_rate use_dora"
+REFUSED = "quantization_bit quantization_method fp8 use_galore use_audio_in_video"
 
 
 def test_every_key_works_is_noticed_or_is_refused():
@@ -51,12 +51,13 @@ def test_every_key_works_is_noticed_or_is_refused():
     for key in (*NOTICED.split(), "per_device_eval_batch_size"):
         assert [notice.split()[0] for notice in load_config(**{key: 1}).notices] == [key]
     for key in REFUSED.split():
-        with pytest.raises(UserError, match=f"{key}: mmsp does not support"):
-            load_config(**{key: 4})
+        with pytest.raises(UserError, match=f"{key} is 8: mmsp does not support"):
+            load_config(**{key: 8})
 
 
 def test_the_reference_of_keys_is_current():
     assert (ROOT / "docs/keys.md").read_text() == render()
+    assert refusals() in (ROOT / "docs/llamafactory.md").read_text()
 
 
 FACTORY_CONFIG = """

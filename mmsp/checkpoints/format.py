@@ -19,14 +19,13 @@ from mmsp.checkpoints.output_dir import checkpoints_in, remove_folder
 from mmsp.console import say
 from mmsp.distributed.world import World
 from mmsp.engines.base import Engine
-from mmsp.engines.zero import ZeroEngine
+from mmsp.engines.updating import MOMENTS, WEIGHTS
 from mmsp.errors import UserError
-from mmsp_models.weights.adapter_config import CONFIG_FILE
-from mmsp_models.weights.lora import WEIGHTS_FILE
+from mmsp_models.adapters.config import CONFIG_FILE
+from mmsp_models.adapters.lora import WEIGHTS_FILE
 
 FORMAT_VERSION = 2
 MANIFEST = "checkpoint.json"
-WEIGHTS, MOMENTS = ("weights",), ("exp_avg", "exp_avg_sq")
 _ROOT = "adapter."  # The stored name of the root module's `family`.
 
 
@@ -44,9 +43,7 @@ class Checkpoint:
     def restore(self, engine: Engine, world: World, only_weights: bool = False) -> None:
         state = engine.state(WEIGHTS if only_weights else self.manifest["kinds"])
         dcp.load(_stored(state), checkpoint_id=self.folder, process_group=world.control)
-        engine.restore(state, self.manifest["updates"])
-        if isinstance(engine, ZeroEngine):
-            engine.loss_scale = self.manifest.get("loss_scale", {})
+        engine.restore(state, self.manifest["updates"], self.manifest.get("loss_scale", {}))
 
     def weights(self) -> dict[str, Callable[[], torch.Tensor]]:
         """For one process: a reader of each trained parameter, by its name in the stock model."""
@@ -197,8 +194,7 @@ def save_checkpoint(
         files = {name: checksum for part in world.all_gather(checksums) for name, checksum in part.items()}
         with world.raising_on_all_ranks():
             if world.rank == 0:
-                manifest = {"version": FORMAT_VERSION, **manifest, "files": files}
-                manifest |= {"loss_scale": engine.loss_scale} if isinstance(engine, ZeroEngine) else {}
+                manifest = {"version": FORMAT_VERSION, **manifest, "files": files, "loss_scale": engine.loss_scale}
                 manifest["checksum"] = _manifest_checksum(manifest)
                 (scratch / MANIFEST).write_text(json.dumps(manifest, indent=1))
                 for path in (*own, scratch / MANIFEST, scratch):

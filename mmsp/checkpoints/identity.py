@@ -6,34 +6,26 @@ from pathlib import Path
 from typing import Any
 
 from mmsp.data.datasets import Rows
-from mmsp.model.building import Model
-from mmsp_models.weights.adapter_config import CONFIG_FILE
+from mmsp.model.building import Model, Reference
+from mmsp_models.adapters.lora import identify_adapter
 from mmsp_models.weights.digests import digest_files
-from mmsp_models.weights.lora import WEIGHTS_FILE
 from mmsp_models.weights.saving import VALUE_HEAD_FILE
-from mmsp_models.weights.source import Source, read_settings
+from mmsp_models.weights.source import Source
 from mmsp_processors.store.recipe import digest
 
 DATASET, ORDER = "the dataset or its media", "the order of the rows"
 # A checkpoint of format version 1 has only the first of each pair, which is a coarser digest.
 _SUPERSEDED = {"the model": "the model's weights", "ref_model": "ref_model's weights", "the dataset": DATASET}
-_NOT_THE_ADAPTER = ("base_model_name_or_path", "revision", "peft_version", "inference_mode", "lora_dropout")
-
-
-def identify_adapter(folder: Path) -> str:
-    settings = read_settings(folder / CONFIG_FILE)
-    files = [path for name in (WEIGHTS_FILE, VALUE_HEAD_FILE) if (path := folder / name).exists()]
-    return digest([digest_files(files), {key: value for key, value in settings.items() if key not in _NOT_THE_ADAPTER}])
 
 
 def identify_source(source: Source) -> dict[str, str]:
     return {"the model's weights": source.weights_digest, "the model's config.json": source.config_digest()}
 
 
-def identify_models(policy: Model, adapter: Path | None, reference: Source) -> dict[str, Any]:
+def identify_models(policy: Model, adapter: Path | None, reference: Reference) -> dict[str, Any]:
     """By the names that a message gives them, which are also stored. No engine may hold the policy yet."""
     source, rules, lora = policy.source, policy.rules, policy.lora
-    other, value_head = None if reference is source else reference, source.folder / VALUE_HEAD_FILE
+    other, value_head = None if reference.source is source else reference.source, source.folder / VALUE_HEAD_FILE
     has_value_head = policy.family.v_head and value_head.exists()
     trained = [(name, list(p.shape)) for name, p in policy.family.named_parameters() if p.requires_grad]
     return {
@@ -44,6 +36,7 @@ def identify_models(policy: Model, adapter: Path | None, reference: Source) -> d
         "ref_model": other and other.sampled_digest(),
         "ref_model's weights": other and other.weights_digest,
         "ref_model's config.json": other and other.config_digest(),
+        "ref_model_adapters": reference.adapter and identify_adapter(reference.adapter),
         "the adapter": adapter and identify_adapter(adapter),
         "the choice of trained weights": hashlib.sha256(repr(trained).encode()).hexdigest(),
         "LoRA's scale": lora and [lora.config.lora_alpha, lora.config.use_rslora],

@@ -1,9 +1,8 @@
 """Lays a run's trained tensors over its base, one tensor at a time, into a folder that `transformers` loads."""
 
-import re
 import shutil
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -18,12 +17,14 @@ from mmsp.config.keys import ModelKeys, OutputKeys
 from mmsp.console import say
 from mmsp.errors import UserError
 from mmsp.serving.companions import Companions
-from mmsp_models.weights.adapter_config import CONFIG_FILE, rank_and_scale, read_lora_config
-from mmsp_models.weights.adapter_reading import lora_to_merge, value_head_shapes
-from mmsp_models.weights.lora import WEIGHTS_FILE, Lora, adapter_name, fetch_adapter, save_lora
+from mmsp_models.adapters.config import CONFIG_FILE, read_lora_config
+from mmsp_models.adapters.lora import PICKLED_FILE, WEIGHTS_FILE, Lora, adapter_name, fetch_adapter, save_lora
+from mmsp_models.adapters.merging import overlay, unties
+from mmsp_models.adapters.reading import lora_to_merge
 from mmsp_models.weights.model_config import write_config
 from mmsp_models.weights.saving import BASE_CONFIG_FILE, VALUE_HEAD_FILE, save_model
 from mmsp_models.weights.source import Source
+from mmsp_models.weights.stored import write_weights
 
 Readers = dict[str, Callable[[], torch.Tensor]]
 
@@ -39,7 +40,7 @@ def find_trained(output: OutputKeys, model: ModelKeys) -> Path:
             return folder
         raise UserError(f"output_dir {folder} holds neither a finished model nor a checkpoint.")
     if model.adapter_name_or_path:
-        return fetch_adapter(model.adapter_name_or_path, model.cache_dir)
+        return fetch_adapter(model.adapters[-1], model.cache_dir)
     if model.model_name_or_path and read_run(Path(model.model_name_or_path)):
         return Path(model.model_name_or_path)
     raise UserError("Nothing to export. Set resume_from_checkpoint, a run's output_dir, or adapter_name_or_path.")
@@ -55,6 +56,14 @@ def check_base(base: Source, folder: Path, is_asked: bool) -> None:
         say(f"Warning: {message}")
 
 
+def check_new_tokens(base: Source, folder: Path) -> None:
+    """For an adapter that a run goes on with."""
+    run, known = read_run(folder).get("config", {}), base.tokenizer.get_vocab()
+    for key in ("add_tokens", "add_special_tokens"):
+        if any(token not in known for token in run.get(key, ())):
+            raise UserError(f"{folder} was trained with {key}: {','.join(run[key])}. Set that here too.")
+
+
 def _trained(folder: Path, base: Source) -> tuple[Readers, Any]:
     """By the names of a loaded model, with LoRA's as in an adapter's file. Also peft's config, if there is one."""
     is_plain = any((folder / name).exists() for name in (WEIGHTS_FILE, "config.json"))
@@ -62,8 +71,7 @@ def _trained(folder: Path, base: Source) -> tuple[Readers, Any]:
     if isinstance(checkpoint, str):
         raise UserError(f"{folder} is not a complete checkpoint, adapter or model: {checkpoint}.")
     if (folder / WEIGHTS_FILE).exists():
-        shapes = {name: base.stored(base.stored_as(name)).shape for name in (*base.tensors, "lm_head.weight")}
-        lora = lora_to_merge(folder, base, shapes | value_head_shapes(base))
+        lora = lora_to_merge(folder, base)
         readers: Readers = {name: value.detach for name, value in lora.values.items()}
         config = lora.config
     elif checkpoint and checkpoint.manifest["kinds"]:
@@ -76,34 +84,6 @@ def _trained(folder: Path, base: Source) -> tuple[Readers, Any]:
     return readers | {name: value.detach for name, value in head.items()}, config
 
 
-def _check_places(trained: Readers, base: Source, folder: Path) -> None:
-    places = {*base.tensors, "lm_head.weight", *value_head_shapes(base)}
-    for name in trained:
-        if (place := re.sub(r"\.lora_[AB]\.", ".", name)) in places:
-            continue
-        if name.endswith(".lora_B.bias"):
-            raise UserError(
-                f"{folder / CONFIG_FILE} has lora_bias true, and {base.name} has no {place} to merge that into. "
-                "Load the adapter with peft, without merging it."
-            )
-        raise UserError(f"{folder} has {name}, which {base.name} lacks. Check model_name_or_path.")
-
-
-def _merged(base: Source, trained: Readers, lora: Any, untied: bool) -> Iterator[tuple[str, torch.Tensor]]:
-    embedding = next(name for name in base.tensors if name.endswith("embed_tokens.weight"))
-    for name in dict.fromkeys([*base.tensors, *["lm_head.weight"] * untied]):
-        original, (layer, _, kind) = base.read(base.stored_as(name)), name.rpartition(".")
-        key = embedding if name == "lm_head.weight" and base.config.tie_word_embeddings and not untied else name
-        value = trained[key]() if key in trained else original
-        if lora and f"{layer}.lora_B.{kind}" in trained:
-            target = name if name in (lora.target_parameters or ()) else layer
-            change = rank_and_scale(lora, target)[1] * trained[f"{layer}.lora_B.{kind}"]().float()
-            value = value.float() + (change if kind == "bias" else change @ trained[f"{layer}.lora_A.{kind}"]().float())
-        if value.shape != original.shape:
-            raise UserError(f"{name} has another shape in {base.name}, so that is not the model that was trained.")
-        yield name, value.to(original.dtype)
-
-
 def _write_adapter(base: Source, folder: Path, lora: Any, made: Path) -> None:
     if not (folder / WEIGHTS_FILE).exists():  # A checkpoint of format version 1 has only its sharded files.
         readers = Checkpoint(folder, {}).weights()
@@ -112,27 +92,26 @@ def _write_adapter(base: Source, folder: Path, lora: Any, made: Path) -> None:
         )
     for name in (WEIGHTS_FILE, CONFIG_FILE):
         shutil.copyfile(folder / name, made / name)
-    if base.is_scaled or base.window:
+    if base.has_other_config:
         write_config(base, made / BASE_CONFIG_FILE)
 
 
-def export_into(target: Path, base: Source, folder: Path, companions: Companions, merges: bool) -> None:
+def export_into(target: Path, base: Source, folder: Path, companions: Companions, merges: bool, pickled: bool) -> None:
     """`folder` is a checkpoint, an adapter or a model. `target` gets its name only when it is complete."""
     trained, lora = _trained(folder, base)
-    if merges:
-        _check_places(trained, base, folder)
-    elif not lora:
+    tensors = overlay(base, trained, lora, folder) if merges else {}
+    if not (merges or lora):
         raise UserError(f"export_adapter is set, and {folder} holds no LoRA adapter. Remove that key.")
-    # peft trains its own copy of an embedding or head, which parts them.
-    trains_tied = any(name.endswith(("embed_tokens.weight", "lm_head.weight")) for name in trained)
-    untied = bool(lora and base.config.tie_word_embeddings and trains_tied)
     target.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=target.parent, suffix=".tmp") as scratch:
         (made := Path(scratch) / "model").mkdir()
         if merges:
-            save_model(base, _merged(base, trained, lora, untied), made, None, untied)
+            merged = ((name, tensor.read()) for name, tensor in tensors.items())
+            save_model(base, merged, made, None, bool(lora and unties(base, trained)), pickled)
         else:
             _write_adapter(base, folder, lora, made)
+            if pickled:
+                write_weights(load_file(made / WEIGHTS_FILE), made / PICKLED_FILE)
         companions.write(made)
         if head := {name: read() for name, read in trained.items() if name.startswith("v_head.")}:
             save_file(head, made / VALUE_HEAD_FILE, metadata={"format": "pt"})

@@ -4,7 +4,7 @@ import json
 import os
 import re
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from importlib import metadata
 from pathlib import Path
@@ -93,10 +93,10 @@ def locked(folder: Path, key: str, name: str) -> AbstractContextManager[Any]:
 
 
 @contextmanager
-def claim(keys: OutputKeys, trains: bool, models: dict[str, str | None]) -> Iterator[None]:
-    """For the first rank. `models` are the inputs, by key."""
+def claim(keys: OutputKeys, trains: bool, models: Iterable[tuple[str, str | None]]) -> Iterator[None]:
+    """For the first rank. `models` are the inputs, each after its key."""
     folder = Path(keys.output_dir)
-    for key, name in models.items():
+    for key, name in models:
         if name and Path(name).resolve() == folder.resolve():
             raise UserError(f"output_dir {folder} is the model's own folder ({key}). Choose another.")
         if name and Path(name).resolve() in (path.resolve() for path in checkpoints_in(folder).values()):

@@ -10,16 +10,17 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 
-from mmsp.checkpoints.format import WEIGHTS, Checkpoint, read_on_all_ranks, save_checkpoint
+from mmsp.checkpoints.format import Checkpoint, read_on_all_ranks, save_checkpoint
 from mmsp.checkpoints.output_dir import LOG_STATE_FILE, RUN_FILE, STATE_FILE, publish
 from mmsp.checkpoints.reference_sums import REFERENCE_FILE
 from mmsp.config.keys import OutputKeys
 from mmsp.distributed.world import World
 from mmsp.engines.base import Engine
+from mmsp.engines.updating import WEIGHTS
 from mmsp.errors import UserError
 from mmsp.model.building import Model
 from mmsp.serving.companions import Companions
-from mmsp_models.weights.lora import save_lora
+from mmsp_models.adapters.lora import save_lora
 from mmsp_models.weights.saving import VALUE_HEAD_FILE, save_model
 
 _NOT_THE_MODEL = (RUN_FILE, STATE_FILE, LOG_STATE_FILE, REFERENCE_FILE)
@@ -82,14 +83,14 @@ class Saver:
         """Tensors are gathered one at a time, and the first rank writes them."""
         family, lora, source, whole = self.model.family, self.model.lora, self.model.source, self.engine.whole
         value_head = {name: whole(p).cpu() for name, p in family.named_parameters() if name.startswith("v_head.")}
-        state = family.model.state_dict(keep_vars=True)
+        state, pickled = family.model.state_dict(keep_vars=True), not self.keys.save_safetensors
         tensors = ((name, whole(tensor)) for name, tensor in state.items() if tensor.requires_grad or not lora)
         try:
             if self.companions:
                 if lora:
-                    save_lora(lora, tensors, source, folder)
+                    save_lora(lora, tensors, source, folder, pickled)
                 else:
-                    save_model(source, tensors, folder, self.model.precision.compute)
+                    save_model(source, tensors, folder, self.model.precision.compute, pickled=pickled)
                 if value_head:
                     save_file(value_head, folder / VALUE_HEAD_FILE, metadata={"format": "pt"})
                 self.companions.write(folder)

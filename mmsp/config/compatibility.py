@@ -1,54 +1,18 @@
-"""LLaMA-Factory's keys that are not mmsp's own: old names, keys that change nothing, and keys that are refused."""
+"""Turns what a config of LLaMA-Factory says into mmsp's own keys, with notices and with all of its problems."""
 
 import difflib
-from collections.abc import Collection, Mapping
-from typing import Any
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
+from typing import Any, NamedTuple
 
+from mmsp.config.foreign_keys import ALIASES, NOTICED, REFUSED, REFUSED_VALUES, SAME_VALUES
 from mmsp.errors import UserError
+from mmsp_processors.text.templates import TEMPLATES
 
-ALIASES = {
-    "image_resolution": "image_max_pixels",
-    "video_resolution": "video_max_pixels",
-    "image_dir": "media_dir",
-    "use_unsloth_gc": "offload_activations",
-    "evaluation_strategy": "eval_strategy",
-}
-NOTICED = {
-    "flash_attn": "mmsp uses the fastest attention kernel that works, or the one that attention_kernel names",
-    "use_reentrant_gc": "mmsp chooses how layers are recomputed",
-    "gradient_checkpointing_kwargs": "mmsp chooses how layers are recomputed",
-    "per_device_eval_batch_size": "evaluation is split into micro-batches, and generation has generation_batch_size",
-    "preprocessing_batch_size": "mmsp sizes its own chunks",
-    "ddp_find_unused_parameters": "every rank runs the same modules",
-    "dataloader_pin_memory": "what goes to a GPU is always pinned",
-    "export_size": "a file holds about 4 GiB",
-    "export_device": "exporting runs on the CPU",
-    "export_legacy_format": "weights are always safetensors",
-    "infer_backend": "mmsp generates with its own sequence-parallel code",
-    "trust_remote_code": "only the model classes of transformers itself are run",
-}
-# From the start of a key's name to what it would turn on.
-REFUSED = {
-    "quantization": "quantisation",
-    "fp8": "fp8",
-    "use_galore": "GaLore",
-    "galore": "GaLore",
-    "ppo": "PPO",
-    "reward_model": "PPO",
-    "export_quantization": "quantisation",
-    "use_dora": "DoRA",
-    "pissa": "PiSSA",
-    "loraplus": "LoRA+",
-    "use_badam": "BAdam",
-    "use_apollo": "APOLLO",
-    "use_unsloth": "Unsloth",
-    "neftune": "NEFTune",
-    "streaming": "streamed datasets",
-    "audio": "audio",
-}
 # Environment variables of LLaMA-Factory and ms-swift that would change the data.
 VARIABLES = {
-    "USE_MODELSCOPE_HUB USE_OPENMIND_HUB": "mmsp reads local folders and the Hugging Face Hub",
+    "USE_OPENMIND_HUB": "mmsp downloads from the Hugging Face Hub and from ModelScope",
     "IMAGE_PLACEHOLDER VIDEO_PLACEHOLDER": "the placeholders are always <image> and <video>",
     "MAX_PIXELS MIN_PIXELS IMAGE_MAX_TOKEN_NUM IMAGE_MIN_TOKEN_NUM": "set image_max_pixels or image_min_pixels",
     "VIDEO_MAX_PIXELS VIDEO_TOTAL_PIXELS VIDEO_MAX_TOKEN_NUM": "set video_max_pixels",
@@ -77,31 +41,91 @@ def _check_resolution(key: str, value: Any) -> list[str]:
     return [f"{key} is read as an area, and not as a side. {advice}"] if number <= _LONGEST_SIDE else []
 
 
-def translate(values: Mapping[str, Any], known: Collection[str]) -> tuple[dict[str, Any], list[str]]:
-    """The values under mmsp's own keys, and notices. Of two names for one key, the later counts.
+def _by_key(table: Mapping[str, Any]) -> dict[str, tuple[list[str], Any]]:
+    """For each name in a table, the values after its `=`, and its entry."""
+    parts = ((name.partition("="), entry) for names, entry in table.items() for name in names.split())
+    return {key: (values.split(","), entry) for (key, _, values), entry in parts}
+
+
+_NOTICED, _REFUSED, _REFUSED_VALUES = _by_key(NOTICED), _by_key(REFUSED), _by_key(REFUSED_VALUES)
+FOREIGN = [key for key in (*ALIASES, *_NOTICED, *_REFUSED) if not key.endswith("*")]
+
+
+def _idle_reason(key: str) -> str | None:
+    starts = (entry for name, (_, entry) in _NOTICED.items() if name.endswith("*") and key.startswith(name[:-1]))
+    return _NOTICED[key][1] if key in _NOTICED else next(starts, None)
+
+
+def is_foreign(key: str) -> bool:
+    return key in FOREIGN or bool(_idle_reason(key))
+
+
+def _asks_for_nothing(value: Any, harmless: Sequence[str]) -> bool:
+    text = str(value or "").lower()
+    with suppress(ValueError):
+        text = f"{float(text):g}"
+    return text in ("", "0", "false", "f", "no", "n", *harmless)
+
+
+def changes_nothing(keys: Sequence[str], reason: str) -> str:
+    subject = f"{', '.join(keys[:-1])} and {keys[-1]} change" if keys[1:] else f"{keys[0]} changes"
+    return f"{subject} nothing: {reason}."
+
+
+def _refusal(key: str, value: Any, feature: str, nearest: str) -> str:
+    return f"{key} is {value!r}: mmsp does not support {feature}. {nearest}."
+
+
+def refused_value(key: str, value: Any) -> str | None:
+    """For a value that one of mmsp's own keys does not take: why, if LLaMA-Factory has it."""
+    values, entry = _REFUSED_VALUES.get(key, ([], None))
+    return _refusal(key, value, *entry) if "*" in values or value in values else None
+
+
+class Translation(NamedTuple):
+    values: dict[str, Any]
+    notices: list[str]
+    problems: list[str]
+
+
+def translate(values: Mapping[str, Any], known: Collection[str]) -> Translation:
+    """Of two names for one key, the later counts.
 
     A null value stands for the key's default, except in `enable_thinking`, where it is a third choice.
     """
     own: dict[str, Any] = {}
     names: dict[str, str] = {}
-    notices = []
+    idle: dict[str, list[str]] = defaultdict(list)
+    notices, problems = [], []
     for name, value in values.items():
         key = ALIASES.get(name, name)
         if key in known:
+            if value is None and names.get(key):
+                continue
             if own.get(key) is not None:
                 notices.append(f"{names[key]} changes nothing: {name} is the same key, and comes later.")
-            own[key], names[key] = value, name
-        elif key in NOTICED:
-            notices.append(f"{key} changes nothing: {NOTICED[key]}.")
-        elif feature := next((name for start, name in REFUSED.items() if key.startswith(start)), None):
-            if value not in (None, False, "false", "False"):
-                raise UserError(f"{key}: mmsp does not support {feature}. Remove the key.")
+            own[key], names[key] = SAME_VALUES.get(key, {}).get(str(value), value), name
+            if own[key] is not value:
+                notices.append(f"{key} {value} runs as {own[key]}, which computes the same.")
+        elif key in _REFUSED:
+            harmless, entry = _REFUSED[key]
+            if key == "tool_format" and (named := TEMPLATES.get(str(values.get("template")))):
+                harmless = ["qwen3_5" if named.xml else "qwen"]
+            if not _asks_for_nothing(value, harmless):
+                problems.append(_refusal(key, value, *entry))
+        elif reason := _idle_reason(key):
+            if value is not None:
+                idle[reason].append(key)
         elif key != "local_rank":  # Launchers add it; the environment says the same.
-            close = difflib.get_close_matches(key, [*known, *NOTICED], n=1)
-            raise UserError(f"Unknown key {key}." + (f" Did you mean {close[0]}?" if close else ""))
+            close = difflib.get_close_matches(key, [*known, *FOREIGN], n=1)
+            problems.append(f"Unknown key {key}." + (f" Did you mean {close[0]}?" if close else ""))
+    notices += [changes_nothing(keys, reason) for reason, keys in idle.items()]
     for key, name in names.items():
-        if name in ("image_resolution", "video_resolution"):
-            notices += _check_resolution(name, own[key])
+        try:
+            notices += _check_resolution(name, own[key]) if name in ("image_resolution", "video_resolution") else []
+        except UserError as error:
+            problems.append(str(error))
         if own[key] is None and key in _OFF_IF_NULL:
             notices.append(f"{key} is null, so it has its default. To turn it off, write {_OFF_IF_NULL[key]}.")
-    return {key: value for key, value in own.items() if value is not None or key == "enable_thinking"}, notices
+    own = {key: value for key, value in own.items() if value is not None or key == "enable_thinking"}
+    return Translation(own, notices, problems)

@@ -1,6 +1,6 @@
 """What each key changes, which decides whether a run may resume with another value of it."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from enum import Enum
 from typing import Any, NamedTuple
 
@@ -11,6 +11,7 @@ from mmsp.config.keys import (
     GenerationKeys,
     LogKeys,
     MediaKeys,
+    ModelKeys,
     OptimizerKeys,
     OutputKeys,
     ParallelKeys,
@@ -29,7 +30,8 @@ class Effect(Enum):
 
 # These say where things lie, so it is the things that are compared.
 _LOCATIONS = """
-model_name_or_path model_revision adapter_name_or_path ref_model dataset dataset_dir media_dir tokenized_path
+model_name_or_path model_revision adapter_name_or_path ref_model ref_model_adapters dataset dataset_dir media_dir
+tokenized_path
 """
 LOCATIONS = _LOCATIONS.split()
 # These count only through the global batch size, which a resumed run keeps.
@@ -39,7 +41,9 @@ rope_scaling stage finetuning_type lora_rank lora_alpha lora_target use_rslora a
 freeze_multi_modal_projector train_mm_proj_only freeze_language_model val_size template default_system enable_thinking
 cutoff_len max_samples train_on_prompt mask_history packing neat_packing group_by_media mix_strategy interleave_probs
 disable_shuffling dataloader_drop_last image_max_pixels image_min_pixels video_max_pixels video_min_pixels video_fps
-video_maxlen seed pref_loss sliding_window max_window_layers val_by_media
+video_maxlen seed pref_loss sliding_window max_window_layers val_by_media data_seed streaming use_dora
+freeze_trainable_layers freeze_trainable_modules freeze_extra_modules create_new_adapter quantization_bit
+quantization_type double_quantization ref_model_quantization_bit add_tokens add_special_tokens resize_vocab
 """
 _OPTIMISATION = """
 lora_dropout skip_media skip_rows num_train_epochs max_steps bf16 pure_bf16 fp16 pref_beta pref_ftx dpo_label_smoothing
@@ -48,7 +52,7 @@ simpo_gamma kto_chosen_weight kto_rejected_weight moe_aux_loss_coef
 _NONE = """
 cache_dir do_train do_eval eval_dataset overwrite_cache preprocessing_num_workers max_skipped_ratio share_prefix engine
 dataloader_num_workers video_backend decode_timeout check_media allow_urls vision_scope feature_cache_gb deepspeed
-fsdp_offload do_predict
+fsdp_offload do_predict hf_hub_token ms_hub_token initial_loss_scale
 """
 _FREE_GROUPS = (ParallelKeys, ComputeKeys, OutputKeys, LogKeys, ScoreKeys, GenerationKeys, CommandKeys)
 KEYS = {
@@ -60,7 +64,7 @@ MEDIA_LIMITS = [key for key in KEYS[Effect.DATA] if key in MediaKeys.model_field
 # How a trained model expects its input, and the base that it needs.
 _OF_THE_MODEL = """
 model_name_or_path model_revision rope_scaling cutoff_len sliding_window max_window_layers stage template default_system
-enable_thinking
+enable_thinking quantization_bit quantization_type double_quantization add_tokens add_special_tokens resize_vocab
 """
 OF_THE_MODEL = [*_OF_THE_MODEL.split(), *MEDIA_LIMITS]
 
@@ -88,8 +92,19 @@ def _meaning(values: Mapping[str, Any], key: str) -> Any:
 
 
 def completed(recorded: Mapping[str, Any]) -> dict[str, Any]:
-    """A run from before these keys existed had no window, and held out single rows."""
-    return {"sliding_window": None, "max_window_layers": None, "val_by_media": False, **recorded} if recorded else {}
+    """A run from before a key existed did what its default does."""
+    return Config().model_dump(mode="json") | dict(recorded) if recorded else {}
+
+
+def of_the_model(run: Mapping[str, Any], leave_out: Collection[str] = ()) -> dict[str, Any]:
+    """A `completed` record's values, as a config holds them."""
+    values = {key: run[key] for key in OF_THE_MODEL if run and key not in leave_out}
+    return {key: tuple(value) if isinstance(value, list) else value for key, value in values.items()}
+
+
+def adapters_below(run: Mapping[str, Any]) -> list[str]:
+    """Those that a recorded run merged into its base."""
+    return ModelKeys.model_construct(**run).merged_adapters
 
 
 def find_changes(recorded: Mapping[str, Any], config: Config, keys: list[str]) -> list[Change]:

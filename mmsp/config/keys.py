@@ -1,6 +1,10 @@
 """Every key, with its default and a line of help. Users write them flat, and the code passes them in groups."""
 
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+import json
+import os
+from contextlib import suppress
+from importlib.util import find_spec
+from typing import TYPE_CHECKING, Annotated, Any, Literal, get_args
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PositiveFloat, PositiveInt
 
@@ -26,13 +30,37 @@ def _split_commas(value: Any) -> Any:
     return [part.strip() for part in value.split(",") if part.strip()] if isinstance(value, str) else value
 
 
+def _mapping(value: Any) -> Any:
+    """It may come as JSON text. And PyYAML leaves 1e-6 as text, where LLaMA-Factory's reader gives a number."""
+    if isinstance(value, str) and value.lstrip().startswith("{"):
+        value = json.loads(value)
+    if not isinstance(value, dict):
+        return value
+    read = {key: _mapping(item) for key, item in value.items()}
+    for key, item in read.items():
+        with suppress(ValueError):
+            read[key] = float(item) if isinstance(item, str) else item
+    return read
+
+
 Names = Annotated[tuple[str, ...], BeforeValidator(_split_commas)]
 # YAML reads a bare `no` as false.
-Strategy = Annotated[Literal["no", "steps", "epoch"], BeforeValidator(lambda value: "no" if value is False else value)]
+_No = BeforeValidator(lambda value: "no" if value is False else value)
+Strategy = Annotated[Literal["no", "steps", "epoch"], _No]
+Bits = Annotated[Literal[4], BeforeValidator(lambda value: 4 if value == "4" else value)]
+Tracker = Literal["none", "all", "tensorboard", "wandb", "swanlab", "mlflow"]
+Optimizer = Literal[
+    "adamw_torch", "adamw_torch_fused", "adamw_8bit", "adamw_bnb_8bit", "adamw_torch_8bit", "paged_adamw_8bit", "sgd"
+]
 
 
 def _key(default: Any, text: str, **bounds: Any) -> Any:
     return Field(default, description=text, **bounds)
+
+
+def _secret(text: str) -> Any:
+    """It is in no record, and reaches the ranks through their environment."""
+    return Field(None, description=f"{text} It is never written to a file.", exclude=True, repr=False)
 
 
 class _Keys(BaseModel):
@@ -56,8 +84,41 @@ class ModelKeys(_Keys):
     max_window_layers: int | None = _key(
         None, "The first layers, which keep full attention. Default: 0, or as in a model that has a window.", ge=0
     )
-    adapter_name_or_path: str | None = _key(None, "A LoRA adapter to go on training, or to answer with.")
-    ref_model: str | None = _key(None, "The reference model of DPO and KTO. Default: the model without any adapter.")
+    adapter_name_or_path: str | None = _key(
+        None, "A LoRA adapter to go on training, or to answer with. Of several, all but the last are merged in first."
+    )
+    create_new_adapter: bool = _key(False, "Merge the last of `adapter_name_or_path` too, and train a new adapter.")
+    ref_model: str | None = _key(
+        None, "The reference model of DPO and KTO. Default: the model without the adapter that trains."
+    )
+    ref_model_adapters: Names = _key((), "Adapters on top of `ref_model`, or else on top of `model_name_or_path`.")
+    ref_model_quantization_bit: Bits | None = _key(None, "`quantization_bit` for a stated `ref_model`.")
+    quantization_bit: Bits | None = _key(None, "4 is QLoRA: the decoder's frozen matrices are held in 4 bits.")
+    quantization_type: Literal["nf4", "fp4"] = _key("nf4", "The 4-bit format of bitsandbytes.")
+    double_quantization: bool = _key(True, "Quantise the scales of the 4-bit blocks too.")
+    add_tokens: Names = _key((), "Words to add to the vocabulary. The embedding and the head then train.")
+    add_special_tokens: Names = _key((), "The same for special tokens, which `skip_special_tokens` leaves out.")
+    resize_vocab: bool = _key(False, "Enlarge the embedding and the head to the tokenizer's size, and train both.")
+    hf_hub_token: str | None = _secret("The access token for the Hugging Face Hub.")
+    ms_hub_token: str | None = _secret("The access token for ModelScope.")
+
+    @property
+    def adapters(self) -> list[str]:
+        names = self.adapter_name_or_path or ""
+        return [names] if os.path.isdir(names) else _split_commas(names)
+
+    @property
+    def merged_adapters(self) -> list[str]:
+        return self.adapters if self.create_new_adapter else self.adapters[:-1]
+
+    @property
+    def kept_adapter(self) -> str | None:
+        """The one that is not merged."""
+        return self.adapters[-1] if self.adapters and not self.create_new_adapter else None
+
+    @property
+    def extends_vocabulary(self) -> bool:
+        return bool(self.add_tokens or self.add_special_tokens or self.resize_vocab)
 
 
 class MethodKeys(_Keys):
@@ -71,7 +132,12 @@ class MethodKeys(_Keys):
     )
     do_eval: bool = _key(False, "Fail if there is no evaluation data, which is always evaluated at the end.")
     do_predict: bool = _key(False, "After any training, do what `mmsp predict` does.")
-    finetuning_type: Literal["lora", "full"] = _key("lora", "Whether a LoRA adapter or the model's own weights train.")
+    finetuning_type: Literal["lora", "full", "freeze"] = _key(
+        "lora", "Whether a LoRA adapter trains, or the model's own weights, or those of only some layers."
+    )
+    freeze_trainable_layers: int = _key(2, "For `freeze`: the last layers that train, or if negative the first.")
+    freeze_trainable_modules: Names = _key(("all",), "For `freeze`: the parts of those that train, such as `mlp`.")
+    freeze_extra_modules: Names = _key((), "For `freeze`: other modules that train, such as `embed_tokens`.")
     lora_rank: int = _key(8, "The rank of LoRA's matrices.", ge=1)
     lora_alpha: int | None = _key(None, "LoRA's update is scaled by this over the rank. Default: twice the rank.", ge=1)
     lora_dropout: float = _key(0.0, "Dropout on LoRA's input. It is off in the stages dpo, rm and kto.", ge=0, lt=1)
@@ -79,6 +145,7 @@ class MethodKeys(_Keys):
         ("all",), "Linear layers that get LoRA, such as `q_proj`. `all` is every unfrozen one, and the experts."
     )
     use_rslora: bool = _key(False, "Divide `lora_alpha` by the square root of the rank, and not by the rank.")
+    use_dora: bool = _key(False, "Also train the length of each row of an adapted matrix, which is DoRA.")
     additional_target: Names = _key((), "Modules that train in full beside LoRA, such as `embed_tokens`.")
     freeze_vision_tower: bool = _key(True, "Freeze the vision tower's patch embedding and blocks.")
     freeze_multi_modal_projector: bool = _key(True, "Freeze the projector, which Qwen calls the merger.")
@@ -113,6 +180,7 @@ class DataKeys(_Keys):
     )
     cutoff_len: int = _key(2048, "The most tokens in one sample. Shorter samples are not padded.", ge=2)
     max_samples: int | None = _key(None, "Use only this many rows of each dataset.", ge=1)
+    streaming: bool = _key(False, "Read only as many rows of a Hub dataset as `max_steps` needs.")
     train_on_prompt: bool = _key(False, "In SFT, compute the loss on the text of the prompts too.")
     mask_history: bool = _key(False, "In SFT, compute the loss on the last answer only.")
     mix_strategy: Literal["concat", "interleave_under", "interleave_over"] = _key(
@@ -164,6 +232,7 @@ class BatchKeys(_Keys):
     num_train_epochs: float = _key(3.0, "The number of passes over the data.", gt=0)
     max_steps: int = _key(-1, "If positive, the number of steps. It overrides `num_train_epochs`.")
     seed: int = _key(42, "The seed of the data's order, new LoRA weights, dropout and sampling.", ge=0, lt=2**32)
+    data_seed: int | None = _key(None, "The seed of the data's order alone. Default: `seed`.", ge=0, lt=2**32)
     disable_shuffling: bool = _key(False, "Take the rows in the order of their files.")
     dataloader_drop_last: bool = _key(False, "Leave out an epoch's last batch if it is not full.")
     packing: bool | None = _key(
@@ -178,16 +247,27 @@ class OptimizerKeys(_Keys):
     """Optimiser"""
 
     learning_rate: float = _key(5e-5, "The peak learning rate.", ge=0)
+    vit_lr: float | None = _key(None, "The vision tower's peak learning rate. Default: `learning_rate`.", ge=0)
+    aligner_lr: float | None = _key(None, "The projector's peak learning rate. Default: `learning_rate`.", ge=0)
+    loraplus_lr_ratio: float | None = _key(
+        None, "LoRA+: the learning rate of the B matrices, and of vectors that train, is this many times larger.", gt=0
+    )
     lr_scheduler_type: Scheduler = _key("linear", "The learning-rate schedule, as in `transformers`.")
-    lr_scheduler_kwargs: dict[str, Any] = _key({}, "Arguments of that schedule, such as `min_lr`.")
+    lr_scheduler_kwargs: Annotated[dict[str, Any], BeforeValidator(_mapping)] = _key(
+        {}, "Arguments of that schedule, such as `min_lr`."
+    )
     warmup_ratio: float = _key(0.0, "The fraction of all steps in which the learning rate warms up.", ge=0, le=1)
     warmup_steps: float = _key(0, "Warm-up steps, or below 1 their fraction. It overrides `warmup_ratio`.", ge=0)
-    optim: Literal["adamw_torch", "adamw_torch_fused", "sgd"] = _key("adamw_torch", "AdamW always runs fused.")
+    optim: Optimizer = _key("adamw_torch", "AdamW always runs fused, and every 8-bit name is that of bitsandbytes.")
     weight_decay: float = _key(0.0, "The weight decay. Biases and norms get none.", ge=0)
     adam_beta1: float = _key(0.9, "AdamW's first decay rate.", ge=0, lt=1)
     adam_beta2: float = _key(0.999, "AdamW's second decay rate.", ge=0, lt=1)
     adam_epsilon: float = _key(1e-8, "AdamW's epsilon.", gt=0)
     max_grad_norm: float = _key(1.0, "Clip the gradient to this norm. 0 turns clipping off.", ge=0)
+
+    @property
+    def is_8_bit(self) -> bool:
+        return self.optim.endswith("8bit")
 
 
 class PreferenceKeys(_Keys):
@@ -207,10 +287,16 @@ class EngineKeys(_Keys):
 
     bf16: bool = _key(False, "Compute in bf16. The master weights, gradient sums and optimiser stay in fp32.")
     pure_bf16: bool = _key(False, "Compute in bf16, and keep the weights and the optimiser in bf16 too.")
-    fp16: bool = _key(False, "Compute in fp16 with loss scaling. It needs `deepspeed`.")
-    deepspeed: str | None = _key(None, "A DeepSpeed JSON file. It selects that engine.")
+    fp16: bool = _key(False, "Compute in fp16 with loss scaling.")
+    initial_loss_scale: float = _key(
+        65536, "For `fp16`. The scale is halved after each overflow, and doubled after 2,000 steps without one.", ge=1
+    )
+    deepspeed: Annotated[str | dict[str, Any], BeforeValidator(_mapping)] | None = _key(
+        None, "A DeepSpeed JSON file, or its contents. It selects that engine."
+    )
     engine: Literal["fsdp", "replicated", "deepspeed"] | None = _key(
-        None, "How the ranks hold the weights. Default: `replicated` for LoRA if that fits, and otherwise `fsdp`."
+        None,
+        "How the ranks hold the weights. Default: `replicated` for 8-bit AdamW, and for LoRA if it fits; else `fsdp`.",
     )
     fsdp_offload: bool = _key(False, "Keep FSDP's weights, gradients and optimiser in host memory.")
 
@@ -233,7 +319,9 @@ class ParallelKeys(_Keys):
         None, "The most tokens on one rank in one micro-batch. Default: what is predicted to fit its memory.", ge=1
     )
     plan_solver: Literal["heuristic", "milp"] = _key("heuristic", "For `auto`: `milp` also tries an integer program.")
-    cost_profile: str | None = _key(None, "`a100`, `h100`, `cpu` or a calibration's file. Default: by the device.")
+    cost_profile: str | None = _key(
+        None, "`a100`, `h100`, `rtx4090`, `cpu` or a calibration's file. Default: by the device."
+    )
     rank_timeout: float = _key(120, "Seconds after which a dead or frozen rank ends all ranks.", ge=2)
     ddp_timeout: int = _key(1800, "Seconds that a rank waits for the others in a collective.", ge=1)
 
@@ -284,11 +372,16 @@ class OutputKeys(_Keys):
 
     output_dir: str = _key("", "The folder for the log, the checkpoints and the trained model.")
     overwrite_output_dir: bool = _key(False, "Replace an earlier run in `output_dir`.")
-    save_strategy: Strategy = _key("steps", "When to write `checkpoint-N`.")
+    save_strategy: Annotated[Literal["no", "steps", "epoch", "best"], _No] = _key(
+        "steps", "When to write `checkpoint-N`. A new best is also saved under `steps` and `epoch`."
+    )
     save_steps: float = _key(500, "Steps between checkpoints. A value below 1 is a fraction of all steps.", gt=0)
     save_total_limit: int | None = _key(None, "Keep only this many checkpoints: the newest, and the best.", ge=0)
     save_only_model: bool = _key(
         False, "Save checkpoints as plain models or adapters, without the optimiser. They cannot be resumed."
+    )
+    save_safetensors: bool = _key(
+        True, "If false, a model is saved or exported as `pytorch_model.bin`, and an adapter gets a `.bin` copy."
     )
     resume_from_checkpoint: Annotated[bool | str, Field(union_mode="left_to_right")] | None = _key(
         None, "A checkpoint's folder. By default the newest is used, if any. With true one must exist; false uses none."
@@ -299,17 +392,36 @@ class LogKeys(_Keys):
     """Logging and evaluation"""
 
     logging_steps: float = _key(1, "Steps between log lines. A value below 1 is a fraction of all steps.", gt=0)
+    logging_strategy: Strategy = _key("steps", "When to write a log line. The last step always gets one.")
+    logging_first_step: bool = _key(False, "Write a log line after the first step too.")
+    include_num_input_tokens_seen: bool | Literal["all", "non_padding"] = _key(
+        False, "Log `total_tokens` as `num_input_tokens_seen` too. Nothing is padded, so the choices are alike."
+    )
     eval_strategy: Strategy | None = _key(None, "When to evaluate in the run. Default: `steps` if `eval_steps` is set.")
     eval_steps: float | None = _key(None, "Steps between evaluations, or a fraction. Default: `logging_steps`.", gt=0)
-    report_to: Annotated[tuple[Literal["none", "tensorboard", "wandb"], ...], BeforeValidator(_split_commas)] = _key(
-        (), "The trackers that also get the log."
+    report_to: Annotated[tuple[Tracker, ...], BeforeValidator(_split_commas)] = _key(
+        (), "The trackers that also get the log. `all` is those that are installed."
     )
-    run_name: str | None = _key(None, "The run's name in wandb.")
+    run_name: str | None = _key(None, "The run's name in wandb, SwanLab and MLflow.")
+    use_swanlab: bool = _key(False, "Add `swanlab` to `report_to`.")
+    swanlab_project: str | None = _key(None, "The project in SwanLab.")
+    swanlab_workspace: str | None = _key(None, "The workspace in SwanLab.")
+    swanlab_run_name: str | None = _key(None, "The run's name in SwanLab. Default: `run_name`.")
+    swanlab_mode: Literal["cloud", "online", "local", "offline", "disabled"] | None = _key(
+        None, "Where SwanLab keeps the log."
+    )
+    swanlab_logdir: str | None = _key(None, "SwanLab's folder. Default: `output_dir/swanlog`.")
+    swanlab_api_key: str | None = _secret("The key for SwanLab.")
     logging_dir: str | None = _key(None, "TensorBoard's folder. Default: `output_dir/runs`.")
     peak_tflops: float | None = _key(
         None, "One GPU's peak TFLOP/s, for the log's `mfu`. Default: its data sheet's, where mmsp knows it.", gt=0
     )
     plot_loss: bool = _key(True, "Draw `training_loss.png`.")
+
+    @property
+    def trackers(self) -> list[str]:
+        asked = {*self.report_to, *["swanlab"] * self.use_swanlab}
+        return [name for name in get_args(Tracker)[2:] if name in asked or ("all" in asked and find_spec(name))]
 
     @property
     def eval_schedule(self) -> str:
@@ -365,6 +477,7 @@ class CommandKeys(_Keys):
 
     export_dir: str | None = _key(None, "`mmsp export`: the folder to make.")
     export_adapter: bool = _key(False, "`mmsp export`: write a LoRA adapter as it is, without merging it.")
+    export_legacy_format: bool = _key(False, "`mmsp export`: the same as `save_safetensors: false`.")
     predict_dir: str | None = _key(None, "`mmsp predict`: the folder for its files. Default: `output_dir`.")
     video: str | None = _key(None, "`mmsp chat`: the video file to ask about.")
     verify_rows: int = _key(4, "`mmsp verify`: the rows to take from each dataset.", ge=1)

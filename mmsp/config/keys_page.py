@@ -2,8 +2,8 @@
 
 from typing import Any, Literal, get_args, get_origin
 
-from mmsp.config.compatibility import ALIASES, NOTICED, REFUSED
 from mmsp.config.effects import KEYS, LOCATIONS
+from mmsp.config.foreign_keys import ALIASES, NOTICED, REFUSED, REFUSED_VALUES
 from mmsp.config.settings import Config
 
 
@@ -37,9 +37,24 @@ def render() -> str:
             lines.append(f"| `{name}` | {_shown(field.default)} | {meaning} | {_on_resuming(name)} |")
     lines += ["", "## LLaMA-Factory's other keys", "", "| Key | In mmsp |", "|---|---|"]
     lines += [f"| `{old}` | The same as `{new}` |" for old, new in ALIASES.items()]
-    lines += [f"| `{key}` | Accepted with a notice: {reason} |" for key, reason in NOTICED.items()]
-    lines += [f"| `{start}…` | Refused: {feature} |" for start, feature in REFUSED.items()]
+    lines += [f"| {_listed(keys)} | Accepted with a notice: {reason} |" for keys, reason in NOTICED.items()]
+    lines += ["", "[Moving from LLaMA-Factory](llamafactory.md#what-is-refused) lists those that are refused."]
     return "\n".join(lines) + "\n"
+
+
+def _listed(names: str, before_values: str = "") -> str:
+    def shown(key: str, values: str) -> str:
+        return f"`{key}`" + f" {before_values}`{values.replace(',', '` or `')}`" * (values not in ("", "*"))
+
+    return ", ".join(shown(*name.partition("=")[::2]) for name in names.split())
+
+
+def refusals() -> str:
+    """The table in `docs/llamafactory.md`."""
+    rows = [(_listed(keys), entry) for keys, entry in REFUSED_VALUES.items()]
+    rows += [(_listed(keys, "other than "), entry) for keys, entry in REFUSED.items()]
+    lines = [f"| {keys} | {feature} | {nearest} |" for keys, (feature, nearest) in rows]
+    return "\n".join(["| Key | mmsp does not support | Instead |", "|---|---|---|", *lines]) + "\n"
 
 
 if __name__ == "__main__":

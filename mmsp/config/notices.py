@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
-from mmsp.config.compatibility import LEAST_AREA, VARIABLES
+from mmsp.config.compatibility import LEAST_AREA, VARIABLES, changes_nothing
 from mmsp.config.keys import BestKeys, GenerationKeys
 from mmsp_processors.text.templates import TEMPLATES
 
@@ -12,27 +12,39 @@ if TYPE_CHECKING:
     from mmsp.config.settings import Config
 
 _Rule = tuple[str, Any, str]  # Keys, whether they are idle, and why.
-_LORA_SHAPE = "lora_rank lora_alpha lora_target use_rslora additional_target"
+_LORA_SHAPE = "lora_rank lora_alpha lora_target use_rslora use_dora additional_target"
+_REFERENCE = "ref_model ref_model_adapters ref_model_quantization_bit"
 _ADAM = "adam_beta1 adam_beta2 adam_epsilon"
 _VISION = """
 image_max_pixels image_min_pixels video_max_pixels video_min_pixels video_fps video_maxlen video_backend decode_timeout
 check_media allow_urls media_dir skip_media group_by_media vision_scope feature_cache_gb freeze_vision_tower
-freeze_multi_modal_projector
+freeze_multi_modal_projector vit_lr aligner_lr
 """
+_SWANLAB = "swanlab_project swanlab_workspace swanlab_run_name swanlab_mode swanlab_logdir swanlab_api_key"
 
 
 def _method_rules(config: "Config") -> Iterator[_Rule]:
     stage, is_dpo = f"stage is {config.stage}", config.stage == "dpo"
-    yield f"{_LORA_SHAPE} lora_dropout", config.finetuning_type != "lora", "finetuning_type is full"
-    yield _LORA_SHAPE, config.adapter_name_or_path, "the adapter in adapter_name_or_path keeps its own shape and scale"
+    kind, is_lora = f"finetuning_type is {config.finetuning_type}", config.finetuning_type == "lora"
+    yield f"{_LORA_SHAPE} lora_dropout loraplus_lr_ratio create_new_adapter", not is_lora, kind
+    layers = "freeze_trainable_layers freeze_trainable_modules freeze_extra_modules"
+    yield layers, config.finetuning_type != "freeze", kind
+    yield "create_new_adapter", config.create_new_adapter and not config.adapters, "adapter_name_or_path is not set"
+    has_bits = config.quantization_bit or config.ref_model_quantization_bit
+    yield "quantization_type double_quantization", not has_bits, "quantization_bit is not set"
+    yield "resize_vocab", config.extends_vocabulary and not config.resize_vocab, "new tokens turn it on"
+    yield "vit_lr", config.freeze_vision_tower or config.train_mm_proj_only, "the vision tower is frozen"
+    yield "aligner_lr", config.freeze_multi_modal_projector and not config.train_mm_proj_only, "the projector is frozen"
+    yield _LORA_SHAPE, config.kept_adapter, "the adapter in adapter_name_or_path keeps its own shape and scale"
     yield "lora_dropout", config.lora_dropout and not config.predicts_tokens, "dropout is off in preference stages"
     freezes = "freeze_vision_tower freeze_multi_modal_projector freeze_language_model"
     yield freezes, config.train_mm_proj_only, "train_mm_proj_only is set"
-    yield "pref_beta pref_ftx ref_model", config.stage not in ("dpo", "kto"), stage
+    yield f"pref_beta pref_ftx {_REFERENCE}", config.stage not in ("dpo", "kto"), stage
     yield "pref_loss dpo_label_smoothing simpo_gamma", not is_dpo, stage
     yield "kto_chosen_weight kto_rejected_weight", config.stage != "kto", stage
     yield "simpo_gamma", config.pref_loss != "simpo", f"pref_loss is {config.pref_loss}"
-    yield "ref_model", is_dpo and config.pref_loss in ("orpo", "simpo"), f"{config.pref_loss} has no reference"
+    yield _REFERENCE, is_dpo and config.pref_loss in ("orpo", "simpo"), f"{config.pref_loss} has no reference"
+    yield "ref_model_quantization_bit", not config.ref_model, "without ref_model, quantization_bit applies"
     yield "model_revision", os.path.isdir(config.model_name_or_path), "model_name_or_path is a local folder"
 
 
@@ -47,6 +59,7 @@ def _data_rules(config: "Config") -> Iterator[_Rule]:
     yield "packing", config.packing is False and config.packs, "neat_packing turns it on"
     is_alone = len(config.dataset) == 1 and config.mix_strategy != "concat"
     yield "mix_strategy interleave_probs", is_alone, "there is only one dataset"
+    yield "data_seed", config.disable_shuffling, "disable_shuffling is set"
     is_stored = config.tokenized_path and not (config.dataset or config.eval_dataset)
     yield "max_samples dataset_dir allow_urls", is_stored, "without dataset, the rows are those in tokenized_path"
 
@@ -64,6 +77,7 @@ def _optimiser_rules(config: "Config") -> Iterator[_Rule]:
     yield "warmup_ratio", config.warmup_steps, "warmup_steps is set"
     yield "lr_scheduler_kwargs", schedule.startswith("constant"), f"the schedule {schedule} takes no arguments"
     yield _ADAM, config.optim == "sgd", "optim is sgd"
+    yield "initial_loss_scale", not config.fp16 or config.deepspeed, "it is for fp16 without deepspeed"
 
 
 def _run_rules(config: "Config") -> Iterator[_Rule]:
@@ -74,9 +88,9 @@ def _run_rules(config: "Config") -> Iterator[_Rule]:
     yield "plan_solver", config.sp_size, "sequence_parallel_size is not auto"
     is_unshared = config.predicts_tokens and not config.group_by_media
     yield "share_prefix", is_unshared, "there is no prefix to share without pairs or group_by_media"
-    offloading = "offloading activations needs gradient checkpointing"
-    yield "gradient_checkpointing", config.offloads and not config.gradient_checkpointing, offloading
-    yield "disable_gradient_checkpointing", config.offloads and config.disable_gradient_checkpointing, offloading
+    needed = f"{'offloading activations' if config.offloads else 'QLoRA'} needs gradient checkpointing"
+    yield "gradient_checkpointing", config.recomputes and not config.gradient_checkpointing, needed
+    yield "disable_gradient_checkpointing", config.recomputes and config.disable_gradient_checkpointing, needed
     is_overruled = config.gradient_checkpointing and not config.recomputes
     yield "gradient_checkpointing", is_overruled, "disable_gradient_checkpointing is set"
     yield "offload_activations", config.save_memory and not config.offload_activations, "save_memory turns it on"
@@ -84,8 +98,12 @@ def _run_rules(config: "Config") -> Iterator[_Rule]:
     yield "do_eval", has_evaluation and not config.do_eval, "evaluation data is always evaluated at the end"
     yield "eval_steps", config.eval_schedule != "steps", f"eval_strategy is {config.eval_schedule}"
     yield "save_steps", config.save_strategy != "steps", f"save_strategy is {config.save_strategy}"
-    yield "run_name", "wandb" not in config.report_to, "report_to does not list wandb"
-    yield "logging_dir", "tensorboard" not in config.report_to, "report_to does not list tensorboard"
+    is_idle = config.logging_strategy != "steps" and (config.eval_steps or config.eval_schedule != "steps")
+    yield "logging_steps", is_idle, f"logging_strategy is {config.logging_strategy}"
+    yield "run_name", not set(config.trackers) - {"tensorboard"}, "report_to lists no tracker that names its runs"
+    yield "logging_dir", "tensorboard" not in config.trackers, "report_to does not list tensorboard"
+    yield _SWANLAB, "swanlab" not in config.trackers, "use_swanlab is not set"
+    yield "report_to", "all" in config.report_to and not config.trackers, "no tracker is installed"
 
 
 def _score_rules(config: "Config") -> Iterator[_Rule]:
@@ -102,14 +120,22 @@ def _sentences(config: "Config", rules: Iterable[_Rule]) -> Iterator[str]:
     for keys, is_idle, reason in rules:
         if is_idle and (named := [key for key in keys.split() if key in unnamed]):
             unnamed -= set(named)
-            subject = f"{', '.join(named[:-1])} and {named[-1]} change" if named[1:] else f"{named[0]} changes"
-            yield f"{subject} nothing: {reason}."
+            yield changes_nothing(named, reason)
 
 
 def find_notices(config: "Config") -> Iterator[str]:
     """Those that the config and the environment alone decide."""
     if config.share_prefix and not config.shares and (config.stage in ("dpo", "rm") or config.group_by_media):
         yield f"{config.sequence_parallel_mode} cannot share prefixes, so each answer is computed with its own prompt."
+    if config.streaming:
+        yield (
+            "With streaming, the rows are still preprocessed first, and all of them are shuffled. Of a Hub dataset, "
+            "only as many are read as max_steps needs."
+            + " With packing that is an estimate, so set max_samples if the log shows a second epoch."
+            * (config.packs and not config.max_samples)
+        )
+    if config.optim.startswith("paged"):
+        yield f"optim {config.optim} runs as adamw_8bit, which computes the same and keeps its state on the GPU."
     if config.group_by_media and not config.share_prefix:
         yield "group_by_media shares nothing while share_prefix is false."
     if (named := TEMPLATES.get(config.template or "")) and named.xml and not named.thinks and config.stage != "pt":
@@ -153,7 +179,11 @@ def training_notices(
             "the model has no experts",
         ),
         ("world_size node_size", True, "training takes its ranks from the launcher, NNODES and NPROC_PER_NODE"),
-        ("export_dir export_adapter", True, "training does not export, so run mmsp export afterwards"),
+        (
+            "export_dir export_adapter export_legacy_format",
+            True,
+            "training does not export, so run mmsp export afterwards",
+        ),
         ("video", True, "only mmsp chat reads it"),
         (
             "compute_accuracy eval_on_each_dataset predict_with_generate",

@@ -9,11 +9,14 @@ from typing import Any
 import yaml
 from pydantic import ValidationError
 
-from mmsp.config.compatibility import translate
+from mmsp.config.compatibility import FOREIGN, is_foreign, refused_value, translate
 from mmsp.config.keys import MethodKeys
 from mmsp.config.settings import Config
-from mmsp.errors import UserError
+from mmsp.errors import Problems, UserError
 from mmsp_processors.nesting import TOO_DEEP, is_too_deep
+
+_MAPPINGS = ("lr_scheduler_kwargs", "gradient_checkpointing_kwargs")
+_TRUTH_VALUES = ("true", "false", "yes", "no", "t", "f", "y", "n", "1", "0")
 
 
 def load_config(path: str | PathLike[str] | None = None, /, **overrides: Any) -> Config:
@@ -23,24 +26,34 @@ def load_config(path: str | PathLike[str] | None = None, /, **overrides: Any) ->
 
 def _load(path: str | PathLike[str] | None, overrides: Mapping[str, Any], notices: list[str]) -> Config:
     stated = _read(Path(path), notices) if path else {}
-    # Overrides come last, so that they also win over a key's other name.
-    stated = {key: value for key, value in stated.items() if key not in overrides} | dict(overrides)
-    values, foreign = translate(stated, Config.model_fields)
-    try:
-        method = MethodKeys(do_predict=values.get("do_predict", False))
-        if method.do_predict and not (values.get("dataset") and (values.get("eval_dataset") or values.get("val_size"))):
-            values.setdefault("do_train", False)  # LLaMA-Factory's configs for predicting leave it out.
-        config = Config(**values)
-    except ValidationError as error:
-        by_key = {problem["loc"][:1]: _describe(problem) for problem in reversed(error.errors())}
-        raise UserError(" ".join(by_key.values())) from None
+    for key, value in overrides.items():
+        outer, _, inner = key.partition(".")
+        if inner and outer in _MAPPINGS:  # As in lr_scheduler_kwargs.min_lr=1e-6.
+            key, value = outer, (earlier if isinstance(earlier := stated.get(outer), dict) else {}) | {inner: value}
+        stated.pop(key, None)  # Overrides come last, so that they also win over a key's other name.
+        stated[key] = value
+    values, foreign, problems = translate(stated, Config.model_fields)
+    config = _validate(values, problems)
+    if problems or not config:
+        raise Problems(*problems)
     config._notices = (*notices, *foreign)
     return config
 
 
-def _describe(problem: Any) -> str:
-    message = problem["msg"].removeprefix("Value error, ")
-    return f"{problem['loc'][0]} is {problem['input']!r}: {message}." if problem["loc"] else f"{message}."
+def _validate(values: dict[str, Any], problems: list[str]) -> Config | None:
+    """Adds to `problems`. Keys with a bad value are left out, so that the others are still held against each other."""
+    try:
+        method = MethodKeys(do_predict=values.get("do_predict", False))
+        if method.do_predict and not (values.get("dataset") and (values.get("eval_dataset") or values.get("val_size"))):
+            values.setdefault("do_train", False)  # LLaMA-Factory's configs for predicting leave it out.
+        return Config(**values)
+    except ValidationError as error:
+        by_key = {str(found["loc"][0]) if found["loc"] else "": found for found in reversed(error.errors())}
+    for key, found in reversed(by_key.items()):
+        message, value = found["msg"].removeprefix("Value error, "), found["input"]
+        lines = [refused_value(key, value) or f"{key} is {value!r}: {message}."] if key else message.splitlines()
+        problems += lines
+    return None if "" in by_key else _validate({key: values[key] for key in values if key not in by_key}, problems)
 
 
 class _Loader(yaml.SafeLoader):
@@ -73,7 +86,11 @@ def _parse_yaml(text: str | bytes, where: str, notices: list[str]) -> Any:
 
 def _read(path: Path, notices: list[str]) -> dict[str, Any]:
     try:
-        values = _parse_yaml(path.read_bytes(), f"The config {path}", notices)
+        text = path.read_bytes()
+        # JSON is YAML, except for the tabs that may indent it.
+        values = _parse_yaml(
+            text.replace(b"\t", b" ") if path.suffix == ".json" else text, f"The config {path}", notices
+        )
     except OSError as error:
         raise UserError(f"Cannot read the config {path}: {error.strerror}.") from None
     except yaml.YAMLError as error:
@@ -93,10 +110,11 @@ def parse_arguments(arguments: Sequence[str]) -> Config:
         argument = waiting.pop(0)
         key, equals, text = argument.removeprefix("--").partition("=")
         key = key.replace("-", "_")
-        if equals and (argument.startswith("--") or key.isidentifier()):
+        if equals and (argument.startswith("--") or key.isidentifier() or key.partition(".")[0] in _MAPPINGS):
+            key = _completed(key) if argument.startswith("--") else key
             pairs.append((key, _value(key, text, notices)))
         elif argument.startswith("--"):
-            pairs.append((key, _value(key, waiting.pop(0), notices) if waiting and _takes(key, waiting[0]) else True))
+            pairs.append(_flag(key, waiting, notices))
         elif path is None:
             path = argument
         else:
@@ -107,11 +125,31 @@ def parse_arguments(arguments: Sequence[str]) -> Config:
     return _load(path, overrides, notices)
 
 
-def _takes(key: str, following: str) -> bool:
-    """Whether `following` is the value of the flag `--key`."""
-    if key in Config.model_fields and Config.model_fields[key].annotation in (bool, bool | None):
-        return following.lower() in ("true", "false", "yes", "no", "1", "0")
-    return not following.startswith("--")
+def _flag(name: str, waiting: list[str], notices: list[str]) -> tuple[str, Any]:
+    """The key and the value of `--name`, as `HfArgumentParser` reads them. It takes that value out of `waiting`."""
+    if not _is_known(name) and name.startswith("no_") and _is_known(name[3:]):
+        return name[3:], False
+    key, count = _completed(name), next((n for n, text in enumerate(waiting) if text.startswith("--")), len(waiting))
+    if not count or (_is_switch(key) and waiting[0].lower() not in _TRUTH_VALUES):
+        return key, True
+    texts = [waiting.pop(0)]
+    while key == "report_to" and waiting and waiting[0].isidentifier():
+        texts.append(waiting.pop(0))
+    return key, _value(key, ",".join(texts), notices)
+
+
+def _is_known(key: str) -> bool:
+    return key in Config.model_fields or is_foreign(key)
+
+
+def _is_switch(key: str) -> bool:
+    return key in Config.model_fields and Config.model_fields[key].annotation in (bool, bool | None)
+
+
+def _completed(name: str) -> str:
+    """A flag may be any start of a key that no other key has."""
+    found = [key for key in (*Config.model_fields, *FOREIGN) if key.startswith(name)]
+    return found[0] if len(found) == 1 and not _is_known(name) else name
 
 
 def _value(key: str, text: str, notices: list[str]) -> Any:
@@ -119,7 +157,8 @@ def _value(key: str, text: str, notices: list[str]) -> Any:
     if text in ("null", "None", "~"):
         return None
     field = Config.model_fields.get(key)
-    if text.startswith(("{", "[")) and field is not None and field.annotation not in (str, str | None):
+    is_text = field is None or field.annotation in (str, str | None) or key in ("add_tokens", "add_special_tokens")
+    if text.startswith(("{", "[")) and not is_text:
         try:
             return _parse_yaml(text, f"The value of {key} on the command line", notices)
         except yaml.YAMLError:

@@ -1,5 +1,6 @@
 """A whole config: all the keys, what follows from them, and the combinations that make no sense."""
 
+import math
 from typing import Any, Self, TypeVar
 
 from pydantic import BaseModel, PrivateAttr, model_validator
@@ -9,6 +10,7 @@ from mmsp.config.notices import find_notices
 from mmsp.errors import UserError
 
 Group = TypeVar("Group", bound=BaseModel)
+_SHORT_ROW = 128  # The tokens that a streamed row is taken to add to a pack.
 
 
 class Config(
@@ -55,6 +57,15 @@ class Config(
         rows_per_group = self.per_device_train_batch_size * self.gradient_accumulation_steps
         return self.global_batch_size or rows_per_group * world_size // (self.sp_size or 1)
 
+    def streamed_rows(self, world_size: int) -> int | None:
+        """The rows to read from each of a hub's datasets, or None for all."""
+        if not self.streaming or self.max_steps <= 0:
+            return None
+        samples = self.max_steps * self.batch_size(world_size)
+        rows = samples * math.ceil(self.cutoff_len / _SHORT_ROW) if self.packs else samples
+        rows = int(rows + self.val_size) if self.val_size >= 1 else math.ceil(rows / (1 - self.val_size))
+        return self.max_samples or rows
+
     @property
     def answers(self) -> bool:
         return self.stage not in ("pt", "rm")
@@ -71,27 +82,37 @@ class Config(
     def engine_name(self) -> str:
         if self.deepspeed:
             return "deepspeed"
-        return self.engine or ("replicated" if self.finetuning_type == "lora" else "fsdp")
+        return self.engine or ("replicated" if self.finetuning_type == "lora" or self.is_8_bit else "fsdp")
+
+    @property
+    def recomputes(self) -> bool:
+        """Without it, every layer's 4-bit weights would wait unpacked for the backward pass."""
+        return super().recomputes or bool(self.quantization_bit)
+
+    @property
+    def secrets(self) -> dict[str, str]:
+        """By the environment variables in which their libraries look for them."""
+        named = {"HF_TOKEN": self.hf_hub_token, "MODELSCOPE_API_TOKEN": self.ms_hub_token}
+        return {name: value for name, value in (named | {"SWANLAB_API_KEY": self.swanlab_api_key}).items() if value}
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        for kind in ("image", "video"):
-            least, most = getattr(self, f"{kind}_min_pixels"), getattr(self, f"{kind}_max_pixels")
-            if least > most and f"{kind}_min_pixels" in self.model_fields_set:
-                raise ValueError(f"{kind}_min_pixels ({least}) is above {kind}_max_pixels ({most})")
-        evaluates = self.do_eval or self.eval_schedule != "no" or not (self.do_train or self.do_predict)
+        evaluates = self.do_eval or self.eval_schedule != "no"
         half = self.bf16 or self.pure_bf16
         # Asking a mode imports torch, which a config that leaves it at its default need not wait for.
         mistakes = self._mode_mistakes() if "sequence_parallel_mode" in self.model_fields_set else {}
+        for kind in ("image", "video"):
+            least, most = getattr(self, f"{kind}_min_pixels"), getattr(self, f"{kind}_max_pixels")
+            is_stated = f"{kind}_min_pixels" in self.model_fields_set
+            mistakes[f"{kind}_min_pixels ({least}) is above {kind}_max_pixels ({most})"] = least > most and is_stated
         chances, ring = self.interleave_probs, self.sequence_parallel_ring_degree
-        has_eval_data, is_full = self.eval_dataset or self.val_size, self.finetuning_type != "lora"
+        has_eval_data = self.eval_dataset or self.val_size
         misplaced_smoothing = self.dpo_label_smoothing and self.pref_loss != "sigmoid"
         mistakes |= {
             "interleave_probs needs one number for each dataset": chances and len(chances) != len(self.dataset),
             "interleave_probs needs an interleaving mix_strategy": chances and self.mix_strategy == "concat",
             "sequence_parallel_ring_degree needs a fixed sequence_parallel_size": ring and not self.sp_size,
             "Set bf16 or fp16, not both": half and self.fp16,
-            "fp16 needs DeepSpeed's loss scaling. Set deepspeed, or use bf16": self.fp16 and not self.deepspeed,
             "engine is deepspeed, so set deepspeed to a JSON file": self.engine == "deepspeed" and not self.deepspeed,
             "deepspeed is set, so remove the key engine": self.deepspeed and self.engine not in (None, "deepspeed"),
             "fsdp_offload needs engine: fsdp": self.fsdp_offload and self.engine_name != "fsdp",
@@ -99,7 +120,7 @@ class Config(
                 self.deepspeed and self.expert_parallel_size > 1
             ),
             "Set eval_dataset or val_size, not both": self.eval_dataset and self.val_size,
-            "Evaluation (do_eval, eval_strategy, eval_steps, or do_train false) needs eval_dataset or val_size": (
+            "Evaluation (do_eval, eval_strategy or eval_steps) needs eval_dataset or val_size": (
                 evaluates and not has_eval_data
             ),
             "eval_on_start needs eval_dataset or val_size": self.eval_on_start and not has_eval_data,
@@ -120,12 +141,34 @@ class Config(
             "Set train_on_prompt or mask_history, not both": self.train_on_prompt and self.mask_history,
             "train_on_prompt applies only to stage sft": self.train_on_prompt and self.stage != "sft",
             "dpo_label_smoothing applies only to pref_loss sigmoid": misplaced_smoothing,
-            "adapter_name_or_path needs finetuning_type lora": self.adapter_name_or_path and is_full,
+            "save_strategy best needs metric_for_best_model": self.save_strategy == "best" and not self.chooses,
+            "streaming needs max_steps": self.streaming and self.do_train and self.max_steps <= 0,
         }
-        for message, made in mistakes.items():
-            if made:
-                raise ValueError(message)
+        if made := [f"{message}." for message, is_made in (mistakes | self._method_mistakes()).items() if is_made]:
+            raise ValueError("\n".join(made))
         return self
+
+    def _method_mistakes(self) -> dict[str, Any]:
+        is_whole, bits = self.finetuning_type != "lora", self.quantization_bit
+        return {
+            "adapter_name_or_path needs finetuning_type lora": self.adapter_name_or_path and is_whole,
+            "quantization_bit needs finetuning_type lora, since 4-bit weights cannot train": (
+                bits and is_whole and self.do_train
+            ),
+            "quantization_bit does not work with deepspeed. Remove deepspeed, and engine: fsdp shards the model": (
+                bits and self.deepspeed and self.do_train
+            ),
+            "With quantization_bit, an adapter cannot be merged, since 4 bits would lose most of it. Name one adapter "
+            "and leave out create_new_adapter; for DPO, name it in ref_model_adapters too": bits
+            and self.merged_adapters,
+            f"optim {self.optim} needs engine: replicated, without deepspeed or expert_parallel_size, since shards "
+            "would be rounded in other blocks. For those, use adamw_torch": (
+                self.is_8_bit and (self.engine_name != "replicated" or self.expert_parallel_size > 1)
+            ),
+            "vit_lr and aligner_lr need a learning_rate above 0, whose schedule they follow": (
+                (self.vit_lr or self.aligner_lr) and not self.learning_rate
+            ),
+        }
 
     def _mode_mistakes(self) -> dict[str, Any]:
         mode, name, size, members = self.mode(), self.sequence_parallel_mode, self.sp_size, self.ulysses_size

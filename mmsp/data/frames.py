@@ -69,7 +69,9 @@ def _decode(frame_pairs: FramePairs, rules: VisionRules, how: Decoding, threads:
 
 def _frames_spanned(media: Media) -> float:
     """How many of the file's frames a frame pair spans, as a measure of the work of decoding it."""
-    return (media.frames[-1].number + 1) / media.frame_pairs if media.from_video_file else 1
+    if not media.from_video_file:
+        return 1
+    return (media.frames[-1].number - media.frames[0].number + 1) / media.frame_pairs
 
 
 def split_frame_pairs(frame_pairs: FramePairs, threads: int) -> FramePairs:

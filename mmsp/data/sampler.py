@@ -23,7 +23,7 @@ class Sampler:
             bundles = bundle_by_media(rows.prefix_keys) if keys.group_by_media else singles
             return bundle_into_packs(bundles, rows.lengths, data.cutoff_len) if packs else bundles
 
-        seed = None if keys.disable_shuffling else keys.seed
+        seed = None if keys.disable_shuffling else keys.seed if keys.data_seed is None else keys.data_seed
         self.order = Order(bundles(self.training), batch_size, seed, packs, keys.dataloader_drop_last)
         self._evaluation_order = Order(bundles(self.evaluation), batch_size, None, packs)
         self.steps = keys.max_steps if keys.max_steps > 0 else self.order.count_steps(keys.num_train_epochs)

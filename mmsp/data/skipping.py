@@ -1,5 +1,6 @@
 """`skip_rows` and `skip_media`. A skipped row leaves its batch and moves no other, so a run can resume with more."""
 
+import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -7,9 +8,15 @@ from typing import Any
 import numpy as np
 
 from mmsp.config.keys import DataKeys
+from mmsp_models.weights.digests import cache_home
 from mmsp_processors.formats.locating import places_of, url_file_name
 from mmsp_processors.samples.stream import Record
 from mmsp_processors.store.reading import MEDIA, Store
+
+
+def downloads_folder() -> Path:
+    """Where the stores in the cache keep their files from URLs."""
+    return (cache_home() / "downloads").resolve()
 
 
 def named_files(name: str, roots: Sequence[Path]) -> list[str]:
@@ -22,15 +29,17 @@ class Skips:
         roots = [Path(keys.media_dir or keys.dataset_dir).resolve()]
         roots += [Path(root) for store in stores for root in store.manifest["media_roots"]]
         self._stores, self._rows = stores, dict.fromkeys(keys.skip_rows)
+        kept = [downloads_folder(), *(store.home / MEDIA for store in stores)]
         self._entries = {
-            name: {*named_files(name, roots), *(str(store.home / MEDIA / url_file_name(name)) for store in stores)}
+            name: {*named_files(name, roots), *(str(folder / url_file_name(name)) for folder in kept)}
             for name in keys.skip_media
         }
         self._files: set[str] = set().union(*self._entries.values())
 
     def __contains__(self, record: Record) -> bool:
         uses_file = any(self._files.intersection(media.sources) for media in record.media)
-        return uses_file or f"{record.dataset}:{record.row}" in self._rows
+        folders = (os.path.dirname(item.sources[0]) for item in record.media if len(item.sources) > 1)
+        return uses_file or not self._files.isdisjoint(folders) or f"{record.dataset}:{record.row}" in self._rows
 
     def covers(self, bad_row: dict[str, Any]) -> bool:
         """Whether a row that preprocessing could not read is one that the user has asked to skip."""
@@ -53,7 +62,7 @@ class Skips:
 
     @staticmethod
     def _is_used(path: str, store: Store) -> bool:
-        if Path(path).parent == store.home / MEDIA:
+        if Path(path).parent in (store.home / MEDIA, downloads_folder()):
             return Path(path).exists()
         return path in store.files.described
 

@@ -13,14 +13,14 @@ from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 from mmsp.config.keys import DataKeys, MediaKeys
 from mmsp.console import say
 from mmsp.data.datasets import Rows, select_rows
-from mmsp.data.skipping import Skips, named_files
+from mmsp.data.skipping import Skips, downloads_folder, named_files
 from mmsp.distributed.cores import usable_cores
 from mmsp.errors import UserError, require_extra
 from mmsp_models.weights.digests import cache_home
 from mmsp_models.weights.source import Source
 from mmsp_processors.conversation import RowKind
 from mmsp_processors.errors import DataError
-from mmsp_processors.formats.catalogue import find_dataset
+from mmsp_processors.formats.catalogue import Dataset, find_dataset
 from mmsp_processors.media.description import MediaLimits
 from mmsp_processors.media.pixels import Decoding
 from mmsp_processors.media.rules import VisionRules
@@ -54,16 +54,21 @@ class Preprocessor:
     packs: bool
     score_by: Sequence[str] = ()
     only_rows: dict[str, list[int]] | None = None
+    streamed_rows: int | None = None  # If set, a hub's dataset for training is streamed, up to this many rows.
 
     def settings(self) -> EncodingSettings:
         stated = self.keys.model_dump(include=set(EncodingSettings.__annotations__))
         splits = self.kind == "text" and self.packs
         return EncodingSettings(self.kind, limits=media_limits(self.media), split_documents=splits, **stated)
 
+    def dataset(self, name: str) -> Dataset:
+        rows = None if name in self.keys.eval_dataset else self.streamed_rows
+        return find_dataset(name, Path(self.keys.dataset_dir), self.source.cache_dir, rows)
+
     def recipe(self) -> Recipe:
         keys, media = self.keys, self.media
         names = dict.fromkeys(keys.dataset + keys.eval_dataset)
-        datasets = tuple(find_dataset(name, Path(keys.dataset_dir)) for name in names)
+        datasets = tuple(map(self.dataset, names))
         how, media_dir = decoding(media), Path(keys.media_dir or keys.dataset_dir).resolve()
         reading = media_dir, keys.max_samples, media.allow_urls, how if media.check_media else None
         recipe = Recipe(datasets, self.source.tokenizer, self.rules, self.settings(), *reading)
@@ -73,7 +78,9 @@ class Preprocessor:
                 roots += map(Path, read_manifest(Path(keys.tokenized_path))["media_roots"])
         skipped = frozenset(path for name in keys.skip_media for path in named_files(name, roots))
         columns = frozenset(name.lower() for name in self.score_by)
-        return replace(recipe, unwatched=skipped, only_rows=self.only_rows, read_elsewhere=columns)
+        # Without a tokenized_path, each change of a key starts a new store, which must not download the files again.
+        downloads = None if keys.tokenized_path else downloads_folder()
+        return replace(recipe, unwatched=skipped, only_rows=self.only_rows, read_elsewhere=columns, downloads=downloads)
 
     def _folder(self, recipe: Recipe) -> Path:
         if self.keys.tokenized_path:
@@ -129,7 +136,10 @@ class Preprocessor:
             only = held_out.by_dataset()
             names = tuple(only)
         own = self._with(dataset=names, eval_dataset=(), tokenized_path=None, val_size=0, mix_strategy="concat")
-        own = replace(own, kind="question", only_rows=only)
+        streamed_rows = None if self.keys.eval_dataset else self.streamed_rows
+        if streamed_rows and only:  # A resumed run may have read more than its keys now ask for.
+            streamed_rows = 1 + max(map(max, only.values()))
+        own = replace(own, kind="question", only_rows=only, streamed_rows=streamed_rows)
         check_skipped(own.keys, store := own.store(recipe := own.recipe()))
         drawn, _ = select_rows(own.keys, store, store, {} if only else stated_sizes(recipe), 0)
         return replace(drawn, numbers=np.unique(drawn.numbers))

@@ -16,7 +16,9 @@ from mmsp.engines.zero import ZeroEngine
 def choose_precision(keys: EngineKeys) -> Precision:
     if keys.pure_bf16:
         return Precision(torch.bfloat16, torch.bfloat16)
-    return Precision(torch.float16 if keys.fp16 else torch.bfloat16 if keys.bf16 else torch.float32, torch.float32)
+    if keys.fp16:
+        return Precision(torch.float16, torch.float32, keys.initial_loss_scale)
+    return Precision(torch.bfloat16 if keys.bf16 else torch.float32, torch.float32)
 
 
 def describe_sharding(name: str, keys: EngineKeys) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """A user's DeepSpeed JSON, with its "auto" values filled in and with what exactness needs."""
 
+import copy
 import json
 from collections.abc import Callable
 from pathlib import Path
@@ -14,7 +15,13 @@ _LOSSY = ("zero_quantized_weights", "zero_quantized_gradients", "zero_quantized_
 _UNSUPPORTED = "amp torch_autocast compression_training tensor_parallel pipeline sequence_parallel_size"
 
 
-def read_json(path: str) -> dict[str, Any]:
+def _name(engine: EngineKeys) -> str:
+    return engine.deepspeed if isinstance(engine.deepspeed, str) else "The key deepspeed"
+
+
+def read_json(path: str | dict[str, Any]) -> dict[str, Any]:
+    if isinstance(path, dict):
+        return copy.deepcopy(path)
     try:
         values = json.loads(Path(path).read_bytes())
     except (OSError, ValueError) as error:
@@ -39,23 +46,23 @@ def resolve(engine: EngineKeys, keys: OptimizerKeys, hidden_size: int, world_siz
 
     def settle(section: dict[str, Any], name: str, value: Any, key: str) -> None:
         if section.get(name, "auto") not in ("auto", value):
-            raise UserError(f'{engine.deepspeed} has {name} {section[name]}, and {key} is {value}. Write "auto" there.')
+            raise UserError(f'{_name(engine)} has {name} {section[name]}, and {key} is {value}. Write "auto" there.')
         section[name] = value
 
     features = {name: values.get(name) for name in _UNSUPPORTED.split()} | {name: zero.get(name) for name in _LOSSY}
     for name, stated in features.items():
         if stated and (not isinstance(stated, dict) or stated.get("enabled", True) not in (False, "auto")):
-            raise UserError(f"{engine.deepspeed} turns on {name}, which mmsp does not support.")
+            raise UserError(f"{_name(engine)} turns on {name}, which mmsp does not support.")
         values.pop(name, None)
     if (zero.get("offload_optimizer") or {}).get("ratio", 1) != 1:
-        raise UserError(f"{engine.deepspeed} has an offload_optimizer ratio, and mmsp offloads all of it or none.")
+        raise UserError(f"{_name(engine)} has an offload_optimizer ratio, and mmsp offloads all of it or none.")
     settle(values.setdefault("bf16", values.pop("bfloat16", {})), "enabled", engine.bf16 or engine.pure_bf16, "bf16")
     settle(values.setdefault("fp16", {}), "enabled", engine.fp16, "fp16")
     settle(values, "gradient_clipping", keys.max_grad_norm, "max_grad_norm")
     if optimizer := values.pop("optimizer", None):
         if str(optimizer.get("type")).lower() not in ("adam", "adamw") or keys.optim == "sgd":
             asked = optimizer.get("type")
-            raise UserError(f"{engine.deepspeed} asks for the optimizer {asked}, and optim is {keys.optim}.")
+            raise UserError(f"{_name(engine)} asks for the optimizer {asked}, and optim is {keys.optim}.")
         stated = optimizer.get("params", {})
         settle(stated, "lr", keys.learning_rate, "learning_rate")
         settle(stated, "betas", [keys.adam_beta1, keys.adam_beta2], "adam_beta1 and adam_beta2")
@@ -83,7 +90,7 @@ def resolve(engine: EngineKeys, keys: OptimizerKeys, hidden_size: int, world_siz
     try:
         DeepSpeedZeroConfig(**values["zero_optimization"])
     except (ValueError, AssertionError) as error:
-        raise UserError(f"{engine.deepspeed}, zero_optimization: {' '.join(str(error).split())}") from None
+        raise UserError(f"{_name(engine)}, zero_optimization: {' '.join(str(error).split())}") from None
     return values
 
 
@@ -112,7 +119,7 @@ def own_schedule(
         arguments = {name: auto[name] if value == "auto" else value for name, value in stated.get("params", {}).items()}
         scheduler = getattr(lr_schedules, stated["type"])(stand_in, **arguments)
     except (AttributeError, KeyError, TypeError, ValueError) as error:
-        raise UserError(f"{engine.deepspeed}, scheduler: {error}") from None
+        raise UserError(f"{_name(engine)}, scheduler: {error}") from None
 
     def schedule(done: int) -> float:
         scheduler.step(max(0, done - 1))  # DeepSpeed moves its schedule only after a step.

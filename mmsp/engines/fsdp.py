@@ -1,6 +1,6 @@
 """FSDP2: weights, gradients and optimiser sharded over all ranks, and spread experts over those that hold the same."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, cast
 
 import torch
@@ -11,14 +11,14 @@ from torch.distributed.tensor import DTensor
 
 from mmsp.distributed.device import is_gpu
 from mmsp.distributed.world import World
-from mmsp.engines.base import Blueprint, clip_and_step, live_state, set_updates, squared_norm
-from mmsp.engines.optimizer import make_optimizer
+from mmsp.engines.base import Blueprint
 from mmsp.engines.spread import Spread
+from mmsp.engines.updating import Updater, squared_norm
 
 
 class FsdpEngine:
     def __init__(self, blueprint: Blueprint, world: World, offload: bool) -> None:
-        self._root, self._world, self._max_norm = blueprint.root, world, blueprint.optimizer.max_grad_norm
+        self._root, self._world = blueprint.root, world
         precision, mesh = blueprint.precision, world.weights_mesh
         # Inputs are not cast: a tower's rope tables are fp32 on purpose.
         policy = MixedPrecisionPolicy(precision.compute, torch.float32, cast_forward_inputs=False)
@@ -33,7 +33,7 @@ class FsdpEngine:
 
         earlier: list[FSDPModule] = []
         for module in (*blueprint.layers, self._root):
-            blueprint.fill(module.parameters(), precision.master, precision.compute)
+            blueprint.fill(module.parameters(), precision.master)
             inside = set(module.modules()) if module is not self._root else ()
             experts = [shard(part, world.holders_mesh) for part in blueprint.spread if part in inside]
             for part in experts if len(experts) == 1 else ():
@@ -42,7 +42,8 @@ class FsdpEngine:
             earlier = [shard(module, mesh), *experts]
         self._spread = Spread(blueprint.spread, world)
         self._trained: dict[str, Tensor] = {name: p for name, p in self._root.named_parameters() if p.requires_grad}
-        self._optimizer = make_optimizer(blueprint.optimizer, self._trained.values())
+        self._updater = Updater(blueprint.optimizer, self._trained, precision.loss_scale)
+        self.loss_scale = self._updater.loss_scale
 
     def forward(self, shard: Any) -> Tensor:
         sums = self._root(shard)
@@ -51,13 +52,13 @@ class FsdpEngine:
         return sums
 
     def backward(self, loss: Tensor, last: bool) -> None:
-        loss.backward()
+        self._updater.backward(loss)
 
     def step(self, learning_rate: float) -> float:
         gradients = [p.grad.to_local() for p in self._trained.values() if isinstance(p.grad, DTensor)]
         norm = self._world.sum_over_ranks(squared_norm(gradients).to(self._world.device)).sqrt()
-        value = clip_and_step(self._optimizer, gradients, norm, self._max_norm, learning_rate)
-        self._optimizer.zero_grad()
+        value = self._updater.step(gradients, norm, learning_rate)
+        self._updater.optimizer.zero_grad()
         return value
 
     def whole(self, tensor: Tensor) -> Tensor:
@@ -66,7 +67,7 @@ class FsdpEngine:
         return self._spread.whole(tensor, cast(DTensor, tensor.to(self._world.device)).full_tensor())
 
     def state(self, kinds: Sequence[str]) -> dict[str, Tensor]:
-        return self._spread.in_whole(live_state(self._optimizer, self._trained, kinds), self._trained)
+        return self._spread.in_whole(self._updater.state(kinds), self._trained)
 
-    def restore(self, state: dict[str, Tensor], updates: int) -> None:
-        set_updates(self._optimizer, updates)
+    def restore(self, state: dict[str, Tensor], updates: int, loss_scale: Mapping[str, float]) -> None:
+        self._updater.restore(updates, loss_scale)

@@ -3,7 +3,7 @@
 Under expert parallelism a rank holds only its own experts.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -12,9 +12,9 @@ import torch.distributed as dist
 from torch import Tensor
 
 from mmsp.distributed.world import World
-from mmsp.engines.base import Blueprint, clip_and_step, live_state, set_updates, squared_norm
-from mmsp.engines.optimizer import make_optimizer
+from mmsp.engines.base import Blueprint
 from mmsp.engines.spread import Spread
+from mmsp.engines.updating import Updater, squared_norm
 
 
 def _move_gradient(total: Tensor, parameter: Tensor) -> None:
@@ -25,8 +25,8 @@ def _move_gradient(total: Tensor, parameter: Tensor) -> None:
 
 class ReplicatedEngine:
     def __init__(self, blueprint: Blueprint, world: World) -> None:
-        self._root, self._max_norm, precision = blueprint.root, blueprint.optimizer.max_grad_norm, blueprint.precision
-        blueprint.fill(self._root.parameters(), precision.master, precision.compute)
+        self._root, precision = blueprint.root, blueprint.precision
+        blueprint.fill(self._root.parameters(), precision.master)
         self._world, self._spread = world, Spread(blueprint.spread, world)
         self._trained: dict[str, Tensor] = {name: p for name, p in self._root.named_parameters() if p.requires_grad}
         # The optimiser updates a master, which is the parameter's own memory unless their types differ.
@@ -39,13 +39,15 @@ class ReplicatedEngine:
             parameter.data = master.to(precision.compute)
             master.grad = part.view_as(master)
             parameter.register_post_accumulate_grad_hook(partial(_move_gradient, master.grad))
-        self._optimizer = make_optimizer(blueprint.optimizer, self._masters.values())
+        masters = {name: self._masters[parameter] for name, parameter in self._trained.items()}
+        self._updater = Updater(blueprint.optimizer, masters, precision.loss_scale)
+        self.loss_scale = self._updater.loss_scale
 
     def forward(self, shard: Any) -> Tensor:
         return self._root(shard)
 
     def backward(self, loss: Tensor, last: bool) -> None:
-        loss.backward()
+        self._updater.backward(loss)
 
     def step(self, learning_rate: float) -> float:
         common, of_experts = self._gradient[: self._common], self._gradient[self._common :]
@@ -55,7 +57,7 @@ class ReplicatedEngine:
             dist.all_reduce(of_experts, group=mesh.get_group("holders"))
             dist.all_reduce(own := squared_norm(of_experts.split(2**20)), group=mesh.get_group("expert"))
             square += own
-        value = clip_and_step(self._optimizer, [self._gradient], square.sqrt(), self._max_norm, learning_rate)
+        value = self._updater.step([self._gradient], square.sqrt(), learning_rate)
         self._gradient.zero_()
         self._refresh()
         return value
@@ -69,9 +71,8 @@ class ReplicatedEngine:
         return self._spread.whole(tensor, self._masters.get(tensor, tensor))
 
     def state(self, kinds: Sequence[str]) -> dict[str, Tensor]:
-        masters = {name: self._masters[parameter] for name, parameter in self._trained.items()}
-        return self._spread.in_whole(live_state(self._optimizer, masters, kinds), self._trained)
+        return self._spread.in_whole(self._updater.state(kinds), self._trained)
 
-    def restore(self, state: dict[str, Tensor], updates: int) -> None:
-        set_updates(self._optimizer, updates)
+    def restore(self, state: dict[str, Tensor], updates: int, loss_scale: Mapping[str, float]) -> None:
+        self._updater.restore(updates, loss_scale)
         self._refresh()

@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -12,8 +12,8 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 
 from mmsp.distributed.world import World
-from mmsp.engines.base import Blueprint, adam_state, set_updates
-from mmsp.engines.optimizer import make_optimizer
+from mmsp.engines.base import Blueprint
+from mmsp.engines.updating import adam_state, make_optimizer, set_learning_rate, set_updates
 
 _SCALER_STATE = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis")
 
@@ -38,7 +38,7 @@ class ZeroEngine:
         deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
         deepspeed.init_distributed(get_default_backend_for_device(world.device), dist_init_required=False)
         for module in (*blueprint.layers, root):
-            blueprint.fill(module.parameters(), dtype, dtype)
+            blueprint.fill(module.parameters(), dtype)
             if partitioned:
                 deepspeed.zero.Init(module=module, config_dict_or_path=settings, dtype=dtype)
         if partitioned:
@@ -49,7 +49,7 @@ class ZeroEngine:
             for parameter in blueprint.read_directly:
                 deepspeed.zero.register_external_parameter(root, parameter)
         self._trained = {name: p for name, p in root.named_parameters() if p.requires_grad}
-        self._optimizer = make_optimizer(blueprint.optimizer, self._trained.values())
+        self._optimizer = make_optimizer(blueprint.optimizer, self._trained)
         buffers = [(module, *named) for module in root.modules() for named in module.named_buffers(recurse=False)]
         self._engine, *_ = deepspeed.initialize(model=root, optimizer=self._optimizer, config=settings)
         for module, name, buffer in buffers:
@@ -65,21 +65,14 @@ class ZeroEngine:
             self._engine.step()  # Only bookkeeping before the boundary.
 
     def step(self, learning_rate: float) -> float:
-        for group in self._optimizer.param_groups:
-            group["lr"] = learning_rate
+        set_learning_rate(self._optimizer, learning_rate)
         self._engine.step()
         return float(self._engine.get_global_grad_norm()) if self._engine.was_step_applied() else math.inf
 
     @property
     def loss_scale(self) -> dict[str, float]:
-        """The state of fp16's search for its scale. It is empty in other precisions and with a fixed scale."""
         scaler = self._engine.optimizer.loss_scaler
         return {name: getattr(scaler, name) for name in _SCALER_STATE if scaler.dynamic}
-
-    @loss_scale.setter
-    def loss_scale(self, state: dict[str, float]) -> None:
-        for name in state.keys() & self.loss_scale.keys():
-            setattr(self._engine.optimizer.loss_scaler, name, state[name])
 
     def whole(self, tensor: Tensor) -> Tensor:
         if tensor.requires_grad:
@@ -105,7 +98,9 @@ class ZeroEngine:
         return state
 
     @torch.no_grad()
-    def restore(self, state: dict[str, Tensor], updates: int) -> None:
+    def restore(self, state: dict[str, Tensor], updates: int, loss_scale: Mapping[str, float]) -> None:
+        for name in loss_scale.keys() & self.loss_scale.keys():
+            setattr(self._engine.optimizer.loss_scaler, name, loss_scale[name])
         utils = self._deepspeed.utils
         for key, tensor in state.items():
             kind, _, name = key.partition("/")

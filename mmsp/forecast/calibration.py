@@ -24,7 +24,7 @@ from mmsp.console import say
 from mmsp.distributed.device import is_gpu, to_device
 from mmsp.distributed.environment import return_freed_tensors
 from mmsp.distributed.world import World, join_world
-from mmsp.engines.optimizer import make_optimizer
+from mmsp.engines.updating import make_optimizer
 from mmsp.planning.hardware import Profile, write_profile
 from mmsp.planning.inputs import Sizes
 from mmsp.selfcheck.attention import attend
@@ -112,7 +112,7 @@ def _tower(family: VisionLanguageFamily, kernel: Kernel, sizes: Sizes, patches: 
 def _update(keys: OptimizerKeys, values: int, device: torch.device) -> Work:
     weight = torch.nn.Parameter(torch.zeros(values, device=device))
     weight.grad = torch.ones_like(weight)
-    return make_optimizer(keys, [weight]).step
+    return make_optimizer(keys, {"weight": weight}).step
 
 
 def _links(world: World, values: int) -> dict[str, Work]:

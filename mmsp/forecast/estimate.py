@@ -12,7 +12,7 @@ from mmsp.config import Config
 from mmsp.config.keys import EngineKeys, OptimizerKeys
 from mmsp.data.batch import workload
 from mmsp.distributed.launch import check_divides
-from mmsp.engines.optimizer import make_schedule
+from mmsp.engines.schedule import make_schedule
 from mmsp.errors import UserError
 from mmsp.model.building import Model
 from mmsp.planning.hardware import read_profile

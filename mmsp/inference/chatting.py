@@ -81,8 +81,8 @@ def _typed(world: World) -> str:
 def run(stated: Config) -> None:
     with join_world(_WAIT_SECONDS, None, stated.expert_parallel_size) as world, Watchdog(world, stated.rank_timeout):
         with world.raising_on_all_ranks():
-            stated.mode().check_installed()
             trained = find_model(stated.model_copy(update={"sequence_parallel_size": world.size}))
+            assembly.check_installed(trained.config)
             dialogue = _Dialogue(trained.config, assembly.open_source(trained.config))
         for notice in (*stated.foreign_notices, *answering_notices(stated, is_chat=True)):
             say(notice)

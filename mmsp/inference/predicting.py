@@ -31,8 +31,7 @@ def run(config: Config) -> None:
     # Before the ranks meet: preprocessing may outlast their timeout, and it forks.
     found: tuple[Trained, Questions] | Exception
     try:
-        config.mode().check_installed()
-        own = (trained := find_model(config)).config
+        assembly.check_installed(own := (trained := find_model(config)).config)
         source = assembly.open_source(own)
         found = trained, load_questions(own, source, assembly.load_rows(own, source)[1] if own.val_size else None)
     except USER_ERRORS as error:

@@ -1,8 +1,9 @@
 """The models of a run, before they have any weights."""
 
-from dataclasses import dataclass, field, replace
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from safetensors.torch import load_file
 
@@ -10,11 +11,14 @@ from mmsp.config.keys import MethodKeys
 from mmsp.engines.base import Precision
 from mmsp.errors import UserError
 from mmsp.objectives.balance import Balance
+from mmsp_models.adapters.config import trains_whole
+from mmsp_models.adapters.lora import Lora, listed_tensors, new_lora
+from mmsp_models.adapters.reading import lora_to_train, value_head_shapes
 from mmsp_models.families.text import Family, any_trains
 from mmsp_models.families.vision_language import VisionLanguageFamily
-from mmsp_models.weights.adapter_reading import lora_to_train, value_head_shapes
-from mmsp_models.weights.loading import Given, build_empty, freeze
-from mmsp_models.weights.lora import Lora, new_lora
+from mmsp_models.loading.edited import EditedSource
+from mmsp_models.loading.filling import Given, build_empty
+from mmsp_models.loading.freezing import freeze, keep_some_layers
 from mmsp_models.weights.saving import VALUE_HEAD_FILE
 from mmsp_models.weights.source import Source, read_settings
 from mmsp_processors.media.rules import VisionRules
@@ -22,7 +26,7 @@ from mmsp_processors.media.rules import VisionRules
 
 @dataclass(frozen=True)
 class Model:
-    source: Source
+    source: EditedSource
     family: Family  # The module, whose parameters are empty until it is loaded.
     rules: VisionRules | None
     precision: Precision
@@ -43,23 +47,41 @@ def vision_rules(source: Source) -> VisionRules | None:
     return VisionRules(config.image_token_id, config.video_token_id, *sizes, **rules)
 
 
-def build_policy(
-    source: Source, keys: MethodKeys, adapter: Path | None, precision: Precision, recompute: bool
-) -> Model:
-    """The model to train. `adapter` is the folder of a LoRA adapter to go on with."""
-    family = build_empty(source, recompute)
+def _shapes(family: Family) -> dict[str, list[int]]:
+    return {name: list(tensor.shape) for name, tensor in family.model.state_dict().items()}
+
+
+def _choose_weights(family: Family, keys: MethodKeys, vocabulary: Sequence[str]) -> None:
     only = keys.train_mm_proj_only
     tower, projector = keys.freeze_vision_tower or only, keys.freeze_multi_modal_projector and not only
     freeze(family, tower=tower, projector=projector, language_model=keys.freeze_language_model or only)
+    if keys.finetuning_type == "freeze":
+        keep_some_layers(family, keys.freeze_trainable_layers, keys.freeze_trainable_modules, keys.freeze_extra_modules)
+    for weight in (family.decoder.embed_tokens.weight, family.head_weight) if vocabulary else ():
+        weight.requires_grad_()
+
+
+def _new_lora(family: Family, keys: MethodKeys, vocabulary: Sequence[str], dropout: float) -> Lora:
+    options = {"r": keys.lora_rank, "lora_alpha": keys.lora_alpha or 2 * keys.lora_rank, "lora_dropout": dropout}
+    options |= {"use_rslora": keys.use_rslora, "use_dora": keys.use_dora}
+    return new_lora(family.model, keys.lora_target, [*dict.fromkeys([*keys.additional_target, *vocabulary])], **options)
+
+
+def build_policy(
+    source: EditedSource, keys: MethodKeys, adapter: Path | None, precision: Precision, recompute: bool
+) -> Model:
+    """The model to train. `adapter` is the folder of a LoRA adapter to go on with."""
+    family = build_empty(source, recompute)
+    vocabulary = ["embed_tokens", *["lm_head"] * (keys.stage != "rm")] if source.new_tokens else []
+    _choose_weights(family, keys, vocabulary)
     lora, dropout = None, keys.lora_dropout if keys.predicts_tokens else 0.0
     if adapter:
-        shapes = {name: list(tensor.shape) for name, tensor in family.model.state_dict().items()}
-        shapes |= value_head_shapes(source) if keys.stage == "rm" else {}
+        shapes = _shapes(family) | (value_head_shapes(source) if keys.stage == "rm" else {})
         lora = lora_to_train(adapter, source, shapes, dropout)
+        if source.new_rows and not source.adapters and not trains_whole(lora.config, "embed_tokens.weight"):
+            raise UserError(f"{adapter} has no embedding, so the new tokens could not train. Set create_new_adapter.")
     elif keys.finetuning_type == "lora":
-        alpha = keys.lora_alpha or 2 * keys.lora_rank
-        scale = {"r": keys.lora_rank, "lora_alpha": alpha, "use_rslora": keys.use_rslora}
-        lora = new_lora(family.model, keys.lora_target, keys.additional_target, lora_dropout=dropout, **scale)
+        lora = _new_lora(family, keys, vocabulary, dropout)
     if lora:
         lora.inject(family.model)
         if any_trains(parameter for module in family.never_trained() for parameter in module.parameters()):
@@ -70,7 +92,8 @@ def build_policy(
     given = dict(lora.values) if lora else {}
     if keys.stage == "rm":
         family.add_value_head()
-        given |= load_file(path) if (path := (adapter or source.folder) / VALUE_HEAD_FILE).is_file() else {}
+        path = (adapter or (source.folder, *source.adapters)[-1]) / VALUE_HEAD_FILE
+        given |= load_file(path) if path.is_file() else {}
     if not any(parameter.requires_grad for parameter in family.parameters()):
         raise UserError("The freeze_* keys leave nothing to train.")
     return Model(source, family, vision_rules(source), precision, lora, given, _balance(source, keys))
@@ -86,16 +109,37 @@ def _balance(source: Source, keys: MethodKeys) -> Balance | None:
     return Balance(source.experts, text.num_experts_per_tok, weight)
 
 
-def find_reference(policy: Model, name: str | None) -> Source:
-    """`name` is `ref_model`."""
+class Reference(NamedTuple):
+    """What DPO and KTO compare the policy with."""
+
+    source: EditedSource
+    adapter: Path | None = None  # It is not merged, so that a policy which starts from it gives the same scores.
+
+    def __str__(self) -> str:
+        adapters = [str(folder) for folder in (*self.source.adapters, self.adapter) if folder]
+        named = f"with {' and '.join(adapters)}" if adapters else "without any adapter"
+        return f"{self.source.name}{' in 4 bits' * bool(self.source.quantisation)}, {named}"
+
+    def has_tower_of(self, other: Source) -> bool:
+        adapts_tower = self.adapter and any("visual." in name for name in listed_tensors(self.adapter))
+        return not adapts_tower and self.source.has_tower_of(other)
+
+    def build(self, policy: Model) -> Model:
+        family, lora = build_empty(self.source, False), None
+        if self.adapter:
+            lora = lora_to_train(self.adapter, self.source, _shapes(family), 0.0)
+            lora.inject(family.model)
+        given = lora.values if lora else {}
+        return Model(self.source, family.requires_grad_(False), policy.rules, policy.precision, lora, given)
+
+
+def check_reference(policy: Model, reference: Source) -> None:
     source = policy.source
-    if not name or name == source.name:
-        return source
-    reference = replace(source, name=name, revision=None)
+    if reference.name == source.name:
+        return
     if vision_rules(reference) != policy.rules:
         raise UserError(f"ref_model {reference.name} has other vision settings than {source.name}.")
     ours, theirs = source.tokenizer.get_vocab(), reference.tokenizer.get_vocab()
     differs = any(theirs.get(token, number) != number for token, number in ours.items())
     if differs or len(ours) > reference.config.get_text_config().vocab_size:
         raise UserError(f"ref_model {reference.name} has another vocabulary than {source.name}.")
-    return reference

@@ -8,13 +8,12 @@ from mmsp.data.feature_cache import FeatureCache
 from mmsp.distributed.world import World
 from mmsp.engines.base import Blueprint, Engine
 from mmsp.engines.choice import make_engine
-from mmsp.model.building import Model
+from mmsp.model.building import Model, Reference
 from mmsp.model.scorer import Scorer
 from mmsp.selfcheck.choice import Kernels
 from mmsp_models.families.text import count_weights
 from mmsp_models.layers.fusing import fuse
-from mmsp_models.weights.loading import Filler, build_empty, open_tables, set_frozen_tower_aside
-from mmsp_models.weights.source import Source
+from mmsp_models.loading.filling import Filler, open_tables, set_frozen_tower_aside
 
 
 @dataclass(frozen=True)
@@ -33,14 +32,16 @@ class ModelLoader:
         family, world = model.family, self.world
         fuse(family, self.kernels.fused)
         with world.raising_on_all_ranks():
-            filler = Filler(family, model.source, world.device, model.given, self.seed)
+            filler = Filler(family, model.source, world.device, model.precision.compute, model.given, self.seed)
             open_tables(family, model.source)
-            set_frozen_tower_aside(family, filler, model.precision.compute)
+            set_frozen_tower_aside(family, filler)
         spread = []
         if mesh := world.expert_mesh:
             spread = family.experts()
             parameters = [parameter for module in spread for parameter in module.parameters()]
             filler.keep_share(parameters, mesh.get_local_rank("expert"), mesh.size(0))
+        if model.source.quantisation:
+            filler.quantise(family.decoder.layers, model.source.quantisation)
         for module in family.modules():
             for name, buffer in module.named_buffers(recurse=False):
                 setattr(module, name, buffer.to(world.device))
@@ -50,8 +51,8 @@ class ModelLoader:
         blueprint = Blueprint(root, layers, head, filler.fill, model.precision, self.optimizer, spread)
         return make_engine(engine_name, self.engine, blueprint, family.decoder.config.hidden_size, world)
 
-    def load_reference(self, policy: Model, source: Source, policy_engine: str, cache: FeatureCache | None) -> Engine:
+    def load_reference(self, policy: Model, reference: Reference, engine: str, cache: FeatureCache | None) -> Engine:
         """It is replicated only beside a policy that is, and no smaller. DeepSpeed needs something to train."""
-        model = Model(source, build_empty(source, False).requires_grad_(False), policy.rules, policy.precision)
-        is_larger = count_weights(model.family) > count_weights(policy.family)
-        return self.load(model, "replicated" if policy_engine == "replicated" and not is_larger else "fsdp", cache)
+        model, is_unpacked = reference.build(policy), policy.source.quantisation and not reference.source.quantisation
+        is_larger = is_unpacked or count_weights(model.family) > count_weights(policy.family)
+        return self.load(model, "replicated" if engine == "replicated" and not is_larger else "fsdp", cache)

@@ -17,7 +17,8 @@ class Sizes(ModelSizes):
     cached_bytes: int = 0  # Of one token's features, which may come in place of its pixels.
     value_bytes: int = 2
     master_bytes: int = 4
-    optimizer_states: int = 2
+    packed_bytes: float = 0  # Of one of the layers' weights, under QLoRA.
+    optimizer_states: float = 2  # In the size of a master weight.
     recompute: bool = True
     zero_stage: int = 3  # What is sharded: 0 nothing, 1 the optimiser, 2 gradients too, 3 weights too.
     offload_optimizer: bool = False
@@ -30,6 +31,11 @@ class Sizes(ModelSizes):
     def away(self) -> float:
         """The share of the experts that are other ranks' to run."""
         return 1 - 1 / self.ep_size
+
+    @property
+    def layer_bytes(self) -> float:
+        """Of one of the layers' weights, as it is held and sent."""
+        return self.packed_bytes or self.value_bytes
 
     @property
     def own_layer_weights(self) -> float:

@@ -46,13 +46,16 @@ def memory_model(sizes: Sizes, mode: ModeCosts, sp_size: int, ranks: int, on_cpu
     def share(count: float, of_experts: float, is_sharded: bool) -> float:
         return count / ranks if is_sharded else count - sizes.away * of_experts
 
-    weights = share(held, sizes.layers * sizes.expert_weights, stage == 3) * value
+    saving = sizes.layers * sizes.layer_weights * (value - sizes.layer_bytes)
+    weights = share(held * value - saving, sizes.layers * sizes.expert_weights * sizes.layer_bytes, stage == 3)
     gradients = share(trained, sizes.trained_expert_weights, stage >= 2) * sizes.master_bytes
     # In fp32 the weights are their own master.
     copies = sizes.optimizer_states + (value < sizes.master_bytes)
     optimizer = share(trained, sizes.trained_expert_weights, stage > 0) * sizes.master_bytes * copies
     # The root's weights and two layers' with their gradients, and the head's, half of the root's, summed in fp32.
-    gathered = (sizes.outer_weights + 2 * sizes.own_layer_weights) * value * (1 + sizes.decoder_trains)
+    gathered = (sizes.outer_weights * value + 2 * sizes.own_layer_weights * sizes.layer_bytes) * (
+        1 + sizes.decoder_trains
+    )
     gathered += sizes.outer_weights // 2 * 4 * sizes.decoder_trains
     fixed = {
         "weights": frozen_tower * value + weights * (not sizes.offload_weights),
@@ -61,6 +64,8 @@ def memory_model(sizes: Sizes, mode: ModeCosts, sp_size: int, ranks: int, on_cpu
         "gathered layers": gathered * (stage == 3),
         "runtime": _CONTEXT_BYTES,
     }
+    if sizes.packed_bytes:  # With the copy and the scales that unpacking needs.
+        fixed["unpacked layer"] = sizes.own_layer_weights * (value + 1)
     stream, selection = sizes.streams * sizes.hidden, 4 * sizes.index.budget // sizes.index.block
     if sizes.recompute:
         layer = (stream + sizes.width) * value + 4 * sizes.heads + selection

@@ -11,8 +11,8 @@ class Sent(NamedTuple):
     each_step: float
 
 
-def _sent(sizes: Sizes, weights: float, trained: float, ranks: int) -> Sent:
-    gathered, reduced = (count * (ranks - 1) / ranks for count in (2 * weights * sizes.value_bytes, trained * 4))
+def _sent(sizes: Sizes, held_bytes: float, trained: float, ranks: int) -> Sent:
+    gathered, reduced = (count * (ranks - 1) / ranks for count in (2 * held_bytes, trained * 4))
     stage = sizes.zero_stage
     return Sent(gathered * (stage == 3) + reduced * (stage >= 2), 2 * reduced * (stage < 2))
 
@@ -20,10 +20,11 @@ def _sent(sizes: Sizes, weights: float, trained: float, ranks: int) -> Sent:
 def weight_bytes(sizes: Sizes, ranks: int) -> tuple[Sent, Sent]:
     """Among all ranks, and for the experts among the ranks that have the same ones."""
     experts, trained, size = sizes.layers * sizes.expert_weights, sizes.trained_expert_weights, sizes.ep_size
-    others = sizes.weights - sizes.tower_weights * (not sizes.tower_trains) - experts
-    others -= sizes.outer_weights // 2  # These stay gathered from the forward to the backward pass.
+    # Half of the root's stay gathered from the forward to the backward pass.
+    others = (sizes.tower_weights * sizes.tower_trains + sizes.outer_weights / 2) * sizes.value_bytes
+    others += (sizes.layers * sizes.layer_weights - experts) * sizes.layer_bytes
     shared = _sent(sizes, others, sizes.trained_weights - trained, ranks)
-    return shared, _sent(sizes, experts / size, trained / size, ranks // size)
+    return shared, _sent(sizes, experts / size * sizes.layer_bytes, trained / size, ranks // size)
 
 
 def token_copies(sizes: Sizes) -> float:

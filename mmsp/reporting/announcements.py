@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 
 from torch import nn
 
@@ -10,13 +11,39 @@ from mmsp.data.datasets import Rows
 from mmsp.data.sampler import Sampler
 from mmsp.data.skipping import Skips
 from mmsp.data.stores import describe_row
+from mmsp.model.building import Reference
 from mmsp.planning.planner import Planner
+from mmsp_models.loading.edited import EditedSource
 from mmsp_models.parts import part_of
-from mmsp_models.weights.source import Source
 from mmsp_processors.store.reading import REPORT, Store
 
 
-def about_model(source: Source, stores: Sequence[Store]) -> Iterator[str]:
+def about_reference(reference: Reference, continued: Path | None) -> Iterator[str]:
+    """`continued` is the adapter that the run goes on training."""
+    yield f"The reference model is {reference}."
+    if continued and not reference.adapter:
+        yield (
+            f"The policy starts with {continued}, which the reference lacks. To start at a loss of ln 2, name it in "
+            "ref_model_adapters too, or set create_new_adapter."
+        )
+
+
+def _about_edits(source: EditedSource) -> Iterator[str]:
+    if source.new_tokens:
+        known = source.plain.tokenizer.get_vocab()
+        if old := [token for listed in source.new_tokens for token in listed if token in known]:
+            yield f"The tokenizer already has {', '.join(old)}, and keeps that as it is."
+        if rows := source.new_rows:
+            size = source.config.get_text_config().vocab_size
+            yield f"Adding {counted(len(rows), 'token')}, from id {rows[0]}. The embedding has {size:,} rows."
+    if source.adapters:
+        yield f"Merging {' and '.join(map(str, source.adapters))} into the model as it loads."
+    if source.quantisation:
+        yield f"The decoder's frozen matrices are held in 4 bits ({source.quantisation.kind})."
+
+
+def about_model(source: EditedSource, stores: Sequence[Store]) -> Iterator[str]:
+    yield from _about_edits(source)
     if getattr(source.config.get_text_config(), "attention_dropout", 0):
         yield "The model's attention dropout is set to 0."
     if source.scaling and not source.is_scaled:

@@ -92,7 +92,9 @@ class Log:
         status += f"{averaged['mfu']:.0%} of peak  " if "mfu" in averaged else ""
         status += f"{progress['remaining_time']} left"
         self._bar.update(self._task, completed=step, description=status)
-        if step == self._total_steps or is_due("steps", self.keys.logging_steps, step, self._total_steps, epoch):
+        keys, is_last = self.keys, step == self._total_steps
+        is_first = step == 1 and keys.logging_first_step
+        if is_first or is_last or is_due(keys.logging_strategy, keys.logging_steps, step, self._total_steps, epoch):
             names = dict.fromkeys(name for values in self._pending for name in values)
             means = {name: fmean(values[name] for values in self._pending if name in values) for name in names}
             self._pending.clear()
@@ -116,7 +118,7 @@ class Log:
             "remaining_time": str(timedelta(seconds=round(elapsed / max(1, step) * (self._total_steps - step)))),
             "throughput": self._tokens / elapsed,
             "total_tokens": self._tokens,
-        }
+        } | ({"num_input_tokens_seen": self._tokens} if self.keys.include_num_input_tokens_seen else {})
 
     def _write(self, line: dict[str, Any]) -> None:
         self.history.append(line)
@@ -124,7 +126,7 @@ class Log:
             with writing(self._path), self._path.open("a") as file:
                 file.write(json.dumps(line) + "\n")
         for track in self._trackers:
-            with writing(f"the log of report_to {','.join(self.keys.report_to)}"):
+            with writing(f"the log of report_to {','.join(self.keys.trackers)}"):
                 track(line["current_steps"], metrics_of(line))
 
 

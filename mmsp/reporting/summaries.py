@@ -15,9 +15,14 @@ def metrics_of(line: dict[str, Any]) -> dict[str, float]:
     return {"learning_rate" if key == "lr" else key: value for key, value in line.items() if key not in _PROGRESS}
 
 
+def _tokens_seen(line: dict[str, Any]) -> dict[str, int]:
+    return {key: value for key, value in line.items() if key == "num_input_tokens_seen"}
+
+
 def write_trainer_state(folder: Path, lines: Lines, step: int, best: dict[str, Any]) -> None:
     last = lines[-1] if lines else {}
     state = {"global_step": step, "max_steps": last.get("total_steps"), "epoch": last.get("epoch")}
+    state |= _tokens_seen(last)
     history = [metrics_of(line) | {"step": line["current_steps"]} for line in lines]
     write_json(folder / STATE_FILE, state | best | {"log_history": history})
 
@@ -29,6 +34,7 @@ def write_results(folder: Path, lines: Lines, steps: int, loss_sum: float, secon
         if "loss" in line:
             results["train"] = {"epoch": line["epoch"], "total_tokens": line["total_tokens"], "train_runtime": seconds}
             results["train"] |= {"train_loss": loss_sum / steps, "train_steps_per_second": steps / seconds}
+            results["train"] |= _tokens_seen(line)
         elif line["current_steps"] <= saved_step:
             results["eval"] = {key: value for key, value in line.items() if key.startswith(("eval_", "epoch"))}
     results["all"] = results.get("train", {}) | results.get("eval", {})

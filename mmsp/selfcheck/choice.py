@@ -21,7 +21,7 @@ from mmsp.selfcheck.experts import check_grouped_matmul
 from mmsp.selfcheck.fused import choose_fused
 from mmsp.selfcheck.sparse import triton_kernel, why_not_triton
 from mmsp_models.layers.fusing import Site
-from mmsp_models.weights.loading import build_empty
+from mmsp_models.loading.filling import build_empty
 from mmsp_models.weights.source import Source
 
 PRECISION_NAMES = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16"}

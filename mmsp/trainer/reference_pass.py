@@ -15,9 +15,9 @@ from mmsp.data.sampler import Sampler
 from mmsp.distributed.device import release_cached_memory
 from mmsp.engines.base import Engine
 from mmsp.errors import UserError
-from mmsp.model.building import Model
+from mmsp.model.building import Model, Reference
 from mmsp.trainer.step import score
-from mmsp_models.weights.source import Source
+from mmsp_models.adapters.lora import identify_adapter
 from mmsp_processors.samples.stream import Record
 from mmsp_processors.store.recipe import digest
 
@@ -35,11 +35,14 @@ def _unscored(loader: DataLoader, sums: ReferenceSums, first_step: int) -> Itera
                 yield new
 
 
-def empty_sums(source: Source, policy: Model, sampler: Sampler) -> ReferenceSums:
+def empty_sums(reference: Reference, policy: Model, sampler: Sampler) -> ReferenceSums:
     """Named after all that they depend on. A row's own key holds the paths of its media, and not what is in them."""
+    source = reference.source
     rope = source.config.get_text_config().rope_parameters
     model: tuple[object, ...] = source.weights_digest, source.config_digest(), rope, policy.precision.compute
     model += (source.window_keys,) if source.window else ()
+    model += (source.quantisation,) if source.quantisation else ()
+    model += (identify_adapter(reference.adapter),) if reference.adapter else ()
     stores = sampler.training.store, sampler.evaluation.store
     media = [store.manifest.get("identities") or store.files.described for store in stores] if policy.rules else None
     return ReferenceSums(digest([model, policy.rules, media]))

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from mmsp.checkpoints.format import MOMENTS, WEIGHTS, Checkpoint, newest_whole, read_on_all_ranks
+from mmsp.checkpoints.format import Checkpoint, newest_whole, read_on_all_ranks
 from mmsp.checkpoints.identity import DATASET, differences, replaced_files
 from mmsp.checkpoints.output_dir import checkpoints_in, continues, is_finished, read_run
 from mmsp.config import Config
@@ -18,6 +18,7 @@ from mmsp.data.sampler import Sampler
 from mmsp.distributed.launch import launch_id
 from mmsp.distributed.world import World
 from mmsp.engines.deepspeed_config import stated_schedule
+from mmsp.engines.updating import MOMENTS, MOMENTS_IN_8_BITS, WEIGHTS
 from mmsp.errors import UserError
 from mmsp.trainer.best import Chooser
 
@@ -106,7 +107,7 @@ def make_chooser(config: Config, checkpoint: Checkpoint | None, world: World) ->
 
 
 def state_kinds(config: Config) -> tuple[str, ...]:
-    return WEIGHTS + (() if config.optim == "sgd" else MOMENTS)
+    return WEIGHTS + (() if config.optim == "sgd" else MOMENTS_IN_8_BITS if config.is_8_bit else MOMENTS)
 
 
 def check_resumable(

@@ -13,6 +13,7 @@ from mmsp import assembly
 from mmsp.checkpoints import output_dir
 from mmsp.checkpoints.format import Checkpoint
 from mmsp.checkpoints.identity import identify_data, identify_models, identify_source
+from mmsp.checkpoints.merging import check_base
 from mmsp.checkpoints.reference_sums import ReferenceSums
 from mmsp.checkpoints.saver import Saver
 from mmsp.config import Config
@@ -30,7 +31,7 @@ from mmsp.distributed.launch import launch_id
 from mmsp.distributed.watchdog import Watchdog
 from mmsp.distributed.world import World, join_world
 from mmsp.engines.deepspeed_config import stated_schedule
-from mmsp.engines.optimizer import make_schedule
+from mmsp.engines.schedule import make_schedule
 from mmsp.errors import USER_ERRORS, UserError, require_extra
 from mmsp.generation.questions import Questions
 from mmsp.generation.scores import MISSING_PACKAGES, has_overlap_scores
@@ -41,7 +42,14 @@ from mmsp.model.building import Model
 from mmsp.planning.hardware import peak_flops
 from mmsp.planning.planner import Planner
 from mmsp.planning.types import Cluster
-from mmsp.reporting.announcements import about_data, about_memory, about_model, about_overlap, about_training
+from mmsp.reporting.announcements import (
+    about_data,
+    about_memory,
+    about_model,
+    about_overlap,
+    about_reference,
+    about_training,
+)
 from mmsp.reporting.log import Log
 from mmsp.reporting.throughput import Throughput, feeding_advice
 from mmsp.selfcheck.choice import choose_kernels
@@ -59,9 +67,9 @@ def run(config: Config, is_trial: bool = False) -> None:
     rows: tuple[Rows, Rows] | Exception
     restarted, questions = False, None
     try:
-        for tracker in set(config.report_to) - {"none"}:
+        for tracker in config.trackers:
             require_extra(tracker, tracker, f"report_to {tracker}")
-        config.mode().check_installed()
+        assembly.check_installed(config)
         restarted = resuming.is_restart(config)
         config, earlier = resuming.earlier_run(resuming.after_restart(config) if restarted else config)
         rows = assembly.load_rows(
@@ -80,7 +88,9 @@ def run(config: Config, is_trial: bool = False) -> None:
             if isinstance(rows, Exception):
                 raise rows
             if world.rank == 0:
-                models = config.model_dump(include={"model_name_or_path", "ref_model", "adapter_name_or_path"})
+                models = [("model_name_or_path", config.model_name_or_path), ("ref_model", config.ref_model)]
+                models += [("adapter_name_or_path", name) for name in config.adapters]
+                models += [("ref_model_adapters", name) for name in config.ref_model_adapters]
                 stack.enter_context(output_dir.claim(config.part(OutputKeys), config.do_train, models))
         with ExitStack() as own:
             _run(config, rows, questions if config.predict_with_generate else None, world, is_trial, own)
@@ -110,8 +120,11 @@ def _run(
         config = assembly.with_fitting_engine(config, policy, cluster, profile, longest)
         planner = assembly.make_planner(config, policy, cluster, profile, longest)
         planner.require_room(longest, name)
-        identity = identify_models(policy, assembly.find_adapter(config), reference)
-        identity |= {"the optimiser": config.optim == "sgd"} | identify_data(sampler.training, config.packs)
+        identity = identify_models(policy, adapter := assembly.find_adapter(config), reference)
+        for below, folder in policy.source.layers(adapter):
+            check_base(below, folder, is_asked=True)
+        identity |= {"the optimiser": "8-bit" if config.is_8_bit else config.optim == "sgd"}
+        identity |= identify_data(sampler.training, config.packs)
         changes = resuming.check_resumable(checkpoint, identity, config, sampler) if checkpoint else []
         if config.metric_for_best_model and config.do_train:
             scored = config.part(ScoreKeys), objective, policy.balance, sampler.evaluation.by_dataset(), questions
@@ -127,12 +140,14 @@ def _run(
     # Before an earlier run is cleared away, since a forced kernel may be refused.
     kernels = choose_kernels(config.part(ComputeKeys), policy.source, policy.precision.compute, world)
     _record(config, policy.source, sampler, checkpoint, changes, world)
-    traits = policy.rules is not None, policy.balance is not None, bool(reference.experts)
+    traits = policy.rules is not None, policy.balance is not None, bool(reference.source.experts)
     for notice in () if is_trial else (*stated.notices, *training_notices(stated, *traits)):
         say(notice)
     if config.engine != stated.engine:
         say("Using engine fsdp, since a whole copy of the model on each rank would not leave enough memory.")
     _announce(config, policy, sampler, planner, longest, world)
+    for line in about_reference(reference, adapter) if objective.needs_reference else ():
+        say(line)
     if questions and not has_overlap_scores():
         say(MISSING_PACKAGES)
     if is_gpu(world.device):
@@ -152,8 +167,8 @@ def _run(
             shared = cache if cache and reference.has_tower_of(policy.source) else None
         loader = assembly.make_data_loader(config, policy, sampler, planner, world, shared)
         scoring = models
-        if reference.family is not policy.source.family:
-            own_kernels = choose_kernels(config.part(ComputeKeys), reference, policy.precision.compute, world)
+        if reference.source.family is not policy.source.family:
+            own_kernels = choose_kernels(config.part(ComputeKeys), reference.source, policy.precision.compute, world)
             scoring = replace(models, kernels=own_kernels)
         load = partial(scoring.load_reference, policy, reference, config.engine_name, shared)
         sums = fill_sums(sums, load, loader, folder, checkpoint)
@@ -186,6 +201,9 @@ def _record(
     facts["launches"] = sorted(set(filter(None, world.all_gather(launch_id()))))
     if Path(source.name).is_dir():
         facts["config"]["model_name_or_path"] = os.path.abspath(source.name)
+    if config.merged_adapters:  # An export needs them again.
+        names = (os.path.abspath(name) if Path(name).is_dir() else name for name in config.adapters)
+        facts["config"]["adapter_name_or_path"] = ",".join(names)
     with world.raising_on_all_ranks():
         if world.rank == 0:
             facts["schedule"] = stated_schedule(config.part(EngineKeys))

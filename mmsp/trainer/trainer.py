@@ -4,11 +4,12 @@ import math
 import signal
 import time
 
-from mmsp.checkpoints.format import WEIGHTS, Checkpoint
+from mmsp.checkpoints.format import Checkpoint
 from mmsp.checkpoints.saver import Saver
 from mmsp.console import counted, say
 from mmsp.data.batch import Batch
 from mmsp.data.loader import Prefetcher
+from mmsp.engines.updating import WEIGHTS
 from mmsp.errors import Interrupted, UserError
 from mmsp.reporting.log import Log, is_due
 from mmsp.reporting.throughput import Throughput
@@ -65,7 +66,11 @@ class Trainer:
             if stopped_in_last_evaluation and "eval_loss" not in last:
                 self.evaluate(last.get("epoch", 0.0))
             if not self._updates:
-                cause = "Every step overflowed fp16; use bf16" if last else "skip_rows and skip_media leave no row"
+                cause = (
+                    "Every step overflowed fp16; use bf16, or a lower loss scale"
+                    if last
+                    else "skip_rows and skip_media leave no row"
+                )
                 raise UserError(f"No step changed the weights, so no model is saved. {cause}.")
             self._finish()
 
@@ -101,7 +106,7 @@ class Trainer:
         if math.isfinite(grad_norm):
             latest["grad_norm"], self._updates = grad_norm, self._updates + 1
         else:
-            say(f"Step {number} overflowed fp16 and was skipped. DeepSpeed lowers the loss scale.")
+            say(f"Step {number} overflowed fp16 and was skipped. That is how the loss scale finds its level.")
         waits, encoded = zip(*self._world.all_gather(prefetcher.take_counts()), strict=True)
         encoded_tokens = min(sum(encoded), batch.work.media)  # KTO's extra pass is not counted.
         timing = self._throughput.of_step(batch.work, encoded_tokens, time.perf_counter() - started, max(waits))

@@ -26,12 +26,13 @@ from mmsp.errors import UserError
 from mmsp.model.building import Model
 from mmsp.selfcheck.choice import PRECISION_NAMES
 from mmsp.verification.choices import Choices
+from mmsp.verification.stock_model import load_plain
 from mmsp.verification.trial import trial_configs
-from mmsp.verification.unsharded import load_plain, unsharded_step
+from mmsp.verification.unsharded import unsharded_step
 from mmsp.verification.verdict import EXACT, Comparison, Step, Ties, Verdict, relative_errors
-from mmsp_models.weights.expert_lora import to_peft
+from mmsp_models.adapters.expert_lora import to_peft
+from mmsp_models.loading.edited import EditedSource
 from mmsp_models.weights.saving import VALUE_HEAD_FILE
-from mmsp_models.weights.source import Source
 from mmsp_processors.samples.stream import Record
 
 
@@ -116,6 +117,6 @@ def _compare(config: Config, policy: Model, records: list[Record], device: torch
 def _stepped_weights(folder: Path, policy: Model) -> dict[str, Tensor]:
     if policy.precision.compute != torch.float32:  # The saved model is rounded, and the checkpoint is not.
         return to_peft({name: read() for name, read in Checkpoint(folder / "checkpoint-1", {}).weights().items()})
-    model = load_plain(policy.source, folder) if policy.lora else load_plain(Source(str(folder)))
+    model = load_plain(policy.source, folder) if policy.lora else load_plain(EditedSource(str(folder)))
     value_head = load_file(folder / VALUE_HEAD_FILE) if policy.family.v_head else {}
     return {name: parameter.detach() for name, parameter in model.named_parameters()} | value_head

@@ -11,8 +11,9 @@ from mmsp.assembly import check_experts, make_policy, open_source
 from mmsp.config import Config
 from mmsp.config.keys import BestKeys, ScoreKeys
 from mmsp.engines.deepspeed_config import read_json
+from mmsp_models.adapters.dora import MAGNITUDE, row_lengths
+from mmsp_models.adapters.lora import base_name, first_value, save_lora
 from mmsp_models.shrinking import save_shrunk
-from mmsp_models.weights.lora import base_name, first_value, save_lora
 
 _LEARNING_RATE = 4096.0  # So large that the step, and not the weight, sets the rounding of their difference.
 FP16_LOSS_SCALE = 1024
@@ -23,6 +24,7 @@ _DROPPED = (
     "lr_scheduler_kwargs weight_decay lora_dropout bf16 pure_bf16 fp16 do_train do_eval eval_dataset val_size "
     "eval_strategy eval_steps logging_steps rope_scaling sliding_window max_window_layers overwrite_cache "
     "attention_kernel save_only_model save_strategy save_steps resume_from_checkpoint report_to do_predict "
+    "use_swanlab vit_lr aligner_lr loraplus_lr_ratio save_safetensors logging_strategy "
     f"val_by_media {' '.join([*ScoreKeys.model_fields, *BestKeys.model_fields])}"
 )
 
@@ -35,11 +37,12 @@ def trial_configs(config: Config, folder: Path, real_heads: bool) -> list[Config
         half = config.model_dump(include={"bf16", "pure_bf16", "fp16", "attention_kernel"})
         # The step must dwarf the rounding of a starting weight to half precision.
         half |= {"output_dir": str(folder / "half"), "learning_rate": 2.0**24, "save_steps": 1}
+        half |= {"initial_loss_scale": FP16_LOSS_SCALE}
         # Otherwise the chance error of a few sums scales whole gradients, in transformers as much as in mmsp.
         trials.append(keys | half | {"pref_beta": min(config.pref_beta, 0.005)})
-    if config.finetuning_type == "lora" and not keys.get("adapter_name_or_path"):
-        adapter = _random_adapter(Config(**trials[0]), folder / "adapter")
-        trials = [trial | {"adapter_name_or_path": str(adapter)} for trial in trials]
+    if config.finetuning_type == "lora" and not (first := Config(**trials[0])).kept_adapter:
+        adapters = ",".join([*first.adapters, str(_random_adapter(first, folder / "adapter"))])
+        trials = [trial | {"adapter_name_or_path": adapters, "create_new_adapter": False} for trial in trials]
     return [Config(**trial) for trial in trials]
 
 
@@ -49,14 +52,15 @@ def _fp32_keys(config: Config, folder: Path, real_heads: bool) -> dict[str, Any]
     keys |= _ONE_STEP | {"output_dir": str(folder / "trained"), "max_samples": config.verify_rows}
     keys |= {"tokenized_path": str(folder / "samples"), "max_skipped_ratio": 1}
     keys |= {"cutoff_len": min(config.cutoff_len, config.verify_cutoff_len)}
+    keys |= {"engine": config.engine_name} if config.is_8_bit else {}
     if real_heads and config.enable_liger_kernel is None:
         keys["enable_liger_kernel"] = True  # What is faster on the real model need not be so on a shrunk one.
     if config.verify_real_weights:
-        keys["model_name_or_path"] = str(source.linked_copy(folder / "model"))
+        keys["model_name_or_path"] = str(source.plain.linked_copy(folder / "model"))
     else:
         shrunk = partial(save_shrunk, source, real_heads=real_heads, ep_size=config.expert_parallel_size)
         keys["model_name_or_path"] = str(shrunk(folder / "model", config.seed))
-        keys["adapter_name_or_path"] = None
+        keys |= {"adapter_name_or_path": None, "ref_model_adapters": ()}
         if config.stage in ("dpo", "kto"):
             keys["ref_model"] = str(shrunk(folder / "reference", config.seed + 1))
     if config.deepspeed:
@@ -74,6 +78,8 @@ def _random_adapter(config: Config, folder: Path) -> Path:
     assert policy.lora is not None
 
     def value(name: str, shape: torch.Size) -> torch.Tensor:
+        if MAGNITUDE in name:
+            return 1.1 * row_lengths(source.read(f"{name.partition(MAGNITUDE)[0]}weight"))
         if ".lora_" in name:
             return first_value(name.replace("lora_B", "random"), shape, config.seed) / 8
         return source.read(source.stored_as(base_name(name))).float()

@@ -1,7 +1,6 @@
 """A step in unmodified `transformers` and peft, one whole sample at a time. The model finds its own positions."""
 
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,26 +12,15 @@ from mmsp.data.batch import mismatch
 from mmsp.model.building import Model
 from mmsp.objectives.base import Scores
 from mmsp.verification.choices import Choices
+from mmsp.verification.stock_model import load_plain
 from mmsp.verification.trial import FP16_LOSS_SCALE
 from mmsp.verification.verdict import Step
-from mmsp_models.weights.expert_lora import to_peft
-from mmsp_models.weights.lora import first_value
-from mmsp_models.weights.source import Source
+from mmsp_models.adapters.expert_lora import to_peft
+from mmsp_models.adapters.lora import first_value
 from mmsp_processors.media.pixels import load_patches, normalise
 from mmsp_processors.media.rules import VisionRules
 from mmsp_processors.samples.sample import NO_TARGET, make_sample
 from mmsp_processors.samples.stream import Record, Stream
-
-
-def load_plain(source: Source, adapter: Path | str | None = None, dtype: torch.dtype = torch.float32) -> Any:
-    options = {"config": source.config, "dtype": dtype, "revision": source.revision, "cache_dir": source.cache_dir}
-    options["use_kernels"] = False  # On a GPU it would download kernels, and no longer be plain torch.
-    model = source.family.auto_class.from_pretrained(source.name, **options)
-    if adapter:
-        from peft import PeftModel
-
-        model = PeftModel.from_pretrained(model, str(adapter), is_trainable=True, torch_device="cpu").base_model.model
-    return model.eval()
 
 
 def _inputs(stream: Stream, ids: Tensor, rules: VisionRules | None) -> dict[str, Tensor]:
@@ -78,7 +66,7 @@ def _loss(
     reference, kl = torch.zeros(counts.shape), torch.zeros(())
     if objective.needs_reference:
         with torch.no_grad():
-            frozen = load_plain(assembly.open_reference(config, policy), dtype=model.dtype).to(model.device)
+            frozen = load_plain(*assembly.open_reference(config, policy), model.dtype).to(model.device)
             reference = sums(frozen, records)
             if objective.kind == "verdict":
                 swapped = mismatch(records, config.cutoff_len)
@@ -96,7 +84,7 @@ def unsharded_step(
 ) -> tuple[Step, dict[str, Tensor]]:
     """A step on `records`, and the weights that train, all in fp32 on the host."""
     trains = to_peft({name: p for name, p in policy.family.model.named_parameters() if p.requires_grad})
-    model = load_plain(policy.source, config.adapter_name_or_path, dtype).to(device)
+    model = load_plain(policy.source, assembly.find_adapter(config), dtype).to(device)
     trained = {name: p for name, p in model.named_parameters() if p.requires_grad_(name in trains).requires_grad}
     value_head = None
     if policy.family.v_head:

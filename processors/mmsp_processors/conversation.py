@@ -12,11 +12,33 @@ RESULT_START, RESULT_END = "<tool_response>\n", "\n</tool_response>"
 
 
 @dataclass(frozen=True)
+class MediaOptions:
+    """What a row or its dataset states about one image or video, under the names of qwen-vl-utils."""
+
+    video_start: float | None = None
+    video_end: float | None = None
+    fps: float | None = None
+    nframes: int | None = None
+    min_frames: int | None = None
+    max_frames: int | None = None
+    min_pixels: int | None = None
+    max_pixels: int | None = None
+    total_pixels: int | None = None
+    resized_height: int | None = None
+    resized_width: int | None = None
+
+    @property
+    def has_range(self) -> bool:
+        return self.video_start is not None or self.video_end is not None
+
+
+@dataclass(frozen=True)
 class MediaFile:
     """An image file, a video file, or a video given as one image file per frame."""
 
     kind: MediaKind
     source: str | tuple[str, ...]
+    options: MediaOptions = MediaOptions()
 
 
 @dataclass(frozen=True)

@@ -1,19 +1,22 @@
 """Notes on the parts of a row that training does not use as written. They are counted, and reported once each."""
 
+import math
 from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 _LISTED_NAMES = 12
-_FRAMES = "The keys video_fps and video_maxlen choose the frames of every video."
-_SIZES = "The keys image_max_pixels, video_max_pixels and their _min_ forms set the size of every image and frame."
-CLIP_BOUNDS = ("start", "end", "video_start", "video_end", "start_time", "end_time", "start_frame", "end_frame")
 _ADVICE = {
     name: advice
     for names, advice in {
-        " ".join(CLIP_BOUNDS): "Videos are read whole, so cut the file if the row is about a part of it.",
-        "fps nframes num_frames sample_fps raw_fps min_frames max_frames": _FRAMES,
-        "min_pixels max_pixels total_pixels resized_height resized_width detail": _SIZES,
-        "chat_template_kwargs": "The config's enable_thinking, frame rate and pixel limits apply to every row.",
+        "start end start_time end_time start_frame end_frame": (
+            "To train on a part of a video, give its seconds as video_start and video_end."
+        ),
+        "num_frames raw_fps": "To choose a video's frames, give fps or nframes.",
+        "detail": "To choose an image's size, give max_pixels.",
+        "chat_template_kwargs": "The config's enable_thinking applies to every row. Give fps and the like as columns.",
+        "images image videos video": (
+            "To use it, name it under columns in dataset_info.json. A row has one column for each kind of media."
+        ),
         "system system_prompt history tools": (
             "To use it, name it under columns in dataset_info.json. A row with messages ignores its history column, "
             "and a row with a system message ignores its system column."
@@ -41,7 +44,9 @@ def absent_column(name: str) -> Note:
 
 
 def is_filled(value: Any) -> bool:
-    """Empty values count as absent, since a table has every column in every row."""
+    """Empty values count as absent, since a table has every column in every row. pandas writes them as NaN."""
+    if isinstance(value, float):
+        return not math.isnan(value)
     return value is not None and not (isinstance(value, str | list | dict) and not value)
 
 

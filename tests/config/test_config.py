@@ -24,7 +24,7 @@ def test_overrides_in_every_spelling(tmp_path):
         (["cutoff_len=long"], "cutoff_len is 'long'"),
         (["learning_rate=nan"], "learning_rate is 'nan'"),
         (["sequence_parallel_size=0"], "sequence_parallel_size is '0'"),
-        (["quantization_bit=4"], "quantization_bit: mmsp does not support quantisation"),
+        (["quantization_bit=8"], "quantization_bit is '8': mmsp does not support any quantisation but 4"),
         (["stage=ppo"], "stage is 'ppo'"),
         (["video_min_pixels=900", "video_max_pixels=800"], "video_min_pixels"),
         (["image_resolution=980"], "image_resolution is 980.* a side.* image_max_pixels: 960400"),

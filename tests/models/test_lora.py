@@ -12,7 +12,7 @@ from mmsp.assembly import make_policy
 from mmsp.config import load_config
 from mmsp.errors import USER_ERRORS
 from mmsp.export import export
-from mmsp_models.weights import adapter_config
+from mmsp_models.adapters import config as adapter_config
 from stock import published, reference
 from support.data import TEXT_ROWS
 from support.runs import train
@@ -57,6 +57,7 @@ def assert_same_logits(ours, theirs):
     ("family", "options"),
     [
         ("qwen2", {"lora_bias": True, "use_rslora": True, "fan_in_fan_out": True, "layers_to_transform": [1]}),
+        ("qwen2_5_vl", {"use_dora": True, "target_modules": ["q_proj", "down_proj", "qkv"]}),
         (
             "qwen3",
             {
@@ -130,7 +131,7 @@ REFUSED = [
         for start in ("pissa", "pissa_niter_4", "olora", "corda", "astra", "loftq", "lora_ga")
     ),
     *(("peft_type", kind) for kind in ("IA3", "ADALORA", "PROMPT_TUNING", "OF_A_LATER_PEFT")),
-    *((key, True) for key in ("use_dora", "use_qalora", "of_a_later_peft")),
+    *((key, True) for key in ("use_qalora", "of_a_later_peft")),
     *((key, {"size": 2}) for key in ("use_bdlora", "megatron_config", "arrow_config", "kasa_config", "velora_config")),
     ("monteclora_config", {}),
     ("bias", "all"),

@@ -15,7 +15,7 @@ from mmsp.config import load_config
 from mmsp.errors import UserError
 from mmsp.export import export
 from mmsp_models.errors import ModelError
-from mmsp_models.weights.loading import build_empty, open_tables
+from mmsp_models.loading.filling import build_empty, open_tables
 from mmsp_models.weights.source import Source
 from stock import preferences, reference
 from support import watchers

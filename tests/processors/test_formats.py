@@ -4,9 +4,11 @@ import base64
 import csv
 import io
 import json
+import shutil
 import threading
 from functools import partial
 from http.server import BaseHTTPRequestHandler, HTTPServer, SimpleHTTPRequestHandler
+from urllib.parse import unquote
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -15,6 +17,8 @@ import torch
 
 from mmsp.assembly import load_rows, open_source
 from mmsp.config import load_config
+from mmsp.config.keys import DataKeys
+from mmsp.data.skipping import Skips
 from mmsp.errors import USER_ERRORS
 from mmsp.model.building import vision_rules
 from mmsp_processors.errors import RowError
@@ -79,6 +83,8 @@ FILES = {
     "plain.csv": as_csv().encode(),
     "excel.csv": ("sep=;\r\n" + as_csv(";", "\r\n") + ";\r\n").encode("utf-8-sig"),
     "semicolons.csv": as_csv(";").replace("instruction", "Instruction ").encode(),
+    "title.csv": ("Questions; answers, and more\n\n" + as_csv()).encode(),
+    "padded title.csv": ('"Export of\r\nMay";\r\nBy Ann;2026\r\n;\r\n' + as_csv(";", "\r\n")).encode("utf-16"),
     "unicode.tsv": as_csv("\t", "\r\n").encode("utf-16"),
 }
 
@@ -116,6 +122,13 @@ def test_the_separator_is_found_where_the_csv_sniffer_fails(text, row, tmp_path)
     assert list(readers.read_file(tmp_path / "sheet.csv")) == [row]
 
 
+def test_a_title_is_told_from_the_header_that_an_entry_names_and_is_reported(build, tmp_path):
+    (tmp_path / "sheet.csv").write_text("My data,\nFrage,Antwort\nQ,A\n")
+    built = build("sheet.csv", {"columns": {"prompt": "Frage", "response": "Antwort"}})
+    assert built.texts == ["[user\nQ]\n[assistant\nA]\n"]
+    assert built.notices == "In the dataset rows, the title above the header of sheet.csv is not read: 'My data'."
+
+
 def test_tables_folders_and_the_hub_loader(read, tmp_path):
     (tmp_path / "folder").mkdir()
     pq.write_table(pa.Table.from_pylist(PLAIN[:1]), tmp_path / "folder/a.parquet")
@@ -145,7 +158,8 @@ def test_plain_text(read, tmp_path):
         ("cut.json", b'[{"a": 1},', "ends too early"),
         ("deep.jsonl", b'{"a":' + b"[" * 100_000, "nested more than"),
         ("nested.jsonl", b'{"a":' + b"[" * 70 + b"]" * 70 + b"}", "nested more than"),
-        ("title.csv", b"My data\ninstruction,output\na,b\n", r"the header \(My data\)"),
+        ("title.csv", b"My data\nq,a\nb,c\n", r"the header \(My data\) has 1; if that line is a title"),
+        ("cell.csv", b"instruction,output\nQ,\n", "it has no answer"),
         ("open.csv", b'instruction,output\n"a,b\nc,d\n', "not valid CSV"),
         ("empty.json", b"[]", "has no rows"),
         ("table.parquet", b"not parquet", "Cannot read .*table.parquet"),
@@ -226,6 +240,28 @@ def test_a_url_is_fetched_only_if_allowed(load, media):
             assert load(rows, allow_urls=True)[0].streams[0].media_spans[0].media.frame_pairs == 7
         finally:
             server.shutdown()
+
+
+def test_urls_of_any_spelling_are_fetched_once_for_all_stores_in_the_cache(load, media, tmp_path):
+    asked, names = [], ["my cat.png", "猫.png"]
+    for name in names:
+        shutil.copy(media / "large.png", tmp_path / name)
+
+    class Handler(SimpleHTTPRequestHandler):
+        def log_message(self, *_):
+            asked.append(unquote(self.path[1:]))
+
+    with HTTPServer(("127.0.0.1", 0), partial(Handler, directory=tmp_path)) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        urls = [f"http://127.0.0.1:{server.server_port}/{name}" for name in names]
+        rows = [chat("<image>", "A", images=[url]) for url in urls]
+        try:
+            first, second = (load(rows, allow_urls=True, tokenized_path=None, cutoff_len=n) for n in (500, 600))
+        finally:
+            server.shutdown()
+    assert asked == names and first.store.home != second.store.home
+    skips = Skips(DataKeys(skip_media=urls[:1]), [second.store])
+    assert ([record in skips for record in second], skips.warnings()) == ([True, False], [])
 
 
 def test_a_download_is_retried_kept_once_and_never_kept_in_part(tmp_path, monkeypatch):

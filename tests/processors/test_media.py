@@ -185,6 +185,25 @@ def test_pixels_that_are_not_square_are_noted(tmp_path):
     assert [note.name for note in probe_video(str(path)).notes] == ["a video whose pixels are not square"]
 
 
+@pytest.mark.parametrize(
+    ("matrix", "name"), [("YCgCo", "YCgCo"), ("bt2020c", "BT.2020"), ("ICtCp", "ICtCp"), ("bt2020nc", ""), ("fcc", "")]
+)
+def test_colours_that_cannot_be_decoded_are_named_by_the_header(matrix, name, tmp_path):
+    path = str(write_video(tmp_path / "odd.mp4", pictures(2), options={"x264-params": f"colormatrix={matrix}"}))
+    if name:
+        with pytest.raises(RowError, match=rf"odd\.mp4 stores its colours as {name}"):
+            probe_video(path)
+    else:
+        assert np.array_equal(next(decode_video(path, probe_video(path).frames([0]), 60)), all_frames(path)[0][0])
+
+
+@pytest.mark.parametrize(("tags", "grey", "notes"), [({}, 8, ["a 16-bit image"]), ({281: 4095}, 128, [])])
+def test_a_12_bit_scan_is_shown_as_its_tags_say_or_is_noted(tags, grey, notes, tmp_path):
+    Image.new("I;16", (8, 8), 2048).save(path := str(tmp_path / "scan.tiff"), tiffinfo=tags)
+    assert decode_image(path)[0, 0].tolist() == [grey] * 3
+    assert [note.name for note in probe(MediaFile("image", path)).notes] == notes
+
+
 def test_a_list_of_frames(media):
     files = tuple(str(media / name) for name in ("large.png", "small.jpg", "small.jpg"))
     chosen = lay_out(probe(MediaFile("video", files)), MediaLimits(video_fps=1), RULES)

@@ -4,83 +4,21 @@ import copy
 import json
 import re
 import tracemalloc
-from dataclasses import dataclass
-from functools import cache
 
 import pytest
 from tokenizers import AddedToken
 
 from mmsp import preprocess
-from mmsp.model.building import vision_rules
-from mmsp_models.weights.source import Source
 from mmsp_processors.errors import DataError
 from mmsp_processors.formats.catalogue import find_dataset
-from mmsp_processors.samples.sample import NO_TARGET, make_sample
-from mmsp_processors.store.recipe import Recipe
-from mmsp_processors.store.report import Report
-from mmsp_processors.store.tables import from_batch
-from mmsp_processors.store.workers import build_chunks
 from mmsp_processors.text import encoder
 from mmsp_processors.text import tokenizer as tokens
-from mmsp_processors.text.encoder import EncodingSettings
 from stock import reference
 from support.data import MEDIA_ROWS, chat
 from support.runs import flags
 
 VL = "qwen2_5_vl"
 EMPTY = "<think>\n\n</think>\n\n"
-
-
-@dataclass
-class Built:
-    report: dict
-    samples: list  # One for each stream.
-    tokenizer: object
-
-    @property
-    def texts(self):
-        texts = [self.tokenizer.decode(sample.ids) for sample in self.samples]
-        return [text.replace("<|im_start|>", "[").replace("<|im_end|>", "]") for text in texts]
-
-    @property
-    def supervised(self):
-        return [self.tokenizer.decode(sample.targets[sample.targets != NO_TARGET]) for sample in self.samples]
-
-    @property
-    def notices(self):
-        return "\n".join(self.report["notices"])
-
-    @property
-    def reasons(self):
-        return [entry["reason"] for entry in self.report["skipped"]]
-
-
-@pytest.fixture(scope="module")
-def sources(tiny):
-    return cache(lambda family: Source(str(tiny(family))))
-
-
-@pytest.fixture
-def build(sources, media, tmp_path):
-    """`build(rows or a dataset's name, entry, **settings)`. Without an entry the rows are a bare file."""
-
-    def run(rows, entry=None, family=VL, tokenizer=None, workers=1, **settings):
-        name = rows if isinstance(rows, str) else "rows.json"
-        if not isinstance(rows, str):
-            (tmp_path / name).write_text(json.dumps(rows))
-        if entry is not None:
-            (tmp_path / "dataset_info.json").write_text(json.dumps({"rows": {"file_name": name} | entry}))
-        dataset, source = find_dataset(name if entry is None else "rows", tmp_path), sources(family)
-        rules, tokenizer = vision_rules(source), tokenizer or source.tokenizer
-        recipe = Recipe((dataset,), tokenizer, rules, EncodingSettings(**settings), media)
-        report, records = Report(), []
-        for chunk in build_chunks(recipe, tmp_path, workers):
-            report.add(chunk.report)
-            records += [from_batch(chunk.batch, row, tmp_path) for row in range(len(chunk.batch))]
-        samples = [make_sample(stream, 0, rules) for record in records for stream in record.streams]
-        return Built(report.as_json(), samples, tokenizer)
-
-    return run
 
 
 def said(role, content, **more):
@@ -197,7 +135,6 @@ CALL = json.dumps({"name": "f", "arguments": {}})
 PAIR = chat("Q", "A", rejected_response="B")
 REFUSED = [
     ("text", {"text": "A <image> b"}, "no file for its <image>"),
-    ("text", {"text": "A b"} | PICTURE, "0 <image> placeholders and 1 images"),
     ("text", chat("Q", "A"), "needs stage sft"),
     ("dialogue", chat("<audio>Q", "A"), "<audio>"),
     ("dialogue", chat("Q", "A", audios=["a.wav"]), "audios"),
@@ -207,9 +144,10 @@ REFUSED = [
     ("dialogue", chat("Q<cot-process>", "A"), "<cot-process>"),
     ("dialogue", chat("Q<start-image>", "A"), "<start-image>"),
     ("dialogue", chat([{"type": "image", "image": "small.jpg"}, "<image>Q"], "A"), "no file for its <image>"),
-    ("dialogue", chat("<video>", "A", videos=[{"path": "one.mp4", "start": 0, "end": 4}]), "start and end"),
-    ("dialogue", shown(type="video", video="one.mp4", video_end=4), "video_end"),
-    ("dialogue", shown(type="video_url", video_url={"url": "one.mp4", "start": 2}), "has start"),
+    ("dialogue", shown(type="video_url", video_url={"url": "one.mp4", "start_frame": 2}), "has start_frame"),
+    ("dialogue", chat("<image>", "A", images=[{"file": "small.jpg"}]), "without a path .*file"),
+    ("dialogue", {"messages": [*answered()["messages"], said("assistant", "B")]}, "user, assistant, assistant"),
+    ("verdict", chat("Q", "<image>", label=True) | PICTURE, "last answer holds an image"),
     ("dialogue", shown(type="image", source={"type": "url", "url": "small.jpg"}), "source"),
     ("dialogue", shown(type="input_audio", input_audio={}), "input_audio"),
     ("dialogue", answered(loss_scale=2.0), "loss_scale is 2.0"),
@@ -230,8 +168,10 @@ def test_what_would_train_wrongly_is_refused_by_name(kind, row, named, build):
 
 
 REPORTED = [
-    ("dialogue", chat("<video>", "A", fps=1, nframes=8) | CLIP, "columns fps (1 row) and nframes (1 row) are not read"),
-    ("dialogue", chat("<video>", "A", start=0) | CLIP, "column start (1 row) is not read. Videos are read whole"),
+    ("dialogue", chat("Q", "A", fps=1, nframes=8), "columns fps (1 row) and nframes (1 row) are not read"),
+    ("text", {"text": "A b"} | PICTURE, "placeholder <image> (1 row) is put before the first prompt"),
+    ("dialogue", chat("Q", ""), "an empty answer (1 row) is trained"),
+    ("dialogue", chat("<video>", "A", start=0) | CLIP, "column start (1 row) is not read. To train on a part"),
     ("dialogue", chat("Q", "A", chat_template_kwargs={"fps": 1}), "column chat_template_kwargs"),
     ("dialogue", chat("Q", "A", channel="maths"), "column channel"),
     ("dialogue", chat("Q", "A", objects={"ref": ["cat"]}), "column objects"),
@@ -248,8 +188,8 @@ REPORTED = [
     ("dialogue", {"messages": [said("user", "Q", loss=True), said("assistant", "A")]}, "message field loss"),
     ("dialogue", answered(tool_calls=[{"id": "1", "function": {"name": "f"}}]), "tool call field id"),
     ("dialogue", shown(type="text", text="T", cache_control={"type": "ephemeral"}), "content field cache_control"),
-    ("dialogue", shown(type="image", image="small.jpg", resized_width=28), "media field resized_width"),
-    ("dialogue", shown(type="video", video="one.mp4", fps=1), "media field fps (1 row) is not read. The keys video_"),
+    ("dialogue", shown(type="image", image="small.jpg", video_end=2), "media field video_end"),
+    ("dialogue", shown(type="video", video="one.mp4", raw_fps=1), "field raw_fps (1 row) is not read. To choose"),
     ("dialogue", shown(type="image_url", image_url={"url": "small.jpg", "detail": "low"}), "media field detail"),
     ("dialogue", shown(image="small.jpg", text="T"), "media field text"),
     ("dialogue", {"query": "Q", "response": ["A", "B"]}, "a list of texts (1 row) is joined"),
@@ -308,6 +248,8 @@ def test_notices_count_rows_across_workers_and_stay_short(build):
         ({"folder": "en"}, "folder is not read"),
         ({"ms_hub_url": "a/b"}, "ms_hub_url is not read"),
         ({"file_sha1": "00"}, "file_sha1 is not read"),
+        ({"video_fsp": 1}, "video_fsp is not read, since mmsp has no such option (is video_fps meant?)"),
+        ({"columns": {"label": "x"}}, "columns.label is not read"),
         ({"ranking": True}, "ranking is not followed"),
         ({"columns": {"system": "sytem"}}, "no row has the column sytem"),
     ],
@@ -322,13 +264,15 @@ def test_an_entrys_idle_option_is_reported(entry, named, build):
     [
         ('{"rows": {"script_url": "a"}}', "has only script_url"),
         ('{"rows": {"file_name": "a", "columns": {"audios": "a"}}}', "columns.audios: mmsp does not read"),
+        ('{"rows": {"file_name": "a", "cloud_file_name": "b"}}', "cloud_file_name: mmsp does not read"),
+        ('{"rows": {"file_name": "a", "video_fps": "fast"}}', "dataset rows: its video_fps is fast"),
         ('[{"dataset_path": "a"}]', "as LLaMA-Factory's does"),
         *(
             ('{"rows": {"file_name": "a", "columns": ' + "[" * depth + "]" * depth + "}}", "nested more than 64")
             for depth in (700, 100_000)
         ),
     ],
-    ids=range(5),
+    ids=range(7),
 )
 def test_a_description_that_cannot_be_followed_is_named(text, named, tmp_path):
     (tmp_path / "dataset_info.json").write_text(text)

@@ -116,7 +116,7 @@ def as_before_revision_1(store):
         ("qwen3_thinking_2507", {}, "A", True),
     ],
 )
-def test_a_correction_rebuilds_only_for_a_new_run_whose_rows_it_may_change(
+def test_an_earlier_revision_is_rebuilt_for_a_new_run_or_named_if_its_rows_may_differ(
     published, more, answer, is_corrected, with_template, tmp_path, capsys
 ):
     (tmp_path / "rows.json").write_text(json.dumps([chat("Q", answer)]))
@@ -133,7 +133,7 @@ def test_a_correction_rebuilds_only_for_a_new_run_whose_rows_it_may_change(
         return load_rows(config, open_source(config), run, {"store": {"build": "old"}})[0].store.manifest["build"]
 
     assert resumed() == "old"
-    assert (rows_of(keys).store.manifest["build"] != "old") == is_corrected
+    assert rows_of(keys).store.manifest["build"] != "old"
     assert resumed() == "old"
 
 

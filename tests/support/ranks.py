@@ -28,6 +28,7 @@ CONTEXT.set_forkserver_preload(
         "transformers.models.qwen3_moe.modeling_qwen3_moe",
         "transformers.models.qwen3_vl_moe.modeling_qwen3_vl_moe",
         "transformers.models.qwen4_moe.modeling_qwen4_moe",
+        "tests.support.preloaded",
         "deepspeed",
         "peft",
         "pytest",

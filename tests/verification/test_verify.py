@@ -8,6 +8,7 @@ from deepspeed.accelerator import get_accelerator
 from mmsp import verify
 from mmsp.config import load_config
 from mmsp.verification import check as checking
+from stock import reference
 from stock.preferences import MEDIA_PAIRS, PAIR_COLUMNS, TEXT_PAIRS
 from support import flash_stand_in, watchers
 from support.data import MEDIA_ROWS, TEXT_ROWS
@@ -60,6 +61,15 @@ def test_other_stages_on_real_weights(stage, family, tiny, dataset):
     }
     verdict = checking.check(load_config(**keys, **dataset(rows)), on_pool)
     assert verdict.passed, str(verdict)
+
+
+def test_merged_adapters_new_tokens_and_dora_on_real_weights(tiny, dataset, tmp_path):
+    adapter = str(reference.make_adapter(tiny("qwen3"), tmp_path / "adapter"))
+    keys = {"model_name_or_path": str(tiny("qwen3")), "adapter_name_or_path": adapter, "create_new_adapter": True}
+    keys |= {"stage": "dpo", "add_tokens": "rivers", "use_dora": True, "fp16": True, "optim": "adamw_8bit"}
+    keys |= {"sequence_parallel_size": 2, "verify_real_weights": True, "loraplus_lr_ratio": 16}
+    verdict = checking.check(load_config(**keys, **dataset(TEXT_PAIRS, **PAIR_COLUMNS)), on_pool)
+    assert verdict.passed and "gradient: embedding" in verdict.comparisons[0].errors, str(verdict)
 
 
 def local_positions():

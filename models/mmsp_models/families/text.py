@@ -163,7 +163,7 @@ class Family(nn.Module):
             projection_weights=text.hidden_size * (heads + 2 * kv_heads) * size,
             outer_weights=count_weights(self) - count_weights(*layers, *filter(None, [self.tower])),
             trained_weights=sum(parameter.numel() for parameter in self.parameters() if parameter.requires_grad),
-            decoder_trains=max(layers[0].parameters(), key=Tensor.numel).requires_grad,
+            decoder_trains=any_trains(max(layer.parameters(), key=Tensor.numel) for layer in layers),
         )
 
     @classmethod

@@ -1,1 +1,1 @@
-"""Models and LoRA adapters on disk: finding, loading and saving them."""
+"""Models on disk: finding, reading and saving them."""

@@ -6,11 +6,10 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import torch
-from safetensors.torch import save_file
 
 from mmsp_models.weights.model_config import write_config
-from mmsp_models.weights.source import INDEX_FILE, Source
-from mmsp_models.weights.stored import Stored
+from mmsp_models.weights.source import PICKLED, SAFETENSORS, Source
+from mmsp_models.weights.stored import Stored, write_weights
 
 VALUE_HEAD_FILE = "value_head.safetensors"
 BASE_CONFIG_FILE = "base_config.json"  # Beside an adapter whose base was trained with rope scaling or a window.
@@ -25,20 +24,21 @@ def save_model(
     folder: Path,
     dtype: torch.dtype | None,
     untied: bool = False,
+    pickled: bool = False,
 ) -> None:
     """Into an empty folder. `tensors` come under their loaded names and leave in the source's names and layout.
 
     At most one file's worth is held. With no `dtype` they keep their own. The source's other tensors, which
     `transformers` does not load but another program may, are carried over as they are.
     """
-    places = dict(source.tensors)
+    places, single = dict(source.tensors), PICKLED if pickled else SAFETENSORS
     places |= {"lm_head.weight": Stored(folder, "lm_head.weight", [])} if untied else {}
     files: list[list[str]] = []
     held: dict[str, torch.Tensor] = {}
     held_bytes = total_bytes = 0
 
     def flush() -> None:
-        save_file(held, folder / f"{len(files)}.safetensors.partial", metadata={"format": "pt"})
+        write_weights(held, folder / f"partial-{len(files)}{single.suffix}")
         files.append(list(held))
         held.clear()
 
@@ -56,22 +56,22 @@ def save_model(
         held[name] = tensor.clone(memory_format=torch.contiguous_format)
         held_bytes, total_bytes = held_bytes + tensor.nbytes, total_bytes + tensor.nbytes
     flush()
-    _publish(files, total_bytes, folder)
+    _publish(files, total_bytes, folder, single)
     write_config(source, folder / "config.json", dtype, untied)
     if (source.folder / VALUE_HEAD_FILE).is_file():
         shutil.copyfile(source.folder / VALUE_HEAD_FILE, folder / VALUE_HEAD_FILE)
 
 
-def _publish(files: list[list[str]], total_bytes: int, folder: Path) -> None:
+def _publish(files: list[list[str]], total_bytes: int, folder: Path, single: Path) -> None:
     """A file's name holds the number of files, which is known only now."""
     weight_map: dict[str, str] = {}
     for number, names in enumerate(files):
-        file = "model.safetensors" if len(files) == 1 else f"model-{number + 1:05}-of-{len(files):05}.safetensors"
-        (folder / f"{number}.safetensors.partial").rename(folder / file)
+        file = single.stem + f"-{number + 1:05}-of-{len(files):05}" * (len(files) > 1) + single.suffix
+        (folder / f"partial-{number}{single.suffix}").rename(folder / file)
         weight_map |= dict.fromkeys(names, file)
     if len(files) > 1:
         index = {"metadata": {"total_size": total_bytes}, "weight_map": weight_map}
-        (folder / INDEX_FILE).write_text(json.dumps(index, indent=2))
+        (folder / f"{single}.index.json").write_text(json.dumps(index, indent=2))
 
 
 def copy_companions(source: Source, folder: Path) -> None:

@@ -4,14 +4,17 @@ import copy
 import hashlib
 import json
 import math
+import os
+import pickle
 from dataclasses import dataclass
 from functools import cached_property
+from importlib import import_module
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from huggingface_hub import snapshot_download
-from safetensors import SafetensorError, safe_open
+from safetensors import SafetensorError
 from transformers import AutoConfig, AutoTokenizer
 from transformers.conversion_mapping import get_checkpoint_conversion_mapping
 from transformers.core_model_loading import rename_source_key
@@ -20,9 +23,9 @@ from mmsp_models.errors import ModelError
 from mmsp_models.families import FAMILIES, Family
 from mmsp_models.families.text import windowed_layers
 from mmsp_models.weights.digests import digest_files
-from mmsp_models.weights.stored import Stored, StoredByExpert, stack_experts
+from mmsp_models.weights.stored import AnyStored, Stored, stack_experts, stored_shapes
 
-INDEX_FILE = "model.safetensors.index.json"
+SAFETENSORS, PICKLED = Path("model.safetensors"), Path("pytorch_model.bin")  # Each, if it is a model's only file.
 # Keys of config.json that say how it was saved, and nothing of what the model computes.
 _INCIDENTAL = ("transformers_version", "_name_or_path", "dtype", "torch_dtype", "use_cache")
 _SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model"]
@@ -32,11 +35,19 @@ def fetch(name: str, patterns: list[str], revision: str | None = None, cache_dir
     """The folder `name`, or else a copy of the matching files of the Hub's repository of that name."""
     if Path(name).is_dir():
         return Path(name)
+    download: Any = snapshot_download
+    hub = "the Hugging Face Hub"
     try:
-        return Path(snapshot_download(name, revision=revision, cache_dir=cache_dir, allow_patterns=patterns))
+        if os.environ.get("USE_MODELSCOPE_HUB", "").lower() in ("true", "y", "1"):
+            hub, revision = (
+                'ModelScope, which needs mmsp\'s extra "modelscope"',
+                "master" if revision == "main" else revision,
+            )
+            download = import_module("modelscope").snapshot_download
+        return Path(download(name, revision=revision, cache_dir=cache_dir, allow_patterns=patterns))
     except Exception as error:  # The Hub's client raises errors of many kinds.
         reason = str(error).strip().partition("\n")[0]
-        problem = f"{name} is not a local folder, and could not be downloaded from the Hugging Face Hub"
+        problem = f"{name} is not a local folder, and could not be downloaded from {hub}"
         raise ModelError(f"{problem}. Check the name and your access. ({reason})") from None
 
 
@@ -65,6 +76,13 @@ class Window(NamedTuple):
     first_layer: int | None
 
 
+class Quantisation(NamedTuple):
+    """How the decoder's frozen weights are held in 4 bits."""
+
+    kind: str  # bitsandbytes' nf4 or fp4.
+    is_double: bool  # Whether the blocks' scales are quantised too.
+
+
 @dataclass(frozen=True)
 class Source:
     name: str
@@ -72,6 +90,7 @@ class Source:
     cache_dir: str | None = None
     scaling: RopeScaling | None = None
     window: Window | None = None
+    quantisation: Quantisation | None = None
 
     def _fetch(self, patterns: list[str]) -> Path:
         return fetch(self.name, patterns, self.revision, self.cache_dir)
@@ -132,6 +151,11 @@ class Source:
     def is_scaled(self) -> bool:
         return self.config.get_text_config().rope_parameters != self.own_config.get_text_config().rope_parameters
 
+    @property
+    def has_other_config(self) -> bool:
+        """Than the one that `name` loads."""
+        return self.is_scaled or bool(self.window)
+
     @cached_property
     def own_config(self) -> Any:
         if not (stated := read_settings(path := self.folder / "config.json")):
@@ -140,7 +164,9 @@ class Source:
             known = ", ".join(FAMILIES)
             raise ModelError(f"{self.name} is a {stated.get('model_type')} model, and mmsp trains only {known}.")
         if stated.get("quantization_config"):
-            raise ModelError(f"{self.name} is quantised, which mmsp does not train. Use the unquantised checkpoint.")
+            raise ModelError(
+                f"{self.name} is quantised, and mmsp needs 16-bit weights. Use those, with quantization_bit: 4."
+            )
         config = AutoConfig.from_pretrained(self.folder)
         text = config.get_text_config()
         if "sliding_attention" in (getattr(text, "layer_types", None) or ()) and not windowed_layers(text):
@@ -178,22 +204,23 @@ class Source:
 
     @cached_property
     def _weight_files(self) -> list[Path]:
-        folder = self._fetch(["model*.safetensors", INDEX_FILE])
-        if (folder / "model.safetensors").is_file() or not (folder / INDEX_FILE).is_file():
-            return [folder / "model.safetensors"]
-        listed = json.loads((folder / INDEX_FILE).read_bytes())["weight_map"].values()
-        return [folder / name for name in sorted(set(listed))]
+        for single in (SAFETENSORS, PICKLED):
+            folder = self._fetch([f"{single.stem}*{single.suffix}", index := f"{single}.index.json"])
+            if (folder / single).is_file():
+                return [folder / single]
+            if listed := read_settings(folder / index).get("weight_map"):
+                return [folder / name for name in sorted(set(listed.values()))]
+        return [folder / SAFETENSORS]
 
     @cached_property
-    def tensors(self) -> dict[str, Stored | StoredByExpert]:
+    def tensors(self) -> dict[str, AnyStored]:
         """By each tensor's name in the loaded model, which may not be its name in the file."""
         tensors = {}
         for file in self._weight_files:
             try:
-                with safe_open(file, "pt") as opened:
-                    for name in opened.offset_keys():
-                        tensors[self.loaded_name(name)] = Stored(file, name, opened.get_slice(name).get_shape())
-            except (OSError, SafetensorError) as error:
+                for name, shape in stored_shapes(file).items():
+                    tensors[self.loaded_name(name)] = Stored(file, name, shape)
+            except (OSError, SafetensorError, RuntimeError, pickle.UnpicklingError) as error:
                 raise ModelError(f"Cannot read the weights {file}: {error}") from None
         return stack_experts(tensors, self.config.get_text_config().hidden_size, self.name)
 
@@ -212,10 +239,14 @@ class Source:
     def stored_as(self, name: str) -> str:
         """A tied head is stored as the embedding."""
         if name == "lm_head.weight" and name not in self.tensors and self.config.tie_word_embeddings:
-            return next(name for name in self.tensors if name.endswith("embed_tokens.weight"))
+            return self.embedding
         return name
 
-    def stored(self, name: str) -> Stored | StoredByExpert:
+    @property
+    def embedding(self) -> str:
+        return next(name for name in self.tensors if name.endswith("embed_tokens.weight"))
+
+    def stored(self, name: str) -> AnyStored:
         if name not in self.tensors:
             raise ModelError(f"The weights of {self.name} lack the tensor {name}.")
         return self.tensors[name]

@@ -2,19 +2,39 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 from safetensors import safe_open
+from safetensors.torch import save_file
 from torch import Tensor
 
 from mmsp_models.errors import ModelError
 
 _ONE_EXPERT = re.compile(r"(model\..*\.experts)\.(\d+)\.(gate|up|down)_proj\.weight")
 _HIDDEN_AXIS = {".experts.gate_up_proj": 2, ".experts.down_proj": 1}  # In the loaded model.
+
+
+def _unpickled(file: Path) -> dict[str, Tensor]:
+    return torch.load(file, "cpu", mmap=True, weights_only=True)
+
+
+def stored_shapes(file: Path) -> dict[str, list[int]]:
+    """Here and below, a file whose name ends in `.bin` has PyTorch's own format, and any other is safetensors."""
+    if file.suffix == ".bin":
+        return {name: list(tensor.shape) for name, tensor in _unpickled(file).items()}
+    with safe_open(file, "pt") as opened:
+        return {name: opened.get_slice(name).get_shape() for name in opened.offset_keys()}
+
+
+def write_weights(tensors: dict[str, Tensor], file: Path) -> None:
+    if file.suffix != ".bin":
+        return save_file(tensors, file, metadata={"format": "pt"})
+    with file.open("wb") as opened:
+        torch.save(tensors, opened)
 
 
 @dataclass(frozen=True)
@@ -29,8 +49,7 @@ class Stored:
         return [self.stored_shape[axis] for axis in (0, 2, 1)] if self.is_transposed else self.stored_shape
 
     def read(self, rows: slice | None = None) -> Tensor:
-        with safe_open(self.file, "pt") as opened:
-            tensor = opened.get_slice(self.name)[rows] if rows else opened.get_tensor(self.name)
+        tensor = read_together([self])[0][rows or ...]
         return tensor.mT.contiguous() if self.is_transposed else tensor
 
     def as_stored(self, tensor: Tensor) -> Iterator[tuple[str, Tensor]]:
@@ -40,8 +59,13 @@ class Stored:
 def read_together(parts: list[Stored]) -> list[Tensor]:
     """As they are stored. Each file is mapped once, and nothing is read until it is used."""
     with ExitStack() as stack:
-        opened = {file: stack.enter_context(safe_open(file, "pt")) for file in {part.file for part in parts}}
-        return [opened[part.file].get_tensor(part.name) for part in parts]
+        opened = {
+            file: _unpickled(file).__getitem__
+            if file.suffix == ".bin"
+            else stack.enter_context(safe_open(file, "pt")).get_tensor
+            for file in {part.file for part in parts}
+        }
+        return [opened[part.file](part.name) for part in parts]
 
 
 @dataclass(frozen=True)
@@ -62,9 +86,27 @@ class StoredByExpert:
         return zip(names, tensor.flatten(0, 1).chunk(len(names)), strict=True)
 
 
-def stack_experts(tensors: dict[str, Stored], hidden_size: int, model: str) -> dict[str, Stored | StoredByExpert]:
+@dataclass(frozen=True)
+class Changed:
+    """A tensor that is worked out when it is read, and is written in the place of `original`."""
+
+    original: "AnyStored"
+    shape: list[int]
+    compute: Callable[[slice | None], Tensor]
+
+    def read(self, rows: slice | None = None) -> Tensor:
+        return self.compute(rows)
+
+    def as_stored(self, tensor: Tensor) -> Iterator[tuple[str, Tensor]]:
+        return self.original.as_stored(tensor)
+
+
+AnyStored = Stored | StoredByExpert | Changed
+
+
+def stack_experts(tensors: dict[str, Stored], hidden_size: int, model: str) -> dict[str, AnyStored]:
     """`tensors` are by loaded name. As in `transformers`, a square matrix counts as not transposed."""
-    stacked: dict[str, Stored | StoredByExpert] = {}
+    stacked: dict[str, AnyStored] = {}
     counts: dict[str, int] = defaultdict(int)
     for name, stored in tensors.items():
         if found := _ONE_EXPERT.fullmatch(name):

@@ -2,7 +2,7 @@
 
 import difflib
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from functools import cached_property
 from itertools import chain, islice
 from pathlib import Path
@@ -12,16 +12,31 @@ from pydantic import BaseModel, ConfigDict, Field, PrivateAttr, ValidationError
 
 from mmsp_processors.conversation import RowKind
 from mmsp_processors.errors import DataError, RowError
-from mmsp_processors.formats.readers import data_files, folder_entries, open_text, parse_json, read_file
+from mmsp_processors.formats.hub import HubCopy, prefers_modelscope
+from mmsp_processors.formats.options import ALL_NAMES, NAMES, read_options
+from mmsp_processors.formats.readers import csv_title, data_files, folder_entries, open_text, parse_json, read_file
 
-_HUB_ONLY = "mmsp reads only local files and the Hugging Face Hub"
 # Options of an entry that are accepted and ignored, with the reason that the user is given.
 _IDLE = {
-    "ms_hub_url": _HUB_ONLY,
-    "om_hub_url": _HUB_ONLY,
+    "om_hub_url": "mmsp does not read the Modelers hub",
     "file_sha1": "mmsp does not check the file against it",
     "name": "an entry's key is its name",
-    "described": "mmsp has no such option",
+    **dict.fromkeys(("described", "media_options"), "mmsp has no such option"),
+}
+# LLaMA-Factory acts on these, so without them the data would be other data. It ignores any key that it does not know.
+_REFUSED = ("script_url", "cloud_file_name", "columns.audios")
+# The usual names of each column, tried where `dataset_info.json` names none.
+USUAL_COLUMNS = {
+    "messages": ("conversations", "messages"),
+    "prompt": ("instruction", "prompt", "query", "question", "text"),
+    "query": ("input",),
+    "response": ("output", "response", "completion", "answer"),
+    "chosen": ("chosen",),
+    "rejected": ("rejected", "rejected_response"),
+    "kto_tag": ("kto_tag", "label"),
+    "images": ("images", "image"),
+    "videos": ("videos", "video"),
+    **{f"rejected_{name}": (f"rejected_{name}",) for name in ("messages", "images", "videos", "tools")},
 }
 
 
@@ -44,16 +59,20 @@ class Columns(_Strict):
     chosen: str | None = None
     rejected: str | None = None
     kto_tag: str | None = None
+    video_start: str | None = None
+    video_end: str | None = None
+    fps: str | None = None
+    nframes: str | None = None
 
 
 class Tags(_Strict):
-    role_tag: str = "from"
-    content_tag: str = "value"
-    user_tag: str = "human"
-    assistant_tag: str = "gpt"
-    observation_tag: str = "observation"
-    function_tag: str = "function_call"
-    system_tag: str = "system"
+    role_tag: str | None = "from"
+    content_tag: str | None = "value"
+    user_tag: str | None = "human"
+    assistant_tag: str | None = "gpt"
+    observation_tag: str | None = "observation"
+    function_tag: str | None = "function_call"
+    system_tag: str | None = "system"
 
 
 class Dataset(_Strict):
@@ -61,6 +80,7 @@ class Dataset(_Strict):
     described: bool = True  # False for a file or folder that has no entry in dataset_info.json.
     file_name: str = ""
     hf_hub_url: str = ""
+    ms_hub_url: str = ""  # Set only if it is the one to read.
     subset: str | None = None
     split: str = "train"
     folder: str | None = None
@@ -69,47 +89,49 @@ class Dataset(_Strict):
     ranking: bool = False
     columns: Columns = Columns()
     tags: Tags = Tags()
+    media_options: dict[str, dict[str, Any]] = {}  # For each kind of media.
     _remarks: tuple[str, ...] = PrivateAttr(())  # About the entry's ignored and repeated options.
+    _hub: HubCopy | None = PrivateAttr(None)
+
+    @property
+    def hub(self) -> HubCopy | None:
+        return self._hub
 
     @cached_property
-    def _hub_copy(self) -> Any:
-        try:
-            from datasets import load_dataset
-        except ImportError:
-            raise DataError(f'The dataset {self.name} needs the package datasets: pip install ".[hub]"') from None
-        try:
-            return load_dataset(self.hf_hub_url, self.subset, self.folder, split=self.split)
-        except Exception as error:  # It raises its own errors, those of its HTTP library, and Arrow's.
-            raise DataError(f"Cannot load the dataset {self.hf_hub_url} from the Hugging Face Hub: {error}") from None
+    def _column_names(self) -> set[str]:
+        names = chain(*USUAL_COLUMNS.values(), self.columns.model_dump(exclude_none=True).values())
+        return {name.lower() for name in names if name}
 
     def stamp(self) -> list[Any]:
         """A value that changes whenever the dataset's entry does, or the size or time of one of its files."""
         entry = self.model_dump(exclude_unset=True, exclude={"num_samples"})
-        if self.hf_hub_url:
-            return [entry, self._hub_copy._fingerprint]
+        if self.hub:
+            return [entry, self.hub.stamp()]
         files = data_files(Path(self.file_name))
         return [entry, *([str(file), file.stat().st_size, file.stat().st_mtime_ns] for file in files)]
 
     def notices(self, kind: RowKind) -> list[str]:
         """A sentence for each part of the entry, or of its folder, that has no effect."""
         remarks, stated = list(self._remarks), self.model_fields_set
-        if self.hf_hub_url:
-            remarks += ["file_name is not read, since hf_hub_url is set"] * bool(self.file_name)
-            remarks.append("downloads go to the cache that HF_HOME names, whatever cache_dir says")
+        if self.hub:
+            remarks += [f"file_name is not read, since the rows come from {self.hub.repository}"] * bool(self.file_name)
         else:
             idle = [key for key in ("subset", "split", "folder") if key in stated and getattr(self, key)]
-            remarks += [f"{key} is not read, since it applies only to hf_hub_url" for key in idle]
+            remarks += [f"{key} is not read, since it applies only to a hub's dataset" for key in idle]
             path = Path(self.file_name)
             if others := sorted(set(folder_entries(path)) - set(data_files(path))):
                 remarks.append(f"no rows are read from {len(others):,} of the files in its folder, such as {others[0]}")
+            for file in data_files(path):
+                if title := csv_title(file, self._column_names):
+                    remarks.append(f"the title above the header of {file.name} is not read: {title[0][:60]!r}")
         if "ranking" in stated and kind != "question" and self.ranking != (kind == "pair"):
             remarks.append("ranking is not followed: the stages dpo and rm read pairs, and the others do not")
         return [f"In the dataset {self.name}, {remark}." for remark in remarks]
 
     def rows(self) -> Iterator[Any]:
-        if self.hf_hub_url:
-            return chain.from_iterable(table.to_pylist() for table in self._hub_copy.with_format("arrow").iter(64))
-        return chain.from_iterable(map(read_file, data_files(Path(self.file_name))))
+        if self.hub:
+            return self.hub.rows()
+        return chain.from_iterable(read_file(file, self._column_names) for file in data_files(Path(self.file_name)))
 
     def rows_at(self, numbers: Iterable[int]) -> Iterator[tuple[int, Any]]:
         """Those rows with their numbers, in the order of the files."""
@@ -144,8 +166,38 @@ def read_entries(dataset_dir: Path) -> dict[str, Any]:
     return entries
 
 
-def find_dataset(name: str, dataset_dir: Path) -> Dataset:
+def _known(values: dict[str, Any], names: Collection[str], prefix: str, remarks: list[str]) -> dict[str, Any]:
+    """Leaves out unknown keys with a remark, except those that are to be refused."""
+    unknown = [key for key, value in values.items() if key not in names and not (prefix + key in _REFUSED and value)]
+    for key in unknown:
+        close = difflib.get_close_matches(key, names, n=1)
+        reason = _IDLE.get(prefix + key) or f"mmsp has no such option{f' (is {close[0]} meant?)' if close else ''}"
+        remarks.append(f"{prefix}{key} is not read, since {reason}")
+    return {key: value for key, value in values.items() if key not in unknown}
+
+
+def _options(entry: dict[str, Any], remarks: list[str]) -> dict[str, Any]:
+    """The fields of `Dataset` that an entry sets."""
+    options = _known(entry, [*(key for key in Dataset.model_fields if key not in _IDLE), *ALL_NAMES], "", remarks)
+    for key, part in (("columns", Columns), ("tags", Tags)):
+        if isinstance(options.get(key), dict):
+            options[key] = _known(options[key], part.model_fields, f"{key}.", remarks)
+    if options.get("ms_hub_url") and (prefers_modelscope() or not options.keys() & {"file_name", "hf_hub_url"}):
+        options.pop("hf_hub_url", None)
+    elif options.pop("ms_hub_url", None):
+        remarks.append("ms_hub_url is not read, since USE_MODELSCOPE_HUB is not set")
+    media = {kind: found for kind, names in NAMES.items() if (found := read_options(options, names))}
+    options = {key: value for key, value in options.items() if key not in ALL_NAMES}
+    return options | ({"media_options": media} if media else {})
+
+
+def find_dataset(
+    name: str, dataset_dir: Path, cache_dir: str | None = None, streamed_rows: int | None = None
+) -> Dataset:
+    """The last two arguments apply to a hub's dataset. With `streamed_rows` it has at most that many rows."""
     entries, path = read_entries(dataset_dir), dataset_dir / "dataset_info.json"
+    if dataset_dir == Path("ONLINE") and not entries:
+        entries = {name: {"ms_hub_url" if prefers_modelscope() else "hf_hub_url": name}}
     if name not in entries:
         for file in (Path(name).expanduser(), dataset_dir / name):
             if file.exists():
@@ -153,24 +205,29 @@ def find_dataset(name: str, dataset_dir: Path) -> Dataset:
         close = difflib.get_close_matches(name, entries, n=1)
         hint = f" Did you mean {close[0]}?" if close else "" if entries else " Check dataset_dir."
         raise DataError(f"The dataset {name} is neither a file nor an entry of {path}.{hint}")
-    if not isinstance(entry := entries[name], dict) or not entry.keys() & {"file_name", "hf_hub_url"}:
+    if not isinstance(entry := entries[name], dict) or not entry.keys() & {"file_name", "hf_hub_url", "ms_hub_url"}:
         found = f", and the entry has only {', '.join(entry)}" if entry and isinstance(entry, dict) else ""
-        raise DataError(f"In {path}, the dataset {name} needs a file_name or an hf_hub_url{found}.")
-    options = {key: value for key, value in entry.items() if key not in _IDLE}
+        raise DataError(f"In {path}, the dataset {name} needs a file_name, an hf_hub_url or an ms_hub_url{found}.")
+    repeated = ["the entry"] * (name in getattr(entries, "repeated", ()))
+    repeated += [key for part in (entry, *entry.values()) for key in getattr(part, "repeated", ())]
+    remarks = [f"{key} is written more than once in {path}, and only the last counts" for key in repeated]
     try:
-        dataset = Dataset.model_validate(options | {"name": name})
+        dataset = Dataset.model_validate(_options(entry, remarks) | {"name": name})
     except ValidationError as error:
         problem = error.errors()[0]
         reason = "mmsp does not read this; remove it" if problem["type"] == "extra_forbidden" else problem["msg"]
         raise DataError(f"{path}, dataset {name}: {'.'.join(map(str, problem['loc']))}: {reason}.") from None
-    repeated = ["the entry"] * (name in getattr(entries, "repeated", ()))
-    repeated += [key for part in (entry, *entry.values()) for key in getattr(part, "repeated", ())]
-    dataset._remarks = (
-        *(f"{key} is not read, since {reason}" for key, reason in _IDLE.items() if key in entry),
-        *(f"{key} is written more than once in {path}, and only the last counts" for key in repeated),
-    )
-    if dataset.hf_hub_url:
-        return dataset
-    if not (file := (dataset_dir / Path(dataset.file_name).expanduser()).resolve()).exists():
+    except RowError as error:
+        raise DataError(f"{path}, dataset {name}: {error}.") from None
+    if repository := dataset.ms_hub_url or dataset.hf_hub_url:
+        where = repository, bool(dataset.ms_hub_url), dataset.subset, dataset.folder, dataset.split
+        dataset._hub = HubCopy(*where, cache_dir, streamed_rows)
+        if streamed_rows and dataset.num_samples:
+            remarks.append("num_samples is not followed, since a stream is read from its start")
+            dataset = dataset.model_copy(update={"num_samples": None})
+    elif (file := (dataset_dir / Path(dataset.file_name).expanduser()).resolve()).exists():
+        dataset = dataset.model_copy(update={"file_name": str(file)})
+    else:
         raise DataError(f"The file {file} of the dataset {name} does not exist. Check its file_name in {path}.")
-    return dataset.model_copy(update={"file_name": str(file)})
+    dataset._remarks = tuple(remarks)
+    return dataset

@@ -5,22 +5,10 @@ from typing import Any
 
 from mmsp_processors.conversation import RowKind
 from mmsp_processors.errors import RowError
-from mmsp_processors.formats.catalogue import Dataset
+from mmsp_processors.formats.catalogue import USUAL_COLUMNS, Dataset
+from mmsp_processors.formats.options import ALL_NAMES
 from mmsp_processors.notes import Note, absent_column, is_filled, note_unread
 
-# The usual names of each column, tried where `dataset_info.json` names none.
-_USUAL = {
-    "messages": ("conversations", "messages"),
-    "prompt": ("instruction", "prompt", "query", "question", "text"),
-    "query": ("input",),
-    "response": ("output", "response", "completion", "answer"),
-    "chosen": ("chosen",),
-    "rejected": ("rejected", "rejected_response"),
-    "kto_tag": ("kto_tag", "label"),
-    "images": ("images", "image"),
-    "videos": ("videos", "video"),
-    **{f"rejected_{name}": (f"rejected_{name}",) for name in ("messages", "images", "videos", "tools")},
-}
 # LLaMA-Factory reads these only where an entry names them, so they are guessed only for files without an entry.
 _OPT_IN = {"system": ("system",), "history": ("history",), "tools": ("tools",)}
 _DOCUMENT = ("instruction", "text", "prompt", "query", "question")
@@ -29,8 +17,13 @@ _DOCUMENT = ("instruction", "text", "prompt", "query", "question")
 class ColumnNames:
     def __init__(self, dataset: Dataset, kind: RowKind) -> None:
         stated = dataset.columns.model_dump(exclude_unset=True)
+        self.described = dataset.described
         self.stated = [name for name in stated.values() if name]
-        usual: dict[str, Sequence[str]] = {**_USUAL, **(dict.fromkeys(_OPT_IN, ()) if dataset.described else _OPT_IN)}
+        usual: dict[str, Sequence[str]] = {
+            **USUAL_COLUMNS,
+            **(dict.fromkeys(_OPT_IN, ()) if dataset.described else _OPT_IN),
+        }
+        usual |= {name: (name,) for name in ALL_NAMES}
         if kind == "text":
             usual["prompt"] = _DOCUMENT
         self.messages_stated = bool(stated.get("messages"))
@@ -38,11 +31,15 @@ class ColumnNames:
         if stated.get("prompt"):
             # As in LLaMA-Factory, nothing joins or replaces a prompt that the entry names.
             usual |= {"query": ()} | ({"messages": ()} if is_alpaca else {})
-        # Whether a row's prompt is read even though it has messages too.
         names_columns = any(map(stated.get, ("query", "response", "history")))
         self.prompt_first = is_alpaca and ("formatting" in dataset.model_fields_set or names_columns)
+        self.is_alpaca = is_alpaca and dataset.described  # As LLaMA-Factory takes it.
         self.of = {column: [name for name in names if name not in self.stated] for column, names in usual.items()}
         self.of |= {column: [name] if name else [] for column, name in stated.items()}
+
+    def is_guess(self, column: str) -> bool:
+        """Whether the dataset has an entry, which does not name this column."""
+        return self.described and not set(self.of[column]) & set(self.stated)
 
 
 class Row:
@@ -55,9 +52,18 @@ class Row:
     def has(self, column: str) -> bool:
         return any(is_filled(self.values.get(name)) for name in self.names.of[column])
 
+    def prefers_prompt(self) -> bool:
+        """Whether its prompt is read even if it has messages too."""
+        is_alpaca = self.names.is_alpaca and self.values.keys() >= {"instruction", "input", "output"}
+        return (self.names.prompt_first or is_alpaca) and self.has("prompt")
+
+    def is_blank(self, column: str) -> bool:
+        """Whether it holds an empty text, and is not just absent."""
+        return any(self.values.get(name) == "" for name in self.names.of[column])
+
     def get(self, column: str) -> Any:
         for name in self.names.of[column]:
-            if (value := self.values.get(name)) is not None and value != "":
+            if (value := self.values.get(name)) == [] or is_filled(value):
                 self._read.add(name)
                 return value
         return None

@@ -3,6 +3,7 @@
 import base64
 import hashlib
 import os
+import re
 import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -14,6 +15,7 @@ from requests.adapters import HTTPAdapter, Retry
 
 from mmsp_processors.errors import RowError
 
+PICTURE_SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".bmp", ".tif", ".tiff", ".heic", ".avif")
 MAX_DOWNLOAD_BYTES = 2**36
 _DOWNLOAD_TIMEOUT_SECONDS = 60
 # A server's Retry-After is ignored, since it could hold up preprocessing for hours.
@@ -42,20 +44,18 @@ def _fetch(url: str) -> Iterator[bytes]:
                 response.raise_for_status()
                 yield from response.iter_content(2**20)
     except (OSError, ValueError) as error:
-        raise RowError(f"the URL {url} could not be downloaded: {error}") from None
+        raise RowError(f"the URL {url} could not be downloaded (overwrite_cache tries again): {error}") from None
 
 
 class Locator:
-    def __init__(self, roots: Sequence[Path], folder: Path, allow_urls: bool) -> None:
-        """A relative path is tried under each of `roots`. Bytes and downloads become files in `folder`."""
-        self.roots, self._folder, self._allow_urls = roots, folder, allow_urls
+    def __init__(self, roots: Sequence[Path], folder: Path, allow_urls: bool, downloads: Path | None = None) -> None:
+        """A relative path is tried under each of `roots`. Bytes become files in `folder`, as do URLs by default."""
+        self.roots, self._folder, self._allow_urls, self._downloads = roots, folder, allow_urls, downloads or folder
         self.consulted: set[str] = set()  # Every path that was tried. A change to one outdates the store.
 
     def __call__(self, value: Any) -> str:
-        if isinstance(value, dict):
-            value = value.get("bytes") or value.get("path") or value.get("url")
         if isinstance(value, bytes):
-            return self._keep(hashlib.sha256(value).hexdigest(), [value])
+            return _keep(self._folder / hashlib.sha256(value).hexdigest(), [value])
         if not isinstance(value, str) or not value or "\0" in value:
             raise RowError(f"one of its images or videos is {str(value)[:40]!r}, which is not a path or a URL")
         if value.startswith("data:"):
@@ -66,6 +66,21 @@ class Locator:
         if value.lower().startswith(("http://", "https://")):
             return self._download(value)
         return self._find(value)
+
+    def video(self, value: Any) -> str | tuple[str, ...]:
+        """A file, or the pictures of a folder in the order of the numbers in their names."""
+        is_path = isinstance(value, str) and value and not value.startswith("data:")
+        folder = next(filter(os.path.exists, places_of(value, self.roots)), "") if is_path else ""
+        if not os.path.isdir(folder):
+            return self(value)
+        self.consulted.add(folder)
+        try:
+            names = [name for name in os.listdir(folder) if name[0] != "." and name.lower().endswith(PICTURE_SUFFIXES)]
+        except OSError as error:
+            raise RowError(f"the folder {folder} cannot be read: {error.strerror}") from None
+        if not names:
+            raise RowError(f"the folder {folder} holds no frames, which are files such as 1.jpg or 1.png")
+        return tuple(self._find(os.path.join(folder, name)) for name in sorted(sorted(names), key=_by_numbers))
 
     def _find(self, name: str) -> str:
         paths = places_of(name, self.roots)
@@ -78,18 +93,25 @@ class Locator:
     def _download(self, url: str) -> str:
         if not self._allow_urls:
             raise RowError(f"it names the URL {url}; set allow_urls: true to download URLs")
-        return self._keep(url_file_name(url), _fetch(url))
+        self._downloads.mkdir(parents=True, exist_ok=True)
+        return _keep(self._downloads / url_file_name(url), _fetch(url))
 
-    def _keep(self, name: str, parts: Iterable[bytes]) -> str:
-        if (self._folder / name).exists():  # It is not replaced, since a run may be reading it.
-            return str(self._folder / name)
-        partial = self._folder / f"{name}.{os.getpid()}"
-        try:
-            with partial.open("wb") as file:
-                for part in parts:
-                    if file.tell() + len(part) > MAX_DOWNLOAD_BYTES:
-                        raise RowError(f"one of its files is larger than {MAX_DOWNLOAD_BYTES:,} bytes")
-                    file.write(part)
-            return str(partial.replace(self._folder / name))
-        finally:
-            partial.unlink(missing_ok=True)
+
+def _by_numbers(name: str) -> list[Any]:
+    """Puts 2.jpg before 10.jpg, and 1.25.jpg before 1.5.jpg."""
+    return [float(part) if place % 2 else part for place, part in enumerate(re.split(r"(\d+(?:\.\d+)?)", name))]
+
+
+def _keep(path: Path, parts: Iterable[bytes]) -> str:
+    if path.exists():  # It is not replaced, since a run may be reading it.
+        return str(path)
+    partial = path.with_suffix(f".{os.urandom(8).hex()}")
+    try:
+        with partial.open("wb") as file:
+            for part in parts:
+                if file.tell() + len(part) > MAX_DOWNLOAD_BYTES:
+                    raise RowError(f"one of its files is larger than {MAX_DOWNLOAD_BYTES:,} bytes")
+                file.write(part)
+        return str(partial.replace(path))
+    finally:
+        partial.unlink(missing_ok=True)

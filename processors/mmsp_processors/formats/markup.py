@@ -21,10 +21,11 @@ _REFUSED = {
 }
 
 
-def check_markup(text: str, stands_for_media: bool, has_objects: bool, notes: set[Note]) -> None:
+def check_markup(text: str, stands_for_media: bool, has_objects: bool, has_entry: bool, notes: set[Note]) -> None:
     """Checks text whose media placeholders are already cut out. `stands_for_media` is true where media may occur.
 
     Elsewhere <image>, <video> and <audio> may well be HTML or SVG, and <bbox> is also a tag that people write by hand.
+    In a dataset that `has_entry`, the tags that LLaMA-Factory does not know are text, as they are there.
     """
     for tag in dict.fromkeys(_MARKUP.findall(text)):
         if tag == "<bbox>" and "</bbox>" in text:
@@ -32,7 +33,10 @@ def check_markup(text: str, stands_for_media: bool, has_objects: bool, notes: se
         if tag == "<bbox>" and not has_objects:
             notes.add(Note("the tag {} is plain text", tag, "Write each box's coordinates in its place."))
         elif tag in ("<image>", "<video>", "<audio>") and not stands_for_media:
-            advice = "In an answer, or for a model that reads only text, it is not a media placeholder."
+            advice = "The row has no file for it, or the model reads only text."
+            notes.add(Note("the tag {} is plain text", tag, advice))
+        elif has_entry and not has_objects and tag != "<audio>":
+            advice = "If it is ms-swift's or Qwen-VL's markup, write what it stands for in its place."
             notes.add(Note("the tag {} is plain text", tag, advice))
         else:
             raise RowError(f"its text holds {tag}, which {_REFUSED[tag]}")

@@ -2,8 +2,9 @@
 
 import json
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import Any
 
@@ -11,7 +12,7 @@ from mmsp_processors.conversation import RESULT_END, RESULT_START, Answer, Media
 from mmsp_processors.errors import RowError
 from mmsp_processors.formats.catalogue import Tags
 from mmsp_processors.formats.readers import parse_json
-from mmsp_processors.notes import CLIP_BOUNDS, Note, is_filled, note_unread
+from mmsp_processors.notes import Note, is_filled, note_unread
 
 _ROLES = {
     "system": "system",
@@ -29,6 +30,8 @@ _ROLES = {
 TRUTH = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
 _LOSS_FIELDS = ("loss", "weight", "loss_scale")
 _THOUGHT_FIRST = re.compile(r"\s*<think>(.*?)</think>\s*", re.DOTALL)
+_THOUGHT = re.compile(r"<think>.*?</think>\s*", re.DOTALL)
+_MARKED_CALLS = re.compile(r"<tool_call>(.*?)</tool_call>(?:\s*(?=<tool_call>))?", re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -37,6 +40,7 @@ class Inline:
 
     kind: MediaKind
     value: Any = None
+    fields: Mapping[str, Any] = field(default_factory=dict)  # What else its content part holds, such as `fps`.
 
 
 @dataclass(frozen=True)
@@ -54,7 +58,8 @@ class Message:
 def _roles(tags: Tags) -> dict[str, str]:
     kinds = {"system_tag": "system", "user_tag": "user", "assistant_tag": "assistant"}
     kinds |= {"function_tag": "call", "observation_tag": "result"}
-    return _ROLES | {name: kinds[tag] for tag, name in tags.model_dump(exclude_defaults=True).items() if tag in kinds}
+    stated = tags.model_dump(exclude_defaults=True, exclude_none=True)
+    return _ROLES | {name: kinds[tag] for tag, name in stated.items() if tag in kinds}
 
 
 def read_messages(listed: Any, tags: Tags, column: str, notes: set[Note]) -> list[Message]:
@@ -68,7 +73,7 @@ def read_messages(listed: Any, tags: Tags, column: str, notes: set[Note]) -> lis
     for raw in listed:
         rest = dict(raw)
         name = _take(rest, tags.role_tag, "role", "from")
-        if (role := roles.get(str(name))) is None:
+        if (role := roles.get(str(name)) or roles.get(str(name).strip().lower())) is None:
             if name is None:
                 raise RowError(f"a message has no role (its fields are {', '.join(raw)}); name the field in role_tag")
             raise RowError(f"a message's role is {name}, which is none of {', '.join(roles)}")
@@ -102,30 +107,31 @@ def _text(parts: Sequence[str | Inline]) -> str:
     return "".join(part for part in parts if isinstance(part, str))
 
 
-def _take(rest: dict[str, Any], *keys: str) -> Any:
+def _take(rest: dict[str, Any], *keys: str | None) -> Any:
     """Removes and returns the first of `keys` that has a value. What stays in `rest` is later reported as unread."""
     for key in keys:
-        if rest.get(key) is not None:
+        if key and rest.get(key) is not None:
             return rest.pop(key)
     return None
 
 
 def _is_trained(rest: dict[str, Any], default: bool) -> bool:
     flags = []
-    for field in _LOSS_FIELDS if rest else ():
-        if is_filled(value := rest.pop(field, None)):
+    for name in _LOSS_FIELDS if rest else ():
+        if is_filled(value := rest.pop(name, None)):
             if (flag := TRUTH.get(str(value).lower())) is None:
-                raise RowError(f"a message's {field} is {value}, and mmsp trains an answer fully (1) or not at all (0)")
+                raise RowError(f"a message's {name} is {value}, and mmsp trains an answer fully (1) or not at all (0)")
             flags.append(flag)
     return all(flags) if flags else default
 
 
 def _message(rest: dict[str, Any], role: str, content: Any, trained: bool, notes: set[Note]) -> Message:
     if role == "call":
-        thought = _THOUGHT_FIRST.match(content) if isinstance(content, str) else None
-        block, reasoning = (thought[0], thought[1].strip()) if thought else ("", "")
-        answer = Answer("", reasoning, _calls(content[len(block) :] if block else content, notes))
-        return Message("assistant", (block + _marked(answer.calls),), _is_trained(rest, trained), answer)
+        words, values = _words_and_calls(content)
+        thought = _THOUGHT_FIRST.match(words)
+        said, reasoning = (words[thought.end() :], thought[1].strip()) if thought else (words, "")
+        answer = Answer(said, reasoning, tuple(call for value in values for call in _calls(value, notes)))
+        return Message("assistant", (words + _marked(answer.calls),), _is_trained(rest, trained), answer)
     if role == "result":
         content = content if isinstance(content, str | list) else json.dumps(content, ensure_ascii=False)
         parts = (RESULT_START, *read_content(content, notes), RESULT_END)
@@ -144,6 +150,19 @@ def _message(rest: dict[str, Any], role: str, content: Any, trained: bool, notes
     return Message("assistant", parts, _is_trained(rest, trained), answer)
 
 
+def _words_and_calls(content: Any) -> tuple[str, list[Any]]:
+    """Takes a function call's message apart. As in LLaMA-Factory, whatever is said or thought goes before the calls."""
+    if not isinstance(content, str):
+        return "", [content]
+    first = _THOUGHT_FIRST.match(content)
+    words, rest = (first[0], content[first.end() :]) if first else ("", content)
+    with suppress(RowError):  # Plain JSON comes first, since its strings may hold any tag.
+        return words, [parse_json(rest, "")]
+    if len(pieces := _MARKED_CALLS.split(rest)) > 1:
+        return words + "".join(pieces[::2]), pieces[1::2]
+    return words + "".join(_THOUGHT.findall(rest)), [_THOUGHT.sub("", rest)]
+
+
 def _marked(calls: Sequence[str]) -> str:
     return "\n".join(f"<tool_call>\n{call}\n</tool_call>" for call in calls)
 
@@ -159,8 +178,12 @@ def _calls(value: Any, notes: set[Note]) -> tuple[str, ...]:
         note_unread(call, ("type", "name", "arguments"), "tool call field", notes)
         if call is not outer:
             note_unread(outer, ("type", "function"), "tool call field", notes)
-        named = {"name": call["name"], "arguments": parse_json(call.get("arguments") or {}, "a call's arguments")}
-        texts.append(json.dumps(named, ensure_ascii=False, default=str))
+        arguments = call.get("arguments") or {}
+        try:
+            arguments = parse_json(arguments, "")
+        except RowError:
+            notes.add(Note("{} is written as one string", "a call's arguments field that is not JSON"))
+        texts.append(json.dumps({"name": call["name"], "arguments": arguments}, ensure_ascii=False, default=str))
     return tuple(texts)
 
 
@@ -190,12 +213,4 @@ def _part(part: Any, notes: set[Note]) -> str | Inline:
     value = _take(rest, kind, "path", "url")
     if value is None and rest.get("source"):
         raise RowError(f"a content part gives its {kind} as source, which mmsp does not read; put it under {kind}")
-    note_media_fields(rest, (), notes)
-    return Inline("image" if kind.startswith("image") else "video", value)
-
-
-def note_media_fields(fields: dict[str, Any], read: Sequence[str], notes: set[Note]) -> None:
-    """Notes a media object's unread fields. Clip bounds are refused, since the answer may not fit the whole clip."""
-    if bounds := [name for name in CLIP_BOUNDS if is_filled(fields.get(name))]:
-        raise RowError(f"a video has {' and '.join(bounds)}, and mmsp reads whole clips only; cut the file instead")
-    note_unread(fields, read, "media field", notes)
+    return Inline("image" if kind.startswith("image") else "video", value, rest)

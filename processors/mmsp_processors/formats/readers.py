@@ -3,8 +3,9 @@
 import csv
 import json
 import re
-from collections.abc import Callable, Iterator
-from itertools import chain
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any, NamedTuple, TextIO
 
@@ -18,6 +19,7 @@ MAX_ROW_CHARACTERS = 2**26
 _TOO_LARGE = f"it is longer than {MAX_ROW_CHARACTERS:,} characters"
 _TOO_DEEP = f"it {TOO_DEEP}"
 _DESCRIPTIONS = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json", "README.md")
+_TABLES, _MOST_TITLE_LINES = (".csv", ".tsv"), 20
 _BETWEEN_VALUES = re.compile(r"[\s,\ufeff]*")
 
 
@@ -118,15 +120,42 @@ def _json_values(file: TextIO, in_list: bool) -> Iterator[Any]:
         row += 1
 
 
-def _csv(path: Path) -> Iterator[Any]:
+def _separator(line: str) -> str:
+    # Not csv.Sniffer: it takes the comma in "question;answer;source, page", and fails on a single column.
+    return max(",;\t|", key=line.count)
+
+
+def _csv_head(file: TextIO, columns: Collection[str]) -> tuple[list[str], str, str]:
+    """Reads a file through its header. Returns the lines of text above the header, the header, and the separator.
+
+    The header is the first line that names one of `columns`, or else the first line.
+    """
+    lines = (line for line in iter(file.readline, "") if line.strip(' \t\n,;|"'))
+    first = next(lines, "")
+    if stated := re.fullmatch(r'"?sep=(.)"?\s*', first):  # Excel's way to name the separator.
+        first = next(lines, "")
+    start, title = file.tell(), list[str]()
+    for line in chain([first], islice(lines, _MOST_TITLE_LINES)):
+        separator = stated[1] if stated else _separator(line)
+        if any(cell.strip(' \t\n"').lower() in columns for cell in line.split(separator)):
+            return title, line, separator
+        title.append(line.strip(' \t\n,;|"'))
+    file.seek(start)
+    return [], first, stated[1] if stated else _separator(first)
+
+
+def csv_title(path: Path, columns: Collection[str]) -> list[str]:
+    """The lines that `read_file` passes over, if the file is a table with a title."""
+    if path.suffix.lower() not in _TABLES:
+        return []
+    with _explained(path), open_text(path) as file:
+        return _csv_head(file, columns)[0]
+
+
+def _csv(path: Path, columns: Collection[str] = ()) -> Iterator[Any]:
     csv.field_size_limit(MAX_ROW_CHARACTERS)
     with open_text(path) as file:
-        header = next((line for line in file if line.strip(' \t\n,;|"')), "")
-        if stated := re.fullmatch(r'"?sep=(.)"?\s*', header):  # Excel's way to name the separator.
-            separator, header = stated[1], file.readline()
-        else:
-            # Not csv.Sniffer: it takes the comma in "question;answer;source, page", and fails on a single column.
-            separator = max(",;\t|", key=header.count)
+        title, header, separator = _csv_head(file, columns)
         reader = csv.reader(chain([header], file), delimiter=separator, skipinitialspace=True, strict=True)
         names = [name.strip() for name in next(reader, [])]
         if repeated := [name for name in names if name and names.count(name) > 1]:
@@ -136,11 +165,14 @@ def _csv(path: Path) -> Iterator[Any]:
                 if not any(cell.strip() for cell in cells) or cells == names:
                     continue
                 if len(cells) < len([name for name in names if name]) or any(cells[len(names) :]):
-                    yield RowError(f"it has {len(cells)} cells, and the header ({', '.join(names)}) has {len(names)}")
+                    problem = f"it has {len(cells)} cells, and the header ({', '.join(names)}) has {len(names)}"
+                    yield RowError(problem + "; if that line is a title, remove it" * (len(names) == 1))
                 else:
-                    yield {key: cell for name, cell in zip(names, cells, strict=False) for key in (name.lower(), name)}
+                    # A table cannot tell an empty text from a missing one.
+                    named = zip(names, cells, strict=False)
+                    yield {key: cell or None for name, cell in named for key in (name.lower(), name)}
         except csv.Error as error:
-            raise ValueError(f"line {reader.line_num} is not valid CSV: {error}") from None
+            raise ValueError(f"line {len(title) + reader.line_num} is not valid CSV: {error}") from None
 
 
 def _text(path: Path) -> Iterator[Any]:
@@ -163,7 +195,7 @@ def _arrow(path: Path) -> Iterator[Any]:
 
 
 READERS: dict[str, Callable[[Path], Iterator[Any]]] = dict.fromkeys([".json", ".jsonl", ".ndjson"], _json)
-READERS |= {".csv": _csv, ".tsv": _csv, ".txt": _text, ".parquet": _parquet, ".arrow": _arrow}
+READERS |= dict.fromkeys(_TABLES, _csv) | {".txt": _text, ".parquet": _parquet, ".arrow": _arrow}
 
 
 def folder_entries(path: Path) -> list[Path]:
@@ -184,9 +216,18 @@ def data_files(path: Path) -> list[Path]:
     return files
 
 
-def read_file(path: Path) -> Iterator[Any]:
-    """Yields the file's rows, each of which must still go through `realise`."""
+@contextmanager
+def _explained(path: Path) -> Iterator[None]:
     try:
-        yield from READERS[path.suffix.lower()](path)
+        yield
     except (OSError, ValueError, pa.ArrowException) as error:
         raise DataError(f"Cannot read {path}: {error}.") from None
+
+
+def read_file(path: Path, columns: Collection[str] = ()) -> Iterator[Any]:
+    """Yields the file's rows, each of which must still go through `realise`.
+
+    `columns` are names in lower case, by which a table's header is told from a title above it.
+    """
+    with _explained(path):
+        yield from _csv(path, columns) if path.suffix.lower() in _TABLES else READERS[path.suffix.lower()](path)

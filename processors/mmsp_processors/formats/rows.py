@@ -1,22 +1,23 @@
 """Converts a row into a conversation. The format (Alpaca, ShareGPT, a pair and so on) is recognised row by row."""
 
 import json
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from mmsp_processors.conversation import NO_ANSWER, Conversation, MediaFile, MediaKind, Role, RowKind, Turn
+from mmsp_processors.conversation import NO_ANSWER, Conversation, MediaFile, Role, RowKind
 from mmsp_processors.errors import RowError
+from mmsp_processors.formats.binding import Binder
 from mmsp_processors.formats.catalogue import Dataset, Tags
 from mmsp_processors.formats.columns import ColumnNames, Row
 from mmsp_processors.formats.locating import Locator
-from mmsp_processors.formats.markup import PLACEHOLDER, check_markup
-from mmsp_processors.formats.messages import TRUTH, Inline, Message, note_media_fields, read_content, read_messages
+from mmsp_processors.formats.messages import TRUTH, Inline, Message, read_content, read_messages
 from mmsp_processors.formats.readers import parse_json
 from mmsp_processors.notes import Note
 
-_KINDS: tuple[MediaKind, ...] = ("image", "video")
+_ORDER = re.compile(r"s?(?:u+a)+")  # Of the roles' initials.
 _AUDIO_COLUMNS = ("audios", "audio", "rejected_audios")
 
 
@@ -31,16 +32,20 @@ class RowParser:
     def _names(self) -> ColumnNames:
         return ColumnNames(self.dataset, self.kind)
 
+    @cached_property
+    def _bind(self) -> Binder:
+        return Binder(self.locate, self.sees_media, self.dataset.media_options)
+
     def parse(self, values: Any, notes: set[Note] | None = None) -> Conversation:
         """Adds a note to `notes` for each part of the row that the conversation leaves out."""
         if not isinstance(values, dict):
             raise RowError(f"it is a {type(values).__name__}, not an object")
         for name in _AUDIO_COLUMNS:
-            if values.get(name) and name not in self._names.stated:
+            if values.get(name) and not self.dataset.described:
                 raise RowError(f"it has audio in the column {name}, which mmsp does not train on")
         row = Row(values, self._names, set() if notes is None else notes)
         if self.kind == "text":
-            conversation = Conversation(document=self._bind([_document(row, self.dataset.tags)], row, "")[0].parts)
+            conversation = Conversation(document=self._bind([_document(row, self.dataset.tags)], row)[0].parts)
         else:
             conversation = self._conversation(row)
         row.note_the_rest()
@@ -51,98 +56,38 @@ class RowParser:
         read = _question if self.kind == "question" else _dialogue
         branches = _pair(row, tags) if self.kind == "pair" else [read(row, tags)]
         for messages, prefix in zip(branches, ("", "rejected_"), strict=False):
-            _check_order(messages)
+            _check_dialogue(messages, row.notes)
             if messages[0].role != "system" and (text := row.get("system")):
                 messages = [Message("system", read_content(text, row.notes)), *messages]
             turns.append(self._bind(messages, row, prefix))
+            # These stages cut and swap a last answer as text.
+            if self.kind != "dialogue" and any(isinstance(part, MediaFile) for part in turns[-1][-1].parts):
+                raise RowError("its last answer holds an image or a video, which only stage sft trains on")
         tools = _tools(row.get("tools"))
         if self.kind == "pair" and (others := row.get("rejected_tools")) and _tools(others) != tools:
             raise RowError("its rejected_tools differ from its tools, and mmsp gives both answers the same tools")
         return Conversation(tuple(turns), tools, self.kind != "verdict" or _kto_label(row))
 
-    def _bind(self, messages: list[Message], row: Row, prefix: str) -> tuple[Turn, ...]:
-        """Puts files in place of placeholders. In an answer, and for a text model, a placeholder is only text."""
-        files = {
-            kind: _listed((prefix and row.get(f"{prefix}{kind}s")) or row.get(f"{kind}s"), kind) for kind in _KINDS
-        }
-        is_plain = all(isinstance(part, str) and "<" not in part for m in messages for part in m.parts)
-        if is_plain and not any(files.values()):
-            return tuple(_turn(message, message.parts) for message in messages)
-        split, has_objects = [], bool(row.values.get(f"{prefix}objects") or row.values.get("objects"))
-        for message in messages:
-            takes_media = message.role != "assistant" and (self.sees_media or any(files.values()))
-            split.append(_split(message.parts) if takes_media else list(message.parts))
-            for part in split[-1]:
-                if isinstance(part, str):
-                    check_markup(part, takes_media, has_objects, row.notes)
-        wanted = [part.kind for parts in split for part in parts if isinstance(part, Inline) and part.value is None]
-        # LLaVA's video data marks its clip with <image>.
-        as_video = wanted == ["image"] and not files["image"] and len(files["video"]) == 1 and "video" in row.values
-        for kind in () if as_video else _KINDS:
-            if wanted.count(kind) and not files[kind]:
-                raise row.lacks(f"file for its <{kind}>", f"{kind}s")
-            if wanted.count(kind) != len(files[kind]):
-                raise RowError(f"it has {wanted.count(kind)} <{kind}> placeholders and {len(files[kind])} {kind}s")
 
-        def located(value: Any) -> str:
-            if isinstance(value, dict):
-                # Beside bytes, a path is only the name that the file once had.
-                note_media_fields(value, ("bytes", "path") if value.get("path") else ("bytes", "url"), row.notes)
-            return self.locate(value)
-
-        def bound(part: str | Inline) -> str | MediaFile:
-            if isinstance(part, str):
-                return part
-            kind: MediaKind = "video" if as_video and part.value is None else part.kind
-            value = files[kind].pop(0) if part.value is None else part.value
-            frames = kind == "video" and isinstance(value, list) and value
-            return MediaFile(kind, tuple(map(located, value)) if frames else located(value))
-
-        pairs = zip(messages, split, strict=True)
-        return tuple(_turn(message, tuple(map(bound, parts))) for message, parts in pairs)
-
-
-def _turn(message: Message, parts: tuple[Any, ...]) -> Turn:
-    return Turn(message.role, parts, message.trained, message.answer, message.is_result)
-
-
-def _check_order(messages: Sequence[Message]) -> None:
+def _check_dialogue(messages: Sequence[Message], notes: set[Note]) -> None:
     roles = [message.role for message in messages]
-    dialogue = roles[1:] if roles[:1] == ["system"] else roles
     if roles[-1:] != ["assistant"]:
         raise RowError("it does not end with an answer")
-    if dialogue != ["user", "assistant"] * (len(dialogue) // 2):
-        raise RowError(f"its roles are out of order: {', '.join(roles)}; user and assistant must alternate")
-    answers = [message for message in messages if message.role == "assistant"]
-    if any(isinstance(part, Inline) for message in answers for part in message.parts):
-        raise RowError("an answer holds an image or a video; media can only be part of a prompt")
-    if not any(str(part).strip() for part in messages[-1].parts):
-        raise RowError("its answer is empty, so it has no supervised token")
+    if not _ORDER.fullmatch("".join(role[0] for role in roles)):
+        rule = "each answer must follow a user's message, and a system message must come first"
+        raise RowError(f"its roles are out of order: {', '.join(roles)}; {rule}")
+    for message in messages:
+        if message.role != "system" and not any(str(part).strip() for part in message.parts):
+            name = "an empty answer" if message.role == "assistant" else "an empty prompt"
+            notes.add(Note("{} is trained as it is", name, "Remove such rows if their text was lost."))
 
 
 def _tools(value: Any) -> tuple[str, ...]:
-    tools = parse_json(value, "the column tools") if value else []
+    tools = parse_json(value or [], "the column tools") or []
     if not isinstance(tools, list) or not all(isinstance(tool, dict) for tool in tools):
         raise RowError("the column tools is not a list of objects")
     wrapped = [tool if tool.get("type") == "function" else {"type": "function", "function": tool} for tool in tools]
     return tuple(json.dumps(tool, ensure_ascii=False, default=str) for tool in wrapped)
-
-
-def _split(parts: Sequence[str | Inline]) -> list[str | Inline]:
-    result: list[str | Inline] = []
-    for part in parts:
-        pieces: list[Any] = PLACEHOLDER.split(part) if isinstance(part, str) else [part]
-        result += [Inline(piece) if place % 2 else piece for place, piece in enumerate(pieces)]
-    return result
-
-
-def _listed(value: Any, kind: MediaKind) -> list[Any]:
-    if isinstance(value, str) and value.startswith("[") and value.endswith("]"):
-        value = parse_json(value, f"its list of {kind}s")
-    if not isinstance(value, list):
-        return [value] if value else []
-    pictures = all(str(item).lower().endswith((".jpg", ".jpeg", ".png", ".webp", ".bmp")) for item in value)
-    return [value] if kind == "video" and value and pictures else list(value)
 
 
 def _is_messages(value: Any) -> bool:
@@ -173,13 +118,19 @@ def _document(row: Row, tags: Tags) -> Message:
 
 def _context(row: Row, tags: Tags) -> list[Message]:
     """The row's messages, or its history and prompt."""
-    if not (row.names.prompt_first and row.has("prompt")) and (listed := row.get("messages")) is not None:
+    if not row.prefers_prompt() and (listed := row.get("messages")) is not None:
         return read_messages(listed, tags, "its messages column", row.notes)
     if _is_messages(prompt := row.get("prompt")):
         return read_messages(prompt, tags, "its prompt", row.notes)
-    if not (parts := _prompt(row)):
+    if not (parts := _prompt(row)) and not row.is_blank("prompt"):
         return []
-    history = parse_json(row.get("history") or [], "its history")
+    try:
+        history = parse_json(row.get("history") or [], "its history")
+    except RowError:
+        if not row.names.described:
+            raise
+        history = []  # LLaMA-Factory trains the row without it.
+        row.notes.add(Note("{} is not read", "a history that is not JSON", "Write a list of [prompt, answer] pairs."))
     if not isinstance(history, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
         raise RowError("its history is not a list of [prompt, answer] pairs")
     roles: tuple[Role, Role] = ("user", "assistant")
@@ -208,6 +159,8 @@ def _dialogue(row: Row, tags: Tags) -> list[Message]:
         return _answered(context, answer, row, tags)
     if row.has("chosen"):
         raise RowError("it is a preference pair, which needs stage dpo or rm")
+    if row.is_blank("response") and (row.has("prompt") or not row.has("messages")):
+        return _answered(context, "", row, tags)
     raise RowError("it does not end with an answer") if row.has("messages") else row.lacks("answer", "response")
 
 
@@ -229,8 +182,10 @@ def _question(row: Row, tags: Tags) -> list[Message]:
 
 
 def _pair(row: Row, tags: Tags) -> list[list[Message]]:
-    if (chosen := row.get("chosen")) is not None:
-        context = _context(row, tags)
+    context, chosen = _context(row, tags), row.get("chosen")
+    if chosen is None and row.is_blank("chosen") and context and context[-1].role == "user" and not row.has("response"):
+        chosen = ""
+    if chosen is not None:
         best = _answered(context, chosen, row, tags)
     else:
         best = _dialogue(row, tags)
@@ -243,6 +198,8 @@ def _pair(row: Row, tags: Tags) -> list[list[Message]]:
         return [best, read_messages(listed, tags, "rejected_messages", row.notes)]
     if row.has("rejected_images") or row.has("rejected_videos"):
         return [best, best]
+    if row.is_blank("rejected"):
+        return [best, _answered(context, "", row, tags)]
     raise row.lacks("rejected answer", "rejected")
 
 

@@ -1,17 +1,19 @@
 """Chooses the frames and the token grid of an image or a video, without decoding it."""
 
 import hashlib
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from functools import cached_property
 
-import numpy as np
-import torch
-from qwen_vl_utils.vision_process import FPS_MIN_FRAMES, MAX_RATIO, smart_nframes, smart_resize
+from qwen_vl_utils.vision_process import IMAGE_MIN_TOKEN_NUM, MAX_RATIO, ceil_by_factor, round_by_factor, smart_resize
 
 from mmsp_processors.conversation import MediaFile, MediaKind
-from mmsp_processors.media.images import probe_image
+from mmsp_processors.errors import RowError
+from mmsp_processors.media.images import MAX_PIXELS, image_notes, probe_image
 from mmsp_processors.media.rules import FRAMES_PER_PAIR, VisionRules
+from mmsp_processors.media.sampling import choose_from_file, choose_listed
 from mmsp_processors.media.video import Frame, VideoIndex, probe_video
+from mmsp_processors.notes import Note
 
 
 @dataclass(frozen=True)
@@ -66,74 +68,75 @@ class Probe:
     height: int
     width: int
     video: VideoIndex | None = None
+    notes: tuple[Note, ...] = ()
 
 
 def probe(file: MediaFile) -> Probe:
     if isinstance(file.source, tuple):
         sizes = [probe_image(path) for path in file.source]
-        return Probe(file, *sizes[0])
+        return Probe(file, *sizes[0], notes=image_notes(file.source[0]))
     if file.kind == "image":
-        return Probe(file, *probe_image(file.source))
+        return Probe(file, *probe_image(file.source), notes=image_notes(file.source))
     video = probe_video(file.source)
-    return Probe(file, video.height, video.width, video)
+    return Probe(file, video.height, video.width, video, video.notes)
 
 
-def choose_frames(total: int, rate: float, limits: MediaLimits) -> list[int]:
-    """An even number of frame indices over the whole clip, by qwen-vl-utils' rule but without its caps."""
-    if total < FPS_MIN_FRAMES and total <= limits.video_maxlen // FRAMES_PER_PAIR * FRAMES_PER_PAIR:
-        return _fill_pair(list(range(total)))
-    asked = {"fps": limits.video_fps, "max_frames": total}
-    count = smart_nframes(asked, total, rate) if limits.video_fps < rate else total
-    return _spread(total, min(count, limits.video_maxlen))
-
-
-def choose_frames_by_time(times: np.ndarray, seconds: float, limits: MediaLimits) -> list[int]:
-    """For a variable frame rate, takes the frames on screen at evenly spaced times. A frame may be taken twice."""
-    steps = np.diff(times)
-    rate = min(limits.video_fps, 1 / steps[steps > 0].min())
-    count = min(max(int(seconds * rate + 1e-6), FPS_MIN_FRAMES), limits.video_maxlen)
-    moments = np.linspace(0, times[-1], count - count % FRAMES_PER_PAIR)
-    return (np.searchsorted(times, moments + 1e-6, side="right") - 1).tolist()
-
-
-def _spread(total: int, count: int) -> list[int]:
-    count -= count % FRAMES_PER_PAIR
-    # In float32, as qwen-vl-utils does it: a near tie must round the same way.
-    return torch.linspace(0, total - 1, count).round().long().clamp(max=total - 1).tolist()
-
-
-def _fill_pair(indices: list[int]) -> list[int]:
-    return indices + indices[-1:] * (len(indices) % FRAMES_PER_PAIR)
+def own_limits(file: MediaFile, limits: MediaLimits) -> MediaLimits:
+    """The config's `limits`, with what the row or its dataset states about this file in their place."""
+    options = file.options
+    least = options.min_pixels or getattr(limits, f"{file.kind}_min_pixels")
+    most = options.max_pixels or max(getattr(limits, f"{file.kind}_max_pixels"), options.min_pixels or 0)
+    if options.resized_height:
+        most = MAX_PIXELS
+    if file.kind == "image":
+        return replace(limits, image_min_pixels=least, image_max_pixels=most)
+    frames = options.max_frames or max(limits.video_maxlen, ceil_by_factor(options.min_frames or 0, FRAMES_PER_PAIR))
+    if options.nframes:
+        frames = round_by_factor(options.nframes, FRAMES_PER_PAIR)
+    rate = options.fps or limits.video_fps
+    return replace(limits, video_min_pixels=least, video_max_pixels=most, video_fps=rate, video_maxlen=frames)
 
 
 def _grid(found: Probe, min_pixels: int, max_pixels: int, side: int) -> tuple[int, int]:
+    options = found.file.options
+    height, width = options.resized_height or found.height, options.resized_width or found.width
     # qwen-vl-utils refuses a very thin picture, and can round its short side down to nothing.
-    height, width = min(found.height, found.width * MAX_RATIO), min(found.width, found.height * MAX_RATIO)
-    height, width = smart_resize(height, width, side, min(min_pixels, max_pixels), max_pixels)
+    height, width = min(height, width * MAX_RATIO), min(width, height * MAX_RATIO)
+    least = IMAGE_MIN_TOKEN_NUM * side**2 if options.resized_height else min_pixels
+    height, width = smart_resize(height, width, side, min(least, max_pixels), max_pixels)
     return max(1, height // side), max(1, width // side)
 
 
-def lay_out(found: Probe, limits: MediaLimits, rules: VisionRules) -> Media:
-    """Chooses the frames and the size within `limits`."""
-    source = found.file.source
-    sources = source if isinstance(source, tuple) else (source,)
+def lay_out(found: Probe, limits: MediaLimits, rules: VisionRules, ceiling: MediaLimits | None = None) -> Media:
+    """Chooses the frames and the size. The maxima of `ceiling` hold whatever the file's own options say."""
+    source, options, limits = found.file.source, found.file.options, own_limits(found.file, limits)
+    ceiling, sources = ceiling or limits, source if isinstance(source, tuple) else (source,)
     if found.file.kind == "image":
-        grid = _grid(found, limits.image_min_pixels, limits.image_max_pixels, rules.token_side)
-        return Media("image", sources, *grid)
-    grid = _grid(found, limits.video_min_pixels, limits.video_max_pixels, rules.token_side)
+        most = min(limits.image_max_pixels, ceiling.image_max_pixels)
+        return Media("image", sources, *_grid(found, limits.image_min_pixels, most, rules.token_side))
+    rate, most_frames = limits.video_fps, min(limits.video_maxlen, ceiling.video_maxlen)
     if found.video is None:
-        # Listed frames are taken to be sampled at `video_fps` already.
-        indices = _fill_pair(list(range(len(sources))))
-        seconds = len(indices) / limits.video_fps
-        if len(indices) > limits.video_maxlen:
-            indices = _spread(len(sources), limits.video_maxlen)
-        frames = tuple(Frame(index, index / limits.video_fps) for index in indices)
-        sources = tuple(sources[index] for index in indices)
+        if options.has_range:
+            raise RowError(f"a video of frames, from {sources[0]} on, has a time range; list only the range's frames")
+        frames, seconds = choose_listed(len(sources), rate, most_frames, rules.timestamps)
+        sources = tuple(sources[frame.number] for frame in frames)
     else:
-        seconds = found.video.count / found.video.rate
-        if found.video.times is None:
-            frames = found.video.frames(choose_frames(found.video.count, found.video.rate, limits))
-        else:
-            frames = found.video.frames(choose_frames_by_time(found.video.times, seconds, limits))
+        frames, seconds = choose_from_file(sources[0], found.video, options, rate, most_frames)
+    least, most = limits.video_min_pixels, min(limits.video_max_pixels, ceiling.video_max_pixels)
+    if options.total_pixels and not options.resized_height:
+        most = min(most, max(options.total_pixels * FRAMES_PER_PAIR // len(frames), int(least * 1.05)))
+    grid = _grid(found, least, most, rules.token_side)
     seconds_per_pair, plain = seconds * FRAMES_PER_PAIR / len(frames), bool(found.video and found.video.plain)
     return Media("video", sources, *grid, frames, seconds_per_pair, bool(found.video), plain)
+
+
+def notes_on(found: Probe, media: Media) -> Iterator[Note]:
+    """What is unusual about the file, and which of its options `media` does not follow."""
+    options = found.file.options
+    yield from found.notes
+    if options.nframes and len(media.frames) < round_by_factor(options.nframes, FRAMES_PER_PAIR):
+        yield Note("{} gives all that it has", "a video with fewer frames than nframes")
+    if found.video and options.nframes and options.fps:
+        yield Note("{} is not used beside nframes", "a video's fps")
+    if found.video and (options.video_end or 0) > found.video.count / found.video.rate + 1:
+        yield Note("{} ends with its video", "a range that is too long", "video_start and video_end are in seconds.")

@@ -10,6 +10,7 @@ from PIL import ExifTags, Image, ImageCms, ImageOps
 from pillow_heif import register_heif_opener
 
 from mmsp_processors.errors import RowError
+from mmsp_processors.notes import Note
 
 MAX_PIXELS = 210_000_000  # Phone cameras reach 200 million pixels, which Pillow's own limit refuses.
 _DECODED_PIXELS = 300_000_000  # A store that an earlier version built may name such pictures.
@@ -51,6 +52,15 @@ def probe_image(path: str) -> tuple[int, int]:
         return (image.width, image.height) if _orientation(image) in (5, 6, 7, 8) else (image.height, image.width)
 
 
+def image_notes(path: str) -> tuple[Note, ...]:
+    """Only a 16-bit grey image is decoded for this. It is not brightened, since its values may be measurements."""
+    with _opened(path) as image:
+        if image.mode.startswith("I;16") and 4 * _brightest(image) < (_white_level(image) or 0):
+            advice = "It uses under a quarter of its range, as a 12-bit scan does. Save it with 8 bits."
+            return (Note("{} is nearly black, as in a viewer", "a 16-bit image", advice),)
+    return ()
+
+
 def decode_image(path: str, size: Sequence[int] | None = None) -> np.ndarray:
     """uint8 sRGB [height, width, 3] of the first frame, upright, with transparency laid over white.
 
@@ -83,13 +93,19 @@ def _greys(image: Image.Image) -> np.ndarray:
     return np.nan_to_num(np.asarray(image, dtype=np.float32))
 
 
+def _brightest(image: Image.Image) -> float:
+    return max(_greys(strip).max() for _, strip in _strips(image))
+
+
 def _white_level(image: Image.Image) -> float | None:
     """The value of white in a 16- or 32-bit grey image. Pillow clips these at 255, which turns a scan white."""
     if not image.mode.startswith(("I", "F")):
         return None
     if image.mode.startswith("I;16"):
-        return 65535
-    brightest = max(_greys(strip).max() for _, strip in _strips(image))
+        tags = getattr(image, "tag_v2", {})  # A TIFF may say that it holds fewer bits.
+        bits = tags.get(ExifTags.Base.BitsPerSample, (16,))[0]
+        return tags.get(ExifTags.Base.MaxSampleValue, (0,))[0] or 2**bits - 1
+    brightest = _brightest(image)
     return next((level for level in (1, 255, 65535) if brightest <= level), brightest)
 
 

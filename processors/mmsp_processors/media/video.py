@@ -29,6 +29,9 @@ _SKIPPING_CODECS = ("h264", "hevc") if av.library_versions["libavcodec"][0] >= 6
 _LENIENT: dict[str, Any] = {"metadata_errors": "ignore"} if av.__version__.startswith("18.") else {}
 _MOST_CODEC_THREADS = 8  # Frames wait for their references, so more threads only hold more memory.
 _BROADCAST_FORMATS = ("mpegts", "mpeg")  # They have no index to seek by, and their clock may jump.
+# Colour matrices, by their numbers in H.273.
+_CONVERTED_COLOURS = (0, 1, 2, 4, 5, 6, 7, 9)
+_OTHER_COLOURS = {8: "YCgCo", 10: "BT.2020 with constant luminance", 14: "ICtCp"}
 
 
 class Frame(NamedTuple):
@@ -154,6 +157,9 @@ def probe_video(path: str) -> VideoIndex:
         shown = list(chain.from_iterable(runs))
         if not shown or not height or not width:
             raise RowError(f"the video {path} holds no frames")
+        if (colours := codec.colorspace) not in _CONVERTED_COLOURS:
+            problem = f"the video {path} stores its colours as {_OTHER_COLOURS.get(colours, f'matrix {colours}')}"
+            raise RowError(f"{problem}, which PyAV cannot turn into RGB; convert it to BT.709")
         stated_rate, notes = float(stream.average_rate or stream.guessed_rate or 25), _notes(stream, len(runs) > 1)
         keyframes = [p.pts for p in every if p.is_keyframe and (jumps or not p.is_corrupt)]
         # AVI stores no display times, so FFmpeg's are guesses once frames are reordered.

@@ -18,7 +18,7 @@ from filelock import FileLock
 
 from mmsp_processors.errors import DataError
 from mmsp_processors.store.media_files import stamp
-from mmsp_processors.store.reading import BUILD_FILES, EARLIER, MANIFEST, MEDIA, Store, home_of, read_manifest
+from mmsp_processors.store.reading import BUILD_FILES, EARLIER, MANIFEST, MEDIA, REVISION, Store, home_of, read_manifest
 from mmsp_processors.store.recipe import Chunk, Recipe, digest
 from mmsp_processors.store.tables import read_table, sources_by_record
 from mmsp_processors.store.workers import build_chunks
@@ -67,18 +67,15 @@ class StoreFolder:
             can_build = bool(recipe.datasets) and self._is_writable
             store, reason = self._open_current(recipe, can_build)
             if store is not None and can_build:
-                if store.manifest["version"] == 1:
+                if store.manifest.get("revision", 0) < REVISION:
                     reason = "an earlier version of mmsp built it"
                 elif store.manifest["evaluation"] != list(evaluation):
                     reason = reason or "eval_dataset changed"
                 elif rebuild and stamp(str(self._folder / MANIFEST)) == before:  # Otherwise another rank just did it.
                     reason = reason or "overwrite_cache is set"
-            if store is not None and not reason and store.needs_correction(recipe):
-                if can_build:
-                    reason = "mmsp has corrected how it writes thinking blocks"
-                else:
-                    self._say(_UNCORRECTED.format(self._folder))
             if store is not None and not reason:
+                if store.needs_correction(recipe):
+                    self._say(_UNCORRECTED.format(self._folder))
                 return self._pinned(store)
             if not can_build:
                 way = "Choose a folder that is not read-only" if recipe.datasets else "Set the key dataset"

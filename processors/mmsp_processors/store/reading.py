@@ -18,7 +18,7 @@ from mmsp_processors.store.tables import RECORDS, from_batch, read_table
 
 FORMAT_VERSION = 2
 # Counts corrections to what rows become. It is no part of the fingerprints, so that a resumed run keeps its build.
-REVISION = 1
+REVISION = 2
 MANIFEST, REPORT, WATCHED = "store.json", "report.json", "media_files.json"
 BUILD_FILES = (RECORDS, REPORT, WATCHED, MANIFEST)
 MEDIA, EARLIER = "media", "earlier"
@@ -99,8 +99,8 @@ class Store:
         return [dataset.name for dataset in listed if is_same or recipe.digest_input(dataset) == inputs[dataset.name]]
 
     def needs_correction(self, recipe: Recipe) -> bool:
-        """Whether it may hold rows that this revision tokenises or supervises differently."""
-        if self.manifest.get("revision", 0) >= REVISION:
+        """Whether it may hold rows with thinking blocks as they were written before revision 1."""
+        if self.manifest.get("revision", 0) >= 1:
             return False
         runs = [np.array(ids, dtype=np.int32).tobytes() for ids in recipe.encoder.corrected_ids()]
         stored = (batch["text_ids"].flatten().flatten().to_numpy().tobytes() for batch in self._batches if runs)

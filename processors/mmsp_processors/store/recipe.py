@@ -59,6 +59,7 @@ class Recipe:
     unwatched: frozenset[str] = frozenset()  # Media files whose changes do not outdate a store.
     only_rows: Mapping[str, Sequence[int]] | None = None  # By dataset. They take the place of `max_samples`.
     read_elsewhere: frozenset[str] = frozenset()  # Columns that need no notice, in lower case.
+    downloads: Path | None = None  # The folder for files from URLs, if it is not the store's own.
 
     @cached_property
     def encoder(self) -> Encoder:
@@ -75,6 +76,7 @@ class Recipe:
         settings = [asdict(self.settings), rules]
         data = [[dataset.stamp() for dataset in self.datasets], self.media_dir, self.max_samples, self.allow_urls]
         data += [self.only_rows] if self.only_rows else []
+        data += [hub.streamed_rows for dataset in self.datasets if (hub := dataset.hub) and hub.streamed_rows]
         return {"tokenizer": digest(tokenizer), "settings": digest(settings), "data": digest(data)}
 
     def is_drawn(self, dataset: Dataset) -> bool:
@@ -84,13 +86,13 @@ class Recipe:
     def digest_input(self, dataset: Dataset) -> str:
         """A digest of a dataset's entry and the content of its files. Their times and the media do not count."""
         entry, *stamps = dataset.stamp()
-        content = stamps if dataset.hf_hub_url else list(map(_digest_file, data_files(Path(dataset.file_name))))
+        content = stamps if dataset.hub else list(map(_digest_file, data_files(Path(dataset.file_name))))
         return digest([entry, content, self.media_dir, self.max_samples, self.is_drawn(dataset)])
 
     def parser(self, dataset: Dataset, folder: Path) -> RowParser:
         source = Path(dataset.file_name)
-        beside = [] if dataset.described else [source if source.is_dir() else source.parent, Path.cwd()]
-        locator = Locator([self.media_dir, *beside], folder, self.allow_urls)
+        beside = [] if dataset.described else [source if source.is_dir() else source.parent]
+        locator = Locator([self.media_dir, *beside, Path.cwd()], folder, self.allow_urls, self.downloads)
         return RowParser(dataset, self.settings.kind, locator, self.rules is not None)
 
     def records(self, parser: RowParser, number: int, row: Any, notes: set[Note] | None = None) -> list[Record]:

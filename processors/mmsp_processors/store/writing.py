@@ -65,7 +65,7 @@ def write_build(folder: Path, media: Path, recipe: Recipe, evaluation: Sequence[
             consulted |= chunk.consulted
             content.update(chunk.content)
     (folder / REPORT).write_text(json.dumps(report.as_json(), indent=1))
-    local = [dataset for dataset in recipe.datasets if not dataset.hf_hub_url]
+    local = [dataset for dataset in recipe.datasets if not dataset.hub]
     roots = (root for dataset in recipe.datasets for root in recipe.parser(dataset, media).locate.roots)
     manifest = {
         "version": FORMAT_VERSION,

@@ -72,6 +72,8 @@ class _FactoryChat(Chat):
     def _exchanges(
         self, messages: Sequence[Message], tools: Sequence[str], last_only: bool, notes: set[Note]
     ) -> list[Exchange]:
+        if messages[0].role == "system" and not messages[0].text:  # LLaMA-Factory takes it for none.
+            messages = [Message("system", self._system), *messages[1:]] if self._system else messages[1:]
         text = "".join([f"<|im_start|>{message.role}\n{message.text}<|im_end|>\n" for message in messages])
         exchanges = _split(_with_tools(text, tools))
         if not self._thinks:
@@ -181,7 +183,7 @@ def _split(text: str) -> list[Exchange]:
 
 
 def _without_thoughts(answer: str) -> str:
-    return "".join(map(sealed, _THOUGHT.split(answer)))
+    return "".join(map(sealed, _THOUGHT.split(answer))).lstrip("\n")
 
 
 def _with_tools(text: str, tools: Sequence[str]) -> str:

@@ -10,14 +10,14 @@ import numpy as np
 
 from mmsp_processors.conversation import Answer, Conversation, MediaFile, RowKind, Turn
 from mmsp_processors.errors import RowError
-from mmsp_processors.media.description import Media, MediaLimits, lay_out, probe
+from mmsp_processors.media.description import Media, MediaLimits, lay_out, notes_on, own_limits, probe
 from mmsp_processors.media.rules import VisionRules
 from mmsp_processors.notes import Note
 from mmsp_processors.samples.stream import MediaSpan, Record, Stream
 from mmsp_processors.text.chat import open_chat
 from mmsp_processors.text.fields import Message
 from mmsp_processors.text.tokenizer import Tokenizer
-from mmsp_processors.text.truncation import fit_limits, share_budget
+from mmsp_processors.text.truncation import fit_limits, share_budget, widest
 
 _Piece = tuple[list[int], bool]  # Ids, with one placeholder for each span of media, and whether they are supervised.
 _Marks = Mapping[MediaFile, str]  # The text that stands for each file.
@@ -172,23 +172,28 @@ class Encoder:
         rules, cutoff, limits = self._rules, self._settings.cutoff_len, self._settings.limits
         if rules is None:
             raise RowError("it has images or videos, and the model reads only text; use a Qwen-VL model")
-        probes = {file: self._probe(file) for branch in branches for file in _files(branch)}
-        notes.update(note for found in probes.values() if found.video for note in found.video.notes)
+        files = [file for branch in branches for file in _files(branch)]
+        # Without its options, so that all ranges of a video share one reading of its packets.
+        probes = {file: replace(self._probe(MediaFile(file.kind, file.source)), file=file) for file in files}
+        widest_limits = widest([own_limits(file, limits) for file in probes])
 
-        def streams(limits: MediaLimits) -> tuple[Stream, ...]:
-            spelt = {file: _spell(lay_out(found, limits, rules), rules) for file, found in probes.items()}
+        def streams(ceiling: MediaLimits) -> tuple[Stream, ...]:
+            media = {file: lay_out(found, limits, rules, ceiling) for file, found in probes.items()}
+            if ceiling is widest_limits:
+                notes.update(note for file, found in probes.items() for note in notes_on(found, media[file]))
+            spelt = {file: _spell(item, rules) for file, item in media.items()}
             marks = {file: text for file, (text, _) in spelt.items()}
             return tuple(
                 self._stream(pieces(branch, marks), [span for file in _files(branch) for span in spelt[file][1]])
                 for branch in branches
             )
 
-        if (asked := max(map(len, whole := streams(limits)))) <= cutoff:
+        if (asked := max(map(len, whole := streams(widest_limits)))) <= cutoff:
             return whole, ""
-        fitting = fit_limits(limits, lambda limits: max(map(len, streams(limits))) <= cutoff)
+        fitting = fit_limits(widest_limits, lambda ceiling: max(map(len, streams(ceiling))) <= cutoff)
         if fitting is None:
             raise RowError(f"it exceeds cutoff_len {cutoff} even with its media at their smallest; raise cutoff_len")
-        same_size = replace(fitting, video_maxlen=limits.video_maxlen) == limits
+        same_size = replace(fitting, video_maxlen=widest_limits.video_maxlen) == widest_limits
         return streams(fitting), f"{'fewer frames' if same_size else 'smaller pictures'}, from {asked} tokens"
 
     def _stream(self, pieces: list[_Piece], media: Sequence[MediaSpan] = ()) -> Stream:

@@ -1,7 +1,7 @@
 """Decides how much of a row's text, frames and pixels to keep so that it fits `cutoff_len`."""
 
 import bisect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from mmsp_processors.media.description import MediaLimits
@@ -19,6 +19,10 @@ def share_budget(prompt: int, answer: int, budget: int) -> tuple[int, int]:
     else:
         kept = int(budget * (answer / (prompt + answer)))
     return min(prompt, budget - kept), kept
+
+
+def widest(limits: Sequence[MediaLimits]) -> MediaLimits:
+    return MediaLimits(**{name: max(getattr(each, name) for each in limits) for name in vars(limits[0])})
 
 
 def fit_limits(limits: MediaLimits, fits: Callable[[MediaLimits], bool]) -> MediaLimits | None:

@@ -8,11 +8,12 @@ import torch
 from accelerate import init_empty_weights
 from torch import nn
 
+from mmsp_models.adapters.dora import MAGNITUDE, row_lengths
+from mmsp_models.adapters.lora import adapter_name, base_name, first_value
 from mmsp_models.errors import ModelError
 from mmsp_models.families.text import Family
-from mmsp_models.families.vision_language import VisionLanguageFamily
-from mmsp_models.weights.lora import adapter_name, base_name, first_value
-from mmsp_models.weights.source import Source
+from mmsp_models.loading.quantising import Packing, Unpacked, packable
+from mmsp_models.weights.source import Quantisation, Source
 from mmsp_models.weights.stored import Stored, read_together
 
 Reader = Callable[[slice | None], torch.Tensor]  # Of a tensor's rows, or of all of it.
@@ -32,16 +33,6 @@ def build_empty(source: Source, recompute: bool) -> Family:
     return source.family(model, recompute).train()
 
 
-def freeze(family: Family, *, tower: bool, projector: bool, language_model: bool) -> None:
-    """As in LLaMA-Factory, the switches apply to vision-language models only."""
-    if isinstance(family, VisionLanguageFamily):
-        family.requires_grad_(not language_model)
-        family.tower.requires_grad_(not tower)
-        family.projector.requires_grad_(not projector)
-    for module in family.never_trained():
-        module.requires_grad_(False)
-
-
 def _rows_of(value: Callable[[], torch.Tensor], rows: slice | None) -> torch.Tensor:
     return value()[rows or ...]
 
@@ -52,10 +43,13 @@ class Filler:
     A value comes from `given` (a stored adapter, value head or checkpoint), else from the source, else it is new.
     """
 
-    def __init__(self, family: Family, source: Source, device: torch.device, given: Given, seed: int) -> None:
-        self._device = device
+    def __init__(
+        self, family: Family, source: Source, device: torch.device, compute: torch.dtype, given: Given, seed: int
+    ) -> None:
+        self._device, self._compute = device, compute
         self._rows: dict[int, slice] = {}
         self._readers: dict[int, Reader] = {}
+        self._packings: dict[int, Packing] = {}
         for full_name, parameter in family.named_parameters():
             name = full_name.removeprefix("model.")
             reader: Reader
@@ -63,6 +57,9 @@ class Filler:
                 reader, shape = partial(_rows_of, value.detach), list(value.shape)
             elif value:
                 reader, shape = partial(_rows_of, value), list(parameter.shape)
+            elif MAGNITUDE in name:
+                base = family.get_parameter(f"{full_name.partition(MAGNITUDE)[0]}base_layer.weight")
+                reader, shape = partial(self._lengths, base), list(parameter.shape)
             elif ".lora_" in name or name.startswith("v_head."):
                 reader, shape = partial(_rows_of, partial(first_value, name, parameter.shape, seed)), [*parameter.shape]
             else:
@@ -73,6 +70,12 @@ class Filler:
                 raise ModelError(f"{name} has the shape {shape} in the weights, but {expected}.")
             self._readers[id(parameter)] = reader
 
+    def _lengths(self, weight: nn.Parameter, _: slice | None) -> torch.Tensor:
+        """DoRA's first magnitudes, from the weight as the model will compute with it."""
+        value = self._readers[id(weight)](None).to(self._device, self._compute)
+        packing = self._packings.get(id(weight))
+        return row_lengths(packing.unpack(packing.pack(value)) if packing else value)
+
     def keep_share(self, parameters: Iterable[nn.Parameter], place: int, shares: int) -> None:
         """Cuts empty parameters to one of equal shares of their rows. Only those will be read."""
         for parameter in parameters:
@@ -81,11 +84,24 @@ class Filler:
             share = torch.empty(rows // shares, *others, device="meta")
             torch.utils.swap_tensors(parameter, nn.Parameter(share, parameter.requires_grad))
 
-    def fill(self, parameters: Iterable[nn.Parameter], trained: torch.dtype, frozen: torch.dtype) -> None:
+    def quantise(self, layers: Iterable[nn.Module], how: Quantisation) -> None:
+        """Makes the layers' empty frozen matrices hold 4 bits a value. Each will be packed as soon as it is read."""
+        unpacked = Unpacked()
+        for number, layer in enumerate(layers):
+            for module, name in list(packable(layer)):
+                parameter = getattr(module, name)
+                self._packings[id(parameter)] = packing = Packing(how, parameter.shape, self._compute)
+                packed = torch.empty(packing.packed_shape, dtype=torch.uint8, device="meta")
+                torch.utils.swap_tensors(parameter, nn.Parameter(packed, requires_grad=False))
+                unpacked.stand_in(number, module, name, packing)
+
+    def fill(self, parameters: Iterable[nn.Parameter], trained: torch.dtype) -> None:
         for parameter in parameters:
             if parameter.is_meta:
-                dtype = trained if parameter.requires_grad else frozen
+                dtype = trained if parameter.requires_grad else self._compute
                 value = self._readers[id(parameter)](self._rows.get(id(parameter))).to(self._device, dtype, copy=True)
+                if packing := self._packings.get(id(parameter)):
+                    value = packing.pack(value)
                 torch.utils.swap_tensors(parameter, nn.Parameter(value, parameter.requires_grad))
 
 
@@ -99,7 +115,7 @@ def open_tables(family: Family, source: Source) -> None:
     family.open_tables(source.config.get_text_config(), tensors_under)
 
 
-def set_frozen_tower_aside(family: Family, filler: Filler, dtype: torch.dtype) -> None:
+def set_frozen_tower_aside(family: Family, filler: Filler) -> None:
     """Loads the tower's frozen weights whole, as buffers.
 
     No engine shards a buffer, so a rank may run a frozen tower as often as its own frames need, or not at all.
@@ -107,6 +123,6 @@ def set_frozen_tower_aside(family: Family, filler: Filler, dtype: torch.dtype) -
     for module in family.tower.modules() if family.tower is not None else ():
         for name, parameter in list(module.named_parameters(recurse=False)):
             if not parameter.requires_grad:
-                filler.fill([parameter], dtype, dtype)
+                filler.fill([parameter], parameter.dtype)
                 delattr(module, name)
                 module.register_buffer(name, parameter.data)

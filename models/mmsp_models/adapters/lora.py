@@ -1,5 +1,7 @@
 """LoRA through peft: which layers get it, its first values, and how an adapter is named and saved."""
 
+import hashlib
+import json
 import math
 import re
 import zlib
@@ -10,17 +12,23 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import save_file
+from safetensors import SafetensorError
 from torch import nn
 
+from mmsp_models.adapters import expert_lora
+from mmsp_models.adapters.config import CONFIG_FILE
+from mmsp_models.adapters.dora import MAGNITUDE, prepare_dora
+from mmsp_models.bitsandbytes import bitsandbytes
 from mmsp_models.errors import ModelError
-from mmsp_models.weights import expert_lora
+from mmsp_models.weights.digests import digest_files
 from mmsp_models.weights.model_config import write_config
 from mmsp_models.weights.saving import BASE_CONFIG_FILE, VALUE_HEAD_FILE
-from mmsp_models.weights.source import Source, fetch
+from mmsp_models.weights.source import Source, fetch, read_settings
+from mmsp_models.weights.stored import stored_shapes, write_weights
 
-WEIGHTS_FILE = "adapter_model.safetensors"
+WEIGHTS_FILE, PICKLED_FILE = "adapter_model.safetensors", "adapter_model.bin"
 PREFIX = "base_model.model."
+_INCIDENTAL = ("base_model_name_or_path", "revision", "peft_version", "inference_mode", "lora_dropout")
 
 
 @dataclass(frozen=True)
@@ -29,6 +37,7 @@ class Lora:
     values: dict[str, torch.Tensor]  # A stored adapter's tensors, by `adapter_name`; none for a new one.
 
     def inject(self, model: nn.Module) -> None:
+        bitsandbytes()
         from peft import inject_adapter_in_model
 
         if layers := self.config.target_modules:
@@ -37,6 +46,7 @@ class Lora:
                 for key in ("rank_pattern", "alpha_pattern")
             }
             inject_adapter_in_model(replace(self.config, target_parameters=None, **patterns), model)
+            prepare_dora(model)
         elif self.config.modules_to_save:
             raise ModelError("additional_target needs LoRA on a linear layer too. Add one, such as q_proj.")
         else:
@@ -67,8 +77,11 @@ def new_lora(model: nn.Module, targets: Sequence[str], additional: Sequence[str]
             if not matching(names, [end]):
                 advice = "Check it and the freeze_* keys."
                 raise ModelError(f"{key}: {end} matches no layer that is unfrozen and of the right kind. {advice}")
-    if "all" in targets:
-        targets = [*targets, "experts"]
+    if options.get("use_dora"):  # peft has no form of it for these.
+        if named := [end for end in targets if end != "all" and not matching(linear, [end])]:
+            raise ModelError(f"use_dora cannot reach routed experts or routers. Remove {named[0]} from lora_target.")
+        stacked = {}
+    targets = [*targets, *["experts"] * ("all" in targets)]
     expert_lora.require_both_halves(targets, stacked)
     parameters = [name for name, names in stacked.items() if matching(names, targets)]
     if not (chosen := linear if "all" in targets else matching(linear, targets)) and not parameters:
@@ -83,9 +96,24 @@ def fetch_adapter(name: str, cache_dir: str | None) -> Path:
     return fetch(name, ["adapter_*", "mmsp_*.json", VALUE_HEAD_FILE], cache_dir=cache_dir)
 
 
+def listed_tensors(folder: Path) -> list[str]:
+    try:
+        return list(stored_shapes(folder / WEIGHTS_FILE))
+    except (OSError, SafetensorError) as error:
+        raise ModelError(f"Cannot read the weights {folder / WEIGHTS_FILE}: {error}") from None
+
+
+def identify_adapter(folder: Path) -> str:
+    """A digest of all that it computes with."""
+    settings = {key: value for key, value in read_settings(folder / CONFIG_FILE).items() if key not in _INCIDENTAL}
+    files = [path for name in (WEIGHTS_FILE, VALUE_HEAD_FILE) if (path := folder / name).exists()]
+    return hashlib.sha256(json.dumps([digest_files(files), settings], sort_keys=True).encode()).hexdigest()[:32]
+
+
 def adapter_name(name: str) -> str | None:
     """A parameter's name in an adapter's file, or None if it belongs to the base."""
-    stored, found = re.subn(r"(\.lora_[AB])\.default|\.modules_to_save\.default", r"\1", name)
+    name = name.replace(f".{MAGNITUDE}.default.weight", f".{MAGNITUDE}.default")
+    stored, found = re.subn(rf"(\.lora_[AB]|\.{MAGNITUDE})\.default|\.modules_to_save\.default", r"\1", name)
     return stored if found else None
 
 
@@ -102,16 +130,17 @@ def first_value(name: str, shape: torch.Size, seed: int) -> torch.Tensor:
     return torch.empty(shape).uniform_(-bound, bound, generator=generator)
 
 
-def save_lora(lora: Lora, tensors: Iterable[tuple[str, torch.Tensor]], source: Source, folder: Path) -> None:
+def save_lora(
+    lora: Lora, tensors: Iterable[tuple[str, torch.Tensor]], source: Source, folder: Path, pickled: bool = False
+) -> None:
+    """With `pickled`, the weights are also written in PyTorch's own format."""
     named = {f"{PREFIX}{adapter_name(name)}": tensor.detach().to("cpu", copy=True) for name, tensor in tensors}
-    save_file(
-        {name: tensor.contiguous() for name, tensor in expert_lora.to_peft(named).items()},
-        folder / WEIGHTS_FILE,
-        metadata={"format": "pt"},
-    )
+    stored = {name: tensor.contiguous() for name, tensor in expert_lora.to_peft(named).items()}
+    for name in (WEIGHTS_FILE, *[PICKLED_FILE] * pickled):
+        write_weights(stored, folder / name)
     config = replace(lora.config, base_model_name_or_path=source.name, revision=source.revision, inference_mode=True)
     if config.target_parameters:
         config.lora_dropout = 0.0  # peft would refuse to load it.
     config.save_pretrained(folder)
-    if source.is_scaled or source.window:
+    if source.has_other_config:
         write_config(source, folder / BASE_CONFIG_FILE)

@@ -12,7 +12,7 @@ from mmsp_models.weights.source import read_settings
 CONFIG_FILE = "adapter_config.json"
 _HONOURED = (
     "peft_type r lora_alpha use_rslora rank_pattern alpha_pattern lora_bias modules_to_save ensure_weight_tying "
-    "target_modules exclude_modules layers_to_transform layers_pattern target_parameters"
+    "target_modules exclude_modules layers_to_transform layers_pattern target_parameters use_dora"
 )
 # Labels, and options of something that another field turns on. peft itself ignores `fan_in_fan_out` on linear layers.
 _WITHOUT_BEARING = (

@@ -11,9 +11,8 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 
-from mmsp_models.errors import ModelError
-from mmsp_models.weights import expert_lora
-from mmsp_models.weights.adapter_config import (
+from mmsp_models.adapters import expert_lora
+from mmsp_models.adapters.config import (
     CONFIG_FILE,
     MERGE_IT,
     for_layers,
@@ -21,7 +20,9 @@ from mmsp_models.weights.adapter_config import (
     read_lora_config,
     trains_whole,
 )
-from mmsp_models.weights.lora import PREFIX, WEIGHTS_FILE, Lora, base_name
+from mmsp_models.adapters.dora import MAGNITUDE
+from mmsp_models.adapters.lora import PREFIX, WEIGHTS_FILE, Lora, base_name
+from mmsp_models.errors import ModelError
 from mmsp_models.weights.source import Source
 
 Shapes = Mapping[str, Sequence[int]]  # Of the tensors of a model without LoRA, by their loaded names.
@@ -32,7 +33,9 @@ def value_head_shapes(source: Source) -> dict[str, list[int]]:
     return {"v_head.summary.weight": [1, source.config.get_text_config().hidden_size], "v_head.summary.bias": [1]}
 
 
-def lora_to_merge(folder: Path, source: Source, shapes: Shapes) -> Lora:
+def lora_to_merge(folder: Path, source: Source) -> Lora:
+    shapes = {name: source.stored(source.stored_as(name)).shape for name in (*source.tensors, "lm_head.weight")}
+    shapes |= value_head_shapes(source)
     lora = _read(folder, source, shapes, to_train=False)
     tied = _tied_names(source, shapes)
     given = [name for name in tied if name in lora.values]
@@ -115,6 +118,7 @@ def _lora_shapes(config: Any, shapes: Shapes) -> dict[str, list[int]]:
             rank, _ = rank_and_scale(config, layer)
             needed |= {f"{layer}.lora_A.weight": [rank, shape[1]], f"{layer}.lora_B.weight": [shape[0], rank]}
             needed |= {f"{layer}.lora_B.bias": [shape[0]]} if config.lora_bias else {}
+            needed |= {f"{layer}.{MAGNITUDE}": [shape[0]]} if config.use_dora else {}
     for name in config.target_parameters or ():
         needed |= expert_lora.factor_shapes(config, name, shapes[name])
     return needed

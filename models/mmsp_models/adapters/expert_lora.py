@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from mmsp_models.adapters.config import rank_and_scale
 from mmsp_models.errors import ModelError
-from mmsp_models.weights.adapter_config import rank_and_scale
 
 _ADAPTABLE = re.compile(r".*\.(experts\.(gate_up|down)_proj|mlp\.gate\.weight)")
 _RUNNING = re.compile(r"(.*\.experts)\.(lora_[AB](?:\.default)?)\.(gate_up_proj|down_proj)")

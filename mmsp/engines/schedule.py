@@ -1,9 +1,7 @@
-"""The optimiser and the learning-rate schedule."""
+"""The learning-rate schedule."""
 
 import math
-from collections import defaultdict
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Callable
 
 import torch
 from transformers import get_scheduler
@@ -11,22 +9,6 @@ from transformers import get_scheduler
 from mmsp.config.keys import EngineKeys, OptimizerKeys
 from mmsp.engines.deepspeed_config import own_schedule
 from mmsp.errors import UserError
-
-
-def make_optimizer(keys: OptimizerKeys, parameters: Iterable[torch.Tensor]) -> torch.optim.Optimizer:
-    kinds: dict[tuple[bool, object], list[torch.Tensor]] = defaultdict(list)
-    for parameter in parameters:
-        # Under ZeRO-3 a parameter is an empty vector, and `ds_shape` is its shape. One fused update takes one mesh.
-        is_matrix = len(getattr(parameter, "ds_shape", parameter.shape)) > 1
-        kinds[is_matrix, getattr(parameter, "device_mesh", None)].append(parameter)
-    groups: list[dict[str, Any]] = [
-        {"params": kinds[kind], "weight_decay": keys.weight_decay * kind[0]}
-        for kind in sorted(kinds, key=lambda kind: not kind[0])
-    ] or [{"params": []}]  # A reference model trains nothing.
-    if keys.optim == "sgd":
-        return torch.optim.SGD(groups, keys.learning_rate)
-    betas = keys.adam_beta1, keys.adam_beta2
-    return torch.optim.AdamW(groups, keys.learning_rate, betas, keys.adam_epsilon, fused=True)
 
 
 def make_schedule(keys: OptimizerKeys, engine: EngineKeys, total_steps: int) -> Callable[[int], float]:

@@ -1,0 +1,46 @@
+"""A run's starting model, as unmodified `transformers`, peft and bitsandbytes give it."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from mmsp_models.bitsandbytes import bitsandbytes
+from mmsp_models.loading.edited import EditedSource
+from mmsp_models.loading.quantising import packable
+from mmsp_models.weights.source import Quantisation
+
+
+def _round(matrix: torch.Tensor, how: Quantisation) -> None:
+    library = bitsandbytes().functional
+    packed = library.quantize_4bit(matrix, compress_statistics=how.is_double, quant_type=how.kind)
+    matrix.copy_(library.dequantize_4bit(*packed).view_as(matrix))
+
+
+def _with_adapter(model: Any, folder: Path, is_trainable: bool) -> Any:
+    bitsandbytes()
+    from peft import PeftModel
+
+    return PeftModel.from_pretrained(model, str(folder), is_trainable=is_trainable, torch_device="cpu")
+
+
+@torch.no_grad()
+def load_plain(source: EditedSource, adapter: Path | None = None, dtype: torch.dtype = torch.float32) -> Any:
+    """New tokens' random rows are the only thing that it takes from mmsp."""
+    unmerged = source.layers(None)[0][0] if source.adapters else source
+    # Without `use_kernels`, it would download kernels on a GPU, and no longer be plain torch.
+    options = {"config": source.plain.config, "dtype": dtype, "use_kernels": False}
+    model = source.family.auto_class.from_pretrained(source.files[0].parent, **options)
+    if unmerged.new_rows:
+        model.resize_token_embeddings(unmerged.config.get_text_config().vocab_size, mean_resizing=False)
+        model.get_input_embeddings().weight.copy_(unmerged.read(unmerged.embedding))
+        model.lm_head.weight.copy_(unmerged.read(unmerged.stored_as("lm_head.weight")))
+    for folder in source.adapters:
+        model = _with_adapter(model, folder, is_trainable=False).merge_and_unload()
+    layers = model.requires_grad_(False).get_decoder().layers
+    model = _with_adapter(model, adapter, is_trainable=True).base_model.model if adapter else model
+    if source.quantisation:
+        for module, name in packable(layers):
+            for matrix in getattr(module, name).view(-1, *getattr(module, name).shape[-2:]):
+                _round(matrix, source.quantisation)
+    return model.eval()
