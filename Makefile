@@ -46,12 +46,12 @@ lint: $(READY)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# PEERS names the virtual environments of LLaMA-Factory and of ms-swift; without it their rows stay as they are.
+# PEERS names the virtual environments of LLaMA-Factory and of ms-swift; without it their columns stay as they are.
 bench: $(READY)
-	for name in speed sharing length reach modes preprocessing preview prediction working_set simulation feeding \
-			kernel_shapes linear_attention experts sparse_attention generation; do \
+	$(BIN)/python benchmarks/speed.py $(PEERS)
+	for name in length reach live_tensors generation experts linear_attention sparse_attention modes prediction \
+			preprocessing feeding preview simulation kernel_shapes; do \
 		$(BIN)/python benchmarks/$$name.py || exit 1; done
-	$(if $(PEERS),$(BIN)/python benchmarks/peers.py $(PEERS))
 
 # Uses the Python at hand, since GPU machines come with their own build of torch, and any wheels in wheels/.
 # ONLY names some of the checks, CLIPS a folder of videos, and SIMULATED=1 rehearses without a GPU.

@@ -1,16 +1,15 @@
-"""Qwen3-VL-30B-A3B's proportions at full depth, on a 4k-token video: step times and traffic. CPU ranks, fp32.
+"""Qwen3-VL-30B-A3B's proportions at full depth, on 2k-token videos: step times and traffic. CPU ranks, fp32.
 
 usage: python benchmarks/experts.py [speed] [traffic]
 """
 
-import os
 import sys
 import tempfile
-from functools import partial
 from pathlib import Path
 
-from harness.common import baseline_seconds, make_clip, make_dataset, make_model, question, race, step_seconds
+from harness.common import make_model, question
 from harness.figures import record
+from harness.race import ours, race, ratio, stock, videos
 from mmsp.config import load_config
 from mmsp.forecast.estimate import forecast
 from mmsp_models.sizes import Shape
@@ -18,25 +17,18 @@ from mmsp_models.tiny import REAL_SHAPES, make_config, make_tokenizer
 
 _TOWER = {"tower_hidden": 72, "tower_heads": 1, "tower_mlp": 272, "tower_blocks": 27, "deepstack": 3}
 SHAPE = Shape(128, 8, 1, 48, 48, 9496, experts=128, top_k=8, stated_head_size=32, **_TOWER)
-SECONDS = 36
-
-
-def _baseline(keys: dict, implementation: str) -> list[float]:
-    os.environ["EXPERTS_IMPLEMENTATION"] = implementation
-    return baseline_seconds(keys)
 
 
 def speed(folder: Path) -> None:
     """Of transformers' other implementations, `batched_mm` copies an expert for every token, and the rest need GPUs."""
-    keys = make_dataset(folder, "sft", [question(make_clip(folder / "clip.mp4", SECONDS))])
+    keys = videos(folder, "sft", lambda clip: [question(clip)])
     keys |= {"model_name_or_path": make_model(folder, SHAPE, "qwen3_vl_moe")}
-    ours = {f"size {size}": partial(step_seconds, keys | {"expert_parallel_size": size}, 2) for size in (1, 2)}
-    stock = {name: partial(_baseline, keys, name) for name in ("grouped_mm", "eager")}
-    times = race(ours | stock, repeats=1)
-    best = min(stock, key=times.__getitem__)
-    for size in (1, 2):
-        name = f"SFT with `expert_parallel_size: {size}`, against the baseline"
-        record(name, f"{times[best] / times[f'size {size}']:.2f}x its `{best}`")
+    sizes = {f"size {size}": ours(keys | {"expert_parallel_size": size}) for size in (1, 2)}
+    rivals = {name: stock(keys, f"--experts={name}") for name in ("grouped_mm", "eager")}
+    times = race(sizes | rivals, steps=3)
+    best = min((times[name] for name in rivals), key=sum)
+    record("Qwen3-VL-30B-A3B, full SFT", ratio(best, times["size 1"]))
+    record("The same with `expert_parallel_size: 2`", ratio(best, times["size 2"]))
 
 
 def traffic(folder: Path) -> None:
@@ -45,7 +37,7 @@ def traffic(folder: Path) -> None:
     for tokens in (32, 256):
         by_size = forecast(load_config(**keys, cutoff_len=tokens << 10)).facts["expert_parallel"]
         sent = (f"{by_size[size]['sent_bytes'] / 1e9:.0f} GB" for size in ("1", "8"))
-        name = f"Predicted: what a rank of 8 sends in the real model's LoRA step on {tokens}k tokens"
+        name = f"Predicted: what a rank of 8 sends in Qwen3-VL-30B-A3B's LoRA step on {tokens}k tokens"
         record(name, "{} with FSDP alone, {} with `expert_parallel_size: 8`".format(*sent))
 
 

@@ -3,16 +3,13 @@
 import json
 import sys
 import tempfile
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from harness.common import SHAPE, make_clip, make_dataset, make_model, python, question
+from harness.common import make_clip, make_dataset, make_model, python, question
 from harness.figures import record
 
 NEW_TOKENS = 32
-# Qwen2.5-VL-7B's depth, at a sixteenth of its width.
-DEEP = replace(SHAPE, hidden=224, mlp=1184, layers=28, tower_hidden=80, tower_heads=1, tower_mlp=214, tower_blocks=32)
 
 
 def _rank(arguments: list[str]) -> None:
@@ -47,7 +44,7 @@ def _predict(keys: dict[str, Any], ranks: int) -> tuple[float, list[list[int]], 
 
 
 def main(folder: Path) -> None:
-    clip, model = make_clip(folder / "clip.mp4", 32), make_model(folder, DEEP)
+    clip, model = make_clip(folder / "clip.mp4", 32), make_model(folder)
     keys = make_dataset(folder, "questions", [question(clip, f"What happens in part {n}?") for n in range(16)])
     keys |= {"model_name_or_path": model, "do_sample": False, "max_new_tokens": NEW_TOKENS}
     script = Path(__file__).with_name("harness") / "baseline_answers.py"

@@ -1,31 +1,27 @@
-"""Qwen3.5-9B's proportions at full depth, on an 8k-token video: step times, memory and traffic. CPU ranks, fp32.
+"""Qwen3.5-9B's proportions at full depth: step times, memory and traffic. CPU ranks, fp32.
 
 usage: python benchmarks/linear_attention.py [speed] [memory] [traffic]
 """
 
 import sys
 import tempfile
-import time
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
 import torch
-from transformers.models.qwen3_5.modeling_qwen3_5 import torch_chunk_gated_delta_rule
 
 from harness.common import (
-    baseline_seconds,
     count_only_live_tensors,
     make_clip,
     make_dataset,
     make_model,
     preference,
     question,
-    race,
-    step_seconds,
     train,
 )
 from harness.figures import record
+from harness.race import ours, race, ratio, stock, videos
 from mmsp.attention.linear.recurrence import Recurrence
 from mmsp.attention.modes.base import Group
 from mmsp.distributed.world import Transfer
@@ -37,51 +33,27 @@ from mmsp_processors.samples.sample import Segment
 SHAPE = Shape(
     256, 4, 1, 768, 32, 15520, tower_hidden=72, tower_heads=1, tower_mlp=272, tower_blocks=27, delta_heads=(4, 8)
 )
-SECONDS, TOKENS, LINEAR_LAYERS = 72, 8192, 24
-
-
-def fallback_seconds(tile: int) -> float:
-    """Of transformers' recurrence in one layer under gradient checkpointing, with two threads."""
-    torch.set_num_threads(2)
-    q, k, v = (torch.randn(1, TOKENS, heads, 32, requires_grad=True) for heads in (4, 4, 8))
-    g, beta = ((sign * torch.rand(1, TOKENS, 8) / 50).requires_grad_() for sign in (-1, 1))
-
-    def forward() -> torch.Tensor:
-        state, total = None, 0
-        for part in zip(*(tensor.split(tile, dim=1) for tensor in (q, k, v, g, beta)), strict=True):
-            out, state = torch_chunk_gated_delta_rule(
-                *part, initial_state=state, output_final_state=True, use_qk_l2norm_in_kernel=True
-            )
-            total = total + out.sum()
-        return total
-
-    times = []
-    for _ in range(3):
-        started = time.perf_counter()
-        forward()
-        forward().backward()
-        times.append(time.perf_counter() - started)
-    return sorted(times)[1]
 
 
 def speed(folder: Path, model: dict) -> None:
-    clip, model = make_clip(folder / "clip.mp4", SECONDS), model | {"max_steps": 3}
-    sft = make_dataset(folder, "sft", [question(clip)]) | model
-    times = race({ranks: partial(step_seconds, sft, ranks) for ranks in (1, 2)}, repeats=1)
-    record("SFT on two ranks, against one rank", f"{times[1] / times[2]:.2f}x")
-    pair = make_dataset(folder, "pair", [preference(clip)]) | model | {"stage": "dpo", "feature_cache_gb": 1}
-    times = race({"two": partial(step_seconds, pair, 2), "baseline": partial(baseline_seconds, pair, 3)}, repeats=1)
-    record("DPO on two ranks, against the baseline", f"{times['baseline'] / times['two']:.2f}x")
-    saved = 2 * LINEAR_LAYERS * (fallback_seconds(TOKENS) - fallback_seconds(512))
-    record("The same if the baseline ran its recurrence in tiles", f"{(times['baseline'] - saved) / times['two']:.2f}x")
+    """On the CPU, `transformers` runs the recurrence in its plain torch fallback."""
+    sft = videos(folder, "sft", lambda clip: [question(clip)]) | model
+    times = race({"two": ours(sft), "one": ours(sft, 1), "stock": stock(sft)}, steps=3)
+    record("Qwen3.5-9B, full SFT", ratio(times["stock"], times["two"]))
+    record("Qwen3.5-9B, two ranks against one", ratio(times["one"], times["two"]))
+    pairs = videos(folder, "pairs", lambda clip: [preference(clip)]) | model | {"stage": "dpo", "feature_cache_gb": 1}
+    times = race({"two": ours(pairs), "stock": stock(pairs)}, steps=3, same_tokens=False)
+    record("Qwen3.5-9B, DPO", ratio(times["stock"], times["two"]))
 
 
 def memory(folder: Path, model: dict) -> None:
     """From 11k to 16k tokens, where even a quarter is longer than a tile, whose memory no longer grows."""
     count_only_live_tensors()
-    clips = [make_clip(folder / f"{seconds}.mp4", seconds) for seconds in (98, 2 * SECONDS)]
+    clips = [make_clip(folder / f"{seconds}.mp4", seconds) for seconds in (98, 144)]
     cases = [
-        make_dataset(folder, Path(clip).stem, [question(clip)]) | model | {"max_steps": 1, "optim": "sgd"}
+        make_dataset(folder, Path(clip).stem, [question(clip)])
+        | model
+        | {"max_steps": 1, "optim": "sgd", "full_recomputation": True}
         for clip in clips
     ]
 
@@ -91,7 +63,7 @@ def memory(folder: Path, model: dict) -> None:
 
     one, two, four = map(growth, (1, 2, 4))
     record(
-        "Memory growth on each of 2 and 4 ranks, against one rank",
+        "Qwen3.5-9B: memory growth on each of 2 and 4 ranks, against one rank",
         f"{two / one:.2f} and {four / one:.2f} of {one:.0f} KiB a token",
     )
 

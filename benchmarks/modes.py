@@ -1,18 +1,18 @@
-"""Compares the modes on one 4k-token video: step time on two CPU ranks, and traffic and attention work on 8 ranks.
+"""Compares the modes on videos: step time on two CPU ranks, and traffic and attention work on 8 ranks.
 
 Traffic and work are counted from each mode's messages and kernel calls for one layer, forward and backward.
 """
 
 import tempfile
-from functools import partial
 from pathlib import Path
 from statistics import fmean
 from types import SimpleNamespace
 
 import torch
 
-from harness.common import make_clip, make_dataset, make_model, question, race, step_seconds
+from harness.common import make_model, question
 from harness.figures import record
+from harness.race import ours, race, ratio, videos
 from mmsp.attention import modes
 from mmsp.attention.kernels.base import Kernel
 from mmsp.attention.modes.base import Group
@@ -57,16 +57,14 @@ def count(name: str) -> list[Meter]:
 
 
 def main(folder: Path) -> None:
-    keys = make_dataset(folder, "sft", [question(make_clip(folder / "clip.mp4", 32))])
-    keys |= {"model_name_or_path": make_model(folder), "max_steps": 4}
+    keys = videos(folder, "sft", lambda clip: [question(clip)]) | {"model_name_or_path": make_model(folder)}
     # On two ranks usp is either of its halves, so it is not timed.
-    timed = {mode: partial(step_seconds, keys | {"sequence_parallel_mode": mode}, 2) for mode in MODES if mode != "usp"}
-    times = race(timed, repeats=1)
+    times = race({mode: ours(keys | {"sequence_parallel_mode": mode}) for mode in MODES if mode != "usp"}, steps=3)
     for mode in MODES:
         meters = count(mode)
-        ratio = f"time {times[mode] / times[MODES[0]]:.2f}, " if mode in times else ""
+        time = ratio(times[mode], times[MODES[0]]) if mode in times and mode != MODES[0] else ""
         work = max(m.pairs for m in meters) / fmean(m.pairs for m in meters)
-        record(f"Mode `{mode}`", f"{ratio}{max(m.bytes for m in meters) / 1e6:.1f} MB sent, busiest rank {work:.3f}")
+        record(f"`{mode}`", f"{time} | {max(m.bytes for m in meters) / 1e6:.1f} MB | {work:.3f}")
 
 
 if __name__ == "__main__":

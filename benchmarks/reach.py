@@ -1,4 +1,4 @@
-"""PREDICTED by the memory model: the longest video sample on H100s, and what that needs."""
+"""PREDICTED by the memory model: the longest video sample on nodes of 8 H100s and 1.8 TiB, and what it needs."""
 
 import tempfile
 from pathlib import Path
@@ -21,6 +21,7 @@ CASES = {
     "Qwen2.5-VL-7B on 8": ("qwen2_5_vl", "7B", 8, _FULL),
     "Qwen2.5-VL-72B on 32": ("qwen2_5_vl", "72B", 32, _FULL),
 }
+HOST_BYTES = 1.8 * 2**40  # Of a node of 8.
 
 
 def main(folder: Path) -> None:
@@ -35,10 +36,12 @@ def main(folder: Path) -> None:
             )
             keys |= {"world_size": ranks, "sequence_parallel_size": ranks, "global_batch_size": 1}
             result = forecast(load_config(**keys))
-            if not (tokens := result.facts["longest_that_fits"]):
+            memory = result.planner.memory
+            by_host = int((HOST_BYTES / 8 - memory.host_fixed) / memory.host_per_token) * ranks
+            if (tokens := min(result.facts["longest_that_fits"], by_host)) <= 0:
                 figures.append("The weights do not fit")
                 continue
-            host = 8 * result.planner.memory.on_host(tokens // ranks) / 2**30
+            host = 8 * memory.on_host(tokens // ranks) / 2**30
             seconds = forecast(load_config(**keys, cutoff_len=tokens)).facts["step_seconds"][str(ranks)]
             time = f"{seconds:.0f} s" if seconds < 120 else f"{seconds / 60:.0f} min"
             figures.append(f"{tokens / 1e6:.2f}M tokens, {time}, {host:,.0f} GiB")

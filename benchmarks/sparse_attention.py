@@ -11,7 +11,7 @@ from itertools import pairwise
 from pathlib import Path
 from string import ascii_lowercase
 
-from harness.common import baseline_seconds, count_only_live_tensors, make_dataset, make_model, step_seconds, train
+from harness.common import baseline, count_only_live_tensors, make_dataset, make_model, train
 from harness.figures import record
 from mmsp.config import load_config
 from mmsp.forecast.estimate import forecast
@@ -38,19 +38,19 @@ def stock(folder: Path, qwen4: str) -> None:
     while True:
         keys = _keys(folder, "stock", qwen4, tokens)
         try:
-            (theirs,) = baseline_seconds(keys | {"cutoff_len": 1}, 2)  # So that it pads nothing.
+            theirs = baseline(keys)[1]["step_seconds"]
         except SystemExit as failure:
             if "can't allocate memory" not in str(failure):
                 raise
             break
-        ratios.append(f"{theirs / step_seconds(keys, 2)[0]:.1f}x at {tokens // 1000}k")
+        ratios.append(f"{theirs / train(keys, 2)[1]['step_seconds']:.1f}x at {tokens // 1000}k")
         tokens *= 2
     resource.setrlimit(resource.RLIMIT_DATA, limits)
     record("Qwen4, against the baseline", f"{', '.join(ratios)}; at {tokens // 1000}k the baseline runs out of 16 GiB")
 
 
 def million(folder: Path, qwen4: str) -> None:
-    (line,) = train(_keys(folder, "million", qwen4, 2**20) | {"max_steps": 1}, 2)
+    (line,) = train(_keys(folder, "million", qwen4, 2**20) | {"max_steps": 1, "full_recomputation": True}, 2)
     memory = f"{line['peak_memory_bytes'] / 2**30:.1f} GiB a rank"
     record("Qwen4, one step on a million tokens", f"{line['tokens']:,} tokens, {line['step_seconds']:.0f} s, {memory}")
 
@@ -59,6 +59,7 @@ def growth(folder: Path, qwen4: str) -> None:
     count_only_live_tensors()
     windowed = make_model(folder / "windowed", WINDOWED, "qwen3")
     for name, model, own in (("Windows", windowed, {"sliding_window": 512}), ("Qwen4", qwen4, {})):
+        own = own | {"full_recomputation": True}
         lines = [train(_keys(folder, name, model, tokens) | own, 2)[-1] for tokens in (16000, 64000, 160000)]
         slopes = [
             (b["peak_memory_bytes"] - a["peak_memory_bytes"]) / (b["tokens"] - a["tokens"]) for a, b in pairwise(lines)

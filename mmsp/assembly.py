@@ -35,7 +35,7 @@ from mmsp.objectives.base import Objective
 from mmsp.objectives.stages import choose_objective
 from mmsp.planning import planner as planning
 from mmsp.planning.hardware import Profile, read_profile
-from mmsp.planning.inputs import Sizes
+from mmsp.planning.inputs import INPUT_STRIDE, Sizes
 from mmsp.planning.planner import Planner
 from mmsp.planning.types import Cluster
 from mmsp.selfcheck.choice import Kernels
@@ -192,20 +192,20 @@ def check_vocabulary(source: Source, stores: Sequence[Store]) -> None:
 def measure(config: Config, policy: Model) -> Sizes:
     """No engine may hold the policy yet."""
     model, rules, value_bytes = policy.family.sizes(), policy.rules, policy.precision.compute.itemsize
+    master_bytes = policy.precision.master.itemsize
     return Sizes(
         **vars(model),
         **describe_sharding(config.engine_name, config.part(keys.EngineKeys)),
         pixel_bytes=rules.patch_values * rules.merge_size**2 if rules else 0,
         cached_bytes=model.feature_width * value_bytes if config.feature_cache_gb and not model.tower_trains else 0,
         value_bytes=value_bytes,
-        master_bytes=policy.precision.master.itemsize,
+        master_bytes=master_bytes,
         packed_bytes=bytes_per_weight(how) if (how := policy.source.quantisation) else 0,
-        optimizer_states=0
-        if config.optim == "sgd"
-        else 2.03 / policy.precision.master.itemsize
-        if config.is_8_bit
-        else 2,
+        optimizer_states=2.03 / master_bytes if config.is_8_bit else 2 * (config.optim != "sgd"),
         recompute=config.recomputes,
+        keeps_more=config.keeps_more and model.trained_weights > 0,
+        # Experts and n-grams would repeat their traffic.
+        input_stride=INPUT_STRIDE if config.save_memory and not (model.experts or model.ngram_width) else 1,
         offload_activations=config.offloads,
         saves_memory=config.save_memory,
         ep_size=config.expert_parallel_size if model.experts else 1,
@@ -255,7 +255,7 @@ def make_sharder(
     how, pinned = decoding(config.part(keys.MediaKeys)), is_gpu(world.device)
     threads = decoding_threads(config.dataloader_num_workers, world.node_size)
     frames = partial(load_frames, rules=policy.rules, cache=cache, how=how, threads=threads, pinned=pinned)
-    return Sharder(world, deal, frames, stores, all_media=config.vision_scope == "replicated")
+    return Sharder(world, deal, frames, stores, config.vision_scope == "replicated", planner.keeper)
 
 
 def make_data_loader(

@@ -92,7 +92,7 @@ def step(folder: Path) -> None:
     share = f", {median(line['mfu'] for line in log):.0%} of peak (target 50%)" if "mfu" in log[0] else ""
     print(f"mmsp on {gpu_count()} GPUs: {ours:.2f} s a step, {tflops:.0f} TFLOP/s each{share}")
     print(f"  {waited:.2f} s of that waiting for data; {log[-1]['peak_memory_bytes'] / 2**30:.1f} GiB")
-    theirs = median(line["step_seconds"] for line in baseline(keys, keys["max_steps"], gpu=True)[1:])
+    theirs = median(line["step_seconds"] for line in baseline(keys, gpu=True)[1:])
     print(f"transformers on one GPU: {theirs:.2f} s, {theirs / ours / gpu_count():.2f} times the GPU time (target 1.5)")
 
 

@@ -1,15 +1,14 @@
-"""Unmodified `transformers` at its best: gradient checkpointing, a frozen tower, and logits at supervised tokens only.
+"""Unmodified `transformers`, and peft, in a plain loop, with logits at supervised tokens only.
 
-Frames are decoded, and a reference is scored, before the clock starts; mmsp's steps include decoding.
-Rows with no video are padded to PAD tokens. On a GPU it computes in bf16, with no kernels from the hub.
-
-usage: python benchmarks/harness/baseline.py MODEL ROWS.json STEPS PAD ROWS_A_STEP
+A worker decodes ahead, as in its Trainer. DPO runs its reference model in every step, as LLaMA-Factory does. Nothing is
+padded. On a GPU it computes in bf16, with no kernels from the hub.
 """
 
+import argparse
+import copy
 import json
-import os
-import sys
 import time
+from functools import partial
 from itertools import cycle, islice
 from pathlib import Path
 from typing import Any
@@ -20,13 +19,11 @@ import torch
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+Side = tuple[dict[str, Any], torch.Tensor]  # The model's inputs, and the places that predict the last answer.
 
 
-def prepare(
-    processor: Any, messages: list[dict[str, str]], clips: list[str], pad: int
-) -> tuple[dict[str, Any], torch.Tensor]:
-    """The model's inputs, and the places that predict the last answer."""
-    options: dict[str, Any] = {"padding": "max_length", "max_length": pad, "padding_side": "right"}
+def prepare(processor: Any, messages: list[dict[str, str]], clips: list[str]) -> Side:
+    options: dict[str, Any] = {}
     for clip in clips:
         with av.open(clip) as container:
             frames = [frame.to_ndarray(format="rgb24") for frame in container.decode(video=0)]
@@ -44,53 +41,80 @@ def prepare(
     )
     inputs.pop("video_metadata", None)
     length, answer = int(inputs["attention_mask"].sum()), len(processor.tokenizer.encode(messages[-1]["content"])) + 2
-    return dict(inputs.to(DEVICE)), torch.arange(length - answer - 1, length - 1, device=DEVICE)
+    return dict(inputs), torch.arange(length - answer - 1, length - 1)
 
 
 def log_probability(model: Any, inputs: dict[str, Any], places: torch.Tensor) -> torch.Tensor:
+    inputs, places = {name: value.to(DEVICE) for name, value in inputs.items()}, places.to(DEVICE)
     with torch.autocast(DEVICE, torch.bfloat16, enabled=DEVICE == "cuda"):
         logits = model(**inputs, logits_to_keep=places, use_cache=False).logits[0]
     return -torch.nn.functional.cross_entropy(logits.float(), inputs["input_ids"][0, places + 1], reduction="sum")
 
 
-def main(folder: str, rows_file: str, steps: str, pad: str, rows_a_step: str) -> None:
-    options = {"use_kernels": False, "experts_implementation": os.environ.get("EXPERTS_IMPLEMENTATION")}
-    model = AutoModelForImageTextToText.from_pretrained(folder, dtype=torch.float32, **options).train().to(DEVICE)
-    model.model.visual.requires_grad_(False)
-    model.gradient_checkpointing_enable({"use_reentrant": False})
-    model.disable_input_require_grads()
+def load(arguments: argparse.Namespace) -> Any:
+    options = {"use_kernels": False, "experts_implementation": arguments.experts}
+    model = AutoModelForImageTextToText.from_pretrained(arguments.model, dtype=torch.float32, **options)
+    model.train().to(DEVICE).model.visual.requires_grad_(arguments.train_tower)
+    if arguments.checkpointing:
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+        model.disable_input_require_grads()
+    if arguments.lora:
+        from peft import LoraConfig, inject_adapter_in_model
+
+        linear = {name: part for name, part in model.named_modules() if isinstance(part, torch.nn.Linear)}
+        targets = [name for name, part in linear.items() if part.weight.requires_grad and name != "lm_head"]
+        inject_adapter_in_model(LoraConfig(r=8, lora_alpha=16, target_modules=targets), model)
+    return model
+
+
+def sides_of(processor: Any, rows: list[dict[str, Any]]) -> list[list[Side]]:
+    """For each row its one dialogue, or its pair."""
+    return [
+        [
+            prepare(processor, row["messages"] + ending, row.get("videos", []))
+            for ending in ([[row["chosen"]], [row["rejected"]]] if "chosen" in row else [[]])
+        ]
+        for row in rows
+    ]
+
+
+def main(arguments: argparse.Namespace) -> None:
+    model, rows = load(arguments), json.loads(arguments.rows.read_text())
+    reference = copy.deepcopy(model).requires_grad_(False).eval() if "chosen" in rows[0] else None
     optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], 5e-5, fused=True)
-    processor, rows = AutoProcessor.from_pretrained(folder), []
-    for row in json.loads(Path(rows_file).read_text()):
-        endings = [[row["chosen"]], [row["rejected"]]] if "chosen" in row else [[]]
-        sides = [prepare(processor, row["messages"] + ending, row.get("videos", []), int(pad)) for ending in endings]
-        with torch.no_grad():
-            rows.append((sides, [log_probability(model, *side) for side in sides] if "chosen" in row else None))
-    log = []
-    waiting = cycle(rows)
-    for _ in range(int(steps)):
-        batch = list(islice(waiting, int(rows_a_step)))
-        started, total = time.perf_counter(), 0.0
-        for sides, reference in batch:
-            sums = [log_probability(model, *side) for side in sides]
-            if reference:
-                loss = -torch.nn.functional.logsigmoid(0.1 * (sums[0] - reference[0] - sums[1] + reference[1])) / len(
-                    batch
-                )
-            else:
-                loss = -sums[0] / sum(len(sides[0][1]) for sides, _ in batch)
-            loss.backward()
-            total += loss.item()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-        optimizer.step()
-        optimizer.zero_grad()
-        torch.get_device_module(DEVICE).synchronize()
-        peak = next(
-            int(line.split()[1]) for line in Path("/proc/self/status").read_text().splitlines() if "VmHWM" in line
-        )
-        log.append({"loss": total, "step_seconds": time.perf_counter() - started, "peak_memory_bytes": 1024 * peak})
-    print(json.dumps(log))
+    rows = list(islice(cycle(rows), arguments.steps * arguments.batch_size))
+    collate = partial(sides_of, AutoProcessor.from_pretrained(arguments.model))
+    loader = torch.utils.data.DataLoader(rows, arguments.batch_size, collate_fn=collate, num_workers=1)
+    arguments.output.mkdir(exist_ok=True)
+    started, tokens = time.perf_counter(), 0
+    with (arguments.output / "baseline_log.jsonl").open("w", buffering=1) as log:
+        for batch in loader:
+            total = 0.0
+            for sides in batch:
+                sums = [log_probability(model, *side) for side in sides]
+                if reference:
+                    chosen, rejected = (a - log_probability(reference, *b) for a, b in zip(sums, sides, strict=True))
+                    loss = -torch.nn.functional.logsigmoid(0.1 * (chosen - rejected)) / len(batch)
+                else:
+                    loss = -sums[0] / sum(len(sides[0][1]) for sides in batch)
+                loss.backward()
+                total, tokens = total + loss.item(), tokens + sum(inputs["input_ids"].numel() for inputs, _ in sides)
+            torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+            optimizer.step()
+            optimizer.zero_grad()
+            torch.get_device_module(DEVICE).synchronize()
+            status = Path("/proc/self/status").read_text().splitlines()
+            peak = next(1024 * int(line.split()[1]) for line in status if "VmHWM" in line)
+            line = {"loss": total, "total_tokens": tokens, "peak_memory_bytes": peak}
+            print(json.dumps(line | {"step_seconds": -started + (started := time.perf_counter())}), file=log)
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    parser = argparse.ArgumentParser(description=__doc__)
+    for name, kind in {"model": str, "rows": Path, "output": Path, "steps": int, "batch_size": int}.items():
+        parser.add_argument(name, type=kind)
+    parser.add_argument("--checkpointing", action=argparse.BooleanOptionalAction, default=True)
+    parser.add_argument("--train-tower", action="store_true")
+    parser.add_argument("--lora", action="store_true")
+    parser.add_argument("--experts", help="transformers' experts_implementation")
+    main(parser.parse_args())

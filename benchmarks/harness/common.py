@@ -4,9 +4,8 @@ import json
 import os
 import subprocess
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from statistics import median
 from typing import Any
 
 import numpy as np
@@ -14,18 +13,19 @@ import numpy as np
 from mmsp_models.tiny import Shape, make_checkpoint
 from mmsp_processors.media.synthetic import write_video
 
-# Qwen2.5-VL-7B at an eighth of its width.
-SHAPE = Shape(448, 7, 1, 2368, 4, 2720, tower_hidden=160, tower_heads=2, tower_mlp=428, tower_blocks=4)
+# Qwen2.5-VL-7B's depth, at a sixteenth of its width.
+SHAPE = Shape(224, 7, 1, 1184, 28, 9504, tower_hidden=80, tower_heads=1, tower_mlp=214, tower_blocks=32)
 HEIGHT, WIDTH = 224, 448  # 128 tokens a frame pair, so 128 a second at 2 frames a second.
-TOKENS = 8260  # Of `question` on 64 seconds.
 TAGS = {"role_tag": "role", "content_tag": "content", "user_tag": "user", "assistant_tag": "assistant"}
-_SETTING = {"CUDA_VISIBLE_DEVICES": "", "THP_MEM_ALLOC_ENABLE": "1"}  # Rivals get mmsp's huge pages too.
+# What mmsp would choose for itself on the CPU. Every contender gets it.
+ALLOCATOR = {"THP_MEM_ALLOC_ENABLE": 1, "MALLOC_MMAP_THRESHOLD_": 12 * 2**20, "MALLOC_TRIM_THRESHOLD_": 2**28}
+ALLOCATOR |= {"CUDA_VISIBLE_DEVICES": ""}
 STEPS = 3  # The first is not counted.
 
 
 def count_only_live_tensors() -> None:
     """For all processes started from here on. At short lengths glibc would keep freed tensors, and they would count."""
-    os.environ |= {"MALLOC_MMAP_THRESHOLD_": str(2**20), "MALLOC_TRIM_THRESHOLD_": str(2**25)}
+    ALLOCATOR.update(MALLOC_MMAP_THRESHOLD_=2**17, MALLOC_TRIM_THRESHOLD_=2**22)
 
 
 def make_model(folder: Path, shape: Shape = SHAPE, model_type: str = "qwen2_5_vl") -> str:
@@ -74,7 +74,7 @@ def make_dataset(folder: Path, name: str, rows: list[dict[str, Any]], **entry: A
 def python(*arguments: object, cores: int = 0, gpu: bool = False, **environment: object) -> str:
     """With `cores`, the process and its helper threads get only that many."""
     allowed = sorted(os.sched_getaffinity(0))[-cores:]
-    variables = os.environ | ({} if gpu else _SETTING) | {key: str(value) for key, value in environment.items()}
+    variables = os.environ | {key: str(value) for key, value in (({} if gpu else ALLOCATOR) | environment).items()}
     done = subprocess.run(
         [sys.executable, *map(str, arguments)],
         env=variables,
@@ -89,47 +89,33 @@ def python(*arguments: object, cores: int = 0, gpu: bool = False, **environment:
     return done.stdout
 
 
+def train_arguments(keys: Mapping[str, Any], ranks: int) -> list[str]:
+    fixed = {"finetuning_type": "full", "max_steps": STEPS, "overwrite_output_dir": True, "plot_loss": False}
+    # Where every step takes the same clip, its kept features would spare all but the first the tower.
+    fixed |= {"feature_cache_gb": 0, "sequence_parallel_size": ranks, "per_device_train_batch_size": 1}
+    return ["-m", "mmsp.train", *(f"{key}={value}" for key, value in (fixed | dict(keys)).items())]
+
+
+def baseline_arguments(keys: Mapping[str, Any], output: Path) -> list[object]:
+    """For `baseline.py` on the same model and rows."""
+    script, rows = Path(__file__).with_name("baseline.py"), Path(keys["dataset_dir"]) / "rows.json"
+    flags = ["--lora"] * (keys.get("finetuning_type") == "lora")
+    flags += ["--train-tower"] * (not keys.get("freeze_vision_tower", True))
+    sizes = keys.get("max_steps", STEPS), keys["global_batch_size"]
+    return [script, keys["model_name_or_path"], rows, output, *sizes, *flags]
+
+
+def _log(path: Path) -> list[dict[str, Any]]:
+    return [json.loads(line) for line in path.read_text().splitlines()]
+
+
 def train(keys: Mapping[str, Any], ranks: int, threads: int = 1, gpu: bool = False) -> list[dict[str, Any]]:
     """The log of `mmsp.train` with a core for each thread of each rank."""
-    fixed = {"finetuning_type": "full", "max_steps": STEPS, "overwrite_output_dir": True, "plot_loss": False}
-    # Every step takes the same clip, whose kept features would spare all but the first the tower.
-    keys = (
-        fixed | {"feature_cache_gb": 0, "sequence_parallel_size": ranks, "per_device_train_batch_size": 1} | dict(keys)
-    )
-    flags = [f"{key}={value}" for key, value in keys.items()]
-    python(
-        "-m",
-        "mmsp.train",
-        *flags,
-        cores=0 if gpu else ranks * threads,
-        gpu=gpu,
-        NPROC_PER_NODE=ranks,
-        OMP_NUM_THREADS=threads,
-    )
-    return [json.loads(line) for line in (Path(keys["output_dir"]) / "trainer_log.jsonl").read_text().splitlines()]
+    cores = 0 if gpu else ranks * threads
+    python(*train_arguments(keys, ranks), cores=cores, gpu=gpu, NPROC_PER_NODE=ranks, OMP_NUM_THREADS=threads)
+    return _log(Path(keys["output_dir"]) / "trainer_log.jsonl")
 
 
-def step_seconds(keys: Mapping[str, Any], ranks: int) -> list[float]:
-    return [line["step_seconds"] for line in train(keys, ranks)[1:]]
-
-
-def race(contenders: Mapping[str, Callable[[], list[float]]], repeats: int = 2) -> dict[str, float]:
-    """Each one's median step time. They take turns, so that a busy spell of the machine hits them all."""
-    times: dict[str, list[float]] = {name: [] for name in contenders}
-    for _ in range(repeats):
-        for name, contender in contenders.items():
-            times[name] += contender()
-    for name, seconds in times.items():
-        print(f"{name}: {median(seconds):.2f} s a step ({min(seconds):.2f} to {max(seconds):.2f})", flush=True)
-    return {name: median(seconds) for name, seconds in times.items()}
-
-
-def baseline(keys: Mapping[str, Any], steps: int = STEPS, gpu: bool = False) -> list[dict[str, Any]]:
-    """The log of `baseline.py` on the same model and rows."""
-    script, rows = Path(__file__).with_name("baseline.py"), Path(keys["dataset_dir"]) / "rows.json"
-    arguments = keys["model_name_or_path"], rows, steps, keys["cutoff_len"], keys["global_batch_size"]
-    return json.loads(python(script, *arguments, gpu=gpu, OMP_NUM_THREADS=2).splitlines()[-1])
-
-
-def baseline_seconds(keys: Mapping[str, Any], steps: int = STEPS) -> list[float]:
-    return [line["step_seconds"] for line in baseline(keys, steps)[1:]]
+def baseline(keys: Mapping[str, Any], gpu: bool = False) -> list[dict[str, Any]]:
+    python(*baseline_arguments(keys, output := Path(keys["dataset_dir"]) / "baseline"), gpu=gpu, OMP_NUM_THREADS=2)
+    return _log(output / "baseline_log.jsonl")

@@ -35,13 +35,15 @@ class LoneRank:
         self.tokens, cluster = self._sampler.longest(share=True)[0], Cluster(sp_size, sp_size)
         self.planner = assembly.make_planner(self.config, self.policy, cluster, PROFILES["h100"], self.tokens)
 
+    def shard(self, world: World) -> Shard:
+        loader = assembly.make_data_loader(self.config, self.policy, self._sampler, self.planner, world, None)
+        batch = loader.batcher.for_loss([self._sampler.training[0]])
+        host = loader.sharder.decode(batch.samples, batch.plan[0])
+        return Shard(host, 1, world.device, self.planner.keeper.choose(len(host.selection.places), host.fresh_tokens))
+
     def micro_batch(self, kernels: Kernels, world: World) -> Callable[[], None]:
         """Its forward and backward pass."""
         config, world = self.config, silent(world, self.config.sp_size // 2, self.config.sp_size)
-        loader = assembly.make_data_loader(config, self.policy, self._sampler, self.planner, world, None)
-        batch = loader.batcher.for_loss([self._sampler.training[0]])
-        shard = Shard(loader.sharder.decode(batch.samples, batch.plan[0]), 1, world.device)
-        engine = assembly.make_model_loader(config, self.policy.source, world, kernels).load(
-            self.policy, config.engine_name, None
-        )
+        models, shard = assembly.make_model_loader(config, self.policy.source, world, kernels), self.shard(world)
+        engine = models.load(self.policy, config.engine_name, None)
         return lambda: engine.backward(engine.forward(shard).sum(), last=True)

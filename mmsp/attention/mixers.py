@@ -57,7 +57,7 @@ class _OnePass:
     """Serves one forward pass and its backward.
 
     A layer that calls a second time is being recomputed. It gets its first result back, so neither the attention nor
-    its traffic is repeated.
+    its traffic is repeated. Without gradients it only makes a later layer's input again, and will call once more.
     """
 
     def __init__(self, stash: Stash) -> None:
@@ -69,6 +69,8 @@ class _OnePass:
     ) -> Tensor:
         """The two functions are as an `Attention`'s, but may pass on more than the output and its log-sum-exp."""
         k, q = k.to(v.dtype), q.to(v.dtype)
+        if layer in self._kept and not torch.is_grad_enabled():
+            return self.stash.get(self._kept[layer][0], keep=True)
         if layer in self._kept:
             result = [self.stash.get(ticket) for ticket in reversed(self._kept.pop(layer))][::-1]
         else:
@@ -160,7 +162,7 @@ class DecoderMixers(_OnePass):
         qkv, g, beta, weight = tensors if self._tokens else (*(tensor[:0] for tensor in tensors[:3]), tensors[3])
         with torch.no_grad():
             out, arrived, saved = self._recurrence.forward(convolve, qkv, g, beta, weight, self._arrived.get(layer))
-        if not self._arrived.pop(layer, None) and torch.is_grad_enabled():
+        if torch.is_grad_enabled() and not self._arrived.pop(layer, None):
             self._arrived[layer] = arrived
         out = _Recur.apply(partial(self._recurrence.backward, convolve), out, saved, qkv, g, beta, weight)
         return out if self._tokens else with_filler(out)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from mmsp.distributed.device import is_gpu
+from mmsp.planning.memory import RETURNING_BYTES
 
 _AHEAD = 3  # One layer's input, attention output and log-sum-exp.
 # torch rounds a pinned block up to a power of two, and reuses it only for that size. Equal pieces waste neither way.
@@ -16,10 +17,14 @@ _PIECE_BYTES = 2**26
 class Stash:
     """Leaves them where they are."""
 
-    def put(self, tensor: Tensor) -> Any:
+    def reserve(self) -> Any:
+        """A place in the order, for a tensor that will be put later."""
+
+    def put(self, tensor: Tensor, place: Any = None) -> Any:
         return tensor
 
-    def get(self, ticket: Any) -> Tensor:
+    def get(self, ticket: Any, keep: bool = False) -> Tensor:
+        """Unless `keep` is set, a ticket is good once."""
         return ticket
 
 
@@ -53,24 +58,37 @@ class HostStash(Stash):
                 tensor.record_stream(self._stream)
         return self._stream.record_event()
 
-    def put(self, tensor: Tensor) -> Any:
-        if tensor.device != self._device or not tensor.numel():
-            return tensor
-        pieces = _pieces(tensor.detach().contiguous())
-        self._away.append((tensor.shape, hosts := list(map(_on_host, pieces))))
-        self._copy(hosts, pieces)
+    def reserve(self) -> Any:
+        self._away.append(None)
         return len(self._away) - 1
 
-    def get(self, ticket: Any) -> Tensor:
-        """Each ticket is good once."""
+    def put(self, tensor: Tensor, place: Any = None) -> Any:
+        if tensor.device != self._device or not tensor.numel():
+            return tensor
+        pieces, place = _pieces(tensor.detach().contiguous()), self.reserve() if place is None else place
+        self._away[place] = tensor.shape, (hosts := list(map(_on_host, pieces)))
+        self._copy(hosts, pieces)
+        return place
+
+    def _fetch(self, shape: torch.Size, hosts: list[Tensor]) -> tuple[Tensor, Any]:
+        tensor = torch.empty(shape, dtype=hosts[0].dtype, device=self._device)
+        return tensor, self._copy(_pieces(tensor), hosts)
+
+    def _look_ahead(self, ticket: int) -> None:
+        room = RETURNING_BYTES - sum(tensor.nbytes for tensor, _ in self._returning.values())
+        for number in reversed(range(max(0, ticket - _AHEAD), ticket)):
+            if (away := self._away[number]) and (room := room - sum(piece.nbytes for piece in away[1])) >= 0:
+                self._returning[number], self._away[number] = self._fetch(*away), None
+
+    def get(self, ticket: Any, keep: bool = False) -> Tensor:
         if isinstance(ticket, Tensor):
             return ticket
-        for number in range(ticket, max(-1, ticket - _AHEAD - 1), -1):
-            if away := self._away[number]:
-                (shape, hosts), self._away[number] = away, None
-                tensor = torch.empty(shape, dtype=hosts[0].dtype, device=self._device)
-                self._returning[number] = tensor, self._copy(_pieces(tensor), hosts)
-        tensor, arrival = self._returning.pop(ticket)
+        away = self._away[ticket]
+        tensor, arrival = self._fetch(*away) if away else self._returning[ticket]
+        if not keep:
+            self._away[ticket] = None
+            self._returning.pop(ticket, None)
+            self._look_ahead(ticket)
         if arrival is not None:
             arrival.wait()
         return tensor

@@ -353,14 +353,22 @@ class ComputeKeys(_Keys):
         "Fuse RMSNorm, rope, SwiGLU and the loss on GPUs, with `torch.compile`. By default each is fused if it passes "
         "a self-check and is faster; true fuses each that passes, and false none.",
     )
-    gradient_checkpointing: bool = _key(True, "Recompute each layer, except its attention, in the backward pass.")
+    gradient_checkpointing: bool = _key(
+        True, "Recompute in the backward pass what a micro-batch has no memory to keep. Attention is never recomputed."
+    )
     disable_gradient_checkpointing: bool = _key(False, "Turn `gradient_checkpointing` off.")
-    offload_activations: bool = _key(False, "Keep what gradient checkpointing saves in pinned host memory.")
-    save_memory: bool = _key(False, "Offload activations, run attention head by head, and train the tower in chunks.")
+    full_recomputation: bool = _key(False, "Recompute every layer, even where memory is predicted to be free.")
+    offload_activations: bool = _key(False, "Recompute every layer, and keep what that needs in pinned host memory.")
+    save_memory: bool = _key(False, "Offload activations, keep fewer layers' inputs, and run attention head by head.")
 
     @property
     def recomputes(self) -> bool:
         return self.offloads or (self.gradient_checkpointing and not self.disable_gradient_checkpointing)
+
+    @property
+    def keeps_more(self) -> bool:
+        """Whether free memory is used to recompute less."""
+        return self.recomputes and not (self.full_recomputation or self.offloads)
 
     @property
     def offloads(self) -> bool:

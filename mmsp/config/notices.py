@@ -93,6 +93,8 @@ def _run_rules(config: "Config") -> Iterator[_Rule]:
     yield "disable_gradient_checkpointing", config.recomputes and config.disable_gradient_checkpointing, needed
     is_overruled = config.gradient_checkpointing and not config.recomputes
     yield "gradient_checkpointing", is_overruled, "disable_gradient_checkpointing is set"
+    yield "full_recomputation", config.full_recomputation and not config.recomputes, "gradient checkpointing is off"
+    yield "full_recomputation", config.offloads and not config.full_recomputation, "offloading activations turns it on"
     yield "offload_activations", config.save_memory and not config.offload_activations, "save_memory turns it on"
     has_evaluation = config.eval_dataset or config.val_size
     yield "do_eval", has_evaluation and not config.do_eval, "evaluation data is always evaluated at the end"

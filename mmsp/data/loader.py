@@ -18,6 +18,7 @@ from mmsp.errors import RankFailure, UserError
 from mmsp.planning.memory import MICRO_BATCHES_AHEAD
 from mmsp.planning.milp_thread import SolverAhead
 from mmsp.planning.planner import Planner
+from mmsp.planning.types import tokens_per_rank
 from mmsp_processors.errors import RowError
 
 
@@ -45,7 +46,7 @@ class Prefetcher:
         if on_cpu or isinstance(error, torch.OutOfMemoryError | MemoryError):
             raise RankFailure(
                 f"out of memory in a micro-batch with {self._tokens} tokens on this rank. Lower max_tokens_per_rank or "
-                "cutoff_len, raise sequence_parallel_size, or set save_memory or fsdp_offload."
+                "cutoff_len, raise sequence_parallel_size, or set full_recomputation, save_memory or fsdp_offload."
             ) from None
 
     def _produce(self, batches: Iterable[Batch]) -> None:
@@ -81,16 +82,24 @@ class Prefetcher:
 
     def shards(self, batch: Batch) -> Iterator[tuple[list[int], Shard]]:
         """For each micro-batch, the rows of the batch that any rank works on, and this rank's shard."""
+        world, keeper, lengths = self._sharder.world, self._sharder.keeper, list(map(len, batch.samples))
+        holds_weights = keeper.holds_weights(
+            max((tokens_per_rank(groups, lengths) for groups in batch.plan), default=0)
+        )
         for groups in batch.plan:
             # Decoding fails on one rank only, and the others would wait for it forever.
-            with self._sharder.world.raising_on_all_ranks():
+            with world.raising_on_all_ranks():
                 try:
                     host = self._take()
                 except RowError as error:
                     raise UserError(f"{error}. Repair the file, or list it in skip_media.") from None
             self._credit.release()
             self._tokens, self._encoded = len(host.selection.places), self._encoded + host.encoded_tokens
-            yield batch.rows_in(groups), Shard(host, batch.counts.size, self._sharder.world.device)
+            tokens, media = self._tokens, host.fresh_tokens
+            if keeper.needs_agreement:
+                tokens, media = (int(world.max_over_ranks(count)) for count in (tokens, media))
+            keeping = keeper.choose(tokens, media, holds_weights)
+            yield batch.rows_in(groups), Shard(host, batch.counts.size, world.device, keeping)
 
 
 @dataclass(frozen=True)

@@ -10,9 +10,11 @@ from mmsp.data.feature_cache import FramePairs
 from mmsp.data.frames import Frames
 from mmsp.distributed.device import to_device
 from mmsp.distributed.world import World
+from mmsp.planning.keeping import Keeper
 from mmsp.planning.types import MicroBatch
 from mmsp.sharding.layout import Layout, Segment
 from mmsp.sharding.selection import Selection, select_tokens
+from mmsp_models.sizes import Keeping
 from mmsp_processors.samples.sample import NO_TARGET, Sample, pack
 from mmsp_processors.store.reading import Store
 
@@ -28,23 +30,27 @@ class HostShard:
     frames: Frames
 
     @property
+    def fresh_tokens(self) -> int:
+        """Those that the rank's tower makes, of which some may be other ranks'."""
+        return sum(media.frame_pair_tokens * len(frame_pairs) for media, frame_pairs in self.frames.fresh)
+
+    @property
     def encoded_tokens(self) -> int:
         """The rank's media tokens whose features were not cached."""
-        fresh = sum(media.frame_pair_tokens * len(frame_pairs) for media, frame_pairs in self.frames.fresh)
-        return int((self.frames.rows[self.selection.feature_rows] < fresh).sum())
+        return int((self.frames.rows[self.selection.feature_rows] < self.fresh_tokens).sum())
 
 
 class Shard:
     """On the device. A plain class, since FSDP takes a dataclass apart and rebuilds it at every module."""
 
-    def __init__(self, host: HostShard, answer_count: int, device: torch.device) -> None:
+    def __init__(self, host: HostShard, answer_count: int, device: torch.device, keeping: Keeping) -> None:
         def moved(array: np.ndarray) -> torch.Tensor:
             return to_device(torch.from_numpy(array), device)
 
         sample, own, frames = host.sample, host.selection, host.frames
         self.segments, self.layout, self.ranks = sample.segments, host.layout, host.ranks
         self.is_scored = sample.targets != NO_TARGET  # Over all of the group's tokens.
-        self.group_ids = sample.ids
+        self.group_ids, self.keeping = sample.ids, keeping
         self.counts_hits = False  # Whether the model also counts the targets that it finds likeliest.
         self.answer_count, self.tokens = answer_count, len(own.places)
         # A model cannot run on no tokens, so an empty shard holds one filler token, which is never scored.
@@ -64,6 +70,7 @@ class Sharder:
     load_frames: Callable[[FramePairs], Frames]
     stores: Sequence[Store]  # They know each media file as it was when its row was preprocessed.
     all_media: bool  # Whether a rank encodes all frames of its group, and not just its own.
+    keeper: Keeper
 
     def decode(self, samples: Sequence[Sample], groups: MicroBatch) -> HostShard:
         """Host work only, so it can run ahead in another thread."""

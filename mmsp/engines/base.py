@@ -37,7 +37,8 @@ class Engine(Protocol):
     def loss_scale(self) -> dict[str, float]:
         """The state of fp16's search for its scale. It is empty in other precisions and with a fixed scale."""
 
-    def forward(self, shard: Any) -> Tensor: ...
+    def forward(self, shard: Any, holds_weights: bool = False) -> Tensor:
+        """With `holds_weights`, sharded weights may stay gathered until the step's last backward pass."""
 
     def backward(self, loss: Tensor, last: bool) -> None:
         """`last` marks a step's last micro-batch."""

@@ -32,6 +32,8 @@ class FsdpEngine:
             return sharded
 
         earlier: list[FSDPModule] = []
+        self._units: list[FSDPModule] = []  # The root is the last.
+        self._holds_weights = False
         for module in (*blueprint.layers, self._root):
             blueprint.fill(module.parameters(), precision.master)
             inside = set(module.modules()) if module is not self._root else ()
@@ -39,19 +41,30 @@ class FsdpEngine:
             for part in experts if len(experts) == 1 else ():
                 # By itself FSDP fetches one module ahead, and so the experts only when they are needed.
                 part.set_modules_to_backward_prefetch(earlier)
-            earlier = [shard(module, mesh), *experts]
+            own = shard(module, mesh)
+            if not blueprint.spread and module is not self._root:
+                # By itself FSDP follows the order of calls, to which remaking a layer's input adds.
+                own.set_modules_to_backward_prefetch(earlier or [own])
+            earlier = [own, *experts]
+            self._units += [*experts, own]
         self._spread = Spread(blueprint.spread, world)
         self._trained: dict[str, Tensor] = {name: p for name, p in self._root.named_parameters() if p.requires_grad}
         self._updater = Updater(blueprint.optimizer, self._trained, precision.loss_scale)
         self.loss_scale = self._updater.loss_scale
 
-    def forward(self, shard: Any) -> Tensor:
+    def forward(self, shard: Any, holds_weights: bool = False) -> Tensor:
+        if holds_weights != self._holds_weights:
+            self._holds_weights = holds_weights
+            for unit in self._units[:-1]:
+                unit.set_reshard_after_forward(not holds_weights, recurse=False)
         sums = self._root(shard)
         if not torch.is_grad_enabled():
             cast(FSDPModule, self._root).reshard()  # The root waits, whole, for a backward pass that will not come.
         return sums
 
     def backward(self, loss: Tensor, last: bool) -> None:
+        for unit in self._units:
+            unit.set_reshard_after_backward(last or not self._holds_weights, recurse=False)
         self._updater.backward(loss)
 
     def step(self, learning_rate: float) -> float:

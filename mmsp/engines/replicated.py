@@ -43,7 +43,7 @@ class ReplicatedEngine:
         self._updater = Updater(blueprint.optimizer, masters, precision.loss_scale)
         self.loss_scale = self._updater.loss_scale
 
-    def forward(self, shard: Any) -> Tensor:
+    def forward(self, shard: Any, holds_weights: bool = False) -> Tensor:
         return self._root(shard)
 
     def backward(self, loss: Tensor, last: bool) -> None:

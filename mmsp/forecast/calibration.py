@@ -34,6 +34,7 @@ from mmsp.sharding.layout import deal
 from mmsp_models.families.vision_language import VisionLanguageFamily
 from mmsp_models.layers.fusing import fuse
 from mmsp_models.layers.tower import Chunk
+from mmsp_models.sizes import Kept
 from mmsp_processors.samples.sample import Segment
 
 _TURNS = 8
@@ -106,7 +107,7 @@ def _attention(backend: Backend, sizes: Sizes, tokens: int, random: Random) -> W
 def _tower(family: VisionLanguageFamily, kernel: Kernel, sizes: Sizes, patches: int, random: Random) -> Work:
     pixels = random(patches, sizes.pixel_bytes // 4)
     chunks = [Chunk(pixels.detach, [(patches // 256, 16, 16)], partial(to_device, device=pixels.device))]
-    return torch.no_grad()(partial(family.encode, random(1), chunks, partial(TowerAttention, kernel), False))
+    return torch.no_grad()(partial(family.encode, random(1), chunks, partial(TowerAttention, kernel), Kept.ALL))
 
 
 def _update(keys: OptimizerKeys, values: int, device: torch.device) -> Work:
@@ -132,6 +133,7 @@ def _measure_profile(config: Config, world: World) -> Profile:
     with world.raising_on_all_ranks():
         policy = assembly.make_policy(config)
         family, sizes, dtype = policy.family, assembly.measure(config, policy), policy.precision.compute
+    sizes = replace(sizes, offload_activations=False, input_stride=1)  # As `_layers` runs them.
     known, kind = assembly.local_profile(config.cost_profile, world), "gpu" if is_gpu(world.device) else "cpu"
     kernels = choose_kernels(config.part(ComputeKeys), policy.source, dtype, world)
     fuse(family, kernels.fused)

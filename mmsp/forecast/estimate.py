@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from itertools import islice
+from itertools import islice, starmap
 from statistics import fmean
 from typing import Any, NamedTuple
 
@@ -17,7 +17,7 @@ from mmsp.errors import UserError
 from mmsp.model.building import Model
 from mmsp.planning.hardware import read_profile
 from mmsp.planning.planner import Planner
-from mmsp.planning.types import Cluster, Plan, Workload
+from mmsp.planning.types import Cluster, Plan, Workload, tokens_per_rank
 from mmsp.planning.weight_traffic import step_bytes
 
 _SAMPLED_STEPS = 8
@@ -75,9 +75,9 @@ def _trials(config: Config, planner: Planner, steps: list[list[Workload]], longe
         if (needed := math.ceil(longest / (sp_size or size))) <= most:
             limit = config.max_tokens_per_rank or max(planner.usual_tokens, needed)
             trial = replace(planner, sp_size=sp_size, max_tokens=min(limit, most))
-            plans = [(trial.prices(samples), trial(samples)) for samples in steps]
-            sent = fmean(step_bytes(trial.sizes, size, len(plan), sum(prices.tokens)) for prices, plan in plans)
-            trials[str(sp_size or "auto")] = _Trial(trial, fmean(prices.of_plan(plan) for prices, plan in plans), sent)
+            plans = [(samples, trial(samples)) for samples in steps]
+            sent = fmean(step_bytes(trial.sizes, size, len(plan), sum(s.tokens for s in own)) for own, plan in plans)
+            trials[str(sp_size or "auto")] = _Trial(trial, fmean(starmap(trial.seconds, plans)), sent)
     return trials
 
 
@@ -112,8 +112,7 @@ def forecast(config: Config) -> Forecast:
     )
     best = _best(filter(None, by_experts.values()) if by_experts else trials.values())
     plan = planner(steps[0])
-    groups = [group for micro_batch in plan for group in micro_batch]
-    held = [math.ceil(sum(steps[0][n].tokens for n in group.samples) / len(group.ranks)) for group in groups]
+    held = [tokens_per_rank(groups, [sample.tokens for sample in steps[0]]) for groups in plan]
     tokens = max(*held, math.ceil(longest / planner.largest_group))
     facts = {
         "profile": planner.profile.name,
@@ -161,9 +160,9 @@ def describe(facts: dict[str, Any]) -> str:
     lines = [
         f"Predicted for {facts['world_size']} ranks with cost_profile {facts['profile']}, on {facts['data']}.\n",
         f"Memory of one rank that holds {facts['tokens_per_rank']:,} tokens, with engine {facts['engine']}:",
-        *(f"  {name:20}{gib(size)}" for name, size in parts.items() if size),
-        f"  {'total':20}{gib(sum(parts.values()))} of {gib(facts['device_bytes']).strip()}: {verdict}",
-        f"  {'host memory':20}{gib(facts['host_memory_bytes'])}\n",
+        *(f"  {name:22}{gib(size)}" for name, size in parts.items() if size),
+        f"  {'total':22}{gib(sum(parts.values()))} of {gib(facts['device_bytes']).strip()}: {verdict}",
+        f"  {'host memory':22}{gib(facts['host_memory_bytes'])}\n",
         f"The longest sample has {facts['longest_sample']:,} tokens.",
         f"The longest that would fit on all ranks together has {facts['longest_that_fits']:,}.",
         f"Smallest sequence_parallel_size that fits: {least}.",

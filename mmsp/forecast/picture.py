@@ -9,10 +9,11 @@ def draw_plan(forecast: Forecast) -> Figure:
     prices, size = forecast.planner.prices(forecast.samples), forecast.planner.cluster.ranks
     sp_sizes = sorted({len(group.ranks) for groups in forecast.plan for group in groups if group.samples})
     figure = Figure(figsize=(9, 4.5), layout="constrained")
-    axes, start, total, boxes = figure.subplots(), 0.0, prices.of_plan(forecast.plan), {}
+    axes, start, total, boxes = figure.subplots(), 0.0, forecast.planner.seconds(forecast.samples, forecast.plan), {}
+    scale = total / prices.of_plan(forecast.plan)  # Prices are for recomputing all.
     for groups in forecast.plan:
         for group in (group for group in groups if group.samples):
-            sp_size, seconds = len(group.ranks), prices.of_group(group).sum()
+            sp_size, seconds = len(group.ranks), scale * prices.of_group(group).sum()
             colour = f"C{sp_sizes.index(sp_size) % 10}"
             style = {"align": "edge", "color": colour, "edgecolor": "white", "linewidth": 0.5}
             boxes[sp_size] = axes.barh(group.ranks.start, seconds, sp_size, start, **style)[0]  # type: ignore[arg-type]
@@ -20,7 +21,7 @@ def draw_plan(forecast: Forecast) -> Figure:
                 label = f"{len(group.samples)} samples, {sum(prices.tokens[n] for n in group.samples):,} tokens"
                 centre = start + seconds / 2, group.ranks.start + sp_size / 2
                 axes.text(*centre, label, ha="center", va="center", color="white", size=8)
-        start += prices.of_micro_batch(groups)
+        start += scale * prices.of_micro_batch(groups)
         axes.axvline(start, color="grey", linewidth=0.8)
     axes.set(xlabel="predicted seconds; a line ends each micro-batch", ylabel="rank", xlim=(0, total), ylim=(size, 0))
     figure.legend([boxes[d] for d in sp_sizes], [f"groups of {d}" for d in sp_sizes], loc="outside right upper")

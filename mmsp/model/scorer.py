@@ -31,9 +31,10 @@ from mmsp.selfcheck.choice import Kernels
 from mmsp.selfcheck.fused import LOSS
 from mmsp_models.families.text import any_trains
 from mmsp_models.families.vision_language import VisionLanguageFamily
+from mmsp_models.layers.fp32_sums import has_half_weights
 from mmsp_models.layers.head import likeliest_tokens, log_probabilities
 from mmsp_models.layers.tower import Chunk, split_grids
-from mmsp_models.sizes import tile_rows
+from mmsp_models.sizes import Kept, tile_rows
 from mmsp_processors.media.pixels import normalise
 from mmsp_processors.media.rules import VisionRules
 
@@ -89,7 +90,8 @@ class Scorer(nn.Module):
         stash = Stash() if self._side_stream is None else HostStash(shard.ids.device, self._side_stream)
         mixers = make_mixers(self._mode, group, shard.is_scored, stash, self._saves_memory, routing, shard.group_ids)
         media = self._media(shard)
-        return self.family.hidden_states(shard.ids, shard.positions, media, shard.scored_rows, mixers, every_row)
+        tokens = shard.ids, shard.positions, media, shard.scored_rows
+        return self.family.hidden_states(*tokens, mixers, every_row, shard.keeping)
 
     def _sums(self, shard: Shard) -> Tensor:
         family, routing = self.family, self._routing(shard, self._balance)
@@ -140,13 +142,15 @@ class Scorer(nn.Module):
         if not grids:
             # A tower that trains is sharded, so every rank must call it in every micro-batch: here on a blank token.
             grids, patches = [(1, merge, merge)], patches.new_zeros(merge**2, rules.patch_values)
+        kept = shard.keeping.tower if self._tower_trains and torch.is_grad_enabled() else Kept.ALL
         # A chunk needs about the memory of a layer's tile.
-        width = self.family.tower_row_width(self._tower_trains)
+        width = self.family.tower_row_width(trains=kept is Kept.LEAST)
         most: float = tile_rows(max(width, rules.patch_values), patches.is_cpu)
-        most = math.inf if self._tower_trains and not self._saves_memory else most
+        if kept > Kept.LEAST and torch.is_grad_enabled() and has_half_weights(self.family.tower):
+            most = math.inf  # Autograd would add up the chunks' gradients in the weights' own type.
         groups = split_grids(grids, most)
         parts = patches.split([sum(map(math.prod, group)) for group in groups])
         pixels = [partial(normalise, part, rules, self._dtype) for part in parts]
         chunks = [Chunk(*each, partial(to_device, device=patches.device)) for each in zip(pixels, groups, strict=True)]
         anchor = torch.zeros((), device=patches.device)
-        return self.family.encode(anchor, chunks, partial(TowerAttention, self._kernels.tower), self._tower_trains)
+        return self.family.encode(anchor, chunks, partial(TowerAttention, self._kernels.tower), kept)

@@ -11,11 +11,12 @@ from mmsp.planning.hardware import Profile
 from mmsp.planning.inputs import ModeCosts, Sizes
 from mmsp.planning.types import Cluster, Group, MicroBatch, Plan, Workload
 from mmsp.planning.weight_traffic import token_bytes, weight_bytes
+from mmsp_models.sizes import Kept
 
 
 @dataclass(frozen=True)
 class CostModel:
-    """Seconds on one rank for forward and backward, through all layers."""
+    """Seconds on one rank for forward and backward, through all layers, if they are all recomputed."""
 
     pair: float
     token: float
@@ -59,7 +60,7 @@ def cost_model(sizes: Sizes, profile: Profile, cluster: Cluster, mode: ModeCosts
     before, after = sizes.linear_flops
     per_token = sizes.layers * (before + after) - after
     per_scored = after + 2 * sizes.hidden * sizes.vocabulary * (3 + sizes.decoder_trains)
-    tower_passes = 3 + sizes.recompute if sizes.tower_trains else 1
+    tower_passes = sizes.tower_passes(Kept.LEAST if sizes.recompute else Kept.ALL)
     # Weights go round a ring that has a network card for each of a node's ranks in it.
     node, ep_size = cluster.node_size, sizes.ep_size
     cards = (node, max(1, node / ep_size)) if cluster.ranks > node else (math.inf, math.inf)

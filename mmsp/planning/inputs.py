@@ -5,10 +5,11 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from mmsp_models.sizes import ModelSizes
+from mmsp_models.sizes import Kept, ModelSizes
 
 # What one of the recurrence's FLOPs costs, in a matmul's. An estimate for GPUs, where it is bound by memory.
 _RECURRENCE_SLOWNESS = 7
+INPUT_STRIDE = 4  # Under `save_memory`. A larger one would save little more, beside attention's outputs.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,11 +21,13 @@ class Sizes(ModelSizes):
     packed_bytes: float = 0  # Of one of the layers' weights, under QLoRA.
     optimizer_states: float = 2  # In the size of a master weight.
     recompute: bool = True
+    keeps_more: bool = False  # Whether a micro-batch uses free memory to recompute less.
+    input_stride: int = 1  # Only one in this many layers keeps its input.
     zero_stage: int = 3  # What is sharded: 0 nothing, 1 the optimiser, 2 gradients too, 3 weights too.
     offload_optimizer: bool = False
     offload_weights: bool = False
     offload_activations: bool = False
-    saves_memory: bool = False  # Attention runs head by head, and a tower that trains runs in chunks.
+    saves_memory: bool = False  # Attention runs head by head.
     ep_size: int = 1  # The ranks that the experts are spread over.
 
     @property
@@ -46,15 +49,29 @@ class Sizes(ModelSizes):
     def linear_flops(self) -> tuple[float, float]:
         """Of one token in one layer, before its mixer and after it.
 
-        What comes before is recomputed twice. What comes after is recomputed once, less the MLP's last matrix.
         Where layers differ these are means, and linear attention counts as work before the mixer.
         """
-        before, passes = self.projection_weights, 2 + self.decoder_trains
-        after = self.used_layer_weights - before
-        again = after - self.hidden * self.mlp
+        before, remade = self.projection_weights, 1 - 1 / self.input_stride
+        passes, again = 2 + self.decoder_trains + remade, self.recomputed_flops if self.recompute else (0, 0)
         # Forward, once more for each tile, and backward, with the extra columns of a span that has a predecessor.
-        recurrence = _RECURRENCE_SLOWNESS * self.delta_flops * (3 + 1.7 * (1 + self.recompute)) / self.layers
-        return 2 * before * (passes + 2 * self.recompute) + recurrence, 2 * (after * passes + again * self.recompute)
+        recurrence = _RECURRENCE_SLOWNESS * self.delta_flops * (3 + 1.7 * (1 + remade)) / self.layers
+        return 2 * before * passes + recurrence + again[0], 2 * (self.used_layer_weights - before) * passes + again[1]
+
+    @property
+    def recomputed_flops(self) -> tuple[float, float]:
+        """The part of `linear_flops` that a layer spares if it keeps all. The MLP's last matrix is never recomputed."""
+        before = 2 * self.projection_weights * (1 + self.offload_activations)
+        after = 2 * (self.used_layer_weights - self.projection_weights - self.hidden * self.mlp)
+        return before + _RECURRENCE_SLOWNESS * self.delta_flops * 1.7 / self.layers, after
+
+    @property
+    def routed_width(self) -> float:
+        """The part of `mlp` that is in routed experts."""
+        return self.expert_weights * self.top_k / max(1, self.experts) / (3 * self.hidden)
+
+    def tower_passes(self, kept: Kept) -> int:
+        """Its work, in forward passes."""
+        return 5 - kept if self.tower_trains else 1
 
     @property
     def delta_flops(self) -> float:

@@ -1,14 +1,17 @@
 """How much memory a rank needs: a fixed part, and a part that grows with its tokens."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from mmsp.planning.inputs import ModeCosts, Sizes
-from mmsp_models.sizes import logit_rows, tile_rows
+from mmsp_models.sizes import Kept, logit_rows, tile_rows
 
 # The share of a device that plans may fill. The rest is for fragmentation, NCCL's buffers and the model's error.
 USABLE = 0.85
 _CONTEXT_BYTES = 2**30
+# Of offloaded activations that come back ahead of their layer. Where they are larger, attention dwarfs the wait.
+RETURNING_BYTES = 2**30
 MICRO_BATCHES_AHEAD = 2  # Whose pixels wait in host memory, beside those of the one that runs.
 
 
@@ -32,9 +35,41 @@ class Memory:
     def on_host(self, tokens: int) -> float:
         return self.host_fixed + self.host_per_token * tokens
 
-    def most_tokens(self, device_bytes: float) -> int:
-        room, always = USABLE * device_bytes - sum(self.fixed.values()), sum(self.per_token.values())
+    def most_tokens(self, device_bytes: float, more_per_token: float = 0) -> int:
+        room, always = USABLE * device_bytes - sum(self.fixed.values()), sum(self.per_token.values()) + more_per_token
         return max(0, int(min((room - fixed) / (always + size) for fixed, size in self.phases)))
+
+
+def _kept_by_kind(sizes: Sizes, kept: Kept) -> tuple[float, float]:
+    """A token's bytes in an attention layer, and in a linear one, whose mixer's output is recomputed too."""
+    value, stream, delta = sizes.value_bytes, sizes.streams * sizes.hidden, sizes.delta_heads
+    attention = (stream + sizes.width) * value + 4 * sizes.heads + 4 * sizes.index.budget // sizes.index.block
+    if kept is Kept.LEAST:
+        return attention, stream * value
+    # q, k and v are there as the matmuls gave them, and as the mixer took them.
+    projected = sizes.width + 2 * sizes.kv_width + sizes.gate_width
+    mixers = 2 * projected * value, (2 * delta.qkv_width + 3 * delta.value_width) * value
+    local = (2 * sizes.hidden + 2 * (sizes.mlp - sizes.routed_width) + 2 * stream * (sizes.streams > 1)) * value
+    if kept is Kept.ALL:
+        # Each of the stock norms keeps its input in fp32, and its result before and after the weight.
+        norm = 4 + 2 * value
+        local = 2 * stream * norm + (4 * sizes.mlp + 2 * sizes.top_k * sizes.hidden + sizes.routed_width) * value
+        local += 6 * stream * value * (sizes.streams > 1)
+        of_heads = (sizes.width + sizes.kv_width) * (4 + value) * sizes.norms_heads
+        mixers = (projected + 2 * sizes.gate_width) * value + of_heads, mixers[1] + delta.value_width * (norm + 8)
+    return attention + mixers[0] + local, stream * value + mixers[1] + local
+
+
+def kept_by_layer(sizes: Sizes, kept: Kept) -> float:
+    """A token's bytes, as a mean over the layers."""
+    attention, delta = _kept_by_kind(sizes, kept)
+    return (sizes.attention_layers * attention + sizes.delta_layers * delta) / sizes.layers
+
+
+def kept_by_tower(sizes: Sizes, kept: Kept) -> float:
+    """A media token's bytes."""
+    widths = sizes.tower_blocks * (2 if kept is Kept.MORE else 24) + 30
+    return (4 * sizes.tower_width * widths + sizes.pixel_bytes) * sizes.value_bytes * (sizes.tower_trains and kept > 0)
 
 
 def memory_model(sizes: Sizes, mode: ModeCosts, sp_size: int, ranks: int, on_cpu: bool) -> Memory:
@@ -64,25 +99,19 @@ def memory_model(sizes: Sizes, mode: ModeCosts, sp_size: int, ranks: int, on_cpu
         "gathered layers": gathered * (stage == 3),
         "runtime": _CONTEXT_BYTES,
     }
+    if sizes.offload_activations:
+        fixed["returning activations"] = RETURNING_BYTES
     if sizes.packed_bytes:  # With the copy and the scales that unpacking needs.
         fixed["unpacked layer"] = sizes.own_layer_weights * (value + 1)
-    stream, selection = sizes.streams * sizes.hidden, 4 * sizes.index.budget // sizes.index.block
-    if sizes.recompute:
-        layer = (stream + sizes.width) * value + 4 * sizes.heads + selection
-        delta_layer = stream * value  # Its output is recomputed too.
-    else:
-        layer = (6 * stream + 4 * sizes.mlp + 3 * sizes.gate_width) * value + 8 * stream + selection
-        layer += sizes.top_k * sizes.hidden * value
-        delta_layer = layer + (sizes.delta_heads.qkv_width + 2 * sizes.delta_heads.value_width) * value
-    saved = sizes.attention_layers * layer + sizes.delta_layers * delta_layer
+    kept = Kept.LEAST if sizes.recompute else Kept.ALL
+    saved, stream = sizes.layers * kept_by_layer(sizes, kept), sizes.streams * sizes.hidden * value
+    if sizes.input_stride > 1:  # Those that are remade wait there too, a few at a time.
+        saved -= max(0, sizes.layers - math.ceil(sizes.layers / sizes.input_stride) - sizes.input_stride + 2) * stream
     routes = sizes.expert_layers * sizes.top_k * (6 if sizes.ep_size == 1 else 8)  # The routers' choices.
-    kept_widths = sizes.tower_blocks * (2 if sizes.recompute else 20) + 30
-    tower = (4 * sizes.tower_width * kept_widths + sizes.pixel_bytes) * value
     media = max(sizes.pixel_bytes, sizes.cached_bytes)
     per_token: dict[str, float] = {
-        # Offloaded, one layer's are on their way back while another's are used.
-        "saved activations": (2 * layer if sizes.offload_activations else saved) + routes,
-        "media": media + tower * (sizes.tower_trains and not sizes.saves_memory),
+        "saved activations": (_kept_by_kind(sizes, kept)[0] if sizes.offload_activations else saved) + routes,
+        "media": media + kept_by_tower(sizes, kept),
     }
     host = weights * sizes.offload_weights + (gradients + optimizer) * sizes.offload_optimizer
     away = saved * sizes.offload_activations + sizes.ngram_width * value
@@ -106,6 +135,9 @@ def _phases(sizes: Sizes, buffers: float, on_cpu: bool) -> list[tuple[float, flo
         (2 + 2 * bool(sizes.ngram_width)) * hidden + 2 * sizes.delta_heads.qkv_width + 2 * sizes.delta_heads.value_width
     ) * value
     attention = (hidden + 3 * width + 12 * sizes.kv_width + sizes.gate_width) * value + buffers
+    if sizes.recompute and not sizes.offload_activations:  # They wait for their tiles, as the matmuls gave them.
+        projected = (width + 2 * sizes.kv_width + sizes.gate_width) * value
+        tile, attention, delta = tile + projected, attention + projected, delta + sizes.delta_heads.qkv_width * value
     head = 0 if sizes.pixel_bytes else hidden * (3 * value + 16)
     # The tiles' gradients of a layer's weights add up in fp32, in the room of the head's sum where that is counted.
     summed = max(0, sizes.own_layer_weights - sizes.outer_weights // 2 * (sizes.zero_stage == 3))

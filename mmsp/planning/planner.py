@@ -3,6 +3,8 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
+from itertools import starmap
 
 from mmsp.errors import UserError
 from mmsp.planning.adaptive_groups import plan_auto
@@ -10,8 +12,9 @@ from mmsp.planning.cost import CostModel, Prices, cost_model
 from mmsp.planning.fixed_groups import plan_fixed
 from mmsp.planning.hardware import Profile
 from mmsp.planning.inputs import ModeCosts, Sizes
+from mmsp.planning.keeping import Keeper
 from mmsp.planning.memory import Memory, memory_model
-from mmsp.planning.types import Cluster, Plan, Workload
+from mmsp.planning.types import Cluster, Plan, Workload, tokens_per_rank
 
 _LEAST_DEFAULT_TOKENS = 1024
 
@@ -23,6 +26,7 @@ class Planner:
     sizes: Sizes
     cost: CostModel
     memory: Memory
+    keeper: Keeper
     max_tokens: int  # On one rank in one micro-batch.
     usual_tokens: int  # The same by default, if no sample needs more.
     sp_size: int | None  # None for `auto`.
@@ -48,8 +52,23 @@ class Planner:
         return Prices(self.cost, samples, self.cluster)
 
     def __call__(self, samples: Sequence[Workload]) -> Plan:
-        prices = self.prices(samples)
-        return plan_fixed(prices, self.sp_size, self.max_tokens) if self.sp_size else plan_auto(prices, self.max_tokens)
+        """Smaller micro-batches leave room to recompute less, so they are tried too."""
+        prices, roomy = self.prices(samples), self.keeper.roomy_tokens
+        plan = self._within(prices, self.max_tokens)
+        is_crowded = self.sizes.keeps_more and any(tokens_per_rank(groups, prices.tokens) > roomy for groups in plan)
+        if not is_crowded or max(prices.tokens) > roomy * self.largest_group:
+            return plan
+        return min(plan, self._within(prices, roomy), key=partial(self.seconds, samples))
+
+    def _within(self, prices: Prices, limit: int) -> Plan:
+        return plan_fixed(prices, self.sp_size, limit) if self.sp_size else plan_auto(prices, limit)
+
+    def seconds(self, samples: Sequence[Workload], plan: Plan) -> float:
+        """Of a step. The group that takes longest is taken to stay so, with what it keeps."""
+        prices, media = self.prices(samples), [sample.media for sample in samples]
+        slowest = [(max(groups, key=lambda group: prices.of_group(group).sum()),) for groups in plan]
+        held = ((tokens_per_rank(group, prices.tokens), tokens_per_rank(group, media)) for group in slowest)
+        return prices.of_plan(plan) - sum(starmap(self.keeper.spared_seconds, held))
 
 
 def make_planner(
@@ -68,4 +87,4 @@ def make_planner(
     usual = max(kept_on_device.most_tokens(profile.memory_bytes), _LEAST_DEFAULT_TOKENS)
     limit = limit or max(usual, math.ceil(longest / group))
     cost = cost_model(sizes, profile, cluster, mode, limit)
-    return Planner(cluster, profile, sizes, cost, memory, limit, usual, sp_size)
+    return Planner(cluster, profile, sizes, cost, memory, Keeper(sizes, memory, profile), limit, usual, sp_size)

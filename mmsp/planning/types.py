@@ -1,5 +1,6 @@
 """What a plan is, and what it is made from."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -35,3 +36,8 @@ def tile(groups: list[Group], ranks: int) -> MicroBatch:
     busy = {rank for group in groups for rank in group.ranks}
     idle = [Group(range(rank, rank + 1), ()) for rank in range(ranks) if rank not in busy]
     return tuple(sorted(groups + idle, key=lambda group: group.ranks.start))
+
+
+def tokens_per_rank(groups: MicroBatch, tokens: Sequence[int]) -> int:
+    """In the fullest group, if its ranks hold as many each. `tokens` are those of the step's samples."""
+    return max(-(-sum(tokens[number] for number in group.samples) // len(group.ranks)) for group in groups)

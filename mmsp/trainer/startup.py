@@ -62,7 +62,9 @@ from mmsp_models.weights.source import Source
 
 
 def run(config: Config, is_trial: bool = False) -> None:
-    """In `mmsp verify`'s trial, short samples reach the attention kernel that otherwise gets only long blocks."""
+    """In `mmsp verify`'s trial, short samples reach the attention kernel that otherwise gets only long blocks,
+    and layers are recomputed although there is room to keep them.
+    """
     # Before the ranks meet: preprocessing may outlast their timeout, and it forks.
     rows: tuple[Rows, Rows] | Exception
     restarted, questions = False, None
@@ -119,6 +121,7 @@ def _run(
         cluster = Cluster(world.size, world.node_size)
         config = assembly.with_fitting_engine(config, policy, cluster, profile, longest)
         planner = assembly.make_planner(config, policy, cluster, profile, longest)
+        planner = replace(planner, keeper=replace(planner.keeper, mixes=is_trial))
         planner.require_room(longest, name)
         identity = identify_models(policy, adapter := assembly.find_adapter(config), reference)
         for below, folder in policy.source.layers(adapter):

@@ -95,7 +95,8 @@ class Step:
         for number, (rows, shard) in enumerate(prefetcher.shards(batch), start=1):
             at = torch.tensor(rows).to(device, non_blocking=True)
             shard.counts_hits = with_accuracy
-            totals = self.world.sum_over_ranks(self.engine.forward(shard))
+            holds_weights = shard.keeping.weights and torch.is_grad_enabled()
+            totals = self.world.sum_over_ranks(self.engine.forward(shard, holds_weights))
             sums = totals[: counts.numel()].view(counts.shape)
             losses, metrics = self.objective.losses(Scores(sums[at], counts[at], reference[at], desirable[at], kl))
             loss = losses.sum() / weight

@@ -1,6 +1,8 @@
 """The sizes of a model: of a small random one, of a real one for planning, and of the tiles that it runs in."""
 
+import math
 from dataclasses import dataclass
+from enum import IntEnum
 from typing import NamedTuple
 
 # Values in a tile's widest activation: what stays in a CPU's cache, and what keeps a GPU busy.
@@ -14,6 +16,28 @@ def tile_rows(width: int, on_cpu: bool) -> int:
 
 def logit_rows(vocabulary: int) -> int:
     return max(1, min(1024, _LOGITS_PER_CHUNK // vocabulary))
+
+
+class Kept(IntEnum):
+    """What a decoder layer, or a tower that trains, keeps for the backward pass. The rest is recomputed."""
+
+    LEAST = 0  # A layer's input and its attention's output; a tower's pixels.
+    MORE = 1  # Also the outputs of a layer's matmuls; the inputs and attention outputs of a tower's blocks.
+    ALL = 2
+
+
+class Keeping(NamedTuple):
+    """What one rank keeps in one micro-batch. It changes time and memory, and no result."""
+
+    first_more: float = math.inf  # The first layer that keeps more,
+    first_all: float = math.inf  # and the first that keeps all.
+    tower: Kept = Kept.LEAST
+    projections: bool = True  # Whether a recomputed layer holds on to its q, k and v, or makes them a third time.
+    input_stride: int = 1  # Only one in this many layers keeps its input.
+    weights: bool = False  # Whether sharded weights stay gathered until the step ends.
+
+    def of_layer(self, number: int) -> Kept:
+        return Kept((number >= self.first_more) + (number >= self.first_all))
 
 
 class DeltaHeads(NamedTuple):
@@ -112,6 +136,7 @@ class ModelSizes:
     trained_weights: int
     decoder_trains: bool = True  # Whether its own matrices get gradients, which under LoRA they do not.
     gate_width: int = 0  # Of attention's output gate.
+    norms_heads: bool = False  # Whether each head's queries and keys pass a norm.
     delta_layers: int = 0  # Those of `layers` that are linear attention.
     delta_heads: DeltaHeads = DeltaHeads()  # noqa: RUF009
     near_layers: int = 0  # Those of the attention layers in which a query meets at most `reach` keys:

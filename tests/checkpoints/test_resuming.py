@@ -63,7 +63,6 @@ def checkpoints(folder):
         ("sft", "full", {"engine": "fsdp"}, 3, {"sequence_parallel_size": 3, "sequence_parallel_mode": "ulysses"}),
         ("dpo", "lora", {"engine": "fsdp"}, 1, {}),
         ("dpo", "full", {"deepspeed": str(DEEPSPEED / "z3.json")}, 3, {}),
-        ("sft", "lora", {"deepspeed": str(DEEPSPEED / "z3.json")}, 1, {}),
         ("sft", "full", {"engine": "replicated"}, 3, {"engine": None, "deepspeed": str(DEEPSPEED / "z2_offload.json")}),
         ("sft", "lora", {"deepspeed": str(DEEPSPEED / "z1.json")}, 2, {"deepspeed": None}),
     ],

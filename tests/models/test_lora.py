@@ -167,12 +167,12 @@ def test_no_tensor_is_dropped_or_made_up(use, plain, tiny, tmp_path):
     adapter, tensors = shutil.copytree(plain, tmp_path / "adapter"), load_file(plain / WEIGHTS)
     a, b = f"{LAYER}.lora_A.weight", f"{LAYER}.lora_B.weight"
     for changed, message in (
-        (tensors | {f"{LAYER}.lora_B.bias": torch.ones(64)}, "q_proj.lora_B.bias, for which"),
-        (tensors | {f"{LAYER}.lora_magnitude_vector": torch.ones(64)}, "lora_magnitude_vector, for which"),
-        (tensors | {"base_model.model.score.weight": torch.ones(1, 64)}, "score.weight, for which"),
-        (tensors | {a.replace("layers.0", "layers.7"): torch.ones(4, 64)}, "layers.7.*, for which"),
+        (tensors | {f"{LAYER}.lora_B.bias": torch.ones(64)}, "q_proj.lora_B.bias, which .* lacks"),
+        (tensors | {f"{LAYER}.lora_magnitude_vector": torch.ones(64)}, "lora_magnitude_vector, which .* lacks"),
+        (tensors | {"base_model.model.score.weight": torch.ones(1, 64)}, "score.weight, which .* lacks"),
+        (tensors | {a.replace("layers.0", "layers.7"): torch.ones(4, 64)}, "layers.7.*, which .* lacks"),
         (tensors | {a: torch.ones(8, 64), b: torch.ones(64, 8)}, r"is \[8, 64\]"),
-        ({name: tensor for name, tensor in tensors.items() if name != a}, "q_proj.lora_B.weight, for which"),
+        ({name: tensor for name, tensor in tensors.items() if name != a}, "q_proj.lora_B.weight, which .* lacks"),
         ({name: tensor for name, tensor in tensors.items() if name != b}, "lacks the tensor .*q_proj.lora_B"),
     ):
         save_file(changed, adapter / WEIGHTS)

@@ -12,14 +12,13 @@ from support.runs import assert_exact, train
 ZERO_3 = str(Path(__file__).parents[2] / "examples/deepspeed/z3.json")
 
 
-@pytest.mark.parametrize("stage", ["sft", "dpo"])
 @pytest.mark.parametrize(
-    ("world", "sp_size", "keys"),
+    ("stage", "world", "sp_size", "keys"),
     [
-        (1, 1, {}),
-        (2, 2, {}),
-        (3, 3, {}),
-        (4, 2, {"deepspeed": ZERO_3, "sequence_parallel_mode": "ulysses", "save_memory": True}),
+        ("sft", 1, 1, {}),
+        ("sft", 2, 2, {}),
+        ("dpo", 3, 3, {}),
+        ("sft", 4, 2, {"deepspeed": ZERO_3, "sequence_parallel_mode": "ulysses", "save_memory": True}),
     ],
 )
 def test_every_sp_size(world, sp_size, keys, stage, tiny, media, mixed, tmp_path):

@@ -18,6 +18,7 @@ from mmsp_models.errors import ModelError
 from mmsp_models.loading.filling import build_empty, open_tables
 from mmsp_models.weights.source import Source
 from stock import preferences, reference
+from stock.reference import with_frozen_table
 from support import watchers
 from support.data import MEDIA_ROWS, TEXT_ROWS
 from support.runs import assert_exact, assert_same_step, step_gradients, train
@@ -25,12 +26,6 @@ from support.runs import assert_exact, assert_same_step, step_gradients, train
 ZERO_3 = str(Path(__file__).parents[2] / "examples/deepspeed/z3.json")
 MOE, TEXT = "qwen4_moe", "qwen4_exp_text"
 TILES = {"watch": watchers.small_chunks_and_offloads}
-
-
-def with_frozen_table(step):
-    loss, gradients = step
-    assert not any(gradient.any() for name, gradient in gradients.items() if ".indexer." in name)
-    return loss, {name: gradient * ("ngram_embedding" not in name) for name, gradient in gradients.items()}
 
 
 @pytest.fixture(scope="module")

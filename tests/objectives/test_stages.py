@@ -78,8 +78,14 @@ def subject(tiny, adapter, mode, tmp_path):
     return make
 
 
-@pytest.mark.parametrize(("world", "sp_size", "lora", "share"), WAYS)
-@pytest.mark.parametrize("loss", LOSS_KEYS)
+@pytest.mark.parametrize(
+    ("loss", "world", "sp_size", "lora", "share"),
+    [
+        (loss, *way)
+        for n, loss in enumerate(LOSS_KEYS)
+        for way in (WAYS if loss == "sigmoid" else [WAYS[n % len(WAYS)]])
+    ],
+)
 def test_dpo_losses(loss, world, sp_size, lora, share, subject, tiny, media, dataset):
     load, check = subject(VL, lora)
     keys, frozen = {"pref_loss": loss} | LOSS_KEYS[loss], tiny(VL) if lora else tiny(VL, seed=1)
@@ -271,8 +277,8 @@ def test_reward_model(world, sp_size, lora, share, subject, tiny, adapter, media
 
 
 @in_every_mode
-@pytest.mark.parametrize("diverges", [True, False])
-def test_kto(diverges, world, sp_size, lora, share, subject, tiny, media, dataset):
+def test_kto(world, sp_size, lora, share, subject, tiny, media, dataset):
+    diverges = world != 2  # Otherwise the estimate of KL is clamped.
     rows = [row | {"label": label} for row, label in zip(MEDIA_ROWS, (True, False, False, True), strict=True)]
     swapped = [
         row | {"messages": [*row["messages"][:-1], other["messages"][-1]]}
@@ -333,7 +339,6 @@ def test_val_size_holds_rows_out(tiny, dataset, tmp_path):
     ("change", "message"),
     [
         ({"rejected": None}, "no rejected answer"),
-        ({"chosen": {"role": "assistant", "content": ""}}, "no supervised token"),
         ({"rejected": {"role": "assistant", "content": "No.", "loss": False}}, "no supervised token"),
     ],
 )

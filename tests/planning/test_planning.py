@@ -165,7 +165,7 @@ def test_training_with_the_program(tiny, mixed, truth, tmp_path):
 
 def test_a_sample_too_long_for_the_world_is_named(tiny, mixed, tmp_path):
     with pytest.raises(
-        UserError, match=r"rows row 0 has \d+ tokens.* It needs 6 ranks .* or max_tokens_per_rank 1\d\d"
+        UserError, match=r"rows row 0 has \d+ tokens.* Use 6 ranks .* raise max_tokens_per_rank to 1\d\d"
     ):
         train(2, tiny(VL), tmp_path / "out", sequence_parallel_size="auto", max_tokens_per_rank=50, **mixed("sft"))
 

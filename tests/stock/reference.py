@@ -127,3 +127,9 @@ def make_adapter(folder, adapter, targets=r".*\.(q_proj|v_proj|down_proj|qkv)"):
         load(folder), LoraConfig(r=4, lora_alpha=2, target_modules=targets, init_lora_weights=False)
     ).save_pretrained(adapter)
     return adapter
+
+
+def with_frozen_table(step):
+    loss, gradients = step
+    assert not any(gradient.any() for name, gradient in gradients.items() if ".indexer." in name)
+    return loss, {name: gradient * ("ngram_embedding" not in name) for name, gradient in gradients.items()}

@@ -30,6 +30,7 @@ ONE_STEP = {
     "freeze_vision_tower": False,
     "freeze_multi_modal_projector": False,
     "plot_loss": False,
+    "full_recomputation": True,  # A tiny model would keep everything, which is the path with the least to go wrong.
 }
 
 

@@ -90,9 +90,9 @@ def layer_norm_rows_in_small_tiles():
 
 
 def small_tiles_never_recomputed():
-    from mmsp_models.layers import decoder
+    from mmsp_models.layers import decoder, recomputing
 
-    decoder.recomputed = lambda work, *arguments: work(*arguments)
+    decoder.recomputed = recomputing.recomputed = lambda work, *arguments: work(*arguments)
     return mlp_rows_in_small_tiles()
 
 

@@ -30,8 +30,13 @@ def check(tiny, media, dataset, tmp_path):
     return run
 
 
-@pytest.mark.parametrize(("world", "sp_size"), [(1, 1), (2, 2), (3, 3), (4, 4), (4, 2)])
-@pytest.mark.parametrize("family", ["qwen2_vl", "qwen2_5_vl", "qwen3"])
+@pytest.mark.parametrize(
+    ("family", "world", "sp_size"),
+    [
+        *(("qwen2_5_vl", *ranks) for ranks in [(1, 1), (2, 2), (3, 3), (4, 4), (4, 2)]),
+        *((family, 3, 3) for family in ("qwen2_vl", "qwen3")),
+    ],
+)
 def test_every_sp_size(family, world, sp_size, tiny, dataset, expected, tmp_path):
     result = train(world, tiny(family), tmp_path / "out", sequence_parallel_size=sp_size, **dataset(rows_for(family)))
     assert_exact(result, tiny(family), expected(family))

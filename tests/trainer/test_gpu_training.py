@@ -62,7 +62,7 @@ def named(*cases):
         ("ring-offload", 2, "qwen2_vl", "sft", parallel(2, "ring", fsdp_offload=True, max_tokens_per_rank=150)),
         ("linear_attention", 1, "qwen3_5", "dpo", {}),
         ("experts-offload", 2, "qwen3_moe", "dpo", {"expert_parallel_size": 2, "fsdp_offload": True}),
-        ("sparse_attention", 1, "qwen4", "dpo", {}),
+        ("sparse_attention", 1, "qwen4", "dpo", {"full_recomputation": False}),
         ("ulysses-straddled_heads", 3, "qwen3", "dpo", parallel(3, "ulysses")),
     ),
 )
@@ -88,7 +88,7 @@ def with_libraries(gpu):
         ("zero_3", 1, "qwen2_vl", "sft", {"deepspeed": ZERO_3}),
         ("experts-lora", 1, "qwen3_vl_moe", "sft", {"finetuning_type": "lora"}),
         ("sparse_attention", 1, "qwen4_exp_text", "sft", {"finetuning_type": "lora"}),
-        ("zigzag", 2, VL, "dpo", parallel(2)),
+        ("zigzag", 2, VL, "dpo", parallel(2, full_recomputation=False)),
         ("ulysses-lora-fsdp", 2, "qwen3_vl", "sft", parallel(2, "ulysses", finetuning_type="lora", engine="fsdp")),
         ("llama3-save_memory", 2, "qwen2_vl", "sft", parallel(2, "llama3", engine="replicated", save_memory=True)),
         ("auto-pure_bf16", 2, "qwen3", "sft", parallel("auto", pure_bf16=True)),
@@ -102,6 +102,8 @@ def test_bf16_is_about_as_close_to_fp32_as_transformers_is(
     gpu, world, family, stage, keys, tiny, media, keys_for, tmp_path
 ):
     folder, is_lora = tiny(family), keys.get("finetuning_type") == "lora"
+    if gpu == "simulated" and world > 2:
+        pytest.skip("it adds only NCCL's part to the tests on the CPU")
     if "deepspeed" in keys:
         pytest.importorskip("deepspeed") if gpu == "cuda" else pytest.skip("DeepSpeed has its own device layer")
     if keys.get("sequence_parallel_mode") == "ring-flash-attn":

@@ -22,20 +22,20 @@ def on_pool(config, world_size, watch=None):
     train(world_size, config.model_name_or_path, config.output_dir, watch=watch, **keys)
 
 
-@pytest.mark.parametrize("path", sorted(ROOT.glob("examples/*.yaml")), ids=lambda path: path.name)
-def test_it_passes_on_the_examples(path, tiny, dataset, monkeypatch):
-    """With a tiny model of the same family, and test data, in place of the example's."""
+EXAMPLES = """
+adaptive_groups hour_dpo_7b hour_qlora_24gb qwen2_vl_sft qwen3_128k qwen3_5_moe_dpo qwen3_vl_sft qwen4_moe_sft
+"""
+
+
+@pytest.mark.parametrize("name", EXAMPLES.split())
+def test_it_passes_on_the_examples(name, tiny, dataset, monkeypatch):
+    """With a tiny model of the same family, and test data. The other examples combine the same keys differently."""
     monkeypatch.chdir(ROOT)
-    example = load_config(path)
+    example = load_config(path := ROOT / f"examples/{name}.yaml")
     family = family_of(example.model_name_or_path)
     rows, pairs = (MEDIA_ROWS, MEDIA_PAIRS) if sees_media(family) else (TEXT_ROWS, TEXT_PAIRS)
     keys = dataset(pairs, **PAIR_COLUMNS) if example.stage == "dpo" else dataset(rows)
-    # Eight ranks are the default example's; the others run on fewer, to keep the suite short.
-    keys |= (
-        {}
-        if not example.sp_size or path.stem == "qwen2_5_vl_sft"
-        else {"sequence_parallel_size": min(2, example.sp_size)}
-    )
+    keys |= {"sequence_parallel_size": min(2, example.sp_size)} if example.sp_size else {}
     keys |= {"expert_parallel_size": min(2, example.expert_parallel_size)}
     verdict = checking.check(load_config(path, model_name_or_path=str(tiny(family)), **keys), on_pool)
     assert verdict.passed, str(verdict)
@@ -141,6 +141,7 @@ def test_it_fails_when_only_half_precision_is_broken(keys):
 )
 def test_other_precisions(options, watch, precisions, tiny, dataset, monkeypatch):
     monkeypatch.setattr(get_accelerator(), "is_fp16_supported", lambda: True)  # For this process, as `watch` for ranks.
+    monkeypatch.setattr(checking.assembly, "check_installed", lambda _: None)
     keys = dataset(TEXT_PAIRS if "stage" in options else TEXT_ROWS) | {"model_name_or_path": str(tiny("qwen3"))}
     verdict = checking.check(load_config(**keys, **options, sequence_parallel_size=2), partial(on_pool, watch=watch))
     assert verdict.passed, str(verdict)

@@ -7,6 +7,7 @@ import re
 import zlib
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -20,6 +21,9 @@ from mmsp_models.adapters.config import CONFIG_FILE
 from mmsp_models.adapters.dora import MAGNITUDE, prepare_dora
 from mmsp_models.bitsandbytes import bitsandbytes
 from mmsp_models.errors import ModelError
+from mmsp_models.layers.decoder import DecoderLayer
+from mmsp_models.layers.products import product
+from mmsp_models.layers.tower import TowerBlock
 from mmsp_models.weights.digests import digest_files
 from mmsp_models.weights.model_config import write_config
 from mmsp_models.weights.saving import BASE_CONFIG_FILE, VALUE_HEAD_FILE
@@ -29,6 +33,19 @@ from mmsp_models.weights.stored import stored_shapes, write_weights
 WEIGHTS_FILE, PICKLED_FILE = "adapter_model.safetensors", "adapter_model.bin"
 PREFIX = "base_model.model."
 _INCIDENTAL = ("base_model_name_or_path", "revision", "peft_version", "inference_mode", "lora_dropout")
+
+
+def _adapted(layer: Any, x: torch.Tensor) -> torch.Tensor:
+    """peft's own `forward` makes three more tensors of the output's size, and recomputes the base's last matmul."""
+    narrow = layer.lora_A["default"](layer.lora_dropout["default"](x)) * layer.scaling["default"]
+    return product(layer.base_layer, x, narrow, layer.lora_B["default"].weight)
+
+
+def _prepare_layers(model: nn.Module) -> None:
+    """Only those inside a block, for which every engine gathers all weights at once."""
+    for block in (module for module in model.modules() if isinstance(module, DecoderLayer | TowerBlock)):
+        for layer in (module for module in block.modules() if hasattr(module, "base_layer")):
+            layer.forward = partial(_adapted, layer)
 
 
 @dataclass(frozen=True)
@@ -46,6 +63,8 @@ class Lora:
                 for key in ("rank_pattern", "alpha_pattern")
             }
             inject_adapter_in_model(replace(self.config, target_parameters=None, **patterns), model)
+            if not self.config.lora_bias:
+                _prepare_layers(model)
             prepare_dora(model)
         elif self.config.modules_to_save:
             raise ModelError("additional_target needs LoRA on a linear layer too. Add one, such as q_proj.")

@@ -3,13 +3,15 @@
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from transformers import AutoModelForCausalLM
 
 from mmsp_models.layers.attention import AttentionLayer
 from mmsp_models.layers.decoder import DecoderLayer, Mixers
 from mmsp_models.layers.experts import is_experts
-from mmsp_models.sizes import ModelSizes, Shape
+from mmsp_models.layers.recomputing import LayerInputs
+from mmsp_models.sizes import Keeping, ModelSizes, Shape
 
 Heads = tuple[int, int, int]  # Query heads, KV heads, and their size.
 
@@ -85,6 +87,7 @@ class Family(nn.Module):
         scored_rows: Tensor,
         mixers: Mixers,
         every_row: bool = False,
+        keeping: Keeping = Keeping(),  # noqa: B008
     ) -> Tensor:
         """[scored rows, hidden] after the last norm. `media` holds the rows of media tokens, and their features.
 
@@ -96,7 +99,8 @@ class Family(nn.Module):
             features, extra = self._split_features(*media)
             # Also with no rows: that is how a blank picture's features enter the graph, with zero gradient.
             embeddings = embeddings.index_copy(0, media[0], features.to(embeddings.dtype))
-        extra |= self._decoder_arguments(ids) | {"every_row": every_row}
+        extra |= self._decoder_arguments(ids) | {"every_row": every_row, "keeping": keeping}
+        extra |= {"inputs": LayerInputs(mixers.stash, keeping.input_stride)} if torch.is_grad_enabled() else {}
         inputs = {"inputs_embeds": embeddings[None], "position_ids": self._position_ids(positions), "use_cache": False}
         output = self.decoder(**inputs, mixers=mixers, **{"kept_rows": scored_rows} | extra)
         hidden = output.last_hidden_state.squeeze(0)
@@ -156,6 +160,7 @@ class Family(nn.Module):
             kv_heads=kv_heads,
             head_size=size,
             mlp=self.mlp_width(text),
+            norms_heads=any(name.endswith("q_norm") for name, _ in layers.named_modules()),
             near_layers=windowed_layers(text),
             reach=text.sliding_window if windowed_layers(text) else 0,
             vocabulary=1 if self.v_head else text.vocab_size,

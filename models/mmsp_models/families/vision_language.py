@@ -11,7 +11,7 @@ from transformers.vision_utils import get_vision_position_ids
 
 from mmsp_models.families.text import Family, Heads, any_trains, count_weights
 from mmsp_models.layers.tower import Chunk, Move, prepare_tower
-from mmsp_models.sizes import ModelSizes, Shape
+from mmsp_models.sizes import Kept, ModelSizes, Shape
 
 
 class VisionLanguageFamily(Family):
@@ -24,7 +24,7 @@ class VisionLanguageFamily(Family):
 
     def __init__(self, model: Any, recompute: bool) -> None:
         super().__init__(model, recompute)
-        prepare_tower(self.tower, recompute)
+        prepare_tower(self.tower)
 
     @property
     def decoder(self) -> Any:
@@ -39,9 +39,9 @@ class VisionLanguageFamily(Family):
         """The part of the tower that `freeze_multi_modal_projector` governs."""
         return self.tower.merger
 
-    def encode(self, anchor: Tensor, chunks: Sequence[Chunk], attention: Callable[[], Any], recompute: bool) -> Tensor:
+    def encode(self, anchor: Tensor, chunks: Sequence[Chunk], attention: Callable[[], Any], kept: Kept) -> Tensor:
         """[tokens, feature width] of all the chunks."""
-        return self.tower(anchor, chunks=chunks, indices=self._tower_indices, attention=attention, recompute=recompute)
+        return self.tower(anchor, chunks=chunks, indices=self._tower_indices, attention=attention, kept=kept)
 
     def tower_row_width(self, trains: bool) -> int:
         """About how many values the tower holds for a patch. One that trains keeps something of every block."""

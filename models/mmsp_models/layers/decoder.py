@@ -2,31 +2,26 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
 from functools import partial
-from itertools import count
+from operator import call
 from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
-from torch.autograd.graph import saved_tensors_hooks
-from torch.utils.checkpoint import checkpoint
 
 from mmsp_models.layers.experts import Dispatch, mix_experts, prepare_experts
-from mmsp_models.layers.fp32_sums import summing_in_fp32
-from mmsp_models.sizes import DeltaHeads, IndexHeads, tile_rows
+from mmsp_models.layers.fp32_sums import has_half_weights, summing_in_fp32
+from mmsp_models.layers.products import Products, prepare_products
+from mmsp_models.layers.recomputing import LayerInputs, recomputed
+from mmsp_models.sizes import DeltaHeads, IndexHeads, Keeping, Kept, tile_rows
 
-# A sharded engine may have freed a frozen weight again by the time that its shape would be compared.
-recomputed = partial(checkpoint, use_reentrant=False, determinism_check="none")
+_Work = Callable[..., Any]  # On one tile.
 
 
 def _joined(tiles: Sequence[Tensor], dim: int) -> Tensor:
     return tiles[0] if len(tiles) == 1 else torch.cat(list(tiles), dim)
-
-
-def _stashing(stash: Any, run: Callable[[Tensor], Tensor], hidden: Tensor) -> Tensor:
-    with saved_tensors_hooks(stash.put, stash.get):
-        return recomputed(run, hidden)
 
 
 class NgramReach(NamedTuple):
@@ -77,8 +72,21 @@ class Mixers(Protocol):
         """Tiles of at most `size` that hold `tokens` in order: all of the rank's, or else its `scored_rows`."""
 
 
+@dataclass
+class _Pass:
+    """One call of a layer, and what its recomputation shares with it."""
+
+    rope: Sequence[Tensor]
+    mixers: Mixers
+    rows: Tensor | None  # The only ones that go on after the mixer.
+    kept: Kept
+    keeps_projections: bool
+    calls: int = 0
+    projections: Sequence[Products] = ()
+
+
 class DecoderLayer(nn.Module, ABC):
-    """With `recompute`, only its input is kept for the backward pass, and the token-local work runs in tiles of tokens.
+    """With `recompute`, its token-local work runs in tiles of tokens, and `keeping` says what it keeps of that.
 
     The last layer takes `kept_rows`, and gives only those: nothing reads the others. With `every_row` it still
     computes all.
@@ -92,6 +100,7 @@ class DecoderLayer(nn.Module, ABC):
         super().__init__()
         for name, part in stock.named_children():
             self.add_module(name, part)
+        prepare_products(self)
         self._number, self._recompute, self._is_last = number, recompute, is_last
         self.has_experts = hasattr(self.mlp, "experts")
         if self.has_experts:
@@ -132,38 +141,62 @@ class DecoderLayer(nn.Module, ABC):
         kept_rows: Tensor | None,
         every_row: bool = False,
         after_layer: Callable[[int, Tensor], Tensor] | None = None,
+        keeping: Keeping = Keeping(),  # noqa: B008
+        inputs: LayerInputs | None = None,
         **_: Any,
     ) -> Tensor:
         kept_rows = kept_rows if self._is_last else None
-        run = partial(self._run, position_embeddings, mixers, None if every_row else kept_rows, count())
-        if self._recompute and torch.is_grad_enabled():
-            run = partial(_stashing, mixers.stash, run)
+        kept = keeping.of_layer(self._number) if self._recompute and torch.is_grad_enabled() else Kept.ALL
+        own = _Pass(position_embeddings, mixers, None if every_row else kept_rows, kept, keeping.projections)
+        run = partial(self._run, own)
+        if kept is Kept.LEAST:
+            given = {"position_embeddings": position_embeddings, "mixers": mixers, "after_layer": after_layer}
+            again = partial(self, kept_rows=None, **given)
+            run = partial((inputs or LayerInputs(mixers.stash)).recomputed, self._number, run, again)
         hidden = self.mlp.experts(hidden, run) if self.has_experts else run(hidden)
         hidden = hidden[:, kept_rows] if every_row and kept_rows is not None else hidden
         return after_layer(self._number, hidden) if after_layer else hidden
 
-    def _run(
-        self, rope: Sequence[Tensor], mixers: Mixers, rows: Tensor | None, calls: Iterator[int], hidden: Tensor
-    ) -> Tensor:
-        keeps_all = torch.is_grad_enabled() and not self._recompute
-        recomputes = torch.is_grad_enabled() and self._recompute
-        size = hidden.size(1) if keeps_all else tile_rows(self.tile_width, hidden.is_cpu)
-        hidden = self.entering(mixers, hidden, recomputes)
-        before: Callable[..., Any] = self.before
-        if recomputes and hidden.size(1) > size:
-            before = partial(recomputed, summing_in_fp32(before, self))
-        projected = map(before, hidden.split(size, dim=1), *(table.split(size, dim=-2) for table in rope))
+    def _run(self, own: _Pass, hidden: Tensor) -> Tensor:
+        mixers, rows, own.calls = own.mixers, own.rows, own.calls + 1
+        is_tiled = self._recompute or not torch.is_grad_enabled()
+        size = tile_rows(self.tile_width, hidden.is_cpu) if is_tiled else hidden.size(1)
+        hidden = self.entering(mixers, hidden, self._recompute and torch.is_grad_enabled())
+        tiles = hidden.split(size, dim=1), *(table.split(size, dim=-2) for table in own.rope)
+        projected = map(call, self._befores(own, len(tiles[0])), *tiles)
         mixed = self.mix(mixers, rows is not None, *(_joined(parts, dim=0) for parts in zip(*projected, strict=True)))
         if rows is not None:
             hidden, mixed = hidden[:, rows], tuple(tensor[rows] for tensor in mixed)
-        mlps, lengths = self._mlp_tiles(mixers, hidden.size(1), math.inf if keeps_all else size, rows)
-        after: Callable[..., Any] = self.after
-        if recomputes:
-            after = summing_in_fp32(after, self) if lengths[1:] else after
-            # Recomputing the layer only has to hand each tile its input: a tile recomputes itself when its turn comes.
-            after = partial(recomputed, (lambda _, tile, *rest: tile.detach()) if next(calls) else after)
+        mlps, lengths = self._mlp_tiles(mixers, hidden.size(1), size if is_tiled else math.inf, rows)
         tiles = hidden.split(lengths, dim=1), *(tensor.split(lengths) for tensor in mixed)
-        return _joined(list(map(after, mlps, *tiles)), dim=1)
+        return _joined(list(map(call, self._afters(own, len(lengths)), mlps, *tiles)), dim=1)
+
+    def _befores(self, own: _Pass, tiles: int) -> list[_Work]:
+        if own.kept is not Kept.LEAST:
+            return self._keeping(self.before, own.kept, tiles)
+        if tiles == 1:
+            return [self.before]
+        # A tile runs in the forward pass, when the layer is recomputed, and for its own backward pass.
+        work = summing_in_fp32(self.before, self)
+        if not own.keeps_projections:
+            return [partial(recomputed, work)] * tiles
+        own.projections = own.projections or [Products(idle_calls=1) for _ in range(tiles)]
+        return [partial(recomputed, partial(products.call, work)) for products in own.projections]
+
+    def _afters(self, own: _Pass, tiles: int) -> list[_Work]:
+        if own.kept is not Kept.LEAST:
+            return self._keeping(self.after, own.kept, tiles)
+        work = summing_in_fp32(self.after, self) if tiles > 1 else self.after
+        # Recomputing the layer only has to hand each tile its input: a tile recomputes itself when its turn comes.
+        return [partial(recomputed, work if own.calls == 1 else lambda _, tile, *rest: tile.detach())] * tiles
+
+    def _keeping(self, work: _Work, kept: Kept, tiles: int) -> list[_Work]:
+        """Tiles whose gradients must add up in fp32 keep only their matmuls' outputs, even if there is room for all."""
+        sums = tiles > 1 and torch.is_grad_enabled() and has_half_weights(self)
+        if kept is Kept.ALL and not sums:
+            return [work] * tiles
+        work = summing_in_fp32(work, self) if sums else work
+        return [partial(recomputed, partial(Products().call, work)) for _ in range(tiles)]
 
     def _mlp_tiles(self, mixers: Mixers, tokens: int, size: float, rows: Tensor | None) -> tuple[list[Any], list[int]]:
         """Each tile's MLP, and its length."""

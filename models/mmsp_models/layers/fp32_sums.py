@@ -35,6 +35,14 @@ class _Use(torch.autograd.Function):
         return grad.float(), None
 
 
+def _is_half(weight: Tensor) -> bool:
+    return weight.requires_grad and weight.dtype != torch.float32
+
+
+def has_half_weights(owner: nn.Module) -> bool:
+    return any(map(_is_half, owner.parameters()))
+
+
 def summing_in_fp32(function: Callable[..., Any], owner: nn.Module) -> Callable[..., Any]:
     """`function` uses weights of `owner`. Each call of the result must be recomputed for its backward pass, since
     an engine may have freed the values that it saw.
@@ -43,7 +51,7 @@ def summing_in_fp32(function: Callable[..., Any], owner: nn.Module) -> Callable[
         (module, name, _Total.apply(weight))
         for module in owner.modules()
         for name, weight in module.named_parameters(recurse=False)
-        if weight.requires_grad and weight.dtype != torch.float32
+        if _is_half(weight)
     ]
 
     def call(*arguments: Any) -> Any:

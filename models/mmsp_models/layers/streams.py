@@ -10,11 +10,12 @@ from torch import Tensor
 from torch.nn.functional import rms_norm, silu
 
 from mmsp_models.layers.attention import GatedAttentionLayer
-from mmsp_models.layers.decoder import DecoderLayer, LookbackTile, Mixers, NgramReach, recomputed
+from mmsp_models.layers.decoder import DecoderLayer, LookbackTile, Mixers, NgramReach
 from mmsp_models.layers.delta_rule import DeltaRuleLayer
 from mmsp_models.layers.fp32_sums import summing_in_fp32
 from mmsp_models.layers.ngram_table import NgramTable
 from mmsp_models.layers.operators import rotate
+from mmsp_models.layers.recomputing import recomputed
 from mmsp_models.sizes import IndexHeads, tile_rows
 
 

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from mmsp_models.layers.decoder import recomputed
-from mmsp_models.layers.fp32_sums import summing_in_fp32
 from mmsp_models.layers.operators import rotate
+from mmsp_models.layers.recomputing import recomputed, same_dropout
+from mmsp_models.sizes import Kept
 
 Move = Callable[[Tensor], Tensor]  # From the host to the tower's device.
 Grid = tuple[int, int, int]  # Frame pairs, and each one's rows and columns of patches.
@@ -22,20 +22,18 @@ class Chunk(NamedTuple):
 
 
 class TowerBlock(nn.Module):
-    """A tower's block that keeps only its input for the backward pass."""
-
-    def __init__(self, stock: Any, recompute: bool) -> None:
+    def __init__(self, stock: Any) -> None:
         super().__init__()
         self.norm1, self.norm2, self.attn, self.mlp = stock.norm1, stock.norm2, stock.attn, stock.mlp
-        self._recompute, self.rotate = recompute, rotate
+        self.rotate = rotate
 
     def forward(
-        self, hidden: Tensor, *, cu_seqlens: Tensor, position_embeddings: Sequence[Tensor], attend: Any, **_: Any
+        self, hidden: Tensor, *, cu_seqlens: Tensor, position_embeddings: Any, attend: Any, kept: Kept, **_: Any
     ) -> Tensor:
         """`cu_seqlens` are the bounds of the windows, on the host."""
         cos, sin = position_embeddings
         run = partial(self._run, partial(attend, bounds=cu_seqlens), cos, sin)
-        return recomputed(run, hidden) if self._recompute and torch.is_grad_enabled() else run(hidden)
+        return recomputed(run, hidden) if kept < Kept.ALL and torch.is_grad_enabled() else run(hidden)
 
     def _run(self, attend: Any, cos: Tensor, sin: Tensor, hidden: Tensor) -> Tensor:
         attention = self.attn
@@ -56,30 +54,52 @@ class PatchProjection(nn.Module):
         return nn.functional.linear(patches.flatten(1), self.weight.flatten(1), self.bias)
 
 
+class _ChunkByChunk(torch.autograd.Function):
+    """Keeps nothing but the chunks, not even a graph. Each is encoded again for its own backward pass."""
+
+    @staticmethod
+    def forward(ctx: Any, encode: Any, chunks: Sequence[Chunk], anchor: Tensor, *weights: Tensor) -> Tensor:
+        ctx.encode, ctx.chunks, ctx.weights, ctx.dropout = encode, chunks, weights, same_dropout(anchor)
+        features = list(map(encode, chunks))
+        ctx.lengths = list(map(len, features))
+        return torch.cat(features)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        totals = [torch.zeros_like(weight, dtype=torch.float32) for weight in ctx.weights]
+        with ctx.dropout():
+            for chunk, part in zip(ctx.chunks, grad.split(ctx.lengths), strict=True):
+                with torch.enable_grad():
+                    features = ctx.encode(chunk)
+                torch._foreach_add_(totals, torch.autograd.grad(features, ctx.weights, part, materialize_grads=True))
+        grads = (total.to(weight.dtype) for total, weight in zip(totals, ctx.weights, strict=True))
+        return None, None, grad.new_zeros(()), *grads
+
+
 class _Chunked:
     """Mixed into the tower's class, for that one instance."""
 
     def forward(
-        self: Any, anchor: Tensor, *, chunks: Sequence[Chunk], indices: Any, attention: Any, recompute: bool
+        self: Any, anchor: Tensor, *, chunks: Sequence[Chunk], indices: Any, attention: Any, kept: Kept
     ) -> Tensor:
         """[tokens, feature width]. `anchor` is a zero, for an engine that needs an input with a gradient."""
 
-        def encode(anchor: Tensor, chunk: Chunk) -> Tensor:
+        def encode(chunk: Chunk, anchor: Tensor | None = None) -> Tensor:
             pixels, grids = chunk.pixels(), torch.tensor(chunk.grids)
-            pixels = pixels + anchor if anchor.requires_grad else pixels
+            pixels = pixels + anchor if anchor is not None and anchor.requires_grad else pixels
             stock: Any = super(_Chunked, self)
-            output = stock.forward(pixels, grid_thw=grids, attend=attention(), **indices(grids, chunk.move))
+            output = stock.forward(pixels, grid_thw=grids, attend=attention(), kept=kept, **indices(grids, chunk.move))
             return torch.cat([output.pooler_output, *output.get("deepstack_features", ())], dim=1)
 
-        if recompute and len(chunks) > 1 and torch.is_grad_enabled():
-            summing = summing_in_fp32(encode, self)
-            return torch.cat([recomputed(summing, anchor, chunk) for chunk in chunks])
-        return torch.cat([encode(anchor, chunk) for chunk in chunks])
+        weights = [weight for weight in self.parameters() if weight.requires_grad]
+        if kept is Kept.LEAST and weights and len(chunks) > 1 and torch.is_grad_enabled():
+            return _ChunkByChunk.apply(encode, chunks, anchor, *weights)
+        return torch.cat([encode(chunk, anchor) for chunk in chunks])
 
 
-def prepare_tower(tower: Any, recompute: bool) -> None:
+def prepare_tower(tower: Any) -> None:
     tower.patch_embed.proj = PatchProjection(tower.patch_embed.proj)
-    tower.blocks = nn.ModuleList(TowerBlock(block, recompute) for block in tower.blocks)
+    tower.blocks = nn.ModuleList(map(TowerBlock, tower.blocks))
     tower.__class__ = type(type(tower).__name__, (_Chunked, type(tower)), {"__module__": type(tower).__module__})
 
 

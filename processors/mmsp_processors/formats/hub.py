@@ -1,5 +1,6 @@
 """Reads a dataset from the Hugging Face Hub or from ModelScope, whole or as a stream."""
 
+import math
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -57,5 +58,6 @@ class HubCopy:
         with self._explained():
             chosen = self._loaded.take(self.streamed_rows) if self.streamed_rows else self._loaded
             # As Arrow, so that images and videos stay the bytes that they are stored as.
-            for table in chosen.with_format("arrow").iter(64):
+            # A stream is read in whole batches, so its last row must end one.
+            for table in chosen.with_format("arrow").iter(math.gcd(self.streamed_rows or 0, 64)):
                 yield from table.to_pylist()

@@ -26,6 +26,8 @@ _FRACTIONAL = ("video_start", "video_end", "fps")
 _CANCELS = {
     "fps": ("nframes",),
     "nframes": ("min_frames", "max_frames"),
+    "min_frames": ("nframes",),
+    "max_frames": ("nframes",),
     "min_pixels": _SIZES[2:],
     "max_pixels": _SIZES[2:],
     "total_pixels": _SIZES[2:],

@@ -1,0 +1,87 @@
+"""What a micro-batch keeps for its backward pass, so that it recomputes only what memory forces it to."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from mmsp.planning.hardware import Profile
+from mmsp.planning.inputs import Sizes
+from mmsp.planning.memory import USABLE, Memory, kept_by_layer, kept_by_tower
+from mmsp_models.sizes import Keeping, Kept
+
+_TRUSTED = 0.85  # The share of the free memory that is used. Running out would cost more than the rest could gain.
+
+
+@dataclass(frozen=True)
+class Keeper:
+    sizes: Sizes
+    memory: Memory  # With all layers recomputed.
+    profile: Profile
+    mixes: bool = False  # Whether it keeps some of everything, whatever the memory, so that a check meets it all.
+
+    def _free(self, tokens: int, holds_weights: bool = False) -> float:
+        free = _TRUSTED * (USABLE * self.profile.memory_bytes - self.memory.total(tokens))
+        return free - holds_weights * self._gathered
+
+    @property
+    def _gathered(self) -> float:
+        sizes = self.sizes
+        return sizes.layers * sizes.own_layer_weights * sizes.layer_bytes + sizes.tower_weights * sizes.value_bytes
+
+    @property
+    def _more_per_token(self) -> float:
+        """The bytes for which no matmul is recomputed."""
+        more = kept_by_layer(self.sizes, Kept.MORE) - kept_by_layer(self.sizes, Kept.LEAST)
+        return self.sizes.layers * more + kept_by_tower(self.sizes, Kept.MORE)
+
+    @property
+    def roomy_tokens(self) -> int:
+        """The most that a rank can hold and recompute no matmul."""
+        return self.memory.most_tokens(self.profile.memory_bytes, self._more_per_token / _TRUSTED)
+
+    @property
+    def needs_agreement(self) -> bool:
+        """Recomputing spread experts or an n-gram layer repeats its traffic, so all ranks must keep the same."""
+        return self.sizes.keeps_more and bool(self.sizes.ep_size > 1 or self.sizes.ngram_width)
+
+    def holds_weights(self, tokens: int) -> bool:
+        """For a step whose fullest group has about that many on a rank. Activations come first, as gathers overlap."""
+        sizes = self.sizes
+        can_hold = sizes.keeps_more and sizes.zero_stage == 3 and not sizes.offload_weights
+        return can_hold and self._free(tokens, True) >= tokens * self._more_per_token
+
+    def choose(self, tokens: int, media: int, holds_weights: bool = False) -> Keeping:
+        """`media` of the rank's `tokens` go through the tower. What spares the most work for its bytes comes first."""
+        sizes, layers = self.sizes, self.sizes.layers
+        if not sizes.keeps_more:
+            tower = Kept.LEAST if sizes.recompute else Kept.ALL
+            return Keeping(tower=tower, projections=not sizes.offload_activations, input_stride=sizes.input_stride)
+        # A layer that kept all would keep its 4-bit weights unpacked.
+        most_whole = 0 if sizes.packed_bytes else layers
+        if self.mixes:
+            return Keeping(layers // 3, layers - min(most_whole, layers // 3), Kept.MORE, weights=holds_weights)
+        free = self._free(tokens, holds_weights)
+
+        def take(size: Callable[[Sizes, Kept], float], kept: Kept, count: int, most: int) -> int:
+            nonlocal free
+            each = max(1, count * (size(sizes, kept) - size(sizes, Kept(kept - 1))))
+            taken = max(0, min(most, math.floor(free / each)))
+            free -= taken * each
+            return taken
+
+        blocks = take(kept_by_tower, Kept.MORE, media, 1)
+        more = take(kept_by_layer, Kept.MORE, tokens, layers)
+        blocks += take(kept_by_tower, Kept.ALL, media, blocks)
+        whole = take(kept_by_layer, Kept.ALL, tokens, min(more, most_whole))
+        return Keeping(layers - more, layers - whole, Kept(blocks), weights=holds_weights)
+
+    def spared_seconds(self, tokens: int, media: int) -> float:
+        """Of one rank in one micro-batch, against recomputing all."""
+        if not (sizes := self.sizes).keeps_more:
+            return 0
+        keeping, routed = self.choose(tokens, media), 4 * sizes.hidden * sizes.routed_width
+        more, whole = (sizes.layers - first for first in (keeping.first_more, keeping.first_all))
+        # The last layer has next to nothing to recompute. Routed experts are spared only where a layer keeps all.
+        decoder = max(0, more - 1) * (sum(sizes.recomputed_flops) - routed) + max(0, whole - 1) * routed
+        tower = (sizes.tower_passes(Kept.LEAST) - sizes.tower_passes(keeping.tower)) * 2 * 4 * sizes.tower_weights
+        return tokens * decoder / self.profile.linear_flops + media * tower / self.profile.tower_flops
