@@ -83,7 +83,8 @@ def make_planner(
     """By default a rank holds what `longest` needs, or more if that fits without offloading, which fills the host."""
     group = sp_size or cluster.ranks
     memory = memory_model(sizes, mode, group, cluster.ranks, on_cpu := profile.name == "cpu")
-    kept_on_device = memory_model(replace(sizes, offload_activations=False), mode, group, cluster.ranks, on_cpu)
+    plain = replace(sizes, offload_activations=False, input_stride=1)
+    kept_on_device = memory_model(plain, mode, group, cluster.ranks, on_cpu)
     usual = max(kept_on_device.most_tokens(profile.memory_bytes), _LEAST_DEFAULT_TOKENS)
     limit = limit or max(usual, math.ceil(longest / group))
     cost = cost_model(sizes, profile, cluster, mode, limit)

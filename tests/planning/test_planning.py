@@ -102,7 +102,7 @@ def test_the_first_to_write_a_plan_decides_it_for_all_ranks():
         def __call__(self, samples):
             return plan_fixed(self.prices(samples), 2, 40)
 
-    planner, late = Poor(cluster, None, None, COST, None, LIMIT, LIMIT, None), text_samples(50, 50)
+    planner, late = Poor(cluster, None, None, COST, None, None, LIMIT, LIMIT, None), text_samples(50, 50)
     assert SolverAhead(planner, [], store, 1)(late) == planner(late)
     with SolverAhead(planner, [late, late, samples], store, 0) as solver:
         deadline = time.monotonic() + 120
@@ -179,7 +179,7 @@ def test_the_command_after_a_calibration(tiny, dataset, tmp_path, capsys):
     keys = dataset(MEDIA_ROWS) | {"model_name_or_path": str(tiny(VL)), "plan_dir": str(tmp_path)}
     on_ranks(2, calibrate, load_config(**keys))
     keys |= {"cost_profile": tmp_path / "profile.json", "world_size": 6, "node_size": 3, "max_tokens_per_rank": 100}
-    assert plan_command.main(flags(keys)) == 0
+    assert plan_command.main(flags(keys | {"full_recomputation": True})) == 0
     facts = json.loads((tmp_path / "plan.json").read_text())
     assert facts["least_degree"] == 3 and list(facts["step_seconds"]) == ["3", "6", "auto"]
     assert facts["step_seconds"]["auto"] == min(facts["step_seconds"].values())
@@ -193,7 +193,8 @@ def real_model(folder):
 
 
 def test_offloading_packs_no_more_into_a_micro_batch_than_fits_without_it(tmp_path):
-    plain, saving = (forecast(load_config(**real_model(tmp_path), save_memory=on)).facts for on in (False, True))
+    keys = real_model(tmp_path) | {"full_recomputation": True}
+    plain, saving = (forecast(load_config(**keys, save_memory=on)).facts for on in (False, True))
     assert saving["longest_that_fits"] > 4 * plain["longest_that_fits"]
     assert saving["tokens_per_rank"] == plain["tokens_per_rank"] == 65536
     assert saving["recommended"]["max_tokens_per_rank"] < 2 * 65536

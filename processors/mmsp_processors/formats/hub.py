@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import islice
 from typing import Any
 
 from mmsp_processors.errors import DataError
@@ -56,8 +57,8 @@ class HubCopy:
 
     def rows(self) -> Iterator[Any]:
         with self._explained():
-            chosen = self._loaded.take(self.streamed_rows) if self.streamed_rows else self._loaded
             # As Arrow, so that images and videos stay the bytes that they are stored as.
             # A stream is read in whole batches, so its last row must end one.
-            for table in chosen.with_format("arrow").iter(math.gcd(self.streamed_rows or 0, 64)):
-                yield from table.to_pylist()
+            tables = self._loaded.with_format("arrow").iter(math.gcd(self.streamed_rows or 0, 64))
+            # The library's own `take` would open the next file.
+            yield from islice((row for table in tables for row in table.to_pylist()), self.streamed_rows or None)
