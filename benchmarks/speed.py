@@ -13,6 +13,12 @@ from harness.peers import llama_factory, ms_swift
 from harness.race import ours, race, ratio, stock, videos
 
 
+def with_system(clip: str) -> list[dict]:
+    """Otherwise the other trainers would add a system prompt of their own."""
+    row = question(clip)
+    return [row | {"messages": [{"role": "system", "content": "Answer briefly."}, *row["messages"]]}]
+
+
 def sft(keys: dict, environments: list[Path]) -> None:
     """Without the other trainers' environments, their columns stay as they are."""
     for kind, method in (("full", "Full"), ("lora", "LoRA")):
@@ -39,7 +45,7 @@ def sharing(folder: Path, model: dict) -> None:
 
 def main(folder: Path, environments: list[Path]) -> None:
     model = {"model_name_or_path": make_model(folder)}
-    keys = videos(folder, "sft", lambda clip: [question(clip)]) | model
+    keys = videos(folder, "sft", with_system) | model
     sft(keys, environments)
     sharing(folder, model)
     times = race({"two": ours(keys), "one": ours(keys, 1), "recomputing": ours(keys | {"full_recomputation": True})})

@@ -119,10 +119,10 @@ def race(contenders: Mapping[str, Contender], steps: int = len(SECONDS) - 3, sam
             for name, run in runs.items():
                 times[name].append(run.step(number) + per_second[name] * SECONDS[number - 1])
         tokens = {name: run.tokens(steps + 1) for name, run in runs.items()}
-    if same_tokens and max(tokens.values()) > 1.02 * min(tokens.values()):
-        raise SystemExit(f"They did not train on as many tokens: {tokens}")
     for name, seconds in times.items():
         print(f"  {name}: {', '.join(f'{each:.1f}' for each in seconds)} s", flush=True)
+    if same_tokens and max(tokens.values()) > 1.01 * min(tokens.values()):
+        raise SystemExit(f"They did not train on as many tokens: {tokens}")
     return times
 
 
