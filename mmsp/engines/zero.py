@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -22,6 +22,32 @@ def _input_needs_gradient(_: torch.nn.Module, inputs: tuple[Tensor, ...]) -> Non
     """ZeRO-3 frees a layer when its input has its gradient: too early if that needs none, as under LoRA."""
     if torch.is_grad_enabled():
         inputs[0].requires_grad_()
+
+
+def _reduce_in_one_order(zero: Any, layers: Sequence[torch.nn.Module]) -> None:
+    """ZeRO-1 and -2 fill their buckets as gradients arrive, but within a layer that order depends on a rank's tiles.
+
+    So a layer's gradients wait for its last one, and then go in the order of its parameters.
+    """
+    reduce, finish = zero.reduce_ready_partitions_and_remove_grads, zero.overlapping_partition_gradients_reduce_epilogue
+    trained = [[parameter for parameter in layer.parameters() if parameter.requires_grad] for layer in layers]
+    companions = {parameter: parameters for parameters in trained for parameter in parameters}
+    waiting: dict[Tensor, int] = {}
+
+    def release(parameters: Iterable[Tensor]) -> None:
+        for parameter in filter(waiting.__contains__, parameters):
+            reduce(parameter, waiting.pop(parameter))
+
+    def arrive(parameter: torch.nn.Parameter, group: int) -> None:
+        waiting[parameter] = group
+        if all(map(waiting.__contains__, together := companions.get(parameter, [parameter]))):
+            release(together)
+
+    def end() -> None:
+        release(companions)  # Of layers in which a parameter got no gradient.
+        finish()
+
+    zero.reduce_ready_partitions_and_remove_grads, zero.overlapping_partition_gradients_reduce_epilogue = arrive, end
 
 
 class ZeroEngine:
@@ -52,6 +78,8 @@ class ZeroEngine:
         self._optimizer = make_optimizer(blueprint.optimizer, self._trained)
         buffers = [(module, *named) for module in root.modules() for named in module.named_buffers(recurse=False)]
         self._engine, *_ = deepspeed.initialize(model=root, optimizer=self._optimizer, config=settings)
+        if isinstance(self._engine.optimizer, deepspeed.runtime.zero.stage_1_and_2.DeepSpeedZeroOptimizer):
+            _reduce_in_one_order(self._engine.optimizer, blueprint.layers)
         for module, name, buffer in buffers:
             setattr(module, name, buffer)  # Rope frequencies must stay in fp32.
 

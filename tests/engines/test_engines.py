@@ -138,5 +138,5 @@ def test_save_memory_is_exact(engine, mode, stage, tiny, media, mixed, tmp_path)
         assert_exact(result, model, reference.sft(model, MEDIA_ROWS, media))
     else:
         assert_exact(result, model, dpo(reference.load(model), reference.load(model), model, MEDIA_PAIRS, media)[0])
-    # Each of two layers offloads its input, its attention output, and a log-sum-exp if the rank has any heads.
-    assert all(sum(returned) in (2 * 2, 2 * 3) for returned in result.watched)
+    # The first layer offloads its input, and both their attention output, with a log-sum-exp if the rank has heads.
+    assert all(sum(returned) in (1 + 2, 1 + 2 * 2) for returned in result.watched)

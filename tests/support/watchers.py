@@ -90,9 +90,10 @@ def layer_norm_rows_in_small_tiles():
 
 
 def small_tiles_never_recomputed():
-    from mmsp_models.layers import decoder, recomputing
+    from mmsp.planning.keeping import Keeper
+    from mmsp_models.sizes import Keeping, Kept
 
-    decoder.recomputed = recomputing.recomputed = lambda work, *arguments: work(*arguments)
+    Keeper.choose = lambda *_: Keeping(0, 0, Kept.ALL)
     return mlp_rows_in_small_tiles()
 
 
@@ -130,7 +131,7 @@ def small_chunks_and_offloads():
 
     offloading._PIECE_BYTES = 2**12
     sizes._TILE_VALUES = dict.fromkeys(["cpu", "gpu"], 1176 * 50)
-    return _calls(offloading.HostStash, "get", lambda _, ticket: isinstance(ticket, int))
+    return _calls(offloading.HostStash, "get", lambda _, ticket, keep=False: isinstance(ticket, int) and not keep)
 
 
 def allow_fp16():

@@ -38,6 +38,7 @@ MIXED, OTHER = Keeping(1, 2, Kept.MORE, weights=True), Keeping(0, 0, Kept.ALL, w
     [
         ("qwen3_vl", (MIXED, OTHER, Keeping(weights=True)), {"max_tokens_per_rank": 400}),
         ("qwen3_5", (OTHER, MIXED), ZERO_3),
+        ("qwen3_5", (OTHER, Keeping()), {"deepspeed": {"zero_optimization": {"stage": 1, "overlap_comm": True}}}),
         ("qwen3_5_moe", (MIXED, MIXED), {"expert_parallel_size": 2}),
         ("qwen4_exp_text", (Keeping(0), OTHER), {"engine": "replicated"}),
         ("qwen3_moe", (), {"expert_parallel_size": 2, "sequence_parallel_size": 1}),
