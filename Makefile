@@ -3,6 +3,8 @@ BIN := .venv/bin
 EXTRAS := dev,bitsandbytes,deepspeed,decord,hub,metrics,preview,swanlab,tensorboard,wandb
 # DeepSpeed looks for ninja there.
 export PATH := $(CURDIR)/$(BIN):$(PATH)
+# Python compiles the modules that are used, which is minutes faster than pip compiling all.
+unexport PYTHONDONTWRITEBYTECODE
 READY := .venv/.installed
 OLD_TRANSFORMERS := build/transformers-4.57
 TRL := build/trl-1.20
@@ -12,7 +14,7 @@ FLA := build/fla-core-0.6
 
 $(READY): pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --editable ".[$(EXTRAS)]"
+	$(BIN)/pip install --quiet --no-compile --editable ".[$(EXTRAS)]"
 	touch $@
 
 # Tests load what mmsp saves in this release too. It shares torch and the rest with .venv.
