@@ -23,7 +23,7 @@ from mmsp_models.adapters.merging import overlay, unties
 from mmsp_models.adapters.reading import lora_to_merge
 from mmsp_models.weights.model_config import write_config
 from mmsp_models.weights.saving import BASE_CONFIG_FILE, VALUE_HEAD_FILE, save_model
-from mmsp_models.weights.source import Source
+from mmsp_models.weights.source import Source, read_settings
 from mmsp_models.weights.stored import write_weights
 
 Readers = dict[str, Callable[[], torch.Tensor]]
@@ -62,6 +62,13 @@ def check_new_tokens(base: Source, folder: Path) -> None:
     for key in ("add_tokens", "add_special_tokens"):
         if any(token not in known for token in run.get(key, ())):
             raise UserError(f"{folder} was trained with {key}: {','.join(run[key])}. Set that here too.")
+    if not run:
+        added = [token["content"] for token in read_settings(folder / "tokenizer.json").get("added_tokens", ())]
+        if lacking := [token for token in added if token not in known]:
+            say(
+                f"Warning: the tokenizer of {folder} has tokens that the model's lacks: {','.join(lacking)}. "
+                "If it was trained with them, list them in add_tokens or add_special_tokens."
+            )
 
 
 def _trained(folder: Path, base: Source) -> tuple[Readers, Any]:

@@ -9,9 +9,11 @@ import pytest
 import torch
 from transformers import AutoTokenizer
 
+from mmsp.checkpoints.merging import check_new_tokens
 from mmsp.config import load_config
 from mmsp.errors import USER_ERRORS
 from mmsp.export import export
+from mmsp_models.weights.source import Source
 from stock import answers, preferences, published, reference
 from support import watchers
 from support.data import MEDIA_ROWS, TEXT_ROWS, chat
@@ -87,7 +89,7 @@ def test_dpo_after_lora_sft_starts_at_ln_2_and_its_result_brings_both_adapters(t
 @pytest.mark.parametrize(
     ("family", "kind", "count"), [("qwen2_vl", "full", 1), ("qwen2", "lora", 200), ("qwen3", "lora", 1)]
 )
-def test_new_tokens_are_trained_saved_and_exported(family, kind, count, tiny, dataset, tmp_path):
+def test_new_tokens_are_trained_saved_and_exported(family, kind, count, tiny, dataset, tmp_path, capsys):
     """A step at rate 0 shows the starting rows."""
     model, words = shutil.copytree(tiny(family), tmp_path / "model"), [f"zq{n}qz" for n in range(count)]
     rows = [chat(f"Say {words[-1]}.", f"<mark>{words[-1]} it is"), TEXT_ROWS[1]]
@@ -116,6 +118,9 @@ def test_new_tokens_are_trained_saved_and_exported(family, kind, count, tiny, da
         torch.testing.assert_close(adapted.get_input_embeddings()(IDS), after.get_input_embeddings()(IDS))
         with pytest.raises(USER_ERRORS, match=r"was trained with add_tokens: zq0qz"):
             train(2, model, tmp_path / "next", adapter_name_or_path=str(result.folder), **LORA, **dataset(rows))
+        export(load_config(output_dir=str(result.folder), export_dir=str(tmp_path / "alone"), export_adapter=True))
+        check_new_tokens(Source(str(model)), tmp_path / "alone")
+        assert f"{words[-1]},<mark>. If it was trained with them" in capsys.readouterr().err
 
 
 def test_new_tokens_keep_the_spelling_of_published_files(tiny, tmp_path):
