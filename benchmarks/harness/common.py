@@ -16,7 +16,9 @@ from mmsp_processors.media.synthetic import write_video
 # Qwen2.5-VL-7B's depth, at a sixteenth of its width.
 SHAPE = Shape(224, 7, 1, 1184, 28, 9504, tower_hidden=80, tower_heads=1, tower_mlp=214, tower_blocks=32)
 HEIGHT, WIDTH = 224, 448  # 128 tokens a frame pair, so 128 a second at 2 frames a second.
-TAGS = {"role_tag": "role", "content_tag": "content", "user_tag": "user", "assistant_tag": "assistant"}
+TAGS = {"role_tag": "role", "content_tag": "content"} | {
+    f"{role}_tag": role for role in ("system", "user", "assistant")
+}
 # What mmsp would choose for itself on the CPU. Every contender gets it.
 ALLOCATOR = {"THP_MEM_ALLOC_ENABLE": 1, "MALLOC_MMAP_THRESHOLD_": 12 * 2**20, "MALLOC_TRIM_THRESHOLD_": 2**28}
 ALLOCATOR |= {"CUDA_VISIBLE_DEVICES": ""}
