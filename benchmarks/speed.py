@@ -28,11 +28,14 @@ def sft(keys: dict, environments: list[Path]) -> None:
                 "freeze_vision_tower": frozen,
                 "freeze_multi_modal_projector": frozen,
             }
-            rivals = {"checkpointing": stock(own), "no checkpointing": stock(own, "--no-checkpointing")}
+            plain = {"checkpointing": stock(own), "no checkpointing": stock(own, "--no-checkpointing")}
             peers = zip((llama_factory, ms_swift), environments, strict=False)
-            rivals |= {peer.__name__: peer(environment, own) for peer, environment in peers}
-            times = race({"mmsp": ours(own)} | rivals)
-            record(f"{method} SFT, tower {tower}", " | ".join(ratio(times[name], times["mmsp"]) for name in rivals))
+            cells = []
+            # In two heats, since all five together would need more than 23 GiB.
+            for rivals in filter(None, (plain, {peer.__name__: peer(environment, own) for peer, environment in peers})):
+                times = race({"mmsp": ours(own)} | rivals)
+                cells += [ratio(times[name], times["mmsp"]) for name in rivals]
+            record(f"{method} SFT, tower {tower}", " | ".join(cells))
 
 
 def sharing(folder: Path, model: dict) -> None:
