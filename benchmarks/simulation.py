@@ -83,7 +83,7 @@ def main() -> None:
     shape = {"layers": 28, "hidden": 3584, "heads": 28, "kv_heads": 4, "head_size": 128, "mlp": 18944}
     weights = {"layer_weights": 233_057_792, "projection_weights": 16_515_072, "outer_weights": 1_089_994_752}
     tower = {"tower_weights": 676_550_144, "tower_width": 1280, "tower_blocks": 32, "tower_full_blocks": 4}
-    qwen = Sizes(**shape, **weights, **tower, vocabulary=152064, trained_weights=7_615_616_512)
+    qwen = Sizes(**shape, **weights, **tower, tile_width=18944, vocabulary=152064, trained_weights=7_615_616_512)
     for mode in ("zigzag-ring", "ulysses"):
         model, random = (
             cost_model(qwen, PROFILES["h100"], CLUSTER, MODES[mode](), 32768),

@@ -1,8 +1,10 @@
 """How much memory a rank needs: a fixed part, and a part that grows with its tokens."""
 
 import math
+from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from mmsp.planning.inputs import ModeCosts, Sizes
 from mmsp_models.sizes import Kept, logit_rows, tile_rows
@@ -15,18 +17,30 @@ RETURNING_BYTES = 2**30
 MICRO_BATCHES_AHEAD = 2  # Whose pixels wait in host memory, beside those of the one that runs.
 
 
+class Phase(NamedTuple):
+    """The bytes that one part of the backward pass adds. Phases never coincide."""
+
+    fixed: float
+    per_token: float
+    tile: float = 0  # Of a full tile,
+    tile_rows: int = 1  # which holds this many tokens.
+
+    def bytes(self, tokens: int) -> float:
+        return self.fixed + self.per_token * tokens + self.tile * min(1, tokens / self.tile_rows)
+
+
 @dataclass(frozen=True)
 class Memory:
     """Bytes, by part."""
 
     fixed: dict[str, float]
     per_token: dict[str, float]
-    phases: Sequence[tuple[float, float]]  # What each phase adds, fixed and per token. Phases never coincide.
+    phases: Sequence[Phase]
     host_fixed: float
     host_per_token: float
 
     def parts(self, tokens: int) -> dict[str, float]:
-        work = max(fixed + size * tokens for fixed, size in self.phases)
+        work = max(phase.bytes(tokens) for phase in self.phases)
         return self.fixed | {name: size * tokens for name, size in self.per_token.items()} | {"working set": work}
 
     def total(self, tokens: int) -> float:
@@ -36,28 +50,38 @@ class Memory:
         return self.host_fixed + self.host_per_token * tokens
 
     def most_tokens(self, device_bytes: float, more_per_token: float = 0) -> int:
-        room, always = USABLE * device_bytes - sum(self.fixed.values()), sum(self.per_token.values()) + more_per_token
-        return max(0, int(min((room - fixed) / (always + size) for fixed, size in self.phases)))
+        def needed(tokens: int) -> float:
+            return self.total(tokens) + more_per_token * tokens
+
+        return bisect_right(range(1, 2**40), USABLE * device_bytes, key=needed)
+
+
+def _kept_after_mixer(sizes: Sizes, kept: Kept) -> tuple[float, float]:
+    """A token's bytes in any layer, and what a linear one adds for its gate."""
+    value, stream, gate = sizes.value_bytes, sizes.streams * sizes.hidden, sizes.delta_heads.value_width
+    dense = sizes.mlp - sizes.routed_width  # Routed experts are recomputed whole.
+    if kept is Kept.MORE:
+        return (sizes.hidden * (1 + (dense > 0)) + 2 * dense + 3 * stream * (sizes.streams > 1)) * value, gate * value
+    # A stock norm keeps its input in fp32, and its result before and after the weight: Qwen3.5's the first in fp32.
+    norm = 4 + value + (4 if sizes.gate_width else value)
+    mlp = 4 * sizes.mlp + sizes.routed_width + sizes.top_k * sizes.hidden
+    return 2 * stream * norm + (mlp + 8 * stream * (sizes.streams > 1)) * value, gate * (norm + 8)
 
 
 def _kept_by_kind(sizes: Sizes, kept: Kept) -> tuple[float, float]:
     """A token's bytes in an attention layer, and in a linear one, whose mixer's output is recomputed too."""
-    value, stream, delta = sizes.value_bytes, sizes.streams * sizes.hidden, sizes.delta_heads
-    attention = (stream + sizes.width) * value + 4 * sizes.heads + 4 * sizes.index.budget // sizes.index.block
+    value, delta = sizes.value_bytes, sizes.delta_heads
+    stream = sizes.streams * sizes.hidden * value * (kept < Kept.ALL)
+    attention = sizes.width * value + 4 * sizes.heads + 4 * sizes.index.budget // sizes.index.block
     if kept is Kept.LEAST:
-        return attention, stream * value
-    # q, k and v are there as the matmuls gave them, and as the mixer took them.
-    projected = sizes.width + 2 * sizes.kv_width + sizes.gate_width
-    mixers = 2 * projected * value, (2 * delta.qkv_width + 3 * delta.value_width) * value
-    local = (2 * sizes.hidden + 2 * (sizes.mlp - sizes.routed_width) + 2 * stream * (sizes.streams > 1)) * value
-    if kept is Kept.ALL:
-        # Each of the stock norms keeps its input in fp32, and its result before and after the weight.
-        norm = 4 + 2 * value
-        local = 2 * stream * norm + (4 * sizes.mlp + 2 * sizes.top_k * sizes.hidden + sizes.routed_width) * value
-        local += 6 * stream * value * (sizes.streams > 1)
+        return stream + attention, stream
+    projected, (local, gate) = sizes.width + 2 * sizes.kv_width + sizes.gate_width, _kept_after_mixer(sizes, kept)
+    if kept is Kept.MORE:  # q, k and v are there as the matmuls gave them, and as the mixer took them.
+        attention += 2 * projected * value
+    else:
         of_heads = (sizes.width + sizes.kv_width) * (4 + value) * sizes.norms_heads
-        mixers = (projected + 2 * sizes.gate_width) * value + of_heads, mixers[1] + delta.value_width * (norm + 8)
-    return attention + mixers[0] + local, stream * value + mixers[1] + local
+        attention += (projected + sizes.gate_width) * value + of_heads
+    return stream + local + attention, stream + local + gate + (delta.qkv_width + 2 * delta.value_width) * value
 
 
 def kept_by_layer(sizes: Sizes, kept: Kept) -> float:
@@ -68,8 +92,9 @@ def kept_by_layer(sizes: Sizes, kept: Kept) -> float:
 
 def kept_by_tower(sizes: Sizes, kept: Kept) -> float:
     """A media token's bytes."""
-    widths = sizes.tower_blocks * (2 if kept is Kept.MORE else 24) + 30
-    return (4 * sizes.tower_width * widths + sizes.pixel_bytes) * sizes.value_bytes * (sizes.tower_trains and kept > 0)
+    block = 2 * sizes.tower_width if kept is Kept.MORE else sizes.tower_block_values
+    values = 4 * (sizes.tower_blocks * block + 6 * sizes.tower_width) + sizes.pixel_bytes
+    return values * sizes.value_bytes * (sizes.tower_trains and kept > 0)
 
 
 def memory_model(sizes: Sizes, mode: ModeCosts, sp_size: int, ranks: int, on_cpu: bool) -> Memory:
@@ -109,6 +134,8 @@ def memory_model(sizes: Sizes, mode: ModeCosts, sp_size: int, ranks: int, on_cpu
         saved -= max(0, sizes.layers - math.ceil(sizes.layers / sizes.input_stride) - sizes.input_stride + 2) * stream
     routes = sizes.expert_layers * sizes.top_k * (6 if sizes.ep_size == 1 else 8)  # The routers' choices.
     media = max(sizes.pixel_bytes, sizes.cached_bytes)
+    if sizes.feature_width > sizes.hidden and (sizes.input_stride > 1 or sizes.tower_trains):
+        routes += sizes.feature_width * value  # DeepStack's features wait too.
     per_token: dict[str, float] = {
         "saved activations": (_kept_by_kind(sizes, kept)[0] if sizes.offload_activations else saved) + routes,
         "media": media + kept_by_tower(sizes, kept),
@@ -125,26 +152,31 @@ def memory_model(sizes: Sizes, mode: ModeCosts, sp_size: int, ranks: int, on_cpu
     return Memory(fixed, per_token, phases, host, (MICRO_BATCHES_AHEAD + 1) * media + away)
 
 
-def _phases(sizes: Sizes, buffers: float, on_cpu: bool) -> list[tuple[float, float]]:
+def _phases(sizes: Sizes, buffers: float, on_cpu: bool) -> list[Phase]:
     """The backward passes of a tile or a tower's chunk, of the mixers, and of the head with the last norm."""
     value, hidden, width = sizes.value_bytes, sizes.streams * sizes.hidden, sizes.width
     # The gradients of the layer's output and of the tiles' two inputs, and q, k and v.
     tile = (2 * hidden + 2 * width + 2 * sizes.kv_width + 2 * sizes.gate_width) * value
     # The layer's input and its gradient, q, k and v and theirs, the output's, and what reads a span's first state.
-    delta = (
-        (2 + 2 * bool(sizes.ngram_width)) * hidden + 2 * sizes.delta_heads.qkv_width + 2 * sizes.delta_heads.value_width
-    ) * value
+    qkv, gate = sizes.delta_heads.qkv_width, sizes.delta_heads.value_width
+    delta = ((2 + 2 * bool(sizes.ngram_width)) * hidden + 2 * qkv + 2 * gate) * value * bool(sizes.delta_layers)
     attention = (hidden + 3 * width + 12 * sizes.kv_width + sizes.gate_width) * value + buffers
     if sizes.recompute and not sizes.offload_activations:  # They wait for their tiles, as the matmuls gave them.
         projected = (width + 2 * sizes.kv_width + sizes.gate_width) * value
-        tile, attention, delta = tile + projected, attention + projected, delta + sizes.delta_heads.qkv_width * value
+        tile, attention, delta = tile + projected, attention + projected, delta + qkv * value
     head = 0 if sizes.pixel_bytes else hidden * (3 * value + 16)
     # The tiles' gradients of a layer's weights add up in fp32, in the room of the head's sum where that is counted.
     summed = max(0, sizes.own_layer_weights - sizes.outer_weights // 2 * (sizes.zero_stage == 3))
     sums = 4 * summed * (sizes.decoder_trains and sizes.recompute and value < 4)
     logits = logit_rows(sizes.vocabulary) * sizes.vocabulary * (8 + value)
-    # A tile's gradient of all the experts comes at once, and then in fp32. Where tokens travel, a popular rank is
-    # taken to get twice its share.
-    sums += (1 - sizes.away) * sizes.trained_expert_weights / sizes.layers * (value + 4)
-    tile_bytes = (6 if sizes.ep_size == 1 else 12) * tile_rows(1, on_cpu) * value + sums
-    return [(tile_bytes, max(tile, delta * bool(sizes.delta_layers))), (0, attention), (logits, head)]
+    rows = tile_rows(sizes.tile_width, on_cpu)
+    # All that a tile keeps, and the MLP's gradient. Where tokens travel, a popular rank is taken to get twice its share.
+    row = sum(_kept_after_mixer(sizes, Kept.ALL)) + sizes.mlp * value
+    row += (sizes.ep_size > 1) * (7 * sizes.routed_width + sizes.top_k * sizes.hidden) * value
+    # A tile's gradient of all the experts comes at once. It is added in fp32 when most of the tile is freed.
+    experts = (1 - sizes.away) * sizes.trained_expert_weights / sizes.layers
+    tile_bytes = sums + max(rows * row + experts * value, rows * row / 3 + experts * 16 / 3)
+    # A chunk of frames, or a tile of the recurrence, fills about six of the widest tensors of a tile.
+    chunk = 6 * tile_rows(1, on_cpu) * value * bool(sizes.pixel_bytes or sizes.delta_layers)
+    phases = [Phase(0, tile, tile_bytes, rows), Phase(0, attention), Phase(logits, head)]
+    return [*phases, Phase(0, delta, chunk, max(1, rows // 2))]

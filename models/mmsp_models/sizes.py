@@ -129,6 +129,7 @@ class ModelSizes:
     kv_heads: int
     head_size: int
     mlp: int  # With experts, the width of all that a token passes.
+    tile_width: int  # Of the widest activation in a tile.
     vocabulary: int  # 1 for a value head.
     layer_weights: int  # The mean, where layers differ.
     projection_weights: int  # Those of a layer that come before its mixer.
@@ -153,6 +154,7 @@ class ModelSizes:
     projector_weights: int = 0  # Those of the tower that merge patches into tokens.
     tower_width: int = 0
     tower_blocks: int = 0
+    tower_block_values: int = 0  # What a block that recomputes nothing keeps of a patch.
     tower_full_blocks: int = 0  # Those that attend over a whole image or frame pair, and not within windows.
     feature_width: int = 0  # The values that the tower gives for one token.
     tower_trains: bool = False

@@ -160,6 +160,7 @@ class Family(nn.Module):
             kv_heads=kv_heads,
             head_size=size,
             mlp=self.mlp_width(text),
+            tile_width=max(layer.tile_width for layer in layers),
             norms_heads=any(name.endswith("q_norm") for name, _ in layers.named_modules()),
             near_layers=windowed_layers(text),
             reach=text.sliding_window if windowed_layers(text) else 0,

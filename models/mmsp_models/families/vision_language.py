@@ -64,12 +64,15 @@ class VisionLanguageFamily(Family):
         return [*super().attention_heads(), (attention.num_heads, attention.num_heads, attention.head_dim)]
 
     def sizes(self) -> ModelSizes:
+        mlp, width = self.tower.blocks[0].mlp, self.tower.patch_embed.embed_dim
+        inner = max(max(weight.shape) for weight in mlp.parameters())
         return replace(
             super().sizes(),
             tower_weights=count_weights(self.tower),
             projector_weights=count_weights(self.projector),
-            tower_width=self.tower.patch_embed.embed_dim,
+            tower_width=width,
             tower_blocks=len(self.tower.blocks),
+            tower_block_values=4 * inner + 14 * width if hasattr(mlp, "gate_proj") else 2 * inner + 10 * width,
             tower_full_blocks=len(self.tower.blocks),
             feature_width=self.decoder.config.hidden_size,
             tower_trains=any_trains(self.tower.parameters()),
