@@ -52,7 +52,7 @@ lint: $(READY)
 bench: $(READY)
 	$(BIN)/python benchmarks/speed.py $(PEERS)
 	for name in length reach live_tensors generation experts linear_attention sparse_attention modes prediction \
-			preprocessing feeding preview simulation kernel_shapes; do \
+			shapes preprocessing feeding preview simulation kernel_shapes; do \
 		$(BIN)/python benchmarks/$$name.py || exit 1; done
 
 # Uses the Python at hand, since GPU machines come with their own build of torch, and any wheels in wheels/.

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from harness.figures import record
 from mmsp.config import load_config
-from mmsp.forecast.estimate import forecast
+from mmsp.forecast.job import Trial, read_job
 from mmsp_models.tiny import REAL_SHAPES, make_config, make_tokenizer
 
 _FULL, _LORA = {"finetuning_type": "full"}, {"finetuning_type": "lora"}
@@ -21,7 +21,11 @@ CASES = {
     "Qwen2.5-VL-7B on 8": ("qwen2_5_vl", "7B", 8, _FULL),
     "Qwen2.5-VL-72B on 32": ("qwen2_5_vl", "72B", 32, _FULL),
 }
-HOST_BYTES = 1.8 * 2**40  # Of a node of 8.
+HOST_GIB = 1.8 * 1024  # Of a node of 8.
+
+
+def _trial(keys: dict) -> Trial:
+    return Trial.of(read_job(config := load_config(**keys)), config)
 
 
 def main(folder: Path) -> None:
@@ -35,14 +39,12 @@ def main(folder: Path) -> None:
                 | {"model_name_or_path": str(folder), "engine": "fsdp"}
             )
             keys |= {"world_size": ranks, "sequence_parallel_size": ranks, "global_batch_size": 1}
-            result = forecast(load_config(**keys))
-            memory = result.planner.memory
-            by_host = int((HOST_BYTES / 8 - memory.host_fixed) / memory.host_per_token) * ranks
-            if (tokens := min(result.facts["longest_that_fits"], by_host)) <= 0:
+            keys |= {"host_memory_gib": HOST_GIB}
+            if not (tokens := ranks * _trial(keys).most_tokens):
                 figures.append("The weights do not fit")
                 continue
-            host = 8 * memory.on_host(tokens // ranks) / 2**30
-            seconds = forecast(load_config(**keys, cutoff_len=tokens)).facts["step_seconds"][str(ranks)]
+            longest = _trial(keys | {"cutoff_len": tokens})
+            host, seconds = 8 * longest.host_bytes(tokens // ranks) / 2**30, longest.seconds
             time = f"{seconds:.0f} s" if seconds < 120 else f"{seconds / 60:.0f} min"
             figures.append(f"{tokens / 1e6:.2f}M tokens, {time}, {host:,.0f} GiB")
         record(name, " | ".join(figures))

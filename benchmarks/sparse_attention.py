@@ -14,7 +14,7 @@ from string import ascii_lowercase
 from harness.common import baseline, count_only_live_tensors, make_dataset, make_model, train
 from harness.figures import record
 from mmsp.config import load_config
-from mmsp.forecast.estimate import forecast
+from mmsp.forecast.job import Trial, read_job
 from mmsp_models.sizes import Shape
 from mmsp_models.tiny import REAL_SHAPES, make_config, make_tokenizer
 
@@ -75,9 +75,9 @@ def predicted(folder: Path, _: str) -> None:
     keys = {"model_name_or_path": str(folder / "real"), "bf16": True, "save_memory": True, "global_batch_size": 1}
     keys |= {"cutoff_len": 2**20, "sequence_parallel_size": 8, "expert_parallel_size": 8}
     for name, own in (("LoRA", {}), ("full, with `fsdp_offload`", {"finetuning_type": "full", "fsdp_offload": True})):
-        facts = forecast(load_config(**keys, **own)).facts
-        device, host = sum(facts["memory_bytes"].values()) / 2**30, 8 * facts["host_memory_bytes"] / 2**30
-        figures = f"{facts['step_seconds']['8']:.0f} s, {device:.0f} GiB a GPU, {host:,.0f} GiB of host memory"
+        trial = Trial.of(read_job(config := load_config(**keys, **own)), config)
+        device, host = trial.planner.memory.total(trial.held_tokens), 8 * trial.host_bytes(trial.held_tokens)
+        figures = f"{trial.seconds:.0f} s, {device / 2**30:.0f} GiB a GPU, {host / 2**30:,.0f} GiB of host memory"
         record(f"Predicted: Qwen4-35B-A3B on a million tokens of video and 8 H100s, {name}", figures)
 
 

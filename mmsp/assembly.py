@@ -5,6 +5,7 @@ import os
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,7 @@ from mmsp.attention.modes.llama3 import Llama3
 from mmsp.checkpoints.format import require_loadable
 from mmsp.checkpoints.merging import check_new_tokens
 from mmsp.config import Config, keys
-from mmsp.data.batch import Batcher
+from mmsp.data.batch import Batcher, build_sample, workload
 from mmsp.data.datasets import Rows, select_rows
 from mmsp.data.feature_cache import FeatureCache
 from mmsp.data.frames import load_frames
@@ -37,11 +38,13 @@ from mmsp.planning import planner as planning
 from mmsp.planning.hardware import Profile, read_profile
 from mmsp.planning.inputs import INPUT_STRIDE, Sizes
 from mmsp.planning.planner import Planner
-from mmsp.planning.types import Cluster
+from mmsp.planning.types import Cluster, Workload
 from mmsp.selfcheck.choice import Kernels
 from mmsp.serving.chat_template import Prompting
 from mmsp.serving.companions import Companions, edit_companions
 from mmsp_models.adapters.lora import WEIGHTS_FILE, fetch_adapter
+from mmsp_models.dividing.columns import check_tensor_size
+from mmsp_models.dividing.stages import check_pipeline_size
 from mmsp_models.loading.edited import EditedSource
 from mmsp_models.loading.new_tokens import NewTokens
 from mmsp_models.loading.quantising import bytes_per_weight
@@ -98,7 +101,15 @@ def make_policy(config: Config) -> Model:
     check_experts(config, source)
     for below, folder in source.layers(adapter := find_adapter(config)):
         check_new_tokens(below, folder)
-    return build_policy(source, config.part(keys.MethodKeys), adapter, precision, config.recomputes)
+    policy = build_policy(source, config.part(keys.MethodKeys), adapter, precision, config.recomputes)
+    check_dividing(config, policy)
+    return policy
+
+
+def check_dividing(config: Config, model: Model) -> None:
+    if config.tensor_parallel_size > 1:
+        check_tensor_size(model.family, config.tensor_parallel_size)
+    check_pipeline_size(model.family, config.pipeline_parallel_size)
 
 
 def open_reference(config: Config, policy: Model) -> Reference:
@@ -127,8 +138,8 @@ def check_setup(config: Config, policy: Model, ranks: int) -> None:
     """Names a mistake in `ref_model` or in a DeepSpeed file before any weights load."""
     check_installed(config)
     check_experts(config, (reference := open_reference(config, policy)).source)
-    if reference.adapter:
-        reference.build(policy)
+    if reference.adapter or (config.ref_model and config.parallel_sizes.per_model > 1):
+        check_dividing(config, reference.build(policy))
     if config.is_8_bit:
         require_extra("bitsandbytes", "bitsandbytes", f"optim {config.optim}")
     if config.deepspeed:
@@ -136,12 +147,14 @@ def check_setup(config: Config, policy: Model, ranks: int) -> None:
         resolve(config.part(keys.EngineKeys), config.part(keys.OptimizerKeys), hidden_size, ranks)
 
 
-def make_model_loader(config: Config, source: Source, world: World, kernels: Kernels) -> ModelLoader:
+def make_model_loader(
+    config: Config, source: Source, world: World, kernels: Kernels, stages: Sequence[int] = ()
+) -> ModelLoader:
     optimizer = config.part(keys.OptimizerKeys)
     if config.finetuning_type != "lora":
         optimizer = optimizer.model_copy(update={"loraplus_lr_ratio": None})
     parts = config.part(keys.ComputeKeys), config.part(keys.EngineKeys), optimizer
-    return ModelLoader(world, make_mode(config, source, world.node_size), kernels, *parts, config.seed)
+    return ModelLoader(world, make_mode(config, source, world.node_size), kernels, *parts, config.seed, stages)
 
 
 def make_companions(config: Config, source: Source, with_limits: bool = True) -> Companions:
@@ -159,10 +172,14 @@ def make_preprocessor(config: Config, source: Source) -> Preprocessor:
 
 
 def load_rows(
-    config: Config, source: Source, run: Path | None = None, earlier: dict[str, Any] | None = None
+    config: Config,
+    source: Source,
+    run: Path | None = None,
+    earlier: dict[str, Any] | None = None,
+    home: Path | None = None,
 ) -> tuple[Rows, Rows]:
-    """Those to train on, and those to evaluate on. See `Preprocessor.store` for `run` and `earlier`."""
-    stores = make_preprocessor(config, source).stores(config.do_train, run, earlier)
+    """Those to train on, and those to evaluate on. `Preprocessor` explains the other arguments."""
+    stores = replace(make_preprocessor(config, source), home=home).stores(config.do_train, run, earlier)
     training, evaluation = select_rows(config.part(keys.DataKeys), *stores, config.seed)
     if config.do_train and not len(training):
         if training.datasets:
@@ -191,7 +208,7 @@ def check_vocabulary(source: Source, stores: Sequence[Store]) -> None:
 
 def measure(config: Config, policy: Model) -> Sizes:
     """No engine may hold the policy yet."""
-    model, rules, value_bytes = policy.family.sizes(), policy.rules, policy.precision.compute.itemsize
+    model, rules, value_bytes = policy.sizes, policy.rules, policy.precision.compute.itemsize
     master_bytes = policy.precision.master.itemsize
     return Sizes(
         **vars(model),
@@ -209,6 +226,8 @@ def measure(config: Config, policy: Model) -> Sizes:
         offload_activations=config.offloads,
         saves_memory=config.save_memory,
         ep_size=config.expert_parallel_size if model.experts else 1,
+        tp_size=config.tensor_parallel_size,
+        pp_size=config.pipeline_parallel_size,
     )
 
 
@@ -224,9 +243,20 @@ def local_profile(stated: str | None, world: World) -> Profile:
     return replace(world.all_gather(profile)[0], memory_bytes=-world.max_over_ranks(-memory))
 
 
-def make_planner(config: Config, policy: Model, cluster: Cluster, profile: Profile, longest: int) -> Planner:
+def typical_samples(config: Config, policy: Model, sampler: Sampler) -> list[Workload]:
+    """The run's first few, for which a pipeline's stages are balanced."""
+    batches = chain((records for records, _ in sampler.training_rows()), sampler.evaluation_rows())
+    options = policy.rules, make_objective(config).value_head, config.shares
+    return [workload(build_sample([record], [0], *options)) for record in islice(chain.from_iterable(batches), 64)]
+
+
+def make_planner(
+    config: Config, policy: Model, cluster: Cluster, profile: Profile, longest: int, typical: Sequence[Workload] = ()
+) -> Planner:
     sizes, mode = measure(config, policy), make_mode(config, policy.source, cluster.node_size)
-    return planning.make_planner(sizes, mode, cluster, profile, config.sp_size, config.max_tokens_per_rank, longest)
+    return planning.make_planner(
+        sizes, mode, cluster, profile, config.sp_size, config.max_tokens_per_rank, longest, typical
+    )
 
 
 def with_fitting_engine(config: Config, policy: Model, cluster: Cluster, profile: Profile, longest: int) -> Config:
@@ -255,7 +285,7 @@ def make_sharder(
     how, pinned = decoding(config.part(keys.MediaKeys)), is_gpu(world.device)
     threads = decoding_threads(config.dataloader_num_workers, world.node_size)
     frames = partial(load_frames, rules=policy.rules, cache=cache, how=how, threads=threads, pinned=pinned)
-    return Sharder(world, deal, frames, stores, config.vision_scope == "replicated", planner.keeper)
+    return Sharder(world, deal, frames, stores, config.vision_scope == "replicated", planner.keeper_of(world.stage))
 
 
 def make_data_loader(

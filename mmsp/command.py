@@ -32,7 +32,8 @@ def run_command(action: Callable[[Config], int], usage: str | None, arguments: S
 
 def on_ranks(config: Config, command: str, work: Callable[[Config], None]) -> int:
     """Does `work` here if this process is a rank, or the only one needed. Otherwise starts ranks of `command`."""
-    if not is_rank() and (nodes := ranks_to_start(config.sp_size, config.expert_parallel_size)).world_size > 1:
+    sizes = config.parallel_sizes if command == "train" else config.undivided_sizes
+    if not is_rank() and (nodes := ranks_to_start(sizes)).world_size > 1:
         for notice in config.foreign_notices:  # The ranks get only the keys that the config keeps.
             say(notice)
         return launch(nodes, command, config.stated())

@@ -1,9 +1,11 @@
-"""Predict a run's memory and step time, and compare sequence-parallel sizes. It needs no GPU and no weights.
+"""Predict a run's memory and time, and recommend the keys to run it with. It needs no GPU and no weights.
 
 usage: python -m mmsp.plan CONFIG.yaml [key=value | --key value ...]
 
   world_size=64 node_size=8   the number of GPUs in all, and in one node
-  cost_profile=h100           the hardware: h100, a100, rtx4090, cpu, or a calibration's file
+  cost_profile=h100           the hardware: rtx4090, l40s, a100, h100, h200, b200, cpu, or a profile's file
+  gpu_memory_gib=40           the memory of one GPU, if it is not the profile's
+  host_memory_gib=1024        the host memory of one node
   dataset=null                read no data, and assume that every row has cutoff_len tokens
   plan_dir=.                  the folder for plan.json and plan.png
   calibrate=true              measure this cluster instead; start it as you would start training
@@ -30,7 +32,8 @@ def _plan(config: Config) -> int:
     config.require("model_name_or_path")
     if config.calibrate:
         return on_ranks(config, "plan", _calibrate)
-    from mmsp.forecast.estimate import describe, forecast
+    from mmsp.forecast.describing import describe
+    from mmsp.forecast.estimate import forecast
     from mmsp.forecast.picture import draw_plan
 
     result, folder = forecast(config), Path(config.plan_dir)

@@ -7,6 +7,7 @@ With no config it shows the demo's data. It listens on server_name (127.0.0.1) a
 example: python -m mmsp.preview examples/qwen3_5_sft.yaml dataset=my/videos.jsonl server_port=7860
 """
 
+import signal
 import sys
 import tempfile
 from functools import partial
@@ -21,6 +22,7 @@ def _preview(config: Config) -> int:
     require_extra("gradio", "preview", "The preview")
     from mmsp.ui.app import serve
 
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that its folder is removed then too.
     with tempfile.TemporaryDirectory() as scratch:
         if not (config.model_name_or_path or config.dataset):
             from mmsp.demo.task import make_demo

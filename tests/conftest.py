@@ -1,5 +1,6 @@
 import os
 import shutil
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
@@ -58,11 +59,12 @@ def own_cache(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
-    """`tiny(model_type)` is the folder of a small random checkpoint."""
+    """`tiny(model_type)` is the folder of a small random checkpoint. With `divides`, two ranks can divide it."""
 
     @cache
-    def folder(model_type, seed=0):
-        return make_checkpoint(tmp_path_factory.mktemp(model_type), model_type, SHAPES[model_type], seed=seed)
+    def folder(model_type, seed=0, divides=False, **sizes):
+        shape = replace(SHAPES[model_type], **sizes | ({"mlp": 48, "delta_heads": (2, 4)} if divides else {}))
+        return make_checkpoint(tmp_path_factory.mktemp(model_type), model_type, shape, seed=seed)
 
     return folder
 

@@ -1,6 +1,5 @@
 """LLaMA-Factory's keys and command lines, the examples, and the public surface."""
 
-import json
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +10,7 @@ from mmsp.__main__ import COMMANDS
 from mmsp.config import Config, load_config, parse_arguments
 from mmsp.config.keys_page import refusals, render
 from mmsp.errors import UserError
-from mmsp.forecast.estimate import forecast
+from mmsp.forecast.job import Trial, read_job
 from mmsp_models.tiny import REAL_SHAPES, make_config, make_tokenizer
 from stock import reference
 from support.data import MEDIA_ROWS, TEXT_ROWS
@@ -142,9 +141,10 @@ def test_each_example_is_predicted_to_fit(path, tmp_path):
     named = example.model_name_or_path.replace("Qwen4-35B-A3B", "-Qwen4")
     shape = next(shape for size, shape in REAL_SHAPES.items() if f"-{size}" in named)
     make_config(family_of(example.model_name_or_path), shape, make_tokenizer()).save_pretrained(tmp_path)
-    world = example.sp_size or 8
-    facts = forecast(load_config(path, model_name_or_path=str(tmp_path), dataset=None, world_size=world)).facts
-    assert facts["fits"] and facts["longest_sample"] == example.cutoff_len, json.dumps(facts)
+    world = example.parallel_sizes.least_ranks if example.sp_size else 8
+    config = load_config(path, model_name_or_path=str(tmp_path), dataset=None, world_size=world)
+    trial = Trial.of(read_job(config), config)
+    assert trial.fits and trial.held_tokens <= trial.most_tokens and trial.job.longest == example.cutoff_len
 
 
 @pytest.mark.parametrize("name", ["", *COMMANDS])

@@ -13,10 +13,6 @@ from mmsp.selfcheck.choice import Kernels
 
 
 class _Silent(World):
-    @property
-    def ranks(self) -> list[int]:
-        return list(range(self.size))
-
     def exchange(self, sends, receives) -> Transfer:
         return Transfer((), sends, [(peer, tensor.zero_()) for peer, tensor in receives])
 

@@ -1,7 +1,7 @@
 """Writes a running model's checkpoints, and the finished model."""
 
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -78,13 +78,25 @@ class Saver:
             if self.world.rank == 0:
                 publish(folder, ending)
 
+    def _whole(self, own: Mapping[str, torch.Tensor]) -> Iterator[tuple[str, torch.Tensor]]:
+        """On the first rank, those of all stages."""
+        world, seen = self.world, set()
+        each = world.size // world.stages
+        for stage, names in enumerate(world.all_gather(list(own))[::each] if world.stages > 1 else [list(own)]):
+            for name in (name for name in names if name not in seen):
+                seen.add(name)
+                whole = self.engine.whole(own[name]) if stage == world.stage else None
+                if (whole := world.to_first_rank(stage * each, whole)) is not None:
+                    yield name, whole
+
     @torch.no_grad()
     def _write_model(self, folder: Path) -> None:
         """Tensors are gathered one at a time, and the first rank writes them."""
-        family, lora, source, whole = self.model.family, self.model.lora, self.model.source, self.engine.whole
-        value_head = {name: whole(p).cpu() for name, p in family.named_parameters() if name.startswith("v_head.")}
+        family, lora, source = self.model.family, self.model.lora, self.model.source
+        own_head = {name: weight for name, weight in family.named_parameters() if name.startswith("v_head.")}
+        value_head = {name: tensor.cpu() for name, tensor in self._whole(own_head)}
         state, pickled = family.model.state_dict(keep_vars=True), not self.keys.save_safetensors
-        tensors = ((name, whole(tensor)) for name, tensor in state.items() if tensor.requires_grad or not lora)
+        tensors = self._whole({name: tensor for name, tensor in state.items() if tensor.requires_grad or not lora})
         try:
             if self.companions:
                 if lora:

@@ -30,7 +30,7 @@ NOTICED = {
     ),
     "full_determinism": "a step depends on its batch alone, apart from a GPU's rounding",
     "fsdp fsdp_config fsdp_min_num_params fsdp_transformer_layer_cls_to_wrap parallelism_config tp_size "
-    "use_hyper_parallel hyper_parallel_* mp_parameters": "engine and sequence_parallel_size divide the work",
+    "use_hyper_parallel hyper_parallel_* mp_parameters": "engine and the *_parallel_size keys divide the work",
     "ddp_find_unused_parameters ddp_bucket_cap_mb ddp_broadcast_buffers ddp_static_graph ddp_backend "
     "accelerator_config dispatch_batches split_batches": "mmsp's engines use neither DDP nor Accelerate",
     "use_mca use_megatron_bridge tensor_model_parallel_size pipeline_model_parallel_size expert_model_parallel_size "
@@ -38,7 +38,8 @@ NOTICED = {
     "bias_activation_fusion apply_rope_fusion masked_softmax_fusion cross_entropy_loss_fusion moe_grouped_gemm "
     "moe_token_dispatcher_type calculate_per_token_loss use_distributed_optimizer overlap_param_gather "
     "overlap_grad_reduce use_packed_sequences mixed_precision export_hf_on_finish extra_config": (
-        "mmsp does not use Megatron, and has sequence_parallel_size and expert_parallel_size"
+        "mmsp does not use Megatron, and has sequence_parallel_size, tensor_parallel_size, pipeline_parallel_size and "
+        "expert_parallel_size"
     ),
     "ray_* resources_per_worker placement_strategy master_addr master_port": (
         "mmsp does not use Ray, and reads NNODES, MASTER_ADDR and MASTER_PORT from the environment"

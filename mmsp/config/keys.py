@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, get_args
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PositiveFloat, PositiveInt
 
+from mmsp.distributed.sizes import ParallelSizes
+
 if TYPE_CHECKING:
     from mmsp.attention.modes.base import Mode
 
@@ -315,12 +317,18 @@ class ParallelKeys(_Keys):
     expert_parallel_size: int = _key(
         1, "The ranks that each layer's experts are spread over. It must divide the numbers of ranks and experts.", ge=1
     )
+    tensor_parallel_size: int = _key(
+        1, "The ranks that divide each layer's heads and MLP, and the vocabulary. Keep them within one node.", ge=1
+    )
+    pipeline_parallel_size: int = _key(
+        1, "The stages that the layers are divided into. A step needs several samples for each to keep them busy.", ge=1
+    )
     max_tokens_per_rank: int | None = _key(
         None, "The most tokens on one rank in one micro-batch. Default: what is predicted to fit its memory.", ge=1
     )
     plan_solver: Literal["heuristic", "milp"] = _key("heuristic", "For `auto`: `milp` also tries an integer program.")
     cost_profile: str | None = _key(
-        None, "`a100`, `h100`, `rtx4090`, `cpu` or a calibration's file. Default: by the device."
+        None, "`rtx4090`, `l40s`, `a100`, `h100`, `h200`, `b200`, `cpu` or a profile's file. Default: by the device."
     )
     rank_timeout: float = _key(120, "Seconds after which a dead or frozen rank ends all ranks.", ge=2)
     ddp_timeout: int = _key(1800, "Seconds that a rank waits for the others in a collective.", ge=1)
@@ -331,6 +339,15 @@ class ParallelKeys(_Keys):
         return None if self.sequence_parallel_size == "auto" else self.sequence_parallel_size
 
     @property
+    def undivided_sizes(self) -> ParallelSizes:
+        """For generation, in which a rank has all layers and heads."""
+        return ParallelSizes(self.sp_size, self.expert_parallel_size)
+
+    @property
+    def parallel_sizes(self) -> ParallelSizes:
+        return self.undivided_sizes._replace(tensor=self.tensor_parallel_size, pipeline=self.pipeline_parallel_size)
+
+    @property
     def ulysses_size(self) -> int | None:
         """USP's, if the config gives it."""
         ring = self.sequence_parallel_ring_degree
@@ -339,7 +356,7 @@ class ParallelKeys(_Keys):
     def mode(self, node_size: int = 1) -> "Mode":
         from mmsp.attention.modes import MODES  # Late, since it imports torch.
 
-        return MODES[self.sequence_parallel_mode](self.ulysses_size or node_size)
+        return MODES[self.sequence_parallel_mode](self.ulysses_size or max(1, node_size // self.tensor_parallel_size))
 
 
 class ComputeKeys(_Keys):
@@ -495,7 +512,19 @@ class CommandKeys(_Keys):
     server_port: int | None = _key(None, "`mmsp preview`: its port. Default: a free one from 7860.", ge=1, le=65535)
     node_size: int = _key(8, "`mmsp plan` and `mmsp preview`: the GPUs in one node.", ge=1)
     world_size: int | None = _key(
-        None, "`mmsp plan` and `mmsp preview`: the number of GPUs. Default: enough whole nodes for one group.", ge=1
+        None,
+        "`mmsp plan` and `mmsp preview`: the number of GPUs. Default: enough whole nodes for one group.",
+        ge=1,
+        le=16384,
+    )
+    gpu_memory_gib: float | None = _key(
+        None, "`mmsp plan` and `mmsp preview`: the memory of one GPU. Default: the profile's.", gt=0, le=10**6
+    )
+    host_memory_gib: float | None = _key(
+        None,
+        "`mmsp plan` and `mmsp preview`: a node's host memory. Default: 128 for each GPU, or 64 for one of up to 32.",
+        gt=0,
+        le=10**7,
     )
     plan_dir: str = _key(".", "`mmsp plan`: the folder for its files.")
     calibrate: bool = _key(False, "`mmsp plan`: measure this cluster, and write `profile.json`.")

@@ -163,6 +163,11 @@ def answering_notices(config: "Config", is_chat: bool) -> Iterator[str]:
         ("video", not is_chat, "only mmsp chat reads it"),
         ("predict_dir generation_batch_size", is_chat, "only mmsp predict reads it"),
         ("deepspeed", config.deepspeed, "generation alone needs no DeepSpeed"),
+        (
+            "tensor_parallel_size pipeline_parallel_size",
+            config.parallel_sizes.per_model > 1,
+            "generation divides the weights only by FSDP and expert_parallel_size",
+        ),
         ("compute_accuracy", not is_chat, "it scores evaluations, and predictions have exact_match"),
     ]
     return _sentences(config, rules)
@@ -181,6 +186,7 @@ def training_notices(
             "the model has no experts",
         ),
         ("world_size node_size", True, "training takes its ranks from the launcher, NNODES and NPROC_PER_NODE"),
+        ("gpu_memory_gib host_memory_gib", True, "training measures the memory that it has"),
         (
             "export_dir export_adapter export_legacy_format",
             True,

@@ -55,7 +55,8 @@ class Config(
 
     def batch_size(self, world_size: int) -> int:
         rows_per_group = self.per_device_train_batch_size * self.gradient_accumulation_steps
-        return self.global_batch_size or rows_per_group * world_size // (self.sp_size or 1)
+        groups = max(1, world_size // (self.sp_size or 1) // self.parallel_sizes.per_model)
+        return self.global_batch_size or rows_per_group * groups
 
     def streamed_rows(self, world_size: int) -> int | None:
         """The rows to read from each of a hub's datasets, or None for all."""
@@ -144,7 +145,8 @@ class Config(
             "save_strategy best needs metric_for_best_model": self.save_strategy == "best" and not self.chooses,
             "streaming needs max_steps": self.streaming and self.do_train and self.max_steps <= 0,
         }
-        if made := [f"{message}." for message, is_made in (mistakes | self._method_mistakes()).items() if is_made]:
+        mistakes |= self._method_mistakes() | self._dividing_mistakes()
+        if made := [f"{message}." for message, is_made in mistakes.items() if is_made]:
             raise ValueError("\n".join(made))
         return self
 
@@ -169,6 +171,20 @@ class Config(
                 (self.vit_lr or self.aligner_lr) and not self.learning_rate
             ),
         }
+
+    def _dividing_mistakes(self) -> dict[str, Any]:
+        key = "tensor_parallel_size" if (by_tensor := self.tensor_parallel_size > 1) else "pipeline_parallel_size"
+        mistakes = {
+            f"{key} does not work with deepspeed. Remove deepspeed, and FSDP shards the model": self.deepspeed,
+            f"{key} needs a fixed sequence_parallel_size": not self.sp_size,
+            f"{key} does not work with do_predict or predict_with_generate. Run mmsp predict after training": (
+                (self.do_predict or self.predict_with_generate) and not self.only_predicts
+            ),
+            f"{key} does not work with 4-bit weights or an 8-bit optim, since shares would be rounded in other blocks. "
+            "pipeline_parallel_size does": by_tensor
+            and (self.quantization_bit or self.ref_model_quantization_bit or self.is_8_bit),
+        }
+        return mistakes if self.parallel_sizes.per_model > 1 else {}
 
     def _mode_mistakes(self) -> dict[str, Any]:
         mode, name, size, members = self.mode(), self.sequence_parallel_mode, self.sp_size, self.ulysses_size

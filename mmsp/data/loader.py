@@ -13,12 +13,12 @@ import torch
 
 from mmsp.data.batch import Batch, Batcher, workload
 from mmsp.data.sampler import Sampler
-from mmsp.data.shard import Shard, Sharder
-from mmsp.errors import RankFailure, UserError
+from mmsp.data.shard import HostShard, Shard, Sharder
+from mmsp.errors import USER_ERRORS, RankFailure, UserError
 from mmsp.planning.memory import MICRO_BATCHES_AHEAD
 from mmsp.planning.milp_thread import SolverAhead
 from mmsp.planning.planner import Planner
-from mmsp.planning.types import tokens_per_rank
+from mmsp.planning.types import MicroBatch, tokens_per_rank
 from mmsp_processors.errors import RowError
 
 
@@ -60,10 +60,18 @@ class Prefetcher:
                         self._credit.acquire()
                         if self._closed.is_set():
                             return
-                        self._queue.put(self._sharder.decode(part.samples, groups))
+                        self._queue.put(self._decode(part, groups))
             self._queue.put(None)
         except Exception as error:
             self._queue.put(error)
+
+    def _decode(self, batch: Batch, groups: MicroBatch) -> HostShard:
+        try:
+            return self._sharder.decode(batch.samples, groups)
+        except (*USER_ERRORS, OSError) as error:
+            explained = UserError(f"{error}. Repair the file, or list it in skip_media.")
+            host = self._sharder.decode(batch.samples, groups, without_frames=True)
+            return replace(host, error=explained if isinstance(error, RowError) else error)
 
     def _take(self) -> Any:
         started, item = time.perf_counter(), self._queue.get()
@@ -83,23 +91,30 @@ class Prefetcher:
     def shards(self, batch: Batch) -> Iterator[tuple[list[int], Shard]]:
         """For each micro-batch, the rows of the batch that any rank works on, and this rank's shard."""
         world, keeper, lengths = self._sharder.world, self._sharder.keeper, list(map(len, batch.samples))
-        holds_weights = keeper.holds_weights(
-            max((tokens_per_rank(groups, lengths) for groups in batch.plan), default=0)
-        )
+        fullest = max((tokens_per_rank(groups, lengths) for groups in batch.plan), default=0)
+        holds_weights, error = keeper.holds_weights(fullest), None
         for groups in batch.plan:
-            # Decoding fails on one rank only, and the others would wait for it forever.
-            with world.raising_on_all_ranks():
-                try:
-                    host = self._take()
-                except RowError as error:
-                    raise UserError(f"{error}. Repair the file, or list it in skip_media.") from None
+            host: HostShard = self._take()
+            error = error or host.error
+            if world.stages == 1:
+                self._agree_on(error)
             self._credit.release()
             self._tokens, self._encoded = len(host.selection.places), self._encoded + host.encoded_tokens
             tokens, media = self._tokens, host.fresh_tokens
+            if world.stages > 1:  # Any of the step's micro-batches may wait beside this one.
+                tokens, media = max(tokens, fullest), max(media, min(fullest, batch.work.media) // world.peers.size)
             if keeper.needs_agreement:
-                tokens, media = (int(world.max_over_ranks(count)) for count in (tokens, media))
+                tokens, media = (int(world.of_stage.max_over_ranks(count)) for count in (tokens, media))
             keeping = keeper.choose(tokens, media, holds_weights)
             yield batch.rows_in(groups), Shard(host, batch.counts.size, world.device, keeping)
+        if world.stages > 1:  # A pipeline cannot stop halfway, so it has gone on without the frames.
+            self._agree_on(error)
+
+    def _agree_on(self, error: Exception | None) -> None:
+        """Decoding fails on one rank only, and the others would wait for it forever."""
+        with self._sharder.world.raising_on_all_ranks():
+            if error:
+                raise error
 
 
 @dataclass(frozen=True)

@@ -28,6 +28,7 @@ class HostShard:
     ranks: Sequence[int]
     selection: Selection
     frames: Frames
+    error: Exception | None = None  # Why it has no frames.
 
     @property
     def fresh_tokens(self) -> int:
@@ -42,6 +43,8 @@ class HostShard:
 
 class Shard:
     """On the device. A plain class, since FSDP takes a dataclass apart and rebuilds it at every module."""
+
+    receive: Callable[[Sequence[torch.Tensor]], list[torch.Tensor]]  # Fills them from a pipeline's stage before.
 
     def __init__(self, host: HostShard, answer_count: int, device: torch.device, keeping: Keeping) -> None:
         def moved(array: np.ndarray) -> torch.Tensor:
@@ -59,6 +62,7 @@ class Shard:
         self.scored_rows, self.answers = moved(own.scored_rows), moved(own.answers)
         self.targets = moved(sample.targets[own.places[own.scored_rows]])
         self.media_rows, self.feature_rows = moved(own.media_rows), moved(frames.rows[own.feature_rows])
+        self.filled_rows = None if own.filled_rows is None else moved(own.filled_rows)
         self.frame_pairs, self.patches = frames.fresh, to_device(frames.patches, device)
         self.cached_features = None if frames.cached is None else to_device(frames.cached, device)
 
@@ -72,13 +76,17 @@ class Sharder:
     all_media: bool  # Whether a rank encodes all frames of its group, and not just its own.
     keeper: Keeper
 
-    def decode(self, samples: Sequence[Sample], groups: MicroBatch) -> HostShard:
+    def decode(self, samples: Sequence[Sample], groups: MicroBatch, without_frames: bool = False) -> HostShard:
         """Host work only, so it can run ahead in another thread."""
         rank, everyone = self.world.rank, self.world.ranks
         group = next(group for group in groups if everyone.index(rank) in group.ranks)
         sample, ranks = pack([samples[number] for number in group.samples]), [everyone[n] for n in group.ranks]
         layout = self.deal(sample.segments, len(ranks))
         selection = select_tokens(sample, layout[ranks.index(rank)], self.all_media)
+        if self.world.stage or without_frames:
+            selection = selection.with_frames_of(-1, 1)
+        elif (peers := self.world.peers).size > 1:
+            selection = selection.with_frames_of(peers.place, peers.size)
         frames = self.load_frames(selection.frame_pairs)
         # Afterwards, so that a file which changed while it was read is noticed too.
         for path in (path for media, _ in frames.fresh for path in media.sources):

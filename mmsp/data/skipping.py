@@ -44,7 +44,7 @@ class Skips:
     def covers(self, bad_row: dict[str, Any]) -> bool:
         """Whether a row that preprocessing could not read is one that the user has asked to skip."""
         named = f"{bad_row['dataset']}:{bad_row['row']}" in self._rows
-        return named or any(f" {path} " in bad_row["reason"] for path in self._files)
+        return named or any(f" {path} " in f"{bad_row['reason']} " for path in self._files)
 
     def warnings(self) -> list[str]:
         """About entries that match nothing."""

@@ -55,6 +55,7 @@ class Preprocessor:
     score_by: Sequence[str] = ()
     only_rows: dict[str, list[int]] | None = None
     streamed_rows: int | None = None  # If set, a hub's dataset for training is streamed, up to this many rows.
+    home: Path | None = None  # For stores that the cache does not have yet, if they are not to stay there.
 
     def settings(self) -> EncodingSettings:
         stated = self.keys.model_dump(include=set(EncodingSettings.__annotations__))
@@ -88,7 +89,8 @@ class Preprocessor:
         places = [[dataset.name, dataset.file_name] for dataset in recipe.datasets]
         parts: list[Any] = [places, recipe.max_samples, recipe.media_dir, asdict(recipe.settings), self.source.name]
         parts += [self.only_rows, list(self.score_by)] if self.kind == "question" else []
-        return (cache_home() / digest(parts)).resolve()
+        cached = (cache_home() / digest(parts)).resolve()
+        return cached if self.home is None or cached.exists() else self.home.resolve() / cached.name
 
     def store(self, recipe: Recipe, run: Path | None = None, earlier: dict[str, Any] | None = None) -> Store:
         """`run` is the `output_dir` that will depend on it, and `earlier` the record of the run that is resumed."""

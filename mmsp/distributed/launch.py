@@ -24,6 +24,7 @@ import yaml
 
 from mmsp.console import say
 from mmsp.distributed.cores import usable_cores
+from mmsp.distributed.sizes import ParallelSizes
 from mmsp.errors import UserError
 
 _PR_SET_PDEATHSIG = 1
@@ -51,24 +52,18 @@ def _number(variables: Sequence[str], default: int, least: int) -> int:
     return int(text)
 
 
-def check_divides(sp_size: int | None, ep_size: int, ranks: int) -> None:
-    for key, size in (("sequence_parallel_size", sp_size), ("expert_parallel_size", ep_size)):
-        if size and ranks % size:
-            raise UserError(f"{key} {size} does not divide the number of ranks, which is {ranks}.")
-
-
 def is_rank() -> bool:
     return "RANK" in os.environ and "LOCAL_RANK" in os.environ
 
 
-def ranks_to_start(sp_size: int | None, ep_size: int = 1) -> Nodes:
+def ranks_to_start(sizes: ParallelSizes) -> Nodes:
     """Kubeflow and Volcano start one process a node, and count nodes in RANK and WORLD_SIZE or in PET_ variables."""
     from mmsp.distributed.device import gpu_count
 
     gpus, in_pod = gpu_count(), "RANK" in os.environ and not is_rank()
     count = _number(["NNODES", *["PET_NNODES", "WORLD_SIZE"] * in_pod], 1, 1)
     number = _number(["NODE_RANK", *["PET_NODE_RANK", "RANK"] * in_pod], 0, 0)
-    least = math.lcm(sp_size or 1, ep_size)
+    least = sizes.least_ranks
     each = _number(["NPROC_PER_NODE", *["PET_NPROC_PER_NODE"] * in_pod], gpus or math.ceil(least / count), 1)
     nodes = Nodes(count, number, each)
     if number >= count:
@@ -77,7 +72,7 @@ def ranks_to_start(sp_size: int | None, ep_size: int = 1) -> Nodes:
         raise UserError("With NNODES above 1, set MASTER_ADDR to the address of the first node.")
     if 0 < gpus < nodes.ranks_each:
         raise UserError(f"NPROC_PER_NODE is {nodes.ranks_each}, and this node has {gpus} GPUs.")
-    check_divides(sp_size, ep_size, nodes.world_size)
+    sizes.check_divides(nodes.world_size)
     return nodes
 
 

@@ -6,7 +6,7 @@ import sys
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -17,11 +17,14 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
 from mmsp.distributed.device import is_gpu, keep_fp32_exact, local_device
-from mmsp.distributed.launch import check_divides
+from mmsp.distributed.sizes import ParallelSizes
+from mmsp.distributed.tensor_group import TensorGroup
 from mmsp.errors import USER_ERRORS, Interrupted, UserError
+from mmsp_models.layers.peers import Peers
 
 Message = tuple[int, Tensor]  # The other rank, and a contiguous tensor.
 T = TypeVar("T")
+_AXES = "pipeline", "data", "sequence", "tensor"  # Ranks that are neighbours, and so in one node, differ in the last.
 
 
 @dataclass(frozen=True)
@@ -43,15 +46,32 @@ class World:
     local_rank: int
     node_size: int
     device: torch.device
-    mesh: DeviceMesh  # Its axes are `data` and `sequence`. With adaptive groups, `sequence` spans all ranks.
+    mesh: DeviceMesh  # With adaptive groups, its `sequence` axis spans all ranks.
     control: Any  # A gloo group of all ranks, for agreeing on things without stopping a GPU.
-    # The same ranks along two other axes: `expert`, which the experts are spread over, and `holders` of the same ones.
+    # The ranks of `data` and `sequence` along two other axes: `expert`, and `holders` of the same experts.
     expert_mesh: DeviceMesh | None = None
+    peers: Peers = Peers()  # noqa: RUF009
+    stage: int = 0
+    stages: int = 1
+    # None stands for all ranks.
+    group: Any = None  # That `sum_over_ranks` uses.
+    weights_group: Any = None  # Of `ranks`.
+    stage_groups: tuple[Any, Any] | None = None  # The `group` and the `control` of this rank's stage.
 
     @property
     def ranks(self) -> list[int]:
-        """In the order in which a plan's groups count them."""
-        return self.mesh.mesh.flatten().tolist()
+        """Those with the same part of the model as this one, in the order in which a plan's groups count them."""
+        count = self.size // self.stages
+        return list(range(self.stage * count + self.peers.place, (self.stage + 1) * count, self.peers.size))
+
+    def in_stage(self, stage: int) -> int:
+        """The rank that has this one's tokens there."""
+        return self.rank + (stage - self.stage) * (self.size // self.stages)
+
+    @property
+    def of_stage(self) -> "World":
+        """Its sums and agreements leave out the other stages, which are at other micro-batches."""
+        return replace(self, group=self.stage_groups[0], control=self.stage_groups[1]) if self.stage_groups else self
 
     @property
     def sequence_group(self) -> Any:
@@ -60,8 +80,8 @@ class World:
 
     @property
     def weights_mesh(self) -> DeviceMesh:
-        """Weights are sharded, and gradients summed, over both axes as one."""
-        everyone: Any = dist.group.WORLD
+        """Weights are sharded, and gradients summed, over the `data` and `sequence` axes as one."""
+        everyone: Any = self.weights_group or dist.group.WORLD
         return DeviceMesh.from_group(everyone, self.device.type, self.ranks, mesh_dim_names=("data_sequence",))
 
     @property
@@ -75,13 +95,13 @@ class World:
         """A rank's share of its node's memory."""
         return psutil.virtual_memory().total // self.node_size
 
-    def exchange(self, sends: Sequence[Message], receives: Sequence[Message]) -> Transfer:
+    def exchange(self, sends: Sequence[Message], receives: Sequence[Message], axis: str = "sequence") -> Transfer:
         """Starts all the messages as one batch, which NCCL needs in order not to deadlock.
 
         There are no tags: messages between two ranks match in order. Both ends leave out empty ones.
         """
         operations = [
-            dist.P2POp(operation, tensor, peer, self.sequence_group)
+            dist.P2POp(operation, tensor, peer, self.mesh.get_group(axis))
             for operation, messages in ((dist.irecv, receives), (dist.isend, sends))
             for peer, tensor in messages
             if tensor.numel()
@@ -90,15 +110,16 @@ class World:
         return Transfer(dist.batch_isend_irecv(operations) if operations else (), sends, receives)
 
     def connect(self) -> None:
-        """Exchanges a value with each other rank on this one's sequence and expert axes. All ranks must call it.
+        """Exchanges a value with each other rank that this one will send messages to. All ranks must call it.
 
         NCCL allocates a pair's buffers at its first message, which would otherwise come when a step has filled the GPU.
         """
-        peers, place = dist.get_process_group_ranks(self.sequence_group), self.mesh.get_local_rank("sequence")
-        for distance in range(1, len(peers)):
-            after, before = peers[(place + distance) % len(peers)], peers[place - distance]
-            sent, received = (torch.zeros(1, device=self.device) for _ in range(2))
-            self.exchange([(after, sent)], [(before, received)]).wait()
+        for axis in ("sequence", "pipeline"):
+            peers, place = dist.get_process_group_ranks(self.mesh.get_group(axis)), self.mesh.get_local_rank(axis)
+            for distance in range(1, len(peers)):
+                after, before = peers[(place + distance) % len(peers)], peers[place - distance]
+                sent, received = (torch.zeros(1, device=self.device) for _ in range(2))
+                self.exchange([(after, sent)], [(before, received)], axis).wait()
         if self.expert_mesh:
             sent, received = (torch.zeros(self.expert_mesh.size(0), device=self.device) for _ in range(2))
             dist.all_to_all_single(received, sent, group=self.expert_mesh.get_group("expert"))
@@ -106,7 +127,7 @@ class World:
     def sum_over_ranks(self, local: Tensor) -> Tensor:
         """The sum over all ranks, through which gradients flow to this rank's own term alone."""
         total = local.detach().clone(memory_format=torch.contiguous_format)
-        dist.all_reduce(total)
+        dist.all_reduce(total, group=self.group)
         return total + (local - local.detach())
 
     @property
@@ -130,9 +151,20 @@ class World:
         return int(self.max_over_ranks(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit))
 
     def all_gather(self, value: T) -> list[T]:
-        values: list[Any] = [None] * self.size
+        values: list[Any] = [None] * self.control.size()
         dist.all_gather_object(values, value, self.control)
         return values
+
+    def to_first_rank(self, source: int, tensor: Tensor | None) -> Tensor | None:
+        """Through host memory. Only the two ranks take part, and the others get their own argument back."""
+        if source and self.rank == source and tensor is not None:
+            dist.send_object_list([(tensor.shape, tensor.dtype)], 0, self.control)
+            dist.send(tensor.detach().cpu().contiguous(), 0, self.control)
+        elif source and self.rank == 0:
+            kind: list[Any] = [None]
+            dist.recv_object_list(kind, source, self.control)
+            dist.recv(tensor := torch.empty(kind[0][0], dtype=kind[0][1]), source, self.control)
+        return tensor
 
     @contextmanager
     def raising_on_all_ranks(self) -> Iterator[None]:
@@ -168,29 +200,54 @@ def _fresh_prefix(store: dist.Store, rank: int, size: int, timeout_seconds: int)
     return own
 
 
-def _make_mesh(grid: Tensor, names: tuple[str, str], device: torch.device, timeout: timedelta) -> DeviceMesh:
-    """From groups of our own, since those of `init_device_mesh` ignore the timeout, and may be the engine's group."""
-    groups: Any = [dist.new_subgroups_by_enumeration(axis.tolist(), timeout)[0] for axis in (grid.T, grid)]
+def _own_group(grid: Tensor, dims: Sequence[int], timeout: timedelta, backend: str | None = None) -> Any:
+    """Of the ranks that differ from this one only along `dims`.
+
+    The groups of `init_device_mesh` would ignore the timeout, and may be the engine's.
+    """
+    lists = grid.movedim(list(dims), list(range(-len(dims), 0))).flatten(-len(dims)).flatten(0, -2).tolist()
+    return dist.new_subgroups_by_enumeration(lists, timeout, backend)[0]
+
+
+def _lay_out(sizes: ParallelSizes, device: torch.device, timeout: timedelta) -> dict[str, Any]:
+    """The fields of `World` that say who works with whom."""
+    rank, size = dist.get_rank(), dist.get_world_size()
+    grid = torch.arange(size).view(sizes.pipeline, -1, sizes.sequence or size // sizes.per_model, sizes.tensor)
+    groups = [_own_group(grid, [dim], timeout) for dim in range(len(_AXES))]
+    fields: dict[str, Any] = {"mesh": DeviceMesh.from_group(groups, device.type, grid, mesh_dim_names=_AXES)}
+    stage, used = groups[0].rank(), [groups[2], None]
+    if sizes.per_model > 1:
+        fields |= {"weights_group": _own_group(grid, [1, 2], timeout), "stage": stage, "stages": sizes.pipeline}
+        used += [groups[0], groups[3], fields["weights_group"]]
+    if sizes.tensor > 1:
+        fields["peers"] = TensorGroup(groups[3])
+    if sizes.pipeline > 1:
+        fields["stage_groups"] = tuple(_own_group(grid, [1, 2, 3], timeout, backend) for backend in (None, "gloo"))
+        used.append(fields["stage_groups"][0])
+    if sizes.expert > 1:  # Neighbours trade tokens, so that those stay within a node if they can.
+        grid = grid.view(sizes.pipeline, -1, sizes.expert, sizes.tensor)
+        groups, own = [_own_group(grid, [dim], timeout) for dim in (2, 1)], grid[stage, :, :, rank % sizes.tensor].T
+        names = "expert", "holders"
+        fields["expert_mesh"] = DeviceMesh.from_group(groups, device.type, own.contiguous(), mesh_dim_names=names)
+        used.append(groups[1])
     # NCCL lets some of a group's ranks exchange messages only after all of them have used the group. It also allocates
     # a group's buffers at its first use, which must not come when a step has filled the GPU.
-    for group in (groups[1], None):
+    for group in used:
         dist.all_reduce(torch.zeros(1, device=device), group=group)
-    return DeviceMesh.from_group(groups, device.type, grid, mesh_dim_names=names)
+    return fields
 
 
-def _check_sizes(sp_size: int | None, ep_size: int, control: Any) -> None:
+def _check_sizes(sizes: ParallelSizes, control: Any) -> None:
     asked: list[Any] = [None] * dist.get_world_size()
-    dist.all_gather_object(asked, (sp_size, ep_size), control)
-    if len(set(asked)) > 1:
-        raise UserError(
-            "The nodes differ in sequence_parallel_size or expert_parallel_size. Give each the same config."
-        )
-    check_divides(sp_size, ep_size, len(asked))
+    dist.all_gather_object(asked, sizes.as_keys(), control)
+    if differing := [key for key, size in asked[0].items() if any(other[key] != size for other in asked)]:
+        raise UserError(f"The nodes differ in {' and '.join(differing)}. Give each the same config.")
+    sizes.check_divides(len(asked))
 
 
 @contextmanager
-def join_world(timeout_seconds: int, sp_size: int | None = None, ep_size: int = 1) -> Iterator[World]:
-    """Joins the ranks that the launcher's variables describe, or runs alone. Without `sp_size`, groups are adaptive."""
+def join_world(timeout_seconds: int, sizes: ParallelSizes = ParallelSizes()) -> Iterator[World]:  # noqa: B008
+    """Joins the ranks that the launcher's variables describe, or runs alone."""
     timeout = timedelta(seconds=timeout_seconds)
     local_rank = int(os.environ.get("LOCAL_RANK", 0))
     device = local_device(local_rank)
@@ -208,12 +265,9 @@ def join_world(timeout_seconds: int, sp_size: int | None = None, ep_size: int = 
     nodes = torch.tensor(int(local_rank == 0))
     dist.all_reduce(nodes, group=control)
     try:
-        _check_sizes(sp_size, ep_size, control)
-        ranks, experts = torch.arange(size), None
-        mesh = _make_mesh(ranks.view(-1, sp_size or size), ("data", "sequence"), device, timeout)
-        if ep_size > 1:  # Neighbours trade tokens, so that those stay within a node if they can.
-            experts = _make_mesh(ranks.view(-1, ep_size).T.contiguous(), ("expert", "holders"), device, timeout)
-        yield World(rank, size, local_rank, size // max(1, int(nodes)), device, mesh, control, experts)
+        _check_sizes(sizes, control)
+        node_size = size // max(1, int(nodes))
+        yield World(rank, size, local_rank, node_size, device, control=control, **_lay_out(sizes, device, timeout))
     except (*USER_ERRORS, Interrupted):
         dist.destroy_process_group()
         raise

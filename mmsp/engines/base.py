@@ -1,13 +1,14 @@
 """What the step asks of an engine, and what an engine is given."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
 
 from mmsp.config.keys import OptimizerKeys
+from mmsp_models.dividing.cuts import Cut
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,8 @@ class Blueprint:
     precision: Precision
     optimizer: OptimizerKeys
     spread: Sequence[nn.Module] = ()  # Modules within the layers that hold only this rank's experts.
+    cuts: Mapping[str, Cut] = field(default_factory=dict)  # By name, the parameters that a tensor group divides,
+    tied: Sequence[str] = ()  # and those that both the first and the last stage hold.
 
 
 class Engine(Protocol):
@@ -37,7 +40,7 @@ class Engine(Protocol):
     def loss_scale(self) -> dict[str, float]:
         """The state of fp16's search for its scale. It is empty in other precisions and with a fixed scale."""
 
-    def forward(self, shard: Any, holds_weights: bool = False) -> Tensor:
+    def forward(self, shard: Any, holds_weights: bool = False) -> Any:
         """With `holds_weights`, sharded weights may stay gathered until the step's last backward pass."""
 
     def backward(self, loss: Tensor, last: bool) -> None:

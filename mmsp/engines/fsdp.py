@@ -12,8 +12,8 @@ from torch.distributed.tensor import DTensor
 from mmsp.distributed.device import is_gpu
 from mmsp.distributed.world import World
 from mmsp.engines.base import Blueprint
-from mmsp.engines.spread import Spread
-from mmsp.engines.updating import Updater, squared_norm
+from mmsp.engines.shares import Shares
+from mmsp.engines.updating import Updater
 
 
 class FsdpEngine:
@@ -47,12 +47,12 @@ class FsdpEngine:
                 own.set_modules_to_backward_prefetch(earlier or [own])
             earlier = [own, *experts]
             self._units += [*experts, own]
-        self._spread = Spread(blueprint.spread, world)
+        self._shares = Shares(blueprint, world)
         self._trained: dict[str, Tensor] = {name: p for name, p in self._root.named_parameters() if p.requires_grad}
         self._updater = Updater(blueprint.optimizer, self._trained, precision.loss_scale)
         self.loss_scale = self._updater.loss_scale
 
-    def forward(self, shard: Any, holds_weights: bool = False) -> Tensor:
+    def forward(self, shard: Any, holds_weights: bool = False) -> Any:
         if holds_weights != self._holds_weights:
             self._holds_weights = holds_weights
             for unit in self._units[:-1]:
@@ -68,19 +68,19 @@ class FsdpEngine:
         self._updater.backward(loss)
 
     def step(self, learning_rate: float) -> float:
-        gradients = [p.grad.to_local() for p in self._trained.values() if isinstance(p.grad, DTensor)]
-        norm = self._world.sum_over_ranks(squared_norm(gradients).to(self._world.device)).sqrt()
-        value = self._updater.step(gradients, norm, learning_rate)
+        gradients = {p: p.grad.to_local() for p in self._trained.values() if isinstance(p.grad, DTensor)}
+        self._shares.add_up(gradients)
+        value = self._updater.step([*gradients.values()], self._shares.norm(gradients, True), learning_rate)
         self._updater.optimizer.zero_grad()
         return value
 
     def whole(self, tensor: Tensor) -> Tensor:
         if not isinstance(tensor, DTensor):
             return tensor
-        return self._spread.whole(tensor, cast(DTensor, tensor.to(self._world.device)).full_tensor())
+        return self._shares.whole(tensor, cast(DTensor, tensor.to(self._world.device)).full_tensor())
 
     def state(self, kinds: Sequence[str]) -> dict[str, Tensor]:
-        return self._spread.in_whole(self._updater.state(kinds), self._trained)
+        return self._shares.in_whole(self._updater.state(kinds), self._trained)
 
     def restore(self, state: dict[str, Tensor], updates: int, loss_scale: Mapping[str, float]) -> None:
         self._updater.restore(updates, loss_scale)

@@ -33,7 +33,7 @@ def make_optimizer(keys: OptimizerKeys, parameters: Mapping[str, Tensor]) -> tor
     groups: list[dict[str, Any]] = [
         {"params": kinds[kind], "weight_decay": keys.weight_decay * kind[0], "rate_factor": kind[1]}
         for kind in sorted(kinds, key=lambda kind: not kind[0])
-    ] or [{"params": []}]  # A reference model trains nothing.
+    ] or [{"params": [], "rate_factor": 1}]  # A reference model, or a frozen stage.
     if keys.optim == "sgd" or not parameters:
         return torch.optim.SGD(groups, keys.learning_rate)
     arguments = groups, keys.learning_rate, (keys.adam_beta1, keys.adam_beta2), keys.adam_epsilon
@@ -69,10 +69,6 @@ def set_updates(optimizer: torch.optim.Optimizer, updates: int) -> None:
             state["step"] = state["step"] * 0 + updates  # A tensor in torch, and a number in bitsandbytes.
 
 
-def squared_norm(tensors: Sequence[Tensor]) -> Tensor:
-    return torch.stack(torch._foreach_norm(list(tensors), 2, dtype=torch.float32)).square().sum()
-
-
 class Updater:
     """With a `loss_scale`, as fp16 needs, it follows torch's GradScaler. All ranks see one norm, and so agree."""
 
@@ -89,7 +85,7 @@ class Updater:
         value = norm.item() / scale
         if is_finite:
             factor = min(1, self._max_norm / (value + 1e-6)) if self._max_norm else 1
-            if factor != scale:
+            if gradients and factor != scale:
                 torch._foreach_mul_(gradients, factor / scale)
             set_learning_rate(self.optimizer, learning_rate)
             self.optimizer.step()

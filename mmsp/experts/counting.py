@@ -58,6 +58,10 @@ class RouterCounts:
         if self._trains and probabilities.requires_grad:
             probabilities.register_hook(lambda grad: grad + self._gradient[segments])
 
+    def length(self, answers: int) -> int:
+        """Of what `appended_to` gives."""
+        return answers * (1 + 2 * self._picks.size(1)) + self._picks_by_layer.numel()
+
     def appended_to(self, sums: Tensor) -> Tensor:
         """After the answers' `sums`: [answers, 2, experts] of picks and probabilities, and [layers, experts] picks."""
         both = torch.stack([self._picks, self._probabilities], dim=1)

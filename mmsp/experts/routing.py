@@ -23,10 +23,10 @@ class Routing:
 
     @classmethod
     def agreed(cls, counts: RouterCounts | None, world: World, tokens: int, scored: int) -> "Routing":
-        """All ranks call it."""
+        """All ranks of a stage call it."""
         if world.expert_mesh is None:
             return cls(counts)
-        most = (int(world.max_over_ranks(count)) for count in (tokens, scored))
+        most = (int(world.of_stage.max_over_ranks(count)) for count in (tokens, scored))
         return cls(counts, world.expert_mesh.get_group("expert"), *most)
 
     def tiles(self, layer: int, tokens: int, size: float, scored_rows: Tensor | None) -> list[TileDispatch]:

@@ -79,7 +79,8 @@ def _typed(world: World) -> str:
 
 
 def run(stated: Config) -> None:
-    with join_world(_WAIT_SECONDS, None, stated.expert_parallel_size) as world, Watchdog(world, stated.rank_timeout):
+    sizes = stated.undivided_sizes._replace(sequence=None)
+    with join_world(_WAIT_SECONDS, sizes) as world, Watchdog(world, stated.rank_timeout):
         with world.raising_on_all_ranks():
             trained = find_model(stated.model_copy(update={"sequence_parallel_size": world.size}))
             assembly.check_installed(trained.config)

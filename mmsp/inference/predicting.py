@@ -37,7 +37,7 @@ def run(config: Config) -> None:
     except USER_ERRORS as error:
         found = error
     with (
-        join_world(config.ddp_timeout, config.sp_size, config.expert_parallel_size) as world,
+        join_world(config.ddp_timeout, config.undivided_sizes) as world,
         Watchdog(world, config.rank_timeout),
     ):
         with world.raising_on_all_ranks():

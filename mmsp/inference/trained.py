@@ -69,6 +69,7 @@ def find_model(config: Config) -> Trained:
     for change in find_changes(run, config, stated):
         say(f"{change} since the run. The model answers with the new value.")
     keys = of_the_model(run, leave_out=config.model_fields_set) | {"create_new_adapter": False}
+    keys |= config.undivided_sizes.as_keys()
     is_sharded, is_named = False, bool(config.adapters) and _is_same(config.adapters[-1], str(folder))
     if folder and (folder / "config.json").exists():
         keys |= {"model_name_or_path": str(folder), "model_revision": None, "adapter_name_or_path": None}

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,6 +20,7 @@ from mmsp_models.families.vision_language import VisionLanguageFamily
 from mmsp_models.loading.edited import EditedSource
 from mmsp_models.loading.filling import Given, build_empty
 from mmsp_models.loading.freezing import freeze, keep_some_layers
+from mmsp_models.sizes import ModelSizes
 from mmsp_models.weights.saving import VALUE_HEAD_FILE
 from mmsp_models.weights.source import Source, read_settings
 from mmsp_processors.media.rules import VisionRules
@@ -33,6 +35,11 @@ class Model:
     lora: Lora | None = None
     given: Given = field(default_factory=dict)  # Starting values that are not the source's.
     balance: Balance | None = None  # For a model with experts that trains or is evaluated.
+
+    @cached_property
+    def sizes(self) -> ModelSizes:
+        """It must first be asked for before an engine holds the model."""
+        return self.family.sizes()
 
 
 def vision_rules(source: Source) -> VisionRules | None:

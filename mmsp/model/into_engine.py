@@ -1,5 +1,6 @@
 """Fills a model with its weights, one layer at a time, as an engine takes it over."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from mmsp.attention.modes.base import Mode
@@ -10,7 +11,10 @@ from mmsp.engines.base import Blueprint, Engine
 from mmsp.engines.choice import make_engine
 from mmsp.model.building import Model, Reference
 from mmsp.model.scorer import Scorer
+from mmsp.planning.dividing import balance_stages
 from mmsp.selfcheck.choice import Kernels
+from mmsp_models.dividing.columns import keep_columns
+from mmsp_models.dividing.stages import keep_layers
 from mmsp_models.families.text import count_weights
 from mmsp_models.layers.fusing import fuse
 from mmsp_models.loading.filling import Filler, open_tables, set_frozen_tower_aside
@@ -27,12 +31,16 @@ class ModelLoader:
     engine: EngineKeys
     optimizer: OptimizerKeys
     seed: int
+    stages: Sequence[int] = ()  # The policy's layers in each stage of a pipeline.
 
     def load(self, model: Model, engine_name: str, cache: FeatureCache | None) -> Engine:
         family, world = model.family, self.world
         fuse(family, self.kernels.fused)
         with world.raising_on_all_ranks():
             filler = Filler(family, model.source, world.device, model.precision.compute, model.given, self.seed)
+            cuts = keep_columns(family, world.peers) if world.peers.size > 1 else {}
+            filler.keep_cuts(cuts)
+            tied = set(keep_layers(family, self._own_layers(family.stage.all_layers)) if world.stages > 1 else ())
             open_tables(family, model.source)
             set_frozen_tower_aside(family, filler)
         spread = []
@@ -47,9 +55,19 @@ class ModelLoader:
                 setattr(module, name, buffer.to(world.device))
         layers = [layer for layer in (family.tower, *family.decoder.layers) if layer and list(layer.parameters())]
         root = Scorer(model, self.mode, self.kernels, world, self.compute, cache)
-        head = [] if family.v_head else [family.head_weight]
-        blueprint = Blueprint(root, layers, head, filler.fill, model.precision, self.optimizer, spread)
+        head = [family.head_weight] if family.stage.is_last and not family.v_head else []
+        named = dict(root.named_parameters())
+        shared = (
+            {name: cuts[p] for name, p in named.items() if p in cuts},
+            [name for name in named if named[name] in tied],
+        )
+        blueprint = Blueprint(root, layers, head, filler.fill, model.precision, self.optimizer, spread, *shared)
         return make_engine(engine_name, self.engine, blueprint, family.decoder.config.hidden_size, world)
+
+    def _own_layers(self, layers: int) -> range:
+        """A reference model of another depth is divided evenly."""
+        stages = self.stages if sum(self.stages) == layers else balance_stages(layers, self.world.stages)
+        return range(sum(stages[: self.world.stage]), sum(stages[: self.world.stage + 1]))
 
     def load_reference(self, policy: Model, reference: Reference, engine: str, cache: FeatureCache | None) -> Engine:
         """It is replicated only beside a policy that is, and no smaller. DeepSpeed needs something to train."""

@@ -1,11 +1,13 @@
 """The root module that an engine wraps: a shard goes in, this rank's part of each answer's sum comes out.
 
-A model with experts appends its routers' counts to those sums, and the counts of hits come last. For generation,
-prompts go in and fill a cache, and then new tokens go in and logits come out.
+A model with experts appends its routers' counts to those sums, and the counts of hits come last. A pipeline's
+earlier stages give what the next one receives instead. For generation, prompts go in and fill a cache, and then new
+tokens go in and logits come out.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from functools import partial
 
 import numpy as np
@@ -32,11 +34,14 @@ from mmsp.selfcheck.fused import LOSS
 from mmsp_models.families.text import any_trains
 from mmsp_models.families.vision_language import VisionLanguageFamily
 from mmsp_models.layers.fp32_sums import has_half_weights
-from mmsp_models.layers.head import likeliest_tokens, log_probabilities
+from mmsp_models.layers.head import is_likeliest, log_probabilities
+from mmsp_models.layers.recomputing import same_dropout
 from mmsp_models.layers.tower import Chunk, split_grids
 from mmsp_models.sizes import Kept, tile_rows
 from mmsp_processors.media.pixels import normalise
 from mmsp_processors.media.rules import VisionRules
+
+_Media = tuple[Tensor, Tensor] | None  # The rows of a shard's media tokens, and their features.
 
 
 def _by_answer(values: Tensor, shard: Shard) -> Tensor:
@@ -71,17 +76,23 @@ class Scorer(nn.Module):
         self._saves_memory = keys.save_memory
         self._side_stream = torch.get_device_module(world.device).Stream() if keys.offloads else None
 
-    def forward(self, work: Shard | Prompts | NewTokens) -> Tensor:
+    def forward(self, work: Shard | Prompts | NewTokens) -> Tensor | Sequence[Tensor]:
         if self.training != torch.is_grad_enabled():
             self.train(torch.is_grad_enabled())
         if isinstance(work, NewTokens):
             return self._logits(work)
         if isinstance(work, Prompts):
-            return self._hidden(work.shard, partial(PrefillMixers, work.cache), self._routing(work.shard, None))
+            shard, mixers = work.shard, partial(PrefillMixers, work.cache)
+            return self._hidden(shard, mixers, self._routing(shard, None), self._media(shard))
         return self._sums(work)
 
     def _hidden(
-        self, shard: Shard, make_mixers: Callable[..., DecoderMixers], routing: Routing, every_row: bool = False
+        self,
+        shard: Shard,
+        make_mixers: Callable[..., DecoderMixers],
+        routing: Routing,
+        media: _Media,
+        arrived: Tensor | None = None,
     ) -> Tensor:
         kernels = self._kernels
         group = Group(
@@ -89,21 +100,48 @@ class Scorer(nn.Module):
         )
         stash = Stash() if self._side_stream is None else HostStash(shard.ids.device, self._side_stream)
         mixers = make_mixers(self._mode, group, shard.is_scored, stash, self._saves_memory, routing, shard.group_ids)
-        media = self._media(shard)
+        every_row = bool(routing.counts and self._balance and self._balance.weight)
         tokens = shard.ids, shard.positions, media, shard.scored_rows
-        return self.family.hidden_states(*tokens, mixers, every_row, shard.keeping)
+        return self.family.hidden_states(*tokens, mixers, every_row, shard.keeping, arrived)
 
-    def _sums(self, shard: Shard) -> Tensor:
+    def _sums(self, shard: Shard) -> Tensor | Sequence[Tensor]:
         family, routing = self.family, self._routing(shard, self._balance)
-        hidden = self._hidden(shard, DecoderMixers, routing, every_row=bool(self._balance and self._balance.weight))
+        arrived, media, earlier = (
+            (None, self._media(shard), 0) if family.stage.is_first else self._receive(shard, routing)
+        )
+        hidden = self._hidden(shard, DecoderMixers, routing, media, arrived)
+        nothing = hidden.new_empty(0, dtype=torch.float32)
+        if not family.stage.is_last:
+            features = media[1] if media and family.stage.layers.stop < family.feature_layers else nothing
+            if not routing.counts:
+                return hidden, features, nothing
+            # These depend on the hidden states, so that the counts' gradient is there before any layer needs it.
+            zeros = hidden[:0].sum().float().expand(shard.answer_count)
+            return hidden, features, routing.counts.appended_to(zeros) + earlier
+        peers, targets = family.peers, shard.targets - family.first_word
         if family.v_head is None:
-            values = log_probabilities(hidden, family.head_weight, shard.targets, LOSS in self._kernels.fused)
+            values = log_probabilities(hidden, family.head_weight, targets, LOSS in self._kernels.fused, peers)
         else:
-            values = family.v_head["summary"](hidden).squeeze(1)
-        sums = routing.counts.appended_to(_by_answer(values, shard)) if routing.counts else _by_answer(values, shard)
+            values = family.v_head["summary"](hidden).squeeze(1).float() / peers.size  # Each of them has the same.
+        sums = _by_answer(values, shard)
+        if routing.counts:
+            sums, counts = (routing.counts.appended_to(sums) + earlier).tensor_split([len(sums)])
+            sums = torch.cat([sums, counts / peers.size])
         if not shard.counts_hits:
             return sums
-        return torch.cat([sums, _by_answer(likeliest_tokens(hidden, family.head_weight) == shard.targets, shard)])
+        return torch.cat([sums, _by_answer(is_likeliest(hidden, family.head_weight, targets, peers), shard)])
+
+    def _receive(self, shard: Shard, routing: Routing) -> tuple[Tensor, _Media, Tensor]:
+        """From the stage before: the hidden states, features that are still to be added, and the routers' counts."""
+        family, empty = self.family, partial(torch.empty, device=shard.ids.device)
+        rows = len(shard.media_rows) * (family.stage.layers.start < family.feature_layers)
+        shapes = (len(shard.ids), family.stream_width), (rows, family.feature_width)
+        counts = empty(routing.counts.length(shard.answer_count) if routing.counts else 0)
+        received = shard.receive([*(empty(shape, dtype=self._dtype) for shape in shapes), counts])
+        hidden, features, counts = (
+            own.requires_grad_(self.training and family.stage.follows_training) for own in received
+        )
+        return hidden, (shard.media_rows, features) if rows else None, counts
 
     def _logits(self, new: NewTokens) -> Tensor:
         """fp32 [prompts, vocabulary], after the last new token of each."""
@@ -126,14 +164,23 @@ class Scorer(nn.Module):
             counts = RouterCounts(shard.segments, spans, shape, world.device, trains=bool(balance.weight))
         return Routing.agreed(counts, world, len(shard.ids), len(shard.scored_rows)) if self._has_experts else Routing()
 
-    def _media(self, shard: Shard) -> tuple[Tensor, Tensor] | None:
-        """The rows of the shard's media tokens, and their features."""
-        parts = [] if shard.cached_features is None else [shard.cached_features]
+    def _media(self, shard: Shard) -> _Media:
+        peers, parts = self.family.peers, [] if shard.cached_features is None else [shard.cached_features]
         if self._rules and (shard.frame_pairs or self._tower_trains):
-            parts.insert(0, self._encode(shard, self._rules))
+            # A tensor group's ranks have other frames, and must still draw the same dropout in the decoder.
+            with same_dropout(shard.ids)() if peers.size > 1 else nullcontext():
+                parts.insert(0, self._encode(shard, self._rules))
             if self._cache:
                 self._cache.write(shard.frame_pairs, parts[0])
-        return (shard.media_rows, (torch.cat(parts) if parts[1:] else parts[0])[shard.feature_rows]) if parts else None
+        if not (parts or len(shard.media_rows)):
+            return None
+        zeros = partial(torch.zeros, dtype=self._dtype, device=shard.ids.device)
+        parts = parts or [zeros(0, self.family.feature_width)]
+        features = (torch.cat(parts) if parts[1:] else parts[0])[shard.feature_rows]
+        if shard.filled_rows is not None:
+            whole = zeros(len(shard.media_rows), self.family.feature_width)
+            features = peers.sum(whole.index_copy(0, shard.filled_rows, features.to(self._dtype)))
+        return shard.media_rows, features
 
     def _encode(self, shard: Shard, rules: VisionRules) -> Tensor:
         assert isinstance(self.family, VisionLanguageFamily)

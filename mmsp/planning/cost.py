@@ -7,10 +7,10 @@ from functools import partial
 
 import numpy as np
 
-from mmsp.planning.hardware import Profile
+from mmsp.planning.hardware import HOST_BYTES, HOST_UPDATES, Profile
 from mmsp.planning.inputs import ModeCosts, Sizes
 from mmsp.planning.types import Cluster, Group, MicroBatch, Plan, Workload
-from mmsp.planning.weight_traffic import token_bytes, weight_bytes
+from mmsp.planning.weight_traffic import pipeline_bytes, tensor_bytes, token_bytes, weight_bytes
 from mmsp_models.sizes import Kept
 
 
@@ -36,9 +36,13 @@ class CostModel:
     whole_below: int = 0  # Samples this short stay on one rank of their group, and send nothing.
     imbalance: Callable[[int], float] = lambda sp_size: 1.0  # The busiest rank's attention against the mean.
     waits: bool = False  # Sharded weights or experts make ranks wait for each other in tower, decoder and head.
+    stages: tuple[int, ...] = (1,)  # The layers in each stage of a pipeline.
 
 
-def cost_model(sizes: Sizes, profile: Profile, cluster: Cluster, mode: ModeCosts, max_tokens: int) -> CostModel:
+def cost_model(sizes: Sizes, profile: Profile, whole: Cluster, mode: ModeCosts, max_tokens: int) -> CostModel:
+    """`sizes` are a rank's share within its tensor group."""
+    cluster = whole.of_one_part(sizes.tp_size, sizes.pp_size)
+
     def traffic(sp_size: int, spans_nodes: bool) -> float:
         (traded, circulated), members = mode.traffic(sizes, sp_size), mode.ulysses_size(sp_size)
         slow = profile.bytes_between_nodes if spans_nodes else profile.bytes_in_node
@@ -60,17 +64,31 @@ def cost_model(sizes: Sizes, profile: Profile, cluster: Cluster, mode: ModeCosts
     before, after = sizes.linear_flops
     per_token = sizes.layers * (before + after) - after
     per_scored = after + 2 * sizes.hidden * sizes.vocabulary * (3 + sizes.decoder_trains)
-    tower_passes = sizes.tower_passes(Kept.LEAST if sizes.recompute else Kept.ALL)
+    tower_passes: float = sizes.tower_passes(Kept.LEAST if sizes.recompute else Kept.ALL)
     # Weights go round a ring that has a network card for each of a node's ranks in it.
     node, ep_size = cluster.node_size, sizes.ep_size
     cards = (node, max(1, node / ep_size)) if cluster.ranks > node else (math.inf, math.inf)
     links = [min(profile.bytes_between_nodes * count, profile.bytes_in_node) for count in cards]
     each_micro_batch, each_step = (np.array(weight_bytes(sizes, cluster.ranks)).T / links).sum(1).tolist()
     to_experts = token_bytes(sizes) / (profile.bytes_between_nodes if node % ep_size else profile.bytes_in_node)
-    updated = sizes.trained_weights / (cluster.ranks if sizes.zero_stage else 1) / profile.updates
+    to_peers = tensor_bytes(sizes) / (
+        profile.bytes_between_nodes if whole.node_size % sizes.tp_size else profile.bytes_in_node
+    )
+    to_stages = pipeline_bytes(sizes) / (
+        profile.bytes_between_nodes if whole.ranks > whole.node_size else profile.bytes_in_node
+    )
+    tower_passes /= sizes.tp_size  # Its ranks divide the frames.
+    holders, updates = cluster.ranks if sizes.zero_stage else 1, profile.updates
+    updated = sizes.trained_weights / holders / (min(updates, HOST_UPDATES) if sizes.offload_optimizer else updates)
+    # Offloaded, gradients leave in each micro-batch, and weights come in their own type for both of its passes.
+    moved: float = (
+        sizes.trained_weights * sizes.offload_optimizer + 2 * sizes.trained_weights * sizes.offload_weights
+    ) * sizes.master_bytes
+    moved += 2 * (sizes.weights - sizes.trained_weights) * sizes.layer_bytes * sizes.offload_weights
+    each_micro_batch += moved / holders / HOST_BYTES
     return CostModel(
         pair=(sizes.dense_layers and max(1, sizes.dense_layers - 1)) * sizes.pair_flops / profile.attention_flops,
-        token=per_token / profile.linear_flops + to_experts,
+        token=per_token / profile.linear_flops + to_experts + to_peers + to_stages,
         traffic=traffic,
         relay=relay,
         near=near,
@@ -78,7 +96,7 @@ def cost_model(sizes: Sizes, profile: Profile, cluster: Cluster, mode: ModeCosts
         media=tower_passes * 2 * 4 * sizes.tower_weights / profile.tower_flops,
         media_pair=tower_passes * 4 * 16 * sizes.tower_width * sizes.tower_full_blocks / profile.attention_flops,
         micro_batch=sizes.layers * profile.layer_seconds + each_micro_batch,
-        step=updated + each_step,
+        step=(updated + each_step) / sizes.pp_size,
         overlapped=mode.overlaps and not sizes.index.heads,
         whole_below=max_tokens // 8 if mode.keeps_short_samples_whole else 0,
         imbalance=partial(mode.imbalance, sizes.heads),
@@ -122,8 +140,20 @@ class Prices:
         times = np.array([self.of_group(group) for group in groups if group.samples])
         return self.model.micro_batch + float(times.max(0).sum() if self.model.waits else times.sum(1).max())
 
+    def by_stage(self, groups: MicroBatch) -> np.ndarray:
+        """A micro-batch's seconds in each stage of a pipeline."""
+        tower, decoder, head = np.max([self.of_group(group) for group in groups], axis=0)
+        times = (self.model.micro_batch + decoder) * np.array(self.model.stages) / sum(self.model.stages)
+        times[[0, -1]] += tower, head
+        return times
+
     def of_plan(self, plan: Plan) -> float:
-        return self.model.step + sum(map(self.of_micro_batch, plan))
+        if len(self.model.stages) == 1:
+            return self.model.step + sum(map(self.of_micro_batch, plan))
+        # The busiest stage works throughout, except while the longest micro-batch is in the others.
+        times = np.array([self.by_stage(groups) for groups in plan])
+        busiest = times[:, times.sum(0).argmax()]
+        return self.model.step + float(busiest.sum() + (times.sum(1) - busiest).max())
 
     def least_micro_batches(self, max_tokens: int) -> int:
         room = self.cluster.ranks * max_tokens

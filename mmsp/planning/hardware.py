@@ -29,9 +29,15 @@ class Profile:
 PROFILES = {
     "a100": Profile("a100", 200e12, 180e12, 140e12, 120e9, 20e9, 4e10, 2e-3, 80 * 2**30),
     "h100": Profile("h100", 550e12, 340e12, 330e12, 250e9, 40e9, 8e10, 2e-3, 79 * 2**30),
+    "h200": Profile("h200", 570e12, 360e12, 360e12, 250e9, 40e9, 1.1e11, 2e-3, 139 * 2**30),
+    "b200": Profile("b200", 1150e12, 700e12, 650e12, 500e9, 40e9, 1.9e11, 2e-3, 178 * 2**30),
+    "l40s": Profile("l40s", 190e12, 150e12, 120e12, 15e9, 5e9, 2e10, 2e-3, 44.4 * 2**30),
     "rtx4090": Profile("rtx4090", 140e12, 130e12, 100e12, 12e9, 3e9, 2.5e10, 2e-3, 23.6 * 2**30),
     "cpu": Profile("cpu", 7e10, 6e10, 5e10, 1e9, 1e8, 3e8, 1e-2, 16 * 2**30),
 }
+
+# Estimates for offloaded weights: a GPU's bytes to or from its host, and a rank's parameters through AdamW there.
+HOST_BYTES, HOST_UPDATES = 20e9, 1e9
 
 # Data sheets' dense bf16 TFLOP/s with fp32 sums. The first pattern that a device's name holds counts.
 _PEAK_TFLOPS = {

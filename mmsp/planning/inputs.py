@@ -29,6 +29,10 @@ class Sizes(ModelSizes):
     offload_activations: bool = False
     saves_memory: bool = False  # Attention runs head by head.
     ep_size: int = 1  # The ranks that the experts are spread over.
+    tp_size: int = 1
+    pp_size: int = 1
+    first_layer: int = 0  # Of a pipeline's stage,
+    in_flight: int = 1  # and the micro-batches that wait there for their backward pass.
 
     @property
     def away(self) -> float:

@@ -32,7 +32,8 @@ class Keeper:
     def _more_per_token(self) -> float:
         """The bytes for which no matmul is recomputed."""
         more = kept_by_layer(self.sizes, Kept.MORE) - kept_by_layer(self.sizes, Kept.LEAST)
-        return self.sizes.layers * more + kept_by_tower(self.sizes, Kept.MORE)
+        tower = kept_by_tower(self.sizes, Kept.MORE) / self.sizes.tp_size
+        return self.sizes.in_flight * (self.sizes.layers * more + tower)
 
     @property
     def roomy_tokens(self) -> int:
@@ -41,8 +42,8 @@ class Keeper:
 
     @property
     def needs_agreement(self) -> bool:
-        """Recomputing spread experts or an n-gram layer repeats its traffic, so all ranks must keep the same."""
-        return self.sizes.keeps_more and bool(self.sizes.ep_size > 1 or self.sizes.ngram_width)
+        """Recomputing spread experts, a divided layer or n-grams repeats their traffic, so ranks must keep alike."""
+        return self.sizes.keeps_more and bool(self.sizes.ep_size * self.sizes.tp_size > 1 or self.sizes.ngram_width)
 
     def holds_weights(self, tokens: int) -> bool:
         """For a step whose fullest group has about that many on a rank. Activations come first, as gathers overlap."""
@@ -52,19 +53,21 @@ class Keeper:
 
     def choose(self, tokens: int, media: int, holds_weights: bool = False) -> Keeping:
         """`media` of the rank's `tokens` go through the tower. What spares the most work for its bytes comes first."""
-        sizes, layers = self.sizes, self.sizes.layers
+        sizes, layers, stop = self.sizes, self.sizes.layers, self.sizes.first_layer + self.sizes.layers
         if not sizes.keeps_more:
             tower = Kept.LEAST if sizes.recompute else Kept.ALL
             return Keeping(tower=tower, projections=not sizes.offload_activations, input_stride=sizes.input_stride)
         # A layer that kept all would keep its 4-bit weights unpacked.
         most_whole = 0 if sizes.packed_bytes else layers
         if self.mixes:
-            return Keeping(layers // 3, layers - min(most_whole, layers // 3), Kept.MORE, weights=holds_weights)
+            return Keeping(
+                stop - layers + layers // 3, stop - min(most_whole, layers // 3), Kept.MORE, weights=holds_weights
+            )
         free = self._free(tokens, holds_weights)
 
         def take(size: Callable[[Sizes, Kept], float], kept: Kept, count: int, most: int) -> int:
             nonlocal free
-            each = max(1, count * (size(sizes, kept) - size(sizes, Kept(kept - 1))))
+            each = max(1, sizes.in_flight * count * (size(sizes, kept) - size(sizes, Kept(kept - 1))))
             taken = max(0, min(most, math.floor(free / each)))
             free -= taken * each
             return taken
@@ -73,14 +76,14 @@ class Keeper:
         more = take(kept_by_layer, Kept.MORE, tokens, layers)
         blocks += take(kept_by_tower, Kept.ALL, media, blocks)
         whole = take(kept_by_layer, Kept.ALL, tokens, min(more, most_whole))
-        return Keeping(layers - more, layers - whole, Kept(blocks), weights=holds_weights)
+        return Keeping(stop - more, stop - whole, Kept(blocks), weights=holds_weights)
 
     def spared_seconds(self, tokens: int, media: int) -> float:
         """Of one rank in one micro-batch, against recomputing all."""
         if not (sizes := self.sizes).keeps_more:
             return 0
         keeping, routed = self.choose(tokens, media), 4 * sizes.hidden * sizes.routed_width
-        more, whole = (sizes.layers - first for first in (keeping.first_more, keeping.first_all))
+        more, whole = (sizes.first_layer + sizes.layers - first for first in (keeping.first_more, keeping.first_all))
         # The last layer has next to nothing to recompute. Routed experts are spared only where a layer keeps all.
         decoder = max(0, more - 1) * (sum(sizes.recomputed_flops) - routed) + max(0, whole - 1) * routed
         tower = (sizes.tower_passes(Kept.LEAST) - sizes.tower_passes(keeping.tower)) * 2 * 4 * sizes.tower_weights

@@ -74,7 +74,7 @@ def _kept_by_kind(sizes: Sizes, kept: Kept) -> tuple[float, float]:
     stream = sizes.streams * sizes.hidden * value * (kept < Kept.ALL)
     attention = sizes.width * value + 4 * sizes.heads + 4 * sizes.index.budget // sizes.index.block
     if kept is Kept.LEAST:
-        return stream + attention, stream
+        return stream / sizes.tp_size + attention, stream / sizes.tp_size
     projected, (local, gate) = sizes.width + 2 * sizes.kv_width + sizes.gate_width, _kept_after_mixer(sizes, kept)
     if kept is Kept.MORE:  # q, k and v are there as the matmuls gave them, and as the mixer took them.
         attention += 2 * projected * value
@@ -129,16 +129,20 @@ def memory_model(sizes: Sizes, mode: ModeCosts, sp_size: int, ranks: int, on_cpu
     if sizes.packed_bytes:  # With the copy and the scales that unpacking needs.
         fixed["unpacked layer"] = sizes.own_layer_weights * (value + 1)
     kept = Kept.LEAST if sizes.recompute else Kept.ALL
-    saved, stream = sizes.layers * kept_by_layer(sizes, kept), sizes.streams * sizes.hidden * value
+    saved = sizes.layers * kept_by_layer(sizes, kept)
+    stream = sizes.streams * sizes.hidden * value / sizes.tp_size
     if sizes.input_stride > 1:  # Those that are remade wait there too, a few at a time.
         saved -= max(0, sizes.layers - math.ceil(sizes.layers / sizes.input_stride) - sizes.input_stride + 2) * stream
-    routes = sizes.expert_layers * sizes.top_k * (6 if sizes.ep_size == 1 else 8)  # The routers' choices.
-    media = max(sizes.pixel_bytes, sizes.cached_bytes)
+    beside: float = sizes.expert_layers * sizes.top_k * (6 if sizes.ep_size == 1 else 8)  # The routers' choices.
+    media = max(sizes.pixel_bytes, sizes.cached_bytes) / sizes.tp_size * (not sizes.first_layer)
+    # What a stage has received waits too, whole.
+    beside, saved = beside + stream * sizes.tp_size * bool(sizes.first_layer), saved * sizes.in_flight
     if sizes.feature_width > sizes.hidden and (sizes.input_stride > 1 or sizes.tower_trains):
-        routes += sizes.feature_width * value  # DeepStack's features wait too.
+        beside += sizes.feature_width * value  # DeepStack's features wait too.
     per_token: dict[str, float] = {
-        "saved activations": (_kept_by_kind(sizes, kept)[0] if sizes.offload_activations else saved) + routes,
-        "media": media + kept_by_tower(sizes, kept),
+        "saved activations": (_kept_by_kind(sizes, kept)[0] if sizes.offload_activations else saved)
+        + beside * sizes.in_flight,
+        "media": (media + kept_by_tower(sizes, kept) / sizes.tp_size) * sizes.in_flight,
     }
     host = weights * sizes.offload_weights + (gradients + optimizer) * sizes.offload_optimizer
     away = saved * sizes.offload_activations + sizes.ngram_width * value
@@ -170,7 +174,7 @@ def _phases(sizes: Sizes, buffers: float, on_cpu: bool) -> list[Phase]:
     sums = 4 * summed * (sizes.decoder_trains and sizes.recompute and value < 4)
     logits = logit_rows(sizes.vocabulary) * sizes.vocabulary * (8 + value)
     rows = tile_rows(sizes.tile_width, on_cpu)
-    # All that a tile keeps, and the MLP's gradient. Where tokens travel, a popular rank is taken to get twice its share.
+    # All that a tile keeps, and the MLP's gradient. Where tokens travel, a popular rank gets twice its share.
     row = sum(_kept_after_mixer(sizes, Kept.ALL)) + sizes.mlp * value
     row += (sizes.ep_size > 1) * (7 * sizes.routed_width + sizes.top_k * sizes.hidden) * value
     # A tile's gradient of all the experts comes at once. It is added in fp32 when most of the tile is freed.

@@ -9,6 +9,7 @@ from itertools import starmap
 from mmsp.errors import UserError
 from mmsp.planning.adaptive_groups import plan_auto
 from mmsp.planning.cost import CostModel, Prices, cost_model
+from mmsp.planning.dividing import balance_stages, stage_share, tensor_share
 from mmsp.planning.fixed_groups import plan_fixed
 from mmsp.planning.hardware import Profile
 from mmsp.planning.inputs import ModeCosts, Sizes
@@ -21,15 +22,19 @@ _LEAST_DEFAULT_TOKENS = 1024
 
 @dataclass(frozen=True)
 class Planner:
-    cluster: Cluster
+    cluster: Cluster  # Of the ranks that hold the same part of the model.
     profile: Profile
-    sizes: Sizes
+    sizes: Sizes  # Of the whole model.
     cost: CostModel
-    memory: Memory
+    memory: Memory  # Of the fullest stage, as `keeper` is.
     keeper: Keeper
     max_tokens: int  # On one rank in one micro-batch.
     usual_tokens: int  # The same by default, if no sample needs more.
     sp_size: int | None  # None for `auto`.
+    by_stage: Sequence[tuple[Sizes, Memory]]  # A rank's share of the model, and its memory.
+
+    def keeper_of(self, stage: int) -> Keeper:
+        return replace(self.keeper, sizes=self.by_stage[stage][0], memory=self.by_stage[stage][1])
 
     @property
     def largest_group(self) -> int:
@@ -54,6 +59,11 @@ class Planner:
     def __call__(self, samples: Sequence[Workload]) -> Plan:
         """Smaller micro-batches leave room to recompute less, so they are tried too."""
         prices, roomy = self.prices(samples), self.keeper.roomy_tokens
+        if (stages := self.sizes.pp_size) > 1:  # They also keep a pipeline busier.
+            each = sum(prices.tokens) / self.cluster.ranks / stages
+            limits = {self.max_tokens, max(1, roomy), *(math.ceil(each / count) for count in (1, 2, 4, 8))}
+            plans = [self._within(prices, limit) for limit in sorted(limits, reverse=True) if limit <= self.max_tokens]
+            return plans[-1] if self.keeper.mixes else min(plans, key=partial(self.seconds, samples))
         plan = self._within(prices, self.max_tokens)
         is_crowded = self.sizes.keeps_more and any(tokens_per_rank(groups, prices.tokens) > roomy for groups in plan)
         if not is_crowded or max(prices.tokens) > roomy * self.largest_group:
@@ -67,8 +77,12 @@ class Planner:
         """Of a step. The group that takes longest is taken to stay so, with what it keeps."""
         prices, media = self.prices(samples), [sample.media for sample in samples]
         slowest = [(max(groups, key=lambda group: prices.of_group(group).sum()),) for groups in plan]
-        held = ((tokens_per_rank(group, prices.tokens), tokens_per_rank(group, media)) for group in slowest)
-        return prices.of_plan(plan) - sum(starmap(self.keeper.spared_seconds, held))
+        held = [
+            (tokens_per_rank(group, prices.tokens), tokens_per_rank(group, media) // self.sizes.tp_size)
+            for group in slowest
+        ]
+        spared = sum(starmap(self.keeper.spared_seconds, held))
+        return prices.of_plan(plan) - spared * (1 + (self.sizes.pp_size - 1) / len(plan))
 
 
 def make_planner(
@@ -79,13 +93,25 @@ def make_planner(
     sp_size: int | None,
     limit: int | None,
     longest: int,
+    typical: Sequence[Workload] = (),
 ) -> Planner:
-    """By default a rank holds what `longest` needs, or more if that fits without offloading, which fills the host."""
-    group = sp_size or cluster.ranks
-    memory = memory_model(sizes, mode, group, cluster.ranks, on_cpu := profile.name == "cpu")
-    plain = replace(sizes, offload_activations=False, input_stride=1)
-    kept_on_device = memory_model(plain, mode, group, cluster.ranks, on_cpu)
-    usual = max(kept_on_device.most_tokens(profile.memory_bytes), _LEAST_DEFAULT_TOKENS)
+    """By default a rank holds what `longest` needs, or more if that fits without offloading, which fills the host.
+
+    A pipeline's stages are balanced for the `typical` samples.
+    """
+    own, part = tensor_share(sizes), cluster.of_one_part(sizes.tp_size, sizes.pp_size)
+    group, stages = sp_size or part.ranks, balance_stages(sizes.layers, sizes.pp_size)
+    if typical and stages[1:]:
+        seconds = Prices(cost_model(own, profile, cluster, mode, 0), typical, part).phases(group, False).sum(1)
+        stages = balance_stages(sizes.layers, sizes.pp_size, seconds.tolist())
+
+    def by_stage(sizes: Sizes) -> list[tuple[Sizes, Memory]]:
+        shares = (stage_share(sizes, stages, stage) for stage in range(len(stages)))
+        return [(share, memory_model(share, mode, group, part.ranks, profile.name == "cpu")) for share in shares]
+
+    kept_on_device = by_stage(replace(own, offload_activations=False, input_stride=1))
+    usual = max(min(memory.most_tokens(profile.memory_bytes) for _, memory in kept_on_device), _LEAST_DEFAULT_TOKENS)
     limit = limit or max(usual, math.ceil(longest / group))
-    cost = cost_model(sizes, profile, cluster, mode, limit)
-    return Planner(cluster, profile, sizes, cost, memory, Keeper(sizes, memory, profile), limit, usual, sp_size)
+    cost = replace(cost_model(own, profile, cluster, mode, limit), stages=stages)
+    share, memory = max(shares := by_stage(own), key=lambda each: each[1].total(limit))
+    return Planner(part, profile, sizes, cost, memory, Keeper(share, memory, profile), limit, usual, sp_size, shares)

@@ -20,6 +20,11 @@ class Cluster:
     ranks: int
     node_size: int
 
+    def of_one_part(self, tp_size: int, pp_size: int) -> "Cluster":
+        """The ranks that hold the same part of the model. A plan deals samples to these."""
+        ranks = self.ranks // (tp_size * pp_size)
+        return Cluster(ranks, max(1, min(ranks, self.node_size // tp_size)))
+
 
 @dataclass(frozen=True)
 class Group:

@@ -1,8 +1,9 @@
-"""The bytes that a rank sends apart from attention: weights, gradients, and tokens on their way to experts."""
+"""The bytes that a rank sends apart from attention: weights, gradients, and hidden states."""
 
 import math
 from typing import NamedTuple
 
+from mmsp.planning.dividing import tensor_share
 from mmsp.planning.inputs import Sizes
 
 
@@ -40,7 +41,23 @@ def token_bytes(sizes: Sizes) -> float:
     return sizes.expert_layers * trips * leaving * sizes.hidden * sizes.value_bytes
 
 
+def tensor_bytes(sizes: Sizes) -> float:
+    """Of one token in all layers. Each adds up twice forward and twice backward, and a ring sends a sum twice.
+
+    Recomputing gathers a layer's input and repeats its first sum, or both where there are several streams.
+    """
+    again = (2 + sizes.streams + 2 * (sizes.streams > 1)) * sizes.recompute
+    return (sizes.layers * (8 + again) + 4) * (1 - 1 / sizes.tp_size) * sizes.hidden * sizes.value_bytes
+
+
+def pipeline_bytes(sizes: Sizes) -> float:
+    """Of one token and its gradient, between all stages."""
+    return 2 * (sizes.pp_size - 1) * sizes.streams * sizes.hidden * sizes.value_bytes
+
+
 def step_bytes(sizes: Sizes, ranks: int, micro_batches: int, tokens: int) -> float:
-    """The mean over the ranks, for a step of that many tokens."""
+    """The mean over the ranks, for a step of that many tokens. `ranks` hold the same part of the model."""
+    sizes = tensor_share(sizes)
     weights = sum(micro_batches * sent.each_micro_batch + sent.each_step for sent in weight_bytes(sizes, ranks))
-    return weights + token_bytes(sizes) * tokens / ranks
+    per_token = token_bytes(sizes) + tensor_bytes(sizes) + pipeline_bytes(sizes)
+    return (weights + per_token * tokens / ranks) / sizes.pp_size

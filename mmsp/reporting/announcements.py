@@ -108,6 +108,17 @@ def about_data(sampler: Sampler, is_kto: bool) -> Iterator[str]:
         )
 
 
+def about_pipeline(stages: Sequence[int], samples: int) -> Iterator[str]:
+    """`samples` are those of one sequence-parallel group in a step."""
+    if stages[1:]:
+        yield f"The pipeline's stages have {', '.join(map(str, stages[:-1]))} and {stages[-1]} layers."
+        if (idle := (len(stages) - 1) / (max(1, samples) + len(stages) - 1)) > 0.25:
+            yield (
+                f"Warning: with {counted(max(1, samples), 'sample')} in a step for each pipeline, the stages are idle "
+                f"for at least {idle:.0%} of the time. Raise global_batch_size, or lower pipeline_parallel_size."
+            )
+
+
 def about_memory(planner: Planner, tokens: int, host_bytes: int) -> Iterator[str]:
     """For a rank that holds `tokens`, and has `host_bytes` of its node's memory."""
     memory, device_bytes = planner.memory, planner.profile.memory_bytes

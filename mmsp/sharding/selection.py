@@ -2,7 +2,8 @@
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import compress, islice
 
 import numpy as np
 
@@ -22,6 +23,19 @@ class Selection:
     frame_pairs: tuple[tuple[Media, tuple[int, ...]], ...]  # What to decode and encode, each once.
     media_rows: np.ndarray  # The rows that are media tokens,
     feature_rows: np.ndarray  # and the row of each in the features of `frame_pairs`.
+    filled_rows: np.ndarray | None = None  # Where other ranks encode some: which of `media_rows` those are for.
+
+    def with_frames_of(self, place: int, ranks: int) -> "Selection":
+        """For one of several ranks that hold these same tokens. A `place` that is not among them gets no frames."""
+        sizes = np.array([media.frame_pair_tokens for media, chosen in self.frame_pairs for _ in chosen], dtype=int)
+        owners = (np.cumsum(sizes) - sizes / 2) * ranks // max(1, sizes.sum())
+        first, stop, is_own = sizes[owners < place].sum(), sizes[owners <= place].sum(), iter(owners == place)
+        own = [(media, tuple(compress(chosen, [*islice(is_own, len(chosen))]))) for media, chosen in self.frame_pairs]
+        filled = np.flatnonzero((first <= self.feature_rows) & (self.feature_rows < stop))
+        frame_pairs = tuple((media, chosen) for media, chosen in own if chosen)
+        return replace(
+            self, frame_pairs=frame_pairs, feature_rows=self.feature_rows[filled] - first, filled_rows=filled
+        )
 
 
 def select_tokens(sample: Sample, spans: Sequence[Span], all_media: bool = False) -> Selection:

@@ -47,6 +47,7 @@ from mmsp.reporting.announcements import (
     about_memory,
     about_model,
     about_overlap,
+    about_pipeline,
     about_reference,
     about_training,
 )
@@ -82,7 +83,7 @@ def run(config: Config, is_trial: bool = False) -> None:
     except USER_ERRORS as error:
         rows = error
     with ExitStack() as stack:
-        world = stack.enter_context(join_world(config.ddp_timeout, config.sp_size, config.expert_parallel_size))
+        world = stack.enter_context(join_world(config.ddp_timeout, config.parallel_sizes))
         stack.enter_context(Watchdog(world, config.rank_timeout))
         if any(world.all_gather(restarted)):  # A node that has taken a lost one's place cannot tell.
             config = resuming.after_restart(config)
@@ -120,7 +121,8 @@ def _run(
         longest, name = max(sampler.longest(config.shares), longest_prompt(config, questions) if questions else (0, ""))
         cluster = Cluster(world.size, world.node_size)
         config = assembly.with_fitting_engine(config, policy, cluster, profile, longest)
-        planner = assembly.make_planner(config, policy, cluster, profile, longest)
+        typical = assembly.typical_samples(config, policy, sampler) if world.stages > 1 else ()
+        planner = assembly.make_planner(config, policy, cluster, profile, longest, typical)
         planner = replace(planner, keeper=replace(planner.keeper, mixes=is_trial))
         planner.require_room(longest, name)
         identity = identify_models(policy, adapter := assembly.find_adapter(config), reference)
@@ -161,7 +163,7 @@ def _run(
     if planner.sizes.cached_bytes and meets_media_again:
         cache = stack.enter_context(open_cache(folder, config.feature_cache_gb * 1e9, policy.precision.compute, world))
     models = assembly.make_model_loader(
-        config, policy.source, world, kernels.with_short_tiles() if is_trial else kernels
+        config, policy.source, world, kernels.with_short_tiles() if is_trial else kernels, planner.cost.stages
     )
     sums = ReferenceSums()
     if objective.needs_reference:
@@ -239,7 +241,13 @@ def _announce(config: Config, policy: Model, sampler: Sampler, planner: Planner,
     size = f"global batch size {min(sampler.batch_size, rows)}, {counted(sampler.steps, 'step')}"
     ranks += f", sequence_parallel_size {config.sequence_parallel_size}"
     ranks += f", expert_parallel_size {config.expert_parallel_size}" * bool(policy.balance)
+    ranks += f", tensor_parallel_size {world.peers.size}" * (world.peers.size > 1)
+    ranks += f", pipeline_parallel_size {world.stages}" * (world.stages > 1)
     say(f"{counted(rows, 'sample')}, {size}. {ranks}.")
+    for line in about_pipeline(
+        planner.cost.stages, min(sampler.batch_size, rows) * planner.largest_group // planner.cluster.ranks
+    ):
+        say(line)
 
 
 def _throughput(config: Config, planner: Planner, world: World) -> Throughput:

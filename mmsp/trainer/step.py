@@ -4,6 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,6 +17,7 @@ from mmsp.engines.base import Engine
 from mmsp.errors import UserError
 from mmsp.objectives.balance import Balance, busiest_load
 from mmsp.objectives.base import Objective, Scores
+from mmsp.trainer.passes import run_passes
 from mmsp_processors.samples.stream import Record
 
 
@@ -28,10 +30,17 @@ class Tally:
     picks: Tensor | None = None  # The tokens that each expert of each layer got.
     balance_weight: float = 0
 
-    def add(self, records: list[Record], values: dict[str, Tensor]) -> None:
-        self.records += records
+    def add(self, values: dict[str, Tensor]) -> None:
         for name, tensor in values.items():
             self.rows[name].append(tensor.detach())
+
+    def share(self, world: World) -> None:
+        """Only a pipeline's last stage has the values."""
+        if world.stages > 1:
+            rows = {name: [torch.cat(parts).cpu()] for name, parts in self.rows.items()}
+            own = rows, None if self.picks is None else self.picks.cpu(), self.balance_weight
+            shared: Any = world.all_gather(own if world.rank == world.size - 1 else None)[-1]
+            self.rows, self.picks, self.balance_weight = shared
 
     def means(self, dataset: str | None = None) -> dict[str, float]:
         """Over all rows, or over those of one dataset."""
@@ -48,8 +57,9 @@ class Tally:
 @torch.no_grad()
 def score(batch: Batch, prefetcher: Prefetcher, engine: Engine, world: World) -> Tensor:
     """[rows, answers in a row]: the sums of the whole batch."""
-    local = torch.stack([engine.forward(shard) for _, shard in prefetcher.shards(batch)]).sum(0)
-    return world.sum_over_ranks(local[: batch.counts.size]).view(batch.counts.shape)
+    local = torch.zeros(batch.counts.size, device=world.device)
+    run_passes(engine, world, batch, prefetcher, lambda _, sums: local.add_(sums[: len(local)]))
+    return world.sum_over_ranks(local).view(batch.counts.shape)
 
 
 @dataclass(frozen=True)
@@ -65,9 +75,11 @@ class Step:
 
     def train(self, number: int, batch: Batch, prefetcher: Prefetcher) -> tuple[dict[str, float], float]:
         """The metrics and the gradient's norm of step `number`, from 1. Only finite values reach the weights."""
-        torch.manual_seed(hash((self.seed, number, self.world.rank)))  # Dropout repeats after resuming.
+        # Dropout repeats after resuming, and is the same within a tensor group.
+        torch.manual_seed(hash((self.seed, number, self.world.rank - self.world.peers.place)))
         tally = Tally()
         self._run(batch, prefetcher, tally)
+        tally.share(self.world)
         metrics = tally.means()
         if not math.isfinite(metrics["loss"]):
             finite = torch.cat(tally.rows["loss"]).isfinite().tolist()
@@ -82,21 +94,21 @@ class Step:
         tally = Tally()
         for batch in prefetcher:
             self._run(batch, prefetcher, tally, with_accuracy)
+        tally.share(self.world)
         return tally
 
     def _run(self, batch: Batch, prefetcher: Prefetcher, tally: Tally, with_accuracy: bool = False) -> None:
-        """Every rank computes the same loss from the summed scores, and its gradient through its own tokens."""
+        """Each rank of the last stage computes the loss from the summed scores, and the gradient of its own term."""
         device = self.world.device
         counts, reference = torch.from_numpy(batch.counts).to(device), self.reference.of(batch.records).to(device)
         desirable = torch.tensor([record.desirable for record in batch.records], device=device)
         kl = self._kl(batch.mismatched, prefetcher) if batch.mismatched else torch.zeros((), device=device)
         weight = int(batch.counts.sum()) if self.objective.per_token else len(batch.records)
         weights = counts.sum(1) if self.objective.per_token else torch.ones_like(counts[:, 0])
-        for number, (rows, shard) in enumerate(prefetcher.shards(batch), start=1):
+
+        def loss_of(rows: list[int], own_sums: Tensor) -> Tensor:
             at = torch.tensor(rows).to(device, non_blocking=True)
-            shard.counts_hits = with_accuracy
-            holds_weights = shard.keeping.weights and torch.is_grad_enabled()
-            totals = self.world.sum_over_ranks(self.engine.forward(shard, holds_weights))
+            totals = self.world.of_stage.sum_over_ranks(own_sums)
             sums = totals[: counts.numel()].view(counts.shape)
             losses, metrics = self.objective.losses(Scores(sums[at], counts[at], reference[at], desirable[at], kl))
             loss = losses.sum() / weight
@@ -110,9 +122,11 @@ class Step:
                 if self.balance.weight:
                     metrics = metrics | {"moe_aux_loss": self.balance.losses(by_row[at])}
                     loss = loss + self.balance.weight * metrics["moe_aux_loss"].sum() / len(batch.records)
-            if torch.is_grad_enabled():
-                self.engine.backward(loss, last=number == len(batch.plan))
-            tally.add([batch.records[row] for row in rows], metrics | {"loss": losses, "weight": weights[at]})
+            tally.add(metrics | {"loss": losses, "weight": weights[at]})
+            return loss
+
+        run_passes(self.engine, self.world, batch, prefetcher, loss_of, with_accuracy)
+        tally.records += [batch.records[row] for groups in batch.plan for row in batch.rows_in(groups)]
 
     def _kl(self, mismatched: Batch, prefetcher: Prefetcher) -> Tensor:
         sums = score(mismatched, prefetcher, self.engine, self.world)

@@ -1,16 +1,17 @@
-"""What each rank holds: its text, and the frames that it will decode."""
+"""What each rank holds: its tokens, and the frames that it will decode."""
 
 import base64
 import io
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from typing import Any
+from itertools import groupby
 
 import numpy as np
 from PIL import Image
 
-from mmsp.ui.charts import segment_name, stretches, token_kinds
+from mmsp.sharding.layout import token_places
+from mmsp.ui.charts import KINDS, segment_name, stretches, token_kinds
 from mmsp.ui.elements import colour, problem, section, text
 from mmsp.ui.inspection import Inspection
 from mmsp_processors.errors import RowError
@@ -20,22 +21,24 @@ from mmsp_processors.media.rules import FRAMES_PER_PAIR
 
 _THUMBNAILS = 6  # Of one video on one rank.
 _THUMBNAIL_PIXELS = 112
-_SHOWN_TOKENS = 400  # Of one stretch of text.
 
 
-def _tokens(view: Inspection, kinds: np.ndarray, start: int, stop: int, tokenizer: Any) -> str:
-    parts = []
-    for first, last in stretches(kinds[start:stop]):
-        ids, kind = view.sample.ids[start + first : start + last].tolist(), kinds[start + first]
-        if kind >= 2:
-            name = ("image", "video")[kind - 2]
-            parts.append(f'<span class="fold {name}">{len(ids):,} {name} tokens</span>')
-            continue
-        half, hidden = _SHOWN_TOKENS // 2, len(ids) - _SHOWN_TOKENS
-        ends = [ids] if hidden <= 0 else [ids[:half], ids[-half:]]
-        shown = f'<span class="fold text">{hidden:,} more</span>'.join(text(tokenizer.decode(part)) for part in ends)
-        parts.append(f"<mark>{shown}</mark>" if kind else shown)
-    return "".join(parts)
+def _holdings(view: Inspection, kinds: np.ndarray, number: int) -> str:
+    """For each segment, the rank's stretches of it and their tokens by kind."""
+    lines = []
+    for segment, listed in groupby(sorted(view.ranks[number].spans), lambda span: span.segment):
+        spans = list(listed)
+        counts = np.bincount(kinds[token_places(spans)], minlength=len(KINDS))
+        places = " and ".join(f"{start:,} to {stop - 1:,}" for _, start, stop in spans)
+        folds = (
+            f'<span class="fold {kind}">{count:,} {kind}</span>'
+            for kind, count in zip(KINDS, counts, strict=True)
+            if count
+        )
+        lines.append(
+            f'<div class="held"><small>{segment_name(view, segment)}, {places}</small> {" ".join(folds)}</div>'
+        )
+    return "".join(lines)
 
 
 def _times(media: Media, frame_pairs: Sequence[int]) -> str:
@@ -87,19 +90,14 @@ def _frames(view: Inspection, number: int) -> str:
     return "".join(parts)
 
 
-def rank_cards(view: Inspection, tokenizer: Any) -> str:
+def rank_cards(view: Inspection) -> str:
     kinds, cards = token_kinds(view), []
     with ThreadPoolExecutor(4) as pool:
         frames = list(pool.map(lambda number: _frames(view, number), range(len(view.ranks))))
-    for number, rank in enumerate(view.ranks):
-        spans = "".join(
-            f'<div class="span"><small>{segment_name(view, segment)}, {start:,} to {stop - 1:,}</small>'
-            f"<div>{_tokens(view, kinds, start, stop, tokenizer)}</div></div>"
-            for segment, start, stop in rank.spans
-        )
+    for number in range(len(view.ranks)):
+        spans = _holdings(view, kinds, number)
         body = f"<div>{spans or 'No tokens.'}</div>" + (f"<div>{frames[number]}</div>" if frames[number] else "")
         content = f'<h4>Rank {number}</h4><div class="pair">{body}</div>'
         cards.append(f'<div class="card" style="border-left-color:{colour(number)}">{content}</div>')
-    note = "<mark>Supervised</mark> tokens are marked. A thumbnail is the first frame of two. "
-    note += "Its grey areas belong to another rank."
+    note = "A thumbnail is the first frame of two. Its grey areas belong to another rank." * any(frames)
     return section("Each rank", "".join(cards), note)

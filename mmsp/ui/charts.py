@@ -1,21 +1,25 @@
 """A sample as a whole: its strip, the ranks' loads, its rope positions, and its attending blocks."""
 
+from collections.abc import Sequence
 from itertools import pairwise
 from statistics import fmean
 
 import numpy as np
 
+from mmsp.config import Config
 from mmsp.sharding.blocks import subtree_stops
 from mmsp.ui.elements import bar, box, colour, lane, section
 from mmsp.ui.inspection import Inspection
+from mmsp.ui.layers import INDEXED, LINEAR, WINDOW
+from mmsp_processors.samples.stream import MediaSpan
 
-_KINDS = ("text", "supervised", "image", "video")
+KINDS = ("text", "supervised", "image", "video")
 
 
-def token_kinds(view: Inspection) -> np.ndarray:
+def token_kinds(view: Inspection, media_spans: Sequence[MediaSpan] = ()) -> np.ndarray:
     kinds = view.supervised.astype(int)
-    for span in view.sample.media_spans:
-        kinds[span.start : span.stop] = _KINDS.index(span.media.kind)
+    for span in media_spans or view.sample.media_spans:
+        kinds[span.start : span.stop] = KINDS.index(span.media.kind)
     return kinds
 
 
@@ -32,22 +36,20 @@ def segment_name(view: Inspection, number: int) -> str:
 
 
 def strip(view: Inspection) -> str:
-    total, kinds = len(view.sample), token_kinds(view)
-    counts = zip(_KINDS, np.bincount(kinds), strict=False)
+    """Each segment has the whole width, or an answer would vanish beside its video."""
+    counts = zip(KINDS, np.bincount(token_kinds(view)), strict=False)
     legend = " ".join(f'<span class="key {kind}"></span>{kind} {count:,}' for kind, count in counts if count)
-    spans = [(number, span) for number, rank in enumerate(view.ranks) for span in rank.spans]
-    lanes = [
-        lane("tokens", [box(start, stop, total, _KINDS[kinds[start]]) for start, stop in stretches(kinds)]),
-        lane("rank", [box(span.start, span.stop, total, label=str(n), fill=colour(n)) for n, span in spans]),
-    ]
-    if len(view.sample.segments) > 1:
-        for number, segment in enumerate(view.sample.segments):
-            name = ("" if segment.parent is None else "└ ") + segment_name(view, number)
-            lanes.append(lane(name, [box(segment.start, segment.stop, total, "segment", f"{len(segment):,}")]))
-    return section(f"{total:,} tokens", "".join(lanes), legend)
+    kinds, lanes = token_kinds(view, view.media_runs), []
+    for number, segment in enumerate(view.sample.segments):
+        own, first, total = kinds[segment.start : segment.stop], segment.start, len(segment)
+        name = ("" if segment.parent is None else "└ ") + f"{segment_name(view, number)}, {total:,}"
+        spans = [(n, span) for n, rank in enumerate(view.ranks) for span in rank.spans if span.segment == number]
+        held = [box(span.start - first, span.stop - first, total, label=str(n), fill=colour(n)) for n, span in spans]
+        lanes += [lane(name, [box(*run, total, KINDS[own[run[0]]]) for run in stretches(own)]), lane("rank", held)]
+    return section(f"{len(view.sample):,} tokens", "".join(lanes), legend)
 
 
-def loads(view: Inspection) -> str:
+def loads(view: Inspection, config: Config) -> str:
     ranks, mean = view.ranks, fmean(rank.attention for rank in view.ranks)
     columns: dict[str, list[tuple[float, str]]] = {
         "tokens": [(len(rank.selection.places), f"{len(rank.selection.places):,}") for rank in ranks],
@@ -63,7 +65,15 @@ def loads(view: Inspection) -> str:
             for name, cells in columns.items()
         ]
         rows.append(f"<tr><th>{number}</th>{''.join(cells)}</tr>")
-    return section("Work", f'<table class="loads">{"".join(rows)}</table>')
+    tensor, stages, experts = config.tensor_parallel_size, config.pipeline_parallel_size, config.expert_parallel_size
+    notes = {
+        f"With auto, each step sizes its own groups. This is a group of {len(ranks)}.": not config.sp_size,
+        f"Each rank here stands for {tensor} GPUs, which divide its heads and its frames.": tensor > 1,
+        f"These tokens pass {stages} pipeline stages, of which only the first decodes.": stages > 1,
+        f"In each layer with experts, tokens also travel among {experts} ranks.": experts > 1,
+    }
+    note = " ".join(line for line, holds in notes.items() if holds)
+    return section("Work", f'<table class="loads">{"".join(rows)}</table>', note)
 
 
 def rope(view: Inspection) -> str:
@@ -83,17 +93,29 @@ def rope(view: Inspection) -> str:
 
 
 def block_map(view: Inspection) -> str:
-    sample, total, shapes = view.sample, len(view.sample), []
-    stops = subtree_stops(sample.segments)
+    sample, total, shapes, kind = view.sample, len(view.sample), [], view.layers.widest
+    if kind == LINEAR:
+        return ""
+    stops, reach = subtree_stops(sample.segments), view.layers.reach if kind == WINDOW else len(view.sample)
     for number, rank in enumerate(view.ranks):
         for segment, start, stop in rank.spans:
-            first = sample.segments[segment].start
-            shapes.append(f'<path d="M{first} {start}H{start}L{stop} {stop}H{first}Z" fill="{colour(number)}"/>')
-            for keys, end in zip(sample.segments, stops, strict=True):
-                if keys.stop <= start < end:
-                    outline = f"M{keys.start} {start}H{keys.stop}V{stop}H{keys.start}Z"
-                    shapes.append(f'<path d="{outline}" fill="{colour(number)}"/>')
+            path = [keys for keys, end in zip(sample.segments, stops, strict=True) if keys.stop <= start < end]
+            # `skipped` tokens lie between the keys and the queries, and not on their path.
+            skipped, following = 0, sample.segments[segment].stop
+            for keys in reversed([*path, sample.segments[segment]]):
+                skipped += following - keys.stop
+                rows = np.linspace(start, stop, 17)
+                left, right = (np.clip(rows - skipped - back, keys.start, keys.stop) for back in (reach, 0))
+                points = [*zip(left, rows, strict=True), *zip(right[::-1], rows[::-1], strict=True)]
+                listed = " ".join(f"{x:.0f},{y:.0f}" for x, y in points)
+                shapes.append(f'<polygon points="{listed}" fill="{colour(number)}"/>')
+                following = keys.start
     note = "Queries down, keys across, coloured by the rank that holds the queries."
     note += " The ranks of a Ulysses group each compute some heads of all its rows." if view.ulysses_size > 1 else ""
-    picture = f'<svg class="chart map" viewBox="0 0 {total} {total}">{"".join(shapes)}</svg>'
-    return section("Attention mask", picture, note)
+    note += f" The indexer scores all of this, and attention sees {view.layers.reach:,} keys of a row." * (
+        kind == INDEXED
+    )
+    picture = (
+        f'<svg class="chart map{" sparse" * (kind == INDEXED)}" viewBox="0 0 {total} {total}">{"".join(shapes)}</svg>'
+    )
+    return section(f"The mask of layers with {kind}", picture, note)

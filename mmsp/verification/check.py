@@ -1,7 +1,6 @@
 """Runs the trial steps on real ranks and in plain `transformers`, and compares."""
 
 import json
-import math
 import os
 import tempfile
 from collections.abc import Callable
@@ -62,9 +61,9 @@ def check(config: Config, train: Callable[[Config, int], object] = _start_ranks)
 def _check_once(config: Config, train: Callable[[Config, int], object]) -> Verdict:
     logging.disable_progress_bar()
     logging.set_verbosity_error()
-    sp_size, ep_size = config.sp_size, config.expert_parallel_size
-    world_size = math.lcm(sp_size or (3 if ep_size == 1 else 1), ep_size)
-    world_size = ranks_to_start(sp_size, ep_size).ranks_each if "NPROC_PER_NODE" in os.environ else world_size
+    sizes = config.parallel_sizes
+    world_size = 3 if sizes.sequence is None and sizes.expert == 1 else sizes.least_ranks
+    world_size = ranks_to_start(sizes).ranks_each if "NPROC_PER_NODE" in os.environ else world_size
     device = local_device(0) if gpu_count() >= world_size else torch.device("cpu")
     with tempfile.TemporaryDirectory() as scratch:
         trials = trial_configs(config, Path(scratch), real_heads=is_gpu(device))
@@ -77,10 +76,10 @@ def _check_once(config: Config, train: Callable[[Config, int], object]) -> Verdi
     weights = "real weights" if config.verify_real_weights else "shrunk model"
     used = type(assembly.make_mode(config, policies[0].source, 1))
     mode = next(name for name, kind in MODES.items() if kind is used)
+    shape = [f"{key} {size}" for key, size in sizes.as_keys().items() if size != 1 or key.startswith("sequence")]
     lines = [
         f"Checked stage {config.stage}, finetuning_type {config.finetuning_type} and engine {config.engine_name} on "
-        f"{counted(world_size, 'rank')}, with {mode} at sequence_parallel_size "
-        f"{config.sequence_parallel_size}{f' and expert_parallel_size {ep_size}' * (ep_size > 1)}.",
+        f"{counted(world_size, 'rank')}, with {mode} at {' and '.join(shape)}.",
         _describe_device(device, world_size),
         f"Relative errors against unmodified transformers in fp32, on {counted(len(records), 'row')} ({weights}):",
     ]

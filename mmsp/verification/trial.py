@@ -48,6 +48,8 @@ def trial_configs(config: Config, folder: Path, real_heads: bool) -> list[Config
 
 def _fp32_keys(config: Config, folder: Path, real_heads: bool) -> dict[str, Any]:
     check_experts(config, source := open_source(config))
+    if config.parallel_sizes.per_model > 1:
+        make_policy(config)  # The model itself must suit the sizes, and not only its shrunk copy.
     keys: dict[str, Any] = {key: value for key, value in config.stated().items() if key not in _DROPPED.split()}
     keys |= _ONE_STEP | {"output_dir": str(folder / "trained"), "max_samples": config.verify_rows}
     keys |= {"tokenized_path": str(folder / "samples"), "max_skipped_ratio": 1}
@@ -58,7 +60,15 @@ def _fp32_keys(config: Config, folder: Path, real_heads: bool) -> dict[str, Any]
     if config.verify_real_weights:
         keys["model_name_or_path"] = str(source.plain.linked_copy(folder / "model"))
     else:
-        shrunk = partial(save_shrunk, source, real_heads=real_heads, ep_size=config.expert_parallel_size)
+        sizes = config.parallel_sizes
+        shrunk = partial(
+            save_shrunk,
+            source,
+            real_heads=real_heads,
+            ep_size=sizes.expert,
+            tp_size=sizes.tensor,
+            stages=sizes.pipeline,
+        )
         keys["model_name_or_path"] = str(shrunk(folder / "model", config.seed))
         keys |= {"adapter_name_or_path": None, "ref_model_adapters": ()}
         if config.stage in ("dpo", "kto"):

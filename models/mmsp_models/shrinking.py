@@ -14,21 +14,31 @@ from mmsp_models.weights.saving import copy_companions
 from mmsp_models.weights.source import Source
 
 
-def save_shrunk(source: Source, folder: Path, seed: int, real_heads: bool = False, ep_size: int = 1) -> Path:
+def save_shrunk(
+    source: Source,
+    folder: Path,
+    seed: int,
+    real_heads: bool = False,
+    ep_size: int = 1,
+    tp_size: int = 1,
+    stages: int = 1,
+) -> Path:
     """With `real_heads`, heads keep their size too, so that a GPU takes the kernels of the model itself.
 
-    It has few experts, which `ep_size` divides: among many, rounding would often decide which a token gets.
+    It has few experts, which `ep_size` divides: among many, rounding would often decide which a token gets. Its
+    widths suit `tp_size`, and it has a layer for each of the `stages`.
     """
     config, family = copy.deepcopy(source.config), source.family
     text = config.get_text_config()
     hidden = text.num_attention_heads * (head_size(text) if real_heads else family.least_head_size)
     # The weights are large enough that attention is far from uniform, so that a wrong position or mask shows.
     heads = text.num_attention_heads, text.num_key_value_heads
-    shape = Shape(hidden, *heads, mlp=2 * hidden, initializer_range=hidden**-0.5)
+    shape = Shape(hidden, *heads, mlp=2 * hidden, layers=max(2, stages), initializer_range=hidden**-0.5)
+    shape = replace(shape, delta_heads=(tp_size, 2 * tp_size))
     if family.count_experts(text):
-        shape = replace(shape, mlp=64, experts=math.lcm(4, ep_size))
+        shape = replace(shape, mlp=math.lcm(64, 8 * tp_size), experts=math.lcm(4, ep_size))
     if kinds := getattr(text, "layer_types", None):
-        text.layer_types = [max(kinds), min(kinds)]  # Any sliding layer first, where all its queries count.
+        text.layer_types = [max(kinds)] * (shape.layers - 1) + [min(kinds)]  # Sliding first, where all queries count.
     if windowed_layers(text):
         text.sliding_window = min(text.sliding_window, shape.budget)
     text.update(family.text_keys(shape))

@@ -65,6 +65,9 @@ class DeltaHeads(NamedTuple):
     def state_values(self) -> int:
         return self.value_width * self.key_size
 
+    def divided(self, ranks: int) -> "DeltaHeads":
+        return self._replace(key_heads=self.key_heads // ranks, value_heads=self.value_heads // ranks)
+
     def tile_rows(self, on_cpu: bool) -> int:
         """The recurrence keeps many fp32 tensors of a tile for its backward pass."""
         return tile_rows(4 * self.qkv_width, on_cpu)

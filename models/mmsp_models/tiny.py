@@ -40,6 +40,7 @@ REAL_SHAPES["35B-A3B"] = Shape(2048, 16, 2, 512, 40, delta_heads=(16, 32), exper
 REAL_SHAPES["Qwen4"] = replace(REAL_SHAPES["35B-A3B"], budget=2048, ngram_rows=20_000_000)
 _NEWER |= {"vocabulary": 151936, "stated_head_size": 128}
 REAL_SHAPES["30B-A3B"] = Shape(2048, 32, 4, 768, 48, deepstack=3, experts=128, top_k=8, **_NEWER)
+REAL_SHAPES["235B"] = replace(REAL_SHAPES["30B-A3B"], hidden=4096, heads=64, mlp=1536, layers=94)
 
 
 def make_tokenizer(texts: Sequence[str] = ()) -> Any:

@@ -5,7 +5,8 @@ import torch
 
 from mmsp import assembly
 from mmsp.config import load_config
-from mmsp.forecast.estimate import describe, forecast
+from mmsp.forecast.describing import describe
+from mmsp.forecast.estimate import forecast
 from mmsp.planning.weight_traffic import step_bytes
 from mmsp_models.tiny import REAL_SHAPES, make_config, make_tokenizer
 from support import watchers

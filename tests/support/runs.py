@@ -58,11 +58,11 @@ def _rank(keys, watch, is_trial):
     return events, watched, None
 
 
-def train(world, model, folder, watch=None, device="cpu", short_tiles=True, **keys):
+def train(world, model, folder, watch=None, device="cpu", short_tiles=True, is_trial=False, **keys):
     """One SGD step on the whole dataset, unless `keys` say otherwise. Every run must pass the blocking replay."""
     keys = ONE_STEP | {"model_name_or_path": str(model), "output_dir": str(folder)} | keys
     events, watched, errors = zip(
-        *on_ranks(world, _rank, keys, watch, short_tiles and device != "cpu", device=device), strict=True
+        *on_ranks(world, _rank, keys, watch, is_trial or (short_tiles and device != "cpu"), device=device), strict=True
     )
     lockstep.replay(events)
     assert len(set(errors)) == 1, f"ranks disagree: {errors}"

@@ -63,6 +63,13 @@ def named(*cases):
         ("linear_attention", 1, "qwen3_5", "dpo", {}),
         ("experts-offload", 2, "qwen3_moe", "dpo", {"expert_parallel_size": 2, "fsdp_offload": True}),
         ("sparse_attention", 1, "qwen4", "dpo", {"full_recomputation": False}),
+        (
+            "tensor-pipeline",
+            4,
+            "qwen2_vl",
+            "dpo",
+            parallel(1, "ring", tensor_parallel_size=2, pipeline_parallel_size=2),
+        ),
         ("ulysses-straddled_heads", 3, "qwen3", "dpo", parallel(3, "ulysses")),
     ),
 )

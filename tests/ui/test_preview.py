@@ -1,10 +1,13 @@
 """The preview in a real browser."""
 
+import os
 import re
 import shutil
 
 import pytest
 
+from mmsp import plan
+from mmsp_models.weights.digests import cache_home
 from stock.preferences import MEDIA_PAIRS, PAIR_COLUMNS
 from support import browser, watchers
 from support.data import MEDIA_ROWS, chat, write_dataset
@@ -50,10 +53,12 @@ def test_the_page(tiny, media, tmp_path):
         assert view.locator(".span script, .span img, .span strong").count() == 0
 
         page.get_by_role("tab", name="Whole dataset").click()
-        expect(page.locator("#dataset-view")).to_contain_text("2 rows kept, 0 shortened, 1 skipped")
+        expect(page.locator("#dataset-view")).to_contain_text("3 rows: 2 whole, 0 shortened, 1 skipped")
+        expect(page.locator("#dataset-view .problem")).to_contain_text("max_skipped_ratio")
         page.locator("#noted").get_by_text("does not exist").last.click()
         expect(view.locator(".problem")).to_be_visible()
         expect(view.locator(".problem")).to_contain_text("rows row 2: the file")
+        expect(view.locator(".problem")).to_contain_text(f"mmsp tried {media}/<script>")
         assert page.evaluate("window.ran") is None
 
         page.get_by_label("Row", exact=True).first.fill("0")
@@ -62,12 +67,72 @@ def test_the_page(tiny, media, tmp_path):
         browser.choose(page, "Dataset", "pairs")
         expect(view).to_contain_text("└ rejected")
         assert_counts_of_the_trainer(4, "ulysses", dataset="pairs", stage="dpo")
-        assert "sequence_parallel_size: 4\n" in page.locator("#yaml textarea").input_value()
+        changed = "stage: dpo\nsequence_parallel_mode: ulysses\nsequence_parallel_size: 4\ndataset: pairs\n"
+        expect(page.locator("#yaml textarea")).to_have_value(changed)
 
-        page.get_by_role("tab", name="A step's plan").click()
-        expect(page.locator("#step-view")).to_contain_text(re.compile(r"auto\s+\d"))
-        assert page.locator("#step-view img").evaluate("image => image.naturalWidth") > 0
+        page.get_by_role("tab", name="Plan").click()
+        expect(page.locator("#plan-view")).to_contain_text(re.compile(r"auto\s+\d"))
+        assert page.locator("#plan-view img").evaluate("image => image.naturalWidth") > 0
 
         for file in (data / "rows.json", media / "small.jpg"):
             assert page.request.get(f"{address}/gradio_api/file={file}").status == 403
         assert not [url for url in page.elsewhere if "analytics" in url or "gradio.app" in url]
+
+
+def test_the_plan_tab_is_the_command_and_the_controls_keep_their_values(tiny, media, tmp_path, capsys):
+    expect.set_options(timeout=60_000)
+    hindi = "नमस्ते दुनिया, यह एक लंबा उत्तर है।"
+    write_dataset(tmp_path, [chat("word " * 300, "Yes"), chat("Hi", hindi)], "long")
+    keys = write_dataset(tmp_path, [MEDIA_ROWS[2], chat("Hi", hindi)]) | {"media_dir": media, "dataset": "rows,long"}
+    keys |= {"model_name_or_path": tiny("qwen3_5"), "sequence_parallel_size": "auto", "plan_dir": tmp_path}
+    stores = set(os.listdir(cache := cache_home()) if cache_home().exists() else ())
+
+    def printed(**changes):
+        assert plan.main(flags(keys | changes | {"tokenized_path": tmp_path / "own"})) == 0
+        return capsys.readouterr().out.partition("\n\nWrote")[0]
+
+    def field(label):
+        return page.get_by_label(label, exact=True).first
+
+    with browser.preview(*flags(keys), cwd=tmp_path) as address, browser.page_at(address) as page:
+        row_view, plan_view, changes = (page.locator(name) for name in ("#row-view", "#plan-view", "#yaml textarea"))
+        expect(row_view.locator(".conversation .fold")).to_have_text([re.compile("times of its 3 frame pairs")])
+        expect(row_view).to_contain_text("3 of 5 layers have linear attention")
+        expect(changes).to_have_value("# Nothing is changed.")
+
+        field("Row").fill("1")
+        field("Dataset").focus()
+        page.keyboard.press("Tab")
+        expect(row_view.locator(".conversation mark")).to_contain_text(hindi)
+        expect(field("Row")).to_have_value("1")
+        for wrong in ("-1", "1e30", ""):
+            field("Row").fill(wrong)
+            expect(row_view.locator(".problem")).to_contain_text(f"Row is '{wrong}'")
+        field("Row").fill("1")
+
+        page.get_by_role("tab", name="Plan").click()
+        expect(plan_view.locator("pre")).to_have_text(printed())
+        for size in ("2", "8", "4"):  # Each is typed while the one before is being planned.
+            field("sequence_parallel_size").fill(size)
+        field("pipeline_parallel_size").fill("2")
+        expect(plan_view.locator("pre")).to_have_text(printed(sequence_parallel_size=4, pipeline_parallel_size=2))
+
+        page.reload()
+        expect(changes).to_have_value("sequence_parallel_size: 4\npipeline_parallel_size: 2\n")
+        expect(row_view).to_contain_text("rows row 1")
+        page.get_by_role("tab", name="Plan").click()
+        for width in (768, 390):
+            page.set_viewport_size({"width": width, "height": 900})
+            verdict = plan_view.locator("pre")
+            expect(verdict).to_contain_text("This config fits.")
+            assert verdict.evaluate(
+                "pre => pre.scrollWidth <= pre.clientWidth && pre.getBoundingClientRect().right <= innerWidth"
+            )
+        for label, wrong, message in (
+            ("world_size (GPUs)", "0", "world_size is '0'"),
+            ("cutoff_len", "", "cutoff_len is empty"),
+        ):
+            field(label).fill(wrong)
+            expect(plan_view.locator(".problem")).to_contain_text(message)
+            assert "fits" not in plan_view.inner_text()
+    assert set(os.listdir(cache) if cache.exists() else ()) - {"digests"} <= stores

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear
 
+from mmsp_models.layers.peers import Peers
+
 MAGNITUDE = "lora_magnitude_vector"
 
 
@@ -15,17 +17,21 @@ def row_lengths(weight: Tensor) -> Tensor:
 
 
 @torch.no_grad()
-def _adapted_lengths(weight: Tensor, a: Tensor, b: Tensor, scale: float) -> Tensor:
-    """Of the rows of `weight + scale * b @ a`, which is never built. As in peft, no gradient passes through them."""
+def _adapted_lengths(weight: Tensor, a: Tensor, b: Tensor, scale: float, peers: Peers) -> Tensor:
+    """Of the rows of `weight + scale * b @ a`, which is never built. As in peft, no gradient passes through them.
+
+    `peers` hold the other columns.
+    """
     crossed, a, b = (weight @ a.T).float(), a.float(), scale * b.float()
-    return (row_lengths(weight).square() + ((2 * crossed + b @ (a @ a.T)) * b).sum(1)).sqrt()
+    return peers.sum(row_lengths(weight).square() + ((2 * crossed + b @ (a @ a.T)) * b).sum(1)).sqrt()
 
 
 def _forward(layer: Any, x: Tensor) -> Tensor:
     weight, bias, scale = layer.base_layer.weight, layer.base_layer.bias, layer.scaling["default"]
     a, b, magnitude = (getattr(layer, name)["default"].weight for name in ("lora_A", "lora_B", MAGNITUDE))
     # Rounded as the magnitude is, so that a new adapter changes nothing.
-    excess = (magnitude.float() / _adapted_lengths(weight, a, b, scale).to(magnitude.dtype) - 1).to(x.dtype)
+    lengths = _adapted_lengths(weight, a, b, scale, layer.peers)
+    excess = (magnitude.float() / lengths.to(magnitude.dtype) - 1).to(x.dtype)
     x = x.to(weight.dtype)
     plain, dropped = linear(x, weight, bias), layer.lora_dropout["default"](x)
     base = linear(dropped, weight) if dropped is not x else plain if bias is None else plain - bias
@@ -37,4 +43,4 @@ def prepare_dora(model: nn.Module) -> None:
     """peft's own `forward` multiplies an identity matrix of the input's width, which each tile would do again."""
     for layer in model.modules():
         if getattr(layer, MAGNITUDE, None):
-            layer.forward = partial(_forward, layer)
+            layer.forward, layer.peers = partial(_forward, layer), Peers()  # type: ignore[assignment]

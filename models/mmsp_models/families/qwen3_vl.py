@@ -1,6 +1,5 @@
 """Qwen3-VL: each frame pair follows its time as text, and the first layers add DeepStack features to media tokens."""
 
-from dataclasses import replace
 from typing import Any
 
 from torch import Tensor
@@ -8,7 +7,7 @@ from transformers.vision_utils import get_vision_interpolation_indices_and_weigh
 
 from mmsp_models.families.vision_language import VisionLanguageFamily
 from mmsp_models.layers.tower import Move
-from mmsp_models.sizes import ModelSizes, Shape
+from mmsp_models.sizes import Shape
 
 
 class Qwen3VL(VisionLanguageFamily):
@@ -38,12 +37,6 @@ class Qwen3VL(VisionLanguageFamily):
     @staticmethod
     def media_rules(config: Any) -> dict[str, Any]:
         return {"timestamps": True, "mean": (0.5,) * 3, "std": (0.5,) * 3}
-
-    def sizes(self) -> ModelSizes:
-        sizes = super().sizes()
-        return replace(
-            sizes, feature_width=sizes.hidden * (1 + len(getattr(self.tower, "deepstack_visual_indexes", ())))
-        )
 
     @staticmethod
     def rope_keys(shape: Shape) -> dict[str, Any]:

@@ -33,6 +33,10 @@ class Qwen4Text(Qwen35Text):
     def _layer_class(self, stock: Any) -> type[DecoderLayer]:
         return StreamsDeltaRuleLayer if hasattr(stock, "linear_attn") else IndexedLayer
 
+    @property
+    def stream_width(self) -> int:
+        return self.decoder.config.hc_count * self.decoder.config.hidden_size
+
     def _decoder_arguments(self, ids: Tensor) -> dict[str, Any]:
         return {"attention_mask": {"indexed_attention": None}, "ple_input_ids": ids[None]}
 

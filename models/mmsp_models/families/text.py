@@ -1,7 +1,7 @@
 """Qwen3, Qwen2 and Llama. Every other family is a subclass that says where it differs."""
 
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -10,7 +10,8 @@ from transformers import AutoModelForCausalLM
 from mmsp_models.layers.attention import AttentionLayer
 from mmsp_models.layers.decoder import DecoderLayer, Mixers
 from mmsp_models.layers.experts import is_experts
-from mmsp_models.layers.recomputing import LayerInputs
+from mmsp_models.layers.peers import Peers
+from mmsp_models.layers.recomputing import DividedStash, LayerInputs
 from mmsp_models.sizes import Keeping, ModelSizes, Shape
 
 Heads = tuple[int, int, int]  # Query heads, KV heads, and their size.
@@ -38,6 +39,22 @@ def windowed_layers(text_config: Any) -> int:
     return text_config.num_hidden_layers * hasattr(type(text_config), "use_sliding_window")
 
 
+class Stage(NamedTuple):
+    """The layers that a rank runs, which without a pipeline are all."""
+
+    layers: range
+    all_layers: int
+    follows_training: bool = False  # Whether an earlier stage needs a gradient.
+
+    @property
+    def is_first(self) -> bool:
+        return self.layers.start == 0
+
+    @property
+    def is_last(self) -> bool:
+        return self.layers.stop == self.all_layers
+
+
 class Family(nn.Module):
     """Wraps a stock `transformers` model, whose layers it replaces with ones that call the same parts."""
 
@@ -45,6 +62,8 @@ class Family(nn.Module):
     conversions = ""  # The entry of transformers' conversion mapping that knows former names of its tensors.
     least_head_size = 8  # Of a shrunk copy.
     selects_keys = False  # Whether an indexer chooses what its attention sees.
+    feature_layers = 0  # The first layers, after each of which the tower's features are added again.
+    peers, first_word = Peers(), 0  # Under tensor parallelism, where this rank's part of the vocabulary starts.
 
     def __init__(self, model: Any, recompute: bool) -> None:
         super().__init__()
@@ -53,6 +72,7 @@ class Family(nn.Module):
         stock = self.decoder.layers
         layers = (self._layer_class(layer)(layer, n, recompute, layer is stock[-1]) for n, layer in enumerate(stock))
         self.decoder.layers = nn.ModuleList(layers)
+        self.stage = Stage(range(len(stock)), len(stock))
 
     def _layer_class(self, stock: Any) -> type[DecoderLayer]:
         return AttentionLayer
@@ -68,6 +88,15 @@ class Family(nn.Module):
     @property
     def head_weight(self) -> Tensor:
         return self.model.lm_head.weight
+
+    @property
+    def stream_width(self) -> int:
+        """Of the hidden states between two layers."""
+        return self.decoder.config.hidden_size
+
+    @property
+    def feature_width(self) -> int:
+        return self.decoder.config.hidden_size * (1 + self.feature_layers)
 
     def experts(self) -> list[nn.Module]:
         """The modules that hold a layer's routed experts."""
@@ -88,23 +117,36 @@ class Family(nn.Module):
         mixers: Mixers,
         every_row: bool = False,
         keeping: Keeping = Keeping(),  # noqa: B008
+        arrived: Tensor | None = None,
     ) -> Tensor:
         """[scored rows, hidden] after the last norm. `media` holds the rows of media tokens, and their features.
 
-        With `every_row` the last layer runs on all tokens too, as a balancing loss needs.
+        With `every_row` the last layer runs on all tokens too, as a balancing loss needs. In a pipeline, a stage
+        starts from the hidden states that have `arrived`, and all but the last give [tokens, stream width].
         """
-        embeddings = self.decoder.embed_tokens(ids)
+        # A later stage's only tell the stock decoder the shape and the type.
+        embeddings = self._embed(ids) if arrived is None else arrived.detach()[:, : self.decoder.config.hidden_size]
         extra: dict[str, Any] = {}
         if media:
             features, extra = self._split_features(*media)
-            # Also with no rows: that is how a blank picture's features enter the graph, with zero gradient.
-            embeddings = embeddings.index_copy(0, media[0], features.to(embeddings.dtype))
+            if arrived is None:
+                # Also with no rows: that is how a blank picture's features enter the graph, with zero gradient.
+                embeddings = embeddings.index_copy(0, media[0], features.to(embeddings.dtype))
         extra |= self._decoder_arguments(ids) | {"every_row": every_row, "keeping": keeping}
-        extra |= {"inputs": LayerInputs(mixers.stash, keeping.input_stride)} if torch.is_grad_enabled() else {}
+        extra["arrived"] = arrived if arrived is None else arrived[None]
+        if torch.is_grad_enabled():
+            stash = DividedStash(mixers.stash, self.peers) if self.peers.size > 1 else mixers.stash
+            extra["inputs"] = LayerInputs(stash, keeping.input_stride, self.stage.layers.start)
         inputs = {"inputs_embeds": embeddings[None], "position_ids": self._position_ids(positions), "use_cache": False}
         output = self.decoder(**inputs, mixers=mixers, **{"kept_rows": scored_rows} | extra)
         hidden = output.last_hidden_state.squeeze(0)
-        return hidden[scored_rows] if "kept_rows" in extra else hidden
+        return hidden[scored_rows] if "kept_rows" in extra and self.stage.is_last else hidden
+
+    def _embed(self, ids: Tensor) -> Tensor:
+        if self.peers.size == 1:
+            return self.decoder.embed_tokens(ids)
+        own = (ids := ids - self.first_word).clamp(0, len(self.decoder.embed_tokens.weight) - 1)
+        return self.peers.sum(self.decoder.embed_tokens(own) * (own == ids)[:, None])
 
     def _split_features(self, rows: Tensor, features: Tensor) -> tuple[Tensor, dict[str, Any]]:
         """The embeddings among the tower's features, and the decoder's arguments for the rest."""

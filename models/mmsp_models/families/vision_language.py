@@ -25,6 +25,7 @@ class VisionLanguageFamily(Family):
     def __init__(self, model: Any, recompute: bool) -> None:
         super().__init__(model, recompute)
         prepare_tower(self.tower)
+        self.feature_layers = len(getattr(self.tower, "deepstack_visual_indexes", ()))
 
     @property
     def decoder(self) -> Any:
@@ -74,7 +75,7 @@ class VisionLanguageFamily(Family):
             tower_blocks=len(self.tower.blocks),
             tower_block_values=4 * inner + 14 * width if hasattr(mlp, "gate_proj") else 2 * inner + 10 * width,
             tower_full_blocks=len(self.tower.blocks),
-            feature_width=self.decoder.config.hidden_size,
+            feature_width=self.feature_width,
             tower_trains=any_trains(self.tower.parameters()),
             tower_blocks_train=any_trains(self.tower.blocks.parameters()),
         )

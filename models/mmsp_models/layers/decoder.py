@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from mmsp_models.layers.experts import Dispatch, mix_experts, prepare_experts
 from mmsp_models.layers.fp32_sums import has_half_weights, summing_in_fp32
+from mmsp_models.layers.peers import Peers
 from mmsp_models.layers.products import Products, prepare_products
 from mmsp_models.layers.recomputing import LayerInputs, recomputed
 from mmsp_models.sizes import DeltaHeads, IndexHeads, Keeping, Kept, tile_rows
@@ -95,6 +96,7 @@ class DecoderLayer(nn.Module, ABC):
     input_layernorm: nn.Module
     post_attention_layernorm: nn.Module
     mlp: Any
+    peers = Peers()
 
     def __init__(self, stock: Any, number: int, recompute: bool, is_last: bool) -> None:
         super().__init__()
@@ -129,8 +131,8 @@ class DecoderLayer(nn.Module, ABC):
         return self.input_layernorm(hidden)
 
     def after(self, mlp: Callable[[Tensor], Tensor], hidden: Tensor, *mixed: Tensor) -> Tensor:
-        hidden = hidden + self.project(partial(self.mixer_input, hidden), *mixed)
-        return hidden + mlp(self.post_attention_layernorm(hidden))
+        hidden = hidden + self.peers.sum(self.project(partial(self.mixer_input, hidden), *mixed))
+        return hidden + self.peers.sum(mlp(self.post_attention_layernorm(hidden)))
 
     def forward(
         self,

@@ -10,7 +10,7 @@ from torch.nn.functional import dropout, grouped_mm, linear, pad
 
 from mmsp_models.errors import ModelError
 
-_ALIGNMENT = 8  # A grouped matmul takes only rows of a multiple of 16 bytes.
+ALIGNMENT = 8  # A grouped matmul takes only rows of a multiple of 16 bytes.
 
 # From rows that are sorted by expert, each row's routing weight, and where each expert's rows end.
 RunExperts = Callable[[Tensor, Tensor, Tensor], Tensor]
@@ -36,8 +36,8 @@ def is_experts(module: nn.Module) -> bool:
 def prepare_experts(experts: Any) -> None:
     """The module's `forward` then only calls its argument. So an engine gathers the weights once for all tiles."""
     widths = experts.hidden_dim, experts.intermediate_dim
-    if any(width % _ALIGNMENT for width in widths):
-        raise ModelError(f"hidden_size and moe_intermediate_size are {widths}, and must be multiples of {_ALIGNMENT}.")
+    if any(width % ALIGNMENT for width in widths):
+        raise ModelError(f"hidden_size and moe_intermediate_size are {widths}, and must be multiples of {ALIGNMENT}.")
     experts.forward = lambda hidden, run: run(hidden)
 
 
@@ -52,7 +52,7 @@ def _adapted(module: Any, name: str, rows: Tensor, multiply: Callable[[Tensor, T
     if name not in getattr(module, "lora_scales", ()):
         return multiply(rows, weight)
     a, b = module.lora_A["default"][name], module.lora_B["default"][name]
-    if extra := -b.size(-1) % _ALIGNMENT:
+    if extra := -b.size(-1) % ALIGNMENT:
         a, b = pad(a, (0, 0, 0, extra)), pad(b, (0, extra))
     narrow = multiply(dropout(rows, module.lora_dropout, module.training), a) * module.lora_scales[name]
     # The large product comes last, since recomputation stops as soon as it has the last product's inputs.

@@ -10,6 +10,8 @@ from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.checkpoint import checkpoint, get_device_states, set_device_states
 
+from mmsp_models.layers.peers import Peers
+
 # A sharded engine may have freed a frozen weight again by the time that its shape would be compared.
 recomputed = partial(checkpoint, use_reentrant=False, determinism_check="none")
 Layer = Callable[[Tensor], Tensor]
@@ -29,14 +31,28 @@ def same_dropout(like: Tensor) -> Callable[[], AbstractContextManager[None]]:
     return again
 
 
+class DividedStash:
+    """For tensors that all of a tensor group hold alike. Each rank keeps a share."""
+
+    def __init__(self, stash: Any, peers: Peers) -> None:
+        self._stash, self._peers, self.reserve = stash, peers, stash.reserve
+
+    def put(self, tensor: Tensor, place: Any = None) -> Any:
+        own = tensor.detach().chunk(self._peers.size, -1)[self._peers.place]
+        return self._stash.put(own.clone(memory_format=torch.contiguous_format), place)
+
+    def get(self, ticket: Any, keep: bool = False) -> Tensor:
+        return self._peers.gather(self._stash.get(ticket, keep)).movedim(0, -2).flatten(-2)
+
+
 class LayerInputs:
     """For one micro-batch. With a `stride`, most inputs are dropped, and made again from an earlier layer's.
 
     That repeats no attention and none of its traffic, since the mixers keep their results anyway.
     """
 
-    def __init__(self, stash: Any, stride: int = 1) -> None:
-        self._stash, self._stride = stash, stride
+    def __init__(self, stash: Any, stride: int = 1, first_layer: int = 0) -> None:
+        self._stash, self._stride, self._first_layer = stash, stride, first_layer
         self._tickets: dict[int, Any] = {}
         self._dropped: set[int] = set()
         self._again: dict[int, tuple[Layer, Callable[[], AbstractContextManager[None]]]] = {}
@@ -45,7 +61,7 @@ class LayerInputs:
         """`run` is the layer's work, and `again` calls its module, for which an engine gathers the weights."""
         if self._stride > 1:
             self._again[number] = again, same_dropout(hidden)
-        is_dropped = bool(number % self._stride) and hidden.requires_grad
+        is_dropped = bool((number - self._first_layer) % self._stride) and hidden.requires_grad
 
         def put(tensor: Tensor) -> Any:
             if not tensor.numel():  # Checkpointing's own.

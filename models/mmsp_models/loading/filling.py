@@ -10,6 +10,7 @@ from torch import nn
 
 from mmsp_models.adapters.dora import MAGNITUDE, row_lengths
 from mmsp_models.adapters.lora import adapter_name, base_name, first_value
+from mmsp_models.dividing.cuts import Cut
 from mmsp_models.errors import ModelError
 from mmsp_models.families.text import Family
 from mmsp_models.loading.quantising import Packing, Unpacked, packable
@@ -48,6 +49,7 @@ class Filler:
     ) -> None:
         self._device, self._compute = device, compute
         self._rows: dict[int, slice] = {}
+        self._cuts: dict[int, Cut] = {}
         self._readers: dict[int, Reader] = {}
         self._packings: dict[int, Packing] = {}
         for full_name, parameter in family.named_parameters():
@@ -84,6 +86,12 @@ class Filler:
             share = torch.empty(rows // shares, *others, device="meta")
             torch.utils.swap_tensors(parameter, nn.Parameter(share, parameter.requires_grad))
 
+    def keep_cuts(self, cuts: Mapping[nn.Parameter, Cut]) -> None:
+        """The same along any dimension. These are cut once they are read."""
+        for parameter, cut in cuts.items():
+            self._cuts[id(parameter)] = cut
+            torch.utils.swap_tensors(parameter, nn.Parameter(cut.take(parameter.detach()), parameter.requires_grad))
+
     def quantise(self, layers: Iterable[nn.Module], how: Quantisation) -> None:
         """Makes the layers' empty frozen matrices hold 4 bits a value. Each will be packed as soon as it is read."""
         unpacked = Unpacked()
@@ -99,7 +107,9 @@ class Filler:
         for parameter in parameters:
             if parameter.is_meta:
                 dtype = trained if parameter.requires_grad else self._compute
-                value = self._readers[id(parameter)](self._rows.get(id(parameter))).to(self._device, dtype, copy=True)
+                value = self._readers[id(parameter)](self._rows.get(id(parameter)))
+                value = cut.take(value) if (cut := self._cuts.get(id(parameter))) else value
+                value = value.to(self._device, dtype, copy=True)
                 if packing := self._packings.get(id(parameter)):
                     value = packing.pack(value)
                 torch.utils.swap_tensors(parameter, nn.Parameter(value, parameter.requires_grad))

@@ -88,7 +88,11 @@ class Locator:
             self.consulted.add(path)
             if os.path.isfile(path):
                 return path
-        raise RowError(f"the file {paths[0]} {'is not a plain file' if os.path.exists(paths[0]) else 'does not exist'}")
+        if other := next(filter(os.path.exists, paths), None):
+            raise RowError(f"the file {other} is not a plain file")
+        if len(tried := dict.fromkeys(paths)) == 1:
+            raise RowError(f"the file {paths[0]} does not exist")
+        raise RowError(f"the file {name} does not exist: mmsp tried {' and '.join(tried)}")
 
     def _download(self, url: str) -> str:
         if not self._allow_urls:

@@ -1,0 +1,54 @@
+"""What tensor and pipeline parallelism leave one rank of a model, and where the stages begin."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from mmsp.planning.inputs import Sizes
+
+
+def _scaled(sizes: Sizes, names: str, share: float) -> dict[str, Any]:
+    return {name: math.ceil(getattr(sizes, name) * share) for name in names.split()}
+
+
+def tensor_share(sizes: Sizes) -> Sizes:
+    """The hidden size and the tower stay whole."""
+    if (size := sizes.tp_size) == 1:
+        return sizes
+    names = "heads kv_heads mlp vocabulary gate_width layer_weights projection_weights outer_weights expert_weights"
+    tower = min(sizes.trained_weights, sizes.tower_weights * sizes.tower_blocks_train * sizes.decoder_trains)
+    return replace(
+        sizes,
+        **_scaled(sizes, f"{names} trained_expert_weights", 1 / size),
+        trained_weights=tower + (sizes.trained_weights - tower) // size,
+        delta_heads=sizes.delta_heads.divided(size),
+    )
+
+
+def stage_share(sizes: Sizes, stages: Sequence[int], stage: int) -> Sizes:
+    """`stages` are their numbers of layers. What trains is taken to be spread evenly over the weights."""
+    if len(stages) == 1:
+        return sizes
+    own = replace(
+        sizes,
+        **_scaled(sizes, "delta_layers near_layers expert_layers trained_expert_weights", stages[stage] / sizes.layers),
+        layers=stages[stage],
+        first_layer=sum(stages[:stage]),
+        in_flight=len(stages) - stage,
+        outer_weights=sizes.hidden * sizes.vocabulary * (stage in (0, len(stages) - 1)),
+        tower_weights=sizes.tower_weights * (not stage),
+        tower_trains=sizes.tower_trains and not stage,
+    )
+    held, whole = (each.weights - each.tower_weights * (not each.tower_trains) for each in (own, sizes))
+    return replace(own, trained_weights=sizes.trained_weights * held // whole)
+
+
+def balance_stages(layers: int, stages: int, seconds: Sequence[float] = (0, 1, 0)) -> tuple[int, ...]:
+    """Each stage's number of layers. `seconds` are those of the tower, of all layers, and of the head."""
+    tower, decoder, head = seconds
+    beside, counts = [tower * (stage == 0) + head * (stage == stages - 1) for stage in range(stages)], [1] * stages
+    for _ in range(layers - stages):
+        # Of equals the latest, which has the fewest micro-batches waiting.
+        counts[min(reversed(range(stages)), key=lambda stage: beside[stage] + counts[stage] * decoder / layers)] += 1
+    return tuple(counts)
