@@ -7,6 +7,7 @@ import sys
 import tempfile
 import time
 import weakref
+from dataclasses import replace
 from pathlib import Path
 from statistics import fmean, median
 
@@ -119,10 +120,11 @@ def _quickest(trials: list[Trial]) -> str:
 def simulated(folder: Path) -> None:
     for name, (family, size, ranks) in CLUSTERS.items():
         make_config(family, REAL_SHAPES[size], make_tokenizer()).save_pretrained(folder)
-        for tokens, samples in ((8, 8 * ranks), (128, ranks)):
+        for tokens, samples, link in ((8, 8 * ranks, 40), (128, ranks, 40), (8, 8 * ranks, 4)):
             keys = {"model_name_or_path": str(folder), "finetuning_type": "full", "bf16": True, "world_size": ranks}
             config = load_config(**keys, cutoff_len=tokens << 10, global_batch_size=samples, host_memory_gib=1843)
-            search = Search(read_job(config), config)
+            job = read_job(config)
+            search = Search(replace(job, profile=replace(job.profile, bytes_between_nodes=link * 1e9)), config)
             savings = [{"save_memory": saves, "fsdp_offload": offloads} for saves in (0, 1) for offloads in (0, 1)]
             alone = [trial for saving in savings for trial in search.fitting(saving)]
             trials = [trial for shape in search.shapes() for trial in search.best(shape)]
@@ -131,7 +133,7 @@ def simulated(folder: Path) -> None:
                 for axis in ("tensor", "pipeline")
             ]
             cells = map(_quickest, (alone, *divided, [*alone, *trials]))
-            record(f"{name}, {samples:,} samples of {tokens}k", " | ".join(cells))
+            record(f"{name}, {samples:,} samples of {tokens}k, {link} GB/s", " | ".join(cells))
 
 
 if __name__ == "__main__":

@@ -25,7 +25,7 @@ def _as_yaml(keys: Facts) -> Iterator[str]:
 
 
 def _time(facts: Facts, needs: Facts) -> str:
-    step = f"A step of {counted(facts['global_batch_size'], 'sample')} takes {duration(needs['seconds_per_step'])}."
+    step = f"At global batch size {facts['global_batch_size']:,}, a step takes {duration(needs['seconds_per_step'])}."
     if not facts["steps"]:
         return step
     return f"{step} The whole run, {counted(facts['steps'], 'step')}, takes {duration(needs['run_seconds'])}."
@@ -67,15 +67,15 @@ def _comparisons(facts: Facts) -> Iterator[str]:
             f"{duration(trial['step_seconds']):>12}{_gib(trial['sent_bytes']):>14}" if trial else "does not fit"
         )
 
+    columns = "a step's time, and a rank's traffic apart from attention"
     if facts["step_seconds"]:
         yield "\nA step's time, by sequence_parallel_size:"
         yield from (f"  {size:8}{duration(seconds):>12}" for size, seconds in facts["step_seconds"].items())
     if any((by_experts := facts.get("expert_parallel", {})).values()):
-        yield "\nBy expert_parallel_size: a step's time, and what a rank sends in it apart from attention:"
+        yield f"\nBy expert_parallel_size: {columns}:"
         yield from (row(size, trial) for size, trial in by_experts.items())
     if facts["shapes"][1:] and any(shape["best"] for shape in facts["shapes"]):
-        yield "\nBy tensor_parallel_size x pipeline_parallel_size, each with its best other keys: a step's time, and"
-        yield "what a rank sends in it apart from attention:"
+        yield f"\nBy tensor_parallel_size x pipeline_parallel_size, each with its best other keys: {columns}:"
         for shape in facts["shapes"]:
             yield row(f"{shape['tensor_parallel_size']} x {shape['pipeline_parallel_size']}", shape["best"])
 

@@ -16,7 +16,7 @@ def draw_plan(forecast: Forecast) -> Figure:
     scale = total / (prices.model.step + sum(map(prices.of_micro_batch, plan)))
     for groups in plan:
         for group in (group for group in groups if group.samples):
-            sp_size, seconds = len(group.ranks), scale * prices.of_group(group).sum()
+            sp_size, seconds = len(group.ranks), scale * (prices.model.micro_batch + prices.of_group(group).sum())
             colour = f"C{sp_sizes.index(sp_size) % 10}"
             style = {"align": "edge", "color": colour, "edgecolor": "white", "linewidth": 0.5}
             boxes[sp_size] = axes.barh(group.ranks.start, seconds, sp_size, start, **style)[0]  # type: ignore[arg-type]

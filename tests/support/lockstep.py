@@ -2,6 +2,7 @@
 
 import inspect
 from collections import defaultdict, deque
+from functools import wraps
 
 import torch
 import torch.distributed as dist
@@ -29,6 +30,7 @@ def record():
     def recording(name, function):
         signature = inspect.signature(function)
 
+        @wraps(function)
         def call(*arguments, **keywords):
             bound = signature.bind(*arguments, **keywords).arguments
             group = bound.get("group") or dist.group.WORLD
