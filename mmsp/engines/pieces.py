@@ -49,7 +49,7 @@ class Pieces(Tensor):
         return self
 
     @classmethod
-    def __torch_dispatch__(cls, *_: Any, **__: Any) -> Any:  # type: ignore[override]
+    def __torch_dispatch__(cls, *_: Any, **__: Any) -> Any:
         return NotImplemented
 
     def __create_chunk_list__(self) -> list[ChunkStorageMetadata]:
