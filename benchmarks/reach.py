@@ -21,7 +21,7 @@ CASES = {
     "Qwen2.5-VL-7B on 8": ("qwen2_5_vl", "7B", 8, _FULL),
     "Qwen2.5-VL-72B on 32": ("qwen2_5_vl", "72B", 32, _FULL),
 }
-HOST_GIB = 1.8 * 1024  # Of a node of 8.
+HOST_GIB = 2048  # Of a node of 8. A plan may fill 1.8 TiB of that.
 
 
 def _trial(keys: dict) -> Trial:

@@ -122,7 +122,7 @@ def simulated(folder: Path) -> None:
         make_config(family, REAL_SHAPES[size], make_tokenizer()).save_pretrained(folder)
         for tokens, samples, link in ((8, 8 * ranks, 40), (128, ranks, 40), (8, 8 * ranks, 4)):
             keys = {"model_name_or_path": str(folder), "finetuning_type": "full", "bf16": True, "world_size": ranks}
-            config = load_config(**keys, cutoff_len=tokens << 10, global_batch_size=samples, host_memory_gib=1843)
+            config = load_config(**keys, cutoff_len=tokens << 10, global_batch_size=samples, host_memory_gib=2048)
             job = read_job(config)
             search = Search(replace(job, profile=replace(job.profile, bytes_between_nodes=link * 1e9)), config)
             savings = [{"save_memory": saves, "fsdp_offload": offloads} for saves in (0, 1) for offloads in (0, 1)]

@@ -45,6 +45,7 @@ from mmsp.serving.companions import Companions, edit_companions
 from mmsp_models.adapters.lora import WEIGHTS_FILE, fetch_adapter
 from mmsp_models.dividing.columns import check_tensor_size
 from mmsp_models.dividing.stages import check_pipeline_size
+from mmsp_models.errors import ModelError
 from mmsp_models.loading.edited import EditedSource
 from mmsp_models.loading.new_tokens import NewTokens
 from mmsp_models.loading.quantising import bytes_per_weight
@@ -139,7 +140,11 @@ def check_setup(config: Config, policy: Model, ranks: int) -> None:
     check_installed(config)
     check_experts(config, (reference := open_reference(config, policy)).source)
     if reference.adapter or (config.ref_model and config.parallel_sizes.per_model > 1):
-        check_dividing(config, reference.build(policy))
+        model = reference.build(policy)
+        try:
+            check_dividing(config, model)
+        except ModelError as error:
+            raise UserError(f"For ref_model {config.ref_model}: {error}") from None
     if config.is_8_bit:
         require_extra("bitsandbytes", "bitsandbytes", f"optim {config.optim}")
     if config.deepspeed:

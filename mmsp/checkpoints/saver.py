@@ -88,6 +88,8 @@ class Saver:
                 whole = self.engine.whole(own[name]) if stage == world.stage else None
                 if (whole := world.to_first_rank(stage * each, whole)) is not None:
                     yield name, whole
+                if world.stages > 1:  # Or a later stage would wait for all the earlier ones within one timeout.
+                    world.barrier()
 
     @torch.no_grad()
     def _write_model(self, folder: Path) -> None:

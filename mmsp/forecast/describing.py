@@ -36,7 +36,7 @@ def _verdict(facts: Facts) -> str:
         return "This config fits."
     if sum(facts["memory_bytes"].values()) > facts["usable_device_bytes"]:
         return "This config DOES NOT FIT the GPUs."
-    if facts["host_memory_bytes"] * facts["node_size"] > facts["node_host_bytes"]:
+    if facts["host_memory_bytes"] * facts["node_size"] > facts["usable_node_host_bytes"]:
         return "This config DOES NOT FIT the host memory."
     return f"This config DOES NOT FIT its own max_tokens_per_rank, {facts['max_tokens_per_rank']:,}."
 
@@ -51,7 +51,8 @@ def _memory(facts: Facts) -> Iterator[str]:
     gpus = facts["node_size"]
     host = f"Host memory of a node of {counted(gpus, 'GPU')}: {_gib(facts['host_memory_bytes'] * gpus)}"
     assumed = ", which is assumed (set host_memory_gib)" * (not facts["is_host_memory_stated"])
-    yield f"{host} of {_gib(facts['node_host_bytes'])}{assumed}."
+    yield f"{host} of {_gib(facts['usable_node_host_bytes'])} usable."
+    yield f"A node has {_gib(facts['node_host_bytes'])}{assumed}. The rest is left for the system and its file cache."
     yield f"\nThe longest sample has {facts['longest_sample']:,} tokens."
     if not (longest := facts["longest_that_fits"]):
         yield "With these keys the weights and the optimiser alone do not fit."

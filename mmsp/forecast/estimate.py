@@ -1,7 +1,7 @@
 """What a config will need and take on a cluster, and what would be better."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -9,7 +9,7 @@ from typing import Any
 from mmsp.config import Config
 from mmsp.forecast.job import Job, Trial, read_job
 from mmsp.forecast.search import Search, divisors
-from mmsp.planning.memory import USABLE
+from mmsp.planning.memory import HOST_USABLE, USABLE
 
 
 @dataclass(frozen=True)
@@ -45,6 +45,7 @@ def _as_it_is(config: Config, job: Job, own: Trial) -> dict[str, Any]:
         "device_bytes": round(job.profile.memory_bytes),
         "usable_device_bytes": round(USABLE * job.profile.memory_bytes),
         "node_host_bytes": round(job.host_bytes * job.cluster.node_size),
+        "usable_node_host_bytes": round(HOST_USABLE * job.host_bytes * job.cluster.node_size),
         "is_host_memory_stated": bool(config.host_memory_gib),
         "fits": own.fits and own.held_tokens <= own.most_tokens,
         "max_tokens_per_rank": own.planner.max_tokens,
@@ -57,22 +58,33 @@ def _compared(trial: Trial | None) -> dict[str, float] | None:
     return {"step_seconds": trial.seconds, "sent_bytes": round(trial.sent_bytes)} if trial else None
 
 
+def _changes(config: Config, search: Search, trial: Trial) -> dict[str, Any]:
+    """From the user's config, which may differ from the search's own."""
+    changes, ranks = replace(search, config=config).changes(trial), search.job.cluster.ranks
+    unstated = trial.config.model_copy(update={"global_batch_size": config.global_batch_size})
+    if unstated.batch_size(ranks) == trial.config.global_batch_size:
+        changes.pop("global_batch_size", None)
+    if trial.planner.max_tokens < Trial.of(search.job, trial.config).planner.max_tokens:
+        changes["max_tokens_per_rank"] = trial.planner.max_tokens
+    return changes
+
+
 def _recommendation(config: Config, search: Search, best: Trial) -> dict[str, Any]:
-    changes, batch_size = search.changes(best), search.config.global_batch_size
-    if best.config.quantization_bit != config.quantization_bit:
-        changes |= {
-            key: value for key, value in search.config.stated().items() if value != config.stated().get(key, value)
-        }
-        changes |= {"quantization_bit": best.config.quantization_bit}
-    ranks = search.job.cluster.ranks
-    if best.config.model_copy(update={"global_batch_size": config.global_batch_size}).batch_size(ranks) != batch_size:
-        changes["global_batch_size"] = batch_size
-    if best.planner.max_tokens < Trial.of(search.job, best.config).planner.max_tokens:
-        changes["max_tokens_per_rank"] = best.planner.max_tokens
     always: dict[str, Any] = {"sequence_parallel_size": best.config.sequence_parallel_size}
     always |= {"expert_parallel_size": best.config.expert_parallel_size} if search.expert_sizes() else {}
-    always |= {"max_tokens_per_rank": best.planner.max_tokens, "global_batch_size": batch_size}
+    always |= {"max_tokens_per_rank": best.planner.max_tokens, "global_batch_size": best.config.global_batch_size}
+    changes = _changes(config, search, best)
     return {"recommended": always | changes, "changes": changes, "with_changes": _needs(best)}
+
+
+def _otherwise(config: Config, search: Search) -> dict[str, Any]:
+    """If nothing fits: without the user's limit of tokens, then in 4 bits, and last what would fit instead."""
+    free = replace(search, config=Config.model_validate(search.config.stated() | {"max_tokens_per_rank": None}))
+    for other in (free if config.max_tokens_per_rank else None, free.in_4_bits()):
+        if other and (best := other.recommend()):
+            return _recommendation(config, other, best)
+    reach = (trial := free.longest()) and {"tokens": trial.planner.room, "changes": _changes(config, free, trial)}
+    return {"recommended": {}, "longest_possible": reach, "ranks_needed": free.ranks_needed()}
 
 
 def forecast(config: Config, stores_home: Path | None = None) -> Forecast:
@@ -90,11 +102,4 @@ def forecast(config: Config, stores_home: Path | None = None) -> Forecast:
     by_shape = [(shape, search.best(shape)) for shape in search.shapes()]
     facts["shapes"] = [shape | {"best": _compared(search.choose(trials))} for shape, trials in by_shape]
     best = search.choose(chain(by_size, *(trials for _, trials in by_shape)))
-    if not best and (packed := search.in_4_bits()):
-        best = packed.choose(trial for shape in packed.shapes() for trial in packed.best(shape))
-        search = packed if best else search
-    if best:
-        return Forecast(facts | _recommendation(config, search, best), own)
-    longest, trial = search.longest()
-    reach = {"tokens": longest, "changes": search.changes(trial)} if longest and trial else None
-    return Forecast(facts | {"recommended": {}, "longest_possible": reach, "ranks_needed": search.ranks_needed()}, own)
+    return Forecast(facts | (_recommendation(config, search, best) if best else _otherwise(config, search)), own)

@@ -19,7 +19,7 @@ from mmsp.engines.schedule import make_schedule
 from mmsp.errors import UserError
 from mmsp.model.building import Model
 from mmsp.planning.hardware import Profile, read_profile
-from mmsp.planning.memory import USABLE
+from mmsp.planning.memory import HOST_USABLE, USABLE
 from mmsp.planning.planner import Planner
 from mmsp.planning.types import Cluster, Plan, Workload, tokens_per_rank
 from mmsp.planning.weight_traffic import step_bytes
@@ -39,6 +39,7 @@ class Job:
     typical: Sequence[Workload]
     step_count: int | None = None  # Of the whole run, where that is known,
     run_in_steps: float = 0  # and its time in those of `steps`, with the passes that give no gradient.
+    reference: Model | None = None  # `ref_model`, which the parallel sizes must suit too.
 
 
 @dataclass(frozen=True)
@@ -63,7 +64,9 @@ class Trial:
     @cached_property
     def most_tokens(self) -> int:
         """The most that its share of the host holds too."""
-        rooms = ((self.job.host_bytes - own.host_fixed, own.host_per_token) for _, own in self.planner.by_stage)
+        rooms = (
+            (HOST_USABLE * self.job.host_bytes - own.host_fixed, own.host_per_token) for _, own in self.planner.by_stage
+        )
         return max(0, min(self.device_tokens, *(int(room // max(1, size)) for room, size in rooms)))
 
     @property
@@ -80,9 +83,9 @@ class Trial:
 
     @property
     def fullness(self) -> float:
-        """The share that the longest sample needs, of the GPU or of the host, whichever is larger."""
+        """The share of the GPU that the longest sample needs, or of the host that the plans do, if that is larger."""
         device = self.planner.memory.total(self.needed_tokens) / (USABLE * self.job.profile.memory_bytes)
-        return max(device, self.host_bytes(self.needed_tokens) / self.job.host_bytes)
+        return max(device, self.host_bytes(self.held_tokens) / (HOST_USABLE * self.job.host_bytes))
 
     def limited(self) -> "Trial":
         """With `max_tokens_per_rank` lowered to what fits."""
@@ -130,19 +133,24 @@ def read_job(config: Config, stores_home: Path | None = None) -> Job:
         profile,
         2**30 * (config.host_memory_gib / cluster.node_size if config.host_memory_gib else usual_host),
     )
+    other = assembly.open_reference(config, policy).build(policy) if config.ref_model else None
     if not (config.dataset or config.tokenized_path):
         length, rules, count = config.cutoff_len, policy.rules, max(0, config.max_steps)
         media = (length, length * config.video_max_pixels // rules.token_side**2) if rules else (0, 0)
         sample = Workload(length, length * (length + 1) // 2, min(length, 256), *media)
         whole_run = count * _passes(config, 1)
-        return Job(policy, *hardware, length, [[sample] * config.batch_size(size)], [sample], count or None, whole_run)
+        return Job(
+            policy, *hardware, length, [[sample] * config.batch_size(size)], [sample], count or None, whole_run, other
+        )
     assembly.check_setup(config, policy, size)  # What training would refuse is refused here too.
     sampler = assembly.make_sampler(
         config, policy.source, size, assembly.load_rows(config, policy.source, home=stores_home)
     )
     make_schedule(config.part(OptimizerKeys), config.part(EngineKeys), max(1, sampler.steps))
     typical = assembly.typical_samples(config, policy, sampler)
-    return _with_steps(Job(policy, *hardware, sampler.longest(config.shares)[0], [], typical), config, sampler)
+    return _with_steps(
+        Job(policy, *hardware, sampler.longest(config.shares)[0], [], typical, reference=other), config, sampler
+    )
 
 
 def _passes(config: Config, new_share: float) -> float:

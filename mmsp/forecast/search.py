@@ -1,5 +1,6 @@
 """Which settings to run with, and what to do if none fit."""
 
+import math
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -10,8 +11,11 @@ from pydantic import ValidationError
 
 from mmsp import assembly
 from mmsp.config import Config
+from mmsp.config.keys import EngineKeys
+from mmsp.engines.deepspeed_config import stated_schedule
 from mmsp.errors import USER_ERRORS
 from mmsp.forecast.job import Job, Trial
+from mmsp.model.building import Model
 from mmsp.planning.types import Cluster
 
 Keys = dict[str, Any]
@@ -35,6 +39,15 @@ def _offloading(trial: Trial) -> int:
 class Search:
     job: Job
     config: Config  # With the global batch size, which no setting changes.
+
+    @property
+    def _models(self) -> list[Model]:
+        return [self.job.policy, *filter(None, [self.job.reference])]
+
+    @property
+    def _keeps_deepspeed(self) -> bool:
+        """Its file may hold the learning rate's schedule, without which the result would change."""
+        return bool(stated_schedule(self.config.part(EngineKeys)))
 
     def changes(self, trial: Trial) -> Keys:
         """The keys that turn the config into the trial's."""
@@ -65,7 +78,7 @@ class Search:
 
     def shapes(self) -> Iterator[Keys]:
         """Tensor groups within a node, and stages of whole nodes or of whole parts of one."""
-        cluster, policy = self.job.cluster, self.job.policy
+        cluster = self.job.cluster
         for tensor, stages in product(divisors(cluster.node_size), divisors(cluster.ranks)):
             keys, each = {"tensor_parallel_size": tensor, "pipeline_parallel_size": stages}, cluster.ranks // stages
             if (
@@ -74,12 +87,13 @@ class Search:
                 and 0 in (each % cluster.node_size, cluster.node_size % each)
             ):
                 with suppress(*USER_ERRORS):
-                    assembly.check_dividing(self.config.model_copy(update=keys), policy)
+                    for model in self._models:
+                        assembly.check_dividing(self.config.model_copy(update=keys), model)
                     yield keys
 
     def expert_sizes(self) -> list[int]:
-        experts = self.job.policy.source.experts
-        return [size for size in divisors(self.job.cluster.ranks) if experts % size == 0] if experts else []
+        experts = math.gcd(*(model.source.experts for model in self._models))
+        return divisors(math.gcd(experts, self.job.cluster.ranks)) if self.job.policy.source.experts else []
 
     def _placements(self, shape: Keys) -> Iterator[Keys]:
         """Each way to hold the weights in a shape."""
@@ -87,7 +101,7 @@ class Search:
         spread = [{"expert_parallel_size": size} for size in self.expert_sizes() if ranks % size == 0]
         for experts in spread or [{}]:
             engines: dict[str, Keys] = {}
-            for engine in _ENGINES:
+            for engine in _ENGINES[:1] if self._keeps_deepspeed else _ENGINES:
                 keys = shape | experts | engine | {"sequence_parallel_size": ranks}
                 if trial := self.trial(keys | {"fsdp_offload": False}):
                     engines.setdefault(trial.config.engine_name, keys)
@@ -123,7 +137,7 @@ class Search:
 
     def in_4_bits(self) -> "Search | None":
         """QLoRA changes the result, so it is offered only to a LoRA run that does not fit otherwise."""
-        if self.config.finetuning_type != "lora" or self.config.quantization_bit:
+        if self.config.finetuning_type != "lora" or self.config.quantization_bit or self._keeps_deepspeed:
             return None
         with suppress(ValidationError):
             config = Config.model_validate(
@@ -138,13 +152,17 @@ class Search:
         placements = (keys for shape in self.shapes() for keys in self._placements(shape))
         return filter(None, (self.trial(keys | saving) for keys in placements for saving in _SAVINGS))
 
-    def longest(self) -> tuple[int, Trial | None]:
-        """The longest sample that any settings fit, and those."""
-        reach = (
-            (min(trial.most_tokens, self.config.max_tokens_per_rank or 2**40) * trial.planner.largest_group, trial)
-            for trial in self._widest()
+    def longest(self) -> Trial | None:
+        """The settings that fit the longest sample, as their limit of tokens says."""
+        best = max(self._widest(), key=lambda trial: trial.most_tokens * trial.planner.largest_group, default=None)
+        return (
+            replace(best, planner=replace(best.planner, max_tokens=best.most_tokens))
+            if best and best.most_tokens
+            else None
         )
-        return max(reach, key=lambda each: each[0], default=(0, None))
+
+    def recommend(self) -> Trial | None:
+        return self.choose(trial for shape in self.shapes() for trial in self.best(shape))
 
     def ranks_needed(self) -> int | None:
         """The fewest with which some settings fit, by doubling."""

@@ -17,31 +17,34 @@ def tensor_share(sizes: Sizes) -> Sizes:
     if (size := sizes.tp_size) == 1:
         return sizes
     names = "heads kv_heads mlp vocabulary gate_width layer_weights projection_weights outer_weights expert_weights"
-    tower = min(sizes.trained_weights, sizes.tower_weights * sizes.tower_blocks_train * sizes.decoder_trains)
+    tower, *others = sizes.trained_by_part
     return replace(
         sizes,
-        **_scaled(sizes, f"{names} trained_expert_weights", 1 / size),
+        **_scaled(sizes, f"{names} trained_expert_weights embedding_weights", 1 / size),
         trained_weights=tower + (sizes.trained_weights - tower) // size,
+        trained_by_part=(tower, *(count // size for count in others)),
         delta_heads=sizes.delta_heads.divided(size),
     )
 
 
 def stage_share(sizes: Sizes, stages: Sequence[int], stage: int) -> Sizes:
-    """`stages` are their numbers of layers. What trains is taken to be spread evenly over the weights."""
+    """`stages` are their numbers of layers."""
     if len(stages) == 1:
         return sizes
-    own = replace(
+    (tower, embedding, *layers, head), first = sizes.trained_by_part, sum(stages[:stage])
+    trained, is_first, is_last = sum(layers[first : first + stages[stage]]), stage == 0, stage == len(stages) - 1
+    return replace(
         sizes,
-        **_scaled(sizes, "delta_layers near_layers expert_layers trained_expert_weights", stages[stage] / sizes.layers),
+        **_scaled(sizes, "delta_layers near_layers expert_layers", stages[stage] / sizes.layers),
+        **_scaled(sizes, "trained_expert_weights", trained / max(1, sum(layers))),
         layers=stages[stage],
-        first_layer=sum(stages[:stage]),
+        first_layer=first,
         in_flight=len(stages) - stage,
-        outer_weights=sizes.hidden * sizes.vocabulary * (stage in (0, len(stages) - 1)),
-        tower_weights=sizes.tower_weights * (not stage),
-        tower_trains=sizes.tower_trains and not stage,
+        outer_weights=sizes.embedding_weights * (is_first or is_last),
+        tower_weights=sizes.tower_weights * is_first,
+        tower_trains=sizes.tower_trains and is_first,
+        trained_weights=trained + (tower + embedding) * is_first + head * is_last,
     )
-    held, whole = (each.weights - each.tower_weights * (not each.tower_trains) for each in (own, sizes))
-    return replace(own, trained_weights=sizes.trained_weights * held // whole)
 
 
 def balance_stages(layers: int, stages: int, seconds: Sequence[float] = (0, 1, 0)) -> tuple[int, ...]:

@@ -40,6 +40,10 @@ class Sizes(ModelSizes):
         return 1 - 1 / self.ep_size
 
     @property
+    def head_weights(self) -> int:
+        return self.embedding_weights * (self.in_flight == 1)
+
+    @property
     def layer_bytes(self) -> float:
         """Of one of the layers' weights, as it is held and sent."""
         return self.packed_bytes or self.value_bytes

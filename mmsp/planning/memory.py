@@ -11,6 +11,7 @@ from mmsp_models.sizes import Kept, logit_rows, tile_rows
 
 # The share of a device that plans may fill. The rest is for fragmentation, NCCL's buffers and the model's error.
 USABLE = 0.85
+HOST_USABLE = 0.9  # The rest of a host is for the system, the processes themselves, and the file cache.
 _CONTEXT_BYTES = 2**30
 # Of offloaded activations that come back ahead of their layer. Where they are larger, attention dwarfs the wait.
 RETURNING_BYTES = 2**30
@@ -112,11 +113,11 @@ def memory_model(sizes: Sizes, mode: ModeCosts, sp_size: int, ranks: int, on_cpu
     # In fp32 the weights are their own master.
     copies = sizes.optimizer_states + (value < sizes.master_bytes)
     optimizer = share(trained, sizes.trained_expert_weights, stage > 0) * sizes.master_bytes * copies
-    # The root's weights and two layers' with their gradients, and the head's, half of the root's, summed in fp32.
+    # The root's weights and two layers' with their gradients, and the head's summed in fp32.
     gathered = (sizes.outer_weights * value + 2 * sizes.own_layer_weights * sizes.layer_bytes) * (
         1 + sizes.decoder_trains
     )
-    gathered += sizes.outer_weights // 2 * 4 * sizes.decoder_trains
+    gathered += sizes.head_weights * 4 * sizes.decoder_trains
     fixed = {
         "weights": frozen_tower * value + weights * (not sizes.offload_weights),
         "gradients": gradients * (not sizes.offload_optimizer),
@@ -170,7 +171,7 @@ def _phases(sizes: Sizes, buffers: float, on_cpu: bool) -> list[Phase]:
         tile, attention, delta = tile + projected, attention + projected, delta + qkv * value
     head = 0 if sizes.pixel_bytes else hidden * (3 * value + 16)
     # The tiles' gradients of a layer's weights add up in fp32, in the room of the head's sum where that is counted.
-    summed = max(0, sizes.own_layer_weights - sizes.outer_weights // 2 * (sizes.zero_stage == 3))
+    summed = max(0, sizes.own_layer_weights - sizes.head_weights * (sizes.zero_stage == 3))
     sums = 4 * summed * (sizes.decoder_trains and sizes.recompute and value < 4)
     logits = logit_rows(sizes.vocabulary) * sizes.vocabulary * (8 + value)
     rows = tile_rows(sizes.tile_width, on_cpu)

@@ -138,6 +138,8 @@ class ModelSizes:
     projection_weights: int  # Those of a layer that come before its mixer.
     outer_weights: int  # The embedding and the head.
     trained_weights: int
+    embedding_weights: int = 0  # The head has as many.
+    trained_by_part: tuple[int, ...] = ()  # In the tower, in the embedding, in each layer, and in the head.
     decoder_trains: bool = True  # Whether its own matrices get gradients, which under LoRA they do not.
     gate_width: int = 0  # Of attention's output gate.
     norms_heads: bool = False  # Whether each head's queries and keys pass a norm.

@@ -1,5 +1,6 @@
 """Tensor and pipeline parallelism against unmodified `transformers`, alone and with the other axes."""
 
+import json
 import os
 import shutil
 from functools import partial
@@ -90,6 +91,14 @@ def test_lora(family, options, keys, tiny, media, dataset, tmp_path):
     before, after = (reference.load_with_adapter(folder, tmp_path / name) for name in ("start", "out"))
     loss = reference.sft_loss(before, [reference.model_inputs(folder, row, media) for row in rows])
     assert_same_step(result.log[0], step_gradients(before, after), (loss.item(), reference.gradients(before, loss)))
+
+
+def test_a_padding_token_gets_no_gradient_on_the_rank_that_holds_it(tiny, dataset, tmp_path):
+    model = shutil.copytree(tiny("qwen2"), tmp_path / "model")
+    config = json.loads((model / "config.json").read_text())
+    (model / "config.json").write_text(json.dumps(config | {"pad_token_id": config["eos_token_id"]}))
+    result = run(2, model, tmp_path / "out", **shape(tensor=2), **dataset(TEXT_ROWS))
+    assert_exact(result, model, reference.sft(model, TEXT_ROWS))
 
 
 def hidden_states():

@@ -7,11 +7,14 @@ from functools import cache
 
 import pytest
 
+from mmsp import assembly
 from mmsp.config import load_config
 from mmsp.forecast.describing import describe, duration
 from mmsp.forecast.estimate import forecast
-from mmsp.planning.dividing import balance_stages
+from mmsp.planning.dividing import balance_stages, stage_share
 from mmsp.planning.hardware import PROFILES
+from mmsp_models.dividing.stages import keep_layers
+from mmsp_models.families.text import count_weights
 from mmsp_models.tiny import REAL_SHAPES, make_config, make_tokenizer
 from support.data import chat
 
@@ -23,17 +26,23 @@ def plan(tmp_path_factory):
         make_config("qwen2_5_vl", REAL_SHAPES[size], make_tokenizer()).save_pretrained(
             folder := tmp_path_factory.mktemp(size)
         )
+        make_tokenizer().save_pretrained(folder)
         return str(folder)
 
-    return lambda size, **keys: forecast(load_config(model_name_or_path=model(size), **{"bf16": True} | keys)).facts
+    def facts(size, reference=None, **keys):
+        keys |= {"ref_model": model(reference), "stage": "dpo"} if reference else {}
+        return forecast(load_config(model_name_or_path=model(size), **{"bf16": True} | keys)).facts
+
+    return facts
 
 
 @pytest.mark.parametrize(
     ("size", "keys", "needed"),
     [
-        ("7B", {"world_size": 4, "cutoff_len": 200_000, "finetuning_type": "full"}, "sequence_parallel_size"),
+        ("7B", {"world_size": 4, "cutoff_len": 100_000, "finetuning_type": "full"}, "sequence_parallel_size"),
         ("7B", {"world_size": 8, "cutoff_len": 2_000_000, "finetuning_type": "full"}, "save_memory"),
         ("7B", {"world_size": 1, "cutoff_len": 8000, "gpu_memory_gib": 16}, None),
+        ("7B", {"cutoff_len": 32768, "max_tokens_per_rank": 2048}, "max_tokens_per_rank"),
         ("72B", {"world_size": 1, "cutoff_len": 4000, "host_memory_gib": 32}, "quantization_bit"),
     ],
 )
@@ -65,7 +74,8 @@ def test_the_host_counts_and_what_cannot_fit_gets_a_length_and_a_number_of_gpus(
     facts = plan("7B", **keys, host_memory_gib=256)
     assert "DOES NOT FIT the host memory" in describe(facts) and not facts["recommended"]
     reach, keys = facts["longest_possible"], keys | {"host_memory_gib": 256}
-    assert plan("7B", **keys | reach["changes"] | {"cutoff_len": reach["tokens"]})["fits"]
+    shorter = plan("7B", **keys | reach["changes"] | {"cutoff_len": reach["tokens"]})
+    assert shorter["fits"] and shorter["global_batch_size"] == facts["global_batch_size"]
     assert not plan("7B", **keys | {"cutoff_len": reach["tokens"] + 8})["recommended"]
     assert plan("7B", **keys, world_size=facts["ranks_needed"])["recommended"]
 
@@ -84,6 +94,25 @@ def test_the_run_counts_long_rows_that_the_first_steps_miss(tiny, dataset):
     facts = forecast(load_config(**dataset(rows), **keys, disable_shuffling=True)).facts
     assert facts["steps"] == 32 and facts["run_seconds"] > 2 * 32 * facts["seconds_per_step"]
     assert re.search(r"The whole run, 32 steps, takes \d", describe(facts))
+
+
+def test_a_stage_is_charged_for_what_it_trains_and_holds(tiny):
+    keys = {"finetuning_type": "freeze", "freeze_trainable_layers": 1, "stage": "rm"}
+    config = load_config(model_name_or_path=str(tiny("qwen3_moe")), **keys)
+    sizes = assembly.measure(config, assembly.make_policy(config))
+    for stage in range(3):
+        keep_layers(family := assembly.make_policy(config).family, range(stage, stage + 1))
+        share = stage_share(sizes, (1, 1, 1), stage)
+        assert share.trained_weights == sum(weight.numel() for weight in family.parameters() if weight.requires_grad)
+        assert share.weights == pytest.approx(count_weights(family), rel=0.01)
+
+
+def test_no_shape_that_the_reference_refuses_and_no_other_schedule(plan):
+    facts = plan("72B", reference="7B", cutoff_len=4096)
+    assert {shape["tensor_parallel_size"] for shape in facts["shapes"]} == {1, 2, 4}
+    deepspeed = {"zero_optimization": {"stage": 2}, "scheduler": {"type": "WarmupLR", "params": {}}}
+    facts = plan("7B", world_size=4, cost_profile="l40s", finetuning_type="full", deepspeed=deepspeed)
+    assert "deepspeed" not in facts["recommended"] and not facts["fits"]
 
 
 def test_durations():

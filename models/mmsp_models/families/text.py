@@ -21,6 +21,10 @@ def count_weights(*modules: nn.Module) -> int:
     return sum(parameter.numel() for module in modules for parameter in module.parameters())
 
 
+def _count_trained(module: nn.Module | None) -> int:
+    return sum(weight.numel() for weight in module.parameters() if weight.requires_grad) if module else 0
+
+
 def any_trains(parameters: Iterable[Tensor]) -> bool:
     return any(parameter.requires_grad for parameter in parameters)
 
@@ -195,6 +199,7 @@ class Family(nn.Module):
     def sizes(self) -> ModelSizes:
         """No engine may hold the model yet."""
         text, layers, (heads, kv_heads, size) = self.decoder.config, self.decoder.layers, self.attention_heads()[0]
+        parts = self.tower, self.decoder.embed_tokens, *layers, self.v_head or self.model.lm_head
         return ModelSizes(
             layers=len(layers),
             hidden=text.hidden_size,
@@ -210,7 +215,9 @@ class Family(nn.Module):
             layer_weights=count_weights(layers) // len(layers),
             projection_weights=text.hidden_size * (heads + 2 * kv_heads) * size,
             outer_weights=count_weights(self) - count_weights(*layers, *filter(None, [self.tower])),
-            trained_weights=sum(parameter.numel() for parameter in self.parameters() if parameter.requires_grad),
+            trained_weights=_count_trained(self),
+            embedding_weights=self.decoder.embed_tokens.weight.numel(),
+            trained_by_part=tuple(map(_count_trained, parts)),
             decoder_trains=any_trains(max(layer.parameters(), key=Tensor.numel) for layer in layers),
         )
 
