@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from torch import nn
+
 from mmsp.attention.modes.base import Mode
 from mmsp.config.keys import ComputeKeys, EngineKeys, OptimizerKeys
 from mmsp.data.feature_cache import FeatureCache
@@ -14,8 +16,9 @@ from mmsp.model.scorer import Scorer
 from mmsp.planning.dividing import balance_stages
 from mmsp.selfcheck.choice import Kernels
 from mmsp_models.dividing.columns import keep_columns
+from mmsp_models.dividing.cuts import Cut
 from mmsp_models.dividing.stages import keep_layers
-from mmsp_models.families.text import count_weights
+from mmsp_models.families.text import Family, count_weights
 from mmsp_models.layers.fusing import fuse
 from mmsp_models.loading.filling import Filler, open_tables, set_frozen_tower_aside
 
@@ -38,16 +41,13 @@ class ModelLoader:
         fuse(family, self.kernels.fused)
         with world.raising_on_all_ranks():
             filler = Filler(family, model.source, world.device, model.precision.compute, model.given, self.seed)
-            cuts = keep_columns(family, world.peers) if world.peers.size > 1 else {}
-            filler.keep_cuts(cuts)
-            tied = set(keep_layers(family, self._own_layers(family.stage.all_layers)) if world.stages > 1 else ())
+            cuts, tied = self._divide(family, filler)
             open_tables(family, model.source)
             set_frozen_tower_aside(family, filler)
         spread = []
         if mesh := world.expert_mesh:
             spread = family.experts()
-            parameters = [parameter for module in spread for parameter in module.parameters()]
-            filler.keep_share(parameters, mesh.get_local_rank("expert"), mesh.size(0))
+            filler.keep_share(nn.ModuleList(spread).parameters(), mesh.get_local_rank("expert"), mesh.size(0))
         if model.source.quantisation:
             filler.quantise(family.decoder.layers, model.source.quantisation)
         for module in family.modules():
@@ -56,13 +56,18 @@ class ModelLoader:
         layers = [layer for layer in (family.tower, *family.decoder.layers) if layer and list(layer.parameters())]
         root = Scorer(model, self.mode, self.kernels, world, self.compute, cache)
         head = [family.head_weight] if family.stage.is_last and not family.v_head else []
-        named = dict(root.named_parameters())
-        shared = (
-            {name: cuts[p] for name, p in named.items() if p in cuts},
-            [name for name in named if named[name] in tied],
-        )
-        blueprint = Blueprint(root, layers, head, filler.fill, model.precision, self.optimizer, spread, *shared)
+        blueprint = Blueprint(root, layers, head, filler.fill, model.precision, self.optimizer, spread, cuts, tied)
         return make_engine(engine_name, self.engine, blueprint, family.decoder.config.hidden_size, world)
+
+    def _divide(self, family: Family, filler: Filler) -> tuple[dict[str, Cut], list[str]]:
+        """By name, since a parameter that is held on to would stay whole in memory after an engine has sharded it."""
+        world = self.world
+        filler.keep_cuts(cuts := keep_columns(family, world.peers) if world.peers.size > 1 else {})
+        tied = set(keep_layers(family, self._own_layers(family.stage.all_layers)) if world.stages > 1 else ())
+        named = dict(family.named_parameters("family"))
+        return {name: cuts[own] for name, own in named.items() if own in cuts}, [
+            name for name in named if named[name] in tied
+        ]
 
     def _own_layers(self, layers: int) -> range:
         """A reference model of another depth is divided evenly."""

@@ -126,6 +126,7 @@ def serve(config: Config, scratch: Path) -> None:
     looks = {"theme": gr.themes.Base(**fonts, spacing_size="sm"), "footer_links": []}
     looks["css"] = Path(__file__).with_name("style.css").read_text()
     private = {"server_name": config.server_name, "share": False, "ssr_mode": False, "max_file_size": 1, "quiet": True}
+    private["_frontend"] = False  # Or Gradio would give up on a busy machine, where its page takes 3 seconds to answer.
     try:
         _, address, _ = page.launch(server_port=config.server_port, prevent_thread_lock=True, **private, **looks)
     except OSError as error:

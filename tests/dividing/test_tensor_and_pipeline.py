@@ -51,7 +51,7 @@ def test_sft(family, world, keys, tiny, media, dataset, tmp_path):
     assert_exact(result, model, reference.with_frozen_table(reference.sft(model, rows, media)))
 
 
-@pytest.mark.skipif(not os.environ.get("MMSP_MANY_RANKS"), reason="16 ranks need 8 GiB; set MMSP_MANY_RANKS=1")
+@pytest.mark.skipif(not os.environ.get("MMSP_MANY_RANKS"), reason="16 ranks take a minute; set MMSP_MANY_RANKS=1")
 @pytest.mark.parametrize(("family", "mode"), [("qwen3_vl", "zigzag-ring"), ("qwen3_5_moe", "ulysses")])
 def test_all_four_axes(family, mode, tiny, media, dataset, tmp_path):
     model, keys = tiny(family, divides=True), shape(2, 2, 2, sequence_parallel_mode=mode)

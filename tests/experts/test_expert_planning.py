@@ -34,7 +34,8 @@ def test_lora_replicates_only_what_fits_and_plan_spreads_the_experts(real):
         forecast(load_config(**real, cutoff_len=2**17, expert_parallel_size=size)).facts for size in (1, 8)
     )
     assert (alone["engine"], spread["engine"]) == ("fsdp", "replicated") and alone["fits"] and spread["fits"]
-    assert list(alone["expert_parallel"]) == ["1", "2", "4", "8"] and alone["recommended"]["expert_parallel_size"] > 1
+    assert list(alone["expert_parallel"]) == ["1", "2", "4", "8"]
+    assert forecast(load_config(**real, cutoff_len=2**14)).facts["changes"]["expert_parallel_size"] > 1
     assert "By expert_parallel_size" in describe(alone)
     assert not forecast(load_config(**real, cutoff_len=2**17, engine="replicated")).facts["fits"]
 

@@ -102,7 +102,7 @@ def test_the_first_to_write_a_plan_decides_it_for_all_ranks():
         def __call__(self, samples):
             return plan_fixed(self.prices(samples), 2, 40)
 
-    planner, late = Poor(cluster, None, None, COST, None, None, LIMIT, LIMIT, None), text_samples(50, 50)
+    planner, late = Poor(cluster, None, None, COST, None, None, LIMIT, LIMIT, None, ()), text_samples(50, 50)
     assert SolverAhead(planner, [], store, 1)(late) == planner(late)
     with SolverAhead(planner, [late, late, samples], store, 0) as solver:
         deadline = time.monotonic() + 120
