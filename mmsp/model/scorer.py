@@ -112,6 +112,7 @@ class Scorer(nn.Module):
         hidden = self._hidden(shard, DecoderMixers, routing, media, arrived)
         nothing = hidden.new_empty(0, dtype=torch.float32)
         if not family.stage.is_last:
+            hidden = hidden.clone()  # FSDP warns of a view.
             features = media[1] if media and family.stage.layers.stop < family.feature_layers else nothing
             if not routing.counts:
                 return hidden, features, nothing
