@@ -62,7 +62,7 @@ def main(folder: Path) -> None:
     times = race({mode: ours(keys | {"sequence_parallel_mode": mode}) for mode in MODES if mode != "usp"}, steps=3)
     for mode in MODES:
         meters = count(mode)
-        time = ratio(times[mode], times[MODES[0]]) if mode in times and mode != MODES[0] else ""
+        time = {MODES[0]: "1", "usp": "Needs four ranks"}.get(mode) or ratio(times[mode], times[MODES[0]])
         work = max(m.pairs for m in meters) / fmean(m.pairs for m in meters)
         record(f"`{mode}`", f"{time} | {max(m.bytes for m in meters) / 1e6:.1f} MB | {work:.3f}")
 

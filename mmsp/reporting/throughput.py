@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from mmsp.console import say
+from mmsp.console import counted, say
 from mmsp.planning.inputs import Sizes
 from mmsp.planning.types import Workload
 
@@ -65,7 +65,7 @@ def feeding_advice(threads: int, cores: int) -> str:
     if threads < cores:
         return f"dataloader_num_workers is {threads}, and each rank has {cores} cores. Remove that key."
     return (
-        f"Each rank has {cores} CPU cores for decoding. Give the job more cores (Slurm's --cpus-per-task, "
+        f"Each rank has {counted(cores, 'CPU core')} for decoding. Give the job more cores (Slurm's --cpus-per-task, "
         "a container's limit), keep the media on a faster disk, or re-encode the videos near the size and frame rate "
         "that training uses."
     )
