@@ -193,7 +193,7 @@ def real_model(folder):
 
 
 def test_offloading_packs_no_more_into_a_micro_batch_than_fits_without_it(tmp_path):
-    keys = real_model(tmp_path) | {"full_recomputation": True}
+    keys = real_model(tmp_path) | {"full_recomputation": True, "host_memory_gib": 1024}
     plain, saving = (forecast(load_config(**keys, save_memory=on)).facts for on in (False, True))
     assert saving["longest_that_fits"] > 4 * plain["longest_that_fits"]
     assert saving["tokens_per_rank"] == plain["tokens_per_rank"] == 65536
