@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from itertools import pairwise
 from typing import Any
 
@@ -21,7 +21,7 @@ from mmsp.attention.sparse.indexed import IndexedAttention
 from mmsp.attention.sparse.window import WindowAttention
 from mmsp.experts.routing import Routing
 from mmsp.sharding.blocks import Block
-from mmsp.sharding.layout import count_tokens
+from mmsp.sharding.layout import count_tokens, token_places
 from mmsp_models.layers.decoder import LookbackTile, NgramReach
 from mmsp_models.sizes import DeltaHeads, IndexHeads
 
@@ -104,6 +104,10 @@ class DecoderMixers(_OnePass):
         self._lookback: Lookback | None = None
         self._arrived: dict[Hashable, Arrived] = {}
         self._built: dict[Hashable, Any] = {}
+
+    @cached_property
+    def scored_rows(self) -> list[int]:
+        return np.flatnonzero(self._scored[token_places(self._group.layout[self._group.place])]).tolist()
 
     def _shared(self, build: Callable[[Group], Any], kind: Hashable, scored_only: bool) -> Any:
         """What all layers of one kind use."""

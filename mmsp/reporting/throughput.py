@@ -15,8 +15,8 @@ def model_flops(sizes: Sizes, work: Workload, encoded: int) -> float:
     `encoded` of the media tokens went through the tower; the features of the others were cached.
     """
     passes = 2 + sizes.decoder_trains  # Forward, the input's gradient, and the weight's if it trains.
-    # After its q, k and v, the last layer runs only at scored tokens. Its attention is left out.
-    after = sizes.used_layer_weights - sizes.projection_weights
+    # But for its k and v, the last layer runs only at scored tokens. Its attention is left out.
+    after = sizes.used_layer_weights - sizes.projection_weights + sizes.hidden * sizes.width
     weights = work.tokens * (sizes.layers * sizes.used_layer_weights - after)
     weights += work.scored * (after + sizes.hidden * sizes.vocabulary)
     near = sizes.near_layers - (not sizes.dense_layers)

@@ -82,6 +82,13 @@ def mlp_rows_in_small_tiles():
     return _calls(Qwen2MLP, "forward", lambda _, hidden: hidden.size(1))
 
 
+def query_rows_in_small_tiles():
+    from mmsp_models.layers.attention import AttentionLayer
+
+    mlp_rows_in_small_tiles()
+    return _calls(AttentionLayer, "_queries", lambda layer, hidden: (layer._number, len(hidden)))
+
+
 def layer_norm_rows_in_small_tiles():
     from mmsp_models.layers.attention import AttentionLayer
 

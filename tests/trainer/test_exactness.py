@@ -1,5 +1,6 @@
 """SFT's loss and every gradient equal those of unmodified `transformers`, however the step is split."""
 
+import math
 from functools import cache
 
 import pytest
@@ -154,6 +155,15 @@ def test_no_norm_sees_more_than_a_tile(tiny, dataset, tmp_path):
     keys = dataset(MEDIA_ROWS) | {"freeze_vision_tower": True, "freeze_multi_modal_projector": True}
     result = train(1, tiny("qwen2_5_vl"), tmp_path / "out", watch=watchers.layer_norm_rows_in_small_tiles, **keys)
     assert max(result.watched[0]) == 50 < result.log[0]["tokens"]
+
+
+def test_the_last_layer_makes_queries_only_for_the_answer(tiny, dataset, tmp_path):
+    rows, model = [chat("A question that is longer than a tile. " * 4, "Yes, it is.")], tiny("qwen2")
+    result = train(1, model, tmp_path / "out", watch=watchers.query_rows_in_small_tiles, **dataset(rows))
+    assert_exact(result, model, reference.sft(model, rows))
+    tiles = math.ceil(result.log[0]["tokens"] / 50)
+    first, last = ([count for layer, count in result.watched[0] if layer == number][:tiles] for number in (0, 1))
+    assert sum(first) == result.log[0]["tokens"] and sum(last) == len("Yes, it is.") + 2
 
 
 def test_tiles_run_twice_and_the_last_layer_only_at_scored_tokens(tiny, dataset, expected, tmp_path):

@@ -31,6 +31,7 @@ class NewTokenMixers:
     ) -> None:
         self._answers, self._ids, self._delta_kernel, self._sparse_kernel = answers, ids, delta, sparse
         self._attention, self.expert_tiles = NewAttention(answers, ids.shape[1]), routing.tiles
+        self.scored_rows = range(ids.size)
 
     def _by_prompt(self, tokens: Tensor) -> Tensor:
         return tokens.unflatten(0, self._ids.shape)

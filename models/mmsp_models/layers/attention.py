@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
+from torch.nn.functional import pad
 
 from mmsp_models.errors import ModelError
 from mmsp_models.layers.decoder import DecoderLayer, Mixers
@@ -23,16 +24,20 @@ class AttentionLayer(DecoderLayer):
         super().__init__(stock, number, recompute, is_last)
         self.rotate, self._window = rotate, getattr(stock.self_attn, "sliding_window", None)
 
-    def before(self, hidden: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, ...]:
-        return self.project_inputs(self.mixer_input(hidden).squeeze(0), cos, sin)
+    def before(self, hidden: Tensor, cos: Tensor, sin: Tensor, queried: slice) -> tuple[Tensor, ...]:
+        return self.project_inputs(self.mixer_input(hidden).squeeze(0), cos, sin, queried)
 
-    def project_inputs(self, hidden: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, ...]:
-        """q, k and v as [tokens, heads, head size]."""
-        attention, (q, *others) = self.self_attn, self._queries(hidden)
+    def project_inputs(self, hidden: Tensor, cos: Tensor, sin: Tensor, queried: slice) -> tuple[Tensor, ...]:
+        """q, k and v as [tokens, heads, head size]. Outside the `queried` rows, q is zero."""
+        before, after = queried.start, len(hidden) - queried.stop
+        attention, (q, *others) = self.self_attn, self._queries(hidden[queried] if before or after else hidden)
         k, v = (part(hidden).unflatten(1, (-1, attention.head_dim)) for part in (attention.k_proj, attention.v_proj))
         if hasattr(attention, "q_norm"):
             q, k = attention.q_norm(q), attention.k_norm(k)
-        return self.rotate(q, cos[0], sin[0]), self.rotate(k, cos[0], sin[0]), v, *others
+        q = self.rotate(q, cos[0, queried], sin[0, queried])
+        if before or after:
+            q, *others = (pad(own, (0, 0, 0, 0, before, after)) for own in (q, *others))
+        return q, self.rotate(k, cos[0], sin[0]), v, *others
 
     def _queries(self, hidden: Tensor) -> tuple[Tensor, ...]:
         return (self.self_attn.q_proj(hidden).unflatten(1, (-1, self.self_attn.head_dim)),)

@@ -2,6 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
+from bisect import bisect_left
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -25,6 +26,12 @@ def _joined(tiles: Sequence[Tensor], dim: int) -> Tensor:
     return tiles[0] if len(tiles) == 1 else torch.cat(list(tiles), dim)
 
 
+def _from_first_to_last(rows: Sequence[int], start: int, size: int) -> slice:
+    """The part of a tile that holds its share of `rows`, which ascend."""
+    first, stop = bisect_left(rows, start), bisect_left(rows, start + size)
+    return slice(rows[first] - start, rows[stop - 1] + 1 - start) if first < stop else slice(0, 0)
+
+
 class NgramReach(NamedTuple):
     tokens: int  # The earlier tokens that a convolution reads,
     ids: int  # and the earlier ids that each of those needs for its n-grams.
@@ -42,6 +49,10 @@ class Mixers(Protocol):
     @property
     def stash(self) -> Any:
         """Its `put` and `get` keep a tensor from the forward to the backward pass."""
+
+    @property
+    def scored_rows(self) -> Sequence[int]:
+        """Among the rank's tokens, ascending, and on the host."""
 
     def attention(
         self, layer: Hashable, q: Tensor, k: Tensor, v: Tensor, scale: float, scored_only: bool, window: int | None
@@ -112,8 +123,11 @@ class DecoderLayer(nn.Module, ABC):
             self.tile_width = self.mlp.intermediate_size
 
     @abstractmethod
-    def before(self, hidden: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, ...]:
-        """From a tile, [1, tokens, hidden], and its rope tables to the mixer's inputs, each [tokens, ...]."""
+    def before(self, hidden: Tensor, cos: Tensor, sin: Tensor, queried: slice) -> tuple[Tensor, ...]:
+        """From a tile, [1, tokens, hidden], and its rope tables to the mixer's inputs, each [tokens, ...].
+
+        The mixer's results are read only at the `queried` rows.
+        """
 
     @abstractmethod
     def mix(self, mixers: Mixers, scored_only: bool, *tensors: Tensor) -> tuple[Tensor, ...]:
@@ -165,7 +179,9 @@ class DecoderLayer(nn.Module, ABC):
         size = tile_rows(self.tile_width, hidden.is_cpu) if is_tiled else hidden.size(1)
         hidden = self.entering(mixers, hidden, self._recompute and torch.is_grad_enabled())
         tiles = hidden.split(size, dim=1), *(table.split(size, dim=-2) for table in own.rope)
-        projected = map(call, self._befores(own, len(tiles[0])), *tiles)
+        wanted = range(hidden.size(1)) if rows is None else mixers.scored_rows
+        queried = (_from_first_to_last(wanted, start, size) for start in range(0, hidden.size(1), size))
+        projected = map(call, self._befores(own, len(tiles[0])), *tiles, queried)
         mixed = self.mix(mixers, rows is not None, *(_joined(parts, dim=0) for parts in zip(*projected, strict=True)))
         if rows is not None:
             hidden, mixed = hidden[:, rows], tuple(tensor[rows] for tensor in mixed)

@@ -24,7 +24,7 @@ class DeltaRuleLayer(DecoderLayer):
         self.heads = DeltaHeads(own.num_k_heads, own.num_v_heads, own.head_k_dim, own.head_v_dim, own.conv_kernel_size)
         self.convolve = partial(convolve, fused=False)
 
-    def before(self, hidden: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, ...]:
+    def before(self, hidden: Tensor, cos: Tensor, sin: Tensor, queried: slice) -> tuple[Tensor, ...]:
         """q, k and v side by side and not yet convolved, the log of each head's decay, and its rate of update."""
         own, hidden = self.linear_attn, self.mixer_input(hidden).squeeze(0)
         decay = -own.A_log.float().exp() * softplus(own.in_proj_a(hidden).float() + own.dt_bias)

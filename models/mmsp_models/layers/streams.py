@@ -55,9 +55,9 @@ class IndexedLayer(_Streams, GatedAttentionLayer):
         own = self.self_attn.indexer
         self.index = IndexHeads(own.index_n_heads, own.index_head_dim, own.token_budget, own.compress_ratio)
 
-    def before(self, hidden: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, ...]:
+    def before(self, hidden: Tensor, cos: Tensor, sin: Tensor, queried: slice) -> tuple[Tensor, ...]:
         """Attention's inputs, the indexer's queries, and its raw keys beside their rope tables."""
-        tensors = self.project_inputs(hidden := self.mixer_input(hidden).squeeze(0), cos, sin)
+        tensors = self.project_inputs(hidden := self.mixer_input(hidden).squeeze(0), cos, sin, queried)
         with torch.no_grad():
             own = self.self_attn.indexer
             heads = own.index_qk_proj(hidden).unflatten(1, (-1, self.index.head_size))
