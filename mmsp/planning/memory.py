@@ -66,7 +66,7 @@ def _kept_after_mixer(sizes: Sizes, kept: Kept) -> tuple[float, float]:
     # A stock norm keeps its input in fp32, and its result before and after the weight: Qwen3.5's the first in fp32.
     norm = 4 + value + (4 if sizes.gate_width else value)
     mlp = 4 * sizes.mlp + sizes.routed_width + sizes.top_k * sizes.hidden
-    return 2 * stream * norm + (mlp + 8 * stream * (sizes.streams > 1)) * value, gate * (norm + 8)
+    return 2 * stream * norm + (mlp + 2 * stream * (sizes.streams > 1)) * value, gate * (norm + 8)
 
 
 def _kept_by_kind(sizes: Sizes, kept: Kept) -> tuple[float, float]:
@@ -82,6 +82,8 @@ def _kept_by_kind(sizes: Sizes, kept: Kept) -> tuple[float, float]:
     else:
         of_heads = (sizes.width + sizes.kv_width) * (4 + value) * sizes.norms_heads
         attention += (projected + sizes.gate_width) * value + of_heads
+        if sizes.streams > 1:  # The mixer's input passes a third norm, and a gate.
+            local += 6 * sizes.streams * sizes.hidden * value
     return stream + local + attention, stream + local + gate + (delta.qkv_width + 2 * delta.value_width) * value
 
 
