@@ -1,40 +1,50 @@
-"""The collectives of tensor parallelism. All ranks of a group hold the same tokens, and make the same calls."""
+"""What crosses the tensor axis: a rank's tensor becomes a DTensor with its placement, which torch then makes whole.
+
+All ranks of a group hold the same tokens, and make the same calls.
+"""
 
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
 from mmsp_models.layers.peers import Peers
 
 
-def _added_up(term: Tensor, group: Any) -> Tensor:
-    """Into a copy, since the term may be kept for recomputing."""
-    dist.all_reduce(total := term.clone(memory_format=torch.contiguous_format), group=group)
-    return total
+@torch.no_grad()
+def added_up(term: Tensor, mesh: DeviceMesh) -> Tensor:
+    return DTensor.from_local(term.contiguous(), mesh, [Partial()]).redistribute(placements=[Replicate()]).to_local()
+
+
+@torch.no_grad()
+def joined(own: Tensor, mesh: DeviceMesh, dim: int, length: int) -> Tensor:
+    """The ranks' tensors end to end. `length` is the result's along `dim`, which they divide as `torch.chunk` would."""
+    whole = torch.empty(*own.shape[:dim], length, *own.shape[dim + 1 :], device="meta")
+    placed = DTensor.from_local(own.contiguous(), mesh, [Shard(dim)], shape=whole.shape, stride=whole.stride())
+    return placed.redistribute(placements=[Replicate()]).to_local()
 
 
 class _Sum(torch.autograd.Function):
+    """The result's gradient is partial too, where DTensor's own backward pass would take it to be replicated."""
+
     @staticmethod
-    def forward(ctx: Any, term: Tensor, group: Any) -> Tensor:
-        ctx.group = group
-        return _added_up(term, group)
+    def forward(ctx: Any, term: Tensor, mesh: DeviceMesh) -> Tensor:
+        ctx.mesh = mesh
+        return added_up(term, mesh)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
-        return _added_up(grad, ctx.group), None
+        return added_up(grad, ctx.mesh), None
 
 
 class TensorGroup(Peers):
-    def __init__(self, group: Any) -> None:
-        self._group, self.place, self.size = group, group.rank(), group.size()
+    def __init__(self, mesh: DeviceMesh) -> None:
+        self._mesh, self.place, self.size = mesh, mesh.get_local_rank(), mesh.size()
 
     def sum(self, term: Tensor) -> Tensor:
-        return _Sum.apply(term, self._group) if term.numel() else term
+        return _Sum.apply(term, self._mesh) if term.numel() else term
 
     def gather(self, own: Tensor) -> Tensor:
-        parts = own.new_empty(self.size, *own.shape)
-        if own.numel():
-            dist.all_gather(list(parts), own.detach().contiguous(), self._group)
-        return parts
+        return joined(own[None], self._mesh, 0, self.size) if own.numel() else own.new_empty(self.size, *own.shape)

@@ -220,7 +220,7 @@ def _lay_out(sizes: ParallelSizes, device: torch.device, timeout: timedelta) -> 
         fields |= {"weights_group": _own_group(grid, [1, 2], timeout), "stage": stage, "stages": sizes.pipeline}
         used += [groups[0], groups[3], fields["weights_group"]]
     if sizes.tensor > 1:
-        fields["peers"] = TensorGroup(groups[3])
+        fields["peers"] = TensorGroup(DeviceMesh.from_group(groups[3], device.type))
     if sizes.pipeline > 1:
         fields["stage_groups"] = tuple(_own_group(grid, [1, 2, 3], timeout, backend) for backend in (None, "gloo"))
         used.append(fields["stage_groups"][0])

@@ -1,6 +1,6 @@
 """A rank's share of a tensor, as the boxes of the whole one that `torch.distributed.checkpoint` saves and loads.
 
-A DTensor cannot describe it: KV heads may be repeated, and matrices that lie side by side are each divided.
+One DTensor cannot describe it: KV heads may be repeated, and matrices that lie side by side are each divided.
 """
 
 import math

@@ -4,9 +4,10 @@ from collections import defaultdict
 from collections.abc import Mapping
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
 
+from mmsp.distributed.tensor_group import joined
 from mmsp.distributed.world import World
 from mmsp.engines.base import Blueprint
 from mmsp.engines.pieces import Pieces
@@ -16,6 +17,15 @@ from mmsp_models.dividing.cuts import Cut
 def _squared_norm(gradients: list[Tensor]) -> Tensor:
     parts = [part for gradient in gradients for part in gradient.flatten().split(2**20)]
     return torch.stack(torch._foreach_norm(parts, 2, dtype=torch.float32)).square().sum()
+
+
+def _uncut(own: Tensor, cut: Cut, mesh: DeviceMesh) -> Tensor:
+    """Matrices that lie side by side are each a DTensor of their own. Of a repeated share, the first copy is taken."""
+    copies, parts = mesh.size() // cut.shares, own.split(list(map(len, cut.ranges)), cut.dim)
+    wholes = [joined(part, mesh, cut.dim, copies * length) for part, length in zip(parts, cut.parts, strict=True)]
+    if copies == len(wholes) == 1:
+        return wholes[0]
+    return torch.cat([share for whole in wholes for share in whole.chunk(mesh.size(), cut.dim)[::copies]], cut.dim)
 
 
 class Shares:
@@ -45,10 +55,9 @@ class Shares:
         for shares, listed in repeated.items():
             sizes = [gradient.numel() for gradient in listed]
             totals = listed[0].new_zeros(shares, sum(sizes))
-            own = totals[peers.place * shares // peers.size]
-            torch.cat([gradient.flatten() for gradient in listed], out=own)
-            dist.all_reduce(totals, group=world.mesh.get_group("tensor"))
-            for gradient, total in zip(listed, own.split(sizes), strict=True):
+            share = peers.place * shares // peers.size
+            torch.cat([gradient.flatten() for gradient in listed], out=totals[share])
+            for gradient, total in zip(listed, peers.sum(totals)[share].split(sizes), strict=True):
                 gradient.copy_(total.view_as(gradient))
         for own in (gradients[parameter] for parameter in self._tied & gradients.keys()):
             other = world.in_stage(world.stages - 1 - world.stage)
@@ -71,12 +80,7 @@ class Shares:
         axes = (self._columns, self._world.mesh, "tensor"), (self.experts, self._world.expert_mesh, "expert")
         for cuts, mesh, axis in axes:
             if mesh and (cut := cuts.get(parameter)):
-                group = mesh.get_group(axis)
-                whole = own.new_zeros(*own.shape[: cut.dim], sum(cut.parts), *own.shape[cut.dim + 1 :])
-                if group.rank() % (group.size() // cut.shares) == 0:
-                    parts = own.detach().split(list(map(len, cut.ranges)), cut.dim)
-                    torch._foreach_copy_(cut.views(whole), parts)
-                dist.all_reduce(own := whole, group=group)
+                own = _uncut(own, cut, DeviceMesh.from_group(mesh.get_group(axis), mesh.device_type))
         return own
 
     def in_whole(self, state: dict[str, Tensor], parameters: dict[str, Tensor]) -> dict[str, Tensor]:

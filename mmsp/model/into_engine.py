@@ -65,9 +65,8 @@ class ModelLoader:
         filler.keep_cuts(cuts := keep_columns(family, world.peers) if world.peers.size > 1 else {})
         tied = set(keep_layers(family, self._own_layers(family.stage.all_layers)) if world.stages > 1 else ())
         named = dict(family.named_parameters("family"))
-        return {name: cuts[own] for name, own in named.items() if own in cuts}, [
-            name for name in named if named[name] in tied
-        ]
+        cuts_by_name = {name: cuts[own] for name, own in named.items() if own in cuts}
+        return cuts_by_name, [name for name, own in named.items() if own in tied]
 
     def _own_layers(self, layers: int) -> range:
         """A reference model of another depth is divided evenly."""

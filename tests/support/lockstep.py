@@ -3,15 +3,18 @@
 import inspect
 from collections import defaultdict, deque
 from functools import wraps
+from itertools import product
 
 import torch
 import torch.distributed as dist
+import torch.distributed._functional_collectives as functional
 
 _COLLECTIVES = (
     "all_reduce",
     "all_gather",
     "all_gather_into_tensor",
     "all_gather_single",
+    "all_gather_tensor",
     "all_gather_object",
     "reduce_scatter",
     "reduce_scatter_tensor",
@@ -34,6 +37,8 @@ def record():
         def call(*arguments, **keywords):
             bound = signature.bind(*arguments, **keywords).arguments
             group = bound.get("group") or dist.group.WORLD
+            if isinstance(group, tuple):  # A DTensor names a mesh and its axis.
+                group = group[0].get_group(group[1])
             sizes = tuple((v.numel(), str(v.dtype)) for v in bound.values() if isinstance(v, torch.Tensor))
             event = name, group.group_name, tuple(dist.get_process_group_ranks(group)), sizes
             if bound.get("input_split_sizes"):
@@ -44,9 +49,9 @@ def record():
 
         return call
 
-    for name in _COLLECTIVES:
-        if hasattr(dist, name):
-            setattr(dist, name, recording(name, getattr(dist, name)))
+    for module, name in product((dist, functional), _COLLECTIVES):
+        if hasattr(module, name):
+            setattr(module, name, recording(name, getattr(module, name)))
     batch = dist.batch_isend_irecv
 
     def recording_batch(operations):

@@ -1,6 +1,7 @@
 """Which part of a whole tensor a rank holds."""
 
-from itertools import accumulate
+import math
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 import torch
@@ -15,12 +16,10 @@ class Cut(NamedTuple):
 
     @property
     def ranges(self) -> list[range]:
-        bounds = ([length * n // self.shares for n in (self.share, self.share + 1)] for length in self.parts)
-        starts = accumulate(self.parts, initial=0)
-        return [range(start + first, start + stop) for (first, stop), start in zip(bounds, starts, strict=False)]
-
-    def views(self, whole: Tensor) -> list[Tensor]:
-        return [whole.narrow(self.dim, own.start, len(own)) for own in self.ranges]
+        """As a DTensor's `Shard` divides each part: where the shares cannot be equal, the last is shorter."""
+        parts = [range(*bounds) for bounds in pairwise(accumulate(self.parts, initial=0))]
+        sizes = [math.ceil(length / self.shares) for length in self.parts]
+        return [part[self.share * size :][:size] for part, size in zip(parts, sizes, strict=True)]
 
     def take(self, whole: Tensor) -> Tensor:
-        return torch.cat(self.views(whole), self.dim)
+        return torch.cat([whole.narrow(self.dim, own.start, len(own)) for own in self.ranges], self.dim)
