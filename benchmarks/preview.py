@@ -1,5 +1,6 @@
 """Times the preview of a 200,000-token video on 16 ranks, from the change of a control to the drawn page."""
 
+import shutil
 import sys
 import tempfile
 import time
@@ -28,5 +29,8 @@ def main(folder: Path) -> None:
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as scratch:
-        main(Path(scratch))
+    if shutil.which("chromium"):
+        with tempfile.TemporaryDirectory() as scratch:
+            main(Path(scratch))
+    else:
+        print("The preview was not timed, since chromium is not installed. Its figure stays as it is.")
