@@ -64,7 +64,8 @@ def sent_bytes(rank, events):
         if name == "all_to_all_single" and details[2][1] == "torch.float32":
             sent = details[3][0]
             total += 4 * details[2][0][0] * (sum(sent) - sent[details[1].index(rank)])
-        elif name.startswith(("all_gather_", "reduce_scatter_")) and details[2]:
+        elif name.startswith(("all_gather_", "reduce_scatter_")) and len(details[2]) == 2:
+            # With one tensor it is a DTensor's gather for the saved model, which is no part of the step.
             total += 4 * max(details[2])[0] * (1 - 1 / len(details[1]))
     return total
 
