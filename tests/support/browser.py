@@ -61,3 +61,23 @@ def page_at(address, **options):
 def choose(page, label, option):
     page.get_by_label(label, exact=True).click()
     page.get_by_role("option", name=option, exact=True).click()
+
+
+def reload_with_late_dropdowns(page):
+    """As over a slow link: the rest of the page is at work before Gradio says that all of it has loaded."""
+    held = []
+
+    def hold(route):
+        response = route.fetch()
+        if "allow_custom_value" in response.text():
+            held.append((route, response))
+        else:
+            route.fulfill(response=response)
+
+    page.route(scripts := "**/assets/Index-*.js", hold)
+    page.reload(wait_until="commit")
+    page.locator("#row-view .conversation").wait_for()
+    assert held
+    for route, response in held:
+        route.fulfill(response=response)
+    page.unroute(scripts)

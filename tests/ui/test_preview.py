@@ -88,6 +88,7 @@ def test_the_plan_tab_is_the_command_and_the_controls_keep_their_values(tiny, me
     stores = set(os.listdir(cache := cache_home()) if cache_home().exists() else ())
 
     def printed(**changes):
+        capsys.readouterr()  # Making the tiny model may have printed.
         assert plan.main(flags(keys | changes | {"tokenized_path": tmp_path / "own"})) == 0
         return capsys.readouterr().out.partition("\n\nWrote")[0]
 
@@ -117,7 +118,7 @@ def test_the_plan_tab_is_the_command_and_the_controls_keep_their_values(tiny, me
         field("pipeline_parallel_size").fill("2")
         expect(plan_view.locator("pre")).to_have_text(printed(sequence_parallel_size=4, pipeline_parallel_size=2))
 
-        page.reload()
+        browser.reload_with_late_dropdowns(page)
         expect(changes).to_have_value("sequence_parallel_size: 4\npipeline_parallel_size: 2\n")
         expect(row_view).to_contain_text("rows row 1")
         page.get_by_role("tab", name="Plan").click()
