@@ -396,11 +396,16 @@ class OutputKeys(_Keys):
     """Output and checkpoints"""
 
     output_dir: str = _key("", "The folder for the log, the checkpoints and the trained model.")
-    overwrite_output_dir: bool = _key(False, "Replace an earlier run in `output_dir`.")
+    overwrite_output_dir: bool = _key(False, "Replace an earlier run in `output_dir`, at the first save.")
     save_strategy: Annotated[Literal["no", "steps", "epoch", "best"], _No] = _key(
-        "steps", "When to write `checkpoint-N`. A new best is also saved under `steps` and `epoch`."
+        "steps",
+        "When to write `checkpoint-N`. Unless this is `no`, a run also saves at its end, at a new best, and as "
+        "`save_minutes` says.",
     )
     save_steps: float = _key(500, "Steps between checkpoints. A value below 1 is a fraction of all steps.", gt=0)
+    save_minutes: float = _key(
+        30, "Also save after this many minutes without a checkpoint. Only the newest of these is kept.", gt=0
+    )
     save_total_limit: int | None = _key(None, "Keep only this many checkpoints: the newest, and the best.", ge=0)
     save_only_model: bool = _key(
         False, "Save checkpoints as plain models or adapters, without the optimiser. They cannot be resumed."
