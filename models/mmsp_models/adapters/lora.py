@@ -25,9 +25,10 @@ from mmsp_models.layers.decoder import DecoderLayer
 from mmsp_models.layers.products import product
 from mmsp_models.layers.tower import TowerBlock
 from mmsp_models.weights.digests import digest_files
+from mmsp_models.weights.hub import fetch
 from mmsp_models.weights.model_config import write_config
 from mmsp_models.weights.saving import BASE_CONFIG_FILE, VALUE_HEAD_FILE
-from mmsp_models.weights.source import Source, fetch, read_settings
+from mmsp_models.weights.source import Source, read_settings
 from mmsp_models.weights.stored import stored_shapes, write_weights
 
 WEIGHTS_FILE, PICKLED_FILE = "adapter_model.safetensors", "adapter_model.bin"
@@ -112,7 +113,8 @@ def new_lora(model: nn.Module, targets: Sequence[str], additional: Sequence[str]
 
 def fetch_adapter(name: str, cache_dir: str | None) -> Path:
     """With the record of its run, if mmsp trained it."""
-    return fetch(name, ["adapter_*", "mmsp_*.json", VALUE_HEAD_FILE], cache_dir=cache_dir)
+    files = [CONFIG_FILE, WEIGHTS_FILE, PICKLED_FILE, VALUE_HEAD_FILE, BASE_CONFIG_FILE, "mmsp_run.json"]
+    return fetch(name, [*files, "adapter_*", "mmsp_*.json"], cache_dir=cache_dir)
 
 
 def listed_tensors(folder: Path) -> list[str]:

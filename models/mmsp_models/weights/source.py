@@ -4,16 +4,13 @@ import copy
 import hashlib
 import json
 import math
-import os
 import pickle
 from dataclasses import dataclass
 from functools import cached_property
-from importlib import import_module
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from huggingface_hub import snapshot_download
 from safetensors import SafetensorError
 from transformers import AutoConfig, AutoTokenizer
 from transformers.conversion_mapping import get_checkpoint_conversion_mapping
@@ -23,32 +20,33 @@ from mmsp_models.errors import ModelError
 from mmsp_models.families import FAMILIES, Family
 from mmsp_models.families.text import windowed_layers
 from mmsp_models.weights.digests import digest_files
+from mmsp_models.weights.hub import fetch
 from mmsp_models.weights.stored import AnyStored, Stored, stack_experts, stored_shapes
 
 SAFETENSORS, PICKLED = Path("model.safetensors"), Path("pytorch_model.bin")  # Each, if it is a model's only file.
 # Keys of config.json that say how it was saved, and nothing of what the model computes.
 _INCIDENTAL = ("transformers_version", "_name_or_path", "dtype", "torch_dtype", "use_cache")
-_SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model"]
-
-
-def fetch(name: str, patterns: list[str], revision: str | None = None, cache_dir: str | None = None) -> Path:
-    """The folder `name`, or else a copy of the matching files of the Hub's repository of that name."""
-    if Path(name).is_dir():
-        return Path(name)
-    download: Any = snapshot_download
-    hub = "the Hugging Face Hub"
-    try:
-        if os.environ.get("USE_MODELSCOPE_HUB", "").lower() in ("true", "y", "1"):
-            hub, revision = (
-                'ModelScope, which needs mmsp\'s extra "modelscope"',
-                "master" if revision == "main" else revision,
-            )
-            download = import_module("modelscope").snapshot_download
-        return Path(download(name, revision=revision, cache_dir=cache_dir, allow_patterns=patterns))
-    except Exception as error:  # The Hub's client raises errors of many kinds.
-        reason = str(error).strip().partition("\n")[0]
-        problem = f"{name} is not a local folder, and could not be downloaded from {hub}"
-        raise ModelError(f"{problem}. Check the name and your access. ({reason})") from None
+_SMALL_FILES = [
+    "config.json",
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "tokenizer.model",
+    "vocab.json",
+    "merges.txt",
+    "added_tokens.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    "chat_template.json",
+    "processor_config.json",
+    "preprocessor_config.json",
+    "video_preprocessor_config.json",
+    "mmsp_run.json",
+    "*.json",
+    "*.jinja",
+    "*.txt",
+    "*.model",
+]
 
 
 def read_settings(path: Path) -> dict[str, Any]:
@@ -205,11 +203,14 @@ class Source:
     @cached_property
     def _weight_files(self) -> list[Path]:
         for single in (SAFETENSORS, PICKLED):
-            folder = self._fetch([f"{single.stem}*{single.suffix}", index := f"{single}.index.json"])
+            index = f"{single}.index.json"
+            folder = self._fetch(["config.json", str(single), index])
             if (folder / single).is_file():
                 return [folder / single]
             if listed := read_settings(folder / index).get("weight_map"):
-                return [folder / name for name in sorted(set(listed.values()))]
+                shards = sorted(set(listed.values()))
+                folder = self._fetch(["config.json", *shards])
+                return [folder / name for name in shards]
         return [folder / SAFETENSORS]
 
     @cached_property
