@@ -3,9 +3,15 @@
 import torch
 from torch import Tensor
 
+from mmsp.distributed.driver import refuse_unusable_gpus
+
 
 def gpu_type() -> str | None:
-    return "cuda" if torch.cuda.is_available() else None
+    """Returns None only where no GPU is there, or the user has hidden all. One that torch cannot use is an error."""
+    if torch.cuda.is_available():
+        return "cuda"
+    refuse_unusable_gpus()
+    return None
 
 
 def gpu_count() -> int:

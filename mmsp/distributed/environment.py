@@ -16,6 +16,8 @@ def prepare_environment() -> None:
         os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
     # The engine's and attention's communicators run at once, which can deadlock unless NCCL orders their kernels.
     os.environ.setdefault("NCCL_LAUNCH_ORDER_IMPLICIT", "1")
+    # torch 2.15 has rewritten its NCCL backend. mmsp's rules for groups and messages were made for the earlier one.
+    os.environ.setdefault("TORCH_DIST_USE_NCCL2", "0")
 
 
 def return_freed_tensors(device_type: str) -> None:
