@@ -120,7 +120,7 @@ def test_of_equal_blocks_the_earlier_wins_at_any_width(count, size, more, levels
 
 
 @pytest.mark.skipif(not find_spec("triton"), reason="needs Triton")
-@pytest.mark.parametrize("how", ["interpreted", "compiled for sm_90"])
+@pytest.mark.parametrize("how", ["interpreted", "compiled for sm_89 and sm_90"])
 def test_the_triton_kernels(how):
     done = command(
         "-P", Path(__file__).parents[1] / "support/triton_sparse.py", TRITON_INTERPRET=str(int(how == "interpreted"))

@@ -1,4 +1,4 @@
-"""A script: the self-check on the sparse kernels in Triton's interpreter, or else their compilation for an H100."""
+"""A script: the self-check on the sparse kernels in Triton's interpreter, or else their compilation for two GPUs."""
 
 import os
 
@@ -8,19 +8,22 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 from mmsp.attention.sparse import triton_kernel as kernels
+from mmsp.selfcheck.triton_probe_kernel import write_one
 
-H100_SHARED_BYTES = 232448
+SHARED_BYTES = {89: 101376, 90: 232448}  # What a program may have on an L40S, and on an H100.
 TYPES = dict.fromkeys(["queries", "keys", "kv", "out", "grads", "dq"], "*bf16") | {"scale": "fp32"}
 TYPES |= dict.fromkeys(["blocks", "depths", "starts", "paths"], "*i32") | dict.fromkeys(["lse", "dkv"], "*fp32")
 
 
-def compile_for_h100(kernel, constants, **types):
+def compile_for(capability, kernel, constants, **types):
     signature = {
         name: "constexpr" if name in constants else (TYPES | types).get(name, "i32") for name in kernel.arg_names
     }
     aligned = {(n,): [["tt.divisibility", 16]] for n, kind in enumerate(signature.values()) if kind.startswith("*")}
-    compiled = triton.compile(ASTSource(kernel, signature, constants, aligned), target=GPUTarget("cuda", 90, 32))
-    assert compiled.asm["cubin"] and compiled.metadata.shared <= H100_SHARED_BYTES, compiled.metadata
+    compiled = triton.compile(
+        ASTSource(kernel, signature, constants, aligned), target=GPUTarget("cuda", capability, 32)
+    )
+    assert compiled.asm["cubin"] and compiled.metadata.shared <= SHARED_BYTES[capability], compiled.metadata
 
 
 if __name__ == "__main__":
@@ -29,10 +32,13 @@ if __name__ == "__main__":
         from mmsp_models.sizes import IndexHeads
 
         check(kernels.TritonSparseKernel(), (6, 2, 32), IndexHeads(3, 16, 72, 4), torch.device("cpu"), torch.float32)
+        write_one[(1,)](out := torch.zeros(1))
+        assert out == 1
         print("All interpreted.")
     else:
-        tiles = {"M": kernels.SCORED_QUERIES, "N": kernels.SCORED_BLOCKS}
-        compile_for_h100(kernels.score_blocks, {"HEADS": 4, "SIZE": 256} | tiles, out="*fp32")
-        for kernel in (kernels.attend, kernels.attend_backward):
-            compile_for_h100(kernel, kernels.constants(16, 2, 256, 4))
-        print("All compiled for sm_90.")
+        tiles = kernels.score_tiles(256, torch.bfloat16)
+        for capability in SHARED_BYTES:
+            compile_for(capability, kernels.score_blocks, {"HEADS": 4, "SIZE": 256} | tiles, out="*fp32")
+            for kernel in (kernels.attend, kernels.attend_backward):
+                compile_for(capability, kernel, kernels.constants(16, 2, 256, 4, torch.bfloat16))
+        print("All compiled for sm_89 and sm_90.")

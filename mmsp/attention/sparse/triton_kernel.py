@@ -10,7 +10,8 @@ from torch import Tensor
 from mmsp.attention.sparse.kernels import Selected
 
 Value: TypeAlias = tl.tensor  # A pointer or a number.
-KEYS, SCORED_QUERIES, SCORED_BLOCKS = 32, 64, 128  # Those that a program handles at once.
+# A program's tiles lie in shared memory, of which an L40S or an RTX 4090 gives it 99 KiB.
+_TILE_BYTES = 32 * 1024
 
 
 @triton.jit(do_not_specialize=["rows", "columns"])
@@ -108,10 +109,18 @@ def attend_backward(
     tl.store(dq + own, total, mask=is_head[:, None])
 
 
-def constants(heads: int, kv_heads: int, head_size: int, block: int) -> dict[str, int]:
+def constants(heads: int, kv_heads: int, head_size: int, block: int, dtype: torch.dtype) -> dict[str, int]:
     """Those of `attend` and `attend_backward`. A matmul needs at least 16 rows."""
     group = {"GROUP": heads // kv_heads, "PADDED": max(16, triton.next_power_of_2(heads // kv_heads))}
-    return group | {"KV_HEADS": kv_heads, "SIZE": head_size, "BLOCK": block, "N": KEYS}
+    fitting_keys = _TILE_BYTES // (2 * head_size * dtype.itemsize)  # Each comes with its value.
+    keys = max(16, min(32, fitting_keys))
+    return group | {"KV_HEADS": kv_heads, "SIZE": head_size, "BLOCK": block, "N": keys}
+
+
+def score_tiles(head_size: int, dtype: torch.dtype) -> dict[str, int]:
+    """Returns how many queries (M) and blocks (N) a program of `score_blocks` handles."""
+    rows = _TILE_BYTES // (head_size * dtype.itemsize)
+    return {"M": min(64, rows), "N": min(128, rows)}
 
 
 class TritonSparseKernel:
@@ -120,9 +129,10 @@ class TritonSparseKernel:
     def scores(self, queries: Tensor, keys: Tensor) -> Tensor:
         (rows, heads, size), columns = queries.shape, len(keys)
         out = queries.new_empty(rows, columns, dtype=torch.float32)
-        grid = triton.cdiv(columns, SCORED_BLOCKS), triton.cdiv(rows, SCORED_QUERIES)
+        tiles = score_tiles(size, queries.dtype)
+        grid = triton.cdiv(columns, tiles["N"]), triton.cdiv(rows, tiles["M"])
         tensors = queries.contiguous(), keys.contiguous(), out
-        score_blocks[grid](*tensors, rows, columns, heads, size, SCORED_QUERIES, SCORED_BLOCKS)
+        score_blocks[grid](*tensors, rows, columns, heads, size, **tiles)
         return out
 
     def _launch(
@@ -131,7 +141,7 @@ class TritonSparseKernel:
         blocks, size, *places = selected
         arguments = [tensor.contiguous() for tensor in (*tensors, blocks, *places)]
         kernel[len(q), kv.size(2)](
-            *arguments, blocks.size(1), scale, **constants(q.size(1), kv.size(2), kv.size(3), size)
+            *arguments, blocks.size(1), scale, **constants(q.size(1), kv.size(2), kv.size(3), size, q.dtype)
         )
 
     def forward(self, q: Tensor, kv: Tensor, selected: Selected, scale: float) -> tuple[Tensor, Tensor]:
