@@ -18,11 +18,12 @@ from mmsp.attention.modes import MODES
 from mmsp.checkpoints.format import Checkpoint
 from mmsp.checkpoints.output_dir import LOG_FILE
 from mmsp.config import Config
-from mmsp.console import counted
-from mmsp.distributed.device import device_name, gpu_count, is_gpu, keep_fp32_exact, local_device
+from mmsp.console import counted, say
+from mmsp.distributed.device import device_name, gpu_count, is_gpu, local_device
 from mmsp.distributed.launch import Nodes, launch, ranks_to_start
 from mmsp.errors import UserError
 from mmsp.model.building import Model
+from mmsp.progress import counting, working
 from mmsp.selfcheck.choice import PRECISION_NAMES
 from mmsp.verification.choices import Choices
 from mmsp.verification.stock_model import load_plain
@@ -66,13 +67,19 @@ def _check_once(config: Config, train: Callable[[Config, int], object]) -> Verdi
     world_size = ranks_to_start(sizes).ranks_each if "NPROC_PER_NODE" in os.environ else world_size
     device = local_device(0) if gpu_count() >= world_size else torch.device("cpu")
     with tempfile.TemporaryDirectory() as scratch:
-        trials = trial_configs(config, Path(scratch), real_heads=is_gpu(device))
-        policies = [assembly.make_policy(trial) for trial in trials]
-        assembly.check_setup(trials[-1], policies[-1], world_size)
+        with working("Making the model for the check"):
+            trials = trial_configs(config, Path(scratch), real_heads=is_gpu(device))
+            policies = [assembly.make_policy(trial) for trial in trials]
+            assembly.check_setup(trials[-1], policies[-1], world_size)
         records, _ = next(assembly.make_sampler(trials[0], policies[0].source, world_size).training_rows())
-        for trial in trials:  # All before any reference, which would hold memory on the first GPU.
+        cases = list(zip(trials, policies, strict=True))
+        for trial, policy in cases:  # All before any reference, which would hold memory on the first GPU.
+            # The ranks show their own progress.
+            say(f"Training one step in {PRECISION_NAMES[policy.precision.compute]} on {counted(world_size, 'rank')}.")
             train(trial, world_size)
-        comparisons = [_compare(*case, records, device) for case in zip(trials, policies, strict=True)]
+        comparisons = []
+        for trial, policy in counting(cases, "Comparing with transformers", "precisions"):
+            comparisons.append(_compare(trial, policy, records, device))
     weights = "real weights" if config.verify_real_weights else "shrunk model"
     used = type(assembly.make_mode(config, policies[0].source, 1))
     mode = next(name for name, kind in MODES.items() if kind is used)
@@ -98,7 +105,6 @@ def _describe_device(device: torch.device, world_size: int) -> str:
 
 
 def _compare(config: Config, policy: Model, records: list[Record], device: torch.device) -> Comparison:
-    keep_fp32_exact()
     dtype, in_precision = policy.precision.compute, partial(unsharded_step, config, policy, records, device)
     wanted, before = in_precision(torch.float32, choices := Choices())
     after = _stepped_weights(Path(config.output_dir), policy)

@@ -1,14 +1,31 @@
 """A run's starting model, as unmodified `transformers`, peft and bitsandbytes give it."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
+from transformers.integrations import hub_kernels
 
+from mmsp.distributed.device import keep_fp32_exact
 from mmsp_models.bitsandbytes import bitsandbytes
 from mmsp_models.loading.edited import EditedSource
 from mmsp_models.loading.quantising import packable
 from mmsp_models.weights.source import Quantisation
+
+
+@contextmanager
+def in_plain_torch() -> Iterator[None]:
+    """Keeps stock models from computing in TF32, as torch may and as the kernels of other packages do.
+
+    Whatever `use_kernels` says, transformers binds its delta rule to fla and its convolution to causal_conv1d when a
+    model's module is imported. Its only later switch is that it takes its own torch code while a model is exported.
+    """
+    keep_fp32_exact()
+    with mock.patch.object(hub_kernels, "is_torchdynamo_exporting", return_value=True):
+        yield
 
 
 def _round(matrix: torch.Tensor, how: Quantisation) -> None:

@@ -25,6 +25,7 @@ _DROPPED = (
     "eval_strategy eval_steps logging_steps rope_scaling sliding_window max_window_layers overwrite_cache "
     "attention_kernel save_only_model save_strategy save_steps resume_from_checkpoint report_to do_predict "
     "use_swanlab vit_lr aligner_lr loraplus_lr_ratio save_safetensors logging_strategy "
+    "linear_attention_kernel "
     f"val_by_media {' '.join([*ScoreKeys.model_fields, *BestKeys.model_fields])}"
 )
 
@@ -34,7 +35,7 @@ def trial_configs(config: Config, folder: Path, real_heads: bool) -> list[Config
     keys = _fp32_keys(config, folder, real_heads)
     trials = [keys] if config.mode().exact_in_fp32 else []
     if config.bf16 or config.pure_bf16 or config.fp16:
-        half = config.model_dump(include={"bf16", "pure_bf16", "fp16", "attention_kernel"})
+        half = config.model_dump(include={"bf16", "pure_bf16", "fp16", "attention_kernel", "linear_attention_kernel"})
         # The step must dwarf the rounding of a starting weight to half precision.
         half |= {"output_dir": str(folder / "half"), "learning_rate": 2.0**24, "save_steps": 1}
         half |= {"initial_loss_scale": FP16_LOSS_SCALE}

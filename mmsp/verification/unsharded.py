@@ -11,8 +11,9 @@ from mmsp.config import Config
 from mmsp.data.batch import mismatch
 from mmsp.model.building import Model
 from mmsp.objectives.base import Scores
+from mmsp.progress import counting
 from mmsp.verification.choices import Choices
-from mmsp.verification.stock_model import load_plain
+from mmsp.verification.stock_model import in_plain_torch, load_plain
 from mmsp.verification.trial import FP16_LOSS_SCALE
 from mmsp.verification.verdict import Step
 from mmsp_models.adapters.expert_lora import to_peft
@@ -50,7 +51,10 @@ def _sums(model: Any, records: Sequence[Record], rules: VisionRules | None, valu
         logits = model(**inputs, use_cache=False, logits_to_keep=places).logits[0]
         return -torch.nn.functional.cross_entropy(logits.float(), targets[places], reduction="sum")
 
-    return torch.stack([torch.stack([one(stream) for stream in record.streams]) for record in records]).cpu()
+    sums = []
+    for record in counting(records, "Running transformers", "rows"):
+        sums.append(torch.stack([one(stream) for stream in record.streams]))
+    return torch.stack(sums).cpu()
 
 
 def _loss(
@@ -79,6 +83,7 @@ def _loss(
     return loss + balance.weight * choices.balancing_loss(model, balance, records) if balance else loss
 
 
+@in_plain_torch()
 def unsharded_step(
     config: Config, policy: Model, records: Sequence[Record], device: torch.device, dtype: torch.dtype, choices: Choices
 ) -> tuple[Step, dict[str, Tensor]]:
