@@ -365,6 +365,14 @@ class ComputeKeys(_Keys):
     attention_kernel: Literal["auto", "flash", "flash-attn", "fa3", "fa4", "cudnn", "efficient"] = _key(
         "auto", "The attention kernel on GPUs. `auto` takes the fastest that passes a self-check at start-up."
     )
+    linear_attention_kernel: Literal["auto", "fla", "torch"] = _key(
+        "auto",
+        "The kernel of Qwen3.5's linear attention on GPUs. `auto` takes flash-linear-attention. If that fails, a long "
+        "training run stops, and any other goes on in plain torch, which is much slower.",
+    )
+    sparse_attention_kernel: Literal["auto", "triton", "torch"] = _key(
+        "auto", "The kernel of Qwen4's sparse attention on GPUs. `auto` takes Triton, and treats a failure as above."
+    )
     enable_liger_kernel: bool | None = _key(
         None,
         "Fuse RMSNorm, rope, SwiGLU and the loss on GPUs, with `torch.compile`. By default each is fused if it passes "

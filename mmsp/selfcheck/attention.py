@@ -171,12 +171,12 @@ def choose_attention(
     is_free = asked in ("auto", "cudnn")
     for name in ("flash", "flash-attn", "fa3", "fa4", "efficient") if is_free else (asked,):
         if name != "efficient" or all(outcome.fault for outcome in outcomes.values()):  # It is the last resort.
-            outcomes[name] = on_all_ranks(world, partial(try_general, name))
+            outcomes[name] = on_all_ranks(world, f"the attention kernel {name}", partial(try_general, name))
     if outcomes[best := fastest()].fault:
         raise _none_works(asked, outcomes)
     general = _make(best, device, dtype)
     if is_free:
-        outcomes["cudnn"] = on_all_ranks(world, try_cudnn)
+        outcomes["cudnn"] = on_all_ranks(world, "the attention kernel cudnn", try_cudnn)
     if asked == "cudnn" and outcomes["cudnn"].fault:
         raise _none_works(asked, {"cudnn": outcomes["cudnn"]})
     tiled = asked == "cudnn" or fastest() == "cudnn"

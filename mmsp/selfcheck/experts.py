@@ -33,7 +33,7 @@ def _check(device: torch.device, dtype: torch.dtype) -> float:
 
 def check_grouped_matmul(world: World, dtype: torch.dtype) -> str:
     """All ranks call it. It returns a line for the user."""
-    if fault := on_all_ranks(world, partial(_check, world.device, dtype)).fault:
+    if fault := on_all_ranks(world, "the grouped matmul", partial(_check, world.device, dtype)).fault:
         raise UserError(f"torch's grouped matmul, which runs the experts, {fault}. Install a newer torch.")
     major = torch.get_device_module(world.device).get_device_properties(world.device).major
     if dtype == torch.bfloat16 and major in (9, 10):

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from mmsp.distributed.world import World
+from mmsp.progress import counting
 from mmsp.selfcheck.measuring import gpu_seconds, on_all_ranks, require_close
 from mmsp_models.families.text import Family
 from mmsp_models.layers.fusing import Site, find_sites, fuse_module
@@ -101,12 +102,14 @@ def choose_fused(
         makers[at] = partial(case, at, module, random)
     makers[LOSS] = partial(_loss_case, len(family.head_weight), random)
     chosen, rejected = [], {}
-    for site, make in makers.items():
+    for site, make in counting(makers.items(), "Compiling and checking the fused operators", "operators"):
         # A tower has several rows for a token, and a norm of heads one for each head: too few would time only launches.
         rows = tokens
         if isinstance(site, Site) and site.operator.endswith("RMSNorm"):
             rows *= max(1, family.head_weight.size(1) // site.sizes[0])
-        ratio, fault = on_all_ranks(world, partial(_relative_time, make, rows, dtype))
+        ratio, fault, _ = on_all_ranks(
+            world, f"the fused {site}", partial(_relative_time, make, rows, dtype), in_log=False
+        )
         if fault or not (ratio < _TIMING_NOISE or even_if_slower):
             rejected[f"fused {site}"] = fault or f"took {ratio:.2f} times as long as the plain one"
         else:

@@ -8,9 +8,12 @@ import torch
 from torch import Tensor
 
 from mmsp.distributed.world import World
+from mmsp.errors import RankFailure
+from mmsp.progress import working
 
 _TOLERANCES = {torch.float32: 1e-4, torch.bfloat16: 2e-2, torch.float16: 2e-2}
 _REPEATS = 5
+_ATTEMPTS = 2
 
 
 class Rejected(Exception):
@@ -20,21 +23,50 @@ class Rejected(Exception):
 class Outcome(NamedTuple):
     value: float  # What the trial measured, on the rank where that was largest.
     fault: str | None = None
+    broke_gpu: bool = False
 
 
-def on_all_ranks(world: World, trial: Callable[[], float]) -> Outcome:
-    """A candidate that fails on one rank fails on all. `trial` must not communicate."""
-    try:
-        own = Outcome(trial())
-    except Rejected as reason:
-        own = Outcome(math.inf, str(reason))
-    except Exception as error:  # Kernels and compilers raise errors of every kind, and the run can do without them.
-        own = Outcome(math.inf, f"failed with {type(error).__name__}: {' '.join(str(error).split())[:300].rstrip('.')}")
-    outcomes = world.all_gather(own)
+def on_all_ranks(world: World, name: str, trial: Callable[[], float], in_log: bool = True) -> Outcome:
+    """Runs the trial of the candidate `name`. If it fails on one rank, it fails on all. It must not communicate."""
+    with working(f"Checking {name}", in_log=in_log):
+        own = _try(trial, world.device)
+        outcomes = world.all_gather(own)
+    for rank, outcome in enumerate(outcomes):
+        if outcome.broke_gpu:
+            # Not a UserError, after which the ranks would try to shut down NCCL on the broken GPU.
+            raise RankFailure(
+                f"The GPU of rank {rank} stopped working when {name} {outcome.fault}. Run the command again. If that "
+                "recurs, use another GPU, or choose another kernel with attention_kernel, linear_attention_kernel, "
+                "sparse_attention_kernel or enable_liger_kernel."
+            )
     if faults := [(rank, outcome.fault) for rank, outcome in enumerate(outcomes) if outcome.fault]:
         rank, fault = faults[0]
         return Outcome(math.inf, fault if len(faults) == world.size else f"{fault} (on rank {rank})")
     return Outcome(max(outcome.value for outcome in outcomes))
+
+
+def _try(trial: Callable[[], float], device: torch.device) -> Outcome:
+    """An error may be chance, such as a race for a compiler's cache on a shared disk. A wrong result never is."""
+    for _ in range(_ATTEMPTS):
+        try:
+            return Outcome(trial())
+        except Rejected as reason:
+            return Outcome(math.inf, str(reason))
+        except Exception as error:  # Kernels and compilers raise errors of every kind.
+            message = " ".join(str(error).split())[:300].rstrip(".")
+            fault = f"failed with {type(error).__name__}: {message}"
+        if _is_broken(device):
+            return Outcome(math.inf, fault, broke_gpu=True)
+    return Outcome(math.inf, fault)
+
+
+def _is_broken(device: torch.device) -> bool:
+    """After an illegal memory access, for example, every later call to CUDA in the process fails too."""
+    try:
+        torch.get_device_module(device).synchronize()
+    except RuntimeError:
+        return True
+    return False
 
 
 def require_close(

@@ -44,4 +44,8 @@ def check(kernel: SparseKernel, heads: Heads, index: IndexHeads, device: torch.d
 
 def why_not_triton(world: World, heads: Heads, index: IndexHeads, dtype: torch.dtype) -> str | None:
     """All ranks call it, and get the same."""
-    return on_all_ranks(world, lambda: check(triton_kernel(), heads, index, world.device, dtype)).fault
+
+    def trial() -> float:
+        return check(triton_kernel(), heads, index, world.device, dtype)
+
+    return on_all_ranks(world, "the sparse attention kernel", trial).fault

@@ -13,7 +13,7 @@ from mmsp.attention.kernels.flash import FlashAttnKernel, TorchFlashKernel
 from mmsp.attention.linear.kernels import fla_delta_rule
 from mmsp.distributed.device import local_device
 from mmsp.selfcheck.attention import attend
-from mmsp.selfcheck.delta_rule import check
+from mmsp.selfcheck.delta_rule import check, needed_variants
 from mmsp.sharding.blocks import Block
 from mmsp_models.sizes import DeltaHeads
 from support.attention import assert_blocks_of_three_ranks, assert_close, assert_windows
@@ -44,7 +44,8 @@ def test_a_kernel_for_any_shape(gpu, name):
 
 
 def _delta_rule(kernel):
-    check(kernel, DeltaHeads(16, 32, 128, 128, 4), local_device(0), torch.bfloat16)
+    variants = needed_variants(gradients=True, continued_spans=True)
+    check(kernel, DeltaHeads(16, 32, 128, 128, 4), variants, local_device(0), torch.bfloat16)
 
 
 @pytest.mark.cuda

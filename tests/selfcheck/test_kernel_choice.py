@@ -1,19 +1,23 @@
 """Which kernels a run takes, on simulated GPUs that are made slow, wrong or unlike each other."""
 
 import os
+import subprocess
+import sys
+import sysconfig
 from functools import partial
-from importlib.util import find_spec
 
 import pytest
 import torch
 
 import simulated
 from mmsp.attention.kernels.cudnn import CudnnKernel
+from mmsp.attention.kernels.tiling import SHORT_TILES
 from mmsp.config import load_config
 from mmsp.distributed.device import local_device
+from mmsp.distributed.sizes import ParallelSizes
 from mmsp.distributed.world import join_world
-from mmsp.errors import UserError
-from mmsp.selfcheck import attention, choice
+from mmsp.errors import RankFailure, UserError
+from mmsp.selfcheck import attention, choice, triton_probe
 from mmsp.selfcheck.measuring import Rejected
 from mmsp_models.layers import operators
 from mmsp_models.weights.source import Source
@@ -21,24 +25,26 @@ from simulated.attention import OPERATORS, aten
 from stock import reference
 from support import fla_stand_in, watchers
 from support.data import MEDIA_ROWS, chat
+from support.fla_stand_in import Call
 from support.ranks import on_ranks
 from support.runs import assert_exact, train
 
 VL = "qwen2_5_vl"
+MANY_TOKENS = 1e13  # A long run even for a tiny model.
 
 
 def said_of_kernels():
     return watchers._calls(choice, "say", str)
 
 
-def _choose(folder, dtype, keys, fault):
+def _choose(folder, dtype, keys, fault, tokens):
     lines = said_of_kernels()
     if fault:
         fault()
     with join_world(60) as world:
         try:
-            choice.choose_kernels(load_config(**keys), Source(folder), dtype, world)
-        except UserError as error:
+            choice.choose_kernels(load_config(**keys), Source(folder), dtype, world, training_tokens=tokens)
+        except (UserError, RankFailure) as error:
             lines.append(f"error: {error}")
     return "\n".join(lines[1:])
 
@@ -47,9 +53,9 @@ def _choose(folder, dtype, keys, fault):
 def choose(tiny):
     """What the ranks say, which must be the same on all."""
 
-    def said(fault=None, world=1, dtype=torch.bfloat16, family=VL, **keys):
+    def said(fault=None, world=1, dtype=torch.bfloat16, family=VL, tokens=0, **keys):
         keys = {"enable_liger_kernel": False} | keys
-        (text,) = set(on_ranks(world, _choose, str(tiny(family)), dtype, keys, fault, device="simulated"))
+        (text,) = set(on_ranks(world, _choose, str(tiny(family)), dtype, keys, fault, tokens, device="simulated"))
         return text
 
     return said
@@ -78,6 +84,29 @@ def no_cudnn():
     OPERATORS[aten._scaled_dot_product_cudnn_attention] = fail
 
 
+def cudnn_fails_once():
+    def fail(*_, **__):
+        OPERATORS[aten._scaled_dot_product_cudnn_attention] = right
+        raise OSError("Stale file handle")
+
+    right = OPERATORS[aten._scaled_dot_product_cudnn_attention]
+    OPERATORS[aten._scaled_dot_product_cudnn_attention] = fail
+
+
+def cudnn_breaks_the_second_gpu():
+    def fail(*_, **__):
+        torch.get_device_module(local_device(0)).synchronize = fail
+        raise RuntimeError("CUDA error: an illegal memory access was encountered")
+
+    if os.environ["RANK"] == "1":
+        OPERATORS[aten._scaled_dot_product_cudnn_attention] = fail
+
+
+def only_efficient():
+    wrong_flash()
+    no_cudnn()
+
+
 def turing():
     simulated.STATE.major = 7
 
@@ -91,7 +120,16 @@ def turing():
             ["and efficient for the rest", "flash. It failed the self-check on blocks of odd sizes", "(on rank 1)"],
         ),
         ({"fault": no_cudnn}, ["kernel: flash.", "failed with RuntimeError: cuDNN Frontend error: no execution plan."]),
-        ({"fault": turing, "dtype": torch.float16}, ["kernel: efficient.", "compute capability 8.0"]),
+        ({"fault": cudnn_fails_once}, ["cudnn for long blocks"]),
+        (
+            {"fault": cudnn_breaks_the_second_gpu, "world": 2},
+            ["error: The GPU of rank 1 stopped working when the attention kernel cudnn failed", "illegal memory"],
+        ),
+        ({"fault": only_efficient, "tokens": MANY_TOKENS}, ["error: Attention", "set attention_kernel: efficient."]),
+        (
+            {"fault": turing, "dtype": torch.float16, "tokens": MANY_TOKENS},
+            ["kernel: efficient.", "compute capability 8.0", "Fused operators"],
+        ),
         ({"fault": slow_cudnn, "attention_kernel": "cudnn"}, ["cudnn for long blocks (0.", "(attention_kernel)"]),
         ({"attention_kernel": "efficient"}, ["kernel: efficient (attention_kernel).", "none (enable_liger_kernel)"]),
         ({"attention_kernel": "fa3", "world": 2}, ["error: attention_kernel is fa3, but fa3 is not installed."]),
@@ -106,18 +144,85 @@ def test_all_ranks_take_the_fastest_attention_that_works_or_the_one_asked_for(op
     assert all(part in said for part in expected), said
 
 
+def no_fla():
+    sys.modules["fla"] = None
+
+
+def triton_fails():
+    def fail(device):
+        raise subprocess.CalledProcessError(1, "gcc")
+
+    fla_stand_in.install()
+    triton_probe.launch = fail
+
+
+def no_compiler():
+    triton_fails()
+    os.environ["CC"] = "absent-cc"
+
+
+def no_headers():
+    triton_fails()
+    os.environ["CC"] = sys.executable
+    sysconfig.get_path = lambda name: "/absent"
+
+
 @pytest.mark.parametrize(
-    ("fla", "expected"),
+    ("options", "expected"),
     [
-        (None, 'MUCH SLOWER. flash-linear-attention is not installed (in a clone of mmsp, run: pip install ".[fla]")'),
-        (partial(fla_stand_in.install, error=0.2), "MUCH SLOWER. flash-linear-attention failed the self-check on one"),
-        (fla_stand_in.install, "Linear attention kernel: flash-linear-attention."),
+        ({"fault": fla_stand_in.install, "tokens": MANY_TOKENS}, ["Linear attention kernel: flash-linear-attention."]),
+        ({"fault": partial(fla_stand_in.install, error=0.2)}, ["MUCH SLOWER. flash-linear-attention failed the self"]),
+        (
+            {"fault": no_fla, "tokens": MANY_TOKENS},
+            ["error: This run's linear attention", 'pip install ".[fla]"', "set linear_attention_kernel: torch"],
+        ),
+        (
+            {"fault": no_fla, "tokens": MANY_TOKENS, "linear_attention_kernel": "torch"},
+            ["plain torch (linear_attention_kernel)", "Fused operators"],
+        ),
+        (
+            {"fault": no_compiler, "linear_attention_kernel": "fla"},
+            ["error: linear_attention_kernel is fla, but", "no C compiler (absent-cc)"],
+        ),
+        (
+            {"fault": no_headers, "enable_liger_kernel": None},
+            ["MUCH SLOWER", "Fused operators: none. torch.compile needs Triton", "/absent/Python.h is missing"],
+        ),
+        (
+            {
+                "fault": no_compiler,
+                "family": "qwen4_exp_text",
+                "tokens": MANY_TOKENS,
+                "linear_attention_kernel": "torch",
+            },
+            ["error: This run's sparse attention", "set sparse_attention_kernel: torch"],
+        ),
     ],
 )
-def test_linear_attention_takes_fla_if_that_is_right_and_says_loudly_if_not(fla, expected, choose):
-    if not fla and find_spec("fla"):
-        pytest.skip("flash-linear-attention is installed")
-    assert expected in choose(fla, family="qwen3_5_text")
+def test_plain_torch_replaces_a_kernel_only_in_a_short_run_or_if_asked(options, expected, choose):
+    said = choose(**{"family": "qwen3_5_text", "attention_kernel": "flash"} | options)
+    assert all(part in said for part in expected), said
+
+
+def _calls_of_fla(folder, sizes, needs):
+    calls = fla_stand_in.install()
+    keys = load_config(attention_kernel="flash", enable_liger_kernel=False)
+    with join_world(60, sizes) as world:
+        choice.choose_kernels(keys, Source(folder), torch.bfloat16, world, **needs)
+    return calls
+
+
+def test_a_nodes_first_rank_tunes_fla_on_a_full_tile_and_only_as_the_run_will_call_it(tiny):
+    folder = str(tiny("qwen3_5_text", divides=True))
+    first, second = on_ranks(2, _calls_of_fla, folder, ParallelSizes(tensor=2), {}, device="simulated")
+    tile = 2 * SHORT_TILES.causal[0]
+    tuned = [Call(tile, sequences, 2, width, width == 16) for sequences in (1, 2) for width in (16, 32)]
+    assert first == tuned + second
+    assert len(second) == 4 and all(call.tokens < tile for call in second)
+
+    needs = {"gradients": False, "shares_prefixes": False}
+    (calls,) = on_ranks(1, _calls_of_fla, folder, ParallelSizes(), needs, device="simulated")
+    assert {(call.width, call.has_gradients) for call in calls} == {(16, False)}
 
 
 def test_the_operators_of_qwen3_5_can_be_fused(choose):

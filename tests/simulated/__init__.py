@@ -74,8 +74,10 @@ def _attach_to_mmsp(name):
     from mmsp.distributed import device
     from mmsp.engines.fsdp import FsdpEngine
     from mmsp.engines.replicated import ReplicatedEngine
+    from mmsp.selfcheck import triton_probe
 
     device.gpu_type = lambda: None if os.environ.get("CUDA_VISIBLE_DEVICES") == "" else name
+    triton_probe.launch = lambda device: None  # Nothing that runs here is really compiled by Triton.
     tiling.TILES = tiling.SHORT_TILES  # The real ones need samples too long for a test.
     Shard.__init__ = no_host_waits()(Shard.__init__)
     for engine in (FsdpEngine, ReplicatedEngine):

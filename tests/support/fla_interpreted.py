@@ -15,7 +15,7 @@ from triton.runtime.autotuner import Autotuner
 from triton.runtime.interpreter import TensorHandle
 
 from mmsp.attention.linear.kernels import fla_delta_rule
-from mmsp.selfcheck.delta_rule import check
+from mmsp.selfcheck.delta_rule import check, needed_variants
 from mmsp_models.sizes import DeltaHeads
 
 
@@ -30,5 +30,6 @@ def counting_in_tensors(*bounds):
 
 if __name__ == "__main__":
     Autotuner.run, chunk_delta_h.range = first_config, counting_in_tensors
-    check(fla_delta_rule, DeltaHeads(1, 2, 32, 32, 4), torch.device("cpu"), torch.float32)
+    variants = needed_variants(gradients=True, continued_spans=True)
+    check(fla_delta_rule, DeltaHeads(1, 2, 32, 32, 4), variants, torch.device("cpu"), torch.float32)
     print("The self-check passed.")

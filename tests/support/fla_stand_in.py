@@ -4,6 +4,7 @@ import sys
 from importlib.machinery import ModuleSpec
 from itertools import pairwise
 from types import ModuleType
+from typing import NamedTuple
 
 import torch
 from transformers.models.qwen3_5.modeling_qwen3_5 import torch_chunk_gated_delta_rule
@@ -11,8 +12,16 @@ from transformers.models.qwen3_5.modeling_qwen3_5 import torch_chunk_gated_delta
 from simulated.tensor import values
 
 
+class Call(NamedTuple):
+    tokens: int
+    sequences: int
+    heads: int
+    width: int
+    has_gradients: bool
+
+
 def install(error=0.0):
-    """Returns a list of each call's count of sequences. `error` is the share of a first state that gets lost."""
+    """Returns a list that gets a `Call` for each call. `error` is the share of a first state that gets lost."""
     calls = []
 
     def chunk_gated_delta_rule(
@@ -23,7 +32,7 @@ def install(error=0.0):
         if cu_seqlens is not None:
             chunks = [[n, at // 64] for n, (a, b) in enumerate(pairwise(bounds)) for at in range(0, b - a, 64)]
             assert values(cu_seqlens).tolist() == bounds and values(chunk_indices).tolist() == chunks
-        calls.append(len(initial_state))
+        calls.append(Call(q.size(1), len(initial_state), v.size(2), v.size(3), v.requires_grad))
         results = [
             torch_chunk_gated_delta_rule(
                 *(t[:, a:b] for t in (q, k, v, g, beta)), initial_state=state[None] * (1 - error), **options
