@@ -11,15 +11,24 @@ usage: mmsp COMMAND [CONFIG.yaml] [key=value | --key value ...]
   chat         ask about a video in the terminal
   export       make a plain Hugging Face folder
 
-`mmsp COMMAND --help` tells more.
+`mmsp COMMAND --help` tells more, and `mmsp --version` prints the versions to quote in a bug report.
 
 example: mmsp train examples/qwen3_5_sft.yaml dataset=my/videos.jsonl
 """
 
 import runpy
 import sys
+from importlib import metadata
 
 COMMANDS = ("preprocess", "preview", "plan", "verify", "train", "predict", "chat", "export")
+
+
+def _version(package: str) -> str:
+    """Reads the version from the installed package's metadata, since importing torch takes seconds."""
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return "is not installed"
 
 
 def main() -> int:
@@ -27,8 +36,13 @@ def main() -> int:
     if name in ("-h", "--help"):
         print(__doc__)
         return 0
+    if name == "--version":
+        for package in ("mmsp", "torch", "transformers"):
+            print(package, _version(package))
+        return 0
     if name not in COMMANDS:
-        print(f"mmsp: error: {name} is none of {', '.join(COMMANDS)}.", file=sys.stderr)
+        shown = name if name.isalpha() else "The first argument"  # It may be a key with its token.
+        print(f"mmsp: error: {shown} is none of {', '.join(COMMANDS)}.", file=sys.stderr)
         return 2
     sys.argv[1:] = arguments
     runpy.run_module(f"mmsp.{name}", run_name="__main__")

@@ -6,15 +6,17 @@ from collections.abc import Callable, Sequence
 from typing import NoReturn
 
 from mmsp.config import Config, parse_arguments
-from mmsp.console import say
+from mmsp.console import hide_secrets_from_libraries, say
 from mmsp.distributed.launch import is_rank, launch, ranks_to_start
 from mmsp.errors import USER_ERRORS, Interrupted, Problems, RankFailure
+from mmsp.progress import close_display
 
 
 def run_command(action: Callable[[Config], int], usage: str | None, arguments: Sequence[str]) -> int:
     if {"-h", "--help"} & set(arguments):
         print(usage)
         return 0
+    hide_secrets_from_libraries()
     try:
         config = parse_arguments(arguments)
         os.environ.update(config.secrets)
@@ -46,6 +48,7 @@ def leave(status: int) -> NoReturn:
 
     In an ordinary shutdown a gloo thread may still be releasing its last tensor, and would then abort the process.
     """
+    close_display()
     sys.stdout.flush()
     sys.stderr.flush()
     os._exit(status)

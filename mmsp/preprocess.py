@@ -15,6 +15,7 @@ from typing import Any
 from mmsp.command import run_command
 from mmsp.config import Config
 from mmsp.console import printable, say
+from mmsp_processors.media.secrets import without_secrets
 
 _LISTED_ROWS = 10
 
@@ -37,7 +38,7 @@ def _summary(report: dict[str, Any]) -> list[str]:
         lines.append(f"{entry['from']:>10,} to {entry['to']:<10,}{entry['count']:>10,} {bar}")
     for kind in ("shortened", "skipped"):
         lines += [f"{kind.capitalize()} {describe_row(entry)}" for entry in report[kind][:_LISTED_ROWS]]
-    return [printable(line) for line in (*lines, *report.get("notices", []))]
+    return [printable(without_secrets(line)) for line in (*lines, *report.get("notices", []))]
 
 
 def _preprocess(config: Config) -> int:

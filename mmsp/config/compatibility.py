@@ -7,6 +7,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from mmsp.config.foreign_keys import ALIASES, NOTICED, REFUSED, REFUSED_VALUES, SAME_VALUES
+from mmsp.config.typos import shown_name, swallowed_secret
 from mmsp.errors import UserError
 from mmsp_processors.text.templates import TEMPLATES
 
@@ -99,7 +100,10 @@ def translate(values: Mapping[str, Any], known: Collection[str]) -> Translation:
     notices, problems = [], []
     for name, value in values.items():
         key = ALIASES.get(name, name)
-        if key in known:
+        if secret := swallowed_secret(value):
+            advice = "Give each key its own value, and in a config its own line with no indent."
+            problems.append(f"The value of {shown_name(name)} has {secret} in it. {advice}")
+        elif key in known:
             if value is None and names.get(key):
                 continue
             if own.get(key) is not None:
@@ -118,7 +122,7 @@ def translate(values: Mapping[str, Any], known: Collection[str]) -> Translation:
                 idle[reason].append(key)
         elif key != "local_rank":  # Launchers add it; the environment says the same.
             close = difflib.get_close_matches(key, [*known, *FOREIGN], n=1)
-            problems.append(f"Unknown key {key}." + (f" Did you mean {close[0]}?" if close else ""))
+            problems.append(f"Unknown key {shown_name(key)}." + (f" Did you mean {close[0]}?" if close else ""))
     notices += [changes_nothing(keys, reason) for reason, keys in idle.items()]
     for key, name in names.items():
         try:

@@ -1,5 +1,6 @@
 """From a YAML file and a command line to a `Config`."""
 
+import os
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from os import PathLike
@@ -12,10 +13,13 @@ from pydantic import ValidationError
 from mmsp.config.compatibility import FOREIGN, is_foreign, refused_value, translate
 from mmsp.config.keys import MethodKeys
 from mmsp.config.settings import Config
+from mmsp.config.typos import describe_yaml_error, shown_name, shown_value, swallowed_secret
 from mmsp.errors import Problems, UserError
+from mmsp_processors.media.secrets import HIDDEN
 from mmsp_processors.nesting import TOO_DEEP, is_too_deep
 
 _MAPPINGS = ("lr_scheduler_kwargs", "gradient_checkpointing_kwargs")
+_CONFIG_SUFFIXES = (".yaml", ".yml", ".json")
 _TRUTH_VALUES = ("true", "false", "yes", "no", "t", "f", "y", "n", "1", "0")
 
 
@@ -51,7 +55,11 @@ def _validate(values: dict[str, Any], problems: list[str]) -> Config | None:
         by_key = {str(found["loc"][0]) if found["loc"] else "": found for found in reversed(error.errors())}
     for key, found in reversed(by_key.items()):
         message, value = found["msg"].removeprefix("Value error, "), found["input"]
-        lines = [refused_value(key, value) or f"{key} is {value!r}: {message}."] if key else message.splitlines()
+        lines = (
+            [refused_value(key, value) or f"{key} is {shown_value(key, value)}: {message}."]
+            if key
+            else message.splitlines()
+        )
         problems += lines
     return None if "" in by_key else _validate({key: values[key] for key in values if key not in by_key}, problems)
 
@@ -94,8 +102,7 @@ def _read(path: Path, notices: list[str]) -> dict[str, Any]:
     except OSError as error:
         raise UserError(f"Cannot read the config {path}: {error.strerror}.") from None
     except yaml.YAMLError as error:
-        hint = " Save it as UTF-8." if isinstance(error, yaml.reader.ReaderError) else ""
-        raise UserError(f"The config {path} is not valid YAML: {' '.join(str(error).split())}.{hint}") from None
+        raise UserError(f"The config {path} is not valid YAML: {describe_yaml_error(error)}.") from None
     if not isinstance(values, dict):
         raise UserError(f"The config {path} must hold lines of `key: value`.")
     return {str(key): value for key, value in values.items()}
@@ -115,14 +122,30 @@ def parse_arguments(arguments: Sequence[str]) -> Config:
             pairs.append((key, _value(key, text, notices)))
         elif argument.startswith("--"):
             pairs.append(_flag(key, waiting, notices))
-        elif path is None:
+        elif path is None and _may_be_config(argument):
             path = argument
         else:
-            raise UserError(f"Unexpected argument {argument}. After the config, write key=value or --key value.")
+            raise _unexpected(argument, number=len(arguments) - len(waiting))
     overrides = dict(pairs)
     overruled = dict.fromkeys(key for key, value in pairs if value != overrides[key])
     notices += [f"The command line has {key} more than once, and only the last counts." for key in overruled]
     return _load(path, overrides, notices)
+
+
+def _may_be_config(argument: str) -> bool:
+    return os.path.exists(argument) or argument.endswith(_CONFIG_SUFFIXES)
+
+
+def _unexpected(argument: str, number: int) -> UserError:
+    """Quotes only a file or a key, since any other word may be a token that has lost its key."""
+    name = shown_name(argument)
+    shown = ""
+    if _may_be_config(argument):
+        shown = f" ({argument})"
+    elif _is_known(name.removesuffix(HIDDEN)):
+        shown = f" ({name})"
+    advice = "Give at most one config file, which must exist, and then key=value or --key value."
+    return UserError(f"Unexpected argument number {number}{shown}. {advice}")
 
 
 def _flag(name: str, waiting: list[str], notices: list[str]) -> tuple[str, Any]:
@@ -162,5 +185,6 @@ def _value(key: str, text: str, notices: list[str]) -> Any:
         try:
             return _parse_yaml(text, f"The value of {key} on the command line", notices)
         except yaml.YAMLError:
-            raise UserError(f"{key} is {text!r}, which is no valid list or mapping.") from None
+            shown = HIDDEN if swallowed_secret(text) else shown_value(key, text)
+            raise UserError(f"{key} is {shown}, which is no valid list or mapping.") from None
     return text

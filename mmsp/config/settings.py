@@ -3,11 +3,13 @@
 import math
 from typing import Any, Self, TypeVar
 
-from pydantic import BaseModel, PrivateAttr, model_validator
+from pydantic import BaseModel, PrivateAttr, SerializationInfo, field_serializer, field_validator, model_validator
 
 from mmsp.config import keys
 from mmsp.config.notices import find_notices
 from mmsp.errors import UserError
+from mmsp_processors.formats.locating import public_url
+from mmsp_processors.media.secrets import without_url_secrets
 
 Group = TypeVar("Group", bound=BaseModel)
 _SHORT_ROW = 128  # The tokens that a streamed row is taken to add to a pack.
@@ -95,6 +97,17 @@ class Config(
         """By the environment variables in which their libraries look for them."""
         named = {"HF_TOKEN": self.hf_hub_token, "MODELSCOPE_API_TOKEN": self.ms_hub_token}
         return {name: value for name, value in (named | {"SWANLAB_API_KEY": self.swanlab_api_key}).items() if value}
+
+    @field_validator("skip_media")
+    @classmethod
+    def _without_logins(cls, names: tuple[str, ...]) -> tuple[str, ...]:
+        """An entry is only ever compared, so a URL's digest serves as well as its password or signature."""
+        return tuple(public_url(name) for name in names)
+
+    @field_serializer("video", "logging_dir", when_used="json-unless-none")
+    def _for_records(self, place: str, info: SerializationInfo) -> str:
+        """These may be URLs. Only `stated` gives them whole, since the ranks need them."""
+        return place if info.exclude_unset else without_url_secrets(place)
 
     @model_validator(mode="after")
     def _check(self) -> Self:

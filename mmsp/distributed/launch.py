@@ -29,6 +29,7 @@ from mmsp.errors import UserError
 
 _PR_SET_PDEATHSIG = 1
 _GRACE_SECONDS = 5  # For the other ranks to report and leave by themselves.
+_OUT_OF_MEMORY = "The system does this when the host or the container runs out of memory."
 
 
 @dataclass(frozen=True)
@@ -86,7 +87,7 @@ def free_port() -> int:
     """Below the range of outgoing connections, one of which could take it before the first rank listens."""
     for port in random.SystemRandom().sample(range(10000, 29000), 100):
         with socket.socket() as probe, suppress(OSError):
-            probe.bind(("", port))
+            probe.bind(("127.0.0.1", port))
             return port
     raise UserError("No free port was found. Set MASTER_PORT.")
 
@@ -142,7 +143,8 @@ def _watch(ranks: dict[int, subprocess.Popen[bytes]]) -> int:
         if not status and (failed := [(code, rank) for rank, code in codes.items() if code]):
             code, rank = min(failed)
             if code < 0:
-                say(f"error: rank {rank} was killed by {signal.Signals(-code).name}.")
+                cause = f" {_OUT_OF_MEMORY}" if -code == signal.SIGKILL else ""
+                say(f"error: rank {rank} was killed by {signal.Signals(-code).name}.{cause}")
                 return 1
             status, deadline = code, time.monotonic() + _GRACE_SECONDS
         if None not in codes.values():

@@ -3,7 +3,6 @@
 import os
 import resource
 import sys
-import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -17,6 +16,7 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
 from mmsp.distributed.device import is_gpu, keep_fp32_exact, local_device
+from mmsp.distributed.rendezvous import meet
 from mmsp.distributed.sizes import ParallelSizes
 from mmsp.distributed.tensor_group import TensorGroup
 from mmsp.errors import USER_ERRORS, Interrupted, UserError
@@ -46,7 +46,8 @@ class World:
     local_rank: int
     node_size: int
     device: torch.device
-    mesh: DeviceMesh  # With adaptive groups, its `sequence` axis spans all ranks.
+    # It has the axis `sequence`, which with adaptive groups spans all ranks, and `pipeline` and `tensor` if in use.
+    mesh: DeviceMesh
     control: Any  # A gloo group of all ranks, for agreeing on things without stopping a GPU.
     # The ranks of `data` and `sequence` along two other axes: `expert`, and `holders` of the same experts.
     expert_mesh: DeviceMesh | None = None
@@ -114,8 +115,10 @@ class World:
 
         NCCL allocates a pair's buffers at its first message, which would otherwise come when a step has filled the GPU.
         """
-        for axis in ("sequence", "pipeline"):
-            peers, place = dist.get_process_group_ranks(self.mesh.get_group(axis)), self.mesh.get_local_rank(axis)
+        axes = ("sequence", "pipeline") if self.stages > 1 else ("sequence",)
+        for axis in axes:
+            peers = dist.get_process_group_ranks(self.mesh.get_group(axis))
+            place = peers.index(self.rank)
             for distance in range(1, len(peers)):
                 after, before = peers[(place + distance) % len(peers)], peers[place - distance]
                 sent, received = (torch.zeros(1, device=self.device) for _ in range(2))
@@ -178,28 +181,6 @@ class World:
             raise UserError(next(text for text in self.all_gather(message) if text is not None))
 
 
-def _fresh_prefix(store: dist.Store, rank: int, size: int, timeout_seconds: int) -> str:
-    """torchrun keeps its store when it restarts the ranks, which would read the dead ones' addresses from it.
-
-    Its count of restarts may differ between nodes. So each rank asks under a random key, which no dead rank can have
-    answered, and the first rank answers every question that it sees until all have confirmed its prefix.
-    """
-    own = os.urandom(8).hex()
-    if rank:
-        store.set(f"question {rank}", own)
-        prefix = store.get(f"answer {own}").decode()
-        store.set(f"{prefix} has {rank}", "")
-        return prefix
-    waiting, deadline = list(range(1, size)), time.monotonic() + timeout_seconds
-    while waiting := [other for other in waiting if not store.check([f"{own} has {other}"])]:
-        if time.monotonic() > deadline:
-            raise UserError(f"Rank {waiting[0]} did not join within ddp_timeout, {timeout_seconds} s.")
-        for other in waiting:
-            store.set(f"answer {store.get(f'question {other}').decode()}", own)
-        time.sleep(0.02)
-    return own
-
-
 def _own_group(grid: Tensor, dims: Sequence[int], timeout: timedelta, backend: str | None = None) -> Any:
     """Of the ranks that differ from this one only along `dims`.
 
@@ -209,30 +190,52 @@ def _own_group(grid: Tensor, dims: Sequence[int], timeout: timedelta, backend: s
     return dist.new_subgroups_by_enumeration(lists, timeout, backend)[0]
 
 
+def _own_mesh(grid: Tensor, groups: dict[str, Any], device: torch.device) -> DeviceMesh:
+    """Makes the mesh through this rank that has only the axes in `groups`."""
+    place = (grid == dist.get_rank()).nonzero()[0].tolist()
+    index = tuple(slice(None) if axis in groups else at for axis, at in zip(_AXES, place, strict=True))
+    names = tuple(axis for axis in _AXES if axis in groups)
+    own_groups = [groups[axis] for axis in names]
+    return DeviceMesh.from_group(own_groups, device.type, grid[index].contiguous(), mesh_dim_names=names)
+
+
 def _lay_out(sizes: ParallelSizes, device: torch.device, timeout: timedelta) -> dict[str, Any]:
-    """The fields of `World` that say who works with whom."""
-    rank, size = dist.get_rank(), dist.get_world_size()
-    grid = torch.arange(size).view(sizes.pipeline, -1, sizes.sequence or size // sizes.per_model, sizes.tensor)
-    groups = [_own_group(grid, [dim], timeout) for dim in range(len(_AXES))]
-    fields: dict[str, Any] = {"mesh": DeviceMesh.from_group(groups, device.type, grid, mesh_dim_names=_AXES)}
-    stage, used = groups[0].rank(), [groups[2], None]
+    """Returns the fields of `World` that say who works with whom.
+
+    Each NCCL group takes GPU memory as soon as it is made, so only those are made that will carry something.
+    """
+    sequence_size = sizes.sequence or dist.get_world_size() // sizes.per_model
+    grid = torch.arange(dist.get_world_size()).view(sizes.pipeline, -1, sequence_size, sizes.tensor)
+    groups = {}
+    for axis, size in (("pipeline", sizes.pipeline), ("sequence", sequence_size), ("tensor", sizes.tensor)):
+        if size > 1:
+            groups[axis] = _own_group(grid, [_AXES.index(axis)], timeout)
+    on_device = [dist.group.WORLD, *groups.values()]
+    if sequence_size == 1:  # Nothing is sent in it, but ring-flash-attn asks it for its size.
+        groups["sequence"] = _own_group(grid, [_AXES.index("sequence")], timeout, "gloo")
+    fields: dict[str, Any] = {"mesh": _own_mesh(grid, groups, device)}
+    stage = groups["pipeline"].rank() if sizes.pipeline > 1 else 0
     if sizes.per_model > 1:
-        fields |= {"weights_group": _own_group(grid, [1, 2], timeout), "stage": stage, "stages": sizes.pipeline}
-        used += [groups[0], groups[3], fields["weights_group"]]
+        fields["weights_group"] = _own_group(grid, [1, 2], timeout)
+        on_device.append(fields["weights_group"])
     if sizes.tensor > 1:
-        fields["peers"] = TensorGroup(DeviceMesh.from_group(groups[3], device.type))
+        fields["peers"] = TensorGroup(DeviceMesh.from_group(groups["tensor"], device.type))
     if sizes.pipeline > 1:
-        fields["stage_groups"] = tuple(_own_group(grid, [1, 2, 3], timeout, backend) for backend in (None, "gloo"))
-        used.append(fields["stage_groups"][0])
+        stage_group = _own_group(grid, [1, 2, 3], timeout)
+        stage_control = _own_group(grid, [1, 2, 3], timeout, "gloo")
+        fields |= {"stage": stage, "stages": sizes.pipeline, "stage_groups": (stage_group, stage_control)}
+        on_device.append(stage_group)
     if sizes.expert > 1:  # Neighbours trade tokens, so that those stay within a node if they can.
         grid = grid.view(sizes.pipeline, -1, sizes.expert, sizes.tensor)
-        groups, own = [_own_group(grid, [dim], timeout) for dim in (2, 1)], grid[stage, :, :, rank % sizes.tensor].T
+        experts = _own_group(grid, [2], timeout)
+        holders = _own_group(grid, [1], timeout)
+        own = grid[stage, :, :, dist.get_rank() % sizes.tensor].T.contiguous()
         names = "expert", "holders"
-        fields["expert_mesh"] = DeviceMesh.from_group(groups, device.type, own.contiguous(), mesh_dim_names=names)
-        used.append(groups[1])
+        fields["expert_mesh"] = DeviceMesh.from_group([experts, holders], device.type, own, mesh_dim_names=names)
+        on_device.append(holders)
     # NCCL lets some of a group's ranks exchange messages only after all of them have used the group. It also allocates
     # a group's buffers at its first use, which must not come when a step has filled the GPU.
-    for group in used:
+    for group in on_device:
         dist.all_reduce(torch.zeros(1, device=device), group=group)
     return fields
 
@@ -251,16 +254,14 @@ def join_world(timeout_seconds: int, sizes: ParallelSizes = ParallelSizes()) -> 
     timeout = timedelta(seconds=timeout_seconds)
     local_rank = int(os.environ.get("LOCAL_RANK", 0))
     device = local_device(local_rank)
-    store: dist.Store = dist.HashStore()
-    rank, size = 0, 1
-    if "RANK" in os.environ and os.environ.get("WORLD_SIZE") != "1":
-        store, rank, size = next(dist.rendezvous("env://", timeout=timeout))
-        if "TORCHELASTIC_RESTART_COUNT" in os.environ:
-            store = dist.PrefixStore(_fresh_prefix(store, rank, size, timeout_seconds), store)
+    store, rank, size = meet(timeout_seconds)
     torch.get_device_module(device).set_device(device)
     keep_fp32_exact()
-    backend = f"cpu:gloo,{device.type}:{dist.get_default_backend_for_device(device)}" if is_gpu(device) else "gloo"
-    dist.init_process_group(backend, timeout=timeout, store=store, rank=rank, world_size=size)
+    device_backend = dist.get_default_backend_for_device(device)
+    backend = f"cpu:gloo,{device.type}:{device_backend}" if is_gpu(device) else "gloo"
+    # NCCL must be told its device: from torch 2.15 it no longer follows `set_device`.
+    device_id = None if device_backend == "gloo" else device
+    dist.init_process_group(backend, timeout=timeout, store=store, rank=rank, world_size=size, device_id=device_id)
     control: Any = dist.new_group(timeout=timeout, backend="gloo")
     nodes = torch.tensor(int(local_rank == 0))
     dist.all_reduce(nodes, group=control)

@@ -8,6 +8,7 @@ from mmsp.attention.modes import MODES
 from mmsp.config import Config, load_config
 from mmsp.errors import UserError
 from mmsp_processors.formats.catalogue import read_entries
+from mmsp_processors.media.secrets import without_url_secrets
 
 Values = Mapping[str, Any]  # By control: the keys below, `dataset`, `row` and `piece`.
 CHOICES = ("stage", "sequence_parallel_mode", "cost_profile")
@@ -35,6 +36,9 @@ class Controls:
         self.datasets = list(dict.fromkeys([*self._own, *self._entries]))
         if not self.datasets:
             raise UserError("There is no dataset to show. Set dataset, or a dataset_dir with a dataset_info.json.")
+        for name in self._own:
+            if without_url_secrets(name) != name:  # The page would show it in its list of datasets.
+                raise UserError(f"The dataset {without_url_secrets(name)} is a URL. Download it, and give its path.")
         values = {key: getattr(config, key) or _UNSET[key] for key in _KEYS}
         self._shown = {key: str(value).removesuffix(".0") for key, value in values.items()}
         first = self.datasets[0]

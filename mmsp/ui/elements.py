@@ -3,6 +3,8 @@
 import html
 import re
 
+from mmsp_processors.media.secrets import without_secrets
+
 _COLOURS = ("#4e79a7", "#f28e2b", "#59a14f", "#e15759", "#b07aa1", "#3fa7a3", "#c9a400", "#9c755f")
 
 
@@ -21,7 +23,7 @@ def section(title: str, body: str, note: str = "") -> str:
 
 
 def problem(error: object) -> str:
-    return f'<div class="problem">{text(error)}</div>'
+    return f'<div class="problem">{text(without_secrets(str(error)))}</div>'
 
 
 def box(start: float, stop: float, total: float, kind: str = "", label: str = "", fill: str = "") -> str:

@@ -21,6 +21,7 @@ from mmsp.ui.conversation import conversation
 from mmsp.ui.elements import problem
 from mmsp.ui.inspection import inspect_row
 from mmsp.ui.layers import layer_kinds
+from mmsp_processors.media.secrets import without_secrets
 
 _MOST_RANKS = 128
 _KEPT_STORES = 3
@@ -36,7 +37,7 @@ class Preview:
         try:
             changes = self.controls.configured(values)[1]
         except USER_ERRORS as error:
-            return f"# {' '.join(str(error).split())}"
+            return f"# {' '.join(without_secrets(str(error)).split())}"
         return yaml.safe_dump(changes, sort_keys=False, allow_unicode=True) if changes else "# Nothing is changed."
 
     def view(self, tab: str, values: Values) -> View:

@@ -31,7 +31,7 @@ def test_overrides_in_every_spelling(tmp_path):
         (["video_resolution=128"], "video_max_pixels: 16384"),
         (["dataset=" + "[" * 700 + "]" * 700], "dataset on the command line is nested more than 64 levels"),
         (["absent.yaml"], "Cannot read the config absent.yaml"),
-        (["a.yaml", "b.yaml"], "Unexpected argument b.yaml"),
+        (["a.yaml", "b.yaml"], r"Unexpected argument number 2 \(b.yaml\)"),
     ],
 )
 def test_a_mistake_is_named(arguments, message):

@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from importlib.metadata import version
 from pathlib import Path
 
 import psutil
@@ -58,6 +59,12 @@ def test_a_mistake_gives_status_2_and_one_message(override, ranks, named, config
     (message,) = done.stderr.splitlines()
     assert named in message
     assert not (tmp_path / "out/trainer_log.jsonl").exists()
+
+
+def test_the_version_comes_without_importing_torch():
+    done = command("-X", "importtime", "-m", "mmsp", "--version")
+    assert done.stdout.splitlines() == [f"{name} {version(name)}" for name in ("mmsp", "torch", "transformers")]
+    assert "torch" not in done.stderr and "transformers" not in done.stderr
 
 
 def test_a_picture_that_fails_on_one_rank_stops_all(tiny, media, dataset, tmp_path):
@@ -151,6 +158,7 @@ def test_no_process_is_left_behind(victim, config, tmp_path):
             launcher.kill()
     if victim == "rank":
         assert launcher.returncode == 1 and said.count("error") == 1 and "rank 1 was killed by SIGKILL" in said
+        assert "runs out of memory" in said
     elif victim == "launcher, gently":
         assert (
             launcher.returncode == 143 and (tmp_path / f"out/checkpoint-{len(log.read_text().splitlines())}").is_dir()

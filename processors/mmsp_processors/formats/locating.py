@@ -8,16 +8,18 @@ import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
-from urllib.parse import unquote
+from urllib.parse import quote, unquote
 
 import requests
 from requests.adapters import HTTPAdapter, Retry
 
 from mmsp_processors.errors import RowError
+from mmsp_processors.media.secrets import HIDDEN, without_url_secrets
 
 PICTURE_SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".bmp", ".tif", ".tiff", ".heic", ".avif")
 MAX_DOWNLOAD_BYTES = 2**36
 _DOWNLOAD_TIMEOUT_SECONDS = 60
+_PUBLIC_URL = re.compile(rf".*{re.escape(HIDDEN)}.*#([0-9a-f]{{64}})")
 # A server's Retry-After is ignored, since it could hold up preprocessing for hours.
 _RETRY = Retry(2, backoff_factor=0.5, status_forcelist=(429, 500, 502, 503, 504), respect_retry_after_header=False)
 
@@ -32,7 +34,28 @@ def places_of(name: str, roots: Sequence[Path]) -> list[str]:
 
 
 def url_file_name(url: str) -> str:
+    """A URL and its `public_url` give the same name."""
+    if public := _PUBLIC_URL.fullmatch(url):
+        return public[1]
     return hashlib.sha256(url.encode(errors="replace")).hexdigest()
+
+
+def public_url(url: str) -> str:
+    """Spells a URL for messages and records. If it has a login or a query, a digest of the whole stands for those."""
+    if "://" not in url or _PUBLIC_URL.fullmatch(url):
+        return url
+    escaped = re.sub(r'[\s"<>]', lambda found: quote(found[0]), url.strip())
+    hidden = without_url_secrets(escaped)
+    return url if hidden == escaped else f"{hidden.partition('#')[0]}#{url_file_name(url)}"
+
+
+def _cause(error: Exception, url: str) -> str:
+    """An HTTP library's message may quote any piece of the URL, or of the signed URL that it was redirected to."""
+    if public_url(url) == url:
+        return without_url_secrets(str(error))
+    if isinstance(error, requests.HTTPError) and error.response is not None:
+        return f"{error.response.status_code} {error.response.reason}"
+    return type(error).__name__
 
 
 def _fetch(url: str) -> Iterator[bytes]:
@@ -44,7 +67,8 @@ def _fetch(url: str) -> Iterator[bytes]:
                 response.raise_for_status()
                 yield from response.iter_content(2**20)
     except (OSError, ValueError) as error:
-        raise RowError(f"the URL {url} could not be downloaded (overwrite_cache tries again): {error}") from None
+        problem = f"the URL {public_url(url)} could not be downloaded (overwrite_cache tries again)"
+        raise RowError(f"{problem}: {_cause(error, url)}") from None
 
 
 class Locator:
@@ -57,7 +81,8 @@ class Locator:
         if isinstance(value, bytes):
             return _keep(self._folder / hashlib.sha256(value).hexdigest(), [value])
         if not isinstance(value, str) or not value or "\0" in value:
-            raise RowError(f"one of its images or videos is {str(value)[:40]!r}, which is not a path or a URL")
+            shown = without_url_secrets(str(value))[:40]
+            raise RowError(f"one of its images or videos is {shown!r}, which is not a path or a URL")
         if value.startswith("data:"):
             try:
                 return self(base64.b64decode(value.partition(",")[2]))
@@ -84,6 +109,9 @@ class Locator:
 
     def _find(self, name: str) -> str:
         paths = places_of(name, self.roots)
+        if public_url(name) != name and not any(os.path.isfile(path) for path in paths):
+            # The paths that were tried would go into the store, with the URL's secrets in them.
+            raise RowError(f"it names the URL {public_url(name)} but only http and https URLs can be downloaded")
         for path in paths:
             self.consulted.add(path)
             if os.path.isfile(path):
@@ -96,7 +124,7 @@ class Locator:
 
     def _download(self, url: str) -> str:
         if not self._allow_urls:
-            raise RowError(f"it names the URL {url}; set allow_urls: true to download URLs")
+            raise RowError(f"it names the URL {public_url(url)}; set allow_urls: true to download URLs")
         self._downloads.mkdir(parents=True, exist_ok=True)
         return _keep(self._downloads / url_file_name(url), _fetch(url))
 

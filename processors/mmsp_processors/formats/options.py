@@ -6,6 +6,7 @@ from typing import Any
 
 from mmsp_processors.conversation import MediaKind, MediaOptions
 from mmsp_processors.errors import RowError
+from mmsp_processors.media.secrets import without_url_secrets
 from mmsp_processors.notes import is_filled
 
 _SIZES = ("min_pixels", "max_pixels", "resized_height", "resized_width")
@@ -53,7 +54,7 @@ def _number(name: str, option: str, value: Any) -> float:
         return int(number)
     else:
         wanted = f"a whole number of at least {least}"
-    raise RowError(f"its {name} is {str(value)[:40]}, and must be {wanted}")
+    raise RowError(f"its {name} is {without_url_secrets(str(value))[:40]}, and must be {wanted}")
 
 
 def read_options(fields: Mapping[str, Any], names: Mapping[str, str]) -> dict[str, Any]:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from mmsp_processors.media.rules import FRAMES_PER_PAIR
+from mmsp_processors.media.secrets import without_nested_secrets
 from mmsp_processors.notes import Note, sentences
 from mmsp_processors.samples.rope import highest_position
 from mmsp_processors.samples.stream import Record
@@ -74,6 +75,9 @@ class Report:
         kinds = {kind: counts[kind] for kind in ("text", "image", "video")}
         bins = range(min(self.bins, default=0), max(self.bins, default=-2) + 2)
         edges = {n: math.ceil(2 ** (n / _BINS_PER_DOUBLING)) for n in bins}
+        notices = list(self.notices)
+        for name, notes in self.notes.items():
+            notices += sentences(name, notes, self.rows[name])
         return {
             "kept": counts["kept"],
             "tokens": sum(kinds.values()),
@@ -88,10 +92,9 @@ class Report:
             "achieved_fps": {"mean": counts["frames"] / self.video_seconds, "lowest": self.lowest_fps}
             if counts["frames"]
             else None,
-            "notices": self.notices
-            + [line for name, notes in self.notes.items() for line in sentences(name, notes, self.rows[name])],
+            "notices": without_nested_secrets(notices),
             "shortened": self.shortened,
-            "skipped": self.skipped,
+            "skipped": without_nested_secrets(self.skipped),
         }
 
 
