@@ -9,14 +9,13 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from mmsp.attention.modes.base import Mode
 from mmsp.attention.modes.llama3 import Llama3
 from mmsp.checkpoints.format import require_loadable
 from mmsp.checkpoints.merging import check_new_tokens
 from mmsp.config import Config, keys
 from mmsp.data.batch import Batcher, build_sample, workload
+from mmsp.data.budget import MemoryBudget
 from mmsp.data.datasets import Rows, select_rows
 from mmsp.data.feature_cache import FeatureCache
 from mmsp.data.frames import load_frames
@@ -25,7 +24,8 @@ from mmsp.data.sampler import Sampler
 from mmsp.data.shard import Sharder
 from mmsp.data.stores import Preprocessor, decoding, media_limits
 from mmsp.distributed.cores import decoding_threads
-from mmsp.distributed.device import is_gpu
+from mmsp.distributed.device import compute_capability, device_name, is_gpu
+from mmsp.distributed.memory import device_capacity
 from mmsp.distributed.world import World
 from mmsp.engines.choice import choose_precision, describe_sharding
 from mmsp.engines.deepspeed_config import resolve
@@ -35,7 +35,7 @@ from mmsp.model.into_engine import ModelLoader
 from mmsp.objectives.base import Objective
 from mmsp.objectives.stages import choose_objective
 from mmsp.planning import planner as planning
-from mmsp.planning.hardware import Profile, read_profile
+from mmsp.planning.hardware import Profile, nearest_profile, read_profile
 from mmsp.planning.inputs import INPUT_STRIDE, Sizes
 from mmsp.planning.planner import Planner
 from mmsp.planning.types import Cluster, Workload
@@ -237,12 +237,14 @@ def measure(config: Config, policy: Model) -> Sizes:
 
 
 def local_profile(stated: str | None, world: World) -> Profile:
-    """The stated profile, or the nearest built-in one, with the memory of the smallest device. All ranks call it."""
+    """Returns the stated profile or the nearest built-in one, with the memory that the fullest device has left.
+
+    All ranks call it.
+    """
+    name = "cpu"
     if is_gpu(world.device):
-        device = torch.get_device_module(world.device).get_device_properties(world.device)
-        name, memory = "h100" if device.major >= 9 else "a100", device.total_memory
-    else:
-        name, memory = "cpu", world.host_bytes
+        name = nearest_profile(device_name(world.device), compute_capability(world.device))
+    memory = device_capacity(world.device, world.node_size)
     with world.raising_on_all_ranks():
         profile = read_profile(stated or name)
     return replace(world.all_gather(profile)[0], memory_bytes=-world.max_over_ranks(-memory))
@@ -290,7 +292,8 @@ def make_sharder(
     how, pinned = decoding(config.part(keys.MediaKeys)), is_gpu(world.device)
     threads = decoding_threads(config.dataloader_num_workers, world.node_size)
     frames = partial(load_frames, rules=policy.rules, cache=cache, how=how, threads=threads, pinned=pinned)
-    return Sharder(world, deal, frames, stores, config.vision_scope == "replicated", planner.keeper_of(world.stage))
+    budget = MemoryBudget(planner.keeper_of(world.stage), world)
+    return Sharder(world, deal, frames, stores, config.vision_scope == "replicated", budget)
 
 
 def make_data_loader(

@@ -4,6 +4,7 @@ A thread does the showing, so work that cannot count its parts is not silent eit
 """
 
 import os
+import sys
 import threading
 import time
 from collections.abc import Iterable, Iterator, Sized
@@ -37,7 +38,6 @@ class Task:
     unit: str = ""  # What `total` counts, in the plural.
     done: float = 0
     status: str = ""  # Replaces the time taken so far.
-    in_log: bool = True  # False for work that prints its own lines.
     started: float = field(default_factory=time.monotonic)
 
     def advance(self, amount: float = 1) -> None:
@@ -63,6 +63,7 @@ class _Display:
         self._tasks: list[Task] = []
         self._finished = threading.Event()
         self._thread: threading.Thread | None = None
+        self.last_line = 0.0  # When the log last showed that work goes on.
 
     def add(self, task: Task) -> None:
         self._tasks.append(task)
@@ -104,26 +105,38 @@ class _Display:
         return table
 
     def _print_lines(self) -> None:
-        """Names the innermost task that has become slow. The longer that takes, the rarer its lines become."""
-        last_line = 0.0
+        """Names the innermost task that has become slow. The longer the work takes, the rarer the lines become."""
+        announced: set[str] = set()
         while not self._finished.wait(_SECONDS_BETWEEN_LOOKS):
-            slow = [task for task in list(self._tasks) if task.in_log and task.seconds >= SECONDS_BEFORE_LINE]
+            slow = [task for task in list(self._tasks) if task.seconds >= SECONDS_BEFORE_LINE]
             if not slow:
                 continue
-            task = slow[-1]
-            pause = min(max(SECONDS_BEFORE_LINE, task.seconds / 4), MOST_SECONDS_BETWEEN_LINES)
-            if time.monotonic() - last_line >= pause:
+            outermost, task = slow[0], slow[-1]
+            pause = SECONDS_BEFORE_LINE
+            if task.title in announced:
+                pause = min(max(pause, outermost.seconds / 4), MOST_SECONDS_BETWEEN_LINES)
+            if time.monotonic() - self.last_line >= pause:
                 say(f"{task.title}: {task.describe()}.")
-                last_line = time.monotonic()
+                announced.add(task.title)
+                self.last_line = time.monotonic()
+
+    def forget_in_child(self) -> None:
+        """A forked worker has no display thread, but that thread may have held standard error's lock at the fork."""
+        if self._thread:
+            sys.stderr = os.fdopen(2, "w", buffering=1, closefd=False)
+        self._tasks = []
+        self._finished = threading.Event()
+        self._thread = None
 
 
 _DISPLAY = _Display()
+os.register_at_fork(after_in_child=_DISPLAY.forget_in_child)
 
 
 @contextmanager
-def working(title: str, total: float | None = None, unit: str = "", in_log: bool = True) -> Iterator[Task]:
+def working(title: str, total: float | None = None, unit: str = "") -> Iterator[Task]:
     """Shows the work in its body once that has become slow, on each node's first rank. Tasks may be nested."""
-    task = Task(title, total, unit, in_log=in_log)
+    task = Task(title, total, unit)
     _DISPLAY.add(task)
     try:
         yield task
@@ -139,6 +152,12 @@ def counting(items: Iterable[T], title: str, unit: str, total: int | None = None
         for item in items:
             yield item
             task.advance()
+
+
+def report(line: str) -> None:
+    """Prints a line of results, which shows that the work goes on as well as a line of progress would."""
+    print(printable(line), file=sys.stderr, flush=True)
+    _DISPLAY.last_line = time.monotonic()
 
 
 def close_display() -> None:

@@ -9,34 +9,47 @@ NODE_RANK, MASTER_ADDR and MASTER_PORT on each.
 example: python -m mmsp.train examples/qwen3_5_sft.yaml sequence_parallel_size=8
 """
 
+import gc
 import sys
+from functools import partial
 
 from mmsp import predict
 from mmsp.command import leave, on_ranks, run_command
 from mmsp.config import Config
 from mmsp.distributed.environment import prepare_environment
+from mmsp.distributed.restart import Restart
 from mmsp.errors import UserError
+from mmsp.progress import working
 
 
-def _run(config: Config) -> None:
-    from mmsp.trainer.startup import run  # Late, so that help and a mistake in the config answer at once.
+def _run(restart: Restart | None, config: Config) -> None:
+    # Late, so that help and a mistake in the config answer at once.
+    with working("Importing torch and transformers"):
+        from mmsp.trainer.recovery import StartAgain
+        from mmsp.trainer.startup import run
 
-    run(config)
+    while True:
+        try:
+            return run(config, restart=restart)
+        except StartAgain as again:
+            config = config.model_copy(update=again.keys)
+        gc.collect()
 
 
-def start(config: Config) -> int:
+def start(config: Config, restart: Restart | None = None) -> int:
+    """`restart` may be given only where this process is the command's own, and not a user's program."""
     if config.only_predicts:
         return predict.start(config)
     config.require("model_name_or_path", "output_dir", *["dataset"] * (config.do_train and not config.tokenized_path))
     if not (config.do_train or config.eval_dataset or config.val_size):
         raise UserError("do_train is false, so the run only evaluates, which needs eval_dataset or val_size.")
     prepare_environment()
-    return on_ranks(config, "train", _run)
+    return on_ranks(config, "train", partial(_run, restart))
 
 
 def main(arguments: list[str]) -> int:
     prepare_environment()
-    return run_command(start, __doc__, arguments)
+    return run_command(partial(start, restart=Restart("mmsp.train", arguments)), __doc__, arguments)
 
 
 if __name__ == "__main__":

@@ -7,6 +7,7 @@ from typing import Any
 
 from mmsp.data.datasets import Rows
 from mmsp.model.building import Model, Reference
+from mmsp.progress import working
 from mmsp_models.adapters.lora import identify_adapter
 from mmsp_models.weights.digests import digest_files
 from mmsp_models.weights.saving import VALUE_HEAD_FILE
@@ -18,8 +19,15 @@ DATASET, ORDER = "the dataset or its media", "the order of the rows"
 _SUPERSEDED = {"the model": "the model's weights", "ref_model": "ref_model's weights", "the dataset": DATASET}
 
 
+def _digest_weights(source: Source) -> str:
+    with working(f"Fetching the weights of {source.name}"):
+        gigabytes = sum(file.stat().st_size for file in source.files) / 1e9
+    with working(f"Hashing the {gigabytes:,.1f} GB of {source.name}, which happens once for each file"):
+        return source.weights_digest
+
+
 def identify_source(source: Source) -> dict[str, str]:
-    return {"the model's weights": source.weights_digest, "the model's config.json": source.config_digest()}
+    return {"the model's weights": _digest_weights(source), "the model's config.json": source.config_digest()}
 
 
 def identify_models(policy: Model, adapter: Path | None, reference: Reference) -> dict[str, Any]:
@@ -29,12 +37,12 @@ def identify_models(policy: Model, adapter: Path | None, reference: Reference) -
     has_value_head = policy.family.v_head and value_head.exists()
     trained = [(name, list(p.shape)) for name, p in policy.family.named_parameters() if p.requires_grad]
     return {
-        "the model": source.sampled_digest(),
         **identify_source(source),
+        "the model": source.sampled_digest(),
         "the model's image normalisation": rules and [list(rules.mean), list(rules.std)],
         "the model's value head": digest_files([value_head]) if has_value_head else None,
+        "ref_model's weights": other and _digest_weights(other),
         "ref_model": other and other.sampled_digest(),
-        "ref_model's weights": other and other.weights_digest,
         "ref_model's config.json": other and other.config_digest(),
         "ref_model_adapters": reference.adapter and identify_adapter(reference.adapter),
         "the adapter": adapter and identify_adapter(adapter),

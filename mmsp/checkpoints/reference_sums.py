@@ -34,6 +34,9 @@ class ReferenceSums:
             self._sums.update(zip((stream.key for stream in record.streams), values, strict=True))
 
     def save(self, folder: Path) -> None:
+        """Writes nothing if the stage has no reference."""
+        if not self._identity:
+            return
         keys = np.frombuffer(b"".join(self._sums), dtype=np.uint8).reshape(-1, 16)
         partial = folder / f"{REFERENCE_FILE}.partial"
         with writing(folder / REFERENCE_FILE), partial.open("wb") as file:

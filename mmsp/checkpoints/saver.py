@@ -1,29 +1,46 @@
 """Writes a running model's checkpoints, and the finished model."""
 
 import shutil
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 
-from mmsp.checkpoints.format import Checkpoint, read_on_all_ranks, save_checkpoint
-from mmsp.checkpoints.output_dir import LOG_STATE_FILE, RUN_FILE, STATE_FILE, publish
-from mmsp.checkpoints.reference_sums import REFERENCE_FILE
+from mmsp.checkpoints.format import Checkpoint, read_on_all_ranks
+from mmsp.checkpoints.output_dir import FINAL_SCRATCH, LOG_STATE_FILE, RUN_FILE, STATE_FILE
+from mmsp.checkpoints.reference_sums import REFERENCE_FILE, ReferenceSums
+from mmsp.checkpoints.run_record import RunRecord
+from mmsp.checkpoints.writing import give_name, seal, write_tensors
 from mmsp.config.keys import OutputKeys
+from mmsp.console import say
+from mmsp.data.feature_cache import FeatureCache
 from mmsp.distributed.world import World
 from mmsp.engines.base import Engine
 from mmsp.engines.updating import WEIGHTS
 from mmsp.errors import UserError
 from mmsp.model.building import Model
+from mmsp.progress import counting, working
 from mmsp.serving.companions import Companions
 from mmsp_models.adapters.lora import save_lora
 from mmsp_models.weights.saving import VALUE_HEAD_FILE, save_model
 
 _NOT_THE_MODEL = (RUN_FILE, STATE_FILE, LOG_STATE_FILE, REFERENCE_FILE)
+_VALUE_HEAD = "v_head."
+NamedTensors = Iterable[tuple[str, torch.Tensor]]
+
+
+class SaveFailed(UserError):
+    """All ranks raise it, and nothing of the failed save is left on the disk."""
+
+
+class CheckpointKind(NamedTuple):
+    resumable: bool  # Whether it holds the optimiser.
+    temporary: bool  # Whether the next resumable checkpoint replaces it.
 
 
 @dataclass(frozen=True)
@@ -34,82 +51,157 @@ class Saver:
     world: World
     identity: dict[str, Any]
     kinds: tuple[str, ...]  # Of the tensors that resuming needs.
-    companions: Companions | None  # On the first rank.
+    sums: ReferenceSums
+    cache: FeatureCache | None
+    companions: Companions | None  # On the first rank,
+    record: RunRecord | None  # as this is.
+    # Whether tensors may be gathered across devices. They may not once a rank has failed in the middle of a step.
+    gathers: bool = True
 
-    def save_checkpoint(
-        self, step: int, updates: int, add_log: Callable[[Path], None], only_weights: bool, best_step: int | None
-    ) -> None:
-        """It is also a folder that loads as it is, unless that would store a whole model twice."""
-        output = Path(self.keys.output_dir)
+    @property
+    def output_dir(self) -> Path:
+        return Path(self.keys.output_dir)
 
-        def add_files(folder: Path) -> None:
-            if self.model.lora or only_weights:
-                self._write_model(folder)
-            if self.world.rank == 0:
-                add_log(folder)
-                for name in (RUN_FILE, *[REFERENCE_FILE] * (output / REFERENCE_FILE).exists()):
-                    shutil.copyfile(output / name, folder / name)
+    @property
+    def always_resumable(self) -> bool:
+        """Whether a checkpoint can be resumed even under `save_only_model`, as with plain SGD."""
+        return self.kinds == WEIGHTS or not self.keys.save_only_model
 
-        kinds = () if only_weights and self.kinds != WEIGHTS else self.kinds  # Plain SGD can always resume.
-        manifest = {"step": step, "updates": updates, "kinds": kinds, "identity": self.identity}
-        save_checkpoint(output, manifest, add_files, self.engine, self.world, self.keys.save_total_limit, best_step)
+    def folder(self, step: int) -> Path:
+        return self.output_dir / f"checkpoint-{step}"
 
-    def save_final(self, ending: dict[str, Any], best: Path | None = None) -> None:
-        """The engine's model, or that of the checkpoint `best`. `ending` goes into the run's record."""
-        folder, copied = Path(self.keys.output_dir) / "final.tmp", []
-        if best:
-            if not isinstance(checkpoint := read_on_all_ranks(best, self.world), Checkpoint):
-                raise UserError(f"The best checkpoint, {best}, is damaged ({checkpoint}). Export another one.")
-            if checkpoint.manifest["kinds"]:
-                checkpoint.restore(self.engine, self.world, only_weights=True)
-            else:
-                copied = [best / name for name in checkpoint.manifest["files"] if name not in _NOT_THE_MODEL]
+    def save_checkpoint(self, step: int, updates: int, kind: CheckpointKind, add_log: Callable[[Path], None]) -> None:
+        """A checkpoint gets its name only when every rank has finished. All ranks call it."""
+        folder = self.folder(step)
+        scratch = folder.with_name(f"{folder.name}.tmp")
+        manifest = {
+            "step": step,
+            "updates": updates,
+            "kinds": self.kinds if kind.resumable else (),
+            "identity": self.identity,
+            "loss_scale": self.engine.loss_scale,
+            "temporary": kind.temporary,
+        }
+        with working(f"Saving {folder.name}"):
+            self._fill(scratch, str(folder), partial(self._write_checkpoint, scratch, manifest, add_log))
+            with self.world.raising_on_all_ranks():
+                if self.record:
+                    with self.record.taking_over():
+                        give_name(scratch, folder)
+
+    def _write_checkpoint(self, scratch: Path, manifest: dict[str, Any], add_log: Callable[[Path], None]) -> None:
+        if manifest["kinds"]:
+            write_tensors(scratch, self.engine.state(manifest["kinds"]), self.world)
+        # It is also a folder that loads as it is, unless that would store a whole model twice.
+        is_plain_model = self.keys.save_only_model and not manifest["temporary"]
         with self.world.raising_on_all_ranks():
-            if self.world.rank == 0:
-                folder.mkdir()
+            if (self.model.lora or is_plain_model) and self.gathers:
+                self._write_engine_model(scratch)
+            elif self.model.lora or is_plain_model:
+                self._write_stored_model(scratch)
+            if self.record:
+                add_log(scratch)
+                self.sums.save(scratch)
+                self.record.copy_into(scratch)
+        seal(scratch, manifest, self.world)
+
+    def save_final(self, ending: dict[str, Any], best: Path | None, write_summaries: Callable[[], None]) -> None:
+        """Saves the engine's model, or that of the checkpoint `best`. `ending` goes into the run's record."""
+        scratch = self.output_dir / FINAL_SCRATCH
+        with working("Saving the model"):
+            copied = self._restore_best(best) if best else []
+            self._fill(scratch, f"the model to {self.output_dir}", partial(self._write_final, scratch, copied))
+            with self.world.raising_on_all_ranks():
+                if self.record:
+                    self.record.publish(ending, write_summaries)
+
+    def _restore_best(self, best: Path) -> list[Path]:
+        """Loads a checkpoint into the engine. If it is a plain model, returns the files to copy instead."""
+        checkpoint = read_on_all_ranks(best, self.world)
+        if not isinstance(checkpoint, Checkpoint):
+            raise UserError(f"The best checkpoint, {best}, is damaged ({checkpoint}). Export another one.")
+        if checkpoint.manifest["kinds"]:
+            checkpoint.restore(self.engine, self.world, only_weights=True)
+            return []
+        return [best / name for name in checkpoint.manifest["files"] if name not in _NOT_THE_MODEL]
+
+    def _write_final(self, scratch: Path, copied: list[Path]) -> None:
+        with self.world.raising_on_all_ranks():
+            if not copied:
+                self._write_engine_model(scratch)
+            elif self.world.rank == 0:
                 for path in copied:
-                    shutil.copyfile(path, folder / path.name)
-        with self.world.raising_on_all_ranks():
-            try:
-                if not copied:
-                    self._write_model(folder)
-            except UserError as error:
-                raise UserError(f"Cannot save the model to {folder.parent}: {error}. Is the disk full?") from None
-            if self.world.rank == 0:
-                publish(folder, ending)
+                    shutil.copyfile(path, scratch / path.name)
 
-    def _whole(self, own: Mapping[str, torch.Tensor]) -> Iterator[tuple[str, torch.Tensor]]:
-        """On the first rank, those of all stages."""
+    def _fill(self, scratch: Path, what: str, write: Callable[[], None]) -> None:
+        """Lets `write` fill a new folder. If that fails, the feature cache gives up its space for a second try."""
+        while True:
+            try:
+                with self.world.raising_on_all_ranks():
+                    if self.world.rank == 0:
+                        shutil.rmtree(scratch, ignore_errors=True)
+                        scratch.mkdir()
+                return write()
+            except UserError as error:
+                if self.world.rank == 0:
+                    shutil.rmtree(scratch, ignore_errors=True)
+                cache, freed = self.cache, False
+                if cache:
+                    freed = cache.give_way()
+                if not any(self.world.all_gather(freed)):
+                    reason = str(error).rstrip(".")
+                    raise SaveFailed(f"Cannot save {what}: {reason}. If the disk is full, make room.") from None
+                say(f"Saving {what} failed. Trying again without the cache of the tower's features.")
+
+    def _whole(self, local: Mapping[str, torch.Tensor]) -> Iterator[tuple[str, torch.Tensor]]:
+        """Gathers tensors one at a time. The first rank gets those of all pipeline stages."""
         world, seen = self.world, set()
-        each = world.size // world.stages
-        for stage, names in enumerate(world.all_gather(list(own))[::each] if world.stages > 1 else [list(own)]):
-            for name in (name for name in names if name not in seen):
+        stage_size = world.size // world.stages
+        names_by_stage = world.all_gather(list(local))[::stage_size] if world.stages > 1 else [list(local)]
+        for stage, names in enumerate(names_by_stage):
+            for name in counting([name for name in names if name not in seen], "Writing the model", "tensors"):
                 seen.add(name)
-                whole = self.engine.whole(own[name]) if stage == world.stage else None
-                if (whole := world.to_first_rank(stage * each, whole)) is not None:
+                whole = self.engine.whole(local[name]) if stage == world.stage else None
+                whole = world.to_first_rank(stage * stage_size, whole)
+                if whole is not None:
                     yield name, whole
                 if world.stages > 1:  # Or a later stage would wait for all the earlier ones within one timeout.
                     world.barrier()
 
     @torch.no_grad()
-    def _write_model(self, folder: Path) -> None:
-        """Tensors are gathered one at a time, and the first rank writes them."""
-        family, lora, source = self.model.family, self.model.lora, self.model.source
-        own_head = {name: weight for name, weight in family.named_parameters() if name.startswith("v_head.")}
-        value_head = {name: tensor.cpu() for name, tensor in self._whole(own_head)}
-        state, pickled = family.model.state_dict(keep_vars=True), not self.keys.save_safetensors
-        tensors = self._whole({name: tensor for name, tensor in state.items() if tensor.requires_grad or not lora})
+    def _write_engine_model(self, folder: Path) -> None:
+        family = self.model.family
+        local_head = {name: weight for name, weight in family.named_parameters() if name.startswith(_VALUE_HEAD)}
+        value_head = {name: tensor.cpu() for name, tensor in self._whole(local_head)}
+        state = family.model.state_dict(keep_vars=True)
+        if self.model.lora:
+            state = {name: tensor for name, tensor in state.items() if tensor.requires_grad}
+        tensors = self._whole(state)
         try:
-            if self.companions:
-                if lora:
-                    save_lora(lora, tensors, source, folder, pickled)
-                else:
-                    save_model(source, tensors, folder, self.model.precision.compute, pickled=pickled)
-                if value_head:
-                    save_file(value_head, folder / VALUE_HEAD_FILE, metadata={"format": "pt"})
-                self.companions.write(folder)
-        except SafetensorError as error:
-            raise UserError(str(error)) from None
+            self._write_model(folder, tensors, value_head)
         finally:
             for _ in tensors:  # The others take part in every gather, also if writing fails.
                 pass
+
+    def _write_stored_model(self, folder: Path) -> None:
+        """Makes the model's files from the sharded ones in the same folder, which needs no other rank."""
+        if self.world.rank == 0:
+            readers = Checkpoint(folder, {}).weights()
+            value_head = {name: read() for name, read in readers.items() if name.startswith(_VALUE_HEAD)}
+            tensors = ((name, read()) for name, read in readers.items() if name not in value_head)
+            self._write_model(folder, tensors, value_head)
+
+    def _write_model(self, folder: Path, tensors: NamedTensors, value_head: dict[str, torch.Tensor]) -> None:
+        if not self.companions:
+            return
+        pickled = not self.keys.save_safetensors
+        try:
+            if self.model.lora:
+                save_lora(self.model.lora, tensors, self.model.source, folder, pickled)
+            else:
+                save_model(self.model.source, tensors, folder, self.model.precision.compute, pickled=pickled)
+            if value_head:
+                save_file(value_head, folder / VALUE_HEAD_FILE, metadata={"format": "pt"})
+            self.companions.write(folder)
+        except SafetensorError as error:
+            raise UserError(str(error)) from None

@@ -21,7 +21,8 @@ class FeatureCache:
     """Lives as long as one run. Ranks that see the same folder read each other's files."""
 
     def __init__(self, folder: Path, budget_bytes: float, dtype: torch.dtype) -> None:
-        self._folder, self._room, self._dtype = folder, budget_bytes, dtype
+        self._folder, self._budget, self._dtype = folder, budget_bytes, dtype
+        self._used = 0
         self._writer = ThreadPoolExecutor(1)
         self._writes: deque[Future[None]] = deque()
 
@@ -36,7 +37,7 @@ class FeatureCache:
     def write(self, frame_pairs: FramePairs, features: torch.Tensor) -> None:
         """Starts their copy to the host and then to the disk, and waits for neither."""
         self.wait(pending=1)  # So that a slow disk cannot fill the host's memory.
-        if self._room:
+        if self._used < self._budget:
             copy = features.to("cpu", self._dtype, non_blocking=True)
             backend = torch.get_device_module(features.device)
             arrival = backend.current_stream().record_event()
@@ -49,6 +50,13 @@ class FeatureCache:
         while len(self._writes) > pending:
             self._writes.popleft().result()
 
+    def give_way(self) -> bool:
+        """Frees the cache's disk space for the rest of the run, and returns whether it held any."""
+        self._budget = 0
+        was_used = any(self._folder.glob("*"))
+        shutil.rmtree(self._folder, ignore_errors=True)
+        return was_used
+
     def close(self) -> None:
         self._writer.shutdown(cancel_futures=True)
 
@@ -60,17 +68,16 @@ class FeatureCache:
         for media, chosen in frame_pairs:
             for frame_pair in chosen:
                 part, start = features[start : start + media.frame_pair_tokens], start + media.frame_pair_tokens
-                if part.nbytes > self._room:
-                    self._room = 0
+                self._used += part.nbytes
+                if self._used > self._budget:
                     return
-                self._room -= part.nbytes
                 partial = self._folder / media.key / f"{frame_pair}.{os.urandom(8).hex()}"
                 try:
                     partial.parent.mkdir(parents=True, exist_ok=True)
                     partial.write_bytes(part.view(torch.uint8).numpy().data)
                     partial.replace(partial.with_suffix(""))
                 except OSError:
-                    self._room = 0
+                    self._budget = 0
 
 
 @contextmanager

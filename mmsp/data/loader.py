@@ -14,12 +14,27 @@ import torch
 from mmsp.data.batch import Batch, Batcher, workload
 from mmsp.data.sampler import Sampler
 from mmsp.data.shard import HostShard, Shard, Sharder
+from mmsp.distributed.memory import is_out_of_memory
 from mmsp.errors import USER_ERRORS, RankFailure, UserError
 from mmsp.planning.memory import MICRO_BATCHES_AHEAD
 from mmsp.planning.milp_thread import SolverAhead
 from mmsp.planning.planner import Planner
 from mmsp.planning.types import MicroBatch, tokens_per_rank
+from mmsp.progress import Task, working
 from mmsp_processors.errors import RowError
+
+
+class OutOfMemory(RankFailure):
+    """A rank's device was full in the middle of a micro-batch."""
+
+    def __init__(self, tokens: int, trains: bool, kept_more: bool) -> None:
+        super().__init__(
+            f"out of memory in a micro-batch with {tokens} tokens on this rank. Lower max_tokens_per_rank or "
+            "cutoff_len, raise sequence_parallel_size, or set save_memory or fsdp_offload."
+        )
+        self.tokens = tokens
+        self.trains = trains  # Whether a backward pass belongs to the micro-batch.
+        self.kept_more = kept_more  # Whether it kept anything that could have been recomputed or gathered again.
 
 
 class Prefetcher:
@@ -27,7 +42,8 @@ class Prefetcher:
 
     def __init__(self, batches: Iterable[Batch], sharder: Sharder) -> None:
         self._sharder = sharder
-        self._tokens = 0  # Of this rank's latest shard.
+        self._if_full: OutOfMemory | None = None  # Describes the micro-batch under way.
+        self._progress: Task | None = None
         self._waited, self._encoded = 0.0, 0
         self._queue: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._credit = threading.Semaphore(MICRO_BATCHES_AHEAD)
@@ -42,12 +58,15 @@ class Prefetcher:
         self._closed.set()
         self._credit.release()
         self._thread.join(timeout=10)
-        on_cpu = isinstance(error, RuntimeError) and "can't allocate memory" in str(error)
-        if on_cpu or isinstance(error, torch.OutOfMemoryError | MemoryError):
-            raise RankFailure(
-                f"out of memory in a micro-batch with {self._tokens} tokens on this rank. Lower max_tokens_per_rank or "
-                "cutoff_len, raise sequence_parallel_size, or set full_recomputation, save_memory or fsdp_offload."
-            ) from None
+        if self._if_full and is_out_of_memory(error, self._sharder.world.device):
+            raise self._if_full
+
+    @contextmanager
+    def showing(self, title: str, batch: Batch) -> Iterator[None]:
+        """Shows how many of the batch's micro-batches are done, if the body takes long."""
+        parts = filter(None, (batch.mismatched, batch))
+        with working(title, sum(len(part.plan) for part in parts), "micro-batches") as self._progress:
+            yield
 
     def _produce(self, batches: Iterable[Batch]) -> None:
         try:
@@ -90,23 +109,28 @@ class Prefetcher:
 
     def shards(self, batch: Batch) -> Iterator[tuple[list[int], Shard]]:
         """For each micro-batch, the rows of the batch that any rank works on, and this rank's shard."""
-        world, keeper, lengths = self._sharder.world, self._sharder.keeper, list(map(len, batch.samples))
+        world, budget, lengths = self._sharder.world, self._sharder.budget, list(map(len, batch.samples))
         fullest = max((tokens_per_rank(groups, lengths) for groups in batch.plan), default=0)
-        holds_weights, error = keeper.holds_weights(fullest), None
+        holds_weights, error = budget.keeper.holds_weights(fullest), None
         for groups in batch.plan:
             host: HostShard = self._take()
             error = error or host.error
             if world.stages == 1:
                 self._agree_on(error)
             self._credit.release()
-            self._tokens, self._encoded = len(host.selection.places), self._encoded + host.encoded_tokens
-            tokens, media = self._tokens, host.fresh_tokens
+            self._encoded += host.encoded_tokens
+            tokens, media = len(host.selection.places), host.fresh_tokens
             if world.stages > 1:  # Any of the step's micro-batches may wait beside this one.
                 tokens, media = max(tokens, fullest), max(media, min(fullest, batch.work.media) // world.peers.size)
-            if keeper.needs_agreement:
+            if budget.keeper.needs_agreement:
                 tokens, media = (int(world.of_stage.max_over_ranks(count)) for count in (tokens, media))
-            keeping = keeper.choose(tokens, media, holds_weights)
+            keeping = budget.choose(tokens, media, holds_weights)
+            kept_more = budget.keeper.extra_bytes(tokens, media, keeping) > 0
+            self._if_full = OutOfMemory(len(host.selection.places), torch.is_grad_enabled(), kept_more)
             yield batch.rows_in(groups), Shard(host, batch.counts.size, world.device, keeping)
+            if self._progress:
+                self._progress.advance()
+        self._if_full = None
         if world.stages > 1:  # A pipeline cannot stop halfway, so it has gone on without the frames.
             self._agree_on(error)
 

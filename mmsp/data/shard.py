@@ -6,11 +6,11 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
+from mmsp.data.budget import MemoryBudget
 from mmsp.data.feature_cache import FramePairs
 from mmsp.data.frames import Frames
 from mmsp.distributed.device import to_device
 from mmsp.distributed.world import World
-from mmsp.planning.keeping import Keeper
 from mmsp.planning.types import MicroBatch
 from mmsp.sharding.layout import Layout, Segment
 from mmsp.sharding.selection import Selection, select_tokens
@@ -74,7 +74,7 @@ class Sharder:
     load_frames: Callable[[FramePairs], Frames]
     stores: Sequence[Store]  # They know each media file as it was when its row was preprocessed.
     all_media: bool  # Whether a rank encodes all frames of its group, and not just its own.
-    keeper: Keeper
+    budget: MemoryBudget
 
     def decode(self, samples: Sequence[Sample], groups: MicroBatch, without_frames: bool = False) -> HostShard:
         """Host work only, so it can run ahead in another thread."""

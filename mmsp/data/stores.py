@@ -7,8 +7,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from rich.console import Console
-from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
 from mmsp.config.keys import DataKeys, MediaKeys
 from mmsp.console import say
@@ -16,6 +14,7 @@ from mmsp.data.datasets import Rows, select_rows
 from mmsp.data.skipping import Skips, downloads_folder, named_files
 from mmsp.distributed.cores import usable_cores
 from mmsp.errors import UserError, require_extra
+from mmsp.progress import working
 from mmsp_models.weights.digests import cache_home
 from mmsp_models.weights.source import Source
 from mmsp_processors.conversation import RowKind
@@ -27,6 +26,7 @@ from mmsp_processors.media.rules import VisionRules
 from mmsp_processors.store.folder import StoreFolder
 from mmsp_processors.store.reading import MANIFEST, REPORT, Store, read_manifest, stated_sizes
 from mmsp_processors.store.recipe import Chunk, Recipe, digest
+from mmsp_processors.store.tables import read_table, sources_by_record
 from mmsp_processors.text.encoder import EncodingSettings
 
 
@@ -99,9 +99,21 @@ class Preprocessor:
         for place in dict.fromkeys([folder, Path(recorded.get("folder", folder))]) if earlier else ():
             if (store := StoreFolder(place, run, say).resumed(recipe, keys.dataset, recorded.get("build"))) is not None:
                 return store
+        home = StoreFolder(folder, run, say)
+        if copy := _find_copy(recorded, run):
+            if _needs_cached_media(copy):
+                self._current(home, recipe)  # It extracts or downloads them again.
+            home.copy_in(copy)
+            if (store := home.resumed(recipe, keys.dataset, recorded["build"])) is not None:
+                return store
+        return self._current(home, recipe)
+
+    def _current(self, home: StoreFolder, recipe: Recipe) -> Store:
+        keys = self.keys
         evaluation = [name for name in keys.eval_dataset if name not in keys.dataset]
         workers = keys.preprocessing_num_workers or min(32, usable_cores())
-        return StoreFolder(folder, run, say).current(recipe, evaluation, workers, keys.overwrite_cache, _with_progress)
+        with working("Preparing the data"):
+            return home.current(recipe, evaluation, workers, keys.overwrite_cache, _with_progress)
 
     def stores(
         self, trains: bool, run: Path | None, earlier: dict[str, Any] | None
@@ -150,18 +162,26 @@ class Preprocessor:
         return replace(self, keys=self.keys.model_copy(update=changes))
 
 
+def _find_copy(recorded: dict[str, Any], run: Path | None) -> Path | None:
+    """Finds the copy of its build that a run keeps, in case the cache is lost. The run's folder may have moved."""
+    if not (run and recorded.get("copy")):
+        return None
+    original = Path(recorded["copy"])
+    moved = run / original.parent.name / original.name
+    return next((copy for copy in (moved, original) if (copy / MANIFEST).exists()), None)
+
+
+def _needs_cached_media(copy: Path) -> bool:
+    """Whether a build's rows held media as bytes or as URLs, whose files are in the cache and not in its copy."""
+    sources = set().union(*sources_by_record(read_table(copy)))
+    downloads = downloads_folder()
+    return any(not Path(source).is_absolute() or Path(source).parent == downloads for source in sources)
+
+
 def _with_progress(chunks: Iterable[Chunk], reason: str) -> Iterator[Chunk]:
-    console = Console(stderr=True)
-    title = TextColumn(f"Preprocessing, since {reason}")
-    columns = title, BarColumn(), TextColumn("{task.completed:,} rows"), TimeElapsedColumn()
-    if not console.is_terminal:
-        yield from chunks
-        return
-    # No thread of its own refreshes it, since the workers are forked.
-    with Progress(*columns, console=console, auto_refresh=False) as bar:
-        task = bar.add_task("", total=None)
+    with working(f"Preprocessing, since {reason}", unit="rows") as task:
         for chunk in chunks:
-            bar.update(task, advance=chunk.report.counts["kept"] + len(chunk.report.skipped), refresh=True)
+            task.advance(chunk.report.counts["kept"] + len(chunk.report.skipped))
             yield chunk
 
 

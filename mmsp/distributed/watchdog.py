@@ -3,22 +3,46 @@
 Collectives cannot do that, since they are what hangs. This uses the ranks' shared store, from threads of its own.
 """
 
+import json
 import os
 import sys
 import threading
 import time
 import traceback
 from contextlib import suppress
+from dataclasses import asdict, dataclass, field
 from types import TracebackType
-from typing import NoReturn
+from typing import Any, NoReturn, Protocol
 
 import torch.distributed as dist
 
+from mmsp.distributed.memory import is_out_of_memory
 from mmsp.distributed.world import World
 from mmsp.errors import USER_ERRORS, RankFailure
+from mmsp.progress import close_display
 
 _ALARM, _FIRST_ERROR = "alarm", "first error"
 _ROLL_CALL_SECONDS = 3
+
+
+@dataclass(frozen=True)
+class Alarm:
+    """What the first rank to notice a failure tells the others."""
+
+    status: int = 1
+    all_alive: bool = False  # Whether a rank met an error, and is still there to take part in a save.
+    remedy: dict[str, Any] = field(default_factory=dict)  # The keys with which the run can go on.
+    sender: str = ""
+
+
+class Rescue(Protocol):
+    """What a command does between one rank's error and the end of all ranks."""
+
+    def remedy(self, error: BaseException) -> dict[str, Any]:
+        """Returns the keys that avoid the error, if there are any. The rank that met it calls this."""
+
+    def __call__(self, remedy: dict[str, Any]) -> None:
+        """All ranks call it, from any thread, while their main threads may hang in a collective."""
 
 
 def _is_lost_peer(error: BaseException) -> bool:
@@ -28,42 +52,61 @@ def _is_lost_peer(error: BaseException) -> bool:
 class Watchdog:
     """A context manager. Each rank counts up a heartbeat, and watches the next rank's."""
 
-    def __init__(self, world: World, seconds: float) -> None:
-        self._world, self._store, self._seconds = world, world.store, seconds
+    def __init__(self, world: World, seconds: float, rescue: Rescue | None = None) -> None:
+        self._world, self._store, self._seconds, self._rescue = world, world.store, seconds, rescue
         self._closed, self._heard = threading.Event(), time.monotonic()
         self._leaving = threading.Lock()  # Taken for good by the thread that ends the process.
         self._threads = [threading.Thread(target=work, daemon=True) for work in (self._beat, self._watch_store)]
 
     def __enter__(self) -> None:
-        for thread in self._threads if self._world.size > 1 else ():
-            thread.start()
+        if self._world.size > 1:
+            for thread in self._threads:
+                thread.start()
 
     def __exit__(self, kind: object, error: BaseException | None, trace: TracebackType | None) -> None:
         with self._leaving:  # An error that follows from the alarm is no news.
             pass
-        if error is None or isinstance(error, (*USER_ERRORS, KeyboardInterrupt)) or self._world.size == 1:
-            self._closed.set()
-            if self._world.size > 1:
-                self._threads[0].join(timeout=2)
-        elif isinstance(error, RankFailure | OSError):
-            self._end(f"rank {self._world.rank}: {error}", 2)
-        elif _is_lost_peer(error):
+        if self._world.size == 1:
+            return
+        if error is None or isinstance(error, (*USER_ERRORS, KeyboardInterrupt)):
+            self._close()
+        elif _is_lost_peer(error) and not is_out_of_memory(error, self._world.device):
             self._roll_call(error)
         else:
-            self._end(f"rank {self._world.rank} failed.\n{''.join(traceback.format_exception(error))}")
+            self._fail_alone(error)
+
+    def _close(self) -> None:
+        self._closed.set()
+        self._threads[0].join(timeout=2)
+        with suppress(RuntimeError):  # The first rank may have left, and taken the store with it.
+            self._store.set(f"left {self._world.rank}", "")
+
+    def _fail_alone(self, error: BaseException) -> NoReturn:
+        rank = self._world.rank
+        remedy = self._rescue.remedy(error) if self._rescue else {}
+        if remedy:
+            message, status = f"Rank {rank} is out of memory.", 2
+        elif isinstance(error, RankFailure | OSError) or is_out_of_memory(error, self._world.device):
+            message, status = f"error: rank {rank}: {error}", 2
+        else:
+            message, status = f"error: rank {rank} failed.\n{''.join(traceback.format_exception(error))}", 1
+        self._end(message, Alarm(status, all_alive=True, remedy=remedy))
 
     def _beat(self) -> None:
-        following, count, changed = (self._world.rank + 1) % self._world.size, 0, time.monotonic()
+        following = (self._world.rank + 1) % self._world.size
+        count, changed = 0, time.monotonic()
         with suppress(RuntimeError):  # The store is gone, which the other thread reports.
             while not self._closed.wait(0.5):
                 self._store.add(f"beat {self._world.rank}", 1)
                 if self._store.check([_ALARM]):
-                    self._end(None)
-                if (latest := self._store.add(f"beat {following}", 0)) != count:
+                    self._end(None, Alarm())
+                latest = self._store.add(f"beat {following}", 0)
+                if latest != count or self._store.check([f"left {following}"]):
                     count, changed = latest, time.monotonic()
                 self._heard = time.monotonic()
                 if self._heard - changed > self._seconds:
-                    self._end(f"rank {following} has been dead or frozen for {self._seconds:g} s (rank_timeout).")
+                    frozen = f"rank {following} has been dead or frozen for {self._seconds:g} s (rank_timeout)."
+                    self._end(f"error: {frozen}", Alarm())
 
     def _watch_store(self) -> None:
         while not self._closed.wait(0.5):
@@ -71,12 +114,13 @@ class Watchdog:
                 self._lost_first_rank()
 
     def _lost_first_rank(self, report: str = "") -> NoReturn:
-        self._leave(f"rank 0 is dead, frozen or out of reach. {report}" if self._world.rank == 1 else None, 1)
+        message = f"error: rank 0 is dead, frozen or out of reach. {report}"
+        self._leave(message if self._world.rank == 1 else None, Alarm())
 
     def _roll_call(self, error: BaseException) -> NoReturn:
         """The ranks that lost a peer all end up here, so one that does not may be at fault.
 
-        It may also be waiting for the rank that failed first, such as for lack of memory. So that error is always told.
+        It may also be waiting for the rank that failed first. So that rank's error is always told.
         """
         report = f"Rank {self._world.rank} reported {type(error).__name__}: {' '.join(str(error).split())}"
         try:
@@ -86,21 +130,28 @@ class Watchdog:
             missing = [str(rank) for rank in range(self._world.size) if not self._store.check([f"waiting {rank}"])]
         except RuntimeError:
             self._lost_first_rank(report)
+        cause = "the ranks lost touch"
         if missing:
-            self._end(f"rank {', '.join(missing)} died, exceeded ddp_timeout, or waits for one that did. {report}")
-        self._end(f"the ranks lost touch. {report}")
+            cause = f"rank {', '.join(missing)} died, exceeded ddp_timeout, or waits for one that did"
+        self._end(f"error: {cause}. {report}", Alarm())
 
-    def _end(self, message: str | None, status: int = 1) -> NoReturn:
-        """The first to raise the alarm is the one that speaks."""
+    def _end(self, message: str | None, alarm: Alarm) -> NoReturn:
+        """The first to raise an alarm is the one that speaks, and its alarm holds for all."""
         with suppress(RuntimeError):
-            mine = f"{self._world.rank} {status} {threading.get_ident()}"
-            if (first := self._store.compare_set(_ALARM, "", mine).decode()) != mine:
-                message, status = None, int(first.split()[1])
-        self._leave(message, status)
+            sent = json.dumps(asdict(alarm) | {"sender": f"{self._world.rank} {threading.get_ident()}"})
+            first = self._store.compare_set(_ALARM, "", sent).decode()
+            if first != sent:
+                message, alarm = None, Alarm(**json.loads(first))
+        self._leave(message, alarm)
 
-    def _leave(self, message: str | None, status: int) -> NoReturn:
+    def _leave(self, message: str | None, alarm: Alarm) -> NoReturn:
         self._leaving.acquire()
-        if message:
-            print(f"mmsp: error: {message}", file=sys.stderr, flush=True)
-        time.sleep(1)  # For the others to see the alarm while the store is still there.
-        os._exit(status)
+        try:
+            if message:
+                print(f"mmsp: {message}", file=sys.stderr, flush=True)
+            if alarm.all_alive and self._rescue:
+                self._rescue(alarm.remedy)
+            close_display()
+            time.sleep(1)  # For the others to see the alarm while the store is still there.
+        finally:
+            os._exit(alarm.status)

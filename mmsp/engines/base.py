@@ -36,6 +36,8 @@ class Blueprint:
 class Engine(Protocol):
     """Every rank makes the same calls in the same order. Gradients are summed over ranks and micro-batches."""
 
+    has_local_state: bool  # Whether `state` needs no other rank, and is untouched by a step that fails halfway.
+
     @property
     def loss_scale(self) -> dict[str, float]:
         """The state of fp16's search for its scale. It is empty in other precisions and with a fixed scale."""

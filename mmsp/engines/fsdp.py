@@ -17,6 +17,8 @@ from mmsp.engines.updating import Updater
 
 
 class FsdpEngine:
+    has_local_state = True
+
     def __init__(self, blueprint: Blueprint, world: World, offload: bool) -> None:
         self._root, self._world = blueprint.root, world
         precision, mesh = blueprint.precision, world.weights_mesh

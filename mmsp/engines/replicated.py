@@ -24,6 +24,8 @@ def _move_gradient(total: Tensor, parameter: Tensor) -> None:
 
 
 class ReplicatedEngine:
+    has_local_state = True
+
     def __init__(self, blueprint: Blueprint, world: World) -> None:
         self._root, precision = blueprint.root, blueprint.precision
         blueprint.fill(self._root.parameters(), precision.master)

@@ -51,6 +51,8 @@ def _reduce_in_one_order(zero: Any, layers: Sequence[torch.nn.Module]) -> None:
 
 
 class ZeroEngine:
+    has_local_state = False
+
     def __init__(self, blueprint: Blueprint, world: World, settings: dict[str, Any]) -> None:
         # DeepSpeed reads these even where the process group exists already.
         for name, value in (("RANK", world.rank), ("LOCAL_RANK", world.local_rank), ("WORLD_SIZE", world.size)):

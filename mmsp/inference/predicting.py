@@ -24,8 +24,6 @@ from mmsp.inference.trained import Loading, Trained, find_model
 from mmsp.reporting.announcements import about_model, about_stores
 from mmsp.signals import catching_signals
 
-_SECONDS_BETWEEN_LINES = 10
-
 
 def run(config: Config) -> None:
     # Before the ranks meet: preprocessing may outlast their timeout, and it forks.
@@ -102,7 +100,7 @@ def _answer(
     with world.raising_on_all_ranks():
         if journal:
             journal.begin()
-    started = said = time.monotonic()
+    started = time.monotonic()
     with catching_signals("Stopping after the answers that are under way.") as caught:
         for new in answerer.answers(questions, done):
             answers |= new
@@ -112,9 +110,6 @@ def _answer(
             progress = f"{len(answers):,} of {len(names):,} rows are answered"
             if (number := int(world.max_over_ranks(caught.number))) and len(answers) < len(names):
                 raise Interrupted(number, f"Stopped. {progress}, and the same command goes on from there.")
-            if time.monotonic() - said > _SECONDS_BETWEEN_LINES:
-                say(f"{progress}.")
-                said = time.monotonic()
     seconds = time.monotonic() - started
     return {"runtime": seconds, "samples_per_second": (len(answers) - len(done)) / seconds}
 

@@ -1,8 +1,9 @@
 """Fills a model with its weights, one layer at a time, as an engine takes it over."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+import torch
 from torch import nn
 
 from mmsp.attention.modes.base import Mode
@@ -14,6 +15,7 @@ from mmsp.engines.choice import make_engine
 from mmsp.model.building import Model, Reference
 from mmsp.model.scorer import Scorer
 from mmsp.planning.dividing import balance_stages
+from mmsp.progress import Task, working
 from mmsp.selfcheck.choice import Kernels
 from mmsp_models.dividing.columns import keep_columns
 from mmsp_models.dividing.cuts import Cut
@@ -37,6 +39,10 @@ class ModelLoader:
     stages: Sequence[int] = ()  # The policy's layers in each stage of a pipeline.
 
     def load(self, model: Model, engine_name: str, cache: FeatureCache | None) -> Engine:
+        with working(f"Loading {model.source.name}", unit="tensors") as progress:
+            return self._load(model, engine_name, cache, progress)
+
+    def _load(self, model: Model, engine_name: str, cache: FeatureCache | None, progress: Task) -> Engine:
         family, world = model.family, self.world
         fuse(family, self.kernels.fused)
         with world.raising_on_all_ranks():
@@ -56,7 +62,15 @@ class ModelLoader:
         layers = [layer for layer in (family.tower, *family.decoder.layers) if layer and list(layer.parameters())]
         root = Scorer(model, self.mode, self.kernels, world, self.compute, cache)
         head = [family.head_weight] if family.stage.is_last and not family.v_head else []
-        blueprint = Blueprint(root, layers, head, filler.fill, model.precision, self.optimizer, spread, cuts, tied)
+        progress.total = sum(parameter.is_meta for parameter in root.parameters())
+
+        def fill(parameters: Iterable[nn.Parameter], trained: torch.dtype) -> None:
+            for parameter in parameters:
+                if parameter.is_meta:
+                    filler.fill([parameter], trained)
+                    progress.advance()
+
+        blueprint = Blueprint(root, layers, head, fill, model.precision, self.optimizer, spread, cuts, tied)
         return make_engine(engine_name, self.engine, blueprint, family.decoder.config.hidden_size, world)
 
     def _divide(self, family: Family, filler: Filler) -> tuple[dict[str, Cut], list[str]]:

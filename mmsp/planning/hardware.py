@@ -31,7 +31,7 @@ PROFILES = {
     "h100": Profile("h100", 550e12, 340e12, 330e12, 250e9, 40e9, 8e10, 2e-3, 79 * 2**30),
     "h200": Profile("h200", 570e12, 360e12, 360e12, 250e9, 40e9, 1.1e11, 2e-3, 139 * 2**30),
     "b200": Profile("b200", 1150e12, 700e12, 650e12, 500e9, 40e9, 1.9e11, 2e-3, 178 * 2**30),
-    "l40s": Profile("l40s", 190e12, 150e12, 120e12, 15e9, 5e9, 2e10, 2e-3, 44.4 * 2**30),
+    "l40s": Profile("l40s", 150e12, 150e12, 120e12, 15e9, 5e9, 2e10, 2e-3, 44.4 * 2**30),
     "rtx4090": Profile("rtx4090", 140e12, 130e12, 100e12, 12e9, 3e9, 2.5e10, 2e-3, 23.6 * 2**30),
     "cpu": Profile("cpu", 7e10, 6e10, 5e10, 1e9, 1e8, 3e8, 1e-2, 16 * 2**30),
 }
@@ -51,6 +51,26 @@ _PEAK_TFLOPS = {
     "L40S": 362,
     "RTX 4090": 165,
 }
+
+# The first pattern that a device's name holds counts. The L and RTX cards have no fast links to each other.
+_PROFILE_NAMES = {
+    "G?B[23]00": "b200",
+    "G?H200": "h200",
+    "H[18]00": "h100",
+    "A[18]00": "a100",
+    "L(40S?|20|4)": "l40s",
+    "RTX": "rtx4090",
+}
+
+
+def nearest_profile(device_name: str, compute_capability: int) -> str:
+    """Returns the name of the built-in profile that is most like a GPU, by its name or else by its generation."""
+    for pattern, name in _PROFILE_NAMES.items():
+        if re.search(rf"\b{pattern}\b", device_name):
+            return name
+    if compute_capability >= 10:
+        return "b200"
+    return "h100" if compute_capability == 9 else "a100"
 
 
 def peak_flops(device_name: str) -> float | None:

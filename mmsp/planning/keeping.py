@@ -18,9 +18,10 @@ class Keeper:
     memory: Memory  # With all layers recomputed.
     profile: Profile
     mixes: bool = False  # Whether it keeps some of everything, whatever the memory, so that a check meets it all.
+    measured_error: float = 0  # The bytes by which a run's measured peaks were above the predicted ones.
 
     def _free(self, tokens: int, holds_weights: bool = False) -> float:
-        free = _TRUSTED * (USABLE * self.profile.memory_bytes - self.memory.total(tokens))
+        free = _TRUSTED * (USABLE * self.profile.memory_bytes - self.memory.total(tokens) - self.measured_error)
         return free - holds_weights * self._gathered
 
     @property
@@ -77,6 +78,17 @@ class Keeper:
         blocks += take(kept_by_tower, Kept.ALL, media, blocks)
         whole = take(kept_by_layer, Kept.ALL, tokens, min(more, most_whole))
         return Keeping(stop - more, stop - whole, Kept(blocks), weights=holds_weights)
+
+    def extra_bytes(self, tokens: int, media: int, keeping: Keeping) -> float:
+        """Returns what `keeping` adds to the memory of a micro-batch in which all is recomputed."""
+        sizes = self.sizes
+        if not sizes.keeps_more:
+            return 0
+        layers = range(sizes.first_layer, sizes.first_layer + sizes.layers)
+        least = kept_by_layer(sizes, Kept.LEAST)
+        per_token = sum(kept_by_layer(sizes, keeping.of_layer(layer)) - least for layer in layers)
+        activations = sizes.in_flight * (tokens * per_token + media * kept_by_tower(sizes, keeping.tower))
+        return activations + (self._gathered if keeping.weights else 0)
 
     def spared_seconds(self, tokens: int, media: int) -> float:
         """Of one rank in one micro-batch, against recomputing all."""

@@ -1,4 +1,4 @@
-"""What the first rank shows and writes while training: the progress bar and `trainer_log.jsonl`."""
+"""What the first rank shows and writes while training: a line for each step, and `trainer_log.jsonl`."""
 
 import json
 import math
@@ -10,17 +10,26 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
-
-from mmsp.checkpoints.output_dir import LOG_FILE, LOG_STATE_FILE
+from mmsp.checkpoints.output_dir import LOG_FILE, LOG_STATE_FILE, write_json
 from mmsp.config.keys import LogKeys
-from mmsp.console import printable
 from mmsp.errors import writing
+from mmsp.progress import report
 from mmsp.reporting.summaries import metrics_of, plot_losses, write_results, write_trainer_state
 from mmsp.reporting.trackers import TrackedRun, Tracker, open_trackers
 
 _SHOWN = ("eval_loss", "eval_accuracy", "eval_exact_match", "eval_choice_accuracy")
+# A step's line shows those of these that its stage has, in these formats.
+_SHOWN_IN_STEPS = {
+    "loss": "loss {:.4f}",
+    "accuracy": "accuracy {:.2f}",
+    "rewards/margins": "margin {:.3f}",
+    "kl": "kl {:.3f}",
+    "grad_norm": "grad norm {:.3g}",
+    "lr": "lr {:.2e}",
+    "tokens_per_second": "{:,.0f} tokens/s",
+    "expert_load": "busiest expert {:.1f}x",
+    "mfu": "{:.0%} of peak",
+}
 
 
 def is_due(strategy: str, steps: float, step: int, total_steps: int, epoch: float) -> bool:
@@ -49,10 +58,7 @@ class Log:
         self.best: dict[str, Any] = {}  # The `best_*` fields of `trainer_state.json`.
         self.saved_step = math.inf  # The step whose model the run leaves.
         self._trackers: list[Tracker] = []
-        self._console = Console(stderr=True, highlight=False, markup=False, soft_wrap=True, quiet=not writes)
-        columns = BarColumn(), MofNCompleteColumn(), TextColumn("{task.description}")
-        self._bar = Progress(*columns, console=self._console, disable=not (writes and self._console.is_terminal))
-        self._task = self._bar.add_task("", total=total_steps)
+        self.time_left = ""
 
     def __enter__(self) -> "Log":
         if self._writes:
@@ -61,23 +67,27 @@ class Log:
                 self._path.write_text("".join(json.dumps(line) + "\n" for line in self.history))
             run = TrackedRun(self._run_id, self._path.parent, self._step, self._stated)
             self._trackers = open_trackers(self.keys, run, self._stack)
-        if not self._bar.disable:
-            self._stack.enter_context(self._bar)
         return self
 
-    def __exit__(self, kind: object, *_: object) -> None:
+    def __exit__(self, *_: object) -> None:
         self._stack.close()
-        if self._writes and kind is None:
-            seconds = time.perf_counter() - self._started
-            write_trainer_state(self._path.parent, self.history, self._step, self.best)
-            write_results(self._path.parent, self.history, self._step, self._loss_sum, seconds, self.saved_step)
-            if self.keys.plot_loss and self.history:
-                plot_losses(self._path.parent, self.history)
+
+    def write_summaries(self) -> None:
+        seconds = time.perf_counter() - self._started
+        write_trainer_state(self._path.parent, self.history, self._step, self.best)
+        write_results(self._path.parent, self.history, self._step, self._loss_sum, seconds, self.saved_step)
+
+    def plot(self) -> None:
+        if self.keys.plot_loss and self.history:
+            plot_losses(self._path.parent, self.history)
+
+    def has_evaluation(self, step: int) -> bool:
+        return any(line["current_steps"] == step and "eval_loss" in line for line in self.history)
 
     def save(self, checkpoint: Path) -> None:
         state = {"lines": self.history, "pending": self._pending, "step": self._step, "tokens": self._tokens}
         state |= {"loss_sum": self._loss_sum, "seconds": time.perf_counter() - self._started, "id": self._run_id}
-        (checkpoint / LOG_STATE_FILE).write_text(json.dumps(state))
+        write_json(checkpoint / LOG_STATE_FILE, state)
         write_trainer_state(checkpoint, self.history, self._step, self.best)
 
     def step(self, step: int, epoch: float, averaged: dict[str, float], latest: dict[str, float]) -> None:
@@ -86,26 +96,27 @@ class Log:
         self._step, self._loss_sum = step, self._loss_sum + averaged["loss"]
         self._tokens += int(averaged["tokens"])
         progress = self._progress(step, epoch)
-        speed = averaged["tokens"] / averaged["step_seconds"]
-        status = f"loss {averaged['loss']:.4f}  {speed:,.0f} tokens/s  "
-        status += f"busiest expert {averaged['expert_load']:.1f}x  " if "expert_load" in averaged else ""
-        status += f"{averaged['mfu']:.0%} of peak  " if "mfu" in averaged else ""
-        status += f"{progress['remaining_time']} left"
-        self._bar.update(self._task, completed=step, description=status)
+        self.time_left = f"{progress['remaining_time']} left"
         keys, is_last = self.keys, step == self._total_steps
         is_first = step == 1 and keys.logging_first_step
         if is_first or is_last or is_due(keys.logging_strategy, keys.logging_steps, step, self._total_steps, epoch):
             names = dict.fromkeys(name for values in self._pending for name in values)
             means = {name: fmean(values[name] for values in self._pending if name in values) for name in names}
             self._pending.clear()
-            self._write(progress | with_derived(means) | latest | {"tokens": round(means["tokens"])})
-            if self._bar.disable:
-                self._console.print(f"step {step}/{self._total_steps}  {status}")
+            line = progress | with_derived(means) | latest | {"tokens": round(means["tokens"])}
+            self._write(line)
+            values = line | {"tokens_per_second": means["tokens"] / means["step_seconds"]}
+            shown = [form.format(values[name]) for name, form in _SHOWN_IN_STEPS.items() if name in values]
+            self._show(step, [*shown, self.time_left])
 
     def evaluation(self, step: int, epoch: float, metrics: dict[str, float], decisive: str) -> None:
         self._write(self._progress(step, epoch) | metrics)
-        shown = (f"{name} {metrics[name]:.4f}" for name in dict.fromkeys([*_SHOWN, decisive]) if name in metrics)
-        self._console.print(printable(f"step {step}/{self._total_steps}  {'  '.join(shown)}"))
+        names = [name for name in dict.fromkeys([*_SHOWN, decisive]) if name in metrics]
+        self._show(step, [f"{name} {metrics[name]:.4f}" for name in names])
+
+    def _show(self, step: int, parts: list[str]) -> None:
+        if self._writes:
+            report("  ".join([f"step {step}/{self._total_steps}", *parts]))
 
     def _progress(self, step: int, epoch: float) -> dict[str, Any]:
         elapsed = time.perf_counter() - self._started
@@ -126,8 +137,7 @@ class Log:
             with writing(self._path), self._path.open("a") as file:
                 file.write(json.dumps(line) + "\n")
         for track in self._trackers:
-            with writing(f"the log of report_to {','.join(self.keys.trackers)}"):
-                track(line["current_steps"], metrics_of(line))
+            track(line["current_steps"], metrics_of(line))
 
 
 def with_derived(metrics: dict[str, float]) -> dict[str, float]:

@@ -1,7 +1,8 @@
 """An evaluation during a run: the loss and its metrics, and the scores of generated answers."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from contextlib import closing
 from dataclasses import dataclass
 
 import torch
@@ -13,8 +14,9 @@ from mmsp.generation.answering import Answerer
 from mmsp.generation.questions import Questions
 from mmsp.objectives.balance import Balance
 from mmsp.objectives.base import Objective, Scores
+from mmsp.progress import working
 from mmsp.reporting.log import with_derived
-from mmsp.trainer.step import Step
+from mmsp.trainer.step import Step, Tally
 
 
 @dataclass(frozen=True)
@@ -25,17 +27,30 @@ class Evaluation:
     questions: Questions | None = None
     answerer: Answerer | None = None
 
-    def __call__(self) -> dict[str, float]:
-        """By names that start with `eval_`, and the same on all ranks. Empty if there is nothing to evaluate on."""
+    def __call__(self, before_batch: Callable[[], None]) -> dict[str, float]:
+        """Returns metrics whose names start with `eval_`, the same on all ranks. There are none without any rows.
+
+        `before_batch` may raise on all ranks, to stop the evaluation.
+        """
         if not any(self.loader.sampler.evaluation_rows()):
             return {}
-        with self.loader.evaluation() as prefetcher:
-            tally = self.step.evaluate(prefetcher, self.keys.compute_accuracy)
+        tally = Tally()
+        rows = len(self.loader.sampler.evaluation)
+        with self.loader.evaluation() as prefetcher, working("Evaluating", rows, "rows") as progress:
+            for batch in prefetcher:
+                before_batch()
+                self.step.evaluate(batch, prefetcher, tally, self.keys.compute_accuracy)
+                progress.advance(len(batch.records))
+        tally.share(self.step.world)
         metrics, world = with_derived(tally.means()), self.step.world
         for dataset in dict.fromkeys(record.dataset for record in tally.records if self.keys.eval_on_each_dataset):
             metrics |= {f"{dataset}_{name}": value for name, value in with_derived(tally.means(dataset)).items()}
         if self.questions and self.answerer:
-            answers = {place: ids for part in self.answerer.answers(self.questions) for place, ids in part.items()}
+            answers: dict[int, list[int]] = {}
+            with closing(self.answerer.answers(self.questions)) as parts:
+                for part in parts:
+                    answers |= part
+                    before_batch()
             metrics |= self.questions.scores(answers) if world.rank == 0 else {}
         return {f"eval_{name}": value for name, value in world.all_gather(metrics)[0].items()}
 

@@ -16,6 +16,7 @@ from mmsp.distributed.device import release_cached_memory
 from mmsp.engines.base import Engine
 from mmsp.errors import UserError
 from mmsp.model.building import Model, Reference
+from mmsp.progress import working
 from mmsp.trainer.step import score
 from mmsp_models.adapters.lora import identify_adapter
 from mmsp_processors.samples.stream import Record
@@ -56,19 +57,22 @@ def fill_sums(
     for place in (folder, *([resumed.folder] if resumed else [])) if world.rank == 0 else ():
         sums.load(place)
     sums = world.all_gather(sums)[0]
-    if not any(_unscored(loader, sums, first_step)):
+    with working("Looking for rows that the reference model has not scored"):
+        rows = sum(map(len, _unscored(loader, sums, first_step)))
+    if not rows:
         return sums
     say("Scoring the data with the reference model.")
-    engine, saved, done = load(), time.monotonic(), 0
-    with Prefetcher(map(loader.batcher.for_scores, _unscored(loader, sums, first_step)), loader.sharder) as prefetcher:
+    engine = load()
+    saved = time.monotonic()
+    batches = map(loader.batcher.for_scores, _unscored(loader, sums, first_step))
+    with Prefetcher(batches, loader.sharder) as prefetcher, working("Scoring", rows, "rows") as progress:
         for batch in prefetcher:
             values = score(batch, prefetcher, engine, world)
             if bad := [row.name for row, own in zip(batch.records, values, strict=True) if not own.isfinite().all()]:
                 raise UserError(f"The reference model's scores of {', '.join(bad)} are not finite.")
             sums.add(batch.records, values)
-            done += len(batch.records)
+            progress.advance(len(batch.records))
             if world.rank == 0 and time.monotonic() - saved > _SECONDS_BETWEEN_SAVES:
-                say(f"The reference model has scored {done} rows.")
                 sums.save(folder)
                 saved = time.monotonic()
     with world.raising_on_all_ranks():

@@ -9,7 +9,8 @@ import numpy as np
 
 from mmsp.checkpoints.format import Checkpoint, newest_whole, read_on_all_ranks
 from mmsp.checkpoints.identity import DATASET, differences, replaced_files
-from mmsp.checkpoints.output_dir import checkpoints_in, continues, is_finished, read_run
+from mmsp.checkpoints.output_dir import checkpoints_in, continues, holds_saved_work, is_finished, read_run
+from mmsp.checkpoints.writing import listed_checkpoints
 from mmsp.config import Config
 from mmsp.config.effects import BATCH_FACTORS, KEYS, LOCATIONS, Change, Effect, find_changes
 from mmsp.config.keys import BestKeys, EngineKeys, OutputKeys
@@ -21,17 +22,48 @@ from mmsp.engines.deepspeed_config import stated_schedule
 from mmsp.engines.updating import MOMENTS, MOMENTS_IN_8_BITS, WEIGHTS
 from mmsp.errors import UserError
 from mmsp.trainer.best import Chooser
+from mmsp.trainer.checkpointing import Position
 
 _WAYS_ON = "Undo that, or start again with overwrite_output_dir or in another output_dir."
+_LENGTH_KEYS = ("max_steps", "num_train_epochs")
+_SKIP_KEYS = ("skip_media", "skip_rows")
+
+
+def launch_facts(world: World) -> dict[str, Any]:
+    """Returns what the run's record needs so that `is_restart` can tell a restart of this launch from a new one."""
+    launches = sorted(set(filter(None, world.all_gather(launch_id()))))
+    return {"launches": launches, "slurm_job": os.environ.get("SLURM_JOB_ID")}
 
 
 def is_restart(config: Config) -> bool:
-    """Whether torchrun has restarted ranks that have saved something. Those go on from it, whatever the config says."""
+    """Whether torchrun or Slurm has restarted a run that has saved something. It goes on, whatever the config says."""
     folder = Path(config.output_dir)
-    return bool(launch_id() and checkpoints_in(folder) and launch_id() in read_run(folder).get("launches", ()))
+    if not holds_saved_work(folder):
+        return False
+    run = read_run(folder)
+    is_requeued = os.environ.get("SLURM_RESTART_COUNT", "0") != "0"
+    is_same_job = run.get("slurm_job") == os.environ.get("SLURM_JOB_ID")
+    return (is_requeued and is_same_job) or launch_id() in run.get("launches", ())
 
 
-def after_restart(config: Config) -> Config:
+def repeats_named_resume(config: Config) -> bool:
+    """Whether the run in `output_dir` was itself started from the checkpoint that the config names.
+
+    The same command then goes on with that run. After it has finished, another optimisation is a new try from there.
+    """
+    folder, named = Path(config.output_dir), config.resume_from_checkpoint
+    if not isinstance(named, str) or config.overwrite_output_dir or not holds_saved_work(folder):
+        return False
+    recorded = read_run(folder).get("config", {})
+    before = recorded.get("resume_from_checkpoint")
+    if not isinstance(before, str) or Path(before).resolve() != Path(named).resolve():
+        return False
+    keys = [key for key in KEYS[Effect.OPTIMISATION] if key not in (*_LENGTH_KEYS, *_SKIP_KEYS)]
+    return not (is_finished(folder) and find_changes(recorded, config, keys))
+
+
+def going_on(config: Config) -> Config:
+    """Returns the config that resumes from the newest checkpoint in `output_dir`."""
     return config.model_copy(update={"overwrite_output_dir": False, "resume_from_checkpoint": None})
 
 
@@ -68,12 +100,22 @@ def check_shared_folder(keys: OutputKeys, world: World) -> None:
         raise UserError("Checkpoints need an output_dir that all nodes share. Use one, or set save_strategy: no.")
 
 
+def _candidates(folder: Path) -> list[Path]:
+    """Returns the run's checkpoints, oldest first, without the plain models that follow a temporary checkpoint."""
+    paths, listed = checkpoints_in(folder), listed_checkpoints(folder)
+    resumable = [checkpoint for checkpoint in listed.values() if checkpoint.manifest.get("kinds")]
+    if resumable and resumable[-1].is_temporary and not is_finished(folder):
+        plain = [step for step, checkpoint in listed.items() if checkpoint.manifest.get("kinds") == []]
+        return [path for step, path in paths.items() if step not in plain]
+    return list(paths.values())
+
+
 def find_checkpoint(config: Config, world: World) -> Checkpoint | None:
     """The newest whole one, or the one that `resume_from_checkpoint` names."""
     asked = config.resume_from_checkpoint
     if asked is False or not config.do_train or (config.overwrite_output_dir and not asked):
         return None
-    listed = [Path(asked)] if isinstance(asked, str) else list(checkpoints_in(Path(config.output_dir)).values())
+    listed = [Path(asked)] if isinstance(asked, str) else _candidates(Path(config.output_dir))
     if candidates := world.all_gather(listed)[0]:
         return newest_whole(candidates, partial(read_on_all_ranks, world=world))
     if asked:
@@ -95,6 +137,13 @@ def keep_batch_size(config: Config, checkpoint: Checkpoint | None, world_size: i
             )
         size = before["global_batch_size"]
     return config.model_copy(update={"global_batch_size": size})
+
+
+def find_position(checkpoint: Checkpoint | None, sampler: Sampler) -> Position:
+    if not checkpoint:
+        return Position()
+    _, epoch = next(sampler.order.batches(checkpoint.step - 1, checkpoint.step))
+    return Position(checkpoint.step, checkpoint.manifest["updates"], epoch)
 
 
 def make_chooser(config: Config, checkpoint: Checkpoint | None, world: World) -> Chooser:
@@ -126,6 +175,33 @@ def check_resumable(
     return _check_remaining(checkpoint, config, sampler.steps)
 
 
+def finished_without_checkpoint(config: Config, identity: dict[str, Any]) -> bool:
+    """Whether `output_dir` holds this very run's model, and no checkpoint. Another run's model is refused."""
+    folder = Path(config.output_dir)
+    if config.overwrite_output_dir or not is_finished(folder):
+        return False
+    run = read_run(folder)
+    keys = [key for key in (*KEYS[Effect.DATA], *KEYS[Effect.OPTIMISATION]) if key not in LOCATIONS]
+    changes = [str(change) for change in find_changes(run["config"], config, keys)]
+    changes += [f"{name} changed" for name in differences(run.get("identity", {}), identity)]
+    if changes or "identity" not in run:
+        since = f", and {', and '.join(changes)} since" if changes else ""
+        key = "adapter_name_or_path" if run["config"]["finetuning_type"] == "lora" else "model_name_or_path"
+        raise UserError(
+            f"output_dir {folder} already holds a run, which finished without a checkpoint{since}. To train its model "
+            f"further, give it as {key} with another output_dir. To start again, set overwrite_output_dir."
+        )
+    return True
+
+
+def about_finished_run(folder: Path) -> str:
+    line = f"The run in {folder} has already finished, and nothing has changed. Its model is there."
+    run = read_run(folder)
+    if not run.get("ended", True) and (run["config"]["eval_dataset"] or run["config"]["val_size"]):
+        line += " Its last evaluation did not end. To repeat that, evaluate the model with do_train=false."
+    return line
+
+
 def _check_replaced_media(checkpoint: Checkpoint, replaced: list[tuple[str, list[int]]], sampler: Sampler) -> None:
     """A file may be mended until it is trained on: the run is then the one that it would have been with that file."""
     rows, reached = sampler.training, np.zeros(len(sampler.training.store), dtype=bool)
@@ -146,14 +222,17 @@ def _check_remaining(checkpoint: Checkpoint, config: Config, steps: int) -> list
     # Going back to an earlier checkpoint, by name or because a later one is damaged, does the later steps again.
     own, run = checkpoints_in(folder), read_run(folder)
     is_newest = step == max(own, default=None) and own[step].resolve() == checkpoint.folder.resolve()
-    finished = is_newest and is_finished(folder)
+    is_resumable = len(checkpoint.manifest["kinds"]) >= len(state_kinds(config))
+    # The model may be there while the last evaluation and the summaries are not. Then the run goes on to do those.
+    can_be_ended = not run.get("ended", True) and is_resumable and step == run.get("step")
+    finished = is_newest and is_finished(folder) and not can_be_ended
     finished = finished and (step == run["step"] or not isinstance(config.resume_from_checkpoint, str))
     run, done = (run, run["step"]) if finished else (read_run(checkpoint.folder), step)
     changes = find_changes(run["config"], config, KEYS[Effect.OPTIMISATION])
     if run.get("schedule", schedule := stated_schedule(config.part(EngineKeys))) != schedule:
         changes.append(Change("the DeepSpeed config's scheduler", run["schedule"], schedule))
     # Evaluation rows may still have to be skipped for the last evaluation to end.
-    unused = [change for change in changes if finished or change.key not in ("skip_media", "skip_rows")]
+    unused = [change for change in changes if finished or change.key not in _SKIP_KEYS]
     if steps <= done and unused:
         raise UserError(
             f"The run in {checkpoint.folder.parent} is at step {done}, and this config ends at {steps}, so these "
@@ -162,7 +241,7 @@ def _check_remaining(checkpoint: Checkpoint, config: Config, steps: int) -> list
         )
     if finished and (steps <= done or (run.get("stopped_early") and not changes)):
         return None
-    if len(checkpoint.manifest["kinds"]) < len(state_kinds(config)):
+    if not is_resumable:
         raise UserError(f"{checkpoint.folder} was saved with save_only_model, so it can be loaded but not resumed.")
     if step > steps:
         raise UserError(f"{checkpoint.folder} is at step {step}, but this config ends at {steps}. Raise max_steps.")

@@ -3,11 +3,12 @@
 import gc
 import math
 import os
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, NoReturn
 
 from mmsp import assembly
 from mmsp.checkpoints import output_dir
@@ -15,10 +16,11 @@ from mmsp.checkpoints.format import Checkpoint
 from mmsp.checkpoints.identity import identify_data, identify_models, identify_source
 from mmsp.checkpoints.merging import check_base
 from mmsp.checkpoints.reference_sums import ReferenceSums
+from mmsp.checkpoints.run_record import RunRecord
 from mmsp.checkpoints.saver import Saver
 from mmsp.config import Config
 from mmsp.config.effects import Change
-from mmsp.config.keys import ComputeKeys, EngineKeys, LogKeys, OptimizerKeys, OutputKeys, ScoreKeys
+from mmsp.config.keys import ComputeKeys, EngineKeys, LogKeys, OptimizerKeys, OutputKeys, ParallelKeys, ScoreKeys
 from mmsp.config.notices import training_notices
 from mmsp.console import counted, say
 from mmsp.data.datasets import Rows
@@ -27,12 +29,12 @@ from mmsp.data.sampler import Sampler
 from mmsp.distributed.cores import decoding_threads
 from mmsp.distributed.device import device_name, is_gpu, release_cached_memory
 from mmsp.distributed.environment import return_freed_tensors
-from mmsp.distributed.launch import launch_id
+from mmsp.distributed.memory import host_capacity
 from mmsp.distributed.watchdog import Watchdog
 from mmsp.distributed.world import World, join_world
 from mmsp.engines.deepspeed_config import stated_schedule
 from mmsp.engines.schedule import make_schedule
-from mmsp.errors import USER_ERRORS, UserError, require_extra
+from mmsp.errors import USER_ERRORS, Interrupted, UserError, require_extra
 from mmsp.generation.questions import Questions
 from mmsp.generation.scores import MISSING_PACKAGES, has_overlap_scores
 from mmsp.inference.parts import load_questions, longest_prompt, make_answerer
@@ -42,6 +44,7 @@ from mmsp.model.building import Model
 from mmsp.planning.hardware import peak_flops
 from mmsp.planning.planner import Planner
 from mmsp.planning.types import Cluster
+from mmsp.progress import working
 from mmsp.reporting.announcements import (
     about_data,
     about_memory,
@@ -53,50 +56,70 @@ from mmsp.reporting.announcements import (
 )
 from mmsp.reporting.log import Log
 from mmsp.reporting.throughput import Throughput, feeding_advice
+from mmsp.reporting.trackers import check_trackers
 from mmsp.selfcheck.choice import choose_kernels
 from mmsp.trainer import resuming
+from mmsp.trainer.checkpointing import Checkpointer
 from mmsp.trainer.evaluation import Evaluation, check_metric
+from mmsp.trainer.recovery import Keys, MemoryOptions, Recovery
 from mmsp.trainer.reference_pass import empty_sums, fill_sums
 from mmsp.trainer.step import Step
 from mmsp.trainer.trainer import Trainer
 from mmsp_models.weights.source import Source
 
 
-def run(config: Config, is_trial: bool = False) -> None:
+class Launch(NamedTuple):
+    """What belongs to one start of the ranks, and not to the run."""
+
+    world: World
+    recovery: Recovery
+    is_trial: bool
+    named_checkpoint: bool | str | None  # `resume_from_checkpoint` as the user gave it.
+    starting: ExitStack  # Closing it ends the display of the start's progress.
+
+
+def run(stated: Config, is_trial: bool = False, restart: Callable[[Keys], NoReturn] | None = None) -> None:
     """In `mmsp verify`'s trial, short samples reach the attention kernel that otherwise gets only long blocks,
     and layers are recomputed although there is room to keep them.
+
+    `restart` replaces this process by the same command with more keys. It serves after running out of memory.
     """
-    # Before the ranks meet: preprocessing may outlast their timeout, and it forks.
-    rows: tuple[Rows, Rows] | Exception
-    restarted, questions = False, None
-    try:
-        for tracker in config.trackers:
-            require_extra(tracker, tracker, f"report_to {tracker}")
-        assembly.check_installed(config)
-        restarted = resuming.is_restart(config)
-        config, earlier = resuming.earlier_run(resuming.after_restart(config) if restarted else config)
-        rows = assembly.load_rows(
-            config, source := assembly.open_source(config), Path(config.output_dir).resolve(), earlier
-        )
-        if config.do_predict or (config.predict_with_generate and len(rows[1])):
-            questions = load_questions(config, source, rows[1])
-    except USER_ERRORS as error:
-        rows = error
     with ExitStack() as stack:
-        world = stack.enter_context(join_world(config.ddp_timeout, config.parallel_sizes))
-        stack.enter_context(Watchdog(world, config.rank_timeout))
-        if any(world.all_gather(restarted)):  # A node that has taken a lost one's place cannot tell.
-            config = resuming.after_restart(config)
+        starting = stack.enter_context(ExitStack())
+        starting.enter_context(working("Starting the run"))
+        # Before the ranks meet: preprocessing may outlast their timeout, and it forks.
+        rows: tuple[Rows, Rows] | Exception
+        config, goes_on, questions = stated, False, None
+        try:
+            _check_packages(config)
+            goes_on = resuming.is_restart(config) or resuming.repeats_named_resume(config)
+            config, earlier = resuming.earlier_run(resuming.going_on(config) if goes_on else config)
+            source = assembly.open_source(config)
+            rows = assembly.load_rows(config, source, Path(config.output_dir).resolve(), earlier)
+            if config.do_predict or (config.predict_with_generate and len(rows[1])):
+                questions = load_questions(config, source, rows[1])
+        except USER_ERRORS as error:
+            rows = error
+        with working("Waiting for the other ranks"):
+            world = stack.enter_context(join_world(config.ddp_timeout, config.parallel_sizes))
+        claimed = stack.enter_context(ExitStack())  # It outlasts the watchdog, whose rescue writes to the folder.
+        recovery = Recovery(world, config.part(ParallelKeys), restart)
+        stack.enter_context(Watchdog(world, config.rank_timeout, recovery))
+        stack.enter_context(recovery.of_lone_rank())
+        if any(world.all_gather(goes_on)):  # A node that has taken a lost one's place cannot tell.
+            config = resuming.going_on(config)
         with world.raising_on_all_ranks():
             if isinstance(rows, Exception):
                 raise rows
             if world.rank == 0:
-                models = [("model_name_or_path", config.model_name_or_path), ("ref_model", config.ref_model)]
-                models += [("adapter_name_or_path", name) for name in config.adapters]
-                models += [("ref_model_adapters", name) for name in config.ref_model_adapters]
-                stack.enter_context(output_dir.claim(config.part(OutputKeys), config.do_train, models))
-        with ExitStack() as own:
-            _run(config, rows, questions if config.predict_with_generate else None, world, is_trial, own)
+                claimed.enter_context(output_dir.claim(config.part(OutputKeys), config.do_train, _inputs(config)))
+        scored = questions if config.predict_with_generate else None
+        with ExitStack() as parts:
+            _run(
+                config, rows, scored, Launch(world, recovery, is_trial, stated.resume_from_checkpoint, starting), parts
+            )
+        starting.close()
+        recovery.training_ended()
         if config.do_predict and questions:
             gc.collect()
             release_cached_memory(world.device)
@@ -105,9 +128,25 @@ def run(config: Config, is_trial: bool = False) -> None:
             predict(trained, questions, world, may_replace=config.do_train or config.overwrite_output_dir)
 
 
+def _check_packages(config: Config) -> None:
+    for tracker in config.trackers:
+        require_extra(tracker, tracker, f"report_to {tracker}")
+    assembly.check_installed(config)
+    if os.environ.get("RANK", "0") == "0":
+        check_trackers(config.part(LogKeys))
+
+
+def _inputs(config: Config) -> list[tuple[str, str | None]]:
+    """Returns the models and adapters that the run reads, each after its key."""
+    models = [("model_name_or_path", config.model_name_or_path), ("ref_model", config.ref_model)]
+    models += [("adapter_name_or_path", name) for name in config.adapters]
+    return models + [("ref_model_adapters", name) for name in config.ref_model_adapters]
+
+
 def _run(
-    stated: Config, rows: tuple[Rows, Rows], questions: Questions | None, world: World, is_trial: bool, stack: ExitStack
+    stated: Config, rows: tuple[Rows, Rows], questions: Questions | None, launch: Launch, stack: ExitStack
 ) -> None:
+    world, is_trial = launch.world, launch.is_trial
     return_freed_tensors(world.device.type)
     resuming.check_shared_folder(output := stated.part(OutputKeys), world)
     profile, checkpoint = assembly.local_profile(stated.cost_profile, world), resuming.find_checkpoint(stated, world)
@@ -131,6 +170,8 @@ def _run(
         identity |= {"the optimiser": "8-bit" if config.is_8_bit else config.optim == "sgd"}
         identity |= identify_data(sampler.training, config.packs)
         changes = resuming.check_resumable(checkpoint, identity, config, sampler) if checkpoint else []
+        if not checkpoint and world.rank == 0 and resuming.finished_without_checkpoint(config, identity):
+            changes = None
         if config.metric_for_best_model and config.do_train:
             scored = config.part(ScoreKeys), objective, policy.balance, sampler.evaluation.by_dataset(), questions
             check_metric(config.metric_for_best_model, *scored)
@@ -139,12 +180,15 @@ def _run(
     own = identity, sampler.steps, longest
     if any(other != own for other in world.all_gather(own)):
         raise UserError("The nodes differ. Each needs the same config, model, datasets and media.")
-    if changes is None:
-        return say(f"The run in {config.output_dir} has already finished, and nothing has changed. Its model is there.")
+    can_shard = not config.engine and config.engine_name == "replicated" and not config.is_8_bit and world.size > 1
+    launch.recovery.options = MemoryOptions(config.part(ComputeKeys), planner, longest, can_shard)
+    folder = Path(config.output_dir)
+    if any(world.all_gather(changes is None)) or changes is None:
+        return say(resuming.about_finished_run(folder))
 
-    # Before an earlier run is cleared away, since a forced kernel may be refused.
     kernels = choose_kernels(config.part(ComputeKeys), policy.source, policy.precision.compute, world)
-    _record(config, policy.source, sampler, checkpoint, changes, world)
+    facts = _facts(config, policy.source, identity, launch)
+    record = _begin_record(config, sampler, facts, checkpoint, changes, world)
     traits = policy.rules is not None, policy.balance is not None, bool(reference.source.experts)
     for notice in () if is_trial else (*stated.notices, *training_notices(stated, *traits)):
         say(notice)
@@ -158,7 +202,7 @@ def _run(
     if is_gpu(world.device):
         world.connect()
 
-    folder, cache = Path(config.output_dir), None
+    cache = None
     meets_media_again = objective.needs_reference or sampler.steps > sampler.order.count_steps(1)
     if planner.sizes.cached_bytes and meets_media_again:
         cache = stack.enter_context(open_cache(folder, config.feature_cache_gb * 1e9, policy.precision.compute, world))
@@ -182,41 +226,75 @@ def _run(
     engine = models.load(policy, config.engine_name, cache)
     if checkpoint:
         say(f"Resuming from {checkpoint.folder}.")
+        named = launch.named_checkpoint
+        if isinstance(named, str) and Path(named).resolve() != checkpoint.folder.resolve():
+            say(f"The run has gone on since {named}. To go back there again, set overwrite_output_dir.")
         for change in changes:
             say(f"From here on the run differs: {change}.")
         checkpoint.restore(engine, world)
 
     step = Step(engine, objective, sums, world, schedule, config.seed, config.fp16, policy.balance)
     loader = assembly.make_data_loader(config, policy, sampler, planner, world, cache)
-    saver = Saver(output, policy, engine, world, identity, resuming.state_kinds(config), companions)
+    saver = Saver(
+        output, policy, engine, world, identity, resuming.state_kinds(config), sums, cache, companions, record
+    )
     answerer = (
         make_answerer(config, policy, engine, planner, world, [questions.rows.store], cache) if questions else None
     )
     evaluation = Evaluation(config.part(ScoreKeys), step, loader, questions, answerer)
     chooser, resumed = resuming.make_chooser(config, checkpoint, world), checkpoint.folder if checkpoint else None
-    with Log(config.part(LogKeys), folder, sampler.steps, world.rank == 0, resumed, config.stated()) as log:
-        trainer = Trainer(evaluation, chooser, log, _throughput(config, planner, world), saver, checkpoint)
-        trainer.train() if config.do_train else trainer.evaluate()
+    log = Log(config.part(LogKeys), folder, sampler.steps, world.rank == 0, resumed, config.stated())
+    checkpointer = Checkpointer(saver, log, resuming.find_position(checkpoint, sampler), checkpoint)
+    launch.recovery.checkpointer = checkpointer
+    launch.starting.close()
+    with _leaving_together(world), stack.pop_all(), log:
+        trainer = Trainer(evaluation, chooser, log, _throughput(config, planner, world), checkpointer)
+        if config.do_train:
+            trainer.train()
+        else:
+            trainer.evaluate()
 
 
-def _record(
-    config: Config, source: Source, sampler: Sampler, checkpoint: Checkpoint | None, changes: list[Change], world: World
-) -> None:
-    facts: dict[str, Any] = {"config": config.model_dump(mode="json"), "base": identify_source(source)}
-    facts["launches"] = sorted(set(filter(None, world.all_gather(launch_id()))))
+@contextmanager
+def _leaving_together(world: World) -> Iterator[None]:
+    """The other ranks wait while the first closes its trackers, since a launcher ends all ranks soon after one."""
+    try:
+        yield
+    except (UserError, Interrupted):
+        world.barrier()
+        raise
+    world.barrier()
+
+
+def _facts(config: Config, source: Source, identity: dict[str, Any], launch: Launch) -> dict[str, Any]:
+    """Returns what the run's record says about the run. All ranks call it."""
+    keys = config.model_dump(mode="json") | {"resume_from_checkpoint": launch.named_checkpoint}
     if Path(source.name).is_dir():
-        facts["config"]["model_name_or_path"] = os.path.abspath(source.name)
+        keys["model_name_or_path"] = os.path.abspath(source.name)
     if config.merged_adapters:  # An export needs them again.
         names = (os.path.abspath(name) if Path(name).is_dir() else name for name in config.adapters)
-        facts["config"]["adapter_name_or_path"] = ",".join(names)
+        keys["adapter_name_or_path"] = ",".join(names)
+    facts = {"config": keys, "base": identify_source(source), "identity": identity}
+    return facts | {"schedule": stated_schedule(config.part(EngineKeys))} | resuming.launch_facts(launch.world)
+
+
+def _begin_record(
+    config: Config,
+    sampler: Sampler,
+    facts: dict[str, Any],
+    checkpoint: Checkpoint | None,
+    changes: list[Change],
+    world: World,
+) -> RunRecord | None:
+    """Only the first rank gets a record."""
+    record = None
     with world.raising_on_all_ranks():
         if world.rank == 0:
-            facts["schedule"] = stated_schedule(config.part(EngineKeys))
-            resumed, step = (checkpoint.folder, checkpoint.manifest["step"]) if checkpoint else (None, 0)
-            noted = [{"after_step": step, **change._asdict()} for change in changes]
-            output_dir.begin(config.part(OutputKeys), sampler.stores, resumed, noted, facts)
-            if config.val_size:
-                output_dir.list_held_out(Path(config.output_dir), sampler.evaluation.by_dataset())
+            held_out = sampler.evaluation.by_dataset() if config.val_size else {}
+            record = RunRecord(config.part(OutputKeys), sampler.stores, held_out, facts)
+            noted = [{"after_step": checkpoint.step, **change._asdict()} for change in changes if checkpoint]
+            record.begin(checkpoint.folder if checkpoint else None, noted)
+    return record
 
 
 def _announce(config: Config, policy: Model, sampler: Sampler, planner: Planner, longest: int, world: World) -> None:
@@ -233,7 +311,7 @@ def _announce(config: Config, policy: Model, sampler: Sampler, planner: Planner,
         lines += about_overlap(sampler.training, sampler.evaluation, is_split=bool(config.val_size))
     if config.val_size:
         lines.append(f"Holding out {counted(len(sampler.evaluation), 'sample')}, listed in {output_dir.HELD_OUT_FILE}.")
-    for line in (*lines, *about_memory(planner, tokens, world.host_bytes)):
+    for line in (*lines, *about_memory(planner, tokens, host_capacity(world.node_size))):
         say(line)
     if config.do_train:
         say(about_training(policy.family, policy.lora.config.r if policy.lora else None))

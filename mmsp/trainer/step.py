@@ -73,29 +73,32 @@ class Step:
     scales_loss: bool  # In fp16 an overflowing gradient is part of finding the scale.
     balance: Balance | None = None
 
-    def train(self, number: int, batch: Batch, prefetcher: Prefetcher) -> tuple[dict[str, float], float]:
-        """The metrics and the gradient's norm of step `number`, from 1. Only finite values reach the weights."""
+    def train(self, number: int, batch: Batch, prefetcher: Prefetcher) -> dict[str, float]:
+        """Runs the forward and backward passes of step `number`, counted from 1, and returns its metrics."""
         # Dropout repeats after resuming, and is the same within a tensor group.
         torch.manual_seed(hash((self.seed, number, self.world.rank - self.world.peers.place)))
         tally = Tally()
-        self._run(batch, prefetcher, tally)
+        with prefetcher.showing("Computing a step", batch):
+            self._run(batch, prefetcher, tally)
         tally.share(self.world)
         metrics = tally.means()
         if not math.isfinite(metrics["loss"]):
             finite = torch.cat(tally.rows["loss"]).isfinite().tolist()
             raise _not_finite("loss", [record for record, good in zip(tally.records, finite, strict=True) if not good])
-        grad_norm = self.engine.step(self.schedule(number - 1))
+        return metrics
+
+    def update(self, number: int) -> float:
+        """Updates the weights, unless the gradient is not finite, and returns the gradient's norm."""
+        return self.engine.step(self.schedule(number - 1))
+
+    def require_finite(self, grad_norm: float, batch: Batch) -> None:
         if not math.isfinite(grad_norm) and not self.scales_loss:
             raise _not_finite("gradient", batch.records)
-        return metrics, grad_norm
 
     @torch.no_grad()
-    def evaluate(self, prefetcher: Prefetcher, with_accuracy: bool) -> Tally:
-        tally = Tally()
-        for batch in prefetcher:
-            self._run(batch, prefetcher, tally, with_accuracy)
-        tally.share(self.world)
-        return tally
+    def evaluate(self, batch: Batch, prefetcher: Prefetcher, tally: Tally, with_accuracy: bool) -> None:
+        """Adds the batch's rows to `tally`."""
+        self._run(batch, prefetcher, tally, with_accuracy)
 
     def _run(self, batch: Batch, prefetcher: Prefetcher, tally: Tally, with_accuracy: bool = False) -> None:
         """Each rank of the last stage computes the loss from the summed scores, and the gradient of its own term."""

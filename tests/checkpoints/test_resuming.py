@@ -191,13 +191,7 @@ def test_a_signal_to_any_rank_finishes_the_step_and_saves(number, text, text_tru
         (2, signal.SIGSTOP, 1, "rank 2 has been dead or frozen"),
         (0, signal.SIGSTOP, 1, "rank 0 is dead, frozen"),
         (1, "stall", 1, "rank 1 died, exceeded ddp_timeout"),
-        (1, "nccl", 1, "Rank 1 reported DistBackendError: NCCL error in: NCCLUtils.cpp Cuda failure 2 'out of memory'"),
-        (
-            1,
-            "exhaust",
-            2,
-            "rank 1: out of memory in a micro-batch with 14 tokens on this rank. Lower max_tokens_per_rank",
-        ),
+        (1, "nccl", 1, "Rank 1 reported DistBackendError: NCCL error in: NCCLUtils.cpp unhandled system error"),
     ],
 )
 def test_one_failing_rank_ends_all_with_one_message(rank, what, status, message, text, tmp_path):
@@ -268,7 +262,7 @@ def disk_fills():
 
 
 def test_a_full_disk_keeps_the_earlier_checkpoints(text, text_truth, tmp_path):
-    with pytest.raises(UserError, match=r"Cannot save .*checkpoint-4.*earlier checkpoints are kept"):
+    with pytest.raises(UserError, match=r"Cannot save .*checkpoint-4.*File too large.*resumes from checkpoint-2"):
         train(2, folder=tmp_path / "out", save_total_limit=1, watch=disk_fills, **text)
     assert checkpoints(tmp_path / "out") == ["checkpoint-2"]
     assert_unbroken(train(2, folder=tmp_path / "out", **text).folder, text_truth)

@@ -59,13 +59,17 @@ def _module():
         _is_in_bad_fork=lambda: False,
         current_device=lambda: 0,
         device_count=lambda: int(os.environ.get("SIMULATED_GPUS", 1)),
-        get_device_properties=lambda device: SimpleNamespace(name=STATE.name, major=STATE.major, total_memory=80 << 30),
-        max_memory_allocated=lambda device=None: 0,
+        get_device_properties=lambda device: SimpleNamespace(
+            name=STATE.name, major=STATE.major, total_memory=STATE.memory.total
+        ),
+        mem_get_info=lambda device=None: (STATE.memory.free, STATE.memory.total),
+        memory_reserved=lambda device=None: STATE.memory.allocated,
+        max_memory_allocated=lambda device=None: STATE.memory.peak,
+        reset_peak_memory_stats=STATE.memory.reset_peak,
+        get_per_process_memory_fraction=lambda device=None: STATE.memory.allowed_fraction,
         get_rng_state=lambda device=None: torch.get_rng_state(),
         get_amp_supported_dtype=lambda: [torch.bfloat16, torch.float16],
-        **dict.fromkeys(
-            ["set_device", "set_rng_state", "manual_seed_all", "empty_cache", "reset_peak_memory_stats"], _nothing
-        ),
+        **dict.fromkeys(["set_device", "set_rng_state", "manual_seed_all", "empty_cache"], _nothing),
     )
 
 

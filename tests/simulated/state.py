@@ -1,12 +1,50 @@
 """The device's settings, its clock, and what it records."""
 
+import os
 import threading
 import traceback
+import weakref
 from collections import Counter
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 import torch
+
+
+@dataclass
+class Memory:
+    """The device's memory, in bytes. Tensors are counted only where it has a capacity, since that takes time."""
+
+    capacity: int | None = None
+    taken: int = 0  # By other programs.
+    allowed_fraction: float = 1.0
+    allocated: int = 0
+    peak: int = 0
+
+    @property
+    def total(self):
+        return self.capacity or 80 << 30
+
+    @property
+    def free(self):
+        return self.total - self.taken - self.allocated
+
+    def allocate(self, storage):
+        if not self.capacity or hasattr(storage, "simulated_bytes"):
+            return
+        size = storage.nbytes()
+        if size > min(self.free, self.allowed_fraction * self.total - self.allocated):
+            raise torch.OutOfMemoryError(f"Simulated GPU out of memory. Tried to allocate {size} bytes.")
+        storage.simulated_bytes = size
+        self.allocated += size
+        self.peak = max(self.peak, self.allocated)
+        weakref.finalize(storage, self._release, size)
+
+    def _release(self, size):
+        self.allocated -= size
+
+    def reset_peak(self, device=None):
+        self.peak = self.allocated
 
 
 @dataclass
@@ -18,6 +56,7 @@ class State:
     bytes_per_second: float = 1e16
     compiler: object = None  # A backend of torch.compile. With none, functions run as they are.
     computes: bool = True  # Otherwise attention only checks its arguments and counts.
+    memory: Memory = field(default_factory=lambda: Memory(int(os.environ.get("SIMULATED_BYTES", 0)) or None))
 
     seconds: float = 0.0
     pairs: Counter = field(default_factory=Counter)  # Query-key pairs of the forward passes, by kernel.

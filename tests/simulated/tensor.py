@@ -72,6 +72,7 @@ class DeviceTensor(torch.Tensor):
         return cls._make_wrapper_subclass(cls, value.shape, device=torch.device(NAME, 0), **layout)
 
     def __init__(self, value):
+        STATE.memory.allocate(value.untyped_storage())
         self.value = value
 
     def __repr__(self):

@@ -10,7 +10,7 @@ import torch
 from mmsp.distributed.launch import free_port
 from support import watchers
 from support.ranks import CONTEXT
-from support.runs import ONE_STEP, flags
+from support.runs import flags, run_keys
 
 
 def at_call(owner, name, call, rank, action):
@@ -24,15 +24,30 @@ def at_call(owner, name, call, rank, action):
 
 
 def fail_in_nccl():
-    raise torch.distributed.DistBackendError("NCCL error in: NCCLUtils.cpp\nCuda failure 2 'out of memory'")
+    raise torch.distributed.DistBackendError("NCCL error in: NCCLUtils.cpp\nunhandled system error")
 
 
 def in_step(step, rank, what):
     from mmsp.trainer.step import Step
 
-    actions = {"stall": lambda: time.sleep(600), "exhaust": lambda: torch.empty(2**60, dtype=bool)}
-    actions["nccl"] = fail_in_nccl
+    actions = {"stall": lambda: time.sleep(600), "nccl": fail_in_nccl}
     at_call(Step, "train", step, rank, actions.get(what) or (lambda: os.kill(os.getpid(), what)))
+
+
+def in_backward(step, rank, action):
+    """Halfway through that step's backward pass, when the other ranks wait for this one in a collective."""
+    from mmsp.trainer.step import Step
+    from mmsp_models.layers.decoder import DecoderLayer
+
+    steps, forward = watchers._calls(Step, "train", lambda _, number, *rest: number), DecoderLayer.forward
+
+    def failing(layer, *arguments, **keywords):
+        hidden = forward(layer, *arguments, **keywords)
+        if steps[-1:] == [step] and os.environ["RANK"] == str(rank) and layer._number == 0 and hidden.requires_grad:
+            hidden.register_hook(lambda _: action())
+        return hidden
+
+    DecoderLayer.forward = failing
 
 
 def killed_in_save(number):
@@ -55,7 +70,7 @@ def _rank(environment, arguments, errors, fault):
 
 def start(world, model, folder, fault=None, **keys):
     """The processes, and the file of all their error output. No launcher looks after them."""
-    keys = ONE_STEP | {"model_name_or_path": model, "output_dir": folder} | keys
+    keys = run_keys(model, folder, keys)
     (errors := folder.with_suffix(".errors")).write_text("")
     shared = {
         "MASTER_ADDR": "127.0.0.1",

@@ -58,9 +58,17 @@ def _rank(keys, watch, is_trial):
     return events, watched, None
 
 
+def run_keys(model, folder, keys):
+    """A run whose keys say nothing about checkpoints writes none, to save time. `save_strategy=None` is the default."""
+    about_saving = ("save_", "resume_", "load_best", "overwrite_output")
+    saving = {} if any(key.startswith(about_saving) for key in keys) else {"save_strategy": "no"}
+    keys = ONE_STEP | saving | {"model_name_or_path": str(model), "output_dir": str(folder)} | keys
+    return {key: value for key, value in keys.items() if (key, value) != ("save_strategy", None)}
+
+
 def train(world, model, folder, watch=None, device="cpu", short_tiles=True, is_trial=False, **keys):
     """One SGD step on the whole dataset, unless `keys` say otherwise. Every run must pass the blocking replay."""
-    keys = ONE_STEP | {"model_name_or_path": str(model), "output_dir": str(folder)} | keys
+    keys = run_keys(model, folder, keys)
     events, watched, errors = zip(
         *on_ranks(world, _rank, keys, watch, is_trial or (short_tiles and device != "cpu"), device=device), strict=True
     )

@@ -116,6 +116,18 @@ class StoreFolder:
                     scratch.rename(folder)
             return self._pinned(Store(folder))
 
+    def copy_out(self, build: str, target: Path) -> None:
+        """Copies a build's files, without any media, into the new folder `target`."""
+        with self._locked():
+            folder = next(folder for folder, manifest in self._builds() if manifest["build"] == build)
+            _copy_build(folder, target)
+
+    def copy_in(self, copy: Path) -> None:
+        """Takes back what `copy_out` wrote, as an earlier build."""
+        with self._locked():
+            (self._folder / MEDIA).mkdir(exist_ok=True)
+            _copy_build(copy, self._folder / EARLIER / read_manifest(copy)["build"])
+
     def release(self, kept: Collection[str]) -> None:
         """Removes the run's pins from all builds except those in `kept`."""
         for pin in (self._folder / _PINS).glob(f"*.{digest(self._run)}"):
@@ -193,6 +205,16 @@ class StoreFolder:
                     unused.difference_update(*sources_by_record(read_table(folder)))
                 for name in unused:
                     (self._folder / MEDIA / name).unlink()
+
+
+def _copy_build(folder: Path, target: Path) -> None:
+    """The manifest comes last, so a copy that has one is complete."""
+    if (target / MANIFEST).exists():
+        return
+    target.mkdir(parents=True, exist_ok=True)
+    for name in BUILD_FILES:
+        shutil.copyfile(folder / name, target / f"{name}.partial")
+        (target / f"{name}.partial").replace(target / name)
 
 
 def _is_irreplaceable(manifest: dict[str, Any], current: dict[str, Any]) -> bool:

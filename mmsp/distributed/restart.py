@@ -1,0 +1,36 @@
+"""Lets a rank start again as a new program under its old process id, so that its launcher notices nothing.
+
+Ranks that wait in a collective cannot be called back from it, and only a new program gets rid of their communicators.
+"""
+
+import ctypes
+import os
+import sys
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import Any, NoReturn
+
+_PR_SET_PDEATHSIG, _PR_GET_PDEATHSIG = 1, 2
+
+
+class Restart:
+    """Make it in the main thread, and call it from any."""
+
+    def __init__(self, module: str, arguments: Sequence[str]) -> None:
+        self._command = [sys.executable, "-m", module, *arguments]
+        # The signal that ends a rank with its launcher belongs to one thread, and only the calling thread's survives.
+        self._parent_death_signal = ctypes.c_int(0)
+        if sys.platform == "linux":
+            ctypes.CDLL(None).prctl(_PR_GET_PDEATHSIG, ctypes.byref(self._parent_death_signal))
+
+    def __call__(self, keys: Mapping[str, Any]) -> NoReturn:
+        """Runs the same command with these keys on top."""
+        if self._parent_death_signal.value:
+            ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, self._parent_death_signal)
+        for descriptor in map(int, os.listdir("/dev/fd")):
+            if descriptor > 2:
+                with suppress(OSError):  # The listing's own descriptor is closed by now.
+                    os.set_inheritable(descriptor, False)
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os.execv(sys.executable, [*self._command, *(f"--{key}={value}" for key, value in keys.items())])

@@ -1,0 +1,160 @@
+"""What a run does when one rank fails alone: it saves the last good step, and after running out of memory goes on."""
+
+import gc
+import math
+import threading
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from datetime import timedelta
+from typing import Any, NoReturn
+
+import torch
+import torch.distributed as dist
+
+from mmsp.config.keys import ComputeKeys, ParallelKeys
+from mmsp.console import say
+from mmsp.data.loader import OutOfMemory
+from mmsp.distributed.memory import is_out_of_memory
+from mmsp.distributed.world import World
+from mmsp.errors import USER_ERRORS, RankFailure, UserError
+from mmsp.planning.planner import Planner
+from mmsp.progress import close_display
+from mmsp.trainer.checkpointing import Checkpointer, spelled
+
+Keys = dict[str, Any]
+
+
+class StartAgain(UserError):
+    """A lone rank ran out of memory, and the run can go on with `keys`."""
+
+    def __init__(self, keys: Keys) -> None:
+        super().__init__(f"Set {spelled(keys)}, and run again.")
+        self.keys = keys
+
+
+@dataclass(frozen=True)
+class MemoryOptions:
+    """The ways in which a run can use less memory. None of them changes a result."""
+
+    compute: ComputeKeys
+    planner: Planner
+    longest: int  # The tokens of the longest sample.
+    can_shard_weights: bool
+
+    def after(self, error: BaseException) -> Keys:
+        """Returns the keys of the cheapest way that can help against this error, or none."""
+        if isinstance(error, OutOfMemory):
+            if error.trains and not self.compute.recomputes:
+                return {"gradient_checkpointing": True, "disable_gradient_checkpointing": False}
+            if error.trains and error.kept_more and self.compute.keeps_more:
+                return {"full_recomputation": True}
+            fewer = max(error.tokens // 2, math.ceil(self.longest / self.planner.largest_group))
+            if fewer < min(error.tokens, self.planner.max_tokens):
+                return {"max_tokens_per_rank": fewer}
+            if error.trains and not self.compute.save_memory:
+                return {"save_memory": True}
+        return {"engine": "fsdp"} if self.can_shard_weights else {}
+
+
+class Recovery:
+    """The watchdog's rescue for a training run. The run fills in its parts as it makes them."""
+
+    def __init__(self, world: World, keys: ParallelKeys, restart: Callable[[Keys], NoReturn] | None) -> None:
+        """All ranks make it together. `restart` replaces this process, where that is the command's own."""
+        self.options: MemoryOptions | None = None
+        self.checkpointer: Checkpointer | None = None
+        self.resuming_keys: Keys = {}  # What a new start needs in order to go on, once `checkpointer` has gone.
+        self._keys = keys
+        self._restart = restart
+        self._is_stopping = False
+        # The ranks' other groups may hang in the middle of a collective, so a rescue has one of its own.
+        control = dist.new_group(timeout=timedelta(seconds=keys.ddp_timeout), backend="gloo")
+        self._world = replace(world, control=control)
+
+    def training_ended(self) -> None:
+        """Lets go of the engine, whose memory a prediction may need."""
+        if self.checkpointer:
+            self.resuming_keys = self.checkpointer.keys_for_resuming()
+        self.checkpointer = None
+
+    def remedy(self, error: BaseException) -> Keys:
+        is_full = isinstance(error, OutOfMemory) or is_out_of_memory(error, self._world.device)
+        if not is_full:
+            return {}
+        # The frames that failed hold the micro-batch's activations, and saving needs a little memory too.
+        for cause in (error, error.__context__):
+            traceback.clear_frames(cause.__traceback__ if cause else None)
+        gc.collect()
+        return self.options.after(error) if self.options else {}
+
+    def __call__(self, remedy: Keys) -> None:
+        """Saves what can be saved, and starts again if there is a remedy. Returns if the ranks are to end."""
+        outcome = self._save()
+        if remedy and self._restart and not self._is_stopping:
+            if outcome:
+                say(outcome)
+            self._start_again(remedy)
+        advice = f"To use less memory, set {spelled(remedy)}." if remedy else ""
+        if line := f"{outcome} {advice}".strip():
+            say(line)
+
+    @contextmanager
+    def of_lone_rank(self) -> Iterator[None]:
+        """Does the same for the only rank of a run, which has no watchdog and can raise its error as it is."""
+        try:
+            yield
+        except USER_ERRORS:
+            raise
+        except Exception as error:
+            if self._world.size > 1:
+                raise
+            remedy = self.remedy(error)
+            outcome = self._save()
+            if remedy and not self._is_stopping:
+                say(f"The run is out of memory. {outcome}".strip())
+                self._start_again(remedy)
+            if isinstance(error, RankFailure | OSError) or is_out_of_memory(error, self._world.device):
+                raise UserError(f"{error} {outcome}".strip()) from None
+            if outcome:
+                error.add_note(f"mmsp: {outcome}")
+            raise
+
+    def _start_again(self, remedy: Keys) -> NoReturn:
+        keys = remedy | (self.checkpointer.keys_for_resuming() if self.checkpointer else self.resuming_keys)
+        say(f"Going on with {spelled(remedy)}, which needs less memory and changes no result.")
+        self.checkpointer = None
+        if not self._restart:
+            raise StartAgain(keys)
+        close_display()
+        self._restart(keys)
+
+    def _save(self) -> str:
+        """Returns the sentences that say what was saved. A save that hangs is given up after `ddp_timeout`."""
+        self._is_stopping = True  # Unless all ranks answer, and none has been asked to stop.
+        failures: list[Exception] = []
+        thread = threading.Thread(target=self._save_in_thread, args=(failures,), daemon=True)
+        thread.start()
+        thread.join(self._keys.ddp_timeout)
+        if not self.checkpointer:
+            return ""
+        sentences = [f"{str(failure).strip().rstrip('.')}." for failure in failures]
+        return " ".join([*sentences, self.checkpointer.how_to_resume()])
+
+    def _save_in_thread(self, failures: list[Exception]) -> None:
+        world, checkpointer = self._world, self.checkpointer
+        try:
+            dist.monitored_barrier(world.control, timedelta(seconds=self._keys.rank_timeout))
+            signal = checkpointer.position.caught.number if checkpointer else 0
+            is_training, signals = zip(*world.all_gather((checkpointer is not None, signal)), strict=True)
+            if checkpointer and all(is_training):
+                device = torch.get_device_module(world.device)
+                device.set_device(world.device)
+                # A GPU's usual stream may be waiting for a collective that will never end.
+                with device.stream(device.Stream()):
+                    checkpointer.rescue(world)
+            world.barrier()
+            self._is_stopping = any(signals)
+        except Exception as failure:  # Whatever it is, the user is told, and the earlier checkpoints are still there.
+            failures.append(failure)
