@@ -12,10 +12,11 @@ LoRA is merged into the model, unless export_adapter=true asks for the adapter a
 example: python -m mmsp.export examples/qwen3_5_dpo.yaml export_dir=saves/merged
 """
 
+import signal
 import sys
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from mmsp.command import run_command
 from mmsp.config import Config
@@ -30,7 +31,8 @@ from mmsp.config.effects import (
 )
 from mmsp.config.keys import ModelKeys, OutputKeys
 from mmsp.console import say
-from mmsp.errors import UserError
+from mmsp.errors import Interrupted
+from mmsp.progress import working
 
 
 def _is_named(config: Config, folder: Path) -> bool:
@@ -63,26 +65,44 @@ def _as_trained(config: Config, run: dict[str, Any], folder: Path) -> Config:
 
 def export(config: Config) -> Path:
     """Returns the folder that it read."""
-    from mmsp.assembly import make_companions, open_source  # Late, so that help answers at once.
-    from mmsp.checkpoints.merging import check_base, export_into, find_trained
-    from mmsp.checkpoints.output_dir import read_run
+    from mmsp.checkpoints.export_dir import filling_export_dir
 
-    target, folder = Path(config.export_dir or ""), find_trained(config.part(OutputKeys), config.part(ModelKeys))
-    if target.exists() and (not target.is_dir() or any(target.iterdir())):
-        raise UserError(f"export_dir {target} is not empty. Choose another.")
-    run = completed(read_run(folder).get("config", {}))
-    is_asked, config = _is_named(config, folder), _as_trained(config, run, folder)
-    config.require("model_name_or_path")
-    check_base(base := open_source(config), folder, is_asked)
-    companions = make_companions(config, base, bool(run or config.model_fields_set & {*MEDIA_LIMITS}))
+    with filling_export_dir(Path(config.export_dir or "")) as made:
+        return _write(config, made)
+
+
+def _write(config: Config, made: Path) -> Path:
+    with working("Loading torch and transformers"):  # Late, so that help and a bad export_dir answer at once.
+        from mmsp.assembly import make_companions, open_source
+        from mmsp.checkpoints.merging import check_base, export_into, find_trained
+        from mmsp.checkpoints.output_dir import read_run
+
+    with working("Checking the trained weights and their base"):
+        folder = find_trained(config.part(OutputKeys), config.part(ModelKeys))
+        run = completed(read_run(folder).get("config", {}))
+        is_asked = _is_named(config, folder)
+        config = _as_trained(config, run, folder)
+        config.require("model_name_or_path")
+        base = open_source(config)
+        check_base(base, folder, is_asked)
+        companions = make_companions(config, base, bool(run or config.model_fields_set & {*MEDIA_LIMITS}))
     pickled = config.export_legacy_format or not config.save_safetensors
-    export_into(target, base, folder, companions, not config.export_adapter, pickled)
+    export_into(made, base, folder, companions, merges=not config.export_adapter, pickled=pickled)
     return folder
+
+
+def _stop(number: int, _: object) -> NoReturn:
+    raise Interrupted(number, "Stopped. The unfinished export is removed.")
 
 
 def _export(config: Config) -> int:
     config.require("export_dir")
-    say(f"Exported {export(config)} to {config.export_dir}.")
+    earlier = signal.signal(signal.SIGTERM, _stop)  # By default it would end the process without tidying up.
+    try:
+        folder = export(config)
+    finally:
+        signal.signal(signal.SIGTERM, earlier)
+    say(f"Exported {folder} to {config.export_dir}.")
     return 0
 
 

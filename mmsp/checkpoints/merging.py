@@ -1,21 +1,23 @@
 """Lays a run's trained tensors over its base, one tensor at a time, into a folder that `transformers` loads."""
 
+import math
 import shutil
-import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 
+from mmsp.checkpoints.export_dir import require_room
 from mmsp.checkpoints.format import MANIFEST, Checkpoint, newest_whole, read_checkpoint
 from mmsp.checkpoints.identity import differences, identify_source
 from mmsp.checkpoints.output_dir import checkpoints_in, is_finished, read_run
 from mmsp.config.keys import ModelKeys, OutputKeys
 from mmsp.console import say
 from mmsp.errors import UserError
+from mmsp.progress import Task, working
 from mmsp.serving.companions import Companions
 from mmsp_models.adapters.config import CONFIG_FILE, read_lora_config
 from mmsp_models.adapters.lora import PICKLED_FILE, WEIGHTS_FILE, Lora, adapter_name, fetch_adapter, save_lora
@@ -24,9 +26,10 @@ from mmsp_models.adapters.reading import lora_to_merge
 from mmsp_models.weights.model_config import write_config
 from mmsp_models.weights.saving import BASE_CONFIG_FILE, VALUE_HEAD_FILE, save_model
 from mmsp_models.weights.source import Source, read_settings
-from mmsp_models.weights.stored import write_weights
+from mmsp_models.weights.stored import AnyStored, write_weights
 
 Readers = dict[str, Callable[[], torch.Tensor]]
+_LEAST_VALUE_BYTES = 2  # An export keeps the dtype that it finds, and none is narrower than bf16.
 
 
 def find_trained(output: OutputKeys, model: ModelKeys) -> Path:
@@ -103,23 +106,30 @@ def _write_adapter(base: Source, folder: Path, lora: Any, made: Path) -> None:
         write_config(base, made / BASE_CONFIG_FILE)
 
 
-def export_into(target: Path, base: Source, folder: Path, companions: Companions, merges: bool, pickled: bool) -> None:
-    """`folder` is a checkpoint, an adapter or a model. `target` gets its name only when it is complete."""
-    trained, lora = _trained(folder, base)
-    tensors = overlay(base, trained, lora, folder) if merges else {}
+def export_into(made: Path, base: Source, folder: Path, companions: Companions, merges: bool, pickled: bool) -> None:
+    """`folder` is a checkpoint, an adapter or a model. `made` is an empty folder for the result."""
+    with working(f"Reading {folder}"):
+        trained, lora = _trained(folder, base)
     if not (merges or lora):
         raise UserError(f"export_adapter is set, and {folder} holds no LoRA adapter. Remove that key.")
-    target.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=target.parent, suffix=".tmp") as scratch:
-        (made := Path(scratch) / "model").mkdir()
-        if merges:
-            merged = ((name, tensor.read()) for name, tensor in tensors.items())
-            save_model(base, merged, made, None, bool(lora and unties(base, trained)), pickled)
-        else:
+    if merges:
+        tensors = overlay(base, trained, lora, folder)
+        values = sum(math.prod(stored.shape) for stored in base.tensors.values())
+        require_room(made, values * _LEAST_VALUE_BYTES)
+        untied = bool(lora and unties(base, trained))
+        with working("Writing the model", len(tensors), "tensors") as task:
+            save_model(base, _read_each(tensors, task), made, None, untied, pickled)
+    else:
+        with working("Writing the adapter"):
             _write_adapter(base, folder, lora, made)
             if pickled:
                 write_weights(load_file(made / WEIGHTS_FILE), made / PICKLED_FILE)
-        companions.write(made)
-        if head := {name: read() for name, read in trained.items() if name.startswith("v_head.")}:
-            save_file(head, made / VALUE_HEAD_FILE, metadata={"format": "pt"})
-        made.replace(target)
+    companions.write(made)
+    if head := {name: read() for name, read in trained.items() if name.startswith("v_head.")}:
+        write_weights(head, made / VALUE_HEAD_FILE)
+
+
+def _read_each(tensors: Mapping[str, AnyStored], task: Task) -> Iterator[tuple[str, torch.Tensor]]:
+    for name, tensor in tensors.items():
+        yield name, tensor.read()
+        task.advance()

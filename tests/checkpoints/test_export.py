@@ -1,7 +1,10 @@
 """`mmsp.export`, and the stored formats of earlier versions."""
 
 import json
+import os
+import resource
 import shutil
+import signal
 from pathlib import Path
 
 import pytest
@@ -10,9 +13,12 @@ from safetensors.torch import load_file
 from transformers import AutoProcessor
 
 from mmsp import export
+from mmsp.checkpoints import export_dir
+from mmsp.serving.companions import Companions
 from mmsp_processors.store.reading import Store
 from stock import reference
 from support.data import MEDIA_ROWS, TEXT_ROWS
+from support.ranks import CONTEXT
 from support.runs import flags, train
 
 VL = "qwen2_5_vl"
@@ -67,6 +73,81 @@ def test_a_foreign_adapter_is_merged_in_the_dtype_of_its_base(tiny, tmp_path):
     merged = reference.load_with_adapter(base, adapter).merge_and_unload().bfloat16().state_dict()
     for name, tensor in load_file(tmp_path / "export/model.safetensors").items():
         torch.testing.assert_close(tensor, merged[name])
+
+
+@pytest.fixture(scope="module")
+def merging(tiny, tmp_path_factory):
+    """The arguments that merge an adapter, without `export_dir`."""
+    adapter = reference.make_adapter(tiny("qwen3"), tmp_path_factory.mktemp("adapter"))
+    return flags({"model_name_or_path": tiny("qwen3"), "adapter_name_or_path": adapter})
+
+
+def test_an_empty_folder_is_filled_in_place(merging, tmp_path):
+    """A mount point cannot be replaced, and a link must not be."""
+    volume = tmp_path / "volume"
+    (volume / "lost+found").mkdir(parents=True)
+    (tmp_path / "link").symlink_to(volume)
+    inode = volume.stat().st_ino
+    assert export.main([*merging, f"export_dir={tmp_path}/link"]) == 0
+    assert (tmp_path / "link").is_symlink() and volume.stat().st_ino == inode
+    assert reference.load(volume).num_parameters() and not list(volume.glob(".*"))
+
+
+def test_a_destination_that_cannot_work_is_refused_before_anything_is_read(tmp_path, capsys):
+    (tmp_path / "file").write_text("mine")
+    (tmp_path / "loop").symlink_to("loop")
+    with export_dir.filling_export_dir(tmp_path / "busy"):
+        for name, message in (
+            ("file", "is not empty"),
+            ("file/below", "Not a directory"),
+            ("loop", "Cannot write to"),
+            ("busy", "Another export is writing"),
+        ):
+            assert export.main([f"export_dir={tmp_path / name}"]) == 2
+            assert message in capsys.readouterr().err
+    assert sorted(os.listdir(tmp_path)) == ["file", "loop"]
+
+
+def _export_with_fault(arguments, fault, errors):
+    os.dup2(os.open(errors, os.O_WRONLY | os.O_CREAT), 2)
+    if fault == "full":
+        resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000))
+    elif fault == "killed while moving":
+        replace = Path.replace
+        Path.replace = lambda *paths: (replace(*paths), os.kill(os.getpid(), signal.SIGKILL))
+    else:
+        Companions.write = lambda *_: os.kill(os.getpid(), fault)
+    os._exit(export.main(arguments))
+
+
+@pytest.mark.parametrize(
+    ("fault", "pickled", "status"),
+    [
+        ("full", False, 2),
+        ("full", True, 2),
+        (signal.SIGTERM, False, 143),
+        (signal.SIGINT, False, 130),
+        (signal.SIGKILL, False, -9),
+        ("killed while moving", False, -9),
+    ],
+)
+def test_a_failed_export_leaves_nothing_in_the_way(fault, pickled, status, merging, tmp_path):
+    target = tmp_path / "new/export"
+    arguments = [*merging, f"export_dir={target}", f"export_legacy_format={pickled}"]
+    process = CONTEXT.Process(target=_export_with_fault, args=(arguments, fault, tmp_path / "errors"))
+    process.start()
+    process.join(120)
+    process.kill()
+    assert process.exitcode == status
+    if fault == "full":
+        (message,) = (tmp_path / "errors").read_text().splitlines()
+        assert message.startswith(f"mmsp: error: Cannot write export_dir {target}: File too large.")
+    if status > 0:
+        assert os.listdir(tmp_path) == ["errors"]
+    else:
+        assert os.listdir(target) and not (target / "config.json").exists()
+        assert export.main(arguments) == 0
+        assert reference.load(target).num_parameters() and not list(target.glob(".*"))
 
 
 def test_a_store_of_format_1_opens():

@@ -1,5 +1,7 @@
 """Where a loaded tensor lies in a model's files. Experts lie there stacked, stacked and transposed, or one by one."""
 
+import errno
+import os
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -8,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
-from safetensors import safe_open
+from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
@@ -31,10 +33,32 @@ def stored_shapes(file: Path) -> dict[str, list[int]]:
 
 
 def write_weights(tensors: dict[str, Tensor], file: Path) -> None:
-    if file.suffix != ".bin":
-        return save_file(tensors, file, metadata={"format": "pt"})
-    with file.open("wb") as opened:
-        torch.save(tensors, opened)
+    """Raises `OSError` if the file cannot be written, which neither library does by itself."""
+    if file.suffix == ".bin":
+        _write_pickled(tensors, file)
+    else:
+        _write_safetensors(tensors, file)
+
+
+def _write_pickled(tensors: dict[str, Tensor], file: Path) -> None:
+    try:
+        with file.open("wb") as opened:
+            torch.save(tensors, opened)
+    except RuntimeError as error:
+        # After a write has failed or was interrupted, torch fails again as it closes its archive.
+        if isinstance(error.__context__, OSError | KeyboardInterrupt):
+            raise error.__context__ from None
+        raise
+
+
+def _write_safetensors(tensors: dict[str, Tensor], file: Path) -> None:
+    try:
+        save_file(tensors, file, metadata={"format": "pt"})
+    except SafetensorError as error:
+        if found := re.search(r"os error (\d+)", str(error)):
+            number = int(found[1])
+            raise OSError(number, os.strerror(number), str(file)) from None
+        raise OSError(errno.EIO, str(error), str(file)) from None
 
 
 @dataclass(frozen=True)
