@@ -1,6 +1,7 @@
 """`mmsp_answers.jsonl`: each answer as soon as it is finished, so that a prediction can go on where it stopped."""
 
 import json
+import os
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -11,13 +12,52 @@ from mmsp.errors import UserError, writing
 
 FORMAT_VERSION = 1
 RowName = tuple[str, int]
+_PREDICTION_FIELDS = {"prompt", "predict", "label"}
+
+
+def check_own_predictions(folder: Path) -> None:
+    """Refuses a folder whose predictions or scores another program wrote, since a prediction would replace them."""
+    predictions, results = (folder / name for name in PREDICTION_FILES)
+    found = [path.name for path in (predictions, results) if os.path.lexists(path)]
+    if found and not (_has_journal(folder) and _look_like_ours(predictions, results)):
+        raise UserError(
+            f"{folder} holds {' and '.join(found)}, which mmsp did not write, or not in this form. mmsp never replaces "
+            "another program's files. Move them away, or set predict_dir to another folder."
+        )
+
+
+def _has_journal(folder: Path) -> bool:
+    """mmsp has always written the journal before the other two files."""
+    try:
+        with (folder / ANSWERS_FILE).open("rb") as file:
+            first = json.loads(file.readline())
+    except (FileNotFoundError, ValueError):
+        return False
+    return isinstance(first, dict) and "version" in first
+
+
+def _look_like_ours(predictions: Path, results: Path) -> bool:
+    """Another program may have used the folder since mmsp did. Either file may be missing."""
+    try:
+        # What follows the last line's end is a line that a kill or a full disk cut short.
+        lines = predictions.read_bytes().split(b"\n")[:-1] if predictions.exists() else []
+        rows = [json.loads(line) for line in lines]
+        scores = json.loads(results.read_bytes()) if results.exists() else None
+    except ValueError:
+        return False
+    if not all(isinstance(row, dict) and row.keys() >= _PREDICTION_FIELDS for row in rows):
+        return False
+    # `transformers`' Trainer writes no `predict_samples`.
+    return scores is None or (isinstance(scores, dict) and "predict_samples" in scores)
 
 
 class Journal:
     """Its first line holds all that the answers depend on, by the names that a message gives them."""
 
     def __init__(self, folder: Path, settings: dict[str, Any], may_replace: bool) -> None:
-        self._path, self._settings = folder / ANSWERS_FILE, json.loads(json.dumps(settings))
+        check_own_predictions(folder)
+        self._path = folder / ANSWERS_FILE
+        self._settings = json.loads(json.dumps(settings))
         self._lines: list[dict[str, Any]] = []
         # A line that a kill or a full disk cut short ends the file.
         with suppress(FileNotFoundError, ValueError), self._path.open("rb") as file:

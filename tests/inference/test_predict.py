@@ -68,6 +68,24 @@ def test_a_prediction_goes_on_where_it_stopped(tiny, dataset, tmp_path):
     assert replaced[0]["label"] == "They stay where they are.<|im_end|>" and "sea" not in replaced[0]["prompt"]
 
 
+def test_another_programs_predictions_are_refused_and_stay(tiny, dataset, tmp_path):
+    keys = dataset(TEXT_ROWS) | {"model_name_or_path": tiny("qwen2"), "overwrite_output_dir": True}
+    theirs = {
+        "generated_predictions.jsonl": '{"prompt": "Hi", "predict": "Hello", "label": "Hey"}\n',
+        "predict_results.json": '{"predict_bleu-4": 1.5, "predict_steps_per_second": 2}',
+    }
+    folders = [tmp_path / "predictions", tmp_path / "results", tmp_path / "used by both"]
+    predict(1, folders[2], **keys)
+    names = [["generated_predictions.jsonl"], ["predict_results.json"], list(theirs)]
+    for folder, own_names in zip(folders, names, strict=True):
+        folder.mkdir(exist_ok=True)
+        for name in own_names:
+            (folder / name).write_text(theirs[name])
+        with pytest.raises(UserError, match=f"holds {' and '.join(own_names)}, which mmsp did not write"):
+            predict(1, folder, **keys)
+        assert [(folder / name).read_text() for name in own_names] == [theirs[name] for name in own_names]
+
+
 def test_a_sharded_checkpoint_answers_with_its_runs_settings(tiny, dataset, tmp_path):
     keys = dataset(TEXT_ROWS)
     trained = {"default_system": "Be brief.", "learning_rate": 0.1, "save_steps": 1}
