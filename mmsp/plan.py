@@ -20,10 +20,12 @@ from pathlib import Path
 from mmsp.command import leave, on_ranks, run_command
 from mmsp.config import Config
 from mmsp.distributed.environment import prepare_environment
+from mmsp.progress import working
 
 
 def _calibrate(config: Config) -> None:
-    from mmsp.forecast.calibration import calibrate
+    with working("Loading torch and transformers"):
+        from mmsp.forecast.calibration import calibrate
 
     calibrate(config)
 
@@ -32,14 +34,17 @@ def _plan(config: Config) -> int:
     config.require("model_name_or_path")
     if config.calibrate:
         return on_ranks(config, "plan", _calibrate)
-    from mmsp.forecast.describing import describe
-    from mmsp.forecast.estimate import forecast
-    from mmsp.forecast.picture import draw_plan
+    with working("Loading torch and transformers"):
+        from mmsp.forecast.describing import describe
+        from mmsp.forecast.estimate import forecast
+        from mmsp.forecast.picture import draw_plan
 
-    result, folder = forecast(config), Path(config.plan_dir)
+    result = forecast(config)
+    folder = Path(config.plan_dir)
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "plan.json").write_text(json.dumps(result.facts, indent=1))
-    draw_plan(result).savefig(folder / "plan.png", dpi=120)
+    with working("Drawing the plan"):
+        draw_plan(result).savefig(folder / "plan.png", dpi=120)
     print(describe(result.facts), f"\nWrote plan.json and plan.png to {folder.resolve()}", sep="\n")
     return 0
 

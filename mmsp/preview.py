@@ -16,18 +16,21 @@ from pathlib import Path
 from mmsp.command import run_command
 from mmsp.config import Config
 from mmsp.errors import require_extra
+from mmsp.progress import working
 
 
 def _preview(config: Config) -> int:
     require_extra("gradio", "preview", "The preview")
-    from mmsp.ui.app import serve
+    with working("Loading torch, transformers and Gradio"):
+        from mmsp.ui.app import serve
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that its folder is removed then too.
     with tempfile.TemporaryDirectory() as scratch:
         if not (config.model_name_or_path or config.dataset):
             from mmsp.demo.task import make_demo
 
-            make_demo(Path(scratch), training_clips=12, held_out_clips=4)
+            with working("Making the demo's clips and model"):
+                make_demo(Path(scratch), training_clips=12, held_out_clips=4)
             demo = {"model_name_or_path": f"{scratch}/model", "dataset_dir": f"{scratch}/data"}
             demo |= {"dataset": "colour_pairs", "stage": "dpo", "sequence_parallel_size": "3"}
             config = Config.model_validate(demo | config.stated())

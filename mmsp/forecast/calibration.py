@@ -27,6 +27,7 @@ from mmsp.distributed.world import World, join_world
 from mmsp.engines.updating import make_optimizer
 from mmsp.planning.hardware import Profile, write_profile
 from mmsp.planning.inputs import Sizes
+from mmsp.progress import counting, working
 from mmsp.selfcheck.attention import attend
 from mmsp.selfcheck.choice import choose_kernels
 from mmsp.sharding.blocks import Block
@@ -60,7 +61,7 @@ class _TokenLocalMixers(DecoderMixers):
 def _seconds(works: dict[str, Work], world: World) -> dict[str, float]:
     """Means of the slowest rank's, as in a step. They take turns, so that a busy spell of the machine hits them all."""
     totals = dict.fromkeys(works, 0.0)
-    for turn in range(_TURNS + 1):
+    for turn in counting(range(_TURNS + 1), "Timing the layers and the links", "rounds"):
         for name, work in works.items():
             world.barrier()
             started = time.perf_counter()
@@ -159,7 +160,9 @@ def _measure_profile(config: Config, world: World) -> Profile:
 def calibrate(config: Config) -> None:
     with join_world(config.ddp_timeout) as world:
         return_freed_tensors(world.device.type)
-        profile, path = _measure_profile(config, world), Path(config.plan_dir) / "profile.json"
+        with working("Calibrating"):
+            profile = _measure_profile(config, world)
+        path = Path(config.plan_dir) / "profile.json"
         with world.raising_on_all_ranks():
             if world.rank == 0:
                 write_profile(profile, path)

@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import dataclass, replace
-from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +9,7 @@ from mmsp.config import Config
 from mmsp.forecast.job import Job, Trial, read_job
 from mmsp.forecast.search import Search, divisors
 from mmsp.planning.memory import HOST_USABLE, USABLE
+from mmsp.progress import counting, working
 
 
 @dataclass(frozen=True)
@@ -88,18 +88,37 @@ def _otherwise(config: Config, search: Search) -> dict[str, Any]:
 
 
 def forecast(config: Config, stores_home: Path | None = None) -> Forecast:
-    job = read_job(config, stores_home)
-    own = Trial.of(job, config)
-    search = Search(
-        job, Config.model_validate(config.stated() | {"global_batch_size": config.batch_size(job.cluster.ranks)})
-    )
-    facts, by_size = _as_it_is(config, job, own), list(search.fitting({}))
-    facts["step_seconds"] = {str(trial.config.sequence_parallel_size): trial.seconds for trial in by_size}
+    with working("Reading the model's sizes and the data"):
+        job = read_job(config, stores_home)
+    with working("Planning the config's first steps"):
+        own = Trial.of(job, config)
+        facts = _as_it_is(config, job, own)
+    batch_size = config.batch_size(job.cluster.ranks)
+    search = Search(job, Config.model_validate(config.stated() | {"global_batch_size": batch_size}))
+    with working("Searching for better settings"):
+        return Forecast(facts | _searched(config, search), own)
+
+
+def _searched(config: Config, search: Search) -> dict[str, Any]:
+    """Compares other settings with the config's, and recommends the best."""
+    by_size = list(search.fitting({}))
+    seconds = {}
+    for trial in counting(by_size, "Comparing sequence-parallel sizes", "sizes"):
+        seconds[str(trial.config.sequence_parallel_size)] = trial.seconds
+    facts: dict[str, Any] = {"step_seconds": seconds}
     if not config.deepspeed and (sizes := search.expert_sizes()):
-        spread = {str(size): search.fitting({"expert_parallel_size": size}) for size in sizes}
-        quickest = {size: min(trials, key=lambda t: t.seconds, default=None) for size, trials in spread.items()}
-        facts["expert_parallel"] = {size: _compared(trial) for size, trial in quickest.items()}
-    by_shape = [(shape, search.best(shape)) for shape in search.shapes()]
-    facts["shapes"] = [shape | {"best": _compared(search.choose(trials))} for shape, trials in by_shape]
-    best = search.choose(chain(by_size, *(trials for _, trials in by_shape)))
-    return Forecast(facts | (_recommendation(config, search, best) if best else _otherwise(config, search)), own)
+        facts["expert_parallel"] = {}
+        for size in counting(sizes, "Comparing expert-parallel sizes", "sizes"):
+            spread = search.fitting({"expert_parallel_size": size})
+            quickest = min(spread, key=lambda trial: trial.seconds, default=None)
+            facts["expert_parallel"][str(size)] = _compared(quickest)
+    candidates = list(by_size)
+    facts["shapes"] = []
+    for shape in counting(list(search.shapes()), "Comparing tensor- and pipeline-parallel sizes", "combinations"):
+        trials = search.best(shape)
+        candidates += trials
+        facts["shapes"].append(shape | {"best": _compared(search.choose(trials))})
+    if best := search.choose(candidates):
+        return facts | _recommendation(config, search, best)
+    with working("Nothing fits. Searching for what would"):
+        return facts | _otherwise(config, search)

@@ -12,6 +12,7 @@ from mmsp.config import Config
 from mmsp.console import say
 from mmsp.errors import UserError
 from mmsp.planning.hardware import PROFILES
+from mmsp.progress import working
 from mmsp.ui.controls import LIMITS, SIZES, Controls
 from mmsp.ui.views import Preview
 
@@ -121,14 +122,16 @@ def serve(config: Config, scratch: Path) -> None:
     # Thumbnails travel inside the page, so Gradio has no file to serve: its folder is empty, and it takes no uploads.
     os.environ |= {"GRADIO_TEMP_DIR": str(scratch / "gradio"), "GRADIO_ALLOWED_PATHS": ""}
     os.environ["GRADIO_ANALYTICS_ENABLED"] = "False"
-    page = build_page(Preview(config, scratch))
+    with working("Reading the tokenizer and the list of datasets"):
+        page = build_page(Preview(config, scratch))
     fonts = {"font": ["system-ui", "sans-serif"], "font_mono": ["ui-monospace", "monospace"]}
     looks = {"theme": gr.themes.Base(**fonts, spacing_size="sm"), "footer_links": []}
     looks["css"] = Path(__file__).with_name("style.css").read_text()
     private = {"server_name": config.server_name, "share": False, "ssr_mode": False, "max_file_size": 1, "quiet": True}
     private["_frontend"] = False  # Or Gradio would give up on a busy machine, where its page takes 3 seconds to answer.
     try:
-        _, address, _ = page.launch(server_port=config.server_port, prevent_thread_lock=True, **private, **looks)
+        with working("Starting the server"):
+            _, address, _ = page.launch(server_port=config.server_port, prevent_thread_lock=True, **private, **looks)
     except OSError as error:
         place = f"server_name {config.server_name}, server_port {config.server_port}"
         raise UserError(f"Cannot listen on {place}: {error}") from None
