@@ -38,6 +38,7 @@ class Task:
     unit: str = ""  # What `total` counts, in the plural.
     done: float = 0
     status: str = ""  # Replaces the time taken so far.
+    in_log: bool = True  # False for a part whose enclosing task says more in a log.
     started: float = field(default_factory=time.monotonic)
 
     def advance(self, amount: float = 1) -> None:
@@ -108,7 +109,7 @@ class _Display:
         """Names the innermost task that has become slow. The longer the work takes, the rarer the lines become."""
         announced: set[str] = set()
         while not self._finished.wait(_SECONDS_BETWEEN_LOOKS):
-            slow = [task for task in list(self._tasks) if task.seconds >= SECONDS_BEFORE_LINE]
+            slow = [task for task in list(self._tasks) if task.in_log and task.seconds >= SECONDS_BEFORE_LINE]
             if not slow:
                 continue
             outermost, task = slow[0], slow[-1]
@@ -134,9 +135,9 @@ os.register_at_fork(after_in_child=_DISPLAY.forget_in_child)
 
 
 @contextmanager
-def working(title: str, total: float | None = None, unit: str = "") -> Iterator[Task]:
+def working(title: str, total: float | None = None, unit: str = "", in_log: bool = True) -> Iterator[Task]:
     """Shows the work in its body once that has become slow, on each node's first rank. Tasks may be nested."""
-    task = Task(title, total, unit)
+    task = Task(title, total, unit, in_log=in_log)
     _DISPLAY.add(task)
     try:
         yield task
