@@ -11,6 +11,7 @@ from mmsp.attention.kernels.base import Shapes
 from mmsp.attention.kernels.flash import TorchFlashKernel
 from mmsp.distributed.device import local_device
 from simulated.state import HostWait, no_host_waits
+from stock import reference
 from support import watchers
 from support.data import TEXT_ROWS
 from support.ranks import on_ranks
@@ -74,17 +75,35 @@ def test_a_host_wait_in_the_trainer_fails_the_run(tiny, dataset, tmp_path):
         )
 
 
-def test_the_command_trains_on_real_clips(tiny, cases, tmp_path):
-    keys = {"model_name_or_path": tiny("qwen2_5_vl"), "dataset": "mllm_video_demo", "dataset_dir": cases}
-    keys |= {"finetuning_type": "full", "bf16": True, "sequence_parallel_size": 2, "learning_rate": 3e-3}
-    done = command("-m", "mmsp.train", *flags(keys), "video_max_pixels=16384", f"output_dir={tmp_path}", **ON_TWO_GPUS)
+def test_the_command_trains_qwen3_5_on_real_clips(gpu, tiny, real_clips, tmp_path):
+    rows, keys = real_clips
+    if gpu == "cuda":
+        pytest.importorskip("fla")
+        ranks = min(2, torch.cuda.device_count())
+        environment = {
+            "CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", "0,1"),
+            "NPROC_PER_NODE": str(ranks),
+        }
+    else:
+        ranks = 2
+        environment = ON_TWO_GPUS | {"SIMULATED_FLA": "1"}
+    model = tiny("qwen3_5")
+    keys |= {"model_name_or_path": model, "output_dir": tmp_path / "out", "finetuning_type": "full", "bf16": True}
+    keys |= {"sequence_parallel_size": ranks, "learning_rate": 3e-3, "global_batch_size": len(rows), "max_steps": 3}
+    done = command("-m", "mmsp.train", *flags(keys), timeout=550, **environment)
     assert done.returncode == 0, done.stderr
-    first, attention, rejected, fused, *_ = (line for line in done.stderr.splitlines() if line.startswith("mmsp:"))
-    assert f"bf16 on {simulated.STATE.name}" in first and "cudnn for long blocks" in attention
-    assert "fa3, fa4. Each is not installed" in rejected and "tower SwiGLU" in fused
-    log = read_log(tmp_path)
-    assert len(log) == 3 and log[-1]["loss"] < log[0]["loss"] - 0.1
-    assert log[-1]["mfu"] == pytest.approx(log[-1]["tflops_per_gpu"] / 989)
+    assert "Linear attention kernel: flash-linear-attention." in done.stderr
+    log = read_log(tmp_path / "out")
+    inputs = [reference.model_inputs(model, row, Path(keys["media_dir"])) for row in rows]
+    with torch.no_grad():
+        before = reference.sft_loss(reference.load(model), inputs).item()
+        after = reference.sft_loss(reference.load(tmp_path / "out"), inputs).item()
+    assert len(log) == 3 and log[0]["loss"] == pytest.approx(before, rel=5e-3)
+    assert after < log[-1]["loss"] < before - 0.1
+    if gpu == "simulated":
+        assert f"bf16 on {simulated.STATE.name}" in done.stderr and "cudnn for long blocks" in done.stderr
+        assert "fa3, fa4. Each is not installed" in done.stderr and "gated RMSNorm" in done.stderr
+        assert log[-1]["mfu"] == pytest.approx(log[-1]["tflops_per_gpu"] / 989)
 
 
 def test_verify_runs_on_it(tiny, mixed):

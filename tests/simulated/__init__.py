@@ -6,6 +6,7 @@ that FSDP has freed (both hold NaN), and on a host wait inside the forward or ba
 between streams, of NCCL, or of what the real kernels compute. DeepSpeed has its own device layer, so cannot run on it.
 
 `install()` makes it the device of this process. With `site/` and `tests/` on PYTHONPATH, every Python process has it.
+With SIMULATED_FLA=1, it also has a stand-in for flash-linear-attention.
 """
 
 import os
@@ -25,6 +26,10 @@ def install():
         _adapt_distributed(runtime.NAME)
         _adapt_compile()
         _attach_to_mmsp(runtime.NAME)
+        if os.environ.get("SIMULATED_FLA"):
+            from support import fla_stand_in
+
+            fla_stand_in.install()
     return STATE
 
 
