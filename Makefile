@@ -1,4 +1,6 @@
-PYTHON ?= python3
+# Found before .venv joins the path, since some targets are for the Python at hand.
+PYTHON_AT_HAND := $(shell command -v python3)
+PYTHON ?= $(PYTHON_AT_HAND)
 BIN := .venv/bin
 EXTRAS := dev,bitsandbytes,deepspeed,decord,hub,metrics,preview,swanlab,tensorboard,wandb
 # DeepSpeed looks for ninja there.
@@ -15,7 +17,7 @@ RELEASES_oldest := "torch==2.11.0" "transformers==5.27.0"
 RELEASES_newest := "torch==2.16.*" "transformers==5.27.*"
 ENVIRONMENTS ?= build/environments
 
-.PHONY: demo test versions oldest newest extras gpu wheels lint bench
+.PHONY: demo test versions oldest newest extras flash-attn gpu wheels lint bench
 
 $(READY): pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -82,6 +84,14 @@ bench: $(READY)
 REPORT ?= gpu_report.txt
 gpu:
 	$(PYTHON) benchmarks/gpu/report.py $(ONLY) --report "$(REPORT)" $(if $(SIMULATED),--simulated)
+
+# Builds flash-attn for the Python at hand. Its setup.py asks for C++17, and torch 2.14's headers need C++20.
+flash-attn:
+	rm -rf build/flash-attn
+	$(PYTHON) -m pip download --quiet --no-deps --no-build-isolation --dest build/flash-attn "flash-attn==2.8.3.*"
+	tar -xf build/flash-attn/*.tar.gz -C build/flash-attn --strip-components 1
+	sed -i 's/-std=c++17/-std=c++20/' build/flash-attn/setup.py
+	FLASH_ATTENTION_FORCE_BUILD=TRUE $(PYTHON) -m pip install --verbose --no-build-isolation ./build/flash-attn
 
 # Run this where there is a network, for an x86-64 GPU machine that has none. Others add packages with ALSO="rich joblib".
 GPU_PYTHON ?= 3.12

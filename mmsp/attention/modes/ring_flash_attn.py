@@ -27,7 +27,7 @@ def _import_library() -> Any:
     try:
         return importlib.import_module("ring_flash_attn.zigzag_ring_flash_attn_varlen")
     except ImportError as error:
-        advice = 'In a clone of mmsp, run: pip install ".[flash]"'
+        advice = 'In a clone of mmsp, run: pip install ".[flash]" && make flash-attn'
         raise UserError(f"sequence_parallel_mode ring-flash-attn cannot import a package: {error}. {advice}") from None
 
 
