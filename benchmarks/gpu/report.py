@@ -25,14 +25,19 @@ import importlib, platform, subprocess, shutil
 print(platform.platform(), "Python", platform.python_version())
 missing = []
 for name in '''torch torchvision triton transformers accelerate peft av pydantic pillow_heif qwen_vl_utils joblib psutil
-        pyarrow scipy matplotlib rich pytest pytest_timeout deepspeed flash_attn fla'''.split():
+        pyarrow scipy matplotlib rich requests yaml pytest pytest_timeout deepspeed flash_attn fla'''.split():
     try:
         print(name, getattr(importlib.import_module(name), "__version__", ""), end="; ")
     except Exception as error:
-        missing += [] if name in ("deepspeed", "flash_attn", "fla") else [f"{name} ({error})"]
+        missing += [] if name in ("deepspeed", "flash_attn") else [f"{name} ({error})"]
 import torch
 from mmsp.distributed.device import device_name, gpu_count, local_device
 from mmsp.distributed.cores import usable_cores
+from mmsp.errors import UserError
+try:
+    gpu_count()
+except UserError as error:
+    raise SystemExit(f"\\nMissing: a GPU that torch can use. {error}")
 print(f"\\n{gpu_count()} x {device_name(local_device(0))}, {usable_cores()} cores, CUDA {torch.version.cuda}")
 if torch.cuda.is_available():
     print("cuDNN", torch.backends.cudnn.version(), "NCCL", torch.cuda.nccl.version(), flush=True)
@@ -69,11 +74,14 @@ def checks(simulated: bool) -> dict[str, tuple[str, int, list[str]]]:
 
     return {
         "machine": ("Versions and devices", 120, ["-c", MACHINE]),
-        "kernels": ("The self-check at Qwen2.5-VL-7B's shape, and attention's speed", 400, measure("kernels")),
-        "first_run": ("mmsp train and mmsp verify on a tiny model", 500, measure("first_run")),
+        "kernels": ("The self-check at Qwen3.5-4B's shape, and attention's speed", 1200, measure("kernels")),
+        "first_run": ("mmsp train on a tiny Qwen3.5", 900, measure("first_run")),
+        "verify": ("mmsp verify on a tiny Qwen3.5", 900, measure("verify")),
+        "step": ("Qwen3.5-4B's shape near 32k tokens of video, against transformers with fla", 1500, measure("step")),
+        "generation": ("mmsp predict with Qwen3.5-4B's shape, on 32k tokens of video", 550, measure("generation")),
+        "answers": ("Generated answers against transformers", 300, tests("generation/test_answers.py")),
         "kernel_tests": ("Each kernel against dense attention", 300, tests("attention/test_gpu_kernels.py")),
         "one_rank": ("Steps on one rank against transformers", 550, tests("trainer/test_gpu_training.py", "one_rank")),
-        "step": ("Qwen2.5-VL-3B's shape near 32k tokens against transformers", 550, measure("step")),
         "two_ranks": (
             "Steps on two NCCL ranks, sharing a GPU if need be",
             550,
@@ -84,8 +92,8 @@ def checks(simulated: bool) -> dict[str, tuple[str, int, list[str]]]:
             400,
             tests("trainer/test_gpu_training.py", "not (one_rank or 2_ranks)"),
         ),
-        "one_of_eight": ("One rank's work in a group of 8, with 7B's shape", 400, measure("one_of_eight")),
-        "longest": ("7B's shape with LoRA at up to 262,144 tokens", 550, measure("longest")),
+        "one_of_eight": ("One rank's work in a group of 8, with Qwen2.5-VL-7B's shape", 400, measure("one_of_eight")),
+        "longest": ("Qwen2.5-VL-7B's shape with LoRA at up to 262,144 tokens", 550, measure("longest")),
     }
 
 
@@ -112,8 +120,14 @@ def shortened(output: str) -> str:
     lines = [line[:300] for line in output.strip().splitlines()]
     if len(lines) > _KEPT_LINES:
         middle = slice(15, 15 - _KEPT_LINES)
-        errors = dict.fromkeys(line for line in lines[middle] if re.search(r"^____|Error\b|error:|^E +assert", line))
-        lines[middle] = ["[Only errors are kept from here ...]", *list(errors)[:_KEPT_LINES], "[... to here.]"]
+        errors = dict.fromkeys(
+            line for line in lines[middle] if re.search(r"^Result: |^____|Error\b|error:|^E +assert", line)
+        )
+        lines[middle] = [
+            "[Only results and errors are kept from here ...]",
+            *list(errors)[:_KEPT_LINES],
+            "[... to here.]",
+        ]
     return "\n".join(lines)
 
 
@@ -144,6 +158,8 @@ def main(scratch: Path) -> int:
     )
     # Compiled kernels would otherwise go with each check's temporary folder.
     os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(scratch / "compiled"))
+    if options.simulated:
+        os.environ["SIMULATED_FLA"] = "1"
     outcomes, details = dict.fromkeys(listed, "not run"), []
     for name, (purpose, seconds, arguments) in listed.items():
         print(f"== {name}: {purpose}", flush=True)
