@@ -34,13 +34,15 @@ def install():
 
 
 def _adapt_distributed(name):
-    from torch.distributed.fsdp._fully_shard import _fsdp_param
+    from torch.distributed.fsdp._fully_shard import _fsdp_collectives, _fsdp_param
 
     from simulated.tensor import poison, values
 
     dist.Backend.default_device_backend_map[name] = "gloo"
     operation = dist.P2POp.__init__
     dist.P2POp.__init__ = lambda self, op, tensor, *rest, **keys: operation(self, op, values(tensor), *rest, **keys)
+    # In torch 2.16 this asks for a stream's id, for an operator that does nothing on CUDA either.
+    _fsdp_collectives.record_grad_output_stream = lambda tensor, stream: None
     _fsdp_param.alloc_storage = lambda tensor: None
     _fsdp_param.free_storage = lambda tensor: poison(values(tensor))
 
