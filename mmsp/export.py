@@ -72,7 +72,7 @@ def export(config: Config) -> Path:
 
 
 def _write(config: Config, made: Path) -> Path:
-    with working("Loading torch and transformers"):  # Late, so that help and a bad export_dir answer at once.
+    with working("Importing torch and transformers"):  # Late, so that help and a bad export_dir answer at once.
         from mmsp.assembly import make_companions, open_source
         from mmsp.checkpoints.merging import check_base, export_into, find_trained
         from mmsp.checkpoints.output_dir import read_run

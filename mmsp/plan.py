@@ -24,7 +24,7 @@ from mmsp.progress import working
 
 
 def _calibrate(config: Config) -> None:
-    with working("Loading torch and transformers"):
+    with working("Importing torch and transformers"):
         from mmsp.forecast.calibration import calibrate
 
     calibrate(config)
@@ -34,7 +34,7 @@ def _plan(config: Config) -> int:
     config.require("model_name_or_path")
     if config.calibrate:
         return on_ranks(config, "plan", _calibrate)
-    with working("Loading torch and transformers"):
+    with working("Importing torch and transformers"):
         from mmsp.forecast.describing import describe
         from mmsp.forecast.estimate import forecast
         from mmsp.forecast.picture import draw_plan

@@ -21,7 +21,7 @@ from mmsp.progress import working
 
 def _preview(config: Config) -> int:
     require_extra("gradio", "preview", "The preview")
-    with working("Loading torch, transformers and Gradio"):
+    with working("Importing torch, transformers and Gradio"):
         from mmsp.ui.app import serve
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that its folder is removed then too.

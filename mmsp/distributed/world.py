@@ -1,15 +1,12 @@
 """The ranks of a run, and every way in which mmsp itself talks between them."""
 
 import os
-import resource
-import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from datetime import timedelta
 from typing import Any, TypeVar
 
-import psutil
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -91,11 +88,6 @@ class World:
         assert self.expert_mesh
         return DeviceMesh.from_group(self.expert_mesh.get_group("holders"), self.device.type)
 
-    @property
-    def host_bytes(self) -> int:
-        """A rank's share of its node's memory."""
-        return psutil.virtual_memory().total // self.node_size
-
     def exchange(self, sends: Sequence[Message], receives: Sequence[Message], axis: str = "sequence") -> Transfer:
         """Starts all the messages as one batch, which NCCL needs in order not to deadlock.
 
@@ -145,13 +137,6 @@ class World:
         tensor = torch.tensor(value, dtype=torch.float64)
         dist.all_reduce(tensor, dist.ReduceOp.MAX, self.control)
         return tensor.item()
-
-    def peak_memory(self) -> int:
-        """In bytes, on the rank that has needed most."""
-        if is_gpu(self.device):
-            return int(self.max_over_ranks(torch.get_device_module(self.device).max_memory_allocated(self.device)))
-        unit = 1 if sys.platform == "darwin" else 1024
-        return int(self.max_over_ranks(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit))
 
     def all_gather(self, value: T) -> list[T]:
         values: list[Any] = [None] * self.control.size()

@@ -45,7 +45,7 @@ def check_trackers(keys: LogKeys) -> None:
     names = [name for name in keys.trackers if CLIENTS[name].check]
     if not names:
         return
-    with working(f"Connecting to {' and '.join(names)}"), ThreadPoolExecutor() as pool:
+    with working(f"Connecting to {', '.join(names)}"), ThreadPoolExecutor() as pool:
         for name in names:
             pool.submit(_passes_check, name, _stated_mode(name, keys))
 

@@ -140,7 +140,7 @@ def test_a_failed_export_leaves_nothing_in_the_way(fault, pickled, status, mergi
     process.kill()
     assert process.exitcode == status
     if fault == "full":
-        (message,) = (tmp_path / "errors").read_text().splitlines()
+        (message,) = [line for line in (tmp_path / "errors").read_text().splitlines() if "so far." not in line]
         assert message.startswith(f"mmsp: error: Cannot write export_dir {target}: File too large.")
     if status > 0:
         assert os.listdir(tmp_path) == ["errors"]

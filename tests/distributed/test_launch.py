@@ -56,7 +56,7 @@ def test_it_starts_ranks_or_joins_them(torchrun, config, tiny, media, tmp_path):
 def test_a_mistake_gives_status_2_and_one_message(override, ranks, named, config, tmp_path):
     done = command("-m", "mmsp.train", config, override, NPROC_PER_NODE=ranks)
     assert done.returncode == 2
-    (message,) = done.stderr.splitlines()
+    (message,) = [line for line in done.stderr.splitlines() if "so far." not in line]  # Progress, on a slow machine.
     assert named in message
     assert not (tmp_path / "out/trainer_log.jsonl").exists()
 
