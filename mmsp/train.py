@@ -33,7 +33,8 @@ def _run(restart: Restart | None, config: Config) -> None:
             return run(config, restart=restart)
         except StartAgain as again:
             config = config.model_copy(update=again.keys)
-        gc.collect()
+        while gc.collect():  # A failed step's graph holds the old model, through hooks that one pass cannot see.
+            pass
 
 
 def start(config: Config, restart: Restart | None = None) -> int:

@@ -91,14 +91,13 @@ class Recovery:
 
     def __call__(self, remedy: Keys) -> None:
         """Saves what can be saved, and starts again if there is a remedy. Returns if the ranks are to end."""
-        outcome = self._save()
+        self._save()
         if remedy and self._restart and not self._is_stopping:
-            if outcome:
-                say(outcome)
             self._start_again(remedy)
-        advice = f"To use less memory, set {spelled(remedy)}." if remedy else ""
-        if line := f"{outcome} {advice}".strip():
-            say(line)
+        if self.checkpointer:
+            say(self.checkpointer.how_to_resume())
+        if remedy:
+            say(f"To use less memory, set {spelled(remedy)}.")
 
     @contextmanager
     def of_lone_rank(self) -> Iterator[None]:
@@ -111,10 +110,11 @@ class Recovery:
             if self._world.size > 1:
                 raise
             remedy = self.remedy(error)
-            outcome = self._save()
+            self._save()
             if remedy and not self._is_stopping:
-                say(f"The run is out of memory. {outcome}".strip())
+                say("The run is out of memory.")
                 self._start_again(remedy)
+            outcome = self.checkpointer.how_to_resume() if self.checkpointer else ""
             if isinstance(error, RankFailure | OSError) or is_out_of_memory(error, self._world.device):
                 raise UserError(f"{error} {outcome}".strip()) from None
             if outcome:
@@ -130,19 +130,14 @@ class Recovery:
         close_display()
         self._restart(keys)
 
-    def _save(self) -> str:
-        """Returns the sentences that say what was saved. A save that hangs is given up after `ddp_timeout`."""
+    def _save(self) -> None:
+        """A save that hangs is given up after `ddp_timeout`."""
         self._is_stopping = True  # Unless all ranks answer, and none has been asked to stop.
-        failures: list[Exception] = []
-        thread = threading.Thread(target=self._save_in_thread, args=(failures,), daemon=True)
+        thread = threading.Thread(target=self._save_in_thread, daemon=True)
         thread.start()
         thread.join(self._keys.ddp_timeout)
-        if not self.checkpointer:
-            return ""
-        sentences = [f"{str(failure).strip().rstrip('.')}." for failure in failures]
-        return " ".join([*sentences, self.checkpointer.how_to_resume()])
 
-    def _save_in_thread(self, failures: list[Exception]) -> None:
+    def _save_in_thread(self) -> None:
         world, checkpointer = self._world, self.checkpointer
         try:
             dist.monitored_barrier(world.control, timedelta(seconds=self._keys.rank_timeout))
@@ -156,5 +151,5 @@ class Recovery:
                     checkpointer.rescue(world)
             world.barrier()
             self._is_stopping = any(signals)
-        except Exception as failure:  # Whatever it is, the user is told, and the earlier checkpoints are still there.
-            failures.append(failure)
+        except Exception as failure:  # Whatever it is, the earlier checkpoints are still there.
+            say(f"The last good step is not saved. {failure}")

@@ -99,6 +99,15 @@ def register():
     _LIBRARY.impl("_copy_from", _copy_from, "PrivateUse1")
     _LIBRARY.impl("_local_scalar_dense", DeviceTensor.tolist, "PrivateUse1")
 
+    backward = torch.autograd.backward
+
+    def backward_within_capacity(*arguments, **keywords):
+        backward(*arguments, **keywords)
+        if torch._C._current_graph_task_id() == -1:
+            STATE.memory.raise_if_refused()
+
+    torch.autograd.backward = backward_within_capacity
+
     def empty_or_pinned(*sizes, pin_memory=False, **options):
         return pin(empty(*sizes, **options)) if pin_memory else empty(*sizes, **options)
 

@@ -20,6 +20,7 @@ class Memory:
     allowed_fraction: float = 1.0
     allocated: int = 0
     peak: int = 0
+    refused: int = 0  # An allocation within a backward pass, which fails when that returns.
 
     @property
     def total(self):
@@ -34,11 +35,19 @@ class Memory:
             return
         size = storage.nbytes()
         if size > min(self.free, self.allowed_fraction * self.total - self.allocated):
-            raise torch.OutOfMemoryError(f"Simulated GPU out of memory. Tried to allocate {size} bytes.")
+            self.refused = size
+            # torch aborts the process if an error passes the guard of a device that is written in Python.
+            if torch._C._current_graph_task_id() == -1:
+                self.raise_if_refused()
         storage.simulated_bytes = size
         self.allocated += size
         self.peak = max(self.peak, self.allocated)
         weakref.finalize(storage, self._release, size)
+
+    def raise_if_refused(self):
+        size, self.refused = self.refused, 0
+        if size:
+            raise torch.OutOfMemoryError(f"Simulated GPU out of memory. Tried to allocate {size} bytes.")
 
     def _release(self, size):
         self.allocated -= size

@@ -12,6 +12,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from matplotlib.figure import Figure
 from safetensors.torch import load_file
 
 from mmsp.checkpoints.output_dir import read_run
@@ -84,6 +85,7 @@ def _fault_at_each_point(keys, fault):
     """Returns the outcome of an unbroken run, and for each fault the outcome and the steps that were done twice."""
     folder, steps = Path(keys["output_dir"]), slow_clock()
     points, results = Points(folder), []
+    Figure.savefig = lambda _, path, **__: path.write_bytes(b"")  # Drawing would take half of the test's time.
 
     def run_with(action):
         steps.clear()
