@@ -58,6 +58,7 @@ def _watch() -> dict:
     """On a rank: its weights, the most that waits for backward passes, a step's traffic, and the passes' times."""
     seen, events, waiting = {"saved": 0, "times": []}, lockstep.record(), weakref.WeakSet()
     put, receive, train_step, run_passes = Stash.put, passes._Pass.receive, step.Step.train, step.run_passes
+    update = step.Step.update
 
     def note(*tensors: torch.Tensor) -> None:
         waiting.update(tensor.untyped_storage() for tensor in tensors)
@@ -71,13 +72,16 @@ def _watch() -> dict:
     def counted(self, *arguments):
         events.clear()
         seen["weights"] = sum(weight.to_local().nbytes for weight in self.engine._root.parameters())
-        result = train_step(self, *arguments)
+        return train_step(self, *arguments)
+
+    def updated(self, *arguments):
+        result = update(self, *arguments)
         seen["sent"] = _bytes_sent(events)
         return result
 
     Stash.put = lambda self, tensor, place=None: (note(tensor), put(self, tensor, place))[1]
     passes._Pass.receive = lambda self, into: (note(*into), receive(self, into))[1]
-    step.Step.train, step.run_passes = counted, timed
+    step.Step.train, step.Step.update, step.run_passes = counted, updated, timed
     return seen
 
 

@@ -93,6 +93,7 @@ def python(*arguments: object, cores: int = 0, gpu: bool = False, **environment:
 
 def train_arguments(keys: Mapping[str, Any], ranks: int) -> list[str]:
     fixed = {"finetuning_type": "full", "max_steps": STEPS, "overwrite_output_dir": True, "plot_loss": False}
+    fixed |= {"save_strategy": "no"}
     # Where every step takes the same clip, its kept features would spare all but the first the tower.
     fixed |= {"feature_cache_gb": 0, "sequence_parallel_size": ranks, "per_device_train_batch_size": 1}
     return ["-m", "mmsp.train", *(f"{key}={value}" for key, value in (fixed | dict(keys)).items())]
