@@ -17,5 +17,5 @@ set -euo pipefail
 MASTER_ADDR=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)
 export MASTER_ADDR MASTER_PORT=29500 NNODES=$SLURM_NNODES
 # Each node compiles kernels into its own disk, since Triton's cache is not safe on a shared one.
-export TRITON_CACHE_DIR=${TRITON_CACHE_DIR:-/tmp/triton-$USER}
+export TRITON_CACHE_DIR=${TRITON_CACHE_DIR:-/tmp/triton-$UID}
 exec srun --kill-on-bad-exit=1 bash -c 'NODE_RANK=$SLURM_NODEID exec python -m mmsp.train "$@"' mmsp "$@"
