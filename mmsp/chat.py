@@ -12,10 +12,12 @@ import sys
 from mmsp.command import leave, on_ranks, run_command
 from mmsp.config import Config
 from mmsp.distributed.environment import prepare_environment
+from mmsp.progress import working
 
 
 def _run(config: Config) -> None:
-    from mmsp.inference.chatting import run  # Late, so that help and a mistake in the config answer at once.
+    with working("Importing torch and transformers"):  # Late, so that a mistake in the config answers at once.
+        from mmsp.inference.chatting import run
 
     run(config)
 

@@ -9,7 +9,7 @@ from mmsp.config import Config, parse_arguments
 from mmsp.console import hide_secrets_from_libraries, say
 from mmsp.distributed.launch import is_rank, launch, ranks_to_start
 from mmsp.errors import USER_ERRORS, Interrupted, Problems, RankFailure
-from mmsp.progress import close_display
+from mmsp.progress import close_display, working
 
 
 def run_command(action: Callable[[Config], int], usage: str | None, arguments: Sequence[str]) -> int:
@@ -35,10 +35,13 @@ def run_command(action: Callable[[Config], int], usage: str | None, arguments: S
 def on_ranks(config: Config, command: str, work: Callable[[Config], None]) -> int:
     """Does `work` here if this process is a rank, or the only one needed. Otherwise starts ranks of `command`."""
     sizes = config.parallel_sizes if command == "train" else config.undivided_sizes
-    if not is_rank() and (nodes := ranks_to_start(sizes)).world_size > 1:
-        for notice in config.foreign_notices:  # The ranks get only the keys that the config keeps.
-            say(notice)
-        return launch(nodes, command, config.stated())
+    if not is_rank():
+        with working("Importing torch to count the GPUs"):
+            nodes = ranks_to_start(sizes)
+        if nodes.world_size > 1:
+            for notice in config.foreign_notices:  # The ranks get only the keys that the config keeps.
+                say(notice)
+            return launch(nodes, command, config.stated())
     work(config)
     return 0
 

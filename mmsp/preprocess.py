@@ -15,6 +15,7 @@ from typing import Any
 from mmsp.command import run_command
 from mmsp.config import Config
 from mmsp.console import printable, say
+from mmsp.progress import working
 from mmsp_processors.media.secrets import without_secrets
 
 _LISTED_ROWS = 10
@@ -46,9 +47,10 @@ def _preprocess(config: Config) -> int:
     for notice in config.notices:
         say(notice)
 
-    from mmsp.assembly import make_preprocessor, open_source
-    from mmsp.data.stores import check_skipped
-    from mmsp_processors.store.report import draw_histogram
+    with working("Importing torch and transformers"):
+        from mmsp.assembly import make_preprocessor, open_source
+        from mmsp.data.stores import check_skipped
+        from mmsp_processors.store.report import draw_histogram
 
     preprocessor = make_preprocessor(config, open_source(config))
     store = preprocessor.store(preprocessor.recipe())

@@ -122,13 +122,10 @@ def _files_of_others(folder: Path) -> list[str]:
     run = read_run(folder)
     found = {path.name for pattern in _MODEL_PATTERNS for path in folder.glob(pattern)}
     found -= set(run.get("files", ()))
-    reports: list[str] = []
     if not run:
-        reports += [LOG_FILE, *REPORT_FILES]
+        found |= {name for name in (LOG_FILE, *REPORT_FILES) if (folder / name).exists()}
         found |= {path.name for path in checkpoints_in(folder).values()}
-    if not (folder / ANSWERS_FILE).exists():
-        reports += PREDICTION_FILES
-    return sorted(found | {name for name in reports if (folder / name).exists()})
+    return sorted(found)
 
 
 def _refuse_inputs(folder: Path, models: Iterable[tuple[str, str | None]]) -> None:

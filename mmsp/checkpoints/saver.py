@@ -8,8 +8,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from safetensors import SafetensorError
-from safetensors.torch import save_file
 
 from mmsp.checkpoints.format import Checkpoint, read_on_all_ranks
 from mmsp.checkpoints.output_dir import FINAL_SCRATCH, LOG_STATE_FILE, RUN_FILE, STATE_FILE
@@ -28,6 +26,7 @@ from mmsp.progress import counting, working
 from mmsp.serving.companions import Companions
 from mmsp_models.adapters.lora import save_lora
 from mmsp_models.weights.saving import VALUE_HEAD_FILE, save_model
+from mmsp_models.weights.stored import write_weights
 
 _NOT_THE_MODEL = (RUN_FILE, STATE_FILE, LOG_STATE_FILE, REFERENCE_FILE)
 _VALUE_HEAD = "v_head."
@@ -195,13 +194,10 @@ class Saver:
         if not self.companions:
             return
         pickled = not self.keys.save_safetensors
-        try:
-            if self.model.lora:
-                save_lora(self.model.lora, tensors, self.model.source, folder, pickled)
-            else:
-                save_model(self.model.source, tensors, folder, self.model.precision.compute, pickled=pickled)
-            if value_head:
-                save_file(value_head, folder / VALUE_HEAD_FILE, metadata={"format": "pt"})
-            self.companions.write(folder)
-        except SafetensorError as error:
-            raise UserError(str(error)) from None
+        if self.model.lora:
+            save_lora(self.model.lora, tensors, self.model.source, folder, pickled)
+        else:
+            save_model(self.model.source, tensors, folder, self.model.precision.compute, pickled=pickled)
+        if value_head:
+            write_weights(value_head, folder / VALUE_HEAD_FILE)
+        self.companions.write(folder)

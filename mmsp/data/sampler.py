@@ -31,6 +31,13 @@ class Sampler:
     def longest(self, share: bool) -> tuple[int, str]:
         return max(self.training.longest(share), self.evaluation.longest(share))
 
+    def tokens_after(self, epochs_done: float) -> float:
+        """Returns about how many tokens the run has still to train on."""
+        if not self.steps:
+            return 0
+        _, epochs = next(self.order.batches(self.steps - 1, self.steps))
+        return (epochs - epochs_done) * float(self.training.lengths.sum())
+
     def training_rows(self, first_step: int = 0) -> Iterator[tuple[list[Record], float]]:
         """Each step's records, and the epochs that are done after it."""
         for rows, epoch in self.order.batches(first_step, self.steps):

@@ -20,6 +20,7 @@ from mmsp.distributed.memory import is_out_of_memory
 from mmsp.distributed.world import World
 from mmsp.errors import USER_ERRORS, RankFailure
 from mmsp.progress import close_display
+from mmsp_processors.media.secrets import without_secrets
 
 _ALARM, _FIRST_ERROR = "alarm", "first error"
 _ROLL_CALL_SECONDS = 3
@@ -148,7 +149,7 @@ class Watchdog:
         self._leaving.acquire()
         try:
             if message:
-                print(f"mmsp: {message}", file=sys.stderr, flush=True)
+                print(f"mmsp: {without_secrets(message)}", file=sys.stderr, flush=True)
             if alarm.all_alive and self._rescue:
                 self._rescue(alarm.remedy)
             close_display()

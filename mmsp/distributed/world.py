@@ -257,5 +257,9 @@ def join_world(timeout_seconds: int, sizes: ParallelSizes = ParallelSizes()) -> 
     except (*USER_ERRORS, Interrupted):
         dist.destroy_process_group()
         raise
-    # After any other error the peers may be inside a collective, and a tidy shutdown would wait for them.
+    except BaseException:
+        # After any other error the peers may be inside a collective, and a tidy shutdown would wait for them.
+        if size == 1:
+            dist.destroy_process_group()
+        raise
     dist.destroy_process_group()

@@ -132,7 +132,9 @@ class Loading:
 
     def load(self) -> Engine:
         config, model, world = self.config, self.model, self.world
-        kernels = choose_kernels(config.part(ComputeKeys), model.source, model.precision.compute, world)
+        kernels = choose_kernels(
+            config.part(ComputeKeys), model.source, model.precision.compute, world, gradients=False
+        )
         if config.engine == "fsdp" and world.size > 1:
             say("The weights are sharded by FSDP, so the ranks gather them for every new token, which is slow.")
         if is_gpu(world.device):

@@ -37,6 +37,7 @@ from mmsp.engines.schedule import make_schedule
 from mmsp.errors import USER_ERRORS, Interrupted, UserError, require_extra
 from mmsp.generation.questions import Questions
 from mmsp.generation.scores import MISSING_PACKAGES, has_overlap_scores
+from mmsp.inference.journal import check_own_predictions
 from mmsp.inference.parts import load_questions, longest_prompt, make_answerer
 from mmsp.inference.predicting import predict
 from mmsp.inference.trained import find_model
@@ -113,6 +114,9 @@ def run(stated: Config, is_trial: bool = False, restart: Callable[[Keys], NoRetu
                 raise rows
             if world.rank == 0:
                 claimed.enter_context(output_dir.claim(config.part(OutputKeys), config.do_train, _inputs(config)))
+                check_own_predictions(Path(config.output_dir))
+                if config.do_predict and config.predict_dir:
+                    check_own_predictions(Path(config.predict_dir))
         scored = questions if config.predict_with_generate else None
         with ExitStack() as parts:
             _run(
@@ -186,7 +190,16 @@ def _run(
     if any(world.all_gather(changes is None)) or changes is None:
         return say(resuming.about_finished_run(folder))
 
-    kernels = choose_kernels(config.part(ComputeKeys), policy.source, policy.precision.compute, world)
+    position = resuming.find_position(checkpoint, sampler)
+    kernels = choose_kernels(
+        config.part(ComputeKeys),
+        policy.source,
+        policy.precision.compute,
+        world,
+        training_tokens=sampler.tokens_after(position.epoch),
+        gradients=config.do_train,
+        shares_prefixes=config.shares,
+    )
     facts = _facts(config, policy.source, identity, launch)
     record = _begin_record(config, sampler, facts, checkpoint, changes, world)
     traits = policy.rules is not None, policy.balance is not None, bool(reference.source.experts)
@@ -217,7 +230,9 @@ def _run(
         loader = assembly.make_data_loader(config, policy, sampler, planner, world, shared)
         scoring = models
         if reference.source.family is not policy.source.family:
-            own_kernels = choose_kernels(config.part(ComputeKeys), reference.source, policy.precision.compute, world)
+            own_kernels = choose_kernels(
+                config.part(ComputeKeys), reference.source, policy.precision.compute, world, gradients=False
+            )
             scoring = replace(models, kernels=own_kernels)
         load = partial(scoring.load_reference, policy, reference, config.engine_name, shared)
         sums = fill_sums(sums, load, loader, folder, checkpoint)
@@ -244,7 +259,7 @@ def _run(
     evaluation = Evaluation(config.part(ScoreKeys), step, loader, questions, answerer)
     chooser, resumed = resuming.make_chooser(config, checkpoint, world), checkpoint.folder if checkpoint else None
     log = Log(config.part(LogKeys), folder, sampler.steps, world.rank == 0, resumed, config.stated())
-    checkpointer = Checkpointer(saver, log, resuming.find_position(checkpoint, sampler), checkpoint)
+    checkpointer = Checkpointer(saver, log, position, checkpoint)
     launch.recovery.checkpointer = checkpointer
     launch.starting.close()
     with _leaving_together(world), stack.pop_all(), log:

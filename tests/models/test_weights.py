@@ -80,6 +80,6 @@ def test_a_wrong_checkpoint_is_named(change, message, tiny, dataset, tmp_path):
 def test_a_finished_run_is_not_overwritten_unasked(tiny, dataset, tmp_path):
     train(1, tiny("qwen3"), tmp_path / "out", **dataset(TEXT_ROWS))
     with pytest.raises(UserError, match="overwrite_output_dir"):
-        train(1, tiny("qwen3"), tmp_path / "out", **dataset(TEXT_ROWS))
+        train(1, tiny("qwen3", seed=1), tmp_path / "out", **dataset(TEXT_ROWS))
     with pytest.raises(UserError, match="the model's own folder"):
         train(1, tmp_path / "out", tmp_path / "out", **dataset(TEXT_ROWS), overwrite_output_dir=True)

@@ -319,12 +319,11 @@ def test_a_run_resumes_without_the_cache_and_without_a_clip_that_it_has_trained_
 
 
 @pytest.mark.parametrize("name", ["trainer_log.jsonl", "tokenizer.json", "generated_predictions.jsonl"])
-def test_another_programs_file_is_not_replaced(name, tmp_path):
-    from mmsp.checkpoints.output_dir import claim
-
-    keys = load_config(output_dir=str(tmp_path), overwrite_output_dir=True)
-    (tmp_path / "ds_config.json").write_text("{}")
-    with claim(keys, True, []):
-        (tmp_path / name).write_text("theirs")
-    with pytest.raises(UserError, match=f"mmsp did not write.*: {name}. Choose"), claim(keys, True, []):
-        pass
+def test_another_programs_file_is_not_replaced(name, job):
+    job["folder"].mkdir()
+    for each in (name, "ds_config.json"):
+        (job["folder"] / each).write_text("{}")
+    with pytest.raises(UserError, match="mmsp did not write") as refusal:
+        train(1, overwrite_output_dir=True, **job)
+    assert name in str(refusal.value) and "ds_config" not in str(refusal.value)
+    assert (job["folder"] / name).read_text() == "{}"
