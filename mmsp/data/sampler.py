@@ -31,12 +31,10 @@ class Sampler:
     def longest(self, share: bool) -> tuple[int, str]:
         return max(self.training.longest(share), self.evaluation.longest(share))
 
-    def tokens_after(self, epochs_done: float) -> float:
+    def tokens_after(self, step: int) -> float:
         """Returns about how many tokens the run has still to train on."""
-        if not self.steps:
-            return 0
-        _, epochs = next(self.order.batches(self.steps - 1, self.steps))
-        return (epochs - epochs_done) * float(self.training.lengths.sum())
+        epochs = (self.steps - step) / max(1, self.order.count_steps(1))
+        return epochs * float(self.training.lengths.sum())
 
     def training_rows(self, first_step: int = 0) -> Iterator[tuple[list[Record], float]]:
         """Each step's records, and the epochs that are done after it."""

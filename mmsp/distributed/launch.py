@@ -142,6 +142,9 @@ def _watch(ranks: dict[int, subprocess.Popen[bytes]]) -> int:
         codes = {rank: process.poll() for rank, process in ranks.items()}
         if not status and (failed := [(code, rank) for rank, code in codes.items() if code]):
             code, rank = min(failed)
+            if -code == signal.SIGTERM:  # A rank catches it whenever it has something to save.
+                say("Stopped by SIGTERM. The same command goes on from what was saved.")
+                return 128 + signal.SIGTERM
             if code < 0:
                 cause = f" {_OUT_OF_MEMORY}" if -code == signal.SIGKILL else ""
                 say(f"error: rank {rank} was killed by {signal.Signals(-code).name}.{cause}")

@@ -196,7 +196,7 @@ def _run(
         policy.source,
         policy.precision.compute,
         world,
-        training_tokens=sampler.tokens_after(position.epoch),
+        training_tokens=sampler.tokens_after(position.step),
         gradients=config.do_train,
         shares_prefixes=config.shares,
     )
