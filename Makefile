@@ -61,7 +61,7 @@ oldest newest: $(TRL) $(REAL_CLIPS)
 	$(PYTHON) -m venv $(ENVIRONMENTS)/$@
 	$(ENVIRONMENTS)/$@/bin/pip install --quiet --no-compile --upgrade $(RELEASES_$@) \
 		--editable ".[bitsandbytes,deepspeed]" hypothesis pytest pytest-timeout
-	. $(ENVIRONMENTS)/$@/bin/activate && pytest @tests/quick.txt
+	. $(ENVIRONMENTS)/$@/bin/activate && python -m pytest @tests/quick.txt
 
 extras: $(READY)
 	$(BIN)/python tests/installing/extras.py $(ONLY)
