@@ -1,12 +1,11 @@
 """What every command shares: its arguments, its help, its ranks, and how it reports a user's mistake."""
 
 import os
-import sys
 from collections.abc import Callable, Sequence
 from typing import NoReturn
 
 from mmsp.config import Config, parse_arguments
-from mmsp.console import hide_secrets_from_libraries, say
+from mmsp.console import flush_output, hide_secrets_from_libraries, say
 from mmsp.distributed.launch import is_rank, launch, ranks_to_start
 from mmsp.errors import USER_ERRORS, Interrupted, Problems, RankFailure
 from mmsp.progress import close_display, working
@@ -52,6 +51,5 @@ def leave(status: int) -> NoReturn:
     In an ordinary shutdown a gloo thread may still be releasing its last tensor, and would then abort the process.
     """
     close_display()
-    sys.stdout.flush()
-    sys.stderr.flush()
+    flush_output()
     os._exit(status)

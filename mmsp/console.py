@@ -19,10 +19,22 @@ def counted(count: int, noun: str) -> str:
     return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
 
 
+def show(text: str) -> None:
+    """Prints to standard error. A pipe that has closed, or a log on a full disk, must not keep a run from saving."""
+    with suppress(OSError):
+        print(text, file=sys.stderr, flush=True)
+
+
+def flush_output() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(OSError):
+            stream.flush()
+
+
 def say(message: str) -> None:
     """One line for the user, from each node's first rank alone."""
     if os.environ.get("LOCAL_RANK", "0") == "0":
-        print(f"mmsp: {printable(without_secrets(message))}", file=sys.stderr, flush=True)
+        show(f"mmsp: {printable(without_secrets(message))}")
 
 
 def hide_secrets_from_libraries() -> None:

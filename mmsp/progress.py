@@ -19,7 +19,7 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from mmsp.console import printable, say
+from mmsp.console import printable, say, show
 
 T = TypeVar("T")
 SECONDS_BEFORE_BAR = 1.0
@@ -157,7 +157,7 @@ def counting(items: Iterable[T], title: str, unit: str, total: int | None = None
 
 def report(line: str) -> None:
     """Prints a line of results, which shows that the work goes on as well as a line of progress would."""
-    print(printable(line), file=sys.stderr, flush=True)
+    show(printable(line))
     _DISPLAY.last_line = time.monotonic()
 
 

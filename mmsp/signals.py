@@ -3,7 +3,7 @@
 import signal
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
 from mmsp.console import say
@@ -19,9 +19,11 @@ def catching_signals(message: str) -> Iterator[Caught]:
     caught = Caught()
 
     def note(number: int, _: object) -> None:
-        if not caught.number:
-            say(message)
+        is_first = not caught.number
         caught.number = number
+        if is_first:
+            with suppress(RuntimeError):  # The signal may have come in the middle of another line.
+                say(message)
 
     numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
     earlier = {number: signal.signal(number, note) for number in numbers}

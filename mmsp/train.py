@@ -28,11 +28,13 @@ def _run(restart: Restart | None, config: Config) -> None:
         from mmsp.trainer.recovery import StartAgain
         from mmsp.trainer.startup import run
 
+    has_saved = bool(restart and restart.follows_a_save)
     while True:
         try:
-            return run(config, restart=restart)
+            return run(config, restart=restart, has_saved=has_saved)
         except StartAgain as again:
             config = config.model_copy(update=again.keys)
+            has_saved = again.has_saved
         while gc.collect():  # A failed step's graph holds the old model, through hooks that one pass cannot see.
             pass
 

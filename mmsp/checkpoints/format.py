@@ -147,6 +147,8 @@ def newest_whole(folders: Sequence[Path], read: Callable[[Path], Checkpoint | st
     *earlier, newest = folders
     if isinstance(found := read(newest), Checkpoint):
         return found
+    if not earlier and not newest.exists():
+        raise UserError(f"The checkpoint {newest} does not exist.")
     if not earlier:
         raise UserError(f"{newest} is damaged ({found}), and there is no earlier one to use.")
     say(f"{newest} is damaged ({found}). Trying the one before it.")

@@ -80,6 +80,7 @@ class Saver:
             "identity": self.identity,
             "loss_scale": self.engine.loss_scale,
             "temporary": kind.temporary,
+            "lent_optimizer": kind.resumable and not kind.temporary and not self.always_resumable,
         }
         with working(f"Saving {folder.name}"):
             self._fill(scratch, str(folder), partial(self._write_checkpoint, scratch, manifest, add_log))

@@ -139,16 +139,31 @@ def listed_checkpoints(output_dir: Path) -> dict[int, Checkpoint]:
     return found
 
 
-def prune(output_dir: Path, newest: int, protected: Sequence[int | None], limit: int | None) -> None:
+def prune(output_dir: Path, newest: int, protected: Sequence[int | None], named: int | None, limit: int | None) -> None:
     """Removes the temporary checkpoints before `newest`, and then the oldest others until `limit` are left.
 
-    The `protected` steps stay as the newest does, and count towards the limit.
+    The `protected` steps stay as the newest does, and count towards the limit. The checkpoint that the user has
+    `named` to resume from does not count as temporary.
     """
     saved = {step: checkpoint for step, checkpoint in listed_checkpoints(output_dir).items() if step <= newest}
     removable = [step for step in saved if step != newest and step not in protected]
-    removed = [step for step in removable if saved[step].is_temporary]
+    removed = [step for step in removable if saved[step].is_temporary and step != named]
     if limit:
         excess = max(0, len(saved) - len(removed) - limit)
         removed += [step for step in removable if step not in removed][:excess]
     for step in removed:
         remove_folder(saved[step].folder)
+
+
+def drop_lent_optimizers(output_dir: Path, before: int) -> None:
+    """Makes plain models of the earlier checkpoints that held the optimiser only so that no work would be lost."""
+    for step, checkpoint in listed_checkpoints(output_dir).items():
+        if step < before and checkpoint.manifest.get("lent_optimizer"):
+            files = checkpoint.manifest["files"]
+            sharded = [name for name in files if name.endswith((".distcp", ".metadata"))]
+            plain = {name: checksum for name, checksum in files.items() if name not in sharded}
+            _write_manifest(
+                checkpoint.folder, checkpoint.manifest | {"kinds": [], "lent_optimizer": False, "files": plain}
+            )
+            for name in sharded:
+                (checkpoint.folder / name).unlink()

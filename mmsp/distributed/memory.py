@@ -88,3 +88,9 @@ def is_out_of_memory(error: BaseException | None, device: torch.device) -> bool:
     if is_gpu(device):
         return isinstance(error, RuntimeError) and any(text in str(error) for text in _GPU_MESSAGES)
     return isinstance(error, MemoryError) or (isinstance(error, RuntimeError) and "can't allocate memory" in str(error))
+
+
+def out_of_memory_message(error: BaseException) -> str:
+    """Explains running out of memory outside a micro-batch, where the weights and the optimiser fill the device."""
+    reason = str(error).strip().partition(". ")[0].rstrip(".")
+    return f"the weights and the optimiser do not fit ({reason}). Use more GPUs, LoRA, or fsdp_offload."

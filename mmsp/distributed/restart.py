@@ -10,7 +10,10 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NoReturn
 
+from mmsp.console import flush_output
+
 _PR_SET_PDEATHSIG, _PR_GET_PDEATHSIG = 1, 2
+_HAS_SAVED = "MMSP_RESTARTED_AFTER_SAVING"
 
 
 class Restart:
@@ -18,12 +21,13 @@ class Restart:
 
     def __init__(self, module: str, arguments: Sequence[str]) -> None:
         self._command = [sys.executable, "-m", module, *arguments]
+        self.follows_a_save = _HAS_SAVED in os.environ  # Whether this program replaced one that had saved its run.
         # The signal that ends a rank with its launcher belongs to one thread, and only the calling thread's survives.
         self._parent_death_signal = ctypes.c_int(0)
         if sys.platform == "linux":
             ctypes.CDLL(None).prctl(_PR_GET_PDEATHSIG, ctypes.byref(self._parent_death_signal))
 
-    def __call__(self, keys: Mapping[str, Any]) -> NoReturn:
+    def __call__(self, keys: Mapping[str, Any], has_saved: bool) -> NoReturn:
         """Runs the same command with these keys on top."""
         if self._parent_death_signal.value:
             ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, self._parent_death_signal)
@@ -31,6 +35,7 @@ class Restart:
             if descriptor > 2:
                 with suppress(OSError):  # The listing's own descriptor is closed by now.
                     os.set_inheritable(descriptor, False)
-        sys.stdout.flush()
-        sys.stderr.flush()
+        if has_saved:
+            os.environ[_HAS_SAVED] = "1"
+        flush_output()
         os.execv(sys.executable, [*self._command, *(f"--{key}={value}" for key, value in keys.items())])

@@ -5,7 +5,6 @@ Collectives cannot do that, since they are what hangs. This uses the ranks' shar
 
 import json
 import os
-import sys
 import threading
 import time
 import traceback
@@ -16,7 +15,8 @@ from typing import Any, NoReturn, Protocol
 
 import torch.distributed as dist
 
-from mmsp.distributed.memory import is_out_of_memory
+from mmsp.console import show
+from mmsp.distributed.memory import is_out_of_memory, out_of_memory_message
 from mmsp.distributed.world import World
 from mmsp.errors import USER_ERRORS, RankFailure
 from mmsp.progress import close_display
@@ -87,7 +87,9 @@ class Watchdog:
         remedy = self._rescue.remedy(error) if self._rescue else {}
         if remedy:
             message, status = f"Rank {rank} is out of memory.", 2
-        elif isinstance(error, RankFailure | OSError) or is_out_of_memory(error, self._world.device):
+        elif is_out_of_memory(error, self._world.device):
+            message, status = f"error: rank {rank}: {out_of_memory_message(error)}", 2
+        elif isinstance(error, RankFailure | OSError):
             message, status = f"error: rank {rank}: {error}", 2
         else:
             message, status = f"error: rank {rank} failed.\n{''.join(traceback.format_exception(error))}", 1
@@ -149,7 +151,7 @@ class Watchdog:
         self._leaving.acquire()
         try:
             if message:
-                print(f"mmsp: {without_secrets(message)}", file=sys.stderr, flush=True)
+                show(f"mmsp: {without_secrets(message)}")
             if alarm.all_alive and self._rescue:
                 self._rescue(alarm.remedy)
             close_display()

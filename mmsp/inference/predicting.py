@@ -49,7 +49,8 @@ def run(config: Config) -> None:
         predict(trained, questions, world, config.overwrite_output_dir)
 
 
-def predict(trained: Trained, questions: Questions, world: World, may_replace: bool) -> None:
+def predict(trained: Trained, questions: Questions, world: World, may_replace: bool, condition: str = "") -> None:
+    """`condition` ends the promise that the same command goes on, where the user must change a key for that."""
     longest, name = longest_prompt(trained.config, questions)
     loading = Loading.of(trained, world, longest)
     loading.planner.require_room(longest, name)
@@ -72,7 +73,7 @@ def predict(trained: Trained, questions: Questions, world: World, may_replace: b
             say(f"{len(answers):,} of them were answered before, and keep their answers.")
         timing = {}
         if len(answers) < len(names):
-            timing = _answer(loading, questions, answers, journal, names)
+            timing = _answer(loading, questions, answers, journal, names, condition)
         with world.raising_on_all_ranks():
             if journal:
                 _report(config, questions, answers, folder, timing)
@@ -90,7 +91,12 @@ def _settings(loading: Loading, questions: Questions) -> dict[str, Any]:
 
 
 def _answer(
-    loading: Loading, questions: Questions, answers: dict[int, list[int]], journal: Journal | None, names: list[Any]
+    loading: Loading,
+    questions: Questions,
+    answers: dict[int, list[int]],
+    journal: Journal | None,
+    names: list[Any],
+    condition: str,
 ) -> dict[str, float]:
     """Completes `answers`, and returns the time that this took."""
     world, done = loading.world, set(answers)
@@ -109,7 +115,7 @@ def _answer(
                     journal.add({names[place]: tokens for place, tokens in new.items()})
             progress = f"{len(answers):,} of {len(names):,} rows are answered"
             if (number := int(world.max_over_ranks(caught.number))) and len(answers) < len(names):
-                raise Interrupted(number, f"Stopped. {progress}, and the same command goes on from there.")
+                raise Interrupted(number, f"Stopped. {progress}, and the same command goes on from there{condition}.")
     seconds = time.monotonic() - started
     return {"runtime": seconds, "samples_per_second": (len(answers) - len(done)) / seconds}
 

@@ -9,9 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from mmsp.checkpoints.format import Checkpoint
-from mmsp.checkpoints.output_dir import LOG_STATE_FILE, STATE_FILE
+from mmsp.checkpoints.output_dir import LOG_STATE_FILE, STATE_FILE, named_step
 from mmsp.checkpoints.saver import CheckpointKind, SaveFailed, Saver
-from mmsp.checkpoints.writing import prune, rewrite_files
+from mmsp.checkpoints.writing import drop_lent_optimizers, prune, rewrite_files
+from mmsp.config.keys import OutputKeys
 from mmsp.console import say
 from mmsp.distributed.world import World
 from mmsp.reporting.log import Log, is_due
@@ -23,6 +24,16 @@ _SECONDS_FOR_AN_UPDATE_TO_END = 10  # All ranks leave an update together, so one
 def spelled(keys: dict[str, Any]) -> str:
     """Writes keys as a command line has them."""
     return " and ".join(f"{key}={str(value).lower()}" for key, value in keys.items())
+
+
+def condition_for_resuming(stated: OutputKeys) -> str:
+    """Returns the words that a promise to go on needs where the user's own keys would start the run again."""
+    keys: dict[str, Any] = {}
+    if stated.overwrite_output_dir:
+        keys["overwrite_output_dir"] = False
+    if stated.resume_from_checkpoint is False:
+        keys["resume_from_checkpoint"] = "null"
+    return f" if you set {spelled(keys)}" if keys else ""
 
 
 @dataclass
@@ -39,7 +50,12 @@ class Position:
 class Checkpointer:
     """All ranks make the same calls."""
 
-    def __init__(self, saver: Saver, log: Log, position: Position, resumed: Checkpoint | None) -> None:
+    def __init__(
+        self, saver: Saver, log: Log, position: Position, resumed: Checkpoint | None, stated: OutputKeys
+    ) -> None:
+        """`stated` are the keys as the user gave them, which a restart may have changed for `saver`."""
+        self._stated = stated
+        self._has_saved_model = False
         self._saver, self._log, self.position = saver, log, position
         self.keys, self._world = saver.keys, saver.world
         self._resumable = resumed.folder if resumed else None  # The newest checkpoint that can be resumed,
@@ -54,7 +70,7 @@ class Checkpointer:
 
     @property
     def has_saved(self) -> bool:
-        return bool(self._saved)
+        return bool(self._saved) or self._has_saved_model
 
     @contextmanager
     def holding_weights(self) -> Iterator[None]:
@@ -80,24 +96,38 @@ class Checkpointer:
         if keys.save_strategy != "no" and minutes >= keys.save_minutes:
             self._save_resumable(self._saver)
 
-    def save_at_end(self) -> None:
-        """Saves the last step, so that the run can be trained on from there."""
-        if self.keys.save_only_model or {"save_strategy", "save_steps"} & self.keys.model_fields_set:
-            self._save_as_asked()
-        elif self.position.step not in self._saved:
-            try:
+    def save_at_end(self, model_comes_next: bool) -> None:
+        """Saves the last step, so that the run can be ended or trained on from there."""
+        is_asked = self.keys.save_only_model or {"save_strategy", "save_steps"} & self.keys.model_fields_set
+        with self.unless_disk_is_full():
+            if is_asked:
+                self._save_as_asked()
+            if self.keys.save_strategy == "no" or (model_comes_next and not self._saver.always_resumable):
+                return
+            if self.position.step not in self._saved:
                 self._save(self._saver, CheckpointKind(resumable=True, temporary=True))
-            except SaveFailed as failure:  # The model is far smaller, and may still fit.
-                say(f"Warning: {failure} Only the model is saved, so the run cannot be trained on from its last step.")
+            self._save_resumable(self._saver)
+
+    @contextmanager
+    def unless_disk_is_full(self) -> Iterator[None]:
+        """Passes over a failed checkpoint of the last step. The model is far smaller, and may still fit."""
+        try:
+            yield
+        except SaveFailed as failure:
+            say(f"Warning: {failure} Only the model is saved, so the run cannot be trained on from its last step.")
 
     def _save_as_asked(self) -> None:
         saved = self._saved.get(self.position.step)
-        if self.keys.save_strategy != "no" and (saved is None or (saved.temporary and self.keys.save_only_model)):
+        if self.keys.save_strategy == "no":
+            return
+        if saved is None:
             self._save(self._saver, CheckpointKind(self._saver.always_resumable, temporary=False))
+        elif saved.temporary and self.keys.save_only_model:  # It gains the plain model, and stays.
+            self._save(self._saver, CheckpointKind(resumable=True, temporary=False))
 
     def _save_resumable(self, saver: Saver) -> None:
         if self.position.step > self._resumable_step:
-            # A plain model that was asked for at this step gains the optimiser, and stays.
+            # A plain model that was asked for at this step gains the optimiser for the time being.
             self._save(saver, CheckpointKind(resumable=True, temporary=self.position.step not in self._saved))
 
     def _save(self, saver: Saver, kind: CheckpointKind) -> None:
@@ -125,7 +155,9 @@ class Checkpointer:
             with world.raising_on_all_ranks():
                 if world.rank == 0:
                     protected = position.best_step, self._resumable_step
-                    prune(self._saver.output_dir, position.step, protected, self.keys.save_total_limit)
+                    named = named_step(self._stated)
+                    prune(self._saver.output_dir, position.step, protected, named, self.keys.save_total_limit)
+                    drop_lent_optimizers(self._saver.output_dir, before=self._resumable_step)
 
     def save_model(self, ending: dict[str, Any], best: Path | None) -> None:
         """Saves the engine's model, or that of the checkpoint `best`, as the run's result."""
@@ -133,17 +165,19 @@ class Checkpointer:
             if best:
                 self._weights_are_whole = False
             self._saver.save_final(ending, best, self._log.write_summaries)
+            self._has_saved_model = True
 
     def end(self) -> None:
         """Writes the summaries, and records that nothing is left to do."""
-        if not self._saver.always_resumable:
-            self._resumable_step = self.position.step  # Nothing can be lost any more.
         self.prune()
         with self._world.raising_on_all_ranks():
             if record := self._saver.record:
                 self._log.write_summaries()
                 self._log.plot()
                 record.end()
+        if not self._saver.always_resumable:
+            self._resumable_step = self.position.step + 1  # Nothing can be lost any more.
+            self.prune()
 
     @property
     def _can_save(self) -> bool:
@@ -168,19 +202,10 @@ class Checkpointer:
             self._save_resumable(replace(self._saver, world=world, gathers=False))
             self.prune(world)
 
-    def keys_for_resuming(self) -> dict[str, Any]:
-        """Returns the keys that the same command needs in order to go on, and not to start again."""
-        keys: dict[str, Any] = {}
-        if self.has_saved and self.keys.overwrite_output_dir:
-            keys["overwrite_output_dir"] = False
-        if self.has_saved and self.keys.resume_from_checkpoint is False:
-            keys["resume_from_checkpoint"] = True
-        return keys
-
     def how_to_resume(self) -> str:
         if not self._resumable and not self._can_save:
             return "Nothing was saved, since save_strategy is no and the nodes may share no disk."
         if not self._resumable:
             return "No checkpoint was saved." if self.position.step else "No step was done yet."
-        keys = spelled(self.keys_for_resuming())
-        return f"The run resumes from {self._resumable.name}{f' if you set {keys}' if keys else ''}."
+        condition = condition_for_resuming(self._stated) if self.has_saved else ""
+        return f"The run resumes from {self._resumable.name}{condition}."

@@ -4,7 +4,7 @@ import gc
 import math
 import threading
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from datetime import timedelta
@@ -16,7 +16,8 @@ import torch.distributed as dist
 from mmsp.config.keys import ComputeKeys, ParallelKeys
 from mmsp.console import say
 from mmsp.data.loader import OutOfMemory
-from mmsp.distributed.memory import is_out_of_memory
+from mmsp.distributed.memory import is_out_of_memory, out_of_memory_message
+from mmsp.distributed.restart import Restart
 from mmsp.distributed.world import World
 from mmsp.errors import USER_ERRORS, RankFailure, UserError
 from mmsp.planning.planner import Planner
@@ -29,9 +30,10 @@ Keys = dict[str, Any]
 class StartAgain(UserError):
     """A lone rank ran out of memory, and the run can go on with `keys`."""
 
-    def __init__(self, keys: Keys) -> None:
+    def __init__(self, keys: Keys, has_saved: bool) -> None:
         super().__init__(f"Set {spelled(keys)}, and run again.")
         self.keys = keys
+        self.has_saved = has_saved
 
 
 @dataclass(frozen=True)
@@ -61,11 +63,11 @@ class MemoryOptions:
 class Recovery:
     """The watchdog's rescue for a training run. The run fills in its parts as it makes them."""
 
-    def __init__(self, world: World, keys: ParallelKeys, restart: Callable[[Keys], NoReturn] | None) -> None:
+    def __init__(self, world: World, keys: ParallelKeys, restart: Restart | None) -> None:
         """All ranks make it together. `restart` replaces this process, where that is the command's own."""
         self.options: MemoryOptions | None = None
         self.checkpointer: Checkpointer | None = None
-        self.resuming_keys: Keys = {}  # What a new start needs in order to go on, once `checkpointer` has gone.
+        self.has_saved = False  # Whether `output_dir` holds work of this run, apart from what `checkpointer` knows.
         self._keys = keys
         self._restart = restart
         self._is_stopping = False
@@ -73,10 +75,10 @@ class Recovery:
         control = dist.new_group(timeout=timedelta(seconds=keys.ddp_timeout), backend="gloo")
         self._world = replace(world, control=control)
 
-    def training_ended(self) -> None:
-        """Lets go of the engine, whose memory a prediction may need."""
+    def release_engine(self) -> None:
+        """Lets go of the engine, whose memory a prediction or a new start needs."""
         if self.checkpointer:
-            self.resuming_keys = self.checkpointer.keys_for_resuming()
+            self.has_saved |= self.checkpointer.has_saved
         self.checkpointer = None
 
     def remedy(self, error: BaseException) -> Keys:
@@ -115,20 +117,21 @@ class Recovery:
                 say("The run is out of memory.")
                 self._start_again(remedy)
             outcome = self.checkpointer.how_to_resume() if self.checkpointer else ""
-            if isinstance(error, RankFailure | OSError) or is_out_of_memory(error, self._world.device):
+            if is_out_of_memory(error, self._world.device):
+                raise UserError(f"{out_of_memory_message(error)} {outcome}".strip()) from None
+            if isinstance(error, RankFailure | OSError):
                 raise UserError(f"{error} {outcome}".strip()) from None
             if outcome:
                 error.add_note(f"mmsp: {outcome}")
             raise
 
     def _start_again(self, remedy: Keys) -> NoReturn:
-        keys = remedy | (self.checkpointer.keys_for_resuming() if self.checkpointer else self.resuming_keys)
         say(f"Going on with {spelled(remedy)}, which needs less memory and changes no result.")
-        self.checkpointer = None
+        self.release_engine()
         if not self._restart:
-            raise StartAgain(keys)
+            raise StartAgain(remedy, self.has_saved)
         close_display()
-        self._restart(keys)
+        self._restart(remedy, self.has_saved)
 
     def _save(self) -> None:
         """A save that hangs is given up after `ddp_timeout`."""

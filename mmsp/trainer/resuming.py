@@ -101,10 +101,10 @@ def check_shared_folder(keys: OutputKeys, world: World) -> None:
 
 
 def _candidates(folder: Path) -> list[Path]:
-    """Returns the run's checkpoints, oldest first, without the plain models that follow a temporary checkpoint."""
+    """Returns the run's checkpoints, oldest first, without the plain models if it can resume from another."""
     paths, listed = checkpoints_in(folder), listed_checkpoints(folder)
-    resumable = [checkpoint for checkpoint in listed.values() if checkpoint.manifest.get("kinds")]
-    if resumable and resumable[-1].is_temporary and not is_finished(folder):
+    can_resume = any(checkpoint.manifest.get("kinds") for checkpoint in listed.values())
+    if can_resume and not is_finished(folder):
         plain = [step for step, checkpoint in listed.items() if checkpoint.manifest.get("kinds") == []]
         return [path for step, path in paths.items() if step not in plain]
     return list(paths.values())
@@ -242,7 +242,11 @@ def _check_remaining(checkpoint: Checkpoint, config: Config, steps: int) -> list
     if finished and (steps <= done or (run.get("stopped_early") and not changes)):
         return None
     if not is_resumable:
-        raise UserError(f"{checkpoint.folder} was saved with save_only_model, so it can be loaded but not resumed.")
+        raise UserError(
+            f"{checkpoint.folder} was saved with save_only_model, so it can be loaded but not resumed. Train it "
+            "further as model_name_or_path or adapter_name_or_path in another output_dir, or start again with "
+            "overwrite_output_dir."
+        )
     if step > steps:
         raise UserError(f"{checkpoint.folder} is at step {step}, but this config ends at {steps}. Raise max_steps.")
     return changes

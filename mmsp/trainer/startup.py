@@ -3,12 +3,12 @@
 import gc
 import math
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple
 
 from mmsp import assembly
 from mmsp.checkpoints import output_dir
@@ -30,6 +30,7 @@ from mmsp.distributed.cores import decoding_threads
 from mmsp.distributed.device import device_name, is_gpu, release_cached_memory
 from mmsp.distributed.environment import return_freed_tensors
 from mmsp.distributed.memory import host_capacity
+from mmsp.distributed.restart import Restart
 from mmsp.distributed.watchdog import Watchdog
 from mmsp.distributed.world import World, join_world
 from mmsp.engines.deepspeed_config import stated_schedule
@@ -60,9 +61,9 @@ from mmsp.reporting.throughput import Throughput, feeding_advice
 from mmsp.reporting.trackers import check_trackers
 from mmsp.selfcheck.choice import choose_kernels
 from mmsp.trainer import resuming
-from mmsp.trainer.checkpointing import Checkpointer
+from mmsp.trainer.checkpointing import Checkpointer, condition_for_resuming
 from mmsp.trainer.evaluation import Evaluation, check_metric
-from mmsp.trainer.recovery import Keys, MemoryOptions, Recovery
+from mmsp.trainer.recovery import MemoryOptions, Recovery
 from mmsp.trainer.reference_pass import empty_sums, fill_sums
 from mmsp.trainer.step import Step
 from mmsp.trainer.trainer import Trainer
@@ -75,25 +76,26 @@ class Launch(NamedTuple):
     world: World
     recovery: Recovery
     is_trial: bool
-    named_checkpoint: bool | str | None  # `resume_from_checkpoint` as the user gave it.
+    stated: OutputKeys  # As the user gave them.
     starting: ExitStack  # Closing it ends the display of the start's progress.
 
 
-def run(stated: Config, is_trial: bool = False, restart: Callable[[Keys], NoReturn] | None = None) -> None:
+def run(stated: Config, is_trial: bool = False, restart: Restart | None = None, has_saved: bool = False) -> None:
     """In `mmsp verify`'s trial, short samples reach the attention kernel that otherwise gets only long blocks,
     and layers are recomputed although there is room to keep them.
 
-    `restart` replaces this process by the same command with more keys. It serves after running out of memory.
+    `restart` replaces this process by the same command with more keys. It serves after running out of memory, and
+    `has_saved` says that the start before this one did that with work of the run in `output_dir`.
     """
     with ExitStack() as stack:
         starting = stack.enter_context(ExitStack())
         starting.enter_context(working("Starting the run"))
         # Before the ranks meet: preprocessing may outlast their timeout, and it forks.
         rows: tuple[Rows, Rows] | Exception
-        config, goes_on, questions = stated, False, None
+        config, goes_on, questions = stated, has_saved, None
         try:
             _check_packages(config)
-            goes_on = resuming.is_restart(config) or resuming.repeats_named_resume(config)
+            goes_on = has_saved or resuming.is_restart(config) or resuming.repeats_named_resume(config)
             config, earlier = resuming.earlier_run(resuming.going_on(config) if goes_on else config)
             source = assembly.open_source(config)
             rows = assembly.load_rows(config, source, Path(config.output_dir).resolve(), earlier)
@@ -109,6 +111,7 @@ def run(stated: Config, is_trial: bool = False, restart: Callable[[Keys], NoRetu
         stack.enter_context(recovery.of_lone_rank())
         if any(world.all_gather(goes_on)):  # A node that has taken a lost one's place cannot tell.
             config = resuming.going_on(config)
+            recovery.has_saved = True
         with world.raising_on_all_ranks():
             if isinstance(rows, Exception):
                 raise rows
@@ -119,17 +122,16 @@ def run(stated: Config, is_trial: bool = False, restart: Callable[[Keys], NoRetu
                     check_own_predictions(Path(config.predict_dir))
         scored = questions if config.predict_with_generate else None
         with ExitStack() as parts:
-            _run(
-                config, rows, scored, Launch(world, recovery, is_trial, stated.resume_from_checkpoint, starting), parts
-            )
+            _run(config, rows, scored, Launch(world, recovery, is_trial, stated.part(OutputKeys), starting), parts)
         starting.close()
-        recovery.training_ended()
+        recovery.release_engine()
         if config.do_predict and questions:
             gc.collect()
             release_cached_memory(world.device)
             with world.raising_on_all_ranks():
                 trained = find_model(config.model_copy(update={"resume_from_checkpoint": None}))
-            predict(trained, questions, world, may_replace=config.do_train or config.overwrite_output_dir)
+            condition = condition_for_resuming(stated.part(OutputKeys)) if config.do_train else ""
+            predict(trained, questions, world, config.do_train or config.overwrite_output_dir, condition)
 
 
 def _check_packages(config: Config) -> None:
@@ -241,8 +243,8 @@ def _run(
     engine = models.load(policy, config.engine_name, cache)
     if checkpoint:
         say(f"Resuming from {checkpoint.folder}.")
-        named = launch.named_checkpoint
-        if isinstance(named, str) and Path(named).resolve() != checkpoint.folder.resolve():
+        named = launch.stated.resume_from_checkpoint
+        if isinstance(named, str) and Path(named).exists() and Path(named).resolve() != checkpoint.folder.resolve():
             say(f"The run has gone on since {named}. To go back there again, set overwrite_output_dir.")
         for change in changes:
             say(f"From here on the run differs: {change}.")
@@ -259,7 +261,7 @@ def _run(
     evaluation = Evaluation(config.part(ScoreKeys), step, loader, questions, answerer)
     chooser, resumed = resuming.make_chooser(config, checkpoint, world), checkpoint.folder if checkpoint else None
     log = Log(config.part(LogKeys), folder, sampler.steps, world.rank == 0, resumed, config.stated())
-    checkpointer = Checkpointer(saver, log, position, checkpoint)
+    checkpointer = Checkpointer(saver, log, position, checkpoint, launch.stated)
     launch.recovery.checkpointer = checkpointer
     launch.starting.close()
     with _leaving_together(world), stack.pop_all(), log:
@@ -283,7 +285,7 @@ def _leaving_together(world: World) -> Iterator[None]:
 
 def _facts(config: Config, source: Source, identity: dict[str, Any], launch: Launch) -> dict[str, Any]:
     """Returns what the run's record says about the run. All ranks call it."""
-    keys = config.model_dump(mode="json") | {"resume_from_checkpoint": launch.named_checkpoint}
+    keys = config.model_dump(mode="json") | {"resume_from_checkpoint": launch.stated.resume_from_checkpoint}
     if Path(source.name).is_dir():
         keys["model_name_or_path"] = os.path.abspath(source.name)
     if config.merged_adapters:  # An export needs them again.

@@ -21,7 +21,7 @@ from mmsp.trainer.evaluation import Evaluation
 
 
 class Trainer:
-    """Whatever a step has earned is saved before anything else is done with it, since that may fail."""
+    """A save that is due comes before whatever else follows a step, since that may fail."""
 
     def __init__(
         self, evaluation: Evaluation, chooser: Chooser, log: Log, throughput: Throughput, checkpointer: Checkpointer
@@ -153,11 +153,12 @@ class Trainer:
             raise UserError(f"No step changed the weights, so no model is saved. {cause}.")
 
     def _finish(self) -> None:
-        self._checkpointer.save_at_end()
         takes_best = self._chooser.keys.load_best_model_at_end
+        self._checkpointer.save_at_end(model_comes_next=not takes_best)
         if not takes_best:
             self._save_model()
-        self._evaluate_if_due()
+        with self._checkpointer.unless_disk_is_full():
+            self._evaluate_if_due()
         best, metric = self._best, self._chooser.metric
         if best and self._stops_early:
             since = counted(best.evaluations_since, "evaluation")

@@ -15,6 +15,7 @@ import torch
 from matplotlib.figure import Figure
 from safetensors.torch import load_file
 
+from mmsp.checkpoints.format import read_checkpoint
 from mmsp.checkpoints.output_dir import read_run
 from mmsp.config import load_config
 from mmsp.errors import UserError
@@ -198,7 +199,8 @@ def test_the_same_command_goes_on_from_where_a_named_checkpoint_led(job, truth):
     train(1, **job | {"max_steps": 1})
     job["resume_from_checkpoint"] = str(job["folder"] / "checkpoint-1")
     faults.suffer(1, fault=partial(faults.in_step, 2, 0, signal.SIGTERM), **job)
-    assert "resumes from checkpoint-3." in said(job) and checkpoints(job["folder"]) == ["checkpoint-3"]
+    assert "resumes from checkpoint-3." in said(job)
+    shutil.rmtree(job["resume_from_checkpoint"])
     result = train(1, watch=slow_clock, **job)
     assert result.watched[0] == [4]
     curves.assert_follows(result.log, truth)
@@ -222,8 +224,10 @@ def test_an_overwritten_run_stays_until_the_new_one_has_saved_and_a_requeue_resu
     # It was requeued before it had saved, so the checkpoint in the folder is not its own.
     faults.suffer(1, fault=partial(in_slurm, "7", "1", (3, 0, signal.SIGKILL)), **job)
     assert checkpoints(folder) == ["checkpoint-2"] and not (folder / "adapter_model.safetensors").exists()
-    result = train(1, watch=partial(in_slurm, "7", "2"), **job)
-    assert result.watched[0] == [3, 4]
+    faults.suffer(1, fault=partial(in_slurm, "7", "2", (1, 0, signal.SIGTERM)), **job)
+    assert "resumes from checkpoint-3 if you set overwrite_output_dir=false." in said(job)
+    result = train(1, watch=slow_clock, **job | {"overwrite_output_dir": False})
+    assert result.watched[0] == [4]
     curves.assert_follows(result.log, truth)
 
 
@@ -236,7 +240,8 @@ def stop_in_prediction():
 def test_a_prediction_after_training_goes_on_even_without_a_checkpoint(job):
     job |= GREEDY | {"eval_dataset": "rows", "do_predict": True, "generation_batch_size": 1, "max_new_tokens": 2}
     job |= {"save_strategy": "no", "max_steps": 1}
-    assert faults.suffer(1, fault=stop_in_prediction, **job)[0] == [143]
+    assert faults.suffer(1, fault=stop_in_prediction, overwrite_output_dir=True, **job)[0] == [143]
+    assert "goes on from there if you set overwrite_output_dir=false." in said(job)
     assert train(1, watch=slow_clock, **job).watched[0] == []
     assert len(read_lines(job["folder"] / "generated_predictions.jsonl")) == len(ROWS)
     with pytest.raises(UserError, match=r"without a checkpoint, and max_steps changed.*as model_name_or_path"):
@@ -261,13 +266,41 @@ def killed_on_a_slow_clock(step):
     slow_clock()
 
 
-def test_a_run_that_saves_only_models_resumes_too(job, truth):
-    job |= {"save_only_model": True, "save_steps": 3}
+@pytest.mark.parametrize(
+    ("keys", "killed", "ended"),
+    [
+        ({"save_steps": 3}, [2, 3], [3, 4]),
+        ({"save_steps": 1}, [1, 2, 3], [1, 2, 3, 4]),
+        ({"eval_dataset": "rows", "eval_steps": 2, "load_best_model_at_end": True}, [2], [2, 4]),
+    ],
+)
+def test_a_run_that_saves_only_models_resumes_too(keys, killed, ended, job, truth):
+    """The clock saves step 2, which is no scheduled step, a scheduled one, or the best."""
+    job |= keys | {"save_only_model": True}
     faults.suffer(1, fault=partial(killed_on_a_slow_clock, 4), **job)
-    assert checkpoints(job["folder"]) == ["checkpoint-2", "checkpoint-3"]
+    assert checkpoints(job["folder"]) == [f"checkpoint-{step}" for step in killed]
     result = train(1, **job)
-    curves.assert_follows(result.log, truth)
-    assert checkpoints(result.folder) == ["checkpoint-3", "checkpoint-4"] and not list(result.folder.glob("*/*.distcp"))
+    curves.assert_follows([line for line in result.log if "loss" in line], truth)
+    assert checkpoints(result.folder) == [f"checkpoint-{step}" for step in ended]
+    assert not list(result.folder.glob("*/*.distcp")) and reference.load(result.folder / f"checkpoint-{ended[0]}")
+    assert all(read_checkpoint(result.folder / name).manifest["kinds"] == [] for name in checkpoints(result.folder))
+
+
+def stopped_with_its_pipe():
+    """Ctrl-C ends the `tee` that takes the output too."""
+
+    def stop():
+        reading, writing = os.pipe()
+        os.close(reading)
+        os.dup2(writing, 2)
+        os.kill(os.getpid(), signal.SIGINT)
+
+    faults.at_call(Step, "train", 2, 0, stop)
+
+
+def test_a_run_saves_when_its_output_is_gone(job):
+    faults.suffer(2, fault=stopped_with_its_pipe, **job)
+    assert checkpoints(job["folder"]) == ["checkpoint-2"]
 
 
 def disk_with_room_for(folder, what):
@@ -285,7 +318,7 @@ def disk_with_room_for(folder, what):
 @pytest.mark.parametrize("room", ["the model", "a checkpoint or the cache"])
 def test_a_save_gets_what_room_there_is(room, tiny, dataset, tmp_path):
     keys = dataset([pair("<video>", "Yes.", "No.", videos=["one.mp4"])], **PAIR_COLUMNS) | {"stage": "dpo"}
-    keys |= {"freeze_vision_tower": True, "freeze_multi_modal_projector": True, "save_strategy": None}
+    keys |= {"freeze_vision_tower": True, "freeze_multi_modal_projector": True, "save_steps": 500}
     watch = partial(disk_with_room_for, tmp_path / "out", room)
     result = train(1, tiny("qwen2_vl"), tmp_path / "out", watch, **keys)
     assert any("without the cache" in line for line in result.watched[0]) and reference.load(result.folder)
