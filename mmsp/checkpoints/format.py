@@ -27,6 +27,19 @@ MANIFEST = "checkpoint.json"
 _ROOT = "adapter."  # The stored name of the root module's `family`.
 
 
+def _read_newer_torchs_metadata() -> None:
+    """Lets torch 2.14 and earlier open the checkpoints of later releases, which users need after changing drivers.
+
+    Those add a tensor's strides to the end of its pickled properties, and loading does not need them.
+    """
+    known_fields = len(dcp.metadata.TensorProperties().__getstate__())
+    set_state = dcp.metadata.TensorProperties.__setstate__
+    dcp.metadata.TensorProperties.__setstate__ = lambda self, state: set_state(self, state[:known_fields])  # type: ignore
+
+
+_read_newer_torchs_metadata()
+
+
 def with_stored_names(state: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
     return {key.replace("/family.", f"/{_ROOT}", 1): tensor for key, tensor in state.items()}
 

@@ -93,7 +93,11 @@ def _meaning(values: Mapping[str, Any], key: str) -> Any:
 
 def completed(recorded: Mapping[str, Any]) -> dict[str, Any]:
     """A run from before a key existed did what its default does."""
-    return Config().model_dump(mode="json") | dict(recorded) if recorded else {}
+    if not recorded:
+        return {}
+    values = Config().model_dump(mode="json") | dict(recorded)
+    # An earlier record may hold a URL with its password.
+    return values | {"skip_media": list(Config(skip_media=values["skip_media"]).skip_media)}
 
 
 def of_the_model(run: Mapping[str, Any], leave_out: Collection[str] = ()) -> dict[str, Any]:

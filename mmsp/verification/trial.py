@@ -18,7 +18,7 @@ from mmsp_models.shrinking import save_shrunk
 _LEARNING_RATE = 4096.0  # So large that the step, and not the weight, sets the rounding of their difference.
 FP16_LOSS_SCALE = 1024
 _PLAIN_SGD = {"optim": "sgd", "learning_rate": _LEARNING_RATE, "lr_scheduler_type": "constant", "max_grad_norm": 0}
-_ONE_STEP = _PLAIN_SGD | {"max_steps": 1, "global_batch_size": 10**6, "plot_loss": False}
+_ONE_STEP = _PLAIN_SGD | {"max_steps": 1, "global_batch_size": 10**6, "plot_loss": False, "save_strategy": "no"}
 # These go back to their defaults.
 _DROPPED = (
     "lr_scheduler_kwargs weight_decay lora_dropout bf16 pure_bf16 fp16 do_train do_eval eval_dataset val_size "
@@ -37,7 +37,7 @@ def trial_configs(config: Config, folder: Path, real_heads: bool) -> list[Config
     if config.bf16 or config.pure_bf16 or config.fp16:
         half = config.model_dump(include={"bf16", "pure_bf16", "fp16", "attention_kernel", "linear_attention_kernel"})
         # The step must dwarf the rounding of a starting weight to half precision.
-        half |= {"output_dir": str(folder / "half"), "learning_rate": 2.0**24, "save_steps": 1}
+        half |= {"output_dir": str(folder / "half"), "learning_rate": 2.0**24, "save_strategy": "steps"}
         half |= {"initial_loss_scale": FP16_LOSS_SCALE}
         # Otherwise the chance error of a few sums scales whole gradients, in transformers as much as in mmsp.
         trials.append(keys | half | {"pref_beta": min(config.pref_beta, 0.005)})

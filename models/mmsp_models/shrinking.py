@@ -35,6 +35,8 @@ def save_shrunk(
     heads = text.num_attention_heads, text.num_key_value_heads
     shape = Shape(hidden, *heads, mlp=2 * hidden, layers=max(2, stages), initializer_range=hidden**-0.5)
     shape = replace(shape, delta_heads=(tp_size, 2 * tp_size))
+    if real_heads and hasattr(text, "linear_num_key_heads"):  # Other numbers of heads would be tuned anew.
+        shape = replace(shape, delta_heads=(text.linear_num_key_heads, text.linear_num_value_heads))
     if family.count_experts(text):
         shape = replace(shape, mlp=math.lcm(64, 8 * tp_size), experts=math.lcm(4, ep_size))
     if kinds := getattr(text, "layer_types", None):

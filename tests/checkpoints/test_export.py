@@ -110,6 +110,7 @@ def test_a_destination_that_cannot_work_is_refused_before_anything_is_read(tmp_p
 
 def _export_with_fault(arguments, fault, errors):
     os.dup2(os.open(errors, os.O_WRONLY | os.O_CREAT), 2)
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background job starts with it ignored.
     if fault == "full":
         resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000))
     elif fault == "killed while moving":

@@ -151,6 +151,20 @@ def test_a_damaged_checkpoint_is_named_and_the_one_before_is_used(damage, text, 
     assert_unbroken(folder, text_truth)
 
 
+def as_a_newer_torch():
+    from torch.distributed.checkpoint.metadata import TensorProperties
+
+    state = TensorProperties.__getstate__
+    TensorProperties.__getstate__ = lambda self: (*state(self), "a later field")
+
+
+def test_a_checkpoint_of_a_newer_torch_resumes(text, text_truth, tmp_path):
+    text |= {"folder": tmp_path / "out"}
+    folder = train(1, watch=as_a_newer_torch, **text).folder
+    assert b"a later field" in (folder / "checkpoint-2/.metadata").read_bytes()
+    assert_unbroken(train(1, resume_from_checkpoint=str(folder / "checkpoint-2"), **text).folder, text_truth)
+
+
 def test_overwriting_removes_only_what_mmsp_wrote(text, tmp_path):
     folder = train(1, folder=tmp_path / "out", **text).folder
     own = [folder / "notes.txt", folder / "checkpoint-9/mine.txt", folder / "my_results.json"]

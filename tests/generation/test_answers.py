@@ -6,7 +6,6 @@ from functools import cache
 import numpy as np
 import pytest
 import torch
-from huggingface_hub import snapshot_download
 
 from mmsp.config.keys import GenerationKeys
 from mmsp.generation.prompts import Prompt
@@ -90,9 +89,7 @@ def test_a_window_a_penalty_and_answers_that_end_at_different_times(tiny, datase
 
 
 def test_real_weights(dataset, tmp_path):
-    folder = snapshot_download(
-        "HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=["*.json", "*.txt", "*.safetensors"]
-    )
+    folder = "HuggingFaceTB/SmolLM2-135M-Instruct"
     rows = [chat("What is the capital of France?", "Paris"), chat("Name a colour.", "Red.", "And another?", "Blue.")]
     model = reference.load(folder)
     expected = [answers.greedy(model, folder, row) for row in rows]

@@ -90,6 +90,8 @@ def test_the_allocator_and_nccl_are_set_up_unless_the_user_has(monkeypatch):
     assert os.environ["PYTORCH_CUDA_ALLOC_CONF"] == "expandable_segments:True"
     assert os.environ["NCCL_LAUNCH_ORDER_IMPLICIT"] == "1"
     own = {"PYTORCH_ALLOC_CONF": "max_split_size_mb:64", "NCCL_LAUNCH_ORDER_IMPLICIT": "0", "THP_MEM_ALLOC_ENABLE": "0"}
+    assert os.environ["TORCH_DIST_USE_NCCL2"] == "0"
+    own["TORCH_DIST_USE_NCCL2"] = "1"
     monkeypatch.setattr(os, "environ", dict(own))
     prepare_environment()
     assert os.environ == own
