@@ -19,8 +19,6 @@ def write_video(
     ticks: list[int] | None = None,
 ) -> Path:
     """`pictures` are uint8 [height, width, 3]. `ticks` are their times in steps of 1 / rate, for a variable rate."""
-    if codec == "libx264":  # Otherwise the same pictures give other bytes from one process to the next.
-        options = {"x264-params": "cpu-independent=1"} | (options or {})
     with av.open(f"file:{path}", "w", options=container_options or {}) as container:
         stream = container.add_stream(codec, rate, options)
         assert isinstance(stream, av.VideoStream)
