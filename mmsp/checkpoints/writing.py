@@ -76,7 +76,7 @@ def write_tensors(scratch: Path, state: dict[str, torch.Tensor], world: World) -
             dcp.save(with_stored_names(state), storage_writer=_FileByFileWriter(scratch), process_group=world.control)
         except dcp.CheckpointException as error:
             cause, _ = next(iter(error.failures.values()))
-            raise UserError(str(cause).partition("\n")[0]) from None
+            raise UserError(str(cause).partition("\n")[0] or type(cause).__name__) from None
 
 
 def _flush(path: Path) -> None:

@@ -62,7 +62,8 @@ class Points:
         writes = event == "open" and arguments[2] & (os.O_WRONLY | os.O_RDWR)
         changes = writes or event in ("os.mkdir", "os.rename", "os.remove", "os.rmdir", "shutil.rmtree")
         if changes and str(arguments[0]).startswith(self._folder):
-            self._reach(event)
+            is_torchs = event == "os.rename" and str(arguments[0]).endswith(".metadata.tmp")
+            self._reach("within torch" if is_torchs else event)
 
     def _reach(self, point):
         action, self.action = self.action, None
