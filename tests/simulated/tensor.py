@@ -2,7 +2,6 @@
 
 import torch
 from torch.utils._python_dispatch import return_and_correct_aliasing
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from simulated.attention import OPERATORS
 from simulated.state import STATE, host_wait
@@ -18,6 +17,25 @@ _UNWRITTEN = (aten.empty_like, aten.new_empty, aten.new_empty_strided)
 
 def values(tensor):
     return tensor.value if isinstance(tensor, DeviceTensor) else tensor
+
+
+def _tensors_in(value):
+    """torch's pytrees would take half of a simulated run's time."""
+    if isinstance(value, torch.Tensor):
+        return [value]
+    if isinstance(value, dict):
+        value = list(value.values())
+    return [tensor for item in value for tensor in _tensors_in(item)] if isinstance(value, list | tuple) else []
+
+
+def _map_tensors(function, value):
+    if isinstance(value, torch.Tensor):
+        return function(value)
+    if isinstance(value, dict):
+        return {key: _map_tensors(function, item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_map_tensors(function, item) for item in value]
+    return tuple([_map_tensors(function, item) for item in value]) if isinstance(value, tuple) else value
 
 
 def poison(tensor):
@@ -44,7 +62,7 @@ def check_transfer(host, to_host, non_blocking):
 
 
 def _check(operator, arguments, keywords):
-    packet, tensors = operator.overloadpacket, [t for t in tree_leaves((arguments, keywords)) if torch.is_tensor(t)]
+    packet, tensors = operator.overloadpacket, _tensors_in((arguments, keywords))
     on_host = [tensor for tensor in tensors if not isinstance(tensor, DeviceTensor)]
     if packet is aten.copy_:
         if on_host:
@@ -103,12 +121,12 @@ class DeviceTensor(torch.Tensor):
         _check(operator, arguments, keywords)
         target, pinned = keywords.pop("device", None), keywords.pop("pin_memory", False)
         leaves = target is not None and torch.device(target).type != NAME
-        inner, inner_keywords = tree_map_only(cls, values, (arguments, keywords))
+        inner, inner_keywords = _map_tensors(values, (arguments, keywords))
         result = OPERATORS.get(operator.overloadpacket, operator)(*inner, **inner_keywords)
         if operator.overloadpacket in _UNWRITTEN:
             poison(result)
         elif not operator.is_view:
-            STATE.spend(tree_leaves((inner, result)))
+            STATE.spend(_tensors_in((inner, result)))
         if leaves:
             # torch pins the target of a non-blocking `to`.
             result = pin(result) if pinned or keywords.get("non_blocking") else result
@@ -116,7 +134,8 @@ class DeviceTensor(torch.Tensor):
                 check_transfer(result, True, keywords.get("non_blocking"))
             return result.to(target)
         if operator.is_view or torch.Tag.inplace_view in operator.tags:
-            return return_and_correct_aliasing(operator, arguments, keywords, tree_map_only(torch.Tensor, cls, result))
-        given = {id(values(t)): t for t in tree_leaves((arguments, keywords)) if torch.is_tensor(t)}
-        in_place = operator._schema.is_mutable or operator.namespace == "c10d"
-        return tree_map_only(torch.Tensor, lambda t: given[id(t)] if in_place and id(t) in given else cls(t), result)
+            return return_and_correct_aliasing(operator, arguments, keywords, _map_tensors(cls, result))
+        if not (operator._schema.is_mutable or operator.namespace == "c10d"):
+            return _map_tensors(cls, result)
+        given = {id(values(tensor)): tensor for tensor in _tensors_in((arguments, keywords))}
+        return _map_tensors(lambda value: given[id(value)] if id(value) in given else cls(value), result)
