@@ -112,7 +112,8 @@ class _Display:
             slow = [task for task in list(self._tasks) if task.in_log and task.seconds >= SECONDS_BEFORE_LINE]
             if not slow:
                 continue
-            outermost, task = slow[0], slow[-1]
+            outermost = slow[0]
+            task = slow[-1]
             pause = SECONDS_BEFORE_LINE
             if task.title in announced:
                 pause = min(max(pause, outermost.seconds / 4), MOST_SECONDS_BETWEEN_LINES)

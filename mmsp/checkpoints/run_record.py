@@ -83,7 +83,8 @@ class RunRecord:
             with self.taking_over():
                 return
         say(f"The earlier run in {self._folder} stays until this one has saved something.")
-        log, kept_log = self._folder / LOG_FILE, self._folder / REPLACED_LOG_FILE
+        log = self._folder / LOG_FILE
+        kept_log = self._folder / REPLACED_LOG_FILE
         if log.exists() and not kept_log.exists():
             with writing(kept_log):
                 shutil.copyfile(log, kept_log)

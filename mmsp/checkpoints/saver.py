@@ -145,9 +145,7 @@ class Saver:
             except UserError as error:
                 if self.world.rank == 0:
                     shutil.rmtree(scratch, ignore_errors=True)
-                cache, freed = self.cache, False
-                if cache:
-                    freed = cache.give_way()
+                freed = self.cache is not None and self.cache.give_way()
                 if not any(self.world.all_gather(freed)):
                     reason = str(error).rstrip(".")
                     raise SaveFailed(f"Cannot save {what}: {reason}. If the disk is full, make room.") from None
@@ -155,7 +153,8 @@ class Saver:
 
     def _whole(self, local: Mapping[str, torch.Tensor]) -> Iterator[tuple[str, torch.Tensor]]:
         """Gathers tensors one at a time. The first rank gets those of all pipeline stages."""
-        world, seen = self.world, set()
+        world = self.world
+        seen: set[str] = set()
         stage_size = world.size // world.stages
         names_by_stage = world.all_gather(list(local))[::stage_size] if world.stages > 1 else [list(local)]
         for stage, names in enumerate(names_by_stage):

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -37,7 +38,8 @@ def _in_files(items: Sequence[dcp.WriteItem]) -> Iterator[list[dcp.WriteItem]]:
         item_bytes = item.tensor_data.chunk.sizes.numel() * item.tensor_data.properties.dtype.itemsize
         if file and size + item_bytes > FILE_BYTES:
             yield file
-            file, size = [], 0
+            file = []
+            size = 0
         file.append(item)
         size += item_bytes
     if file:
@@ -111,12 +113,14 @@ def seal(scratch: Path, manifest: dict[str, Any], world: World) -> None:
 
 def give_name(scratch: Path, folder: Path) -> None:
     """Turns a sealed scratch folder into the checkpoint `folder`."""
-    if (folder / MANIFEST).exists():
-        remove_folder(folder)
+    replaced = folder.with_name("removed.tmp")
+    if (folder / MANIFEST).exists():  # It may be the only one, so it is deleted only afterwards.
+        folder.rename(replaced)
     elif folder.exists():
         abandon(folder)
     scratch.rename(folder)
     _flush(folder.parent)
+    shutil.rmtree(replaced, ignore_errors=True)
 
 
 def rewrite_files(folder: Path, names: Sequence[str], write: Callable[[Path], None]) -> None:

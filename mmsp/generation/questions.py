@@ -9,6 +9,7 @@ from mmsp.data.datasets import Rows
 from mmsp.errors import UserError
 from mmsp.generation.prompts import prompt_ids
 from mmsp.generation.scores import mean_scores, score_rows, without_thinking
+from mmsp.progress import working
 from mmsp_processors.formats.catalogue import Dataset
 from mmsp_processors.formats.readers import realise
 from mmsp_processors.notes import is_filled
@@ -44,7 +45,8 @@ class Questions:
             if self.rows[place].streams[0].targets:
                 texts = self.texts(place, answer)
                 pairs[place] = tuple(without_thinking(texts["prompt"], texts[name]) for name in ("predict", "label"))
-        by_row = dict(zip(pairs, score_rows(list(pairs.values())), strict=True))
+        with working("Scoring the answers"):
+            by_row = dict(zip(pairs, score_rows(list(pairs.values())), strict=True))
         return {
             f"{before}{score}{after}": value
             for (before, after), places in self.groups.items()

@@ -21,6 +21,7 @@ from mmsp.generation.prompts import make_prompt
 from mmsp.generation.scores import without_thinking
 from mmsp.inference.parts import make_answerer
 from mmsp.inference.trained import Loading, find_model
+from mmsp.progress import working
 from mmsp_models.weights.source import Source
 from mmsp_processors.conversation import NO_ANSWER, Conversation, MediaFile, Turn
 from mmsp_processors.errors import RowError
@@ -95,7 +96,8 @@ def run(stated: Config) -> None:
 def _chat(loading: Loading, dialogue: _Dialogue) -> None:
     config, world, model, (cached,) = loading.config, loading.world, loading.model, dialogue.cached.streams
     answerer, started = make_answerer(config, model, loading.load(), loading.planner, world, []), time.monotonic()
-    with Prefetcher([answerer.batcher.for_scores([dialogue.cached])], answerer.sharder) as prefetcher:
+    batches = [answerer.batcher.for_scores([dialogue.cached])]
+    with Prefetcher(batches, answerer.sharder) as prefetcher, working("Reading the video"):
         ((cache, rows),) = [
             answerer.generator.read(shard) for batch in prefetcher for _, shard in prefetcher.shards(batch)
         ]

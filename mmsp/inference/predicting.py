@@ -21,6 +21,7 @@ from mmsp.generation.scores import MISSING_PACKAGES, has_overlap_scores
 from mmsp.inference.journal import Journal
 from mmsp.inference.parts import load_questions, longest_prompt, make_answerer
 from mmsp.inference.trained import Loading, Trained, find_model
+from mmsp.progress import working
 from mmsp.reporting.announcements import about_model, about_stores
 from mmsp.signals import catching_signals
 
@@ -29,9 +30,13 @@ def run(config: Config) -> None:
     # Before the ranks meet: preprocessing may outlast their timeout, and it forks.
     found: tuple[Trained, Questions] | Exception
     try:
-        assembly.check_installed(own := (trained := find_model(config)).config)
-        source = assembly.open_source(own)
-        found = trained, load_questions(own, source, assembly.load_rows(own, source)[1] if own.val_size else None)
+        with working("Reading the model's files and the questions"):
+            trained = find_model(config)
+            own = trained.config
+            assembly.check_installed(own)
+            source = assembly.open_source(own)
+            held_out = assembly.load_rows(own, source)[1] if own.val_size else None
+            found = trained, load_questions(own, source, held_out)
     except USER_ERRORS as error:
         found = error
     with (

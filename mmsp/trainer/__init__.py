@@ -1,1 +1,1 @@
-"""A rank's run: `startup` puts its parts together, `trainer` takes its steps in order, and `step` is one step."""
+"""A rank's run: `startup` and `preparing` put it together, `trainer` takes its steps, and `step` is one step."""

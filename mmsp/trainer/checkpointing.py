@@ -56,8 +56,11 @@ class Checkpointer:
         """`stated` are the keys as the user gave them, which a restart may have changed for `saver`."""
         self._stated = stated
         self._has_saved_model = False
-        self._saver, self._log, self.position = saver, log, position
-        self.keys, self._world = saver.keys, saver.world
+        self._saver = saver
+        self._log = log
+        self._world = saver.world
+        self.position = position
+        self.keys = saver.keys
         self._resumable = resumed.folder if resumed else None  # The newest checkpoint that can be resumed,
         self._resumable_step = position.step  # its step,
         self._resumable_since = time.monotonic()  # and when it was saved.
@@ -98,13 +101,15 @@ class Checkpointer:
 
     def save_at_end(self, model_comes_next: bool) -> None:
         """Saves the last step, so that the run can be ended or trained on from there."""
-        is_asked = self.keys.save_only_model or {"save_strategy", "save_steps"} & self.keys.model_fields_set
+        keys, step = self.keys, self.position.step
+        is_scheduled = is_due(keys.save_strategy, keys.save_steps, step, step, self.position.epoch)
+        is_asked = is_scheduled or keys.save_only_model or {"save_strategy", "save_steps"} & keys.model_fields_set
         with self.unless_disk_is_full():
             if is_asked:
                 self._save_as_asked()
-            if self.keys.save_strategy == "no" or (model_comes_next and not self._saver.always_resumable):
+            if keys.save_strategy == "no" or (model_comes_next and not self._saver.always_resumable):
                 return
-            if self.position.step not in self._saved:
+            if step not in self._saved:
                 self._save(self._saver, CheckpointKind(resumable=True, temporary=True))
             self._save_resumable(self._saver)
 
@@ -137,7 +142,8 @@ class Checkpointer:
             saver.save_checkpoint(step, self.position.updates, kind, self._log.save)
             self._saved[step] = kind
             if kind.resumable:
-                self._resumable, self._resumable_step = saver.folder(step), step
+                self._resumable = saver.folder(step)
+                self._resumable_step = step
                 self._resumable_since = time.monotonic()
 
     def add_evaluation(self) -> None:
@@ -150,7 +156,8 @@ class Checkpointer:
 
     def prune(self, world: World | None = None) -> None:
         """Removes the checkpoints that this step's makes needless."""
-        position, world = self.position, world or self._world
+        position = self.position
+        world = world or self._world
         if position.step in self._saved:
             with world.raising_on_all_ranks():
                 if world.rank == 0:

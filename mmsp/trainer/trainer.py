@@ -91,7 +91,8 @@ class Trainer:
         self._checkpointer.prune()
 
     def _take_step(self, batch: Batch, prefetcher: Prefetcher, started: float) -> None:
-        position, number = self._position, self._position.step + 1
+        position = self._position
+        number = position.step + 1
         if not batch.records:  # All of a step's rows may be listed to be skipped.
             with self._checkpointer.holding_weights():
                 position.step, position.epoch = number, batch.epoch
