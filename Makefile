@@ -17,7 +17,7 @@ RELEASES_oldest := "torch==2.11.0" "transformers==5.27.0"
 RELEASES_newest := "torch==2.16.*" "transformers==5.27.*"
 ENVIRONMENTS ?= build/environments
 
-.PHONY: demo test versions oldest newest extras flash-attn gpu wheels lint bench
+.PHONY: demo test test-data versions oldest newest extras flash-attn gpu wheels lint bench
 
 $(READY): pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -52,7 +52,9 @@ demo: $(READY)
 	$(BIN)/python -m mmsp.demo
 	CUDA_VISIBLE_DEVICES= $(BIN)/python -m mmsp.train examples/demo.yaml
 
-test: $(READY) $(OLD_TRANSFORMERS) $(TRL) $(FLA) $(REAL_CLIPS)
+test-data: $(OLD_TRANSFORMERS) $(TRL) $(FLA) $(REAL_CLIPS)
+
+test: $(READY) test-data
 	$(BIN)/pytest -n 2 --dist worksteal
 
 # Each has an environment of its own, of about 6 GB.

@@ -36,6 +36,11 @@ SHAPES = {
 }
 
 
+def pytest_configure():
+    if "PYTEST_XDIST_WORKER" in os.environ:  # The workers fill the cores, so torch's threads would wait for each other.
+        torch.set_num_threads(1)
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda") and not torch.cuda.is_available():
         pytest.skip("no GPU")

@@ -123,7 +123,9 @@ def _files_of_others(folder: Path) -> list[str]:
     found = {path.name for pattern in _MODEL_PATTERNS for path in folder.glob(pattern)}
     found -= set(run.get("files", ()))
     if not run:
-        found |= {name for name in (LOG_FILE, *REPORT_FILES) if (folder / name).exists()}
+        # Only mmsp writes reference sums, and a user may copy them in to spare a run its reference pass.
+        reports = {LOG_FILE, *REPORT_FILES} - {REFERENCE_FILE}
+        found |= {name for name in reports if (folder / name).exists()}
         found |= {path.name for path in checkpoints_in(folder).values()}
     return sorted(found)
 

@@ -133,18 +133,26 @@ def _fault_at_each_point(keys, fault):
         if fault == "code" and len(count) == first + 1:
             raise ZeroDivisionError
 
+    gone_on = {}
     failing = ("open", "os.mkdir") if fault == "disk" else ("train", "update", "__call__", "os.rename")
     for first in (number for number, point in enumerate(seen) if point in failing):
         with pytest.raises(UserError if fault == "disk" else ZeroDivisionError) as raised:
             run_with(partial(fail, count=[], first=first))
         assert fault == "code" or "No space left on device" in str(raised.value)
-        go_on(steps[-1])
+        # Many faults leave the same folder, from which it is enough to go on once.
+        left = steps[-1], str(read_run(folder)), len(read_log(folder)), tuple(sorted(folder.rglob("*")))
+        if left in gone_on:
+            results.append(gone_on[left])
+            shutil.rmtree(folder)
+        else:
+            go_on(steps[-1])
+            gone_on[left] = results[-1]
     return unbroken, results
 
 
 @pytest.mark.parametrize(("fault", "least_points"), [("kill", 15), ("disk", 25), ("code", 20)])
 def test_a_fault_at_each_point_from_the_first_step_to_the_last_file(fault, least_points, tiny, dataset, tmp_path):
-    keys = dataset(ROWS) | {"model_name_or_path": str(tiny("qwen3")), "output_dir": str(tmp_path / "out")}
+    keys = dataset(ROWS) | {"model_name_or_path": str(tiny("qwen3", layers=1)), "output_dir": str(tmp_path / "out")}
     keys |= {"max_steps": 3, "val_size": 1}
     ((unbroken, results),) = on_ranks(1, _fault_at_each_point, keys, fault, timeout=500)
     assert len(results) >= least_points and [step for step, _, _ in unbroken[0]] == [1, 2, 3, 3]
