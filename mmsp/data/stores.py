@@ -79,6 +79,8 @@ class Preprocessor:
                 roots += map(Path, read_manifest(Path(keys.tokenized_path))["media_roots"])
         skipped = frozenset(path for name in keys.skip_media for path in named_files(name, roots))
         columns = frozenset(name.lower() for name in self.score_by)
+        if self.kind == "question":
+            columns |= {"id"}
         # Without a tokenized_path, each change of a key starts a new store, which must not download the files again.
         downloads = None if keys.tokenized_path else downloads_folder()
         return replace(recipe, unwatched=skipped, only_rows=self.only_rows, read_elsewhere=columns, downloads=downloads)
@@ -143,8 +145,8 @@ class Preprocessor:
         eval_store, recipe = opened(apart, None)
         return store, eval_store, sizes | stated_sizes(recipe)
 
-    def questions(self, held_out: Rows | None) -> Rows:
-        """The `held_out` rows, or else those of `eval_dataset` or `dataset`, in a store of questions."""
+    def for_questions(self, held_out: Rows | None) -> "Preprocessor":
+        """Returns one that reads the `held_out` rows, or else those of `eval_dataset` or `dataset`, as questions."""
         names, only = self.keys.eval_dataset or self.keys.dataset, None
         if held_out is not None:
             only = held_out.by_dataset()
@@ -153,9 +155,14 @@ class Preprocessor:
         streamed_rows = None if self.keys.eval_dataset else self.streamed_rows
         if streamed_rows and only:  # A resumed run may have read more than its keys now ask for.
             streamed_rows = 1 + max(map(max, only.values()))
-        own = replace(own, kind="question", only_rows=only, streamed_rows=streamed_rows)
-        check_skipped(own.keys, store := own.store(recipe := own.recipe()))
-        drawn, _ = select_rows(own.keys, store, store, {} if only else stated_sizes(recipe), 0)
+        return replace(own, kind="question", only_rows=only, streamed_rows=streamed_rows)
+
+    def questions(self) -> Rows:
+        """Returns the rows of a preprocessor that `for_questions` has made."""
+        recipe = self.recipe()
+        store = self.store(recipe)
+        check_skipped(self.keys, store)
+        drawn, _ = select_rows(self.keys, store, store, {} if self.only_rows else stated_sizes(recipe), 0)
         return replace(drawn, numbers=np.unique(drawn.numbers))
 
     def _with(self, **changes: Any) -> "Preprocessor":

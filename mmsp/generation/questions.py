@@ -8,7 +8,7 @@ from typing import Any
 from mmsp.data.datasets import Rows
 from mmsp.errors import UserError
 from mmsp.generation.prompts import prompt_ids
-from mmsp.generation.scores import mean_scores, score_rows, without_thinking
+from mmsp.generation.scores import Texts, mean_scores, read_choices, score_rows, without_thinking
 from mmsp.progress import working
 from mmsp_processors.formats.catalogue import Dataset
 from mmsp_processors.formats.readers import realise
@@ -24,29 +24,54 @@ class Questions:
     tokenizer: Any
     stops: frozenset[int]
     groups: Groups
+    ids: Mapping[int, Any]  # The values of the column `id`, by place.
+    skipped: int  # The rows that were asked for, and are bad or listed to be skipped.
 
     def __len__(self) -> int:
         return len(self.rows)
 
-    def texts(self, place: int, answer: Sequence[int], skip_special_tokens: bool = True) -> dict[str, str]:
-        """A line of `generated_predictions.jsonl`. A row without an answer has an empty label."""
+    def _tokens(self, place: int, answer: Sequence[int]) -> dict[str, list[int]]:
         (stream,) = self.rows[place].streams
         label = stream.text_ids[stream.supervised].tolist()
         label = label[: next((at + 1 for at, token in enumerate(label) if token in self.stops), len(label))]
-        parts = {"prompt": prompt_ids(stream).tolist(), "predict": list(answer), "label": label}
-        return {
-            name: self.tokenizer.decode(ids, skip_special_tokens=skip_special_tokens) for name, ids in parts.items()
-        }
+        return {"prompt": prompt_ids(stream).tolist(), "predict": list(answer), "label": label}
 
-    def scores(self, answers: Mapping[int, Sequence[int]]) -> dict[str, float]:
-        """Over the rows that have a label."""
-        pairs = {}
+    def _labelled(self, answers: Mapping[int, Sequence[int]]) -> dict[int, Texts]:
+        """Returns the texts to score, by place. They keep every token but the one that ends an answer."""
+        found = {}
         for place, answer in answers.items():
             if self.rows[place].streams[0].targets:
-                texts = self.texts(place, answer)
-                pairs[place] = tuple(without_thinking(texts["prompt"], texts[name]) for name in ("predict", "label"))
+                tokens = self._tokens(place, answer)
+                prompt = self.tokenizer.decode(tokens["prompt"], skip_special_tokens=True)
+                said, label = (self._without_end(tokens[name]) for name in ("predict", "label"))
+                found[place] = Texts(without_thinking(prompt, said), without_thinking(prompt, label), prompt)
+        return found
+
+    def _without_end(self, tokens: list[int]) -> str:
+        return self.tokenizer.decode([token for token in tokens if token not in self.stops])
+
+    def lines(self, answers: Mapping[int, Sequence[int]], skip_special_tokens: bool) -> list[dict[str, Any]]:
+        """Returns the lines of `generated_predictions.jsonl`. A row without an answer has an empty label."""
+        labelled = self._labelled(answers)
+        choices = dict(zip(labelled, read_choices(list(labelled.values())), strict=True))
+        lines = []
+        for place in range(len(self)):
+            record = self.rows[place]
+            line: dict[str, Any] = {"dataset": record.dataset, "row": record.row}
+            if place in self.ids:
+                line["id"] = self.ids[place]
+            for name, tokens in self._tokens(place, answers[place]).items():
+                line[name] = self.tokenizer.decode(tokens, skip_special_tokens=skip_special_tokens)
+            if choice := choices.get(place):
+                line |= choice._asdict()
+            lines.append(line)
+        return lines
+
+    def scores(self, answers: Mapping[int, Sequence[int]]) -> dict[str, float]:
+        """Returns the means over the rows that have a label."""
         with working("Scoring the answers"):
-            by_row = dict(zip(pairs, score_rows(list(pairs.values())), strict=True))
+            labelled = self._labelled(answers)
+            by_row = dict(zip(labelled, score_rows(list(labelled.values())), strict=True))
         return {
             f"{before}{score}{after}": value
             for (before, after), places in self.groups.items()
@@ -54,20 +79,33 @@ class Questions:
         }
 
 
-def find_groups(rows: Rows, datasets: Mapping[str, Dataset], columns: Sequence[str], each_dataset: bool) -> Groups:
-    """All rows together, then each dataset's, then those with each value of each column."""
-    numbers, first = rows.by_dataset(), 0
-    groups: Groups = {("", ""): list(range(len(rows)))}
-    by_value: dict[str, dict[str, list[int]]] = {column: defaultdict(list) for column in columns}
-    for name, own in numbers.items():
-        groups |= {(f"{name}_", ""): list(range(first, first + len(own)))} if each_dataset else {}
-        for place, (_, row) in enumerate(datasets[name].rows_at(own) if columns else (), start=first):
+def read_columns(rows: Rows, datasets: Mapping[str, Dataset], columns: Sequence[str]) -> dict[str, dict[int, Any]]:
+    """Returns each column's values by the places of the rows that have one. Letter case does not count."""
+    found: dict[str, dict[int, Any]] = {column: {} for column in columns}
+    first = 0
+    for name, numbers in rows.by_dataset().items():
+        for place, (_, row) in enumerate(datasets[name].rows_at(numbers), start=first):
             values = {str(key).lower(): value for key, value in realise(row).items()}
             for column in columns:
                 if is_filled(value := values.get(column.lower())):
-                    by_value[column][str(value).strip()].append(place)
-        first += len(own)
-    for column, found in by_value.items():
+                    found[column][place] = value
+        first += len(numbers)
+    return found
+
+
+def find_groups(rows: Rows, columns: Mapping[str, Mapping[int, Any]], each_dataset: bool) -> Groups:
+    """Groups all rows together, then each dataset's, then those with each value of each column."""
+    numbers = rows.by_dataset()
+    groups: Groups = {("", ""): list(range(len(rows)))}
+    first = 0
+    for name, in_dataset in numbers.items():
+        if each_dataset:
+            groups[f"{name}_", ""] = list(range(first, first + len(in_dataset)))
+        first += len(in_dataset)
+    for column, values in columns.items():
+        found = defaultdict(list)
+        for place, value in values.items():
+            found[str(value).strip()].append(place)
         if not found:
             raise UserError(f"score_by names {column}, and no row of {', '.join(numbers)} has a value in that column.")
         if len(found) > _MOST_VALUES:

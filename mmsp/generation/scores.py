@@ -1,16 +1,14 @@
 """Scores an answer's text against its label."""
 
 import logging
-import re
 from collections.abc import Sequence
 from contextlib import suppress
 from importlib.util import find_spec
 from statistics import fmean
+from typing import NamedTuple
 
-# A label that names an option: "B", "(B)", "B." or "B. The dog".
-_OPTION = re.compile(r"\(?([A-J])(?:[.):]|\)\.|[.):]\s.*)?", re.DOTALL)
-# The lead-ins that Video-MME and LongVideoBench remove, of which only these hold an option's letter.
-_LEAD_IN = re.compile(r"Best (?:answer|option):|Answer:")
+from mmsp.generation.options import LETTERS, listed_options, read_label, read_option
+
 _OVERLAPS = ("bleu-4", "rouge-1", "rouge-2", "rouge-l")
 MISSING_PACKAGES = 'BLEU and ROUGE are left out. For those, run in a clone of mmsp: pip install ".[metrics]"'
 
@@ -45,16 +43,47 @@ def _overlaps(answer: str, label: str) -> dict[str, float]:
     return scores
 
 
-def score_rows(pairs: Sequence[Sequence[str]]) -> list[dict[str, float]]:
-    """For each answer and its label. The options run from A to the last that any label names, and at least to D."""
-    options = [found[1] if (found := _OPTION.fullmatch(label)) else None for _, label in pairs]
-    letter, overlaps, rows = re.compile(f"[A-{max(['D', *filter(None, options)])}]"), has_overlap_scores(), []
-    for (answer, label), option in zip(pairs, options, strict=True):
-        scores = {"exact_match": float(_plain(answer) == _plain(label))}
-        if option:
-            scores["choice_accuracy"] = float(letter.findall(_LEAD_IN.sub("", answer))[:1] == [option])
-        rows.append(scores | (_overlaps(answer, label) if overlaps else {}))
-    return rows
+class Texts(NamedTuple):
+    """What a row is scored by, without any thinking."""
+
+    answer: str
+    label: str
+    question: str = ""
+
+
+class Choice(NamedTuple):
+    """The letters that a multiple-choice row's answer and label name."""
+
+    option: str | None
+    label_option: str
+
+
+def read_choices(rows: Sequence[Texts]) -> list[Choice | None]:
+    """Returns None for a row whose label is no option.
+
+    Where a question lists no options, they run from A to the last that any label names, and at least to D.
+    """
+    listed = [listed_options(row.question) for row in rows]
+    labels = [read_label(row.label, options) for row, options in zip(rows, listed, strict=True)]
+    last = max(["D", *filter(None, labels)])
+    unlisted = dict.fromkeys(LETTERS[: LETTERS.index(last) + 1], "")
+    return [
+        Choice(read_option(row.answer, options if label in options else unlisted), label) if label else None
+        for row, options, label in zip(rows, listed, labels, strict=True)
+    ]
+
+
+def score_rows(rows: Sequence[Texts]) -> list[dict[str, float]]:
+    has_overlaps = has_overlap_scores()
+    scored = []
+    for row, choice in zip(rows, read_choices(rows), strict=True):
+        scores = {"exact_match": float(_plain(row.answer) == _plain(row.label))}
+        if choice:
+            scores["choice_accuracy"] = float(choice.option == choice.label_option)
+        if has_overlaps:
+            scores |= _overlaps(row.answer, row.label)
+        scored.append(scores)
+    return scored
 
 
 def mean_scores(rows: Sequence[dict[str, float]]) -> dict[str, float]:

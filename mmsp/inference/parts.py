@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
 
 from mmsp import assembly
 from mmsp.config import Config
@@ -17,12 +16,11 @@ from mmsp.errors import UserError
 from mmsp.generation.answering import Answerer
 from mmsp.generation.generator import Generator
 from mmsp.generation.prompts import stop_tokens
-from mmsp.generation.questions import Questions, find_groups
+from mmsp.generation.questions import Questions, find_groups, read_columns
 from mmsp.generation.sampling import Sampling
 from mmsp.model.building import Model
 from mmsp.planning.planner import Planner
 from mmsp_models.weights.source import Source
-from mmsp_processors.formats.catalogue import find_dataset
 from mmsp_processors.store.reading import Store
 
 _ROWS_PER_GROUP = 32
@@ -32,16 +30,19 @@ def load_questions(config: Config, source: Source, held_out: Rows | None) -> Que
     """The `held_out` rows of a run, or else all those of the config's evaluation data. It may fork."""
     if held_out is not None and not len(held_out):
         raise UserError("There are no rows to answer. Set eval_dataset or val_size.")
-    rows = assembly.make_preprocessor(config, source).questions(held_out)
+    preprocessor = assembly.make_preprocessor(config, source).for_questions(held_out)
+    rows = preprocessor.questions()
+    asked_for = len(rows) + len(rows.store.report["skipped"])
     if config.skip_rows or config.skip_media:
         skips = Skips(config.part(DataKeys), [rows.store])
         rows = replace(rows, numbers=rows.numbers[[rows[place] not in skips for place in range(len(rows))]])
         if not len(rows):
             raise UserError("skip_rows and skip_media leave no row to answer.")
     assembly.check_vocabulary(source, [rows.store])
-    datasets = {name: find_dataset(name, Path(config.dataset_dir)) for name in rows.datasets}
-    groups = find_groups(rows, datasets, config.score_by, config.eval_on_each_dataset)
-    return Questions(rows, source.tokenizer, stop_tokens(source), groups)
+    datasets = {name: preprocessor.dataset(name) for name in rows.datasets}
+    columns = read_columns(rows, datasets, [*config.score_by, "id"])
+    groups = find_groups(rows, {name: columns[name] for name in config.score_by}, config.eval_on_each_dataset)
+    return Questions(rows, source.tokenizer, stop_tokens(source), groups, columns["id"], asked_for - len(rows))
 
 
 def longest_prompt(config: Config, questions: Questions) -> tuple[int, str]:

@@ -125,25 +125,43 @@ def _answer(
     return {"runtime": seconds, "samples_per_second": (len(answers) - len(done)) / seconds}
 
 
+def _say_coverage(counts: dict[str, int]) -> None:
+    answered, skipped, labelled = (counts[name] for name in ("samples", "skipped_samples", "labelled_samples"))
+    left_out = []
+    if skipped:
+        left_out.append(counted(skipped, "skipped row"))
+    if labelled < answered:
+        left_out.append(f"{counted(answered - labelled, 'row')} without a label")
+    rest = f", and leave out {' and '.join(left_out)}" if left_out else ""
+    say(f"The scores cover {labelled:,} of {counted(answered + skipped, 'row')}{rest}.")
+    if "choice_samples" in counts:
+        say(
+            f"choice_accuracy covers the {counted(counts['choice_samples'], 'row')} whose label is an option. "
+            f"The answers that name no single option count as wrong: {counts['answers_without_option']:,}."
+        )
+
+
 def _report(
     config: Config, questions: Questions, answers: dict[int, list[int]], folder: Path, timing: dict[str, float]
 ) -> None:
     predictions, results = (folder / name for name in PREDICTION_FILES)
+    lines = questions.lines(answers, config.skip_special_tokens)
     with writing(predictions), predictions.open("w", encoding="utf-8") as file:
-        for place in range(len(questions)):
-            print(
-                json.dumps(questions.texts(place, answers[place], config.skip_special_tokens), ensure_ascii=False),
-                file=file,
-            )
+        for line in lines:
+            print(json.dumps(line, ensure_ascii=False, default=str), file=file)
     scores = {f"predict_{name}": value for name, value in questions.scores(answers).items()}
-    write_json(
-        results, scores | {f"predict_{name}": value for name, value in (timing | {"samples": len(answers)}).items()}
-    )
+    counts = {
+        "samples": len(answers),
+        "skipped_samples": questions.skipped,
+        "labelled_samples": sum(bool(questions.rows[place].streams[0].targets) for place in answers),
+    }
+    if choices := [line["option"] for line in lines if "option" in line]:
+        counts |= {"choice_samples": len(choices), "answers_without_option": choices.count(None)}
+    write_json(results, scores | {f"predict_{name}": value for name, value in (timing | counts).items()})
     width = max(map(len, scores), default=0)
     for name, value in scores.items():
         print(printable(f"{name:{width}}  {value:8.4f}"))
-    if unlabelled := sum(not questions.rows[place].streams[0].targets for place in answers):
-        say(f"The scores leave out {counted(unlabelled, 'row')} without a label.")
+    _say_coverage(counts)
     if cut := sum(tokens[-1] not in questions.stops for tokens in answers.values()):
         say(f"{counted(cut, 'answer')} reached max_new_tokens, which is {config.max_new_tokens}, without an end.")
     if scores and not has_overlap_scores():

@@ -6,9 +6,12 @@ import sys
 
 import pytest
 
+from mmsp.assembly import open_source
 from mmsp.config import load_config
 from mmsp.console import printable
 from mmsp.errors import UserError
+from mmsp.generation.prompts import prompt_ids
+from mmsp.inference.parts import load_questions
 from stock import answers, reference
 from support import watchers
 from support.data import TEXT_ROWS, chat, write_dataset
@@ -38,7 +41,8 @@ def test_llama_factorys_config_for_predicting(tiny, tmp_path):
     assert done.returncode == 0, done.stderr
     found = Predictions(tmp_path / "out")
     assert [line["predict"] for line in found.lines] == said
-    assert found.lines[1] == {"prompt": "user\nTwo?\nassistant\n", "predict": said[1], "label": "No"}
+    texts = {"prompt": "user\nTwo?\nassistant\n", "predict": said[1], "label": "No"}
+    assert found.lines[1] == {"dataset": "first", "row": 1, **texts}
     assert [line["label"] for line in found.lines[2:]] == ["", ""]
     matches = {name: value for name, value in found.results.items() if "exact_match" in name}
     assert matches == {
@@ -66,6 +70,42 @@ def test_a_prediction_goes_on_where_it_stopped(tiny, dataset, tmp_path):
     assert replaced[0]["prompt"].startswith("<|im_start|>user\nTell me") and "rivers" in whole[0]["prompt"]
     assert replaced[0]["prompt"].endswith("And lakes?<|im_end|>\n<|im_start|>assistant\n"[-30:])
     assert replaced[0]["label"] == "They stay where they are.<|im_end|>" and "sea" not in replaced[0]["prompt"]
+
+
+def test_each_line_names_its_row_and_the_results_count_what_they_cover(tiny, dataset, tmp_path):
+    rows = [chat("Which?", "<answer>B</answer>", id="a"), chat("<video>", "C", id="b"), chat("Why?", "So", id=3)]
+    keys = dataset([*rows, chat("And?")]) | {"max_skipped_ratio": 0.5, "max_new_tokens": 1}
+    keys |= {"model_name_or_path": tiny("qwen2_vl")}
+    found = predict(1, tmp_path / "out", watchers.said, **keys)
+    assert [(line["row"], line.get("id")) for line in found.lines] == [(0, "a"), (2, 3), (3, None)]
+    assert [line.get("label_option") for line in found.lines] == ["B", None, None]
+    counts = [found.results[f"predict_{kind}samples"] for kind in ("", "skipped_", "labelled_", "choice_")]
+    assert counts == [3, 1, 2, 1]
+    assert found.results["predict_answers_without_option"] == (found.lines[0]["option"] is None)
+    assert any("cover 2 of 4 rows" in line for line in found.watched[0])
+
+
+def questions_of(**keys):
+    config = load_config(**keys)
+    return load_questions(config, open_source(config), None)
+
+
+def test_special_tokens_are_scored(tiny, dataset):
+    keys = dataset([chat("Which way?", "<|right|>")]) | {"add_special_tokens": "<|left|>,<|right|>"}
+    questions = questions_of(model_name_or_path=str(tiny("qwen2")), **keys)
+    answers = [questions.tokenizer.encode(f"<|{way}|><|im_end|>") for way in ("left", "right")]
+    assert [questions.scores({0: answer})["exact_match"] for answer in answers] == [0, 1]
+
+
+@pytest.mark.parametrize("template", [None, "qwen3_vl", "qwen3_8"])
+def test_a_label_never_changes_the_prompt(template, tiny, dataset):
+    labels = [["Noise."], ["Noise. " * 40], ["<think>Hm.</think>Noise."], []]
+    keys = dataset([chat("<video>What happens?", *label, videos=["long.mp4"]) for label in labels])
+    keys |= {"template": template, "enable_thinking": None, "cutoff_len": 120}
+    questions = questions_of(model_name_or_path=str(tiny("qwen2_5_vl")), **keys)
+    records = [questions.rows[place] for place in range(len(labels))]
+    prompts = {(tuple(prompt_ids(record.streams[0])), len(record.media[0].frames)) for record in records}
+    assert len(prompts) == 1
 
 
 def test_another_programs_predictions_are_refused_and_stay(tiny, dataset, tmp_path):

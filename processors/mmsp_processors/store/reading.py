@@ -18,7 +18,7 @@ from mmsp_processors.store.tables import RECORDS, from_batch, read_table
 
 FORMAT_VERSION = 2
 # Counts corrections to what rows become. It is no part of the fingerprints, so that a resumed run keeps its build.
-REVISION = 2
+REVISION = 3
 MANIFEST, REPORT, WATCHED = "store.json", "report.json", "media_files.json"
 BUILD_FILES = (RECORDS, REPORT, WATCHED, MANIFEST)
 MEDIA, EARLIER = "media", "earlier"

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from mmsp_processors.conversation import Answer, Conversation, MediaFile, RowKind, Turn
+from mmsp_processors.conversation import NO_ANSWER, Answer, Conversation, MediaFile, RowKind, Turn
 from mmsp_processors.errors import RowError
 from mmsp_processors.media.description import Media, MediaLimits, lay_out, notes_on, own_limits, probe
 from mmsp_processors.media.rules import VisionRules
@@ -131,9 +131,14 @@ class Encoder:
         exchanges = self._chat.render(messages, tools, last_only or settings.mask_history, notes)
         trained = [turn.trained for turn in turns if turn.role == "assistant"]
         if last_only:
+            answer = exchanges[-1][1]
+            if settings.kind == "question":
+                answer = answer if trained[-1] else ""
+                # Whether a label has thoughts can change how a template ends the prompt, so the prompt never sees it.
+                unlabelled = [*messages[:-1], Message(NO_ANSWER.role, _text(NO_ANSWER, marks))]
+                exchanges = self._chat.render(unlabelled, tools, True, set())
             prompt = [token for text in [*chain(*exchanges)][:-1] for token in encode(text)]
-            has_none = settings.kind == "question" and not trained[-1]
-            return [(prompt, False), ([] if has_none else encode(exchanges[-1][1]), trained[-1])]
+            return [(prompt, False), (encode(answer), trained[-1])]
         if settings.mask_history:
             trained[:-1] = [False] * (len(trained) - 1)
         pieces: list[_Piece] = []
@@ -188,9 +193,16 @@ class Encoder:
                 for branch in branches
             )
 
-        if (asked := max(map(len, whole := streams(widest_limits)))) <= cutoff:
+        def length(found: Sequence[Stream]) -> int:
+            """A question's label is hidden from the model, so it takes no room from the frames."""
+            is_question = self._settings.kind == "question"
+            return max(len(stream) - stream.targets if is_question else len(stream) for stream in found)
+
+        whole = streams(widest_limits)
+        asked = length(whole)
+        if asked <= cutoff:
             return whole, ""
-        fitting = fit_limits(widest_limits, lambda ceiling: max(map(len, streams(ceiling))) <= cutoff)
+        fitting = fit_limits(widest_limits, lambda ceiling: length(streams(ceiling)) <= cutoff)
         if fitting is None:
             raise RowError(f"it exceeds cutoff_len {cutoff} even with its media at their smallest; raise cutoff_len")
         same_size = replace(fitting, video_maxlen=widest_limits.video_maxlen) == widest_limits
