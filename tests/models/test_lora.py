@@ -182,3 +182,21 @@ def test_no_tensor_is_dropped_or_made_up(use, plain, tiny, tmp_path):
         (adapter / name).write_text("{")
         with pytest.raises(USER_ERRORS, match=f"Cannot read .*{name}"):
             use(tiny("qwen3"), adapter)
+
+
+@pytest.mark.parametrize(
+    ("family", "named", "spelled_out"),
+    [
+        ("qwen2_5_vl", "q_proj,merger", "q_proj,merger.mlp.0,merger.mlp.2"),
+        ("qwen2_5_vl", "all-linear", "all"),
+        ("qwen3_moe", "mlp", "gate_proj,up_proj,down_proj"),
+    ],
+)
+def test_a_modules_name_stands_for_the_layers_in_it(family, named, spelled_out, tiny):
+    def trained(targets):
+        keys = {"model_name_or_path": str(tiny(family)), "lora_target": targets, "freeze_multi_modal_projector": False}
+        return [
+            name for name, weight in make_policy(load_config(**keys)).family.named_parameters() if weight.requires_grad
+        ]
+
+    assert trained(named) == trained(spelled_out)

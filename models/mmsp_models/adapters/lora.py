@@ -74,9 +74,20 @@ class Lora:
         expert_lora.attach(model, self.config)
 
 
+def _layers_within(target: str, layers: Sequence[str]) -> list[str]:
+    """Returns the layers inside the modules that `target` names, or else `target` itself."""
+    inside = [layer for layer in layers if f".{target}." in f".{layer}"]
+    return inside or [target]
+
+
 def new_lora(model: nn.Module, targets: Sequence[str], additional: Sequence[str], **options: Any) -> Lora:
-    """Targets are the ends of names, or `all`, which leaves out routers. Nothing that is frozen can be a target."""
+    """A target names layers, or a module that holds them. Routers are targets only by their own name, not by `all`.
+
+    Nothing that is frozen can be a target.
+    """
     from peft import LoraConfig
+
+    targets = ["all" if target == "all-linear" else target for target in targets]
 
     def matching(names: Iterable[str], ends: Sequence[str]) -> list[str]:
         return [name for name in names if any(f".{name}".endswith(f".{end}") for end in ends)]
@@ -88,6 +99,9 @@ def new_lora(model: nn.Module, targets: Sequence[str], additional: Sequence[str]
     linear = [name for name in linear if not f"{name}.".startswith(("lm_head.", *whole))]
     trained = [name for name, weight in model.named_parameters() if weight.requires_grad and not name.startswith(whole)]
     stacked = {name: expert_lora.names_of(name) for name in expert_lora.adaptable(trained)}
+    # DoRA cannot reach experts, so a module that holds some stands for its other layers.
+    experts = [name.rpartition(".")[0] for name in stacked if ".experts." in name and not options.get("use_dora")]
+    targets = [layer for target in targets for layer in _layers_within(target, [*linear, *experts])]
     asked = (
         ("lora_target", [*linear, *chain(*stacked.values())], set(targets) - {"all"}),
         ("additional_target", modules, additional),
