@@ -43,8 +43,8 @@ _REJECTION = _any_of(
     "невер\\w+, не, 不对, 不正确, 错, 不符, 不是, ではな, じゃな, 間違, 誤, 아니, 아닙, 틀"
 )
 _APPROVAL = _any_of(
-    "correct, right, best, true, answer, richtig, correcte, bonne, correct[ao], corret[ao], corrett[ao], верн\\w+, "
-    "правильн\\w+, 正确, 对的, 正解, 正し, 정답, 맞"
+    "correct, right, best, true, answer, fits, matches, richtig, correcte, bonne, correct[ao], corret[ao], "
+    "corrett[ao], верн\\w+, правильн\\w+, 正确, 对的, 正解, 正し, 정답, 맞"
 )
 # What may stand between a letter and a word that is about it.
 _FILLER = _any_of(
@@ -119,8 +119,8 @@ class _Mention:
     @property
     def is_ordinary_word(self) -> bool:
         """Whether it is an article, a pronoun or a part of a name."""
-        goes_on = re.match(r"\s+[^\W\d_]|\s+\d", self.after) and not re.match(rf"\s+{_VERB_OR_LINK}", self.after)
-        is_latin_next = re.match(r"\s+[A-Za-zÀ-ÿ0-9]", self.after)
+        is_latin_next = re.match(r" +[A-Za-zÀ-ÿ0-9]", self.after)
+        is_verb_next = re.match(rf" +{_VERB_OR_LINK}", self.after)
         if self.letter.islower():
             is_bracketed = self.before.endswith("(") and self.after.startswith(")")
             is_announced = self.follows(_ANSWER) or self.follows(_NOUN)
@@ -128,7 +128,7 @@ class _Mention:
             return not (is_bracketed or (is_announced and ends_clause) or (not self.before and self.after[:1] in ".)"))
         if self.letter == "I":
             return bool(is_latin_next) and not self.follows(_NOUN) and not self.after.startswith(" is ")
-        if self.letter in "AE" and goes_on and is_latin_next:
+        if self.letter in "AE" and is_latin_next and not is_verb_next:
             starts_sentence = not re.search(r"[\w,] *\Z", self.before)
             return starts_sentence
         return bool(re.search(rf"{_NAME_BEFORE}\s$|°$", self.before))
