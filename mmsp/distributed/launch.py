@@ -4,7 +4,6 @@ torch's `elastic_launch` would not do. When it is killed, its ranks go on runnin
 it kills them 30 seconds after a SIGTERM, which is too soon to finish a long step and save.
 """
 
-import ctypes
 import itertools
 import math
 import os
@@ -24,10 +23,10 @@ import yaml
 
 from mmsp.console import say
 from mmsp.distributed.cores import usable_cores
+from mmsp.distributed.restart import set_parent_death_signal
 from mmsp.distributed.sizes import ParallelSizes
 from mmsp.errors import UserError
 
-_PR_SET_PDEATHSIG = 1
 _GRACE_SECONDS = 5  # For the other ranks to report and leave by themselves.
 _OUT_OF_MEMORY = "The system does this when the host or the container runs out of memory."
 
@@ -132,8 +131,7 @@ def _start(nodes: Nodes, arguments: list[str], variables: dict[str, str] | None)
 
 
 def _end_with_launcher() -> None:
-    if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    set_parent_death_signal(signal.SIGKILL)
 
 
 def _watch(ranks: dict[int, subprocess.Popen[bytes]]) -> int:
@@ -143,7 +141,7 @@ def _watch(ranks: dict[int, subprocess.Popen[bytes]]) -> int:
         if not status and (failed := [(code, rank) for rank, code in codes.items() if code]):
             code, rank = min(failed)
             if -code == signal.SIGTERM:  # A rank catches it whenever it has something to save.
-                say("Stopped by SIGTERM. The same command goes on from what was saved.")
+                say("Stopped by SIGTERM.")
                 return 128 + signal.SIGTERM
             if code < 0:
                 cause = f" {_OUT_OF_MEMORY}" if -code == signal.SIGKILL else ""

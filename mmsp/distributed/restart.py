@@ -16,6 +16,12 @@ _PR_SET_PDEATHSIG, _PR_GET_PDEATHSIG = 1, 2
 _HAS_SAVED = "MMSP_RESTARTED_AFTER_SAVING"
 
 
+def set_parent_death_signal(number: int) -> None:
+    """Has Linux send this process that signal when its parent ends."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, number)
+
+
 class Restart:
     """Make it in the main thread, and call it from any."""
 
@@ -29,8 +35,7 @@ class Restart:
 
     def __call__(self, keys: Mapping[str, Any], has_saved: bool) -> NoReturn:
         """Runs the same command with these keys on top."""
-        if self._parent_death_signal.value:
-            ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, self._parent_death_signal)
+        set_parent_death_signal(self._parent_death_signal.value)
         for descriptor in map(int, os.listdir("/dev/fd")):
             if descriptor > 2:
                 with suppress(OSError):  # The listing's own descriptor is closed by now.

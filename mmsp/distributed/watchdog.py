@@ -70,17 +70,12 @@ class Watchdog:
         if self._world.size == 1:
             return
         if error is None or isinstance(error, (*USER_ERRORS, KeyboardInterrupt)):
-            self._close()
+            self._closed.set()
+            self._threads[0].join(timeout=2)
         elif _is_lost_peer(error) and not is_out_of_memory(error, self._world.device):
             self._roll_call(error)
         else:
             self._fail_alone(error)
-
-    def _close(self) -> None:
-        self._closed.set()
-        self._threads[0].join(timeout=2)
-        with suppress(RuntimeError):  # The first rank may have left, and taken the store with it.
-            self._store.set(f"left {self._world.rank}", "")
 
     def _fail_alone(self, error: BaseException) -> NoReturn:
         rank = self._world.rank
@@ -104,7 +99,7 @@ class Watchdog:
                 if self._store.check([_ALARM]):
                     self._end(None, Alarm())
                 latest = self._store.add(f"beat {following}", 0)
-                if latest != count or self._store.check([f"left {following}"]):
+                if latest != count:
                     count, changed = latest, time.monotonic()
                 self._heard = time.monotonic()
                 if self._heard - changed > self._seconds:

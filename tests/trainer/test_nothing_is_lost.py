@@ -6,6 +6,7 @@ import os
 import shutil
 import signal
 import sys
+import time
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
@@ -19,6 +20,7 @@ from mmsp.checkpoints.format import read_checkpoint
 from mmsp.checkpoints.output_dir import read_run
 from mmsp.config import load_config
 from mmsp.errors import UserError
+from mmsp.reporting.log import Log
 from mmsp.trainer import checkpointing
 from mmsp.trainer.evaluation import Evaluation
 from mmsp.trainer.startup import run
@@ -293,6 +295,15 @@ def test_a_run_that_saves_only_models_resumes_too(keys, killed, ended, job, trut
     assert checkpoints(result.folder) == [f"checkpoint-{step}" for step in ended]
     assert not list(result.folder.glob("*/*.distcp")) and reference.load(result.folder / f"checkpoint-{ended[0]}")
     assert all(read_checkpoint(result.folder / name).manifest["kinds"] == [] for name in checkpoints(result.folder))
+
+
+def with_a_tracker_that_closes_slowly():
+    faults.at_call(Log, "__exit__", 1, 0, partial(time.sleep, 7))
+
+
+def test_the_other_ranks_wait_for_a_tracker_that_closes_slowly(job):
+    job |= {"max_steps": 1, "rank_timeout": 5}
+    assert faults.suffer(2, fault=with_a_tracker_that_closes_slowly, **job) == ([0, 0], [])
 
 
 def stopped_with_its_pipe():
