@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -36,16 +36,25 @@ def read_table(folder: Path) -> pa.Table:
 
 
 class Medium(NamedTuple):
-    """An image or a video, whatever frames are taken from it."""
+    """An image or a video of a stored record, without the list of its frames."""
 
     kind: str
     sources: tuple[str, ...]  # Files that the store holds itself are relative to its media folder.
+    rows: int
+    columns: int
+    frames: int  # An image has none.
+    seconds_per_pair: float
+
+
+def _medium(item: dict[str, Any]) -> Medium:
+    sources, frames = tuple(item["sources"]), len(item["frames"])
+    return Medium(item["kind"], sources, item["rows"], item["columns"], frames, item["seconds_per_unit"])
 
 
 def media_by_record(table: pa.Table) -> Iterator[list[Medium]]:
     for chunk in table["media"].chunks:
         for text in chunk.to_pylist():
-            yield [Medium(item["kind"], tuple(item["sources"])) for item in json.loads(text)["media"]] if text else []
+            yield [_medium(item) for item in json.loads(text)["media"]] if text else []
 
 
 def sources_by_record(table: pa.Table) -> Iterator[list[str]]:
