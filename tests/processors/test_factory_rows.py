@@ -65,7 +65,7 @@ ROWS = [
     ({}, alpaca(output=""), exchange("Q", ""), "an empty answer"),
     ({}, alpaca(""), exchange("", "A"), "an empty prompt"),
     ({}, alpaca() | chat("M", "N"), exchange("Q", "A"), "column messages"),
-    ({}, alpaca(image="small.jpg"), exchange("Q", "A"), "column image (1 row) is not read. To use it, name it"),
+    ({"columns": {"images": None}}, alpaca(image="id7"), exchange("Q", "A"), "column image (1 row) is not read"),
     ({}, alpaca(audio="a.wav"), exchange("Q", "A"), "column audio"),
     ({}, alpaca("<img>a.jpg</img><ref-object>"), exchange("<img>a.jpg</img><ref-object>", "A"), "tags <img>"),
     ({"description": "Mine"}, alpaca(), exchange("Q", "A"), "description is not read"),
@@ -110,6 +110,43 @@ def test_a_row_trains_with_this_text(entry, row, text, notice, build):
     built = build([row], entry, template="qwen3_vl_nothink")
     assert texts(built) == [text]
     assert notice in built.notices if notice else not built.notices
+
+
+@pytest.mark.parametrize(
+    ("column", "files", "mark"),
+    [("videos", ["three.mp4"], "{v}"), ("video", "three.mp4", "{v}"), ("images", TWO_IMAGES, "{i}{i}")],
+)
+def test_media_are_read_although_neither_the_entry_nor_the_prompt_names_them(column, files, mark, build):
+    rows, entry = [{"q": "Q", "a": "A", column: files}], {"columns": {"prompt": "q", "response": "a"}}
+    assert texts(build(rows, entry)) == [exchange(f"{mark}Q", "A")]
+    assert texts(build(rows, entry, family="qwen3")) == [exchange("Q", "A")]
+
+
+OWN = {"name": "f", "arguments": {"x": "<think>"}}
+
+
+@pytest.mark.parametrize("template", ["qwen3_nothink", "qwen3_5"])
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"role": "tool_call"} | OWN,
+        {"role": "tool_call", "content": "", "name": "f", "arguments": json.dumps(OWN["arguments"])},
+        {"role": "function_call", "content": None, "function": OWN},
+        {"role": "tool_call", "tool_calls": [{"type": "function", "function": OWN}]},
+        {"role": "tool_call", "content": CALL, "name": "f"},
+        {"role": "tool_call", "content": CALL} | OWN,
+        {"role": "assistant", "content": None, "function_call": OWN},
+        {"role": "assistant", "tool_calls": [CALL]},
+    ],
+)
+def test_a_call_trains_wherever_its_message_holds_it(fields, template, build):
+    def row(call, result):
+        return {"messages": [*chat("Q")["messages"], call, call_again, result, {"role": "assistant", "content": "A"}]}
+
+    call_again = {"role": "tool_call", "content": OTHER}
+    usual = row({"role": "tool_call", "content": CALL}, {"role": "tool", "content": '[{"n": 1}]'})
+    first, second = texts(build([usual, row(fields, {"role": "function", "content": [{"n": 1}]})], template=template))
+    assert first == second
 
 
 def test_an_empty_system_message_gets_the_default_text(build):

@@ -35,13 +35,14 @@ class Binder:
         files = {kind: self._files(messages, row, column, kind) for kind, column in columns.items()}
         roles = _media_roles(messages, files, row.names.described) if self.sees_media or any(files.values()) else ()
         split = [_split(message.parts) if message.role in roles else list(message.parts) for message in messages]
-        has_objects = bool(row.values.get(f"{prefix}objects") or row.values.get("objects"))
+        has_objects = any(is_filled(row.values.get(name)) for name in (f"{prefix}objects", "objects"))
         for message, parts in zip(messages, split, strict=True):
             for text in (part for part in parts if isinstance(part, str)):
                 check_markup(text, message.role in roles, has_objects, row.names.described, row.notes)
         wanted = _wanted(split)
         # LLaVA's video data marks its clip with <image>.
-        as_video = wanted == ["image"] and not files["image"] and len(files["video"]) == 1 and "video" in row.values
+        has_llava_clip = len(files["video"]) == 1 and is_filled(row.values.get("video"))
+        as_video = wanted == ["image"] and not files["image"] and has_llava_clip
         first = next(parts for message, parts in zip(messages, split, strict=True) if message.role == "user")
         for kind in () if as_video else _KINDS:
             if wanted.count(kind) and not files[kind]:
@@ -65,8 +66,8 @@ class Binder:
     def _files(self, messages: Sequence[Message], row: Row, column: str, kind: MediaKind) -> list[Any]:
         """The files of a media column that the messages do not hold themselves."""
         marks = [part for message in messages for part in _split(message.parts) if isinstance(part, Inline)]
-        if not marks and row.names.is_guess(column):
-            return []  # LLaMA-Factory trains such a row as text.
+        if not self.sees_media and not marks and row.names.is_guess(column):
+            return []  # Neither the entry nor the text asks a text model to look at them.
         files, own = _listed(row.get(column), kind), [mark for mark in marks if mark.kind == kind]
         held = [mark.value for mark in own if mark.value is not None]
         if not held or len(files) <= len(own) - len(held):
@@ -146,7 +147,7 @@ def _split(parts: Sequence[str | Inline]) -> _Parts:
 
 
 def _listed(value: Any, kind: MediaKind) -> list[Any]:
-    if isinstance(value, str) and value.startswith("[") and value.endswith("]"):
+    if isinstance(value, str) and value[:1] + value[-1:] in ("[]", "{}"):
         value = parse_json(value, f"its list of {kind}s")
     if not isinstance(value, list):
         return [value] if value else []

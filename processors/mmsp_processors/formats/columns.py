@@ -54,7 +54,7 @@ class Row:
 
     def prefers_prompt(self) -> bool:
         """Whether its prompt is read even if it has messages too."""
-        is_alpaca = self.names.is_alpaca and self.values.keys() >= {"instruction", "input", "output"}
+        is_alpaca = self.names.is_alpaca and all(is_filled(self.values.get(name)) for name in ("instruction", "output"))
         return (self.names.prompt_first or is_alpaca) and self.has("prompt")
 
     def is_blank(self, column: str) -> bool:

@@ -10,6 +10,7 @@ from itertools import islice
 from typing import Any
 
 from mmsp_processors.errors import DataError
+from mmsp_processors.formats.arrow import table_rows
 
 
 def prefers_modelscope() -> bool:
@@ -61,4 +62,5 @@ class HubCopy:
             # A stream is read in whole batches, so its last row must end one.
             tables = self._loaded.with_format("arrow").iter(math.gcd(self.streamed_rows or 0, 64))
             # The library's own `take` would open the next file.
-            yield from islice((row for table in tables for row in table.to_pylist()), self.streamed_rows or None)
+            rows = (row for table in tables for row in table_rows(table, by_datasets=True))
+            yield from islice(rows, self.streamed_rows or None)

@@ -6,12 +6,14 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cache
+from itertools import zip_longest
 from typing import Any
 
 from mmsp_processors.conversation import RESULT_END, RESULT_START, Answer, MediaKind, Role
 from mmsp_processors.errors import RowError
 from mmsp_processors.formats.catalogue import Tags
 from mmsp_processors.formats.readers import parse_json
+from mmsp_processors.formats.values import is_dialogue, prefer_text, with_plain_numbers
 from mmsp_processors.notes import Note, is_filled, note_unread
 
 _ROLES = {
@@ -26,9 +28,12 @@ _ROLES = {
     "observation": "result",
     "tool": "result",
     "tool_response": "result",
+    "function": "result",
 }
 TRUTH = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
 _LOSS_FIELDS = ("loss", "weight", "loss_scale")
+_OTHER_ARGUMENTS = ("parameters", "args", "input")
+_MEDIA_PARTS = ("image", "image_url", "video", "video_url")
 _THOUGHT_FIRST = re.compile(r"\s*<think>(.*?)</think>\s*", re.DOTALL)
 _THOUGHT = re.compile(r"<think>.*?</think>\s*", re.DOTALL)
 _MARKED_CALLS = re.compile(r"<tool_call>(.*?)</tool_call>(?:\s*(?=<tool_call>))?", re.DOTALL)
@@ -64,9 +69,7 @@ def _roles(tags: Tags) -> dict[str, str]:
 
 def read_messages(listed: Any, tags: Tags, column: str, notes: set[Note]) -> list[Message]:
     """Tool calls and results become text in Qwen's markup, with consecutive ones in one turn."""
-    listed = parse_json(listed, column)
-    if not isinstance(listed, list) or not all(isinstance(message, dict) for message in listed):
-        raise RowError(f"{column} is not a list of messages")
+    listed = _listed(listed, column)
     roles = _roles(tags)
     messages: list[Message] = []
     previous = None
@@ -90,6 +93,22 @@ def read_messages(listed: Any, tags: Tags, column: str, notes: set[Note]) -> lis
         messages.append(message)
         previous = role
     return messages
+
+
+def _listed(value: Any, column: str) -> list[dict[str, Any]]:
+    listed = parse_json(value, column)
+    if isinstance(listed, dict) and all(isinstance(values, list) for values in listed.values()):
+        # A `Sequence` of `datasets` keeps one list for each field of the messages.
+        listed = [dict(zip(listed, values, strict=True)) for values in zip_longest(*listed.values())]
+    if isinstance(listed, list):
+        listed = [parse_json(item, f"a message of {column}") if _spells_object(item) else item for item in listed]
+    if not isinstance(listed, list) or not all(isinstance(message, dict) for message in listed):
+        raise RowError(f"{column} is not a list of messages")
+    return listed
+
+
+def _spells_object(value: Any) -> bool:
+    return isinstance(value, str) and value.startswith("{")
 
 
 def _joined(first: Message, second: Message) -> Message:
@@ -126,6 +145,11 @@ def _is_trained(rest: dict[str, Any], default: bool) -> bool:
 
 
 def _message(rest: dict[str, Any], role: str, content: Any, trained: bool, notes: set[Note]) -> Message:
+    if role == "call" and (own := _own_calls(rest, content)):
+        rest["tool_calls"] = own
+        role = "assistant"
+        if _repeats(content, own):
+            content = ""
     if role == "call":
         words, values = _words_and_calls(content)
         thought = _THOUGHT_FIRST.match(words)
@@ -133,21 +157,49 @@ def _message(rest: dict[str, Any], role: str, content: Any, trained: bool, notes
         answer = Answer(said, reasoning, tuple(call for value in values for call in _calls(value, notes)))
         return Message("assistant", (words + _marked(answer.calls),), _is_trained(rest, trained), answer)
     if role == "result":
-        content = content if isinstance(content, str | list) else json.dumps(content, ensure_ascii=False)
+        if not isinstance(content, str) and not _is_content_list(content):
+            content = json.dumps(with_plain_numbers(content), ensure_ascii=False, default=str)
         parts = (RESULT_START, *read_content(content, notes), RESULT_END)
         return Message("user", parts, is_result=True)
     if role != "assistant":
         return Message("system" if role == "system" else "user", read_content(content, notes))
-    calls, reasoning = rest.pop("tool_calls", None), str(rest.pop("reasoning_content", None) or "")
+    listed = rest.pop("tool_calls", None) or rest.pop("function_call", None)
+    calls = _calls(listed, notes) if listed else ()
+    reasoning = str(prefer_text(rest.pop("reasoning_content", None)) or "")
     parts = read_content(content or "" if calls else content, notes)
     if not (calls or reasoning):
         return Message("assistant", parts, _is_trained(rest, trained))
-    answer = Answer(_text(parts), reasoning, _calls(calls, notes) if calls else ())
+    answer = Answer(_text(parts), reasoning, calls)
     if calls:
         parts = (*parts, *["\n"] * any(parts), _marked(answer.calls))
     if reasoning:
         parts = ("<think>\n" + reasoning.strip("\n") + "\n</think>\n\n", *parts)
     return Message("assistant", parts, _is_trained(rest, trained), answer)
+
+
+def _is_content_list(value: Any) -> bool:
+    """Tells a list of texts and content parts from a list that a tool returned as data."""
+    if not isinstance(value, list) or not value:
+        return False
+    is_texts = all(isinstance(item, str) or (isinstance(item, dict) and item.keys() == {"text"}) for item in value)
+    return is_texts or is_dialogue(value)
+
+
+def _own_calls(rest: dict[str, Any], content: Any) -> Any:
+    """Removes and returns the calls that a call's message has in fields of its own, and not as its content."""
+    if calls := rest.pop("tool_calls", None) or rest.pop("function_call", None) or rest.pop("function", None):
+        return calls
+    fields = [name for name in ("name", "arguments", *_OTHER_ARGUMENTS) if rest.get(name) is not None]
+    if "name" in fields and (len(fields) > 1 or not is_filled(content)):
+        return {name: rest.pop(name) for name in fields}
+    return None
+
+
+def _repeats(content: Any, calls: Any) -> bool:
+    try:
+        return _calls(content, set()) == _calls(calls, set())
+    except RowError:
+        return False
 
 
 def _words_and_calls(content: Any) -> tuple[str, list[Any]]:
@@ -170,15 +222,16 @@ def _marked(calls: Sequence[str]) -> str:
 def _calls(value: Any, notes: set[Note]) -> tuple[str, ...]:
     calls, texts = parse_json(value, "a function call"), []
     for outer in calls if isinstance(calls, list) else [calls]:
+        outer = parse_json(outer, "a function call")
         call = (outer.get("function") or outer) if isinstance(outer, dict) else None
-        if not isinstance(call, dict) or "name" not in call:
+        if not isinstance(call, dict) or call.get("name") is None:
             raise RowError("a function call has no name")
-        if not call.get("arguments") and (other := next(filter(call.get, ("parameters", "args", "input")), None)):
+        if not call.get("arguments") and (other := next(filter(call.get, _OTHER_ARGUMENTS), None)):
             raise RowError(f"a function call has {other} in place of arguments; rename that field")
         note_unread(call, ("type", "name", "arguments"), "tool call field", notes)
         if call is not outer:
             note_unread(outer, ("type", "function"), "tool call field", notes)
-        arguments = call.get("arguments") or {}
+        arguments = with_plain_numbers(call.get("arguments") or {})
         try:
             arguments = parse_json(arguments, "")
         except RowError:
@@ -188,8 +241,11 @@ def _calls(value: Any, notes: set[Note]) -> tuple[str, ...]:
 
 
 def read_content(content: Any, notes: set[Note]) -> tuple[str | Inline, ...]:
+    if isinstance(content, str):
+        return (content,)
+    content = prefer_text(content)
     if isinstance(content, str | int | float):
-        return (str(content),)
+        return (str(with_plain_numbers(content)),)
     if not isinstance(content, list):
         raise RowError("a message has no text")
     if len(content) > 1 and all(isinstance(part, str) for part in content):
@@ -208,7 +264,7 @@ def _part(part: Any, notes: set[Note]) -> str | Inline:
     if kind == "text" and isinstance(part.get("text"), str):
         note_unread(rest, ("text",), "content field", notes)
         return part["text"]
-    if kind not in ("image", "image_url", "video", "video_url"):
+    if kind not in _MEDIA_PARTS:
         raise RowError(f"a content list holds a part of type {kind}; mmsp reads text, image and video")
     value = _take(rest, kind, "path", "url")
     if value is None and rest.get("source"):

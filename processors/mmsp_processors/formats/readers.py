@@ -13,6 +13,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from mmsp_processors.errors import DataError, RowError
+from mmsp_processors.formats.arrow import is_by_datasets, lost_json_fields, table_rows
+from mmsp_processors.formats.values import read_csv_cell, try_json
 from mmsp_processors.nesting import MAX_NESTING, TOO_DEEP, is_too_deep
 
 MAX_ROW_CHARACTERS = 2**26
@@ -21,6 +23,7 @@ _TOO_DEEP = f"it {TOO_DEEP}"
 _DESCRIPTIONS = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json", "README.md")
 _TABLES, _MOST_TITLE_LINES = (".csv", ".tsv"), 20
 _BETWEEN_VALUES = re.compile(r"[\s,\ufeff]*")
+_BY_COLUMN = re.compile(r'\{\s*"[^"]+"\s*:\s*\{\s*"\d+"\s*:')
 
 
 class JsonLine(NamedTuple):
@@ -80,11 +83,24 @@ def _json(path: Path) -> Iterator[Any]:
         start = file.read(2**16).lstrip()
         first, _, rest = start.partition("\n")
         file.seek(0)
+        if _BY_COLUMN.match(start):
+            if rows := _rows_of_columns(try_json(file.read(MAX_ROW_CHARACTERS))):
+                yield from rows
+                return
+            file.seek(0)
         is_indented = start.startswith("{") and rest[:1] in (" ", "\t", '"') and not first.rstrip().endswith("}")
         if start.startswith("[") or is_indented:
             yield from _json_values(file, in_list=start.startswith("["))
         else:
             yield from (JsonLine(line) if isinstance(line, str) else line for line in _lines(file))
+
+
+def _rows_of_columns(columns: Any) -> list[dict[str, Any]]:
+    """Reads what pandas writes by default: one object, in which each column maps the rows' numbers to its values."""
+    if not isinstance(columns, dict) or not all(isinstance(column, dict) for column in columns.values()):
+        return []
+    numbers = next(iter(columns.values()))
+    return [{name: column.get(number) for name, column in columns.items()} for number in numbers]
 
 
 def _json_values(file: TextIO, in_list: bool) -> Iterator[Any]:
@@ -156,7 +172,8 @@ def _csv(path: Path, columns: Collection[str] = ()) -> Iterator[Any]:
     csv.field_size_limit(MAX_ROW_CHARACTERS)
     with open_text(path) as file:
         title, header, separator = _csv_head(file, columns)
-        reader = csv.reader(chain([header], file), delimiter=separator, skipinitialspace=True, strict=True)
+        is_spaced = f"{separator} " in header  # Otherwise a space at the start of a cell belongs to its text.
+        reader = csv.reader(chain([header], file), delimiter=separator, skipinitialspace=is_spaced, strict=True)
         names = [name.strip() for name in next(reader, [])]
         if repeated := [name for name in names if name and names.count(name) > 1]:
             raise ValueError(f"its header names the column {repeated[0]} twice")
@@ -168,11 +185,17 @@ def _csv(path: Path, columns: Collection[str] = ()) -> Iterator[Any]:
                     problem = f"it has {len(cells)} cells, and the header ({', '.join(names)}) has {len(names)}"
                     yield RowError(problem + "; if that line is a title, remove it" * (len(names) == 1))
                 else:
-                    # A table cannot tell an empty text from a missing one.
-                    named = zip(names, cells, strict=False)
-                    yield {key: cell or None for name, cell in named for key in (name.lower(), name)}
+                    yield _csv_row(names, cells)
         except csv.Error as error:
             raise ValueError(f"line {len(title) + reader.line_num} is not valid CSV: {error}") from None
+
+
+def _csv_row(names: list[str], cells: list[str]) -> dict[str, Any] | RowError:
+    try:
+        values = list(map(read_csv_cell, cells))
+    except RowError as error:
+        return error
+    return {key: value for name, value in zip(names, values, strict=False) for key in (name.lower(), name)}
 
 
 def _text(path: Path) -> Iterator[Any]:
@@ -182,16 +205,18 @@ def _text(path: Path) -> Iterator[Any]:
 
 def _parquet(path: Path) -> Iterator[Any]:
     with pq.ParquetFile(path) as file:
+        by_datasets, json_fields = is_by_datasets(file.schema_arrow), lost_json_fields(file)
         for batch in file.iter_batches(batch_size=64):
-            yield from batch.to_pylist()
+            yield from table_rows(batch, by_datasets, json_fields)
 
 
 def _arrow(path: Path) -> Iterator[Any]:
     with pa.memory_map(str(path)) as file:
         is_file = file.read(6) == b"ARROW1"
         file.seek(0)
-        for batch in (pa.ipc.open_file if is_file else pa.ipc.open_stream)(file).read_all().to_batches(64):
-            yield from batch.to_pylist()
+        table = (pa.ipc.open_file if is_file else pa.ipc.open_stream)(file).read_all()
+        for batch in table.to_batches(64):
+            yield from table_rows(batch, is_by_datasets(table.schema))
 
 
 READERS: dict[str, Callable[[Path], Iterator[Any]]] = dict.fromkeys([".json", ".jsonl", ".ndjson"], _json)
@@ -209,6 +234,8 @@ def data_files(path: Path) -> list[Path]:
     """The files among `folder_entries` that have a known dataset format."""
     found = folder_entries(path)
     if not (files := [file for file in found if file.suffix.lower() in READERS and file.is_file()]):
+        if (path / "dataset_dict.json").exists() and found:
+            raise DataError(f"{path} holds a folder for each split. Name one of them, such as {found[-1]}.")
         raise DataError(
             f"{path} is not a dataset file, or a folder with one. The known formats are {', '.join(READERS)}. "
             "A dataset is a file of questions and answers, whose rows name their images and videos."

@@ -15,7 +15,8 @@ from mmsp_processors.formats.columns import ColumnNames, Row
 from mmsp_processors.formats.locating import Locator
 from mmsp_processors.formats.messages import TRUTH, Inline, Message, read_content, read_messages
 from mmsp_processors.formats.readers import parse_json
-from mmsp_processors.notes import Note
+from mmsp_processors.formats.values import prefer_text, with_plain_numbers, without_padding
+from mmsp_processors.notes import Note, is_filled
 
 _ORDER = re.compile(r"s?(?:u+a)+")  # Of the roles' initials.
 _AUDIO_COLUMNS = ("audios", "audio", "rejected_audios")
@@ -41,9 +42,9 @@ class RowParser:
         if not isinstance(values, dict):
             raise RowError(f"it is a {type(values).__name__}, not an object")
         for name in _AUDIO_COLUMNS:
-            if values.get(name) and not self.dataset.described:
+            if is_filled(values.get(name)) and not self.dataset.described:
                 raise RowError(f"it has audio in the column {name}, which mmsp does not train on")
-        row = Row(values, self._names, set() if notes is None else notes)
+        row = Row(without_padding(values), self._names, set() if notes is None else notes)
         if self.kind == "text":
             conversation = Conversation(document=self._bind([_document(row, self.dataset.tags)], row)[0].parts)
         else:
@@ -83,7 +84,7 @@ def _check_dialogue(messages: Sequence[Message], notes: set[Note]) -> None:
 
 
 def _tools(value: Any) -> tuple[str, ...]:
-    tools = parse_json(value or [], "the column tools") or []
+    tools = parse_json(with_plain_numbers(value or []), "the column tools") or []
     if not isinstance(tools, list) or not all(isinstance(tool, dict) for tool in tools):
         raise RowError("the column tools is not a list of objects")
     wrapped = [tool if tool.get("type") == "function" else {"type": "function", "function": tool} for tool in tools]
@@ -91,7 +92,15 @@ def _tools(value: Any) -> tuple[str, ...]:
 
 
 def _is_messages(value: Any) -> bool:
-    return isinstance(value, list) and bool(value) and isinstance(value[0], dict) and "type" not in value[0]
+    first = value[0] if isinstance(value, list) and value else None
+    return isinstance(first, dict) and (first.get("type") is None or first.get("role") is not None)
+
+
+def _text_or_messages(value: Any, tags: Tags) -> Any:
+    """Takes a cell that spells a list or an object for text, unless it holds messages with the entry's tags."""
+    first = value[0] if isinstance(value, list) and value else value
+    has_tags = isinstance(first, dict) and tags.role_tag in first and tags.content_tag in first
+    return value if has_tags else prefer_text(value)
 
 
 def _prompt(row: Row) -> tuple[str | Inline, ...]:
@@ -120,7 +129,7 @@ def _context(row: Row, tags: Tags) -> list[Message]:
     """The row's messages, or its history and prompt."""
     if not row.prefers_prompt() and (listed := row.get("messages")) is not None:
         return read_messages(listed, tags, "its messages column", row.notes)
-    if _is_messages(prompt := row.get("prompt")):
+    if _is_messages(prompt := _text_or_messages(row.get("prompt"), tags)):
         return read_messages(prompt, tags, "its prompt", row.notes)
     if not (parts := _prompt(row)) and not row.is_blank("prompt"):
         return []
@@ -139,6 +148,7 @@ def _context(row: Row, tags: Tags) -> list[Message]:
 
 
 def _answered(context: list[Message], answer: Any, row: Row, tags: Tags) -> list[Message]:
+    answer = _text_or_messages(answer, tags)
     if not (isinstance(answer, dict) or _is_messages(answer)):
         return [*context, Message("assistant", read_content(answer, row.notes))]
     messages = read_messages([answer] if isinstance(answer, dict) else answer, tags, "an answer", row.notes)
