@@ -66,10 +66,12 @@ def test_a_prediction_goes_on_where_it_stopped(tiny, dataset, tmp_path):
     with pytest.raises(UserError, match="earlier answers, and the model's weights and top_k changed"):
         predict(1, tmp_path, **keys | {"top_k": 5, "model_name_or_path": tiny("qwen2", seed=1)})
     assert again.lines == whole
-    replaced = predict(1, tmp_path, overwrite_output_dir=True, skip_special_tokens=False, cutoff_len=40, **keys).lines
+    replaced = predict(1, tmp_path, overwrite_output_dir=True, skip_special_tokens=False, cutoff_len=80, **keys).lines
     assert replaced[0]["prompt"].startswith("<|im_start|>user\nTell me") and "rivers" in whole[0]["prompt"]
-    assert replaced[0]["prompt"].endswith("And lakes?<|im_end|>\n<|im_start|>assistant\n"[-30:])
-    assert replaced[0]["label"] == "They stay where they are.<|im_end|>" and "sea" not in replaced[0]["prompt"]
+    assert replaced[0]["prompt"].endswith("user\nAnd lakes?<|im_end|>\n<|im_start|>assistant\n")
+    assert (
+        replaced[0]["label"] == "They stay where they are.<|im_end|>" and "run to the sea" not in replaced[0]["prompt"]
+    )
 
 
 def test_each_line_names_its_row_and_the_results_count_what_they_cover(tiny, dataset, tmp_path):

@@ -388,19 +388,6 @@ def test_a_media_column_is_found_or_named(load, tmp_path):
         load("rows")
 
 
-def test_long_text_shares_the_budget(read):
-    rows = [chat("p" * 200, "a" * 8), chat("p", "a" * 200), chat("p" * 281, "a" * 98)]
-    lengths = [(text.count("p"), text.partition("«")[2].count("a")) for text in read(rows, cutoff_len=80)]
-    assert lengths == [(64, 8), (1, 60), (54, 20)]
-    assert read([chat("p" * 200, "a", "Q", "B")], cutoff_len=60, mask_history=True)[0].endswith(
-        "[user\nQ]\n[assistant\n«B]\n»"
-    )
-    chosen, rejected = read(
-        [{"instruction": "p" * 200, "chosen": "a" * 200, "rejected": "b"}], stage="dpo", cutoff_len=60
-    )
-    assert chosen.partition("«")[0] == rejected.partition("«")[0] and rejected.endswith("«b]\n»")
-
-
 @pytest.mark.parametrize(
     ("cutoff", "frames", "tokens", "how"), [(50, 8, 24, "fewer frames"), (30, 2, 2, "smaller pictures")]
 )

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache, partial
-from itertools import chain, groupby, islice
+from itertools import chain, groupby, islice, pairwise
 from typing import Any
 
 import numpy as np
@@ -15,11 +15,11 @@ from mmsp_processors.media.rules import VisionRules
 from mmsp_processors.notes import Note
 from mmsp_processors.samples.stream import MediaSpan, Record, Stream
 from mmsp_processors.text.chat import open_chat
+from mmsp_processors.text.cutting import Cutter, Piece
 from mmsp_processors.text.fields import Message
 from mmsp_processors.text.tokenizer import Tokenizer
-from mmsp_processors.text.truncation import fit_limits, share_budget, widest
+from mmsp_processors.text.truncation import fit_limits, widest
 
-_Piece = tuple[list[int], bool]  # Ids, with one placeholder for each span of media, and whether they are supervised.
 _Marks = Mapping[MediaFile, str]  # The text that stands for each file.
 # A dialogue is tokenised whole before it is cut, so this bounds the memory that one takes.
 MAX_DIALOGUE_CHARACTERS = 2**24
@@ -47,6 +47,7 @@ class Encoder:
             self._end = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
         else:
             self._chat = open_chat(tokenizer, settings.template, settings.default_system, settings.enable_thinking)
+        self._cutter = Cutter(tokenizer, self._tokenizer.control_ids, settings.cutoff_len)
         self._probe = lru_cache(maxsize=64)(probe)  # Many questions on one clip usually stand together.
 
     def encode(
@@ -106,12 +107,12 @@ class Encoder:
         while len(piece := list(islice(ids, cutoff))) > 1:  # A last piece of one token would predict nothing.
             lost = 0 if self._settings.split_documents else sum(1 for _ in ids)
             shortened = f"text cut from {cutoff + lost} tokens" if lost else ""
-            records.append(Record(dataset, row, (self._stream([(piece, True)]),), shortened))
+            records.append(Record(dataset, row, (self._stream([Piece(piece, True)]),), shortened))
         return records
 
-    def _illustrated(self, turns: Sequence[Turn], marks: _Marks) -> list[_Piece]:
+    def _illustrated(self, turns: Sequence[Turn], marks: _Marks) -> list[Piece]:
         """Tokenises a pre-training document with media. Its text is supervised, and the media's markers are not."""
-        pieces, text, encode = [(self._start, True)], "", self._tokenizer.encode
+        pieces, text, encode = [Piece(self._start, True)], "", self._tokenizer.encode
         for part in turns[0].parts:
             if isinstance(part, str):
                 text += part
@@ -119,59 +120,47 @@ class Encoder:
             # The bracket that opens a frame's time can share a token with the text before it.
             shared = 0 if marks[part].startswith("<|") else 1
             before, mark = encode(text + marks[part][:shared]), encode(marks[part][shared:])
-            pieces += [(before[: len(before) - shared], True), (before[len(before) - shared :] + mark, False)]
+            pieces += [Piece(before[: len(before) - shared], True), Piece(before[len(before) - shared :] + mark, False)]
             text = ""
-        return [*pieces, (encode(text) + self._end, True)]
+        return [*pieces, Piece(encode(text) + self._end, True)]
 
-    def _pieces(self, tools: Sequence[str], notes: set[Note], turns: Sequence[Turn], marks: _Marks) -> list[_Piece]:
+    def _pieces(self, tools: Sequence[str], notes: set[Note], turns: Sequence[Turn], marks: _Marks) -> list[Piece]:
         """Returns prompts and answers in turn. They are tokenised separately, as they are at inference."""
         settings, encode = self._settings, self._tokenizer.encode
         last_only = settings.kind != "dialogue"
         messages = [Message(turn.role, _text(turn, marks), turn.answer, turn.is_result) for turn in turns]
         exchanges = self._chat.render(messages, tools, last_only or settings.mask_history, notes)
         trained = [turn.trained for turn in turns if turn.role == "assistant"]
-        if last_only:
-            answer = exchanges[-1][1]
-            if settings.kind == "question":
-                answer = answer if trained[-1] else ""
-                # Whether a label has thoughts can change how a template ends the prompt, so the prompt never sees it.
-                unlabelled = [*messages[:-1], Message(NO_ANSWER.role, _text(NO_ANSWER, marks))]
-                exchanges = self._chat.render(unlabelled, tools, True, set())
-            prompt = [token for text in [*chain(*exchanges)][:-1] for token in encode(text)]
-            return [(prompt, False), (encode(answer), trained[-1])]
-        if settings.mask_history:
+        if settings.kind == "question":
+            label = exchanges[-1][1] if trained[-1] else ""
+            # Whether a label has thoughts can change how a template ends the prompt, so the prompt never sees it.
+            unlabelled = [*messages[:-1], Message(NO_ANSWER.role, _text(NO_ANSWER, marks))]
+            exchanges = self._chat.render(unlabelled, tools, True, set())
+            exchanges[-1] = exchanges[-1][0], label
+        if last_only or settings.mask_history:
             trained[:-1] = [False] * (len(trained) - 1)
-        pieces: list[_Piece] = []
-        for (before, answer), flag in zip(exchanges, trained, strict=True):
-            pieces += [(encode(before), settings.train_on_prompt), (encode(answer), flag)]
+        trains_prompt = settings.train_on_prompt and not last_only
+        after_result = [before.is_result for before, turn in pairwise(turns) if turn.role == "assistant"]
+        pieces: list[Piece] = []
+        for (prompt, answer), is_trained, is_result in zip(exchanges, trained, after_result, strict=True):
+            pieces += [Piece(encode(prompt), trains_prompt, is_result), Piece(encode(answer), is_trained)]
         return pieces
 
-    def _fit_text(self, branches: list[list[_Piece]]) -> tuple[tuple[Stream, ...], str]:
-        cutoff = self._settings.cutoff_len
+    def _fit_text(self, branches: list[list[Piece]]) -> tuple[tuple[Stream, ...], str]:
         longest = max(map(_length, branches))
-        if longest <= cutoff:
+        if longest <= self._settings.cutoff_len:
             return tuple(map(self._stream, branches)), ""
-        if self._settings.kind == "question":
-            # A prompt's end holds the question and the start of the answer, so it is the middle that goes.
-            ((asked, _), label), lost = branches[0], max(0, len(branches[0][0][0]) - cutoff)
-            stream = self._stream([(asked[: cutoff // 2] + asked[cutoff // 2 + lost :], False), label])
-            return (stream,), f"{lost} tokens cut from the middle of its prompt" if lost else ""
-        kept: list[list[_Piece]] = [[] for _ in branches]
-        # With mask_history only the last answer is supervised, so the budget goes to the last exchanges first.
-        places = range(0, len(branches[0]), 2)
-        for place in reversed(places) if self._settings.mask_history else places:
-            # A pair is cut by its longer side, so that both keep the same prompt.
-            prompt, answer = (max(len(pieces[at][0]) for pieces in branches) for at in (place, place + 1))
-            lengths = share_budget(prompt, answer, cutoff - max(map(_length, kept)))
-            for pieces, own in zip(branches, kept, strict=True):
-                cut = [(ids[:length], flag) for (ids, flag), length in zip(pieces[place:], lengths, strict=False)]
-                own[:] = cut + own if self._settings.mask_history else own + cut
-        return tuple(map(self._stream, kept)), f"text cut from {longest} tokens"
+        if self._settings.kind != "question":
+            return tuple(map(self._stream, self._cutter.cut(branches))), f"text cut from {longest} tokens"
+        *prompt, label = branches[0]
+        kept = self._cutter.cut_question(prompt) if _length(prompt) > self._settings.cutoff_len else prompt
+        lost = _length(prompt) - _length(kept)
+        return (self._stream([*kept, label]),), f"{lost} tokens cut from the middle of its prompt" if lost else ""
 
     def _fit_media(
         self,
         branches: Sequence[Sequence[Turn]],
-        pieces: Callable[[Sequence[Turn], _Marks], list[_Piece]],
+        pieces: Callable[[Sequence[Turn], _Marks], list[Piece]],
         notes: set[Note],
     ) -> tuple[tuple[Stream, ...], str]:
         rules, cutoff, limits = self._rules, self._settings.cutoff_len, self._settings.limits
@@ -208,9 +197,9 @@ class Encoder:
         same_size = replace(fitting, video_maxlen=widest_limits.video_maxlen) == widest_limits
         return streams(fitting), f"{'fewer frames' if same_size else 'smaller pictures'}, from {asked} tokens"
 
-    def _stream(self, pieces: list[_Piece], media: Sequence[MediaSpan] = ()) -> Stream:
-        ids = np.fromiter(chain.from_iterable(tokens for tokens, _ in pieces), dtype=np.int32)
-        supervised = np.frombuffer(b"".join(bytes([flag]) * len(tokens) for tokens, flag in pieces), dtype=bool)
+    def _stream(self, pieces: list[Piece], media: Sequence[MediaSpan] = ()) -> Stream:
+        ids = np.fromiter(chain.from_iterable(piece.ids for piece in pieces), dtype=np.int32)
+        supervised = np.frombuffer(b"".join(bytes([piece.supervised]) * len(piece.ids) for piece in pieces), dtype=bool)
         if not media or self._rules is None:
             return Stream(ids, supervised)
         is_media = (ids == self._rules.image_token_id) | (ids == self._rules.video_token_id)
@@ -242,5 +231,5 @@ def _files(turns: Sequence[Turn]) -> list[MediaFile]:
     return [part for turn in turns for part in turn.parts if isinstance(part, MediaFile)]
 
 
-def _length(pieces: Sequence[_Piece]) -> int:
-    return sum(len(ids) for ids, _ in pieces)
+def _length(pieces: Sequence[Piece]) -> int:
+    return sum(len(piece.ids) for piece in pieces)

@@ -93,6 +93,7 @@ class Tokenizer:
         added = self._plain.get_added_tokens_decoder()
         self.special = {token.content: number for number, token in added.items() if token.special}
         self._control = _control_tokens(tokenizer, self.special)
+        self.control_ids = [self.special[token] for token in self._control]
         longest_first = sorted(self.special, key=len, reverse=True)
         self._pattern = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
         # A token that a user adds may be set to take in the white space beside it.

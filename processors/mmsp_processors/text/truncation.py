@@ -21,6 +21,16 @@ def share_budget(prompt: int, answer: int, budget: int) -> tuple[int, int]:
     return min(prompt, budget - kept), kept
 
 
+def share_evenly(lengths: Sequence[int], budget: int) -> list[int]:
+    """The tokens to keep of each length. Short ones stay whole, and the others get equal parts of what is left."""
+    shares = list(lengths)
+    shortest_first = sorted(range(len(lengths)), key=lengths.__getitem__)
+    for done, place in enumerate(shortest_first):
+        shares[place] = min(lengths[place], budget // (len(lengths) - done))
+        budget -= shares[place]
+    return shares
+
+
 def widest(limits: Sequence[MediaLimits]) -> MediaLimits:
     return MediaLimits(**{name: max(getattr(each, name) for each in limits) for name in vars(limits[0])})
 
