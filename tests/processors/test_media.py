@@ -84,15 +84,16 @@ def test_decord_gives_the_same_frames_or_is_not_used(clip):
 def test_probing_decodes_nothing(clip, monkeypatch):
     class PacketsOnly:
         def __init__(self, container):
-            self.demux, self.format = container.demux, container.format
+            for name in ("demux", "format", "streams", "start_time"):
+                setattr(self, name, getattr(container, name))
 
     opened = video._opened
 
     @video.contextmanager
     def watched(path):
-        with opened(path) as (container, stream):
-            yield PacketsOnly(container), stream
-            assert not stream.codec_context.is_open
+        with opened(path) as container:
+            yield PacketsOnly(container)
+            assert not container.streams.video[0].codec_context.is_open
 
     monkeypatch.setattr(video, "_opened", watched)
     assert probe_video(clip).count > 100
@@ -180,11 +181,6 @@ def test_a_camera_that_drops_a_frame_is_sampled_as_at_inference(tmp_path):
     assert [frame.number for frame in media_of(path).frames] == [0, 18, 36, 53, 71, 89]
 
 
-def test_pixels_that_are_not_square_are_noted(tmp_path):
-    path = write_video(tmp_path / "dvd.mp4", pictures(2), options={"x264-params": "sar=32/27"})
-    assert [note.name for note in probe_video(str(path)).notes] == ["a video whose pixels are not square"]
-
-
 @pytest.mark.parametrize(
     ("matrix", "name"), [("YCgCo", "YCgCo"), ("bt2020c", "BT.2020"), ("ICtCp", "ICtCp"), ("bt2020nc", ""), ("fcc", "")]
 )
@@ -241,6 +237,11 @@ def _flat(mode, value):
         ("half.png", _flat("LA", (0, 128)), {}, (127, 127, 127)),
         ("clear.gif", _flat("P", 0), {"transparency": 0}, (255, 255, 255)),
         ("deep.png", _flat("I;16", 32896), {}, (128, 128, 128)),
+        ("clear deep.png", _flat("I;16", 300), {"transparency": 300}, (255, 255, 255)),
+        ("opaque deep.png", _flat("I;16", 32896), {"transparency": 128}, (128, 128, 128)),
+        ("negative.tiff", _flat("I;16", 16448), {"tiffinfo": {262: 0}}, (191, 191, 191)),
+        ("lab.tiff", _flat("LAB", (137, 128, 128)), {}, (128, 128, 128)),
+        ("half palette.png", _flat("P", 0), {"transparency": bytes([128])}, (127, 127, 127)),
         ("float.tiff", _flat("F", 0.5), {}, (128, 128, 128)),
         ("fax.tiff", _flat("1", 1), {}, (255, 255, 255)),
         ("print.jpg", _flat("CMYK", (0, 255, 255, 0)), {}, (255, 0, 0)),
@@ -259,6 +260,59 @@ def test_a_colour_profile_is_applied(tmp_path):
         tmp_path / "wide.png", icc_profile=swapped.replace("sRGB".encode("utf-16-be"), "Swap".encode("utf-16-be"))
     )
     assert decode_image(str(tmp_path / "wide.png"))[0, 0].tolist() == pytest.approx((0, 0, 255), abs=3)
+
+
+def _chunk(name, data):
+    return struct.pack(">I", len(data)) + name + data + struct.pack(">I", zlib.crc32(name + data))
+
+
+@pytest.mark.parametrize(
+    ("bits", "colour_type", "row", "clear", "grey"),
+    [
+        (16, 0, struct.pack(">2H", 0, 32896), [0], 128),
+        (16, 2, struct.pack(">6H", *[4660] * 3, *[32896] * 3), [4660] * 3, 128),
+        (16, 4, struct.pack(">4H", 0, 0, 32896, 65535), [], 128),
+        (4, 0, bytes([0x38]), [3], 136),
+        (2, 0, bytes([0b0110_0000]), [1], 170),
+    ],
+)
+def test_a_pngs_transparency_at_any_depth(bits, colour_type, row, clear, grey, tmp_path):
+    """The first of the two pixels is transparent."""
+    header = _chunk(b"IHDR", struct.pack(">2I5B", 2, 1, bits, colour_type, 0, 0, 0))
+    transparency = _chunk(b"tRNS", struct.pack(f">{len(clear)}H", *clear)) if clear else b""
+    body = _chunk(b"IDAT", zlib.compress(b"\0" + row)) + _chunk(b"IEND", b"")
+    (path := tmp_path / "a.png").write_bytes(b"\x89PNG\r\n\x1a\n" + header + transparency + body)
+    assert decode_image(str(path)).tolist() == [[[255] * 3, [grey] * 3]]
+
+
+@pytest.mark.parametrize(
+    ("mode", "value"),
+    [("RGB", (55, 55, 55)), ("RGBA", (55, 55, 55, 255)), ("L", 55), ("LA", (55, 255)), ("I;16", 14135)],
+)
+def test_a_linear_profile_is_applied_though_it_is_named_srgb(mode, value, tmp_path):
+    profile = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
+    curve = profile.index(b"para")
+    profile = profile[: curve + 8] + struct.pack(">2HI", 0, 0, 2**16) + profile[curve + 16 :]  # A gamma of 1.
+    if not mode.startswith("RGB"):
+        profile = profile.replace(b"RGB XYZ ", b"GRAYXYZ ").replace(b"gTRC", b"kTRC")
+    _flat(mode, value).save(path := str(tmp_path / "linear.png"), icc_profile=profile)
+    assert decode_image(path)[0, 0].tolist() == pytest.approx([128] * 3, abs=1)
+
+
+def test_an_srgb_profile_changes_nothing(tmp_path):
+    picture = next(footage(1, 64, 64))
+    profile = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
+    Image.fromarray(picture).save(path := str(tmp_path / "a.png"), icc_profile=profile)
+    assert np.array_equal(decode_image(path), picture)
+
+
+@pytest.mark.parametrize("suffix", ["heic", "avif"])
+def test_an_hdr_photograph_is_tone_mapped(suffix, tmp_path):
+    _flat("RGB", (148, 148, 148)).save(path := tmp_path / f"a.{suffix}", quality=100)  # White paper, in PQ.
+    data = path.read_bytes()
+    box = data.index(b"colrnclx") + 8
+    path.write_bytes(data[:box] + struct.pack(">2H", 9, 16) + data[box + 4 :])
+    assert decode_image(str(path))[4, 4].tolist() == pytest.approx([230] * 3, abs=2)
 
 
 @pytest.mark.parametrize("size", [(1, 1), (3, 5000), (9000, 2), (4000, 3000)])

@@ -2,17 +2,19 @@
 
 import hashlib
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from qwen_vl_utils.vision_process import IMAGE_MIN_TOKEN_NUM, MAX_RATIO, ceil_by_factor, round_by_factor, smart_resize
 
 from mmsp_processors.conversation import MediaFile, MediaKind
 from mmsp_processors.errors import RowError
+from mmsp_processors.media.animation import identify, probe_animation
 from mmsp_processors.media.images import MAX_PIXELS, image_notes, probe_image
 from mmsp_processors.media.rules import FRAMES_PER_PAIR, VisionRules
 from mmsp_processors.media.sampling import choose_from_file, choose_listed
 from mmsp_processors.media.video import Frame, VideoIndex, probe_video
+from mmsp_processors.media.view import ORDINARY, View
 from mmsp_processors.notes import Note
 
 
@@ -41,6 +43,8 @@ class Media:
     seconds_per_unit: float = 0.0  # Seconds per frame pair. It keeps this name because it is stored.
     from_video_file: bool = False
     plain: bool = False  # Whether decord decodes the same frames from this file as PyAV.
+    # None for an ordinary file, and in the records of release 0.1.0, which decode as they did then.
+    view: View | None = field(default=None, repr=False)
 
     @property
     def frame_pairs(self) -> int:
@@ -57,27 +61,37 @@ class Media:
     @cached_property
     def key(self) -> str:
         """A digest that is equal for media that give the same tokens."""
-        return hashlib.sha256(repr(self).encode(errors="backslashreplace")).hexdigest()[:32]
+        described = repr(self) if self.view is None else f"{self!r}{tuple(self.view)}"
+        return hashlib.sha256(described.encode(errors="backslashreplace")).hexdigest()[:32]
 
 
 @dataclass(frozen=True)
 class Probe:
-    """The size of a media file's pictures and a video's index, read from headers and packets."""
+    """The size of a media file's pictures on screen and a video's index, read from headers and packets."""
 
     file: MediaFile
     height: int
     width: int
     video: VideoIndex | None = None
     notes: tuple[Note, ...] = ()
+    is_still: bool = False  # Whether the file holds one image, even if the row lists it as a video.
+
+    @property
+    def shown(self) -> MediaFile:
+        """The file, with the kind that its content has."""
+        return replace(self.file, kind="image") if self.is_still else self.file
 
 
 def probe(file: MediaFile) -> Probe:
-    if isinstance(file.source, tuple):
-        sizes = [probe_image(path) for path in file.source]
-        return Probe(file, *sizes[0], notes=image_notes(file.source[0]))
-    if file.kind == "image":
-        return Probe(file, *probe_image(file.source), notes=image_notes(file.source))
-    video = probe_video(file.source)
+    """A video is taken for what its file holds. That is also true of a list of frames with one file in it."""
+    path, *others = file.source if isinstance(file.source, tuple) else (file.source,)
+    if others:
+        sizes = [probe_image(frame) for frame in file.source]
+        return Probe(file, *sizes[0], notes=image_notes(path))
+    content = "still" if file.kind == "image" else identify(path)
+    if content == "still":
+        return Probe(file, *probe_image(path), notes=image_notes(path), is_still=True)
+    video = probe_animation(path) if content == "animation" else probe_video(path)
     return Probe(file, video.height, video.width, video, video.notes)
 
 
@@ -109,9 +123,9 @@ def _grid(found: Probe, min_pixels: int, max_pixels: int, side: int) -> tuple[in
 
 def lay_out(found: Probe, limits: MediaLimits, rules: VisionRules, ceiling: MediaLimits | None = None) -> Media:
     """Chooses the frames and the size. The maxima of `ceiling` hold whatever the file's own options say."""
-    source, options, limits = found.file.source, found.file.options, own_limits(found.file, limits)
+    source, options, limits = found.file.source, found.file.options, own_limits(found.shown, limits)
     ceiling, sources = ceiling or limits, source if isinstance(source, tuple) else (source,)
-    if found.file.kind == "image":
+    if found.shown.kind == "image":
         most = min(limits.image_max_pixels, ceiling.image_max_pixels)
         return Media("image", sources, *_grid(found, limits.image_min_pixels, most, rules.token_side))
     rate, most_frames = limits.video_fps, min(limits.video_maxlen, ceiling.video_maxlen)
@@ -126,17 +140,20 @@ def lay_out(found: Probe, limits: MediaLimits, rules: VisionRules, ceiling: Medi
     if options.total_pixels and not options.resized_height:
         most = min(most, max(options.total_pixels * FRAMES_PER_PAIR // len(frames), int(least * 1.05)))
     grid = _grid(found, least, most, rules.token_side)
-    seconds_per_pair, plain = seconds * FRAMES_PER_PAIR / len(frames), bool(found.video and found.video.plain)
-    return Media("video", sources, *grid, frames, seconds_per_pair, bool(found.video), plain)
+    media = Media("video", sources, *grid, frames, seconds * FRAMES_PER_PAIR / len(frames))
+    if found.video is None:
+        return media
+    view = None if found.video.view == ORDINARY else found.video.view
+    return replace(media, from_video_file=True, plain=found.video.plain, view=view)
 
 
 def notes_on(found: Probe, media: Media) -> Iterator[Note]:
     """What is unusual about the file, and which of its options `media` does not follow."""
     options = found.file.options
     yield from found.notes
-    if options.nframes and len(media.frames) < round_by_factor(options.nframes, FRAMES_PER_PAIR):
+    if options.nframes and 0 < len(media.frames) < round_by_factor(options.nframes, FRAMES_PER_PAIR):
         yield Note("{} gives all that it has", "a video with fewer frames than nframes")
     if found.video and options.nframes and options.fps:
         yield Note("{} is not used beside nframes", "a video's fps")
-    if found.video and (options.video_end or 0) > found.video.count / found.video.rate + 1:
+    if found.video and (options.video_end or 0) > found.video.end + 1:
         yield Note("{} ends with its video", "a range that is too long", "video_start and video_end are in seconds.")

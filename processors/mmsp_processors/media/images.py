@@ -1,15 +1,21 @@
 """Reads the size of an image file, and decodes it as an image viewer would show it."""
 
 import io
+import struct
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import lru_cache
+from itertools import product
 
 import numpy as np
-from PIL import ExifTags, Image, ImageCms, ImageOps
+from PIL import ExifTags, Image, ImageChops, ImageCms, ImageOps
+from PIL.AvifImagePlugin import AvifImageFile
+from PIL.PngImagePlugin import PngImageFile
 from pillow_heif import register_heif_opener
 
 from mmsp_processors.errors import RowError
+from mmsp_processors.media.colours import BT709, over_white, to_standard_colours
 from mmsp_processors.notes import Note
 
 MAX_PIXELS = 210_000_000  # Phone cameras reach 200 million pixels, which Pillow's own limit refuses.
@@ -18,16 +24,18 @@ Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS or _DECODED_PIXELS, _DECODED
 _STRIP_PIXELS = 2**22  # Colours are converted this many at a time, since each conversion makes a copy.
 _WHOLE_PIXELS = 2**26  # A larger picture is averaged down as it is read.
 _REDUCING_GAP = 3  # Averaging stops at this multiple of the final size, so that it does not show in the result.
+_HEADER_BYTES = 4096  # An AVIF file states its colours within these.
+_SRGB_TOLERANCE = 2  # The many profiles of sRGB differ by up to this many levels.
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
 register_heif_opener()
 # Not EPS, which Pillow would hand to Ghostscript as a program.
-_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "HEIF", "JPEG2000", "PPM", "PSD", "ICO", "TGA")
+FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "HEIF", "JPEG2000", "PPM", "PSD", "ICO", "TGA")
 
 
 @contextmanager
-def _opened(path: str) -> Iterator[Image.Image]:
+def open_image(path: str) -> Iterator[Image.Image]:
     try:
-        with Image.open(path, formats=_FORMATS) as image:
+        with Image.open(path, formats=FORMATS) as image:
             yield image
     except FileNotFoundError:
         raise RowError(f"the image {path} does not exist") from None
@@ -46,7 +54,7 @@ def _orientation(image: Image.Image) -> int:
 
 def probe_image(path: str) -> tuple[int, int]:
     """Height and width once the image is upright."""
-    with _opened(path) as image:
+    with open_image(path) as image:
         if image.width * image.height > MAX_PIXELS:
             raise Image.DecompressionBombError
         return (image.width, image.height) if _orientation(image) in (5, 6, 7, 8) else (image.height, image.width)
@@ -54,7 +62,7 @@ def probe_image(path: str) -> tuple[int, int]:
 
 def image_notes(path: str) -> tuple[Note, ...]:
     """Only a 16-bit grey image is decoded for this. It is not brightened, since its values may be measurements."""
-    with _opened(path) as image:
+    with open_image(path) as image:
         if image.mode.startswith("I;16") and 4 * _brightest(image) < (_white_level(image) or 0):
             advice = "It uses under a quarter of its range, as a 12-bit scan does. Save it with 8 bits."
             return (Note("{} is nearly black, as in a viewer", "a 16-bit image", advice),)
@@ -66,21 +74,63 @@ def decode_image(path: str, size: Sequence[int] | None = None) -> np.ndarray:
 
     Given the `size` that it will be scaled to, a huge picture comes out smaller than it is.
     """
-    with _opened(path) as image:
-        orientation, factor = _orientation(image), 1
+    with open_image(path) as image:
+        factor = 1
         if size and image.width * image.height > _WHOLE_PIXELS:
-            least = [_REDUCING_GAP * side for side in (size if orientation in (5, 6, 7, 8) else size[::-1])]
+            least = [_REDUCING_GAP * side for side in (size if _orientation(image) in (5, 6, 7, 8) else size[::-1])]
             image.draft(None, (least[0], least[1]))  # JPEG can be decoded at a fraction of its size.
             factor = max(1, min(image.width // least[0], image.height // least[1]))
-        image.load()
-        page = Image.new("RGB", (-(-image.width // factor), -(-image.height // factor)))
-        white = _white_level(image)
-        for top, strip in _strips(image, factor):
-            page.paste(_as_seen(strip, white, image.info.get("icc_profile")).reduce(factor), (0, top // factor))
+        page = render_image(image, factor)
         image.close()
-        page.getexif()[ExifTags.Base.Orientation] = orientation
-        ImageOps.exif_transpose(page, in_place=True)
         return np.array(page)
+
+
+def render_image(image: Image.Image, factor: int = 1) -> Image.Image:
+    """The open file's current frame as an upright sRGB picture, with each side divided by `factor`."""
+    orientation = _orientation(image)
+    _scale_transparent_colour(image)
+    image.load()
+    page = Image.new("RGB", (-(-image.width // factor), -(-image.height // factor)))
+    white = _white_level(image)
+    is_negative = _is_negative(image)
+    profile = image.info.get("icc_profile")
+    transfer, primaries = (BT709, BT709) if profile else _coded_colours(image)
+    for top, strip in _strips(image, factor):
+        if white:
+            strip = _eight_bit_grey(strip, white, is_negative)
+        seen = to_standard_colours(_srgb(strip, profile), transfer, primaries)
+        if strip.has_transparency_data:
+            seen = over_white(seen, strip.convert("RGBA").getchannel("A"))
+        page.paste(seen.reduce(factor), (0, top // factor))
+    page.getexif()[ExifTags.Base.Orientation] = orientation
+    ImageOps.exif_transpose(page, in_place=True)
+    return page
+
+
+def _scale_transparent_colour(image: Image.Image) -> None:
+    """Pillow scales a PNG's pixels to 8 bits as it loads them, but not the colour that stands for transparency."""
+    if not isinstance(image, PngImageFile) or not image.tile or image.tell() or "transparency" not in image.info:
+        return
+    stored_mode = image.tile[0].args
+    colour = image.info["transparency"]
+    if stored_mode == "RGB;16B":
+        image.info["transparency"] = tuple(value >> 8 for value in colour)
+    elif stored_mode in ("L;2", "L;4"):
+        brightest = 3 if stored_mode == "L;2" else 15
+        image.info["transparency"] = colour * 255 // brightest
+
+
+def _coded_colours(image: Image.Image) -> tuple[int, int]:
+    """The transfer function and the primaries that HEIC and AVIF state by number, as a video does."""
+    if stated := image.info.get("nclx_profile"):
+        return stated["transfer_characteristics"], stated["color_primaries"]
+    if isinstance(image, AvifImageFile):  # Pillow does not report them.
+        with open(image.filename, "rb") as file:
+            _, _, box = file.read(_HEADER_BYTES).partition(b"colrnclx")
+        if len(box) >= 4:
+            primaries, transfer = struct.unpack_from(">2H", box)
+            return transfer, primaries
+    return BT709, BT709
 
 
 def _strips(image: Image.Image, multiple: int = 1) -> Iterator[tuple[int, Image.Image]]:
@@ -109,25 +159,43 @@ def _white_level(image: Image.Image) -> float | None:
     return next((level for level in (1, 255, 65535) if brightest <= level), brightest)
 
 
-def _as_seen(image: Image.Image, white: float | None, profile: bytes | None) -> Image.Image:
-    if white:
-        image = Image.fromarray((_greys(image).clip(0) * (255 / white)).round().astype(np.uint8))
-    if not image.has_transparency_data:
-        return _srgb(image, profile)
-    image = image.convert("RGBA")
-    page = Image.new("RGB", image.size, "white")
-    page.paste(_srgb(image.convert("RGB"), profile), mask=image.getchannel("A"))
-    return page
+def _is_negative(image: Image.Image) -> bool:
+    """Whether a TIFF stores white as 0. Pillow inverts such a picture only if it has 8 bits or fewer."""
+    return getattr(image, "tag_v2", {}).get(ExifTags.Base.PhotometricInterpretation) == 0
+
+
+def _eight_bit_grey(image: Image.Image, white: float, is_negative: bool) -> Image.Image:
+    greys = _greys(image)
+    result = Image.fromarray((greys.clip(0, white) * (255 / white)).round().astype(np.uint8))
+    if is_negative:
+        result = ImageOps.invert(result)
+    if "transparency" in image.info:
+        result.putalpha(Image.fromarray(greys != image.info["transparency"]))
+    return result
 
 
 def _srgb(image: Image.Image, profile: bytes | None) -> Image.Image:
-    if profile and image.mode in ("RGB", "CMYK", "P"):
-        try:
-            source = ImageCms.ImageCmsProfile(io.BytesIO(profile))
-            if "sRGB" not in ImageCms.getProfileDescription(source):
-                image = image.convert("RGB") if image.mode == "P" else image
-                srgb = ImageCms.createProfile("sRGB")
-                image = ImageCms.profileToProfile(image, source, srgb, outputMode="RGB") or image
-        except (ImageCms.PyCMSError, OSError):
-            pass  # Viewers also show the plain values when the profile is broken.
+    """The picture's colours as RGB, without its transparency."""
+    mode = {"L": "L", "LA": "L", "CMYK": "CMYK"}.get(image.mode, "RGB")
+    if image.mode == "P" and image.has_transparency_data:
+        image = image.convert("RGBA")  # Pillow warns if a palette's alpha is dropped in one step.
+    if profile and (transform := _transform(profile, mode)):
+        return transform.apply(image.convert(mode))
     return image.convert("RGB")
+
+
+@lru_cache(maxsize=16)
+def _transform(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform | None:
+    """The conversion from the profile to sRGB, or None if the picture's plain values are the ones to show."""
+    try:
+        source = ImageCms.ImageCmsProfile(io.BytesIO(profile))
+        # Decoding threads share the transform, so it must not remember its last pixel.
+        flags = ImageCms.Flags.NOCACHE
+        transform = ImageCms.buildTransform(source, ImageCms.createProfile("sRGB"), mode, "RGB", flags=flags)
+    except (ImageCms.PyCMSError, OSError):
+        return None  # Viewers also show the plain values when the profile is broken.
+    # A profile's name does not tell, since "linear sRGB" is not sRGB.
+    colours = np.array(list(product((0, 64, 128, 255), repeat=3)), np.uint8)
+    sample = Image.fromarray(colours[None]).convert(mode)
+    change = ImageChops.difference(transform.apply(sample), sample.convert("RGB"))
+    return transform if np.asarray(change).max() > _SRGB_TOLERANCE else None

@@ -9,10 +9,12 @@ import torch
 from torchvision.transforms.v2 import InterpolationMode
 from torchvision.transforms.v2.functional import resize
 
+from mmsp_processors.media.animation import decode_animation
 from mmsp_processors.media.description import Media
 from mmsp_processors.media.images import decode_image
 from mmsp_processors.media.rules import FRAMES_PER_PAIR, VisionRules
 from mmsp_processors.media.video import decode_video, decode_with_decord
+from mmsp_processors.media.view import ORDINARY
 
 
 class Decoding(NamedTuple):
@@ -45,9 +47,12 @@ def _pictures(
     places = [frame_pair * FRAMES_PER_PAIR + offset for frame_pair in frame_pairs for offset in range(FRAMES_PER_PAIR)]
     if media.from_video_file:
         frames = [media.frames[place] for place in places]
+        view = media.view or ORDINARY
+        if view.is_animation:
+            return decode_animation(media.sources[0], frames)
         if how.backend == "decord" and media.plain:
             return decode_with_decord(media.sources[0], frames, how.seconds)
-        return decode_video(media.sources[0], frames, how.seconds, threads)
+        return decode_video(media.sources[0], frames, how.seconds, threads, view)
     return (decode_image(media.sources[place], size) for place in places)
 
 

@@ -24,23 +24,33 @@ def choose_listed(total: int, fps: float, most: int, shows_times: bool) -> Choic
 
 
 def choose_from_file(path: str, video: VideoIndex, options: MediaOptions, fps: float, most: int) -> Choice:
-    """With `options.nframes` it takes `most` frames, if there are as many. Times count from the start of the file."""
-    duration = video.count / video.rate
-    start, end = options.video_start or 0, min(math.inf if options.video_end is None else options.video_end, duration)
+    """With `options.nframes` it takes `most` frames, if there are as many. A range is in a player's seconds."""
+    bounds = {
+        "video_start": _after_first_frame(options.video_start, video),
+        "video_end": _after_first_frame(options.video_end, video),
+    }
+    start = max(0, bounds["video_start"] or 0)
+    end = min(math.inf if bounds["video_end"] is None else bounds["video_end"], video.count / video.rate)
     if start < end and video.times is not None:
         return video.frames(_by_time(video.times, start, end, options, fps, most)), end - start
-    bounds = {"video_start": options.video_start, "video_end": options.video_end}
     try:
         first, last, total = calculate_video_frame_range(bounds, video.count, video.rate)
     except ValueError:
         until = "its end" if options.video_end is None else f"{options.video_end:g} s"
-        problem = f"the video {path} has no two frames from {start:g} s to {until}"
-        raise RowError(f"{problem}; it is {duration:.1f} s long") from None
+        problem = f"the video {path} has no two frames from {options.video_start or 0:g} s to {until}"
+        late = f", and its picture begins at {video.start:.1f} s" if video.start else ""
+        raise RowError(f"{problem}; it is {video.end:.1f} s long{late}") from None
     if total < FPS_MIN_FRAMES and total <= most - most % FRAMES_PER_PAIR and (total == 1 or not options.has_range):
         return video.frames(_fill_pair(list(range(total)))), total / video.rate
     asked = {"fps": fps, "min_frames": options.min_frames or FPS_MIN_FRAMES, "max_frames": total}
     count = smart_nframes(asked, total, video.rate) if fps < video.rate and not options.nframes else total
     return video.frames(_spread(first, last, min(count, most))), total / video.rate
+
+
+def _after_first_frame(seconds: float | None, video: VideoIndex) -> float | None:
+    if seconds is None or not video.start:
+        return seconds
+    return round(seconds - video.start, 6)  # Otherwise 2.3 less 2 would fall just short of the frame at 0.3.
 
 
 def _by_time(times: np.ndarray, start: float, end: float, options: MediaOptions, fps: float, most: int) -> list[int]:

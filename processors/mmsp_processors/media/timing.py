@@ -25,6 +25,17 @@ def find_jumps(decode_times: Sequence[int | None], tick: Fraction) -> list[int]:
     return jumps if 2 * len(jumps) < len(known) - 1 else []  # Otherwise long gaps are its rate, as in a time-lapse.
 
 
+def read_start(first: int | None, tick: Fraction | None, file_start: int | None) -> float:
+    """The seconds from the start of the file, which may be that of its sound, to the frame with the timestamp `first`.
+
+    `file_start` is in microseconds. A delay as short as an audio codec's own counts as none.
+    """
+    if first is None or tick is None or file_start is None:
+        return 0.0
+    delay = float(first * tick - Fraction(file_start, 1_000_000))
+    return delay if round(delay, 3) > _STEADY_SECONDS else 0.0
+
+
 def read_timing(runs: Sequence[np.ndarray], tick: Fraction, stated_rate: float) -> Timing:
     """`runs` are the sorted timestamps of each joined recording. They are laid end to end, as in a player."""
     steps = [np.diff(run) for run in runs]

@@ -12,6 +12,7 @@ import pyarrow as pa
 
 from mmsp_processors.media.description import Media
 from mmsp_processors.media.video import Frame
+from mmsp_processors.media.view import View
 from mmsp_processors.samples.stream import MediaSpan, Record, Stream
 
 RECORDS = "records.arrow"
@@ -92,6 +93,7 @@ def from_batch(batch: pa.RecordBatch, row: int, folder: Path) -> Record:
     for item in described["media"]:
         item["sources"] = tuple(os.path.join(folder, path) for path in item["sources"])
         item["frames"] = tuple(Frame(*frame) for frame in item["frames"])
+        item["view"] = View(*item["view"]) if item.get("view") else None
     media = [Media(**item) for item in described["media"]]
     streams = tuple(
         Stream(
