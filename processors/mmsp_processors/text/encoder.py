@@ -169,7 +169,7 @@ class Encoder:
         files = [file for branch in branches for file in _files(branch)]
         # Without its options, so that all ranges of a video share one reading of its packets.
         probes = {file: replace(self._probe(MediaFile(file.kind, file.source)), file=file) for file in files}
-        widest_limits = widest([own_limits(file, limits) for file in probes])
+        widest_limits = widest([own_limits(found.shown, limits) for found in probes.values()])
 
         def streams(ceiling: MediaLimits) -> tuple[Stream, ...]:
             media = {file: lay_out(found, limits, rules, ceiling) for file, found in probes.items()}
