@@ -70,6 +70,8 @@ class Binder:
             return []  # Neither the entry nor the text asks a text model to look at them.
         files, own = _listed(row.get(column), kind), [mark for mark in marks if mark.kind == kind]
         held = [mark.value for mark in own if mark.value is not None]
+        if not held and len(files) == 1 and isinstance(files[0], list) and len(files[0]) == len(own) > 1:
+            return list(files[0])  # Pictures with a placeholder each are not the frames of one video.
         if not held or len(files) <= len(own) - len(held):
             return files
         sources, others = [self._file(kind, value, {}, row).source for value in held], []
