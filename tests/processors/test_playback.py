@@ -163,18 +163,19 @@ def test_hdr_highlights_stay_apart(transfer, tmp_path):
     assert levels.tolist() == pytest.approx([189, 230, 250, 255], abs=2)  # By the curve of BT.2390.
 
 
-@pytest.mark.parametrize(("name", "codec"), [("a.mp4", "libx264"), ("a.ts", "mpeg2video")])
+@pytest.mark.parametrize(("name", "codec"), [("a.mp4", "libx264"), ("a.ts", "mpeg2video"), ("a.mov", "qtrle")])
 def test_an_interlaced_frame_shows_one_moment(name, codec, tmp_path):
     first, second = flat((30, 30, 30), 64, 96), flat((30, 30, 30), 64, 96)
     first[:, 16:32] = second[:, 48:64] = 220
     woven = first.copy()
     woven[1::2] = second[1::2]
     graph = av.filter.Graph()
-    (frame,) = frames_of([woven])
+    (frame,) = frames_of([woven], "rgb24" if codec == "qtrle" else "yuv420p")
     source = graph.add_buffer(frame, time_base=Fraction(1, 10))
     graph.link_nodes(source, graph.add("setfield", "tff"), graph.add("buffersink")).configure()
     graph.push(frame)
-    track = Track([graph.pull()] * 4, codec, {"flags": "+ildct+ilme", "qmax": "2"})
+    options = {"field_order": "tt"} if codec == "qtrle" else {"flags": "+ildct+ilme", "qmax": "2"}
+    track = Track([graph.pull()] * 4, codec, options)
     media = media_of(write_tracks(tmp_path / name, track))
     assert np.abs(seen(media) - first).mean() < 3
     assert not media.plain
@@ -235,6 +236,25 @@ def test_a_range_counts_from_where_an_edit_list_begins(tmp_path):
     assert numbers_seen(media) == [7, 15]
 
 
+def test_an_edit_list_may_reorder_a_film(tmp_path):
+    path = write_tracks(tmp_path / "a.mp4", film(options={"qp": "4", "g": "8", "bf": "0"}))
+    tick = 1024
+    insert_box(path, [b"moov", b"trak", b"edts", b"elst"], struct.pack(">3I", 500, 3 * tick, 2**16))
+    data = bytearray(path.read_bytes())
+    struct.pack_into(">3I", data, data.rindex(b"elst") + 8, 2, 500, 12 * tick)  # Two edits of 500 ms.
+    path.write_bytes(data)
+    assert numbers_seen(media_of(path, video_start=0.3, video_end=0.6, nframes=4)) == [15, 16, 3, 4]
+
+
+def test_a_raw_stream_has_the_rate_that_its_codec_states(tmp_path):
+    assert media_of(write_tracks(tmp_path / "a.h264", film())).frames[-1].seconds == pytest.approx(1.9)
+
+
+def test_an_avi_that_pads_its_frames_with_empty_ones_keeps_its_pace(tmp_path):
+    path = write_tracks(tmp_path / "a.avi", film(ticks=range(0, 60, 3)))
+    assert media_of(path).frames[-1].seconds == pytest.approx(5.7)
+
+
 def write_animation(path, pictures, **options):
     first, *rest = map(Image.fromarray, pictures)
     first.save(path, save_all=True, append_images=rest, lossless=True, quality=100, **options)
@@ -279,7 +299,11 @@ def test_a_still_that_is_listed_as_a_video_is_an_image(kind, tmp_path):
 
 
 def test_motion_jpeg_is_a_video(tmp_path):
-    path = write_tracks(tmp_path / "a.mjpeg", Track(frames_of(greys(20), "yuvj420p"), "mjpeg", {}))
+    with (path := tmp_path / "a.mjpeg").open("wb") as file:
+        for picture in greys(20, 640, 640):
+            Image.fromarray(picture).save(file, "JPEG")
+    with av.open(path) as container:
+        assert container.format.name == "jpeg_pipe"  # It cannot seek.
     assert numbers_seen(media_of(path)) == [0, 6, 13, 19]
 
 
@@ -298,6 +322,11 @@ def test_a_row_with_one_animation_is_not_a_list_of_one_frame(build, tmp_path):
     path = write_animation(tmp_path / "a.webp", greys(20), duration=100)
     (media,) = build([chat("<video>Q", "A", videos=[str(path)])]).media
     assert numbers_seen(media) == [0, 6, 13, 19]
+
+
+def test_stills_with_a_placeholder_each_are_not_the_frames_of_one_video(build):
+    built = build([chat("<video><video>Q", "A", videos=["large.png", "small.jpg"])])
+    assert [media.kind for media in built.records[0].media] == ["image", "image"]
 
 
 def test_a_record_keeps_its_stream_and_one_of_the_last_release_keeps_the_first(build, tmp_path):

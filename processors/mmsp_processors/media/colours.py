@@ -22,8 +22,11 @@ _WHITE_NITS = 203  # The brightness of white paper in HDR, by BT.2408.
 _PEAK_NITS = 1000  # The screen that HLG assumes, and that most PQ is mastered on.
 _TABLE_SIDE = 52  # Every fifth of the 256 levels.
 # The constants of BT.2100.
-_PQ_M1, _PQ_M2 = 2610 / 16384, 2523 / 32
-_PQ_C1, _PQ_C2, _PQ_C3 = 3424 / 4096, 2413 / 128, 2392 / 128
+_PQ_M1 = 2610 / 16384
+_PQ_M2 = 2523 / 32
+_PQ_C1 = 3424 / 4096
+_PQ_C2 = 2413 / 128
+_PQ_C3 = 2392 / 128
 _PQ_NITS = 10_000
 _HLG_A, _HLG_B, _HLG_C = 0.17883277, 0.28466892, 0.55991073
 _HLG_GAMMA = 1.2

@@ -14,7 +14,7 @@ _ACCURATE = Interpolation.BILINEAR | Interpolation.ACCURATE_RND | Interpolation.
 
 def render(frame: av.VideoFrame, view: View, matrix: Matrix, reformatter: VideoReformatter) -> np.ndarray:
     """Returns uint8 [height, width, 3]. Resizing for the model stretches pixels that are not square."""
-    if view.is_interlaced and frame.interlaced_frame:
+    if view.is_interlaced:
         frame = _deinterlaced(frame)
     picture = _rgb(frame, view, reformatter)
     cropped = picture[view.top : frame.height - view.bottom, view.left : frame.width - view.right]

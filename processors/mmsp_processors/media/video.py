@@ -37,7 +37,7 @@ _SKIPPING_CODECS = ("h264", "hevc") if av.library_versions["libavcodec"][0] >= 6
 # PyAV 18 fails on a title that is not UTF-8 unless it is told otherwise. PyAV 19 never does, and has no such argument.
 _LENIENT: dict[str, Any] = {"metadata_errors": "ignore"} if av.__version__.startswith("18.") else {}
 _MOST_CODEC_THREADS = 8  # Frames wait for their references, so more threads only hold more memory.
-_BROADCAST_FORMATS = ("mpegts", "mpeg")  # They have no index to seek by, and their clock may jump.
+_UNINDEXED_FORMATS = ("mpegts", "mpeg", "jpeg_pipe")  # They have no index to seek by, and their clock may jump.
 # Colour matrices, by their numbers in H.273.
 _CONVERTED_COLOURS = (0, 1, 2, 4, 5, 6, 7, 9)
 _OTHER_COLOURS = {8: "YCgCo", 10: "BT.2020 with constant luminance", 14: "ICtCp"}
@@ -173,21 +173,24 @@ def _index(path: str, container: InputContainer, stream: av.VideoStream, packets
     view = read_view(container, stream)
     matrix = display_matrix(stream)
     height, width = shown_size(stream, view, matrix)
-    seekable = container.format.name not in _BROADCAST_FORMATS
+    seekable = container.format.name not in _UNINDEXED_FORMATS
     jumps = [] if seekable or not tick else find_jumps([packet.dts for packet in packets], tick)
     runs = _shown(packets, jumps)
     shown = list(chain.from_iterable(runs))
     if not shown or height < 1 or width < 1:
         raise RowError(f"the video {path} holds no frames")
-    stated_rate = float(stream.average_rate or stream.guessed_rate or 25)
+    stated_rate = _stated_rate(container, stream)
     notes = (_JOINED,) if len(runs) > 1 else ()
     counted = VideoIndex(height, width, len(shown), stated_rate, None, None, notes=notes, view=view)
 
     keyframes = [packet.pts for packet in packets if packet.is_keyframe and (jumps or not packet.is_corrupt)]
-    # AVI stores no display times, so FFmpeg's are guesses once frames are reordered.
-    is_guessed = container.format.name == "avi" and codec.has_b_frames
-    if is_guessed or not tick or None in keyframes or any(packet.pts is None for packet in shown):
-        return replace(counted, start=read_start(shown[0].dts, tick, container.start_time))
+    # AVI stores no display times, so FFmpeg's are guesses once frames are reordered. Its packets keep the pace.
+    if tick and container.format.name == "avi" and codec.has_b_frames:
+        timing = read_timing([np.array([packet.dts for packet in shown])], tick, stated_rate)
+        start = read_start(shown[0].dts, tick, container.start_time)
+        return replace(counted, rate=timing.rate, times=timing.times, start=start)
+    if not tick or None in keyframes or any(packet.pts is None for packet in shown):
+        return replace(counted, start=read_start(shown[0].pts, tick, container.start_time))
 
     ordered = [np.sort([packet.pts for packet in run]) for run in runs]
     ascends = bool((np.diff(np.concatenate(ordered)) > 0).all())
@@ -210,6 +213,13 @@ def _index(path: str, container: InputContainer, stream: av.VideoStream, packets
     return replace(timed, pts=pts, keyframes=np.sort(keyframes) if seekable else None, plain=plain)
 
 
+def _stated_rate(container: InputContainer, stream: av.VideoStream) -> float:
+    """A raw stream has only the rate that its codec states. FFmpeg gives 25 as its average, whatever that is."""
+    is_raw = container.format.flags & av.format.Flags.no_timestamps.value
+    rate = stream.guessed_rate if is_raw else stream.average_rate or stream.guessed_rate
+    return float(rate or 25)
+
+
 def decode_video(
     path: str, frames: Sequence[Frame], seconds: float, threads: int = 1, view: View = ORDINARY
 ) -> Iterator[np.ndarray]:
@@ -217,7 +227,8 @@ def decode_video(
 
     `view` must be that of the index which the frames came from.
     """
-    done, reformatter = 0, VideoReformatter()
+    done = 0
+    reformatter = VideoReformatter()
     # Each attempt goes on where the one before missed a frame. The first takes shortcuts and gives up at anything
     # unusual. The last reads from the start, since a file with a poor index can land a seek beyond the frame.
     for quick, seek in [(True, True), (False, True), (False, False)][: 2 if frames[0].keyframe is None else 3]:
@@ -313,7 +324,8 @@ def decode_with_decord(path: str, frames: Sequence[Frame], seconds: float) -> It
     try:
         reader = decord.VideoReader(path, num_threads=1)
         for frame in frames:
-            deadline, picture = time.monotonic() + seconds, reader.get_batch([frame.number]).asnumpy()[0]
+            deadline = time.monotonic() + seconds
+            picture = reader.get_batch([frame.number]).asnumpy()[0]
             if time.monotonic() > deadline:
                 raise RowError(f"frame {frame.number} of the video {path} took longer than decode_timeout, {seconds} s")
             yield picture

@@ -56,7 +56,7 @@ def choose_stream(packet_counts: Mapping[av.VideoStream, int]) -> av.VideoStream
 def read_view(container: av.container.InputContainer, stream: av.VideoStream) -> View:
     codec = stream.codec_context
     index = None if stream is video_streams(container)[0] else stream.index
-    # DV says in each frame whether it is interlaced, and not in its header.
+    # DV is interlaced, and has no header that says so.
     is_interlaced = codec.field_order in _INTERLACED_ORDERS or codec.name == "dvvideo"
     view = View(index, *_crop(stream), is_interlaced=is_interlaced, has_alpha=_has_alpha(container, stream))
     if needs_conversion(codec.color_trc, codec.color_primaries):
