@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain, dropwhile, groupby
 from operator import attrgetter
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import av
 import numpy as np
@@ -215,7 +215,7 @@ def _index(path: str, container: InputContainer, stream: av.VideoStream, packets
 
 def _stated_rate(container: InputContainer, stream: av.VideoStream) -> float:
     """A raw stream has only the rate that its codec states. FFmpeg gives 25 as its average, whatever that is."""
-    is_raw = container.format.flags & av.format.Flags.no_timestamps.value
+    is_raw = container.format.flags & cast(int, av.format.Flags.no_timestamps.value)
     rate = stream.guessed_rate if is_raw else stream.average_rate or stream.guessed_rate
     return float(rate or 25)
 
