@@ -37,10 +37,12 @@ class RankShare:
 def shard_sample(config: Config, row: int = 0) -> list[RankShare]:
     """A row of the first dataset, alone in a group of `sequence_parallel_size` ranks. It decodes nothing."""
     from mmsp.assembly import open_source
+    from mmsp.results.finding import find_start
     from mmsp.ui.inspection import inspect_row
 
-    config.require("model_name_or_path", "dataset")
+    config.require("dataset")
     os.environ.update(config.secrets)
+    config = find_start(config).config
     with tempfile.TemporaryDirectory() as scratch:
         view = inspect_row(config, open_source(config), row, Path(scratch))
     sample, shares = view.sample, []

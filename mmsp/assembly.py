@@ -11,18 +11,21 @@ from typing import Any
 
 from mmsp.attention.modes.base import Mode
 from mmsp.attention.modes.llama3 import Llama3
-from mmsp.checkpoints.format import require_loadable
-from mmsp.checkpoints.merging import check_new_tokens
+from mmsp.checkpoints.model_record import MODEL_FILE, ModelRecord
+from mmsp.checkpoints.sharded import is_sharded
+from mmsp.checkpoints.stacking import read_carried, stack, stated_positions
 from mmsp.config import Config, keys
 from mmsp.data.batch import Batcher, build_sample, workload
 from mmsp.data.budget import MemoryBudget
-from mmsp.data.datasets import Rows, select_rows
+from mmsp.data.datasets import RowNumbers, Rows, select_rows
 from mmsp.data.feature_cache import FeatureCache
 from mmsp.data.frames import load_frames
 from mmsp.data.loader import DataLoader
 from mmsp.data.sampler import Sampler
 from mmsp.data.shard import Sharder
+from mmsp.data.splitting import holds_out_by_path
 from mmsp.data.stores import Preprocessor, decoding, media_limits
+from mmsp.data.thinking import data_has_thoughts, stored_thinking
 from mmsp.distributed.cores import decoding_threads
 from mmsp.distributed.device import compute_capability, device_name, is_gpu
 from mmsp.distributed.memory import device_capacity
@@ -40,41 +43,40 @@ from mmsp.planning.inputs import INPUT_STRIDE, Sizes
 from mmsp.planning.planner import Planner
 from mmsp.planning.types import Cluster, Workload
 from mmsp.selfcheck.choice import Kernels
-from mmsp.serving.chat_template import Prompting
+from mmsp.serving.chat_template import Prompting, thinks_by_default
 from mmsp.serving.companions import Companions, edit_companions
-from mmsp_models.adapters.lora import WEIGHTS_FILE, fetch_adapter
+from mmsp_models.adapters.lora import fetch_adapter
 from mmsp_models.dividing.columns import check_tensor_size
 from mmsp_models.dividing.stages import check_pipeline_size
 from mmsp_models.errors import ModelError
 from mmsp_models.loading.edited import EditedSource
 from mmsp_models.loading.new_tokens import NewTokens
 from mmsp_models.loading.quantising import bytes_per_weight
-from mmsp_models.weights.source import Quantisation, RopeScaling, Source, Window
+from mmsp_models.weights.source import Quantisation, Source
 from mmsp_processors.store.reading import Store
+from mmsp_processors.text.templates import can_think
 
 
 def _quantisation(config: Config, bits: int | None) -> Quantisation | None:
     return Quantisation(config.quantization_type, config.double_quantization) if bits else None
 
 
-def _fetch_adapters(config: Config, names: Sequence[str], key: str = "adapter_name_or_path") -> tuple[Path, ...]:
-    for name in names:
-        require_loadable(name, key, WEIGHTS_FILE)
-    return tuple(fetch_adapter(name, config.cache_dir) for name in names)
+def _fetch_adapters(config: Config, names: Sequence[str]) -> list[Path]:
+    return [fetch_adapter(name, config.cache_dir) for name in names]
 
 
 def open_source(config: Config) -> EditedSource:
-    require_loadable(config.model_name_or_path, "model_name_or_path", "config.json")
-    scaling = config.rope_scaling and RopeScaling(config.rope_scaling, config.cutoff_len)
-    window = Window(config.sliding_window, config.max_window_layers)
-    imposed = window if window != (None, None) else None
-    return EditedSource(
-        *(config.model_name_or_path, config.model_revision, config.cache_dir),
-        scaling=scaling,
-        window=imposed,
+    """Opens the config's model with its merged adapters. `mmsp/results` finds the config that names them all."""
+    base = Source(config.model_name_or_path, config.model_revision, config.cache_dir)
+    folders = _fetch_adapters(config, config.adapters)
+    carried = read_carried(base, [folder for folder in folders if config.inherit_settings or is_sharded(folder)])
+    positions = carried.with_positions(*stated_positions(dict(config)))
+    return replace(
+        stack(base, folders[: len(config.merged_adapters)], carried),
+        scaling=positions.scaling,
+        window=positions.window,
         quantisation=_quantisation(config, config.quantization_bit),
         new_tokens=NewTokens(config.add_tokens, config.add_special_tokens) if config.extends_vocabulary else None,
-        adapters=_fetch_adapters(config, config.merged_adapters),
     )
 
 
@@ -100,9 +102,7 @@ def check_experts(config: Config, source: Source) -> None:
 def make_policy(config: Config) -> Model:
     source, precision = open_source(config), choose_precision(config.part(keys.EngineKeys))
     check_experts(config, source)
-    for below, folder in source.layers(adapter := find_adapter(config)):
-        check_new_tokens(below, folder)
-    policy = build_policy(source, config.part(keys.MethodKeys), adapter, precision, config.recomputes)
+    policy = build_policy(source, config.part(keys.MethodKeys), find_adapter(config), precision, config.recomputes)
     check_dividing(config, policy)
     return policy
 
@@ -117,15 +117,31 @@ def open_reference(config: Config, policy: Model) -> Reference:
     source = policy.source
     if not (make_objective(config).needs_reference and (config.ref_model or config.ref_model_adapters)):
         return Reference(source)
-    adapters = _fetch_adapters(config, config.ref_model_adapters, "ref_model_adapters")
-    other = replace(source, adapters=adapters[:-1])
-    if name := config.ref_model:
-        require_loadable(name, "ref_model", "config.json")
-        revision = source.revision if name == source.name else None
-        quantisation = _quantisation(config, config.ref_model_quantization_bit)
-        other = replace(other, name=name, revision=revision, quantisation=quantisation)
+    base = Source(source.name, source.revision, source.cache_dir)
+    if config.ref_model and config.ref_model != source.name:
+        base = Source(config.ref_model, None, source.cache_dir)
+    merged = _fetch_adapters(config, config.ref_model_adapters)
+    own = read_carried(base, merged if config.inherit_settings else ())
+    kept = merged.pop() if merged and not is_sharded(merged[-1]) else None
+    # It must read the policy's tokens, at the policy's positions unless it was trained with its own.
+    carried = replace(
+        own,
+        tokens=max(own.tokens, source.carried.tokens, key=len),
+        rows=own.rows or (source.carried.rows if base.name == source.name else None),
+        chat_template=source.carried.chat_template,
+    )
+    positions = carried.with_positions(source.scaling, source.window)
+    other = replace(
+        stack(base, merged, carried),
+        scaling=positions.scaling,
+        window=positions.window,
+        quantisation=_quantisation(config, config.ref_model_quantization_bit)
+        if config.ref_model
+        else source.quantisation,
+        new_tokens=source.new_tokens,
+    )
     check_reference(policy, other)
-    return Reference(source if other == source else other, *adapters[-1:])
+    return Reference(source if other == source else other, kept)
 
 
 def check_installed(config: Config) -> None:
@@ -162,13 +178,37 @@ def make_model_loader(
     return ModelLoader(world, make_mode(config, source, world.node_size), kernels, *parts, config.seed, stages)
 
 
-def make_companions(config: Config, source: Source, with_limits: bool = True) -> Companions:
-    is_chat = config.stage != "pt"
-    prompting = Prompting(config.template, config.default_system, config.enable_thinking) if is_chat else None
-    return edit_companions(source, prompting, media_limits(config.part(keys.MediaKeys)) if with_limits else None)
+def make_companions(
+    config: Config, source: Source, record: ModelRecord | None = None, with_limits: bool = True
+) -> Companions:
+    """Returns the files to write beside a result's weights, among them its `record`."""
+    thinking = None if config.enable_thinking == "auto" else config.enable_thinking
+    prompting = Prompting(config.template, config.default_system, thinking) if config.stage != "pt" else None
+    limits = media_limits(config.part(keys.MediaKeys)) if with_limits else None
+    companions = edit_companions(source, prompting, limits, record.budget if record else None)
+    if record:
+        companions.edited[MODEL_FILE] = record.model_dump_json() + "\n"
+    return companions
+
+
+def settle_thinking(config: Config, source: Source) -> Config:
+    """Returns the config with a value in place of `enable_thinking: auto`."""
+    if config.enable_thinking != "auto":
+        return config
+    thinking = config.with_values({"enable_thinking": True})
+    if config.stage == "pt" or not can_think(source.tokenizer, config.template):
+        return thinking
+    if config.do_train and config.dataset:
+        thinks = data_has_thoughts(make_preprocessor(thinking, source).recipe(), config.dataset)
+    elif config.do_train and config.tokenized_path:
+        thinks = stored_thinking(make_preprocessor(thinking, source).recipe(), Path(config.tokenized_path))
+    else:
+        thinks = bool(config.template) or thinks_by_default(source.tokenizer)
+    return config.with_values({"enable_thinking": thinks})
 
 
 def make_preprocessor(config: Config, source: Source) -> Preprocessor:
+    config = settle_thinking(config, source)
     parts = config.part(keys.DataKeys), config.part(keys.MediaKeys), source, vision_rules(source)
     # The rows are read before the ranks meet.
     ranks = int(os.environ.get("WORLD_SIZE", 0)) or config.world_size or config.sp_size or 1
@@ -182,11 +222,21 @@ def load_rows(
     run: Path | None = None,
     earlier: dict[str, Any] | None = None,
     home: Path | None = None,
+    held_out: RowNumbers | None = None,
 ) -> tuple[Rows, Rows]:
-    """Those to train on, and those to evaluate on. `Preprocessor` explains the other arguments."""
+    """Returns the rows to train on, and those to evaluate on. `Preprocessor` explains `run`, `earlier` and `home`.
+
+    `held_out` takes the place of the rows that `val_size` would choose.
+    """
     stores = replace(make_preprocessor(config, source), home=home).stores(config.do_train, run, earlier)
-    training, evaluation = select_rows(config.part(keys.DataKeys), *stores, config.seed)
+    by_path = holds_out_by_path(earlier or {})
+    training, evaluation = select_rows(config.part(keys.DataKeys), *stores, config.seed, held_out, by_path)
     if config.do_train and not len(training):
+        if training.datasets and config.val_by_media and len(evaluation) > max(1, config.val_size):
+            raise UserError(
+                "val_size leaves no rows to train on, since they all belong to one video, image or document, and are "
+                "held out together. Set eval_dataset instead, or val_by_media: false to divide them all the same."
+            )
         if training.datasets:
             raise UserError(f"val_size {config.val_size} leaves no rows to train on. Lower it.")
         raise UserError(f"{training.store.home} holds only evaluation data, and no rows to train on. Set dataset.")

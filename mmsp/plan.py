@@ -26,20 +26,23 @@ from mmsp.progress import working
 def _calibrate(config: Config) -> None:
     with working("Importing torch and transformers"):
         from mmsp.forecast.calibration import calibrate
+        from mmsp.results.finding import find_start
 
-    calibrate(config)
+    calibrate(find_start(config).config)
 
 
 def _plan(config: Config) -> int:
-    config.require("model_name_or_path")
+    if not config.adapters:
+        config.require("model_name_or_path")
     if config.calibrate:
         return on_ranks(config, "plan", _calibrate)
     with working("Importing torch and transformers"):
         from mmsp.forecast.describing import describe
         from mmsp.forecast.estimate import forecast
         from mmsp.forecast.picture import draw_plan
+        from mmsp.results.finding import find_start
 
-    result = forecast(config)
+    result = forecast(find_start(config).config)
     folder = Path(config.plan_dir)
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "plan.json").write_text(json.dumps(result.facts, indent=1))

@@ -4,12 +4,12 @@ usage: python -m mmsp.predict CONFIG.yaml [key=value | --key value ...]
 
 It answers with the first of these that it finds:
   resume_from_checkpoint   a checkpoint-N
-  output_dir               what the config's own run has saved there
-  model_name_or_path       a model or a checkpoint-N, with adapter_name_or_path if that is set
+  output_dir               the run there, unless the config names a model or an adapter that it did not start from
+  model_name_or_path       a model, an adapter or a checkpoint-N, with adapter_name_or_path if that is set
 
 It writes generated_predictions.jsonl and predict_results.json to predict_dir, or else to output_dir.
 
-example: python -m mmsp.predict examples/qwen3_5_sft.yaml eval_dataset=my/test.jsonl do_sample=false
+example: python -m mmsp.predict examples/qwen3_5_sft.yaml eval_dataset=my/test.jsonl
 """
 
 import sys

@@ -43,18 +43,25 @@ def _summary(report: dict[str, Any]) -> list[str]:
 
 
 def _preprocess(config: Config) -> int:
-    config.require("model_name_or_path", "dataset")
+    config.require("dataset")
     for notice in config.notices:
         say(notice)
 
     with working("Importing torch and transformers"):
         from mmsp.assembly import make_preprocessor, open_source
         from mmsp.data.stores import check_skipped
+        from mmsp.reporting.frame_rate import about_frame_rate, videos_of_stores
+        from mmsp.results.finding import about_inheritance, find_start
         from mmsp_processors.store.report import draw_histogram
 
+    start = find_start(config)
+    config = start.config
+    for line in about_inheritance(start):
+        say(line)
     preprocessor = make_preprocessor(config, open_source(config))
     store = preprocessor.store(preprocessor.recipe())
-    print(*_summary(store.report), f"The samples, report.json and lengths.png are in {store.folder}", sep="\n")
+    lines = [*_summary(store.report), *about_frame_rate(videos_of_stores([store]), preprocessor.media)]
+    print(*lines, f"The samples, report.json and lengths.png are in {store.folder}", sep="\n")
     draw_histogram(store.report).savefig(store.folder / "lengths.png", dpi=120)
     check_skipped(preprocessor.keys, store)
     return 0

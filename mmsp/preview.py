@@ -22,11 +22,12 @@ from mmsp.progress import working
 def _preview(config: Config) -> int:
     require_extra("gradio", "preview", "The preview")
     with working("Importing torch, transformers and Gradio"):
+        from mmsp.results.finding import find_start
         from mmsp.ui.app import serve
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that its folder is removed then too.
     with tempfile.TemporaryDirectory() as scratch:
-        if not (config.model_name_or_path or config.dataset):
+        if not (config.model_name_or_path or config.adapters or config.dataset):
             from mmsp.demo.task import make_demo
 
             with working("Making the demo's clips and model"):
@@ -34,8 +35,7 @@ def _preview(config: Config) -> int:
             demo = {"model_name_or_path": f"{scratch}/model", "dataset_dir": f"{scratch}/data"}
             demo |= {"dataset": "colour_pairs", "stage": "dpo", "sequence_parallel_size": "3"}
             config = Config.model_validate(demo | config.stated())
-        config.require("model_name_or_path")
-        serve(config, Path(scratch))
+        serve(find_start(config).config, Path(scratch))
     return 0
 
 

@@ -43,7 +43,10 @@ def start(config: Config, restart: Restart | None = None) -> int:
     """`restart` may be given only where this process is the command's own, and not a user's program."""
     if config.only_predicts:
         return predict.start(config)
-    config.require("model_name_or_path", "output_dir", *["dataset"] * (config.do_train and not config.tokenized_path))
+    needed = ["output_dir"] if config.adapters else ["model_name_or_path", "output_dir"]
+    if config.do_train and not config.tokenized_path:
+        needed.append("dataset")
+    config.require(*needed)
     if not (config.do_train or config.eval_dataset or config.val_size):
         raise UserError("do_train is false, so the run only evaluates, which needs eval_dataset or val_size.")
     prepare_environment()

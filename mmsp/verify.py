@@ -23,7 +23,7 @@ from mmsp.config import Config
 def _verify(config: Config) -> int:
     from mmsp.verification.check import check
 
-    config.require("model_name_or_path", "dataset")
+    config.require("dataset")
     verdict = check(config)
     print(verdict)
     return 0 if verdict.passed else 1

@@ -2,11 +2,11 @@
 
 import json
 import re
-import shlex
 import warnings
 import zlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -19,8 +19,6 @@ from mmsp.engines.base import Engine
 from mmsp.engines.updating import MOMENTS, WEIGHTS
 from mmsp.errors import UserError
 from mmsp.progress import counting, working
-from mmsp_models.adapters.config import CONFIG_FILE
-from mmsp_models.adapters.lora import WEIGHTS_FILE
 
 FORMAT_VERSION = 2
 MANIFEST = "checkpoint.json"
@@ -66,22 +64,22 @@ class Checkpoint:
             dcp.load(with_stored_names(state), checkpoint_id=self.folder, process_group=world.control)
             engine.restore(state, self.manifest["updates"], self.manifest.get("loss_scale", {}))
 
-    def weights(self) -> dict[str, Callable[[], torch.Tensor]]:
-        """For one process: a reader of each trained parameter, by its name in the stock model."""
-
-        def reader(key: str, stored: Any) -> Callable[[], torch.Tensor]:
-            def read() -> torch.Tensor:
-                state = {key: torch.empty(stored.size, dtype=stored.properties.dtype)}
-                with warnings.catch_warnings(action="ignore"):  # That it runs in one process.
-                    dcp.load(state, checkpoint_id=self.folder, no_dist=True)
-                return state[key]
-
-            return read
-
+    def stored_weights(self) -> dict[str, tuple[str, Any]]:
+        """Returns each trained parameter's key in the files and its metadata, by its name in the stock model."""
         listed = dcp.FileSystemReader(self.folder).read_metadata().state_dict_metadata
         prefix = f"weights/{_ROOT}"
         keys = [key for key in listed if key.startswith(prefix)]
-        return {key.removeprefix(prefix).removeprefix("model."): reader(key, listed[key]) for key in keys}
+        return {key.removeprefix(prefix).removeprefix("model."): (key, listed[key]) for key in keys}
+
+    def weights(self) -> dict[str, Callable[[], torch.Tensor]]:
+        """Returns a function that reads each trained parameter in one process, by its name in the stock model."""
+        return {name: partial(self._read, key, stored) for name, (key, stored) in self.stored_weights().items()}
+
+    def _read(self, key: str, stored: Any) -> torch.Tensor:
+        state = {key: torch.empty(stored.size, dtype=stored.properties.dtype)}
+        with warnings.catch_warnings(action="ignore"):  # That it runs in one process.
+            dcp.load(state, checkpoint_id=self.folder, no_dist=True)
+        return state[key]
 
 
 def file_checksum(path: Path) -> int:
@@ -137,22 +135,10 @@ def read_on_all_ranks(folder: Path, world: World) -> Checkpoint | str:
     return next((damage for damage in world.all_gather(found) if isinstance(damage, str)), found)
 
 
-def require_loadable(name: str, key: str, needed: str) -> None:
-    """`name` is the value of `key`, and must hold the file `needed` if it is a checkpoint."""
-    if not name or not (Path(name) / MANIFEST).exists() or (Path(name) / needed).exists():
-        return
-    if (Path(name) / WEIGHTS_FILE).exists():
-        problem = "holds a LoRA adapter. Give it as adapter_name_or_path, or merge it"
-    elif (Path(name) / "config.json").exists():
-        raise UserError(f"{key} {name} holds a whole model. Give it as model_name_or_path.")
-    else:
-        problem = "is a sharded checkpoint. Export it"
-    is_adapter = needed == WEIGHTS_FILE and (Path(name) / CONFIG_FILE).exists()
-    command = (
-        f"mmsp export resume_from_checkpoint={shlex.quote(name)} export_dir=FOLDER"
-        + " export_adapter=true" * is_adapter
-    )
-    raise UserError(f"{key} {name} {problem} first: {command}")
+def require_whole(folder: Path, read: Callable[[Path], Checkpoint | str] = read_checkpoint) -> None:
+    """Refuses a damaged checkpoint. Any other folder passes."""
+    if (folder / MANIFEST).exists() and isinstance(damage := read(folder), str):
+        raise UserError(f"{folder} is damaged ({damage}).")
 
 
 def newest_whole(folders: Sequence[Path], read: Callable[[Path], Checkpoint | str] = read_checkpoint) -> Checkpoint:

@@ -14,9 +14,10 @@ from mmsp_models.weights.saving import VALUE_HEAD_FILE
 from mmsp_models.weights.source import Source
 from mmsp_processors.store.recipe import digest
 
+WEIGHTS = "the model's weights"
 DATASET, ORDER = "the dataset or its media", "the order of the rows"
 # A checkpoint of format version 1 has only the first of each pair, which is a coarser digest.
-_SUPERSEDED = {"the model": "the model's weights", "ref_model": "ref_model's weights", "the dataset": DATASET}
+_SUPERSEDED = {"the model": WEIGHTS, "ref_model": "ref_model's weights", "the dataset": DATASET}
 
 
 def _digest_weights(source: Source) -> str:
@@ -27,7 +28,7 @@ def _digest_weights(source: Source) -> str:
 
 
 def identify_source(source: Source) -> dict[str, str]:
-    return {"the model's weights": _digest_weights(source), "the model's config.json": source.config_digest()}
+    return {WEIGHTS: _digest_weights(source), "the model's config.json": source.config_digest()}
 
 
 def identify_models(policy: Model, adapter: Path | None, reference: Reference) -> dict[str, Any]:

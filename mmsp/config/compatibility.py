@@ -26,6 +26,24 @@ _LONGEST_SIDE = 8192
 # LLaMA-Factory reads a null in these as "off", and mmsp as the default.
 _OFF_IF_NULL = {"max_grad_norm": "0", "freeze_vision_tower": "false", "freeze_multi_modal_projector": "false"}
 
+_NULL_IS_A_VALUE = ("enable_thinking", "quantization_bit")
+
+
+def _read_max_length(value: Any, own: dict[str, Any], notices: list[str], problems: list[str]) -> None:
+    """ms-swift's `max_length` is the limit of a sample, and LLaMA-Factory's is that of a generated sequence."""
+    if "cutoff_len" not in own:
+        own["cutoff_len"] = value
+        notices.append(f"max_length {value} is read as cutoff_len, as in ms-swift. max_new_tokens limits an answer.")
+        return
+    with suppress(TypeError, ValueError):  # The check of `cutoff_len` names a bad value of its own.
+        if float(value) > float(own["cutoff_len"]):
+            problems.append(
+                f"max_length is {value} and cutoff_len is {own['cutoff_len']}, and either may be meant to limit a "
+                "sample. Remove max_length, and give that limit as cutoff_len. max_new_tokens limits an answer."
+            )
+            return
+    notices.append("max_length changes nothing: cutoff_len limits a sample, and max_new_tokens an answer.")
+
 
 def _check_resolution(key: str, value: Any) -> list[str]:
     """Early versions of LLaMA-Factory took it for a picture's longer side, and later ones for its area."""
@@ -49,7 +67,7 @@ def _by_key(table: Mapping[str, Any]) -> dict[str, tuple[list[str], Any]]:
 
 
 _NOTICED, _REFUSED, _REFUSED_VALUES = _by_key(NOTICED), _by_key(REFUSED), _by_key(REFUSED_VALUES)
-FOREIGN = [key for key in (*ALIASES, *_NOTICED, *_REFUSED) if not key.endswith("*")]
+FOREIGN = [key for key in (*ALIASES, *_NOTICED, *_REFUSED, "max_length") if not key.endswith("*")]
 
 
 def _idle_reason(key: str) -> str | None:
@@ -92,12 +110,14 @@ class Translation(NamedTuple):
 def translate(values: Mapping[str, Any], known: Collection[str]) -> Translation:
     """Of two names for one key, the later counts.
 
-    A null value stands for the key's default, except in `enable_thinking`, where it is a third choice.
+    A null value stands for the key's default, except in `_NULL_IS_A_VALUE`.
     """
     own: dict[str, Any] = {}
     names: dict[str, str] = {}
     idle: dict[str, list[str]] = defaultdict(list)
-    notices, problems = [], []
+    notices: list[str] = []
+    problems: list[str] = []
+    max_length = None
     for name, value in values.items():
         key = ALIASES.get(name, name)
         if secret := swallowed_secret(value):
@@ -111,6 +131,8 @@ def translate(values: Mapping[str, Any], known: Collection[str]) -> Translation:
             own[key], names[key] = SAME_VALUES.get(key, {}).get(str(value), value), name
             if own[key] is not value:
                 notices.append(f"{key} {value} runs as {own[key]}, which computes the same.")
+        elif key == "max_length":
+            max_length = value
         elif key in _REFUSED:
             harmless, entry = _REFUSED[key]
             if key == "tool_format" and (named := TEMPLATES.get(str(values.get("template")))):
@@ -131,5 +153,7 @@ def translate(values: Mapping[str, Any], known: Collection[str]) -> Translation:
             problems.append(str(error))
         if own[key] is None and key in _OFF_IF_NULL:
             notices.append(f"{key} is null, so it has its default. To turn it off, write {_OFF_IF_NULL[key]}.")
-    own = {key: value for key, value in own.items() if value is not None or key == "enable_thinking"}
+    own = {key: value for key, value in own.items() if value is not None or key in _NULL_IS_A_VALUE}
+    if max_length is not None:
+        _read_max_length(max_length, own, notices, problems)
     return Translation(own, notices, problems)

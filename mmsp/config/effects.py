@@ -1,6 +1,6 @@
 """What each key changes, which decides whether a run may resume with another value of it."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from enum import Enum
 from typing import Any, NamedTuple
 
@@ -11,7 +11,6 @@ from mmsp.config.keys import (
     GenerationKeys,
     LogKeys,
     MediaKeys,
-    ModelKeys,
     OptimizerKeys,
     OutputKeys,
     ParallelKeys,
@@ -44,6 +43,7 @@ disable_shuffling dataloader_drop_last image_max_pixels image_min_pixels video_m
 video_maxlen seed pref_loss sliding_window max_window_layers val_by_media data_seed streaming use_dora
 freeze_trainable_layers freeze_trainable_modules freeze_extra_modules create_new_adapter quantization_bit
 quantization_type double_quantization ref_model_quantization_bit add_tokens add_special_tokens resize_vocab
+inherit_settings
 """
 _OPTIMISATION = """
 lora_dropout skip_media skip_rows num_train_epochs max_steps bf16 pure_bf16 fp16 pref_beta pref_ftx dpo_label_smoothing
@@ -61,12 +61,22 @@ KEYS = {
     Effect.NONE: [*_NONE.split(), *(key for group in _FREE_GROUPS for key in group.model_fields)],
 }
 MEDIA_LIMITS = [key for key in KEYS[Effect.DATA] if key in MediaKeys.model_fields]
-# How a trained model expects its input, and the base that it needs.
-_OF_THE_MODEL = """
-model_name_or_path model_revision rope_scaling cutoff_len sliding_window max_window_layers stage template default_system
-enable_thinking quantization_bit quantization_type double_quantization add_tokens add_special_tokens resize_vocab
-"""
-OF_THE_MODEL = [*_OF_THE_MODEL.split(), *MEDIA_LIMITS]
+# A trained model's record holds the values of these keys. The first two groups are inherited from there.
+INPUT_SETTINGS = ["template", "default_system", "enable_thinking", "cutoff_len", *MEDIA_LIMITS]
+QUANTISATION_SETTINGS = ["quantization_bit", "quantization_type", "double_quantization"]
+# What these keys change is in a result's own config and tokenizer.
+MODEL_EDITS = [
+    "rope_scaling",
+    "sliding_window",
+    "max_window_layers",
+    "add_tokens",
+    "add_special_tokens",
+    "resize_vocab",
+]
+MODEL_SETTINGS = ["stage", *INPUT_SETTINGS, *QUANTISATION_SETTINGS, *MODEL_EDITS]
+# What a run did before these keys existed.
+_BEFORE_THE_KEYS: dict[str, Any] = {"inherit_settings": False, "val_by_media": False}
+_CHANGED_DEFAULTS = ["inherit_settings", "val_by_media", "do_sample"]
 
 
 class Change(NamedTuple):
@@ -92,23 +102,22 @@ def _meaning(values: Mapping[str, Any], key: str) -> Any:
 
 
 def completed(recorded: Mapping[str, Any]) -> dict[str, Any]:
-    """A run from before a key existed did what its default does."""
+    """Adds the keys that did not exist when a run was recorded, with the values that describe what it did."""
     if not recorded:
         return {}
-    values = Config().model_dump(mode="json") | dict(recorded)
+    values = Config().model_dump(mode="json") | _BEFORE_THE_KEYS | dict(recorded)
     # An earlier record may hold a URL with its password.
     return values | {"skip_media": list(Config(skip_media=values["skip_media"]).skip_media)}
 
 
-def of_the_model(run: Mapping[str, Any], leave_out: Collection[str] = ()) -> dict[str, Any]:
-    """A `completed` record's values, as a config holds them."""
-    values = {key: run[key] for key in OF_THE_MODEL if run and key not in leave_out}
-    return {key: tuple(value) if isinstance(value, list) else value for key, value in values.items()}
-
-
-def adapters_below(run: Mapping[str, Any]) -> list[str]:
-    """Those that a recorded run merged into its base."""
-    return ModelKeys.model_construct(**run).merged_adapters
+def defaults_of_run(recorded: Mapping[str, Any], config: Config) -> dict[str, Any]:
+    """Returns a run's own values of the unstated keys whose default has changed, so that it goes on as it began."""
+    before = completed(recorded)
+    unstated = [key for key in _CHANGED_DEFAULTS if not config.states(key)]
+    values = {key: before[key] for key in unstated if before[key] != getattr(config, key)}
+    if not (before["ref_model_adapters"] or config.states("ref_model_adapters")):
+        values["ref_model_adapters"] = ()
+    return values
 
 
 def find_changes(recorded: Mapping[str, Any], config: Config, keys: list[str]) -> list[Change]:

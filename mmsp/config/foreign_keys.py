@@ -67,7 +67,7 @@ NOTICED = {
     "image_do_pan_and_scan crop_to_patches": "that is for models other than Qwen's",
     "loraplus_lr_embedding": "the embedding never gets LoRA",
     "use_cache use_kv_cache infer_backend vllm_* sglang_*": "mmsp generates with its own sequence-parallel code",
-    "max_length generation_max_length": "max_new_tokens limits an answer",
+    "generation_max_length": "max_new_tokens limits an answer",
     "log_level log_level_replica log_on_each_node disable_tqdm debug print_param_status": (
         "the first rank prints what trains, and then the progress"
     ),

@@ -74,7 +74,9 @@ class _Keys(BaseModel):
 class ModelKeys(_Keys):
     """Model"""
 
-    model_name_or_path: str = _key("", "The model's folder, or its name on the Hugging Face Hub.")
+    model_name_or_path: str = _key(
+        "", "The model's folder or its name on the Hugging Face Hub, or any folder that a run or an export has made."
+    )
     model_revision: str | None = _key(None, "The branch, tag or commit on the Hub.")
     cache_dir: str | None = _key(None, "The folder for models and adapters that are downloaded from the Hub.")
     rope_scaling: Literal["yarn", "linear"] | None = _key(
@@ -90,12 +92,15 @@ class ModelKeys(_Keys):
         None, "A LoRA adapter to go on training, or to answer with. Of several, all but the last are merged in first."
     )
     create_new_adapter: bool = _key(False, "Merge the last of `adapter_name_or_path` too, and train a new adapter.")
-    ref_model: str | None = _key(
-        None, "The reference model of DPO and KTO. Default: the model without the adapter that trains."
+    inherit_settings: bool = _key(
+        True, "A run that starts from a trained model or adapter takes its settings, where the config states none."
     )
+    ref_model: str | None = _key(None, "The reference model of DPO and KTO. Default: the model that the run starts as.")
     ref_model_adapters: Names = _key((), "Adapters on top of `ref_model`, or else on top of `model_name_or_path`.")
     ref_model_quantization_bit: Bits | None = _key(None, "`quantization_bit` for a stated `ref_model`.")
-    quantization_bit: Bits | None = _key(None, "4 is QLoRA: the decoder's frozen matrices are held in 4 bits.")
+    quantization_bit: Bits | None = _key(
+        None, "4 is QLoRA: the decoder's frozen matrices are held in 4 bits. Null turns off an adapter's own."
+    )
     quantization_type: Literal["nf4", "fp4"] = _key("nf4", "The 4-bit format of bitsandbytes.")
     double_quantization: bool = _key(True, "Quantise the scales of the 4-bit blocks too.")
     add_tokens: Names = _key((), "Words to add to the vocabulary. The embedding and the head then train.")
@@ -169,19 +174,20 @@ class DataKeys(_Keys):
     dataset: Names = _key((), "The training data: names in `dataset_info.json`, files or folders, between commas.")
     eval_dataset: Names = _key((), "The evaluation data, written as `dataset` is.")
     val_size: float = _key(0.0, "Rows of `dataset` to hold out for evaluation. A value below 1 is a fraction.", ge=0)
-    val_by_media: bool = _key(False, "Hold out all rows of a video or an image together, until `val_size` is reached.")
+    val_by_media: bool = _key(True, "Hold out all rows of a video, an image or a document together.")
     dataset_dir: str = _key("data", "The folder that holds `dataset_info.json`.")
     media_dir: str | None = _key(None, "The folder that relative media paths start from. Default: `dataset_dir`.")
     template: str | None = _key(None, "The name of a chat template. Default: the model's own template.")
     default_system: str | None = _key(None, "The system message for rows that have none.")
-    enable_thinking: bool | None = _key(
-        True,
-        "For models that think. If true, an answer without thoughts gets an empty thinking block, which is trained on. "
+    enable_thinking: bool | Literal["auto"] | None = _key(
+        "auto",
+        "For models that think. `auto` is true if any answer of the training data has thoughts, and false otherwise. "
+        "If true, an answer without thoughts gets an empty thinking block, which is trained on. "
         "If null, that block is part of the prompt. If false, thoughts are also removed from the answers, with a named "
         "template or from Qwen3.5 on.",
     )
     cutoff_len: int = _key(2048, "The most tokens in one sample. Shorter samples are not padded.", ge=2)
-    max_samples: int | None = _key(None, "Use only this many rows of each dataset.", ge=1)
+    max_samples: int | None = _key(None, "Use only this many rows of each dataset in a run.", ge=1)
     streaming: bool = _key(False, "Read only as many rows of a Hub dataset as `max_steps` needs.")
     train_on_prompt: bool = _key(False, "In SFT, compute the loss on the text of the prompts too.")
     mask_history: bool = _key(False, "In SFT, compute the loss on the last answer only.")
@@ -195,7 +201,7 @@ class DataKeys(_Keys):
     overwrite_cache: bool = _key(False, "Preprocess again even if nothing has changed.")
     preprocessing_num_workers: int | None = _key(None, "Worker processes. Default: one per core, up to 32.", ge=0)
     max_skipped_ratio: float = _key(
-        0.01, "Bad rows are skipped and listed up to this fraction of all rows. More stop the run.", ge=0, le=1
+        0.01, "Bad rows are skipped and listed up to this fraction of each dataset. More stop the run.", ge=0, le=1
     )
     skip_media: Names = _key((), "Leave out the rows that use these media files. A resumed run may add to the list.")
     skip_rows: Names = _key((), "Leave out these rows, each written `DATASET:ROW`. A resumed run may add to the list.")
@@ -495,7 +501,10 @@ class GenerationKeys(_Keys):
     """Generation"""
 
     max_new_tokens: int = _key(1024, "The most tokens in an answer.", ge=1)
-    do_sample: bool = _key(True, "If false, each token is the likeliest one.")
+    do_sample: bool | None = _key(
+        None,
+        "If false, each token is the likeliest one. Default: true only if `temperature`, `top_p` or `top_k` is set.",
+    )
     temperature: float = _key(0.95, "Sampling divides the logits by this. 0 is the same as `do_sample: false`.", ge=0)
     top_p: float = _key(0.7, "Sample from the fewest likeliest tokens that have this much probability.", gt=0, le=1)
     top_k: int = _key(50, "Sample from at most this many tokens. 0 sets no limit.", ge=0)
@@ -507,7 +516,9 @@ class GenerationKeys(_Keys):
 
     @property
     def samples(self) -> bool:
-        return self.do_sample and self.temperature > 0
+        has_sampling_keys = not self.model_fields_set.isdisjoint(("temperature", "top_p", "top_k"))
+        is_wanted = has_sampling_keys if self.do_sample is None else self.do_sample
+        return is_wanted and self.temperature > 0
 
 
 class CommandKeys(_Keys):
@@ -517,6 +528,9 @@ class CommandKeys(_Keys):
     export_adapter: bool = _key(False, "`mmsp export`: write a LoRA adapter as it is, without merging it.")
     export_legacy_format: bool = _key(False, "`mmsp export`: the same as `save_safetensors: false`.")
     predict_dir: str | None = _key(None, "`mmsp predict`: the folder for its files. Default: `output_dir`.")
+    max_predict_samples: int | None = _key(
+        None, "`mmsp predict`: answer only this many rows of each dataset. Default: all.", ge=1
+    )
     video: str | None = _key(None, "`mmsp chat`: the video file to ask about.")
     verify_rows: int = _key(4, "`mmsp verify`: the rows to take from each dataset.", ge=1)
     verify_cutoff_len: int = _key(1024, "`mmsp verify`: those rows are shortened to this many tokens.", ge=2)

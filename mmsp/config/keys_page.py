@@ -37,6 +37,7 @@ def render() -> str:
             lines.append(f"| `{name}` | {_shown(field.default)} | {meaning} | {_on_resuming(name)} |")
     lines += ["", "## LLaMA-Factory's other keys", "", "| Key | In mmsp |", "|---|---|"]
     lines += [f"| `{old}` | The same as `{new}` |" for old, new in ALIASES.items()]
+    lines += ["| `max_length` | The same as `cutoff_len`, as in ms-swift. Beside a lower `cutoff_len` it is refused |"]
     lines += [f"| {_listed(keys)} | Accepted with a notice: {reason} |" for keys, reason in NOTICED.items()]
     lines += ["", "[Moving from LLaMA-Factory](llamafactory.md#what-is-refused) lists those that are refused."]
     return "\n".join(lines) + "\n"

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from mmsp.config.compatibility import LEAST_AREA, VARIABLES, changes_nothing
 from mmsp.config.keys import BestKeys, GenerationKeys
-from mmsp_processors.text.templates import TEMPLATES
+from mmsp_processors.text.templates import TEMPLATES, WITHOUT_BLOCK
 
 if TYPE_CHECKING:
     from mmsp.config.settings import Config
@@ -26,7 +26,7 @@ _SWANLAB = "swanlab_project swanlab_workspace swanlab_run_name swanlab_mode swan
 def _method_rules(config: "Config") -> Iterator[_Rule]:
     stage, is_dpo = f"stage is {config.stage}", config.stage == "dpo"
     kind, is_lora = f"finetuning_type is {config.finetuning_type}", config.finetuning_type == "lora"
-    yield f"{_LORA_SHAPE} lora_dropout loraplus_lr_ratio create_new_adapter", not is_lora, kind
+    yield f"{_LORA_SHAPE} lora_dropout loraplus_lr_ratio", not is_lora, kind
     layers = "freeze_trainable_layers freeze_trainable_modules freeze_extra_modules"
     yield layers, config.finetuning_type != "freeze", kind
     yield "create_new_adapter", config.create_new_adapter and not config.adapters, "adapter_name_or_path is not set"
@@ -52,7 +52,7 @@ def _data_rules(config: "Config") -> Iterator[_Rule]:
     yield "default_system enable_thinking", config.stage == "pt", "stage pt trains text without a chat template"
     yield "mask_history", config.stage != "sft", f"stage is {config.stage}"
     if (named := TEMPLATES.get(config.template or "")) and not named.thinks:
-        has = "always has an empty" if named.xml else "has no"
+        has = "always has an empty" if config.template in WITHOUT_BLOCK else "has no"
         yield "enable_thinking", True, f"the template {config.template} {has} thinking block"
     wants_packs = config.packing or config.neat_packing
     yield "packing neat_packing", wants_packs and not config.packs, "only the stages sft and pt pack rows"
@@ -112,7 +112,7 @@ def _score_rules(config: "Config") -> Iterator[_Rule]:
     yield "val_by_media", not config.val_size, "val_size is not set"
     yield "greater_is_better", not config.chooses, "metric_for_best_model is not set"
     yield f"{' '.join(BestKeys.model_fields)} eval_on_start", not config.do_train, "do_train is false"
-    yield "temperature top_p top_k", not config.do_sample, "do_sample is false"
+    yield "temperature top_p top_k", config.do_sample is False, "do_sample is false"
     yield "top_p top_k", not config.temperature, "temperature is 0"
 
 
@@ -140,10 +140,10 @@ def find_notices(config: "Config") -> Iterator[str]:
         yield f"optim {config.optim} runs as adamw_8bit, which computes the same and keeps its state on the GPU."
     if config.group_by_media and not config.share_prefix:
         yield "group_by_media shares nothing while share_prefix is false."
-    if (named := TEMPLATES.get(config.template or "")) and named.xml and not named.thinks and config.stage != "pt":
+    if (plain := WITHOUT_BLOCK.get(config.template or "")) and config.stage != "pt":
         yield (
             f"With the template {config.template}, each prompt ends in an empty thinking block, as it does at "
-            "inference with thinking off. LLaMA-Factory writes no block."
+            f"inference with thinking off. LLaMA-Factory writes no block, as the template {plain} does."
         )
     rules = [*_method_rules(config), *_data_rules(config), *_optimiser_rules(config), *_run_rules(config)]
     yield from _sentences(config, [*rules, *_score_rules(config)])
@@ -158,10 +158,15 @@ def find_notices(config: "Config") -> Iterator[str]:
 def answering_notices(config: "Config", is_chat: bool) -> Iterator[str]:
     """For `mmsp predict` and `mmsp chat`, which take a training config and say nothing of its keys for training."""
     rules = [
-        ("temperature top_p top_k", not config.do_sample, "do_sample is false"),
+        ("temperature top_p top_k", config.do_sample is False, "do_sample is false"),
         ("top_p top_k", not config.temperature, "temperature is 0"),
         ("video", not is_chat, "only mmsp chat reads it"),
-        ("predict_dir generation_batch_size", is_chat, "only mmsp predict reads it"),
+        (
+            "max_samples",
+            not is_chat and config.dataset and (config.eval_dataset or config.val_size),
+            "it is a limit for training, and max_predict_samples is the one for a prediction",
+        ),
+        ("predict_dir generation_batch_size max_predict_samples", is_chat, "only mmsp predict reads it"),
         ("deepspeed", config.deepspeed, "generation alone needs no DeepSpeed"),
         (
             "tensor_parallel_size pipeline_parallel_size",

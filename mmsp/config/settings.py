@@ -166,7 +166,9 @@ class Config(
     def _method_mistakes(self) -> dict[str, Any]:
         is_whole, bits = self.finetuning_type != "lora", self.quantization_bit
         return {
-            "adapter_name_or_path needs finetuning_type lora": self.adapter_name_or_path and is_whole,
+            "adapter_name_or_path needs finetuning_type lora, or create_new_adapter to merge it": (
+                self.kept_adapter and is_whole
+            ),
             "quantization_bit needs finetuning_type lora, since 4-bit weights cannot train": (
                 bits and is_whole and self.do_train
             ),
@@ -174,8 +176,7 @@ class Config(
                 bits and self.deepspeed and self.do_train
             ),
             "With quantization_bit, an adapter cannot be merged, since 4 bits would lose most of it. Name one adapter "
-            "and leave out create_new_adapter; for DPO, name it in ref_model_adapters too": bits
-            and self.merged_adapters,
+            "and leave out create_new_adapter": bits and self.merged_adapters,
             f"optim {self.optim} needs engine: replicated, without deepspeed or expert_parallel_size, since shards "
             "would be rounded in other blocks. For those, use adamw_torch": (
                 self.is_8_bit and (self.engine_name != "replicated" or self.expert_parallel_size > 1)
@@ -213,6 +214,20 @@ class Config(
     def stated(self) -> dict[str, Any]:
         """The keys that were set, as plain values."""
         return self.model_dump(mode="json", exclude_unset=True)
+
+    def states(self, key: str) -> bool:
+        """Whether the config gives the key a value. `enable_thinking: auto` leaves the choice open."""
+        return key in self.model_fields_set and (key, getattr(self, key)) != ("enable_thinking", "auto")
+
+    def with_values(self, values: dict[str, Any]) -> Self:
+        """Returns a copy with these values, which must have their keys' types. Only those that differ count as set."""
+        return self.model_copy(update={key: value for key, value in values.items() if value != getattr(self, key)})
+
+    def as_stated_by(self, stated: "Config") -> "Config":
+        """Returns a copy in which only the keys that the user wrote count as set, which is what notices are about."""
+        copy = Config.model_construct(stated.model_fields_set, **dict(self))
+        copy._notices = stated.foreign_notices
+        return copy
 
     def require(self, *names: str) -> None:
         if missing := [name for name in names if not getattr(self, name)]:

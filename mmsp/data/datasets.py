@@ -1,18 +1,18 @@
 """Which of the stored rows a run trains on, and which it evaluates on: mixing, repeating and holding out."""
 
-import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.sparse import coo_array
-from scipy.sparse.csgraph import connected_components
 
 from mmsp.config.keys import DataKeys
+from mmsp.data.splitting import choose_held_out
 from mmsp.errors import UserError
 from mmsp_processors.samples.stream import Record
 from mmsp_processors.store.reading import Store
 from mmsp_processors.store.tables import Medium, media_by_record
+
+RowNumbers = dict[str, list[int]]  # Places in the files of each dataset, from 0.
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,6 +22,10 @@ class Rows:
     store: Store
     numbers: np.ndarray
     datasets: Sequence[str]  # Those that they come from.
+
+    @classmethod
+    def whole(cls, store: Store) -> "Rows":
+        return cls(store, np.arange(len(store)), store.manifest["datasets"])
 
     def __len__(self) -> int:
         return len(self.numbers)
@@ -38,7 +42,7 @@ class Rows:
     def prefix_keys(self) -> list[str]:
         return self.store.prefix_keys[self.numbers].tolist()
 
-    def by_dataset(self) -> dict[str, list[int]]:
+    def by_dataset(self) -> RowNumbers:
         """Where the records stand in their datasets' files."""
         names, found = self.store.table["dataset"].take(self.numbers).to_numpy(), self.store.rows[self.numbers]
         return {name: np.unique(found[names == name]).tolist() for name in dict.fromkeys(names)}
@@ -58,8 +62,19 @@ class Rows:
         return longest
 
 
-def select_rows(keys: DataKeys, store: Store, eval_store: Store, sizes: dict[str, int], seed: int) -> tuple[Rows, Rows]:
-    """Those to train on, and those to evaluate on. `sizes` holds each dataset's `num_samples`."""
+def select_rows(
+    keys: DataKeys,
+    store: Store,
+    eval_store: Store,
+    sizes: dict[str, int],
+    seed: int,
+    held_out: RowNumbers | None = None,
+    by_path: bool = False,
+) -> tuple[Rows, Rows]:
+    """Returns the rows to train on, and those to evaluate on. `sizes` holds each dataset's `num_samples`.
+
+    `val_size` stands for the rows in `held_out`, if the store has any of them. `choose_held_out` explains `by_path`.
+    """
     random = np.random.RandomState(seed)
 
     def numbers(store: Store, name: str) -> np.ndarray:
@@ -70,35 +85,29 @@ def select_rows(keys: DataKeys, store: Store, eval_store: Store, sizes: dict[str
         return np.resize(random.permutation(found), size)[: store.manifest["max_samples"]]
 
     eval_names = keys.eval_dataset or (() if keys.dataset or keys.val_size else store.manifest["evaluation"])
-    held_out = {*eval_names, *store.manifest["evaluation"]}
-    names = keys.dataset or [name for name in store.manifest["datasets"] if name not in held_out]
+    only_evaluated = {*eval_names, *store.manifest["evaluation"]}
+    names = keys.dataset or [name for name in store.manifest["datasets"] if name not in only_evaluated]
     parts = [numbers(store, name) for name in names]
     evaluation = np.concatenate([np.empty(0, np.int64), *(numbers(eval_store, name) for name in eval_names)])
     training = np.concatenate([np.empty(0, np.int64), *parts])
     if keys.mix_strategy != "concat" and parts:
         training = _interleave(parts, keys.interleave_probs, keys.mix_strategy == "interleave_over", random)
     if keys.val_size:
-        # By record, so that one which is listed several times is on one side only.
-        distinct, size = np.unique(training), keys.val_size
-        count = int(size) if size >= 1 else math.ceil(size * len(distinct))
-        shuffled = random.permutation(distinct)
-        if keys.val_by_media:
-            # The records of a group move up to its first, and the last group that is begun is taken whole.
-            groups = _media_groups(Rows(store, shuffled, names))
-            shuffled, groups = shuffled[np.argsort(groups, kind="stable")], np.sort(groups)
-            count = int(np.searchsorted(groups, groups[min(count, len(groups)) - 1], side="right"))
-        evaluation = np.sort(shuffled[:count])
+        evaluation = _records_of(store, held_out or {})
+        if not len(evaluation):
+            # Each record counts once, so that one which is listed several times is on one side only.
+            shuffled = random.permutation(np.unique(training))
+            evaluation = np.sort(choose_held_out(store, shuffled, keys, by_path))
         training = training[~np.isin(training, evaluation)]
     return Rows(store, training, names), Rows(eval_store, evaluation, eval_names)
 
 
-def _media_groups(rows: Rows) -> np.ndarray:
-    """For each record, the first one that it is linked to by shared images or videos, directly or through others."""
-    first: dict[str, int] = {}
-    links = [(n, first.setdefault(medium.sources[0], n)) for n, media in enumerate(rows.media()) for medium in media]
-    graph = coo_array((np.ones(len(links)), np.array(links, dtype=np.int64).reshape(-1, 2).T), (len(rows), len(rows)))
-    _, labels = connected_components(graph, directed=False)
-    return np.unique(labels, return_index=True)[1][labels]
+def _records_of(store: Store, rows: RowNumbers) -> np.ndarray:
+    found = [np.empty(0, np.int64)]
+    for name, numbers in rows.items():
+        records = store.numbers(name)
+        found.append(records[np.isin(store.rows[records], numbers)])
+    return np.sort(np.concatenate(found))
 
 
 def _interleave(

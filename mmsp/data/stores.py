@@ -10,7 +10,7 @@ import numpy as np
 
 from mmsp.config.keys import DataKeys, MediaKeys
 from mmsp.console import say
-from mmsp.data.datasets import Rows, select_rows
+from mmsp.data.datasets import RowNumbers, Rows, select_rows
 from mmsp.data.skipping import Skips, downloads_folder, named_files
 from mmsp.distributed.cores import usable_cores
 from mmsp.errors import UserError, require_extra
@@ -53,7 +53,7 @@ class Preprocessor:
     kind: RowKind
     packs: bool
     score_by: Sequence[str] = ()
-    only_rows: dict[str, list[int]] | None = None
+    only_rows: RowNumbers | None = None
     streamed_rows: int | None = None  # If set, a hub's dataset for training is streamed, up to this many rows.
     home: Path | None = None  # For stores that the cache does not have yet, if they are not to stay there.
 
@@ -145,13 +145,17 @@ class Preprocessor:
         eval_store, recipe = opened(apart, None)
         return store, eval_store, sizes | stated_sizes(recipe)
 
-    def for_questions(self, held_out: Rows | None) -> "Preprocessor":
-        """Returns one that reads the `held_out` rows, or else those of `eval_dataset` or `dataset`, as questions."""
-        names, only = self.keys.eval_dataset or self.keys.dataset, None
-        if held_out is not None:
-            only = held_out.by_dataset()
+    def for_questions(self, only: RowNumbers | None, limit: int | None) -> "Preprocessor":
+        """Returns one that reads `only` these rows, or else those of `eval_dataset` or `dataset`, as questions.
+
+        It takes at most `limit` rows of each dataset.
+        """
+        names = self.keys.eval_dataset or self.keys.dataset
+        if only is not None:
+            only = {name: rows[:limit] for name, rows in only.items()}
             names = tuple(only)
-        own = self._with(dataset=names, eval_dataset=(), tokenized_path=None, val_size=0, mix_strategy="concat")
+        reading = {"dataset": names, "eval_dataset": (), "tokenized_path": None, "max_samples": limit}
+        own = self._with(**reading, val_size=0, mix_strategy="concat")
         streamed_rows = None if self.keys.eval_dataset else self.streamed_rows
         if streamed_rows and only:  # A resumed run may have read more than its keys now ask for.
             streamed_rows = 1 + max(map(max, only.values()))
@@ -193,12 +197,17 @@ def _with_progress(chunks: Iterable[Chunk], reason: str) -> Iterator[Chunk]:
 
 
 def check_skipped(keys: DataKeys, store: Store) -> None:
-    skips, kept = Skips(keys, [store]), store.report["kept"]
-    skipped = [entry for entry in store.report["skipped"] if not (kept and skips.covers(entry))]
-    if not kept or len(skipped) > keys.max_skipped_ratio * (kept + len(skipped)):
-        if not skipped:
-            raise UserError(f"The dataset {', '.join(store.manifest['datasets'])} has no rows.")
-        raise UserError(
-            f"{'; '.join(map(describe_row, skipped[:3]))}. {len(skipped)} of {kept + len(skipped)} rows are bad, and "
-            f"max_skipped_ratio is {keys.max_skipped_ratio}. {store.folder / REPORT} lists them all."
-        )
+    """Holds each dataset to `max_skipped_ratio` by itself, so that a large one cannot hide a broken small one."""
+    skips, names = Skips(keys, [store]), store.manifest["datasets"]
+    if not (store.report["kept"] or store.report["skipped"]):
+        raise UserError(f"The dataset {', '.join(names)} has no rows.")
+    for name in dict.fromkeys(entry["dataset"] for entry in store.report["skipped"]):
+        kept = len(np.unique(store.rows[store.numbers(name)]))
+        bad = [entry for entry in store.report["skipped"] if entry["dataset"] == name]
+        skipped = [entry for entry in bad if not (kept and skips.covers(entry))]
+        if not kept or len(skipped) > keys.max_skipped_ratio * (kept + len(skipped)):
+            among = f" of {name}" if len(names) > 1 else ""
+            raise UserError(
+                f"{'; '.join(map(describe_row, skipped[:3]))}. {len(skipped)} of {kept + len(skipped)} rows{among} are "
+                f"bad, and max_skipped_ratio is {keys.max_skipped_ratio}. {store.folder / REPORT} lists them all."
+            )

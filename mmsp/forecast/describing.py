@@ -54,6 +54,7 @@ def _memory(facts: Facts) -> Iterator[str]:
     yield f"{host} of {_gib(facts['usable_node_host_bytes'])} usable."
     yield f"A node has {_gib(facts['node_host_bytes'])}{assumed}. The rest is left for the system and its file cache."
     yield f"\nThe longest sample has {facts['longest_sample']:,} tokens."
+    yield from facts["frame_rate_notes"]
     if not (longest := facts["longest_that_fits"]):
         yield "With these keys the weights and the optimiser alone do not fit."
         return

@@ -42,6 +42,7 @@ def _as_it_is(config: Config, job: Job, own: Trial) -> dict[str, Any]:
         "steps": job.step_count,
         "global_batch_size": config.batch_size(job.cluster.ranks),
         "longest_sample": job.longest,
+        "frame_rate_notes": list(job.frame_rate_notes),
         "device_bytes": round(job.profile.memory_bytes),
         "usable_device_bytes": round(USABLE * job.profile.memory_bytes),
         "node_host_bytes": round(job.host_bytes * job.cluster.node_size),

@@ -12,7 +12,7 @@ import numpy as np
 
 from mmsp import assembly
 from mmsp.config import Config
-from mmsp.config.keys import EngineKeys, OptimizerKeys
+from mmsp.config.keys import EngineKeys, MediaKeys, OptimizerKeys
 from mmsp.data.batch import workload
 from mmsp.data.sampler import Sampler
 from mmsp.engines.schedule import make_schedule
@@ -23,6 +23,7 @@ from mmsp.planning.memory import HOST_USABLE, USABLE
 from mmsp.planning.planner import Planner
 from mmsp.planning.types import Cluster, Plan, Workload, tokens_per_rank
 from mmsp.planning.weight_traffic import step_bytes
+from mmsp.reporting.frame_rate import about_frame_rate, videos_of_stores
 
 _SAMPLED_STEPS = 8
 _FORWARD_SHARE = 0.3  # Of a step's time.
@@ -40,6 +41,7 @@ class Job:
     step_count: int | None = None  # Of the whole run, where that is known,
     run_in_steps: float = 0  # and its time in those of `steps`, with the passes that give no gradient.
     reference: Model | None = None  # `ref_model`, which the parallel sizes must suit too.
+    frame_rate_notes: Sequence[str] = ()
 
 
 @dataclass(frozen=True)
@@ -148,9 +150,10 @@ def read_job(config: Config, stores_home: Path | None = None) -> Job:
     )
     make_schedule(config.part(OptimizerKeys), config.part(EngineKeys), max(1, sampler.steps))
     typical = assembly.typical_samples(config, policy, sampler)
-    return _with_steps(
-        Job(policy, *hardware, sampler.longest(config.shares)[0], [], typical, reference=other), config, sampler
-    )
+    notes = list(about_frame_rate(videos_of_stores(sampler.stores), config.part(MediaKeys)))
+    longest, _ = sampler.longest(config.shares)
+    job = Job(policy, *hardware, longest, [], typical, reference=other, frame_rate_notes=notes)
+    return _with_steps(job, config, sampler)
 
 
 def _passes(config: Config, new_share: float) -> float:

@@ -26,6 +26,7 @@ class Questions:
     groups: Groups
     ids: Mapping[int, Any]  # The values of the column `id`, by place.
     skipped: int  # The rows that were asked for, and are bad or listed to be skipped.
+    beyond_limit: int = 0  # The datasets' rows that a limit on their number leaves out.
 
     def __len__(self) -> int:
         return len(self.rows)

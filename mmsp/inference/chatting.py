@@ -11,6 +11,7 @@ from transformers import TextStreamer
 
 from mmsp import assembly
 from mmsp.config import Config
+from mmsp.config.keys import MediaKeys
 from mmsp.config.notices import answering_notices
 from mmsp.console import counted, printable, say
 from mmsp.data.loader import Prefetcher
@@ -19,9 +20,11 @@ from mmsp.distributed.world import World, join_world
 from mmsp.errors import UserError
 from mmsp.generation.prompts import make_prompt
 from mmsp.generation.scores import without_thinking
+from mmsp.inference.loading import Loading
 from mmsp.inference.parts import make_answerer
-from mmsp.inference.trained import Loading, find_model
 from mmsp.progress import working
+from mmsp.reporting.frame_rate import about_frame_rate, videos_of_record
+from mmsp.results.finding import about_inheritance, find_answering
 from mmsp_models.weights.source import Source
 from mmsp_processors.conversation import NO_ANSWER, Conversation, MediaFile, Turn
 from mmsp_processors.errors import RowError
@@ -83,10 +86,12 @@ def run(stated: Config) -> None:
     sizes = stated.undivided_sizes._replace(sequence=None)
     with join_world(_WAIT_SECONDS, sizes) as world, Watchdog(world, stated.rank_timeout):
         with world.raising_on_all_ranks():
-            trained = find_model(stated.model_copy(update={"sequence_parallel_size": world.size}))
+            trained = find_answering(
+                stated.with_values({"sequence_parallel_size": world.size}), refuses_other_base=False
+            )
             assembly.check_installed(trained.config)
             dialogue = _Dialogue(trained.config, assembly.open_source(trained.config))
-        for notice in (*stated.foreign_notices, *answering_notices(stated, is_chat=True)):
+        for notice in (*stated.foreign_notices, *answering_notices(stated, is_chat=True), *about_inheritance(trained)):
             say(notice)
         say(f"Loading {trained}.")
         loading = Loading.of(trained, world, len(dialogue.cached.streams[0]))
@@ -106,6 +111,8 @@ def _chat(loading: Loading, dialogue: _Dialogue) -> None:
         say(f"Read the video in {time.monotonic() - started:.1f} s: {size}, on {counted(world.size, 'rank')}.")
     if dialogue.cached.shortened:
         say(f"To fit cutoff_len {config.cutoff_len}, it has {dialogue.cached.shortened}.")
+    for line in about_frame_rate(videos_of_record(dialogue.cached), config.part(MediaKeys)):
+        say(line)
     say("Type a question. Type clear to forget the earlier questions, and exit to end.")
     tokenizer: Any = model.source.tokenizer
     while (question := _typed(world)) != "exit":

@@ -7,7 +7,7 @@ from mmsp import assembly
 from mmsp.config import Config
 from mmsp.config.keys import DataKeys, GenerationKeys
 from mmsp.data.batch import Batcher
-from mmsp.data.datasets import Rows
+from mmsp.data.datasets import RowNumbers
 from mmsp.data.feature_cache import FeatureCache
 from mmsp.data.skipping import Skips
 from mmsp.distributed.world import World
@@ -20,17 +20,43 @@ from mmsp.generation.questions import Questions, find_groups, read_columns
 from mmsp.generation.sampling import Sampling
 from mmsp.model.building import Model
 from mmsp.planning.planner import Planner
+from mmsp.results.finding import Found
+from mmsp.results.held_out import rows_to_score
 from mmsp_models.weights.source import Source
 from mmsp_processors.store.reading import Store
 
 _ROWS_PER_GROUP = 32
 
 
-def load_questions(config: Config, source: Source, held_out: Rows | None) -> Questions:
-    """The `held_out` rows of a run, or else all those of the config's evaluation data. It may fork."""
-    if held_out is not None and not len(held_out):
+def questions_to_predict(found: Found, source: Source) -> Questions:
+    """Returns the rows that a prediction with this model answers. It may fork."""
+    config, held_out = found.config, None
+    if config.val_size:
+        held_out = rows_to_score(found, assembly.make_preprocessor(config, source))
+        held_out = held_out or assembly.load_rows(config, source)[1].by_dataset()
+    return load_test_set(config, source, held_out)
+
+
+def load_test_set(config: Config, source: Source, held_out: RowNumbers | None) -> Questions:
+    """Returns the `held_out` rows, or else those of the config's evaluation data, up to a prediction's own limit."""
+    limits_training = config.dataset and (config.eval_dataset or config.val_size)
+    limit = config.max_predict_samples or (None if limits_training else config.max_samples)
+    questions = load_questions(config, source, held_out, limit)
+    if not limit:
+        return questions
+    if held_out:
+        sizes = [len(rows) for rows in held_out.values()]
+    else:
+        preprocessor = assembly.make_preprocessor(config, source)
+        sizes = [sum(1 for _ in preprocessor.dataset(name).rows()) for name in questions.rows.datasets]
+    return replace(questions, beyond_limit=sum(max(0, size - limit) for size in sizes))
+
+
+def load_questions(config: Config, source: Source, only: RowNumbers | None, limit: int | None = None) -> Questions:
+    """Returns `only` these rows, or else those of `eval_dataset` or `dataset`, up to `limit` of each. It may fork."""
+    if only is not None and not only:
         raise UserError("There are no rows to answer. Set eval_dataset or val_size.")
-    preprocessor = assembly.make_preprocessor(config, source).for_questions(held_out)
+    preprocessor = assembly.make_preprocessor(config, source).for_questions(only, limit)
     rows = preprocessor.questions()
     asked_for = len(rows) + len(rows.store.report["skipped"])
     if config.skip_rows or config.skip_media:

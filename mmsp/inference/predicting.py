@@ -9,34 +9,36 @@ from typing import Any
 from mmsp import assembly
 from mmsp.checkpoints.output_dir import PREDICTION_FILES, locked, write_json
 from mmsp.config import Config
-from mmsp.config.keys import DataKeys, GenerationKeys
+from mmsp.config.keys import DataKeys, GenerationKeys, MediaKeys
 from mmsp.config.notices import answering_notices
 from mmsp.console import counted, printable, say
 from mmsp.data.skipping import Skips
 from mmsp.distributed.watchdog import Watchdog
 from mmsp.distributed.world import World, join_world
 from mmsp.errors import USER_ERRORS, Interrupted, UserError, writing
+from mmsp.generation.coverage import count_rows, describe_coverage
 from mmsp.generation.questions import Questions
 from mmsp.generation.scores import MISSING_PACKAGES, has_overlap_scores
 from mmsp.inference.journal import Journal
-from mmsp.inference.parts import load_questions, longest_prompt, make_answerer
-from mmsp.inference.trained import Loading, Trained, find_model
+from mmsp.inference.loading import Loading
+from mmsp.inference.parts import longest_prompt, make_answerer, questions_to_predict
 from mmsp.progress import working
 from mmsp.reporting.announcements import about_model, about_stores
+from mmsp.results.finding import Found, about_inheritance, find_answering
+from mmsp.results.held_out import about_seen_rows
 from mmsp.signals import catching_signals
 
 
 def run(config: Config) -> None:
     # Before the ranks meet: preprocessing may outlast their timeout, and it forks.
-    found: tuple[Trained, Questions] | Exception
+    found: tuple[Found, Questions] | Exception
     try:
         with working("Reading the model's files and the questions"):
-            trained = find_model(config)
+            trained = find_answering(config, refuses_other_base=not config.predict_dir)
             own = trained.config
             assembly.check_installed(own)
             source = assembly.open_source(own)
-            held_out = assembly.load_rows(own, source)[1] if own.val_size else None
-            found = trained, load_questions(own, source, held_out)
+            found = trained, questions_to_predict(trained, source)
     except USER_ERRORS as error:
         found = error
     with (
@@ -49,12 +51,15 @@ def run(config: Config) -> None:
         trained, questions = found
         stores = [questions.rows.store]
         notices = *config.foreign_notices, *answering_notices(config, is_chat=False)
-        for line in (*notices, *about_model(source, stores), *about_stores(stores, Skips(own.part(DataKeys), stores))):
+        lines = [*notices, *about_inheritance(trained), *about_model(source, stores)]
+        lines += about_stores(stores, Skips(own.part(DataKeys), stores), own.part(MediaKeys))
+        lines += about_seen_rows(trained, questions.rows)
+        for line in lines:
             say(line)
         predict(trained, questions, world, config.overwrite_output_dir)
 
 
-def predict(trained: Trained, questions: Questions, world: World, may_replace: bool, condition: str = "") -> None:
+def predict(trained: Found, questions: Questions, world: World, may_replace: bool, condition: str = "") -> None:
     """`condition` ends the promise that the same command goes on, where the user must change a key for that."""
     longest, name = longest_prompt(trained.config, questions)
     loading = Loading.of(trained, world, longest)
@@ -92,6 +97,7 @@ def _settings(loading: Loading, questions: Questions) -> dict[str, Any]:
         *(() if config.samples else ("temperature", "top_p", "top_k")),
     }
     keys = config.model_dump(include=set(GenerationKeys.model_fields) - idle | ({"seed"} if config.samples else set()))
+    keys["do_sample"] = config.samples
     return loading.identity | keys | {"the data or its preprocessing": questions.rows.store.manifest["identities"]}
 
 
@@ -125,22 +131,6 @@ def _answer(
     return {"runtime": seconds, "samples_per_second": (len(answers) - len(done)) / seconds}
 
 
-def _say_coverage(counts: dict[str, int]) -> None:
-    answered, skipped, labelled = (counts[name] for name in ("samples", "skipped_samples", "labelled_samples"))
-    left_out = []
-    if skipped:
-        left_out.append(counted(skipped, "skipped row"))
-    if labelled < answered:
-        left_out.append(f"{counted(answered - labelled, 'row')} without a label")
-    rest = f", and leave out {' and '.join(left_out)}" if left_out else ""
-    say(f"The scores cover {labelled:,} of {counted(answered + skipped, 'row')}{rest}.")
-    if "choice_samples" in counts:
-        say(
-            f"choice_accuracy covers the {counted(counts['choice_samples'], 'row')} whose label is an option. "
-            f"The answers that name no single option count as wrong: {counts['answers_without_option']:,}."
-        )
-
-
 def _report(
     config: Config, questions: Questions, answers: dict[int, list[int]], folder: Path, timing: dict[str, float]
 ) -> None:
@@ -150,18 +140,13 @@ def _report(
         for line in lines:
             print(json.dumps(line, ensure_ascii=False, default=str), file=file)
     scores = {f"predict_{name}": value for name, value in questions.scores(answers).items()}
-    counts = {
-        "samples": len(answers),
-        "skipped_samples": questions.skipped,
-        "labelled_samples": sum(bool(questions.rows[place].streams[0].targets) for place in answers),
-    }
-    if choices := [line["option"] for line in lines if "option" in line]:
-        counts |= {"choice_samples": len(choices), "answers_without_option": choices.count(None)}
+    counts = count_rows(questions, lines)
     write_json(results, scores | {f"predict_{name}": value for name, value in (timing | counts).items()})
     width = max(map(len, scores), default=0)
     for name, value in scores.items():
         print(printable(f"{name:{width}}  {value:8.4f}"))
-    _say_coverage(counts)
+    for sentence in describe_coverage(counts):
+        say(sentence)
     if cut := sum(tokens[-1] not in questions.stops for tokens in answers.values()):
         say(f"{counted(cut, 'answer')} reached max_new_tokens, which is {config.max_new_tokens}, without an end.")
     if scores and not has_overlap_scores():

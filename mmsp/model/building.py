@@ -85,7 +85,7 @@ def build_policy(
     if adapter:
         shapes = _shapes(family) | (value_head_shapes(source) if keys.stage == "rm" else {})
         lora = lora_to_train(adapter, source, shapes, dropout)
-        if source.new_rows and not source.adapters and not trains_whole(lora.config, "embed_tokens.weight"):
+        if source.fresh_rows and not source.adapters and not trains_whole(lora.config, "embed_tokens.weight"):
             raise UserError(f"{adapter} has no embedding, so the new tokens could not train. Set create_new_adapter.")
     elif keys.finetuning_type == "lora":
         lora = _new_lora(family, keys, vocabulary, dropout)
@@ -99,8 +99,10 @@ def build_policy(
     given = dict(lora.values) if lora else {}
     if keys.stage == "rm":
         family.add_value_head()
-        path = (adapter or (source.folder, *source.adapters)[-1]) / VALUE_HEAD_FILE
-        given |= load_file(path) if path.is_file() else {}
+        if not adapter:
+            given |= source.value_head()
+        elif (adapter / VALUE_HEAD_FILE).is_file():
+            given |= load_file(adapter / VALUE_HEAD_FILE)
     if not any(parameter.requires_grad for parameter in family.parameters()):
         raise UserError("The freeze_* keys leave nothing to train.")
     return Model(source, family, vision_rules(source), precision, lora, given, _balance(source, keys))
@@ -123,7 +125,8 @@ class Reference(NamedTuple):
     adapter: Path | None = None  # It is not merged, so that a policy which starts from it gives the same scores.
 
     def __str__(self) -> str:
-        adapters = [str(folder) for folder in (*self.source.adapters, self.adapter) if folder]
+        checkpoint = self.source.trained.folder if self.source.trained else None
+        adapters = [str(folder) for folder in (*self.source.adapters, checkpoint, self.adapter) if folder]
         named = f"with {' and '.join(adapters)}" if adapters else "without any adapter"
         return f"{self.source.name}{' in 4 bits' * bool(self.source.quantisation)}, {named}"
 
@@ -142,7 +145,7 @@ class Reference(NamedTuple):
 
 def check_reference(policy: Model, reference: Source) -> None:
     source = policy.source
-    if reference.name == source.name:
+    if reference.folder == source.folder:
         return
     if vision_rules(reference) != policy.rules:
         raise UserError(f"ref_model {reference.name} has other vision settings than {source.name}.")

@@ -2,30 +2,20 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 
 from torch import nn
 
+from mmsp.config.keys import MediaKeys
 from mmsp.console import counted
 from mmsp.data.datasets import Rows
 from mmsp.data.sampler import Sampler
 from mmsp.data.skipping import Skips
 from mmsp.data.stores import describe_row
-from mmsp.model.building import Reference
 from mmsp.planning.planner import Planner
+from mmsp.reporting.frame_rate import about_frame_rate, videos_of_stores
 from mmsp_models.loading.edited import EditedSource
 from mmsp_models.parts import part_of
 from mmsp_processors.store.reading import REPORT, Store
-
-
-def about_reference(reference: Reference, continued: Path | None) -> Iterator[str]:
-    """`continued` is the adapter that the run goes on training."""
-    yield f"The reference model is {reference}."
-    if continued and not reference.adapter:
-        yield (
-            f"The policy starts with {continued}, which the reference lacks. To start at a loss of ln 2, name it in "
-            "ref_model_adapters too, or set create_new_adapter."
-        )
 
 
 def _about_edits(source: EditedSource) -> Iterator[str]:
@@ -33,9 +23,11 @@ def _about_edits(source: EditedSource) -> Iterator[str]:
         known = source.plain.tokenizer.get_vocab()
         if old := [token for listed in source.new_tokens for token in listed if token in known]:
             yield f"The tokenizer already has {', '.join(old)}, and keeps that as it is."
-        if rows := source.new_rows:
+        if rows := source.fresh_rows:
             size = source.config.get_text_config().vocab_size
             yield f"Adding {counted(len(rows), 'token')}, from id {rows[0]}. The embedding has {size:,} rows."
+    if tokens := source.carried.tokens:
+        yield f"The trained model brings {counted(len(tokens), 'token')} of its own, such as {tokens[0].content}."
     if source.adapters:
         yield f"Merging {' and '.join(map(str, source.adapters))} into the model as it loads."
     if source.quantisation:
@@ -46,14 +38,15 @@ def about_model(source: EditedSource, stores: Sequence[Store]) -> Iterator[str]:
     yield from _about_edits(source)
     if getattr(source.config.get_text_config(), "attention_dropout", 0):
         yield "The model's attention dropout is set to 0."
-    if source.scaling and not source.is_scaled:
+    is_stated = source.scaling != source.carried.scaling  # Otherwise the trained model has brought its scaling.
+    if is_stated and not source.is_scaled:
         yield "rope_scaling changes nothing: cutoff_len is within the model's own length."
     reports = [store.report for store in stores]
     if not all("highest_position" in report for report in reports):  # A store of format version 1.
         return
     highest = max(report["highest_position"] for report in reports)
     own = source.own_config.get_text_config().max_position_embeddings
-    if source.is_scaled and highest < own:
+    if is_stated and source.is_scaled and highest < own:
         yield (
             f"Warning: the data's highest position is {highest:,}, which fits the model's own {own:,} without "
             "rope_scaling. Scaling harms a model's sense of where and when things are, so remove that key unless you "
@@ -75,12 +68,13 @@ def about_training(family: nn.Module, lora_rank: int | None) -> str:
     return f"Training {share}{how if lora_rank else ''}: {parts}."
 
 
-def about_stores(stores: Sequence[Store], skips: Skips) -> Iterator[str]:
+def about_stores(stores: Sequence[Store], skips: Skips, media: MediaKeys) -> Iterator[str]:
     for store in stores:
         yield from store.report.get("notices", [])
         for kind in ("shortened", "skipped"):
             if listed := store.report[kind]:
                 yield f"{len(listed)} rows are {kind}, such as {describe_row(listed[0])}. See {store.folder / REPORT}."
+    yield from about_frame_rate(videos_of_stores(stores), media)
     yield from skips.warnings()
 
 
@@ -94,13 +88,13 @@ def about_overlap(training: Rows, evaluation: Rows, is_split: bool) -> Iterator[
         yield (
             f"Warning: training also uses {len(both):,} of the {counted(len(held_out), 'video')} in the evaluation "
             f"data, such as {min(both)}, so its scores may be too good."
-            + " Set val_by_media to hold out whole videos."
+            + " With val_by_media: true, whole videos are held out."
             * is_split
         )
 
 
-def about_data(sampler: Sampler, is_kto: bool) -> Iterator[str]:
-    yield from about_stores(sampler.stores, sampler.skips)
+def about_data(sampler: Sampler, media: MediaKeys, is_kto: bool) -> Iterator[str]:
+    yield from about_stores(sampler.stores, sampler.skips, media)
     if is_kto and min(sampler.batch_size, len(sampler.training)) == 1:
         yield (
             "Warning: KTO estimates its KL term by giving each prompt another row's answer, and a step of one row has "

@@ -11,7 +11,7 @@ from jinja2 import TemplateError
 
 from mmsp_models.weights.source import Source
 from mmsp_processors.text.rendering import Renderer
-from mmsp_processors.text.templates import TEMPLATES, Named
+from mmsp_processors.text.templates import TEMPLATES, Named, own_template
 
 Settings = dict[str, dict[str, Any]]  # By file name, and empty for a file that does not exist.
 
@@ -94,6 +94,13 @@ def _adapted(own: str, prompting: Prompting, tokenizer: Any, dialogues: list[lis
 
     candidates = (own, system_line + _with_thinking(own, thinking, tokenizer))
     return next((text for text in candidates if prompts(text) == prompts(trained)), trained)
+
+
+def thinks_by_default(tokenizer: Any) -> bool:
+    """Whether the model's own template gives the prompt for thinking when a caller does not choose."""
+    template = own_template(tokenizer)
+    by_default = _render(template, tokenizer, [_QUESTION], prompt=True)
+    return by_default == _render(template, tokenizer, [_QUESTION], prompt=True, enable_thinking=True)
 
 
 def _with_thinking(template: str, thinking: bool | None, tokenizer: Any) -> str:

@@ -4,19 +4,20 @@ import copy
 from dataclasses import dataclass
 from pathlib import Path
 
+from mmsp.serving.budget import Budget
 from mmsp.serving.chat_template import Prompting, Settings, adapt_chat
 from mmsp.serving.processor import name_processors, set_limits
 from mmsp_models.families.vision_language import VisionLanguageFamily
 from mmsp_models.weights.model_config import spell_settings
 from mmsp_models.weights.saving import copy_companions
 from mmsp_models.weights.source import Source, read_settings
+from mmsp_models.weights.tokenizer_files import TEMPLATE_FILE
 from mmsp_processors.media.description import MediaLimits
 
 _SETTINGS_FILES = (
     *("tokenizer_config.json", "special_tokens_map.json", "generation_config.json", "chat_template.json"),
     *("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json"),
 )
-_TEMPLATE_FILE = "chat_template.jinja"
 
 
 @dataclass(frozen=True)
@@ -30,20 +31,22 @@ class Companions:
             (folder / name).write_text(text, encoding="utf-8")
 
 
-def edit_companions(source: Source, prompting: Prompting | None, limits: MediaLimits | None) -> Companions:
+def edit_companions(
+    source: Source, prompting: Prompting | None, limits: MediaLimits | None, budget: Budget | None
+) -> Companions:
     """Without `prompting` the source's chat template stays, and without `limits` its pixel limits and frame rate."""
     before: Settings = {name: read_settings(source.folder / name) for name in _SETTINGS_FILES}
-    template = source.folder / _TEMPLATE_FILE
-    before[_TEMPLATE_FILE] = {"chat_template": template.read_text(encoding="utf-8")} if template.is_file() else {}
+    template = source.folder / TEMPLATE_FILE
+    before[TEMPLATE_FILE] = {"chat_template": template.read_text(encoding="utf-8")} if template.is_file() else {}
     files = copy.deepcopy(before)
     if prompting:
         adapt_chat(files, source, prompting)
     if issubclass(source.family, VisionLanguageFamily):
         name_processors(files, source.family)
         if limits:
-            set_limits(files, source.family, source.config, limits)
+            set_limits(files, source.family, source.config, limits, budget or Budget())
     edited = {
-        name: settings["chat_template"] if name == _TEMPLATE_FILE else spell_settings(settings)
+        name: settings["chat_template"] if name == TEMPLATE_FILE else spell_settings(settings)
         for name, settings in files.items()
         if settings != before[name]
     }

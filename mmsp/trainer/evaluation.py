@@ -11,6 +11,7 @@ from mmsp.config.keys import ScoreKeys
 from mmsp.data.loader import DataLoader
 from mmsp.errors import UserError
 from mmsp.generation.answering import Answerer
+from mmsp.generation.coverage import count_rows
 from mmsp.generation.questions import Questions
 from mmsp.objectives.balance import Balance
 from mmsp.objectives.base import Objective, Scores
@@ -45,14 +46,23 @@ class Evaluation:
         metrics, world = with_derived(tally.means()), self.step.world
         for dataset in dict.fromkeys(record.dataset for record in tally.records if self.keys.eval_on_each_dataset):
             metrics |= {f"{dataset}_{name}": value for name, value in with_derived(tally.means(dataset)).items()}
+        metrics |= self._counts(tally)
         if self.questions and self.answerer:
             answers: dict[int, list[int]] = {}
             with closing(self.answerer.answers(self.questions)) as parts:
                 for part in parts:
                     answers |= part
                     before_batch()
-            metrics |= self.questions.scores(answers) if world.rank == 0 else {}
+            if world.rank == 0:
+                lines = self.questions.lines(answers, skip_special_tokens=True)
+                metrics |= self.questions.scores(answers) | count_rows(self.questions, lines) | self._counts(tally)
         return {f"eval_{name}": value for name, value in world.all_gather(metrics)[0].items()}
+
+    def _counts(self, tally: Tally) -> dict[str, int]:
+        """Returns how many samples were scored, and how many were bad or listed to be skipped."""
+        rows = self.loader.sampler.evaluation
+        bad = sum(entry["dataset"] in rows.datasets for entry in rows.store.report["skipped"])
+        return {"samples": len(tally.records), "skipped_samples": len(rows) - len(tally.records) + bad}
 
 
 def check_metric(

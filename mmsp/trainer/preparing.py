@@ -1,7 +1,6 @@
 """Checks a run against its folder, loads its models, and hands them to the trainer. The ranks have met by now."""
 
 import math
-import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
@@ -11,20 +10,20 @@ from typing import Any, NamedTuple
 
 from mmsp import assembly
 from mmsp.checkpoints import output_dir
-from mmsp.checkpoints.format import Checkpoint
+from mmsp.checkpoints.format import Checkpoint, read_on_all_ranks, require_whole
 from mmsp.checkpoints.identity import identify_data, identify_models, identify_source
-from mmsp.checkpoints.merging import check_base
+from mmsp.checkpoints.model_record import ModelRecord
 from mmsp.checkpoints.reference_sums import ReferenceSums
 from mmsp.checkpoints.run_record import RunRecord
 from mmsp.checkpoints.saver import Saver
 from mmsp.config import Config
 from mmsp.config.effects import Change
-from mmsp.config.keys import ComputeKeys, EngineKeys, LogKeys, OptimizerKeys, OutputKeys, ScoreKeys
+from mmsp.config.keys import ComputeKeys, EngineKeys, LogKeys, MediaKeys, OptimizerKeys, OutputKeys, ScoreKeys
 from mmsp.config.notices import training_notices
 from mmsp.console import counted, say
-from mmsp.data.datasets import Rows
 from mmsp.data.feature_cache import open_cache
 from mmsp.data.sampler import Sampler
+from mmsp.data.splitting import holds_out_by_path
 from mmsp.distributed.cores import decoding_threads
 from mmsp.distributed.device import device_name, is_gpu
 from mmsp.distributed.environment import return_freed_tensors
@@ -33,7 +32,6 @@ from mmsp.distributed.world import World
 from mmsp.engines.deepspeed_config import stated_schedule
 from mmsp.engines.schedule import make_schedule
 from mmsp.errors import Interrupted, UserError
-from mmsp.generation.questions import Questions
 from mmsp.generation.scores import MISSING_PACKAGES, has_overlap_scores
 from mmsp.inference.parts import longest_prompt, make_answerer
 from mmsp.model.building import Model
@@ -46,15 +44,20 @@ from mmsp.reporting.announcements import (
     about_model,
     about_overlap,
     about_pipeline,
-    about_reference,
     about_training,
 )
 from mmsp.reporting.log import Log
 from mmsp.reporting.throughput import Throughput, feeding_advice
+from mmsp.results.describing import absolute, describe_run
+from mmsp.results.finding import Found, about_inheritance
+from mmsp.results.held_out import about_seen_rows
+from mmsp.results.locating import check_bases
 from mmsp.selfcheck.choice import choose_kernels
+from mmsp.serving.companions import Companions
 from mmsp.trainer import resuming
 from mmsp.trainer.checkpointing import Checkpointer
 from mmsp.trainer.evaluation import Evaluation, check_metric
+from mmsp.trainer.inputs import Inputs
 from mmsp.trainer.recovery import MemoryOptions, Recovery
 from mmsp.trainer.reference_pass import empty_sums, fill_sums
 from mmsp.trainer.step import Step
@@ -68,14 +71,13 @@ class Launch(NamedTuple):
     world: World
     recovery: Recovery
     is_trial: bool
-    stated: OutputKeys  # As the user gave them.
+    stated: Config  # As the user gave it.
     starting: ExitStack  # Closing it ends the display of the start's progress.
 
 
-def prepare_and_train(
-    stated: Config, rows: tuple[Rows, Rows], questions: Questions | None, launch: Launch, stack: ExitStack
-) -> None:
+def prepare_and_train(stated: Config, inputs: Inputs, launch: Launch, stack: ExitStack) -> None:
     world, is_trial = launch.world, launch.is_trial
+    start, questions = inputs.start, inputs.scored
     return_freed_tensors(world.device.type)
     resuming.check_shared_folder(output := stated.part(OutputKeys), world)
     profile, checkpoint = assembly.local_profile(stated.cost_profile, world), resuming.find_checkpoint(stated, world)
@@ -84,7 +86,7 @@ def prepare_and_train(
         policy, objective = assembly.make_policy(config), assembly.make_objective(config)
         reference = assembly.open_reference(config, policy)
         assembly.check_setup(config, policy, world.size)
-        sampler = assembly.make_sampler(config, policy.source, world.size, rows)
+        sampler = assembly.make_sampler(config, policy.source, world.size, (inputs.training, inputs.evaluation))
         schedule = make_schedule(config.part(OptimizerKeys), config.part(EngineKeys), max(1, sampler.steps))
         longest, name = max(sampler.longest(config.shares), longest_prompt(config, questions) if questions else (0, ""))
         cluster = Cluster(world.size, world.node_size)
@@ -93,19 +95,22 @@ def prepare_and_train(
         planner = assembly.make_planner(config, policy, cluster, profile, longest, typical)
         planner = replace(planner, keeper=replace(planner.keeper, mixes=is_trial))
         planner.require_room(longest, name)
-        identity = identify_models(policy, adapter := assembly.find_adapter(config), reference)
-        for below, folder in policy.source.layers(adapter):
-            check_base(below, folder, is_asked=True)
+        identity = identify_models(policy, assembly.find_adapter(config), reference)
         identity |= {"the optimiser": "8-bit" if config.is_8_bit else config.optim == "sgd"}
         identity |= identify_data(sampler.training, config.packs)
         changes = resuming.check_resumable(checkpoint, identity, config, sampler) if checkpoint else []
         if not checkpoint and world.rank == 0 and resuming.finished_without_checkpoint(config, identity):
             changes = None
+        if not checkpoint:
+            check_bases(start.stack, is_named=True)
         if config.metric_for_best_model and config.do_train:
             scored = config.part(ScoreKeys), objective, policy.balance, sampler.evaluation.by_dataset(), questions
             check_metric(config.metric_for_best_model, *scored)
         # Now, so that a damaged file is named before the first step and not after the last.
-        companions = assembly.make_companions(config, policy.source) if config.do_train and world.rank == 0 else None
+        described, companions = _describe_result(start, policy.source, inputs) if world.rank == 0 else (None, None)
+    for source in (policy.source, reference.source):
+        if source.trained:
+            require_whole(source.trained.folder, partial(read_on_all_ranks, world=world))
     own = identity, sampler.steps, longest
     if any(other != own for other in world.all_gather(own)):
         raise UserError("The nodes differ. Each needs the same config, model, datasets and media.")
@@ -126,15 +131,18 @@ def prepare_and_train(
         shares_prefixes=config.shares,
     )
     facts = _facts(config, policy.source, identity, launch)
+    facts["holds_out_by_path"] = holds_out_by_path(inputs.earlier)
+    facts |= {"model": described.model_dump(mode="json")} if described else {}
     record = _begin_record(config, sampler, facts, checkpoint, changes, world)
     traits = policy.rules is not None, policy.balance is not None, bool(reference.source.experts)
-    for notice in () if is_trial else (*stated.notices, *training_notices(stated, *traits)):
+    written = stated.as_stated_by(launch.stated)
+    for notice in () if is_trial else (*written.notices, *training_notices(written, *traits), *_about_start(inputs)):
         say(notice)
     if config.engine != stated.engine:
         say("Using engine fsdp, since a whole copy of the model on each rank would not leave enough memory.")
     _announce(config, policy, sampler, planner, longest, world)
-    for line in about_reference(reference, adapter) if objective.needs_reference else ():
-        say(line)
+    if objective.needs_reference:
+        say(f"The reference model is {reference}.")
     if questions and not has_overlap_scores():
         say(MISSING_PACKAGES)
     if is_gpu(world.device):
@@ -184,7 +192,7 @@ def prepare_and_train(
     evaluation = Evaluation(config.part(ScoreKeys), step, loader, questions, answerer)
     chooser, resumed = resuming.make_chooser(config, checkpoint, world), checkpoint.folder if checkpoint else None
     log = Log(config.part(LogKeys), folder, sampler.steps, world.rank == 0, resumed, config.stated())
-    checkpointer = Checkpointer(saver, log, position, checkpoint, launch.stated)
+    checkpointer = Checkpointer(saver, log, position, checkpoint, launch.stated.part(OutputKeys))
     launch.recovery.checkpointer = checkpointer
     launch.starting.close()
     with _leaving_together(world), stack.pop_all(), log:
@@ -206,14 +214,29 @@ def _leaving_together(world: World) -> Iterator[None]:
     world.barrier()
 
 
+def _describe_result(start: Found, source: Source, inputs: Inputs) -> tuple[ModelRecord | None, Companions | None]:
+    """Returns the record of the model that the run trains, if any, and the files that go beside its weights."""
+    if not start.config.do_train:
+        return None, None
+    record = describe_run(start, source, inputs.training, inputs.evaluation)
+    is_adapter = start.config.finetuning_type == "lora"
+    beside_weights = record if is_adapter else record.model_copy(update={"base": None})
+    return record, assembly.make_companions(start.config, source, beside_weights)
+
+
+def _about_start(inputs: Inputs) -> Iterator[str]:
+    start, config = inputs.start, inputs.start.config
+    yield from about_inheritance(start)
+    if start.thinking_from_data and config.do_train and config.enable_thinking is False:
+        yield "No answer in the training data has thoughts, so enable_thinking is false, for the result too."
+    yield from about_seen_rows(start, inputs.evaluation)
+
+
 def _facts(config: Config, source: Source, identity: dict[str, Any], launch: Launch) -> dict[str, Any]:
     """Returns what the run's record says about the run. All ranks call it."""
     keys = config.model_dump(mode="json") | {"resume_from_checkpoint": launch.stated.resume_from_checkpoint}
-    if Path(source.name).is_dir():
-        keys["model_name_or_path"] = os.path.abspath(source.name)
-    if config.merged_adapters:  # An export needs them again.
-        names = (os.path.abspath(name) if Path(name).is_dir() else name for name in config.adapters)
-        keys["adapter_name_or_path"] = ",".join(names)
+    keys["model_name_or_path"] = absolute(source.name)
+    keys["adapter_name_or_path"] = ",".join(absolute(name) for name in config.adapters) or None
     facts = {"config": keys, "base": identify_source(source), "identity": identity}
     return facts | {"schedule": stated_schedule(config.part(EngineKeys))} | resuming.launch_facts(launch.world)
 
@@ -246,7 +269,10 @@ def _announce(config: Config, policy: Model, sampler: Sampler, planner: Planner,
     elif is_gpu(world.device) and not config.mode().uses_chosen_kernel:
         say(f"Within a group, {config.sequence_parallel_mode} calls its own kernel instead.")
     tokens = config.max_tokens_per_rank or math.ceil(longest / planner.largest_group)
-    lines = [*about_model(policy.source, sampler.stores), *about_data(sampler, is_kto=config.stage == "kto")]
+    lines = [
+        *about_model(policy.source, sampler.stores),
+        *about_data(sampler, config.part(MediaKeys), config.stage == "kto"),
+    ]
     if config.do_train and world.local_rank == 0:
         lines += about_overlap(sampler.training, sampler.evaluation, is_split=bool(config.val_size))
     if config.val_size:

@@ -1,6 +1,8 @@
 """Which checkpoint a run resumes from, and whether it is still the same run."""
 
+import json
 import os
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,7 +14,7 @@ from mmsp.checkpoints.identity import DATASET, differences, replaced_files
 from mmsp.checkpoints.output_dir import checkpoints_in, continues, holds_saved_work, is_finished, read_run
 from mmsp.checkpoints.writing import listed_checkpoints
 from mmsp.config import Config
-from mmsp.config.effects import BATCH_FACTORS, KEYS, LOCATIONS, Change, Effect, find_changes
+from mmsp.config.effects import BATCH_FACTORS, KEYS, LOCATIONS, Change, Effect, defaults_of_run, find_changes
 from mmsp.config.keys import BestKeys, EngineKeys, OutputKeys
 from mmsp.console import say
 from mmsp.data.sampler import Sampler
@@ -21,6 +23,7 @@ from mmsp.distributed.world import World
 from mmsp.engines.deepspeed_config import stated_schedule
 from mmsp.engines.updating import MOMENTS, MOMENTS_IN_8_BITS, WEIGHTS
 from mmsp.errors import UserError
+from mmsp.results.finding import Found, find_start
 from mmsp.trainer.best import Chooser
 from mmsp.trainer.checkpointing import Position
 
@@ -67,23 +70,45 @@ def going_on(config: Config) -> Config:
     return config.model_copy(update={"overwrite_output_dir": False, "resume_from_checkpoint": None})
 
 
-def earlier_run(config: Config) -> tuple[Config, dict[str, Any]]:
-    """The config as it resumes, and the record of the run that it goes on with, if any.
+def find_run(config: Config) -> tuple[Found, dict[str, Any]]:
+    """Returns the model that the run starts from, and the record of the run that it goes on with, if any.
 
     Another value of a key that shapes the data is refused here, before anything is preprocessed.
     """
     asked = config.resume_from_checkpoint
-    if not config.do_train or not (isinstance(asked, str) or continues(config.part(OutputKeys))):
-        return config, {}
-    run = read_run(folder := Path(asked if isinstance(asked, str) else config.output_dir))
-    if run and run.get("began_with_format_1", True) and config.enable_thinking is None:
+    folder = Path(asked if isinstance(asked, str) else config.output_dir)
+    resumes = isinstance(asked, str) or continues(config.part(OutputKeys))
+    is_repeated = not config.overwrite_output_dir and is_finished(folder)
+    run = read_run(folder) if config.do_train and (resumes or is_repeated) else {}
+    if not run:
+        return find_start(config), {}
+    start = find_start(_with_defaults_of(run, config))
+    if start.config.enable_thinking == "auto":  # The data has decided that once, and may be gone by now.
+        settled = start.config.with_values({"enable_thinking": run["config"]["enable_thinking"]})
+        start = replace(start, config=settled, thinking_from_data=True)
+    if start.config.enable_thinking is None and run.get("began_with_format_1", True):
         say("This run began when enable_thinking: null meant true, and it goes on that way.")
-        config = config.model_copy(update={"enable_thinking": True})
+        start = replace(start, config=start.config.with_values({"enable_thinking": True}))
+    if not resumes:
+        return start, {}
     keys = [key for key in KEYS[Effect.DATA] if key not in (*LOCATIONS, *BATCH_FACTORS)]
     keys += ["eval_dataset"] * config.chooses  # Scores on other data could not be compared with the earlier ones.
-    if changes := find_changes(run.get("config", {}), config, keys):
+    if changes := find_changes(run["config"], start.config, keys):
         raise UserError(f"Cannot resume the run in {folder}: {', and '.join(map(str, changes))}. {_WAYS_ON}")
-    return config, run
+    return start, run
+
+
+def _with_defaults_of(run: dict[str, Any], config: Config) -> Config:
+    """A run goes on under the defaults that it began with."""
+    values = defaults_of_run(run["config"], config)
+    matters = {
+        "val_by_media": config.val_size,
+        "do_sample": config.predict_with_generate or config.do_predict,
+        "inherit_settings": config.adapters,
+    }
+    if kept := [f"{key}: {json.dumps(value)}" for key, value in values.items() if matters.get(key)]:
+        say(f"The run began with {' and '.join(kept)}, and goes on that way.")
+    return config.model_copy(update=values)
 
 
 def check_shared_folder(keys: OutputKeys, world: World) -> None:

@@ -9,20 +9,19 @@ from mmsp import assembly
 from mmsp.checkpoints import output_dir
 from mmsp.config import Config
 from mmsp.config.keys import LogKeys, OutputKeys, ParallelKeys
-from mmsp.data.datasets import Rows
 from mmsp.distributed.device import release_cached_memory
 from mmsp.distributed.restart import Restart
 from mmsp.distributed.watchdog import Watchdog
 from mmsp.distributed.world import join_world
 from mmsp.errors import USER_ERRORS, require_extra
 from mmsp.inference.journal import check_own_predictions
-from mmsp.inference.parts import load_questions
 from mmsp.inference.predicting import predict
-from mmsp.inference.trained import find_model
 from mmsp.progress import working
 from mmsp.reporting.trackers import check_trackers
+from mmsp.results.finding import find_answering
 from mmsp.trainer import resuming
 from mmsp.trainer.checkpointing import condition_for_resuming
+from mmsp.trainer.inputs import Inputs, read_inputs
 from mmsp.trainer.preparing import Launch, prepare_and_train
 from mmsp.trainer.recovery import Recovery
 
@@ -40,18 +39,15 @@ def run(stated: Config, is_trial: bool = False, restart: Restart | None = None, 
         starting = stack.enter_context(ExitStack())
         starting.enter_context(working("Starting the run"))
         # Before the ranks meet: preprocessing may outlast their timeout, and it forks.
-        rows: tuple[Rows, Rows] | Exception
-        config, goes_on, questions = stated, has_saved, None
+        inputs: Inputs | Exception
+        config, goes_on = stated, has_saved
         try:
             _check_packages(config)
             goes_on = has_saved or resuming.is_restart(config) or resuming.repeats_named_resume(config)
-            config, earlier = resuming.earlier_run(resuming.going_on(config) if goes_on else config)
-            source = assembly.open_source(config)
-            rows = assembly.load_rows(config, source, Path(config.output_dir).resolve(), earlier)
-            if config.do_predict or (config.predict_with_generate and len(rows[1])):
-                questions = load_questions(config, source, rows[1])
+            inputs = read_inputs(resuming.going_on(config) if goes_on else config)
+            config = inputs.start.config
         except USER_ERRORS as error:
-            rows = error
+            inputs = error
         with working("Waiting for the other ranks"):
             world = stack.enter_context(join_world(config.ddp_timeout, config.parallel_sizes))
         claimed = stack.enter_context(ExitStack())  # It outlasts the watchdog, whose rescue writes to the folder.
@@ -62,26 +58,25 @@ def run(stated: Config, is_trial: bool = False, restart: Restart | None = None, 
             config = resuming.going_on(config)
             recovery.has_saved = True
         with world.raising_on_all_ranks():
-            if isinstance(rows, Exception):
-                raise rows
+            if isinstance(inputs, Exception):
+                raise inputs
             if world.rank == 0:
-                claimed.enter_context(output_dir.claim(config.part(OutputKeys), config.do_train, _inputs(config)))
+                claimed.enter_context(output_dir.claim(config.part(OutputKeys), config.do_train, _models_read(config)))
                 check_own_predictions(Path(config.output_dir))
                 if config.do_predict and config.predict_dir:
                     check_own_predictions(Path(config.predict_dir))
-        scored = questions if config.predict_with_generate else None
-        launch = Launch(world, recovery, is_trial, stated.part(OutputKeys), starting)
+        launch = Launch(world, recovery, is_trial, stated, starting)
         with ExitStack() as parts:
-            prepare_and_train(config, rows, scored, launch, parts)
+            prepare_and_train(config, inputs, launch, parts)
         starting.close()
         recovery.release_engine()
-        if config.do_predict and questions:
+        if inputs.test_set:
             gc.collect()
             release_cached_memory(world.device)
             with world.raising_on_all_ranks():
-                trained = find_model(config.model_copy(update={"resume_from_checkpoint": None}))
+                trained = find_answering(config.with_values({"resume_from_checkpoint": None}), refuses_other_base=False)
             condition = condition_for_resuming(stated.part(OutputKeys)) if config.do_train else ""
-            predict(trained, questions, world, config.do_train or config.overwrite_output_dir, condition)
+            predict(trained, inputs.test_set, world, config.do_train or config.overwrite_output_dir, condition)
 
 
 def _check_packages(config: Config) -> None:
@@ -92,7 +87,7 @@ def _check_packages(config: Config) -> None:
         check_trackers(config.part(LogKeys))
 
 
-def _inputs(config: Config) -> list[tuple[str, str | None]]:
+def _models_read(config: Config) -> list[tuple[str, str | None]]:
     """Returns the models and adapters that the run reads, each after its key."""
     models = [("model_name_or_path", config.model_name_or_path), ("ref_model", config.ref_model)]
     models += [("adapter_name_or_path", name) for name in config.adapters]

@@ -3,6 +3,8 @@
 from typing import Any
 
 from mmsp.config import Config
+from mmsp.config.keys import MediaKeys
+from mmsp.reporting.frame_rate import about_frame_rate, videos_of_record
 from mmsp.ui.charts import segment_name, stretches
 from mmsp.ui.elements import problem, section, text
 from mmsp.ui.inspection import Inspection
@@ -40,5 +42,6 @@ def conversation(view: Inspection, config: Config, tokenizer: Any) -> str:
     )
     notes += [f"This text is cut into {view.pieces:,} samples. Piece chooses one of them, from 0."] * (view.pieces > 1)
     notes += [f"It is shortened: {text(record.shortened)}."] * bool(record.shortened)
+    notes += [text(line) for line in about_frame_rate(videos_of_record(record), config.part(MediaKeys))]
     warning = problem(f"A run does not use this row, since {view.unused}.") if view.unused else ""
     return warning + section(text(record.name), f'<div class="conversation">{"".join(parts)}</div>', " ".join(notes))

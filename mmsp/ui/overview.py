@@ -4,13 +4,14 @@ import base64
 import io
 from typing import Any
 
-from mmsp.config.keys import DataKeys
+from mmsp.config.keys import DataKeys, MediaKeys
 from mmsp.console import counted
 from mmsp.data.stores import check_skipped
 from mmsp.errors import UserError
 from mmsp.forecast.describing import describe
 from mmsp.forecast.estimate import Forecast
 from mmsp.forecast.picture import draw_plan
+from mmsp.reporting.frame_rate import about_frame_rate, videos_of_stores
 from mmsp.ui.elements import bar, colour, problem, section, text
 from mmsp_processors.store.reading import Store
 
@@ -20,7 +21,7 @@ _LISTED_ROWS = 1000
 _OUTCOMES = "skipped", "shortened"
 
 
-def summary(store: Store, keys: DataKeys) -> str:
+def summary(store: Store, keys: DataKeys, media: MediaKeys) -> str:
     report = store.report
     most = max((entry["count"] for entry in report["histogram"]), default=0)
     rows = "".join(
@@ -35,7 +36,7 @@ def summary(store: Store, keys: DataKeys) -> str:
     )
     note = f"The samples of {text(', '.join(store.manifest['datasets']))}, by length. "
     note += f"{report['tokens']:,} tokens, of which {report['supervised_tokens']:,} are supervised."
-    lines = [*report.get("notices", [])]
+    lines = [*report.get("notices", []), *about_frame_rate(videos_of_stores([store]), media)]
     lines += [
         f"The list has only {_LISTED_ROWS:,} of the {len(report[kind]):,} {kind} rows. mmsp preprocess reports all."
         for kind in _OUTCOMES

@@ -77,7 +77,8 @@ class Preview:
         with self._stores() as home:
             preprocessor = replace(make_preprocessor(config, self._source), home=home)
             store = preprocessor.store(preprocessor.recipe())
-            return {"html": overview.summary(store, preprocessor.keys), "noted": overview.noted_rows(store.report)}
+            summary = overview.summary(store, preprocessor.keys, preprocessor.media)
+            return {"html": summary, "noted": overview.noted_rows(store.report)}
 
     def _plan(self, config: Config, _: Values) -> View:
         with self._stores() as home:

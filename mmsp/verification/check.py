@@ -24,6 +24,7 @@ from mmsp.distributed.launch import Nodes, launch, ranks_to_start
 from mmsp.errors import UserError
 from mmsp.model.building import Model
 from mmsp.progress import counting, working
+from mmsp.results.finding import find_start, with_settled_thinking
 from mmsp.selfcheck.choice import PRECISION_NAMES
 from mmsp.verification.choices import Choices
 from mmsp.verification.stock_model import load_plain
@@ -46,7 +47,10 @@ def check(config: Config, train: Callable[[Config, int], object] = _start_ranks)
     """In half precision, rounding changes many choices of experts and blocks on both sides, so one side's error may be
     the larger by chance. A fault shows with any weights, and chance rarely shows twice.
     """
-    verdict, source = _check_once(config, train), assembly.open_source(config)
+    start = find_start(config)
+    source = assembly.open_source(start.config)
+    config = with_settled_thinking(start, source).config
+    verdict = _check_once(config, train)
     failed = [comparison for comparison in verdict.comparisons if not comparison.passed]
     if failed and all(each.stock for each in failed) and (source.experts or source.family.selects_keys):
         reason = (

@@ -43,17 +43,19 @@ def _with_adapter(model: Any, folder: Path, is_trainable: bool) -> Any:
 
 @torch.no_grad()
 def load_plain(source: EditedSource, adapter: Path | None = None, dtype: torch.dtype = torch.float32) -> Any:
-    """New tokens' random rows are the only thing that it takes from mmsp."""
-    unmerged = source.layers(None)[0][0] if source.adapters else source
+    """It takes from mmsp only new tokens' random rows, and the weights of a checkpoint that only mmsp can read."""
+    unmerged = source.unmerged
     # Without `use_kernels`, it would download kernels on a GPU, and no longer be plain torch.
     options = {"config": source.plain.config, "dtype": dtype, "use_kernels": False}
     model = source.family.auto_class.from_pretrained(source.files[0].parent, **options)
-    if unmerged.new_rows:
+    if unmerged.new_rows or unmerged.carried.rows:
         model.resize_token_embeddings(unmerged.config.get_text_config().vocab_size, mean_resizing=False)
         model.get_input_embeddings().weight.copy_(unmerged.read(unmerged.embedding))
         model.lm_head.weight.copy_(unmerged.read(unmerged.stored_as("lm_head.weight")))
     for folder in source.adapters:
         model = _with_adapter(model, folder, is_trainable=False).merge_and_unload()
+    if source.trained:
+        model.load_state_dict({name: source.read(name) for name in source.tensors}, strict=False)
     layers = model.requires_grad_(False).get_decoder().layers
     model = _with_adapter(model, adapter, is_trainable=True).base_model.model if adapter else model
     if source.quantisation:

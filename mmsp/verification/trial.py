@@ -53,6 +53,7 @@ def _fp32_keys(config: Config, folder: Path, real_heads: bool) -> dict[str, Any]
         make_policy(config)  # The model itself must suit the sizes, and not only its shrunk copy.
     keys: dict[str, Any] = {key: value for key, value in config.stated().items() if key not in _DROPPED.split()}
     keys |= _ONE_STEP | {"output_dir": str(folder / "trained"), "max_samples": config.verify_rows}
+    keys["ref_model_adapters"] = config.ref_model_adapters  # By default it would get the trial's random adapter too.
     keys |= {"tokenized_path": str(folder / "samples"), "max_skipped_ratio": 1}
     keys |= {"cutoff_len": min(config.cutoff_len, config.verify_cutoff_len)}
     keys |= {"engine": config.engine_name} if config.is_8_bit else {}

@@ -124,7 +124,7 @@ def test_notices_about_the_environment_the_model_and_other_commands(monkeypatch)
 
 
 def test_a_null_enable_thinking_is_kept_and_reaches_the_ranks():
-    assert load_config().enable_thinking is True
+    assert load_config().enable_thinking == "auto"
     assert load_config(**parse_arguments(["enable_thinking=null"]).stated()).enable_thinking is None
 
 

@@ -139,9 +139,9 @@ def test_a_sharded_checkpoint_answers_with_its_runs_settings(tiny, dataset, tmp_
     )
     assert predict(1, tmp_path / "b", model_name_or_path=tiny("qwen2"), output_dir=folder, **keys).tokens == expected
     with pytest.raises(
-        UserError, match=r"sharded checkpoint. Export it first: mmsp export resume_from_checkpoint=.*-1 "
+        UserError, match=r"sharded checkpoint, .* Export it first: mmsp export resume_from_checkpoint=.*-1 "
     ):
-        train(1, folder / "checkpoint-1", tmp_path / "next", **keys)
+        train(1, folder / "checkpoint-1", tmp_path / "next", finetuning_type="lora", **keys)
 
 
 def test_mistakes_are_named(tiny, dataset, tmp_path):

@@ -178,7 +178,7 @@ def test_no_tensor_is_dropped_or_made_up(use, plain, tiny, tmp_path):
         save_file(changed, adapter / WEIGHTS)
         with pytest.raises(USER_ERRORS, match=message):
             use(tiny("qwen3"), adapter)
-    for name in (WEIGHTS, CONFIG):
+    for name in (CONFIG, WEIGHTS):
         (adapter / name).write_text("{")
         with pytest.raises(USER_ERRORS, match=f"Cannot read .*{name}"):
             use(tiny("qwen3"), adapter)

@@ -9,11 +9,9 @@ import pytest
 import torch
 from transformers import AutoTokenizer
 
-from mmsp.checkpoints.merging import check_new_tokens
 from mmsp.config import load_config
 from mmsp.errors import USER_ERRORS
 from mmsp.export import export
-from mmsp_models.weights.source import Source
 from stock import answers, preferences, published, reference
 from support import watchers
 from support.data import MEDIA_ROWS, TEXT_ROWS, chat
@@ -82,14 +80,15 @@ def test_dpo_after_lora_sft_starts_at_ln_2_and_its_result_brings_both_adapters(t
     said = predict(1, tmp_path / "said", model_name_or_path=result.folder, **dataset(TEXT_ROWS)).tokens
     assert said == [answers.greedy(stock, model, row)[0] for row in TEXT_ROWS]
     keys = dataset(preferences.TEXT_PAIRS, **preferences.PAIR_COLUMNS) | {"adapter_name_or_path": str(result.folder)}
-    alone = "\n".join(train(2, model, tmp_path / "alone", watchers.said, **own | keys).watched[0])
-    assert "was not trained on what is now" in alone and "without any adapter" in alone and "reference lacks" in alone
+    further = train(1, model, tmp_path / "further", watchers.said, **own | keys | {"sequence_parallel_size": 1})
+    assert f"The reference model is {model}, with {sft} and {result.folder}." in further.watched[0]
+    assert further.log[0]["loss"] == pytest.approx(math.log(2), abs=1e-5)
 
 
 @pytest.mark.parametrize(
     ("family", "kind", "count"), [("qwen2_vl", "full", 1), ("qwen2", "lora", 200), ("qwen3", "lora", 1)]
 )
-def test_new_tokens_are_trained_saved_and_exported(family, kind, count, tiny, dataset, tmp_path, capsys):
+def test_new_tokens_are_trained_saved_and_exported(family, kind, count, tiny, dataset, tmp_path):
     """A step at rate 0 shows the starting rows."""
     model, words = shutil.copytree(tiny(family), tmp_path / "model"), [f"zq{n}qz" for n in range(count)]
     rows = [chat(f"Say {words[-1]}.", f"<mark>{words[-1]} it is"), TEXT_ROWS[1]]
@@ -116,11 +115,6 @@ def test_new_tokens_are_trained_saved_and_exported(family, kind, count, tiny, da
         (base := reference.load(model)).resize_token_embeddings(len(new), mean_resizing=False)
         adapted = peft.PeftModel.from_pretrained(base, result.folder)
         torch.testing.assert_close(adapted.get_input_embeddings()(IDS), after.get_input_embeddings()(IDS))
-        with pytest.raises(USER_ERRORS, match=r"was trained with add_tokens: zq0qz"):
-            train(2, model, tmp_path / "next", adapter_name_or_path=str(result.folder), **LORA, **dataset(rows))
-        export(load_config(output_dir=str(result.folder), export_dir=str(tmp_path / "alone"), export_adapter=True))
-        check_new_tokens(Source(str(model)), tmp_path / "alone")
-        assert f"{words[-1]},<mark>. If it was trained with them" in capsys.readouterr().err
 
 
 def test_new_tokens_keep_the_spelling_of_published_files(tiny, tmp_path):

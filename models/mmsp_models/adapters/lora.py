@@ -28,7 +28,7 @@ from mmsp_models.weights.digests import digest_files
 from mmsp_models.weights.hub import fetch
 from mmsp_models.weights.model_config import write_config
 from mmsp_models.weights.saving import BASE_CONFIG_FILE, VALUE_HEAD_FILE
-from mmsp_models.weights.source import Source, read_settings
+from mmsp_models.weights.source import SMALL_FILES, Source, read_settings
 from mmsp_models.weights.stored import stored_shapes, write_weights
 
 WEIGHTS_FILE, PICKLED_FILE = "adapter_model.safetensors", "adapter_model.bin"
@@ -126,14 +126,15 @@ def new_lora(model: nn.Module, targets: Sequence[str], additional: Sequence[str]
 
 
 def fetch_adapter(name: str, cache_dir: str | None) -> Path:
-    """With the record of its run, if mmsp trained it."""
-    files = [CONFIG_FILE, WEIGHTS_FILE, PICKLED_FILE, VALUE_HEAD_FILE, BASE_CONFIG_FILE, "mmsp_run.json"]
-    return fetch(name, [*files, "adapter_*", "mmsp_*.json"], cache_dir=cache_dir)
+    """Also fetches the files that say how the adapter expects its input."""
+    weights = [CONFIG_FILE, WEIGHTS_FILE, PICKLED_FILE, VALUE_HEAD_FILE, BASE_CONFIG_FILE]
+    return fetch(name, [*weights, *SMALL_FILES, "adapter_*"], cache_dir=cache_dir)
 
 
-def listed_tensors(folder: Path) -> list[str]:
+def listed_tensors(folder: Path) -> dict[str, list[int]]:
+    """Returns the shape of each of an adapter's tensors, by its name in the file."""
     try:
-        return list(stored_shapes(folder / WEIGHTS_FILE))
+        return stored_shapes(folder / WEIGHTS_FILE)
     except (OSError, SafetensorError) as error:
         raise ModelError(f"Cannot read the weights {folder / WEIGHTS_FILE}: {error}") from None
 

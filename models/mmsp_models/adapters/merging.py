@@ -49,7 +49,8 @@ def _merged(base: Source, trained: Readers, lora: Any, name: str, key: str, rows
         value = value.float() + (change if kind == "bias" else change @ trained[f"{layer}.lora_A.{kind}"]()[at].float())
         if lora.use_dora:
             value *= (trained[f"{layer}.{MAGNITUDE}"]().float() / row_lengths(value))[:, None]
-    return value.to(original.dtype)
+    # Weights that were trained in full keep their precision, which may be higher than the base's.
+    return value.to(original.dtype) if lora else value
 
 
 def overlay(base: Source, trained: Readers, lora: Any, folder: Path) -> dict[str, AnyStored]:

@@ -24,6 +24,7 @@ from mmsp_models.adapters.dora import MAGNITUDE
 from mmsp_models.adapters.lora import PREFIX, WEIGHTS_FILE, Lora, base_name
 from mmsp_models.errors import ModelError
 from mmsp_models.weights.source import Source
+from mmsp_models.weights.tokenizer_files import read_added_tokens
 
 Shapes = Mapping[str, Sequence[int]]  # Of the tensors of a model without LoRA, by their loaded names.
 
@@ -84,6 +85,7 @@ def _read(folder: Path, source: Source, shapes: Shapes, to_train: bool) -> Lora:
     config = for_layers(config, layers, parameters, folder)
     needed = _lora_shapes(config, shapes)
     places = {**shapes, **needed}
+    values |= _with_later_tokens(values, folder, source)
     for name, value in list(values.items()):
         if name not in places and _is_repeated(name, values, source):
             del values[name]
@@ -97,6 +99,22 @@ def _read(folder: Path, source: Source, shapes: Shapes, to_train: bool) -> Lora:
     if missing := sorted(needed.keys() - values.keys()):
         raise ModelError(f"{folder / WEIGHTS_FILE} lacks the tensor {missing[0]}. Copy or download it again.")
     return Lora(config, values)
+
+
+def _with_later_tokens(values: Mapping[str, torch.Tensor], folder: Path, source: Source) -> dict[str, torch.Tensor]:
+    """Returns the adapter's embedding and head with the source's rows for tokens that were added after it trained."""
+    tables = [name for name in values if name.endswith(("embed_tokens.weight", "lm_head.weight"))]
+    tokens = read_added_tokens(folder) if tables else []
+    known = 1 + (tokens[-1].id or 0) if tokens else 0
+    if not known or known >= len(source.tokenizer):
+        return {}
+    extended = {}
+    for name in tables:
+        table = source.read(source.stored_as(name)).to(values[name].dtype, copy=True)
+        if table.size(1) == values[name].size(1) and len(values[name]) >= known:  # Otherwise the shapes are refused.
+            table[:known] = values[name][:known]
+            extended[name] = table
+    return extended
 
 
 def _target_parameters(config: Any, shapes: Shapes, folder: Path) -> list[str]:

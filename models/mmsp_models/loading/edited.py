@@ -1,20 +1,40 @@
-"""A pretrained model as a run starts from it: with new tokens, and then with adapters merged in."""
+"""A pretrained model as a run starts from it: with new tokens, merged adapters, and a checkpoint's weights."""
 
 import copy
 import hashlib
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
+from safetensors.torch import load_file
 from torch import Tensor
 
 from mmsp_models.adapters.lora import identify_adapter, listed_tensors
-from mmsp_models.adapters.merging import overlay, unties
+from mmsp_models.adapters.merging import Readers, overlay, unties
 from mmsp_models.adapters.reading import lora_to_merge
+from mmsp_models.loading.carried import Carried
 from mmsp_models.loading.new_tokens import NewTokens, extended_folder, with_new_rows
+from mmsp_models.weights.saving import VALUE_HEAD_FILE
 from mmsp_models.weights.source import Source
 from mmsp_models.weights.stored import AnyStored, Changed
+
+
+class TrainedWeights(Protocol):
+    """The tensors that a run has trained, in files that only mmsp reads."""
+
+    @property
+    def folder(self) -> Path: ...
+
+    @property
+    def readers(self) -> Readers: ...
+
+    @property
+    def lora(self) -> Any:
+        """The peft config, if the tensors are an adapter's."""
+
+    @property
+    def digest(self) -> str: ...
 
 
 @dataclass(frozen=True)
@@ -23,39 +43,60 @@ class EditedSource(Source):
 
     new_tokens: NewTokens | None = None  # With none in it, the embedding still grows to the tokenizer's size.
     adapters: tuple[Path, ...] = ()
+    carried: Carried = field(default_factory=Carried)  # What these adapters bring, and one that is not merged.
+    trained: TrainedWeights | None = None  # They lie on top of the adapters.
 
     @cached_property
     def plain(self) -> Source:
         return Source(self.name, self.revision, self.cache_dir, self.scaling, self.window, self.quantisation)
 
     @cached_property
-    def _below(self) -> "EditedSource":
-        return replace(self, adapters=self.adapters[:-1])
+    def unmerged(self) -> "EditedSource":
+        """The model with its whole vocabulary, and without the adapters or the trained weights."""
+        return replace(self, adapters=(), trained=None)
 
-    def layers(self, kept: Path | None) -> list[tuple["EditedSource", Path]]:
-        """Each merged adapter, and then `kept`, after the model that it lies on."""
-        return [*(self._below.layers(self.adapters[-1]) if self.adapters else []), *([(self, kept)] if kept else [])]
+    @cached_property
+    def _below(self) -> "EditedSource":
+        return replace(self, trained=None) if self.trained else replace(self, adapters=self.adapters[:-1])
+
+    @property
+    def _changes_vocabulary(self) -> bool:
+        return bool(self.new_tokens) or self.carried.changes_vocabulary
 
     @cached_property
     def folder(self) -> Path:
-        return extended_folder(self.plain, self.new_tokens) if self.new_tokens else self.plain.folder
+        if self._changes_vocabulary or self.carried.chat_template:
+            return extended_folder(self.plain, self.carried, self.new_tokens)
+        return self.plain.folder
 
     @cached_property
     def config(self) -> Any:
-        if not self.adapters:
+        if self.trained:
+            adapted = list(self.trained.readers) if self.trained.lora else []
+        elif self.adapters:
+            adapted = list(listed_tensors(self.adapters[-1]))
+        else:
             return super().config
         config = copy.deepcopy(self._below.config)
-        if unties(self._below, listed_tensors(self.adapters[-1])):
+        if unties(self._below, adapted):
             config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
         return config
 
     @cached_property
     def new_rows(self) -> range:
-        """The ids of the tokens that had no trained row."""
-        if not self.new_tokens:
+        """The ids of the tokens that have no trained row in the pretrained model."""
+        if not self._changes_vocabulary:
             return range(0)
         rows = self.plain.config.get_text_config().vocab_size
         return range(min(rows, len(self.plain.tokenizer)), len(self.tokenizer))
+
+    @cached_property
+    def fresh_rows(self) -> range:
+        """The ids of the new tokens that no adapter has brought."""
+        if not self.carried.tokens:
+            return self.new_rows
+        last_carried = self.tokenizer.convert_tokens_to_ids(self.carried.tokens[-1].content)
+        return range(last_carried + 1, self.new_rows.stop)
 
     @property
     def has_other_config(self) -> bool:
@@ -63,23 +104,44 @@ class EditedSource(Source):
 
     @cached_property
     def tensors(self) -> dict[str, AnyStored]:
+        if self.trained:
+            return overlay(self._below, self.trained.readers, self.trained.lora, self.trained.folder)
         if self.adapters:
             lora = lora_to_merge(self.adapters[-1], self._below)
             readers = {name: value.detach for name, value in lora.values.items()}
             return overlay(self._below, readers, lora.config, self.adapters[-1])
-        tensors, size = dict(self.plain.tensors), self.config.get_text_config().vocab_size
-        for name in {self.plain.embedding, "lm_head.weight"} & tensors.keys() if self.new_rows else ():
-            tensors[name] = Changed(tensors[name], [size, tensors[name].shape[1]], partial(self._extended, name, size))
+        tensors = dict(self.plain.tensors)
+        if self.new_rows or self.carried.rows:
+            size = self.config.get_text_config().vocab_size
+            for name in {self.plain.embedding, "lm_head.weight"} & tensors.keys():
+                shape = [size, tensors[name].shape[1]]
+                tensors[name] = Changed(tensors[name], shape, partial(self._extended, name, size))
         return tensors
 
     def _extended(self, name: str, size: int, rows: slice | None) -> Tensor:
         seed = int(name == "lm_head.weight" and not self.config.tie_word_embeddings)
-        return with_new_rows(self.plain.read(name), self.new_rows, size, seed)[rows or ...]
+        return with_new_rows(self.plain.read(name), self.fresh_rows, size, seed)[rows or ...]
+
+    def value_head(self) -> dict[str, Tensor]:
+        """Returns the tensors of the topmost value head, which only a reward model has."""
+        if self.trained:
+            head = {name: read() for name, read in self.trained.readers.items() if name.startswith("v_head.")}
+            return head or self._below.value_head()
+        folder = self.adapters[-1] if self.adapters else self.folder
+        if (folder / VALUE_HEAD_FILE).is_file():
+            return load_file(folder / VALUE_HEAD_FILE)
+        if not self.adapters:
+            return {}
+        values = lora_to_merge(folder, self._below).values
+        head = {name: value for name, value in values.items() if name.startswith("v_head.")}
+        return head or self._below.value_head()
 
     @cached_property
     def weights_digest(self) -> str:
-        if not (self.new_rows or self.adapters):
+        layers = [identify_adapter(folder) for folder in self.adapters]
+        if self.trained:
+            layers.append(self.trained.digest)
+        if not (self.new_rows or layers):
             return self.plain.weights_digest
         tokens = self.tokenizer.convert_ids_to_tokens(list(self.new_rows)) if self.new_rows else []
-        parts = self.plain.weights_digest, tokens, list(map(identify_adapter, self.adapters))
-        return hashlib.sha256(ascii(parts).encode()).hexdigest()
+        return hashlib.sha256(ascii((self.plain.weights_digest, tokens, layers)).encode()).hexdigest()

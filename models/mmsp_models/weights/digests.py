@@ -2,9 +2,10 @@
 
 import hashlib
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 from filelock import FileLock
@@ -19,21 +20,26 @@ def _hash(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def _remembered(path: Path) -> str:
+def remembered(kind: str, key: str, compute: Callable[[], str]) -> str:
+    """Returns what `compute` gave for this key before, or else calls it. Other processes wait for that one call."""
+    note = cache_home() / kind / hashlib.sha256(key.encode()).hexdigest()
+    with suppress(OSError):  # The cache is only a shortcut.
+        note.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(f"{note}.lock"):
+            if not note.exists() or not note.stat().st_size:
+                note.write_text(compute())
+            return note.read_text()
+    return compute()
+
+
+def _digest_file(path: Path) -> str:
     status = path.stat()
     # No copy and no `touch` can set the time of the last change.
     key = ascii([str(path.resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns])
-    note = cache_home() / "digests" / hashlib.sha256(key.encode()).hexdigest()
-    with suppress(OSError):  # The cache is only a shortcut.
-        note.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(f"{note}.lock"):  # One rank reads the file, and the others wait for it.
-            if not note.exists() or not note.stat().st_size:
-                note.write_text(_hash(path))
-            return note.read_text()
-    return _hash(path)
+    return remembered("digests", key, partial(_hash, path))
 
 
 def digest_files(paths: Iterable[Path]) -> str:
     """Of their contents, whatever their names and their order."""
     with ThreadPoolExecutor(8) as pool:
-        return hashlib.sha256("".join(sorted(pool.map(_remembered, paths))).encode()).hexdigest()
+        return hashlib.sha256("".join(sorted(pool.map(_digest_file, paths))).encode()).hexdigest()

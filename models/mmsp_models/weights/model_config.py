@@ -19,7 +19,7 @@ def spell_settings(settings: dict[str, Any]) -> str:
     return json.dumps(settings, indent=2) + "\n"
 
 
-def write_config(source: Source, path: Path, dtype: torch.dtype | None = None, untied: bool = False) -> None:
+def write_config(source: Source, path: Path, dtype: torch.dtype | None = None) -> None:
     stated = read_settings(source.folder / "config.json")
     # Some releases repeat the text model's keys at the top. None reads those, and transformers 5 fails on yarn there.
     text = stated.get("text_config") or stated
@@ -32,7 +32,7 @@ def write_config(source: Source, path: Path, dtype: torch.dtype | None = None, u
             stated["torch_dtype"] = "float32"  # The spelling that every release reads.
         for part in (stated, text, stated.get("vision_config") or {}):
             part |= {key: str(dtype).removeprefix("torch.") for key in ("dtype", "torch_dtype") if part.get(key)}
-    if untied or source.config.tie_word_embeddings != source.own_config.tie_word_embeddings:
+    if source.config.tie_word_embeddings != source.own_config.tie_word_embeddings:
         stated["tie_word_embeddings"] = text["tie_word_embeddings"] = False
     path.write_text(spell_settings(stated))
 

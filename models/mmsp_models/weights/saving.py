@@ -9,7 +9,7 @@ import torch
 
 from mmsp_models.weights.model_config import write_config
 from mmsp_models.weights.source import PICKLED, SAFETENSORS, Source
-from mmsp_models.weights.stored import Stored, write_weights
+from mmsp_models.weights.stored import write_weights
 
 VALUE_HEAD_FILE = "value_head.safetensors"
 BASE_CONFIG_FILE = "base_config.json"  # Beside an adapter whose base was trained with rope scaling or a window.
@@ -23,7 +23,6 @@ def save_model(
     tensors: Iterable[tuple[str, torch.Tensor]],
     folder: Path,
     dtype: torch.dtype | None,
-    untied: bool = False,
     pickled: bool = False,
 ) -> None:
     """Into an empty folder. `tensors` come under their loaded names and leave in the source's names and layout.
@@ -32,7 +31,6 @@ def save_model(
     `transformers` does not load but another program may, are carried over as they are.
     """
     places, single = dict(source.tensors), PICKLED if pickled else SAFETENSORS
-    places |= {"lm_head.weight": Stored(folder, "lm_head.weight", [])} if untied else {}
     files: list[list[str]] = []
     held: dict[str, torch.Tensor] = {}
     held_bytes = total_bytes = 0
@@ -57,7 +55,7 @@ def save_model(
         held_bytes, total_bytes = held_bytes + tensor.nbytes, total_bytes + tensor.nbytes
     flush()
     _publish(files, total_bytes, folder, single)
-    write_config(source, folder / "config.json", dtype, untied)
+    write_config(source, folder / "config.json", dtype)
     if (source.folder / VALUE_HEAD_FILE).is_file():
         shutil.copyfile(source.folder / VALUE_HEAD_FILE, folder / VALUE_HEAD_FILE)
 

@@ -26,7 +26,7 @@ from mmsp_models.weights.stored import AnyStored, Stored, stack_experts, stored_
 SAFETENSORS, PICKLED = Path("model.safetensors"), Path("pytorch_model.bin")  # Each, if it is a model's only file.
 # Keys of config.json that say how it was saved, and nothing of what the model computes.
 _INCIDENTAL = ("transformers_version", "_name_or_path", "dtype", "torch_dtype", "use_cache")
-_SMALL_FILES = [
+SMALL_FILES = [
     "config.json",
     "generation_config.json",
     "tokenizer.json",
@@ -42,6 +42,7 @@ _SMALL_FILES = [
     "preprocessor_config.json",
     "video_preprocessor_config.json",
     "mmsp_run.json",
+    "mmsp_settings.json",
     "*.json",
     "*.jinja",
     "*.txt",
@@ -96,7 +97,7 @@ class Source:
     @cached_property
     def folder(self) -> Path:
         """Holds everything but the weights, which are fetched only when they are read."""
-        return self._fetch(_SMALL_FILES)
+        return self._fetch(SMALL_FILES)
 
     @cached_property
     def config(self) -> Any:

@@ -74,6 +74,8 @@ class _FactoryChat(Chat):
     ) -> list[Exchange]:
         if messages[0].role == "system" and not messages[0].text:  # LLaMA-Factory takes it for none.
             messages = [Message("system", self._system), *messages[1:]] if self._system else messages[1:]
+        if self._thinks:
+            messages = [_with_opening_tag(message) for message in messages]
         text = "".join([f"<|im_start|>{message.role}\n{message.text}<|im_end|>\n" for message in messages])
         exchanges = _split(_with_tools(text, tools))
         if not self._thinks:
@@ -180,6 +182,14 @@ def open_chat(tokenizer: Any, name: str | None, default_system: str | None, enab
 def _split(text: str) -> list[Exchange]:
     pieces = _ANSWER.split(text)
     return list(zip(pieces[::2], pieces[1::2], strict=False))
+
+
+def _with_opening_tag(message: Message) -> Message:
+    """A model whose prompt opens the thinking writes only the closing tag, and datasets keep its answers that way."""
+    thought, closed, said = message.text.partition("</think>")
+    if message.role != "assistant" or not closed or "<think>" in thought:
+        return message
+    return message._replace(text="<think>\n" + thought.strip("\n") + "\n</think>\n\n" + said.lstrip("\n"))
 
 
 def _without_thoughts(answer: str) -> str:

@@ -15,6 +15,7 @@ class XmlFormat:
 
     json_values: bool = False  # Whether a call's argument reads true and null, or True and None.
     keeps_thoughts: bool = False  # Whether answers before the user's last message keep their thinking block.
+    empty_block: bool = True  # Whether the generation prompt, and an answer without thoughts, have a thinking block.
     effort_text: str = ""  # It opens the system message while thinking is on.
 
     def jinja(self) -> str:
@@ -47,9 +48,20 @@ TEMPLATES = {
     "qwen3_vl_nothink": Named(),
     "qwen3_5": Named(thinks=True, xml=XmlFormat()),
     "qwen3_5_nothink": Named(xml=XmlFormat()),
+    "qwen3_5_plain": Named(xml=XmlFormat(empty_block=False)),
     "qwen3_6": Named(thinks=True, xml=XmlFormat(json_values=True)),
     "qwen3_8": Named(thinks=True, xml=XmlFormat(json_values=True, keeps_thoughts=True, effort_text=_EFFORT)),
 }
+
+# What LLaMA-Factory's own template of each of these names writes.
+WITHOUT_BLOCK = {"qwen3_5_nothink": "qwen3_5_plain"}
+
+
+def can_think(tokenizer: Any, name: str | None) -> bool:
+    """Whether `enable_thinking` may have an effect on the template of that name, or else on the model's own."""
+    if name is None:
+        return "think" in own_template(tokenizer)
+    return name in TEMPLATES and TEMPLATES[name].thinks
 
 
 def own_template(tokenizer: Any) -> str:

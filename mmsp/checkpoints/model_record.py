@@ -1,0 +1,84 @@
+"""`mmsp_settings.json`: what decides a trained model's input and output, beside its weights and its tokenizer."""
+
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, ValidationError, field_validator
+
+from mmsp.checkpoints.output_dir import read_run
+from mmsp.config.effects import MODEL_SETTINGS, completed
+from mmsp.config.keys import DataKeys, MediaKeys, MethodKeys, ModelKeys
+from mmsp.errors import UserError
+from mmsp.serving.budget import Budget
+from mmsp_models.weights.source import read_settings
+
+MODEL_FILE = "mmsp_settings.json"
+FORMAT_VERSION = 1
+
+
+class _Settings(ModelKeys, MethodKeys, DataKeys, MediaKeys):
+    """Checks recorded values as a config's are checked."""
+
+
+class Base(BaseModel):
+    """The model that an adapter or a checkpoint sits on."""
+
+    name: str
+    revision: str | None = None
+    adapters: list[str] = []  # They were merged into it first.
+    digests: dict[str, str] = {}  # They cover the model with those adapters and any new tokens.
+
+
+class HeldOut(BaseModel):
+    """The rows of a training dataset that were never trained on."""
+
+    rows: list[int]
+    digest: str | None = None  # It covers the content of those rows, if the dataset's files were at hand.
+
+
+class ModelRecord(BaseModel):
+    version: int = FORMAT_VERSION
+    settings: dict[str, Any] = {}  # The values of the keys in `MODEL_SETTINGS`.
+    thinking_from_data: bool = False  # Whether `enable_thinking` was `auto`, so that the data chose its value.
+    budget: Budget | None = None
+    base: Base | None = None  # A whole model has none.
+    includes: list[str] = []  # The digests of the adapters that went into these weights.
+    held_out: dict[str, HeldOut] = {}  # By a digest of each training dataset's name, which may be a private path.
+
+    @field_validator("settings")
+    @classmethod
+    def _typed(cls, settings: dict[str, Any]) -> dict[str, Any]:
+        known = {key: value for key, value in settings.items() if key in MODEL_SETTINGS}
+        return _Settings(**known).model_dump(include=set(known))
+
+
+def read_record(folder: Path) -> ModelRecord | None:
+    """Returns None unless the folder has this record or that of a run, which is all that a sharded checkpoint has."""
+    values = read_settings(folder / MODEL_FILE) or _from_run(read_run(folder))
+    if not values:
+        return None
+    try:
+        record = ModelRecord.model_validate(values)
+    except ValidationError as error:
+        first = error.errors()[0]
+        field = ".".join(map(str, first["loc"]))
+        raise UserError(f"{folder / MODEL_FILE} is damaged: {field}: {first['msg']}. Copy it again.") from None
+    if record.version > FORMAT_VERSION:
+        raise UserError(f"{folder / MODEL_FILE} has format version {record.version}. Upgrade mmsp.")
+    return record
+
+
+def _from_run(run: dict[str, Any]) -> dict[str, Any]:
+    if not run or "model" in run:
+        return run.get("model", {})
+    # A run of release 0.1 recorded only its config, in which true was the default of `enable_thinking`.
+    config = completed(run["config"])
+    below = ModelKeys.model_construct(**config).merged_adapters
+    base = {"name": config["model_name_or_path"], "revision": config["model_revision"], "adapters": below}
+    started_from = run.get("identity", {}).get("the adapter")
+    return {
+        "settings": config,
+        "thinking_from_data": config["enable_thinking"] is True,
+        "base": base | {"digests": run.get("base", {})},
+        "includes": [started_from] if started_from else [],
+    }

@@ -1,0 +1,94 @@
+"""What an adapter changes in its base beside the weights. Its own files say so, whichever program wrote them."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from transformers import AutoConfig
+
+from mmsp_models.errors import ModelError
+from mmsp_models.families.text import windowed_layers
+from mmsp_models.weights.saving import BASE_CONFIG_FILE
+from mmsp_models.weights.source import RopeScaling, Source, Window
+from mmsp_models.weights.tokenizer_files import AddedToken, read_added_tokens, read_chat_template
+
+VOCABULARY_TABLES = ("embed_tokens.weight", "lm_head.weight")
+
+
+@dataclass(frozen=True)
+class Carried:
+    """With these changes, an adapter on its base is the same model as its merged export."""
+
+    tokens: tuple[AddedToken, ...] = ()  # The tokens that the base's tokenizer lacks, in the order of their ids.
+    rows: int | None = None  # The rows of the embedding, if they are not the base's.
+    chat_template: str | None = None
+    scaling: RopeScaling | None = None
+    window: Window | None = None
+
+    @property
+    def changes_vocabulary(self) -> bool:
+        return bool(self.tokens or self.rows)
+
+    def with_positions(self, scaling: RopeScaling | None, window: Window | None) -> "Carried":
+        """Adds a run's own rope scaling and window. A shorter `cutoff_len` does not undo the scaling."""
+        if scaling and self.scaling:
+            if scaling.kind != self.scaling.kind:
+                raise ModelError(f"rope_scaling is {scaling.kind}, and the adapter has {self.scaling.kind} already.")
+            scaling = scaling._replace(length=max(scaling.length, self.scaling.length))
+        if window and self.window:
+            first_layer = self.window.first_layer if window.first_layer is None else window.first_layer
+            window = Window(window.size or self.window.size, first_layer)
+        return replace(self, scaling=scaling or self.scaling, window=window or self.window)
+
+
+def carried_by(folder: Path, shapes: Mapping[str, Sequence[int]], base: Source, below: Carried) -> Carried:
+    """Returns the changes of the adapter in `folder`, whose tensors have `shapes`, on top of those `below` it."""
+    carried = below
+    if tokens := read_added_tokens(folder):
+        carried = replace(carried, tokens=_lacking_tokens(tokens, base, folder))
+    table_rows = [shape[0] for name, shape in shapes.items() if name.endswith(VOCABULARY_TABLES)]
+    if table_rows:
+        is_resized = table_rows[0] != base.own_config.get_text_config().vocab_size
+        carried = replace(carried, rows=table_rows[0] if is_resized else None)
+    if (template := read_chat_template(folder)) and _suits(template, base):
+        is_edited = template != read_chat_template(base.folder)
+        carried = replace(carried, chat_template=template if is_edited else None)
+    if (folder / BASE_CONFIG_FILE).is_file():
+        carried = _with_positions_of(folder / BASE_CONFIG_FILE, base, carried)
+    return carried
+
+
+def _lacking_tokens(tokens: Sequence[AddedToken], base: Source, folder: Path) -> tuple[AddedToken, ...]:
+    shared = {(token.content, token.id) for token in read_added_tokens(base.folder)}
+    others = [token for token in tokens if (token.content, token.id) not in shared]
+    vocabulary = base.tokenizer.get_vocab() if others else {}
+    lacking = tuple(token for token in others if vocabulary.get(token.content) != token.id)
+    for next_id, token in enumerate(lacking, start=len(vocabulary)):
+        if token.content in vocabulary or token.id != next_id:
+            raise ModelError(
+                f"The tokenizer of {folder} does not extend that of {base.name}: it gives {token.content} the id "
+                f"{token.id}, and the model's would give it {vocabulary.get(token.content, next_id)}. Check that "
+                "model_name_or_path is the model that the adapter was trained on."
+            )
+    return lacking
+
+
+def _suits(template: str, base: Source) -> bool:
+    """The tokenizer of a vision-language model may have a template for text alone, which its processor never uses."""
+    return not hasattr(base.own_config, "vision_config") or "vision_start" in template
+
+
+def _with_positions_of(config_file: Path, base: Source, carried: Carried) -> Carried:
+    trained = AutoConfig.from_pretrained(config_file).get_text_config()
+    original = base.own_config.get_text_config()
+    scaling = window = None
+    kind = trained.rope_parameters["rope_type"]
+    factor = trained.rope_parameters.get("factor")
+    if factor and factor != original.rope_parameters.get("factor"):
+        scaling = RopeScaling(kind, trained.max_position_embeddings)
+    if windowed := windowed_layers(trained):
+        if windowed != windowed_layers(original):
+            window = Window(trained.sliding_window, trained.num_hidden_layers - windowed)
+        elif trained.sliding_window != original.sliding_window:
+            window = Window(trained.sliding_window, None)
+    return replace(carried, scaling=scaling, window=window)
