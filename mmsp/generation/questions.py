@@ -13,6 +13,8 @@ from mmsp.progress import working
 from mmsp_processors.formats.catalogue import Dataset
 from mmsp_processors.formats.readers import realise
 from mmsp_processors.notes import is_filled
+from mmsp_processors.samples.stream import BoxScale
+from mmsp_processors.text.grounding import in_own_coordinates
 
 _MOST_VALUES = 100
 Groups = dict[tuple[str, str], list[int]]  # Places in the rows, by what stands before and after a score's name.
@@ -51,6 +53,12 @@ class Questions:
     def _without_end(self, tokens: list[int]) -> str:
         return self.tokenizer.decode([token for token in tokens if token not in self.stops])
 
+    def _mapped_back(self, tokens: list[int], scale: BoxScale, is_label: bool) -> list[int]:
+        """Gives boxes in the dataset's coordinates. It works on tokens, since special ones may mark the boxes."""
+        text = self.tokenizer.decode(tokens)
+        mapped = in_own_coordinates(text, scale, is_label)
+        return tokens if mapped == text else self.tokenizer.encode(mapped, add_special_tokens=False)
+
     def lines(self, answers: Mapping[int, Sequence[int]], skip_special_tokens: bool) -> list[dict[str, Any]]:
         """Returns the lines of `generated_predictions.jsonl`. A row without an answer has an empty label."""
         labelled = self._labelled(answers)
@@ -62,6 +70,8 @@ class Questions:
             if place in self.ids:
                 line["id"] = self.ids[place]
             for name, tokens in self._tokens(place, answers[place]).items():
+                if record.box_scale and name != "prompt":
+                    tokens = self._mapped_back(tokens, record.box_scale, is_label=name == "label")
                 line[name] = self.tokenizer.decode(tokens, skip_special_tokens=skip_special_tokens)
             if choice := choices.get(place):
                 line |= choice._asdict()

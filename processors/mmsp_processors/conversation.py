@@ -1,5 +1,6 @@
 """The common form into which a row of any dataset format is converted."""
 
+import re
 from dataclasses import dataclass
 from typing import Literal
 
@@ -8,6 +9,11 @@ MediaKind = Literal["image", "video"]
 # What a stage reads from a row: a dialogue (sft), a preference pair (dpo, rm), a labelled answer (kto), or text (pt).
 # Generation reads a question: a dialogue whose last answer is only its label, and may be missing.
 RowKind = Literal["dialogue", "pair", "verdict", "text", "question"]
+# What the numbers of a box or a point refer to: the file's pixels, 0 to 1000, 0 to 1, or already the model's own.
+BoxUnits = Literal["pixels", "norm1000", "norm1", "as_typed"]
+BoxFormat = Literal["legacy", "new"]  # ms-swift's names for a box in Qwen's markers, and for a plain list.
+NAME_TAG = re.compile("<ref-object>")
+BOX_TAG = re.compile("<bbox>(?![^<]*</bbox>)")
 RESULT_START, RESULT_END = "<tool_response>\n", "\n</tool_response>"
 
 
@@ -66,6 +72,24 @@ NO_ANSWER = Turn("assistant", (".",), trained=False)
 
 
 @dataclass(frozen=True)
+class Box:
+    numbers: tuple[float, ...]  # The x and y of a point, or of two corners.
+    units: BoxUnits
+    image: int  # Its place among the dialogue's images.
+
+
+@dataclass(frozen=True)
+class Objects:
+    """What stands for each <ref-object> and each <bbox> of a dialogue, in order."""
+
+    names: tuple[str, ...] = ()
+    boxes: tuple[Box, ...] = ()
+
+    def __bool__(self) -> bool:
+        return bool(self.names or self.boxes)
+
+
+@dataclass(frozen=True)
 class Conversation:
     """Each branch is a whole dialogue that ends in an answer to score. A pair's chosen one comes first."""
 
@@ -73,3 +97,13 @@ class Conversation:
     tools: tuple[str, ...] = ()  # The description of each tool, as JSON.
     desirable: bool = True  # KTO's label.
     document: tuple[str | MediaFile, ...] = ()  # Text to pre-train on, with any media in it. It has no branches.
+    objects: tuple[Objects, ...] = ()  # Those of each of `dialogues`.
+
+    @property
+    def dialogues(self) -> tuple[tuple[Turn, ...], ...]:
+        """The branches, or the document as a single turn."""
+        return self.branches or ((Turn("user", self.document),),)
+
+    @property
+    def has_media(self) -> bool:
+        return any(isinstance(part, MediaFile) for turns in self.dialogues for turn in turns for part in turn.parts)

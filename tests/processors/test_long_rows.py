@@ -1,10 +1,14 @@
 """A row over `cutoff_len` keeps its question, its turn markers, and the frames of the other rows on its video."""
 
+import json
 import random
 import re
+import shutil
 
 import pytest
 
+from mmsp.assembly import load_rows, open_source
+from mmsp.config import load_config
 from support.data import chat
 
 LONG = "Read this. " + "x" * 600 + " Who?"
@@ -98,3 +102,59 @@ def test_a_cutoff_that_leaves_no_room_for_a_question_makes_a_bad_row(build):
     assert build([chat(LONG, "A")], cutoff_len=20).reasons == [
         "it needs 28 tokens even with its messages cut short, and cutoff_len is 20; raise cutoff_len"
     ]
+
+
+@pytest.fixture
+def stored(tiny, media, tmp_path):
+    """`stored(rows, **keys)`: the training rows and the evaluation rows of a run."""
+    folder = shutil.copytree(media, tmp_path / "media")
+    usual = {"model_name_or_path": str(tiny("qwen2_5_vl")), "dataset": str(tmp_path / "rows.json"), "cutoff_len": 70}
+    usual |= {"media_dir": str(folder), "tokenized_path": str(tmp_path / "store"), "group_by_media": True}
+
+    def run(rows, earlier=None, **keys):
+        if rows:
+            (tmp_path / "rows.json").write_text(json.dumps(rows))
+        config = load_config(**usual | keys)
+        return load_rows(config, open_source(config), tmp_path, earlier)
+
+    return run
+
+
+def on_video(answer_length, name="long.mp4"):
+    return chat("<video>Q", "a" * answer_length, videos=[name])
+
+
+def frames(rows):
+    return [len(record.media[0].frames) for record in rows if record.media]
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+def test_rows_on_one_video_get_the_same_frames_however_far_apart(workers, stored):
+    rows = [on_video(1), on_video(1, "short.mkv"), *[chat("Q", "A")] * 300, on_video(14), on_video(28)]
+    training, _ = stored(rows, preprocessing_num_workers=workers)
+    assert frames(training) == [6, 6, 6, 6] and len(set(training.prefix_keys) - {""}) == 2
+    assert training.lengths.max() <= 70
+    assert training[0].shortened == "fewer frames, from 67 tokens, as for the other rows on its video"
+    assert frames(stored(rows, group_by_media=False)[0]) == [14, 6, 10, 6]
+
+
+def test_rows_on_one_image_get_the_same_size(stored):
+    training, _ = stored([chat("<image>Q", "a" * length, images=["large.png"]) for length in (1, 25, 35)])
+    assert len(set(training.prefix_keys)) == 1 and training.lengths.max() <= 70
+
+
+def test_neither_an_evaluation_row_nor_one_without_room_takes_frames_from_the_others(stored, tmp_path):
+    (tmp_path / "test.json").write_text(json.dumps([on_video(1), on_video(28)]))
+    training, evaluation = stored([on_video(1), on_video(14), on_video(43)], eval_dataset=str(tmp_path / "test.json"))
+    assert (frames(training), frames(evaluation)) == ([10, 10, 2], [6, 6])
+
+
+def test_a_resumed_run_keeps_its_frames_and_shares_a_replaced_video(stored, tmp_path):
+    def resumed(rows):
+        return stored(None, {"store": {"build": rows.store.manifest["build"]}})[0]
+
+    unshared, _ = stored([on_video(1), on_video(34)], group_by_media=False)  # As release 0.1.0 stored it in any case.
+    assert frames(resumed(unshared)) == [14, 4]
+    shared, _ = stored(None)
+    shutil.copy(tmp_path / "media/short.mkv", tmp_path / "media/long.mp4")
+    assert frames(resumed(shared)) == [4, 4]

@@ -22,7 +22,7 @@ class Qwen25VL(VisionLanguageFamily):
 
     @staticmethod
     def media_rules(config: Any) -> dict[str, Any]:
-        return {"steps_per_second": config.vision_config.tokens_per_second}
+        return {"steps_per_second": config.vision_config.tokens_per_second, "pixel_boxes": True}
 
     def sizes(self) -> ModelSizes:
         return replace(super().sizes(), tower_full_blocks=len(self.tower.fullatt_block_indexes))

@@ -18,7 +18,13 @@ from mmsp_processors.formats.values import (
 Field = tuple[str, ...]  # A column's name, and those of the struct fields that lead to a value in it.
 _Restore = Callable[[Any], Any]
 _LISTS = (pa.ListArray, pa.LargeListArray, pa.FixedSizeListArray, pa.ListViewArray, pa.LargeListViewArray)
-_HOLD_JSON = {"arguments", "tools", "rejected_tools", "objects"}  # Within these, 12 is a number and not a text.
+_HOLD_JSON = {
+    "arguments",
+    "tools",
+    "rejected_tools",
+    "objects",
+    "rejected_objects",
+}  # Within these, 12 is a number and not a text.
 _PANDAS_INDEX = "__index_level_"
 
 

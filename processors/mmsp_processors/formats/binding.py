@@ -35,7 +35,7 @@ class Binder:
         files = {kind: self._files(messages, row, column, kind) for kind, column in columns.items()}
         roles = _media_roles(messages, files, row.names.described) if self.sees_media or any(files.values()) else ()
         split = [_split(message.parts) if message.role in roles else list(message.parts) for message in messages]
-        has_objects = any(is_filled(row.values.get(name)) for name in (f"{prefix}objects", "objects"))
+        has_objects = row.has(f"{prefix}objects") or row.has("objects")
         for message, parts in zip(messages, split, strict=True):
             for text in (part for part in parts if isinstance(part, str)):
                 check_markup(text, message.role in roles, has_objects, row.names.described, row.notes)

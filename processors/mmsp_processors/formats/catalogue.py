@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, PrivateAttr, ValidationError
 
-from mmsp_processors.conversation import RowKind
+from mmsp_processors.conversation import BoxFormat, BoxUnits, RowKind
 from mmsp_processors.errors import DataError, RowError
 from mmsp_processors.formats.hub import HubCopy, prefers_modelscope
 from mmsp_processors.formats.options import ALL_NAMES, NAMES, read_options
@@ -36,7 +36,8 @@ USUAL_COLUMNS = {
     "kto_tag": ("kto_tag", "label"),
     "images": ("images", "image"),
     "videos": ("videos", "video"),
-    **{f"rejected_{name}": (f"rejected_{name}",) for name in ("messages", "images", "videos", "tools")},
+    **{f"rejected_{name}": (f"rejected_{name}",) for name in ("messages", "images", "videos", "tools", "objects")},
+    "objects": ("objects",),
 }
 
 
@@ -59,6 +60,7 @@ class Columns(_Strict):
     chosen: str | None = None
     rejected: str | None = None
     kto_tag: str | None = None
+    objects: str | None = None
     video_start: str | None = None
     video_end: str | None = None
     fps: str | None = None
@@ -87,6 +89,8 @@ class Dataset(_Strict):
     num_samples: int | None = Field(default=None, ge=1)
     formatting: Literal["alpaca", "sharegpt", "openai"] = "alpaca"
     ranking: bool = False
+    boxes: BoxUnits | None = None
+    bbox_format: BoxFormat | None = None
     columns: Columns = Columns()
     tags: Tags = Tags()
     media_options: dict[str, dict[str, Any]] = {}  # For each kind of media.

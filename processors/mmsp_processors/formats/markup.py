@@ -10,11 +10,9 @@ _MARKUP = re.compile(
     r"<(?:image|video|audio|bbox|ref-object|cot-process|start-image)>"
     r"|<img>(?=\s*(?:https?://[^<>]{1,4096}|[^<>]{1,4096}\.\w{3,4}\s*)</img>)"
 )
-_GROUNDING = "ms-swift fills from the column objects, and mmsp does not; write the names and the boxes into the text"
 _REFUSED = {
     "<img>": "names an image in Qwen-VL's old way; write <image>, and list the file in the column images",
-    "<ref-object>": _GROUNDING,
-    "<bbox>": _GROUNDING,
+    "<ref-object>": "stands for a name in the column objects, and the row has none; add it, or write the name",
     "<audio>": "stands for audio, and mmsp does not train on audio",
     "<cot-process>": "marks a step for a process reward model, and mmsp does not train those",
     "<start-image>": "asks for a generated image, and mmsp does not train that",
@@ -28,10 +26,12 @@ def check_markup(text: str, stands_for_media: bool, has_objects: bool, has_entry
     In a dataset that `has_entry`, the tags that LLaMA-Factory does not know are text, as they are there.
     """
     for tag in dict.fromkeys(_MARKUP.findall(text)):
+        if tag in ("<bbox>", "<ref-object>") and has_objects:
+            continue
         if tag == "<bbox>" and "</bbox>" in text:
             continue
-        if tag == "<bbox>" and not has_objects:
-            notes.add(Note("the tag {} is plain text", tag, "Write each box's coordinates in its place."))
+        if tag == "<bbox>":
+            notes.add(Note("the tag {} is plain text", tag, "Give its box in the column objects, or write it there."))
         elif tag in ("<image>", "<video>", "<audio>") and not stands_for_media:
             advice = "The row has no file for it, or the model reads only text."
             notes.add(Note("the tag {} is plain text", tag, advice))

@@ -14,6 +14,7 @@ from mmsp_processors.formats.catalogue import Dataset, Tags
 from mmsp_processors.formats.columns import ColumnNames, Row
 from mmsp_processors.formats.locating import Locator
 from mmsp_processors.formats.messages import TRUTH, Inline, Message, read_content, read_messages
+from mmsp_processors.formats.objects import read_objects
 from mmsp_processors.formats.readers import parse_json
 from mmsp_processors.formats.values import prefer_text, with_plain_numbers, without_padding
 from mmsp_processors.notes import Note, is_filled
@@ -46,14 +47,15 @@ class RowParser:
                 raise RowError(f"it has audio in the column {name}, which mmsp does not train on")
         row = Row(without_padding(values), self._names, set() if notes is None else notes)
         if self.kind == "text":
-            conversation = Conversation(document=self._bind([_document(row, self.dataset.tags)], row)[0].parts)
+            turns = self._bind([_document(row, self.dataset.tags)], row)
+            conversation = Conversation(document=turns[0].parts, objects=(read_objects(turns, row),))
         else:
             conversation = self._conversation(row)
         row.note_the_rest()
         return conversation
 
     def _conversation(self, row: Row) -> Conversation:
-        tags, turns = self.dataset.tags, []
+        tags, turns, objects = self.dataset.tags, [], []
         read = _question if self.kind == "question" else _dialogue
         branches = _pair(row, tags) if self.kind == "pair" else [read(row, tags)]
         for messages, prefix in zip(branches, ("", "rejected_"), strict=False):
@@ -61,13 +63,15 @@ class RowParser:
             if messages[0].role != "system" and (text := row.get("system")):
                 messages = [Message("system", read_content(text, row.notes)), *messages]
             turns.append(self._bind(messages, row, prefix))
+            objects.append(read_objects(turns[-1], row, prefix))
             # These stages cut and swap a last answer as text.
             if self.kind != "dialogue" and any(isinstance(part, MediaFile) for part in turns[-1][-1].parts):
                 raise RowError("its last answer holds an image or a video, which only stage sft trains on")
         tools = _tools(row.get("tools"))
         if self.kind == "pair" and (others := row.get("rejected_tools")) and _tools(others) != tools:
             raise RowError("its rejected_tools differ from its tools, and mmsp gives both answers the same tools")
-        return Conversation(tuple(turns), tools, self.kind != "verdict" or _kto_label(row))
+        desirable = self.kind != "verdict" or _kto_label(row)
+        return Conversation(tuple(turns), tools, desirable, objects=tuple(objects))
 
 
 def _check_dialogue(messages: Sequence[Message], notes: set[Note]) -> None:
@@ -206,7 +210,7 @@ def _pair(row: Row, tags: Tags) -> list[list[Message]]:
         return [best, _answered(context, rejected, row, tags)]
     if listed := row.get("rejected_messages"):
         return [best, read_messages(listed, tags, "rejected_messages", row.notes)]
-    if row.has("rejected_images") or row.has("rejected_videos"):
+    if any(map(row.has, ("rejected_images", "rejected_videos", "rejected_objects"))):
         return [best, best]
     if row.is_blank("rejected"):
         return [best, _answered(context, "", row, tags)]

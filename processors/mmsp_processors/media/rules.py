@@ -1,6 +1,6 @@
 """How a model family turns pictures into tokens. The defaults are those of Qwen2-VL."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 FRAMES_PER_PAIR = 2
 _CLIP_MEAN = (0.48145466, 0.4578275, 0.40821073)
@@ -17,6 +17,8 @@ class VisionRules:
     mean: tuple[float, ...] = _CLIP_MEAN
     std: tuple[float, ...] = _CLIP_STD
     timestamps: bool = False  # Each frame pair stands alone, after its time as text.
+    # Whether boxes count pixels of the resized picture, and not 0 to 1000. Stored digests of the rules leave it out.
+    pixel_boxes: bool = field(default=False, repr=False)
 
     @property
     def token_side(self) -> int:

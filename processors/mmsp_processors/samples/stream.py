@@ -1,11 +1,13 @@
 """A tokenised row in the compact form that is stored: its text ids, and spans in place of its media tokens."""
 
 import hashlib
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Literal, NamedTuple
 
 import numpy as np
 
-from mmsp_processors.media.description import Media
+from mmsp_processors.media.description import Media, MediaLimits
 
 
 @dataclass(frozen=True)
@@ -66,6 +68,23 @@ class Stream:
         return Stream(ids, np.arange(len(ids)) >= len(prompt), self.media_spans)
 
 
+class Fit(NamedTuple):
+    """How a row's first image or video was made to fit `cutoff_len`."""
+
+    group: str  # Equal for the rows that should share it.
+    media: str  # Its `Media.key`.
+    ceiling: MediaLimits | None  # None if it is whole.
+
+
+class BoxScale(NamedTuple):
+    """How the boxes in an answer to a question map back to the coordinates of its dataset."""
+
+    factors: Sequence[float]  # For x and for y.
+    decimals: int
+    unmarked: Literal["none", "boxes", "all"]
+    originals: Mapping[str, Sequence[str]]  # The row's own numbers, by those that were written for them.
+
+
 @dataclass(frozen=True)
 class Record:
     """One row of a dataset, tokenised: a stream for each answer to score."""
@@ -75,6 +94,8 @@ class Record:
     streams: tuple[Stream, ...]
     shortened: str = ""  # How the row was made to fit, if it had to be.
     desirable: bool = True  # KTO's label.
+    box_scale: BoxScale | None = None
+    fit: Fit | None = None  # It is not stored.
 
     @property
     def name(self) -> str:

@@ -31,6 +31,7 @@ _UNCORRECTED = (
     "The data in {} is used as it is, although mmsp has since corrected how it writes thinking blocks. "
     "To preprocess it again, set dataset, and a tokenized_path that is not read-only."
 )
+_UNEQUAL = "rows that share a video or an image must be shrunk alike"
 Watch = Callable[[Iterable[Chunk], str], Iterable[Chunk]]
 
 
@@ -71,6 +72,8 @@ class StoreFolder:
                     reason = "an earlier version of mmsp built it"
                 elif store.manifest["evaluation"] != list(evaluation):
                     reason = reason or "eval_dataset changed"
+                elif store.report["shortened"] and store.manifest.get("group_by_media", False) != recipe.group_by_media:
+                    reason = reason or "group_by_media changed"
                 elif rebuild and stamp(str(self._folder / MANIFEST)) == before:  # Otherwise another rank just did it.
                     reason = reason or "overwrite_cache is set"
             if store is not None and not reason:
@@ -82,7 +85,10 @@ class StoreFolder:
                 raise DataError(f"tokenized_path {self._folder} must be built, since {reason}. {way}.")
             with self._scratch() as scratch:
                 chunks = watch(build_chunks(recipe, self._folder / MEDIA, workers), reason or "")
-                write_build(scratch, self._folder / MEDIA, recipe, evaluation, chunks)
+                if ceilings := write_build(scratch, self._folder / MEDIA, recipe, evaluation, chunks):
+                    recipe = replace(recipe, ceilings=ceilings)
+                    chunks = watch(build_chunks(recipe, self._folder / MEDIA, workers), _UNEQUAL)
+                    write_build(scratch, self._folder / MEDIA, recipe, evaluation, chunks)
                 self._replace_current(scratch, store)
             self._collect()
             return self._pinned(Store(self._folder))

@@ -5,7 +5,7 @@ import json
 import os
 from collections import deque
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -22,6 +22,8 @@ from mmsp_processors.media.rules import VisionRules
 from mmsp_processors.notes import Note, is_unread_column
 from mmsp_processors.samples.stream import Record
 from mmsp_processors.store.report import Report
+from mmsp_processors.store.sharing import Ceilings, RowFit
+from mmsp_processors.store.survey import Surveys
 from mmsp_processors.store.tables import to_batch
 from mmsp_processors.text.encoder import Encoder, EncodingSettings
 
@@ -44,6 +46,7 @@ class Chunk:
     report: Report
     consulted: set[str]
     content: bytes  # A digest of the records that ignores where their media lie and what they hold.
+    fits: list[RowFit]  # Empty without `group_by_media`.
 
 
 @dataclass(frozen=True)
@@ -60,6 +63,9 @@ class Recipe:
     only_rows: Mapping[str, Sequence[int]] | None = None  # By dataset. They take the place of `max_samples`.
     read_elsewhere: frozenset[str] = frozenset()  # Columns that need no notice, in lower case.
     downloads: Path | None = None  # The folder for files from URLs, if it is not the store's own.
+    group_by_media: bool = False  # It is no part of the fingerprints, so that a run from before it resumes.
+    ceilings: Ceilings = field(default_factory=dict)  # What `shared_ceilings` found in a first pass.
+    surveys: Surveys = field(default_factory=Surveys)
 
     @cached_property
     def encoder(self) -> Encoder:
@@ -73,6 +79,8 @@ class Recipe:
         files = sorted(file for pattern in _TOKENIZER_FILES for file in Path(self.tokenizer.name_or_path).glob(pattern))
         tokenizer = [[file.name, _digest_file(file)] for file in files if file.is_file()]
         rules = self.rules and {key: value for key, value in asdict(self.rules).items() if value is not False}
+        if rules:
+            rules.pop("pixel_boxes", None)  # The other rules imply it, and stores from before it must still match.
         settings = [asdict(self.settings), rules]
         data = [[dataset.stamp() for dataset in self.datasets], self.media_dir, self.max_samples, self.allow_urls]
         data += [self.only_rows] if self.only_rows else []
@@ -97,7 +105,9 @@ class Recipe:
 
     def records(self, parser: RowParser, number: int, row: Any, notes: set[Note] | None = None) -> list[Record]:
         """Parses and tokenises one row, as a reader yielded it."""
-        records = self.encoder.encode(parser.parse(realise(row), notes), parser.dataset.name, number, notes)
+        name, conversation = parser.dataset.name, parser.parse(realise(row), notes)
+        boxes = self.surveys.style(parser, conversation)
+        records = self.encoder.encode(conversation, name, number, notes, boxes, self.ceilings.get((name, number)))
         if self.check and self.rules and records:
             for media in records[0].media:
                 deque(decode_frame_pairs(media, range(media.frame_pairs), self.rules, self.check), maxlen=0)
@@ -122,4 +132,8 @@ class Recipe:
             content.update(stream.text_ids.tobytes() + stream.supervised.tobytes())
             content.update(ascii([os.path.basename(span.media.sources[0]) for span in stream.media_spans]).encode())
         content.update(bytes(record.desirable for record in records))
-        return Chunk(to_batch(records, folder), report, parser.locate.consulted, content.digest())
+        fits = [
+            RowFit(dataset.name, record.row, record.fit) for record in records if record.fit and self.group_by_media
+        ]
+        report.notices += self.surveys.notices(dataset)
+        return Chunk(to_batch(records, folder), report, parser.locate.consulted, content.digest(), fits)

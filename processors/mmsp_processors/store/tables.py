@@ -13,7 +13,7 @@ import pyarrow as pa
 from mmsp_processors.media.description import Media
 from mmsp_processors.media.video import Frame
 from mmsp_processors.media.view import View
-from mmsp_processors.samples.stream import MediaSpan, Record, Stream
+from mmsp_processors.samples.stream import BoxScale, MediaSpan, Record, Stream
 
 RECORDS = "records.arrow"
 SCHEMA = pa.schema(
@@ -27,6 +27,7 @@ SCHEMA = pa.schema(
         "text_ids": pa.list_(pa.list_(pa.int32())),
         "supervised": pa.list_(pa.list_(pa.bool_())),
         # JSON: the record's media, and for each stream its spans as [start, stop, media number, offset].
+        # A question may also have its `BoxScale`.
         "media": pa.large_string(),
     }
 )
@@ -71,7 +72,10 @@ def _describe_media(record: Record, folder: Path) -> str:
     listed = [replace(item, sources=tuple(path.removeprefix(inside) for path in item.sources)) for item in media]
     by_stream = (stream.media_spans for stream in record.streams)
     spans = [[[span.start, span.stop, numbers[span.media.key], span.offset] for span in each] for each in by_stream]
-    return json.dumps({"media": [vars(item) for item in listed], "spans": spans}, separators=(",", ":"))
+    described: dict[str, Any] = {"media": [vars(item) for item in listed], "spans": spans}
+    if record.box_scale:
+        described["box_scale"] = record.box_scale
+    return json.dumps(described, separators=(",", ":"))
 
 
 def to_batch(records: Sequence[Record], folder: Path) -> pa.RecordBatch:
@@ -104,4 +108,5 @@ def from_batch(batch: pa.RecordBatch, row: int, folder: Path) -> Record:
         for ids, supervised, spans in zip(cells["text_ids"], cells["supervised"], described["spans"], strict=True)
     )
     plain = {name: cells[name].as_py() for name in ("dataset", "row", "shortened", "desirable")}
-    return Record(streams=streams, **plain)
+    box_scale = BoxScale(*described["box_scale"]) if "box_scale" in described else None
+    return Record(streams=streams, box_scale=box_scale, **plain)

@@ -19,6 +19,8 @@ import torch
 from mmsp_processors.errors import DataError
 from mmsp_processors.formats.catalogue import Dataset
 from mmsp_processors.store.recipe import Chunk, Recipe
+from mmsp_processors.store.survey import Undecided
+from mmsp_processors.text.grounding import BoxStyle
 
 _ROWS_PER_CHUNK, _CHUNK_SIZE = 128, 2**27
 _Task = tuple[int, int, list[Any]]  # The dataset's place in the recipe, the first row's number, and the rows.
@@ -59,6 +61,7 @@ def _tasks(recipe: Recipe) -> Iterator[_Task]:
 def _start_worker(recipe: Recipe, folder: Path) -> None:
     torch.set_num_threads(1)
     signal.signal(signal.SIGINT, signal.SIG_IGN)
+    recipe.surveys.may_read = False
     _inherited.update(recipe=recipe, folder=folder)
     threading.Thread(target=_end_with_parent, daemon=True).start()
 
@@ -70,8 +73,10 @@ def _end_with_parent() -> None:
         os._exit(1)
 
 
-def _work(place: int, first: int, rows: list[Any]) -> Chunk:
-    return _inherited["recipe"].process(_inherited["recipe"].datasets[place], first, rows, _inherited["folder"])
+def _work(place: int, first: int, rows: list[Any], styles: dict[str, BoxStyle]) -> Chunk:
+    recipe = _inherited["recipe"]
+    recipe.surveys.styles.update(styles)
+    return recipe.process(recipe.datasets[place], first, rows, _inherited["folder"])
 
 
 def build_chunks(recipe: Recipe, folder: Path, workers: int) -> Iterator[Chunk]:
@@ -87,12 +92,25 @@ def build_chunks(recipe: Recipe, folder: Path, workers: int) -> Iterator[Chunk]:
     # Forked, since importing torch and transformers again would cost each worker seconds.
     pool = ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), _start_worker, (recipe, folder))
     pending: deque[tuple[_Task, Future[Chunk]]] = deque()
+
+    def submit(task: _Task) -> Future[Chunk]:
+        return pool.submit(_work, *task, dict(recipe.surveys.styles))
+
+    def finish_oldest() -> Chunk:
+        (place, _, _), future = pending[0]
+        if isinstance(future.exception(), Undecided):
+            recipe.surveys.of(recipe.parser(recipe.datasets[place], folder))
+            for number, (task, waiting) in enumerate(list(pending)):
+                if isinstance(waiting.exception(), Undecided):
+                    pending[number] = task, submit(task)
+        return pending[0][1].result()
+
     try:
         for task in chain(ahead, tasks, [None]):
             if task:
-                pending.append((task, pool.submit(_work, *task)))
+                pending.append((task, submit(task)))
             while len(pending) > (3 * workers if task else 0):
-                yield pending[0][1].result()
+                yield finish_oldest()
                 pending.popleft()
     except BrokenProcessPool:
         place, first, _ = pending[0][0]

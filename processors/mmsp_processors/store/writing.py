@@ -5,6 +5,7 @@ import json
 import shutil
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -27,6 +28,7 @@ from mmsp_processors.store.reading import (
 )
 from mmsp_processors.store.recipe import Chunk, Recipe, digest
 from mmsp_processors.store.report import Report
+from mmsp_processors.store.sharing import Ceilings, RowFit, shared_ceilings
 from mmsp_processors.store.tables import RECORDS, SCHEMA, read_table, sources_by_record
 
 
@@ -53,8 +55,14 @@ def _finish(folder: Path, media: Path, manifest: dict[str, Any], watched: dict[s
     (folder / MANIFEST).write_text(json.dumps(manifest | {"build": digest([manifest, watched])}, indent=1))
 
 
-def write_build(folder: Path, media: Path, recipe: Recipe, evaluation: Sequence[str], chunks: Iterable[Chunk]) -> None:
-    """`evaluation` names the datasets that are only evaluated on."""
+def write_build(
+    folder: Path, media: Path, recipe: Recipe, evaluation: Sequence[str], chunks: Iterable[Chunk]
+) -> Ceilings:
+    """`evaluation` names the datasets that are only evaluated on.
+
+    If rows that should share a video got different frames, it returns the limits with which to write them again.
+    """
+    fits: list[RowFit] = []
     fingerprints, report, consulted, content = recipe.fingerprints(), Report(), set(), hashlib.sha256()
     inputs = {dataset.name: recipe.digest_input(dataset) for dataset in recipe.datasets}
     with pa.ipc.new_file(str(folder / RECORDS), SCHEMA) as writer:
@@ -64,6 +72,9 @@ def write_build(folder: Path, media: Path, recipe: Recipe, evaluation: Sequence[
             report.add(chunk.report)
             consulted |= chunk.consulted
             content.update(chunk.content)
+            fits += chunk.fits
+    if not recipe.ceilings and (ceilings := shared_ceilings(fits, evaluation)):
+        return ceilings
     (folder / REPORT).write_text(json.dumps(report.as_json(), indent=1))
     local = [dataset for dataset in recipe.datasets if not dataset.hub]
     roots = (root for dataset in recipe.datasets for root in recipe.parser(dataset, media).locate.roots)
@@ -72,6 +83,7 @@ def write_build(folder: Path, media: Path, recipe: Recipe, evaluation: Sequence[
         "revision": REVISION,
         "fingerprints": fingerprints,
         "checked": recipe.check is not None,
+        "group_by_media": recipe.group_by_media,
         "content": content.hexdigest(),
         "datasets": [dataset.name for dataset in recipe.datasets],
         "evaluation": list(evaluation),
@@ -83,6 +95,7 @@ def write_build(folder: Path, media: Path, recipe: Recipe, evaluation: Sequence[
         "mended": [],
     }
     _finish(folder, media, manifest, describe_files(consulted))
+    return {}
 
 
 def write_mended(folder: Path, store: Store, recipe: Recipe, touched: Collection[str]) -> None:
@@ -100,12 +113,15 @@ def write_mended(folder: Path, store: Store, recipe: Recipe, touched: Collection
         problem = f"The file {min(records)} has changed since {store.home} was built"
         raise DataError(f"{problem}. Restore it, or set dataset.")
     numbers = sorted({number for listed in records.values() for number in listed})
+    if store.manifest.get("group_by_media"):
+        fits = [fit for _, chunk in _read_again(store, recipe, numbers) for fit in chunk.fits]
+        recipe = replace(recipe, ceilings=shared_ceilings(fits, store.manifest["evaluation"]))
     with pa.ipc.new_file(str(folder / RECORDS), SCHEMA) as writer:
         done = 0
-        for first, batch in _read_again(store, recipe, numbers):
+        for first, chunk in _read_again(store, recipe, numbers):
             writer.write_table(store.table.slice(done, first - done))
-            writer.write_batch(batch)
-            done = first + len(batch)
+            writer.write_batch(chunk.batch)
+            done = first + len(chunk.batch)
         writer.write_table(store.table.slice(done))
     shutil.copyfile(store.folder / REPORT, folder / REPORT)
     history = [{"identities": store.manifest["identities"], "records": records}] if records else []
@@ -114,7 +130,7 @@ def write_mended(folder: Path, store: Store, recipe: Recipe, touched: Collection
     _finish(folder, media, manifest, known | fresh)
 
 
-def _read_again(store: Store, recipe: Recipe, numbers: Sequence[int]) -> Iterator[tuple[int, pa.RecordBatch]]:
+def _read_again(store: Store, recipe: Recipe, numbers: Sequence[int]) -> Iterator[tuple[int, Chunk]]:
     """Preprocesses the rows of these records again. Yields each row's first record number, and its new records."""
     for dataset in recipe.datasets:
         own = store.numbers(dataset.name)
@@ -126,4 +142,4 @@ def _read_again(store: Store, recipe: Recipe, numbers: Sequence[int]) -> Iterato
                     f"A file of {dataset.name} row {row} has changed since the run began, and now {reason}. "
                     "Restore the file, or list it in skip_media."
                 )
-            yield int(before[0]), chunk.batch
+            yield int(before[0]), chunk

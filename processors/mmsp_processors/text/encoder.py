@@ -8,17 +8,18 @@ from typing import Any
 
 import numpy as np
 
-from mmsp_processors.conversation import NO_ANSWER, Answer, Conversation, MediaFile, RowKind, Turn
+from mmsp_processors.conversation import NO_ANSWER, Answer, Conversation, MediaFile, Objects, RowKind, Turn
 from mmsp_processors.errors import RowError
-from mmsp_processors.media.description import Media, MediaLimits, lay_out, notes_on, own_limits, probe
+from mmsp_processors.media.description import Media, MediaLimits, Probe, lay_out, notes_on, own_limits, probe
 from mmsp_processors.media.rules import VisionRules
 from mmsp_processors.notes import Note
-from mmsp_processors.samples.stream import MediaSpan, Record, Stream
+from mmsp_processors.samples.stream import Fit, MediaSpan, Record, Stream
 from mmsp_processors.text.chat import open_chat
 from mmsp_processors.text.cutting import Cutter, Piece
 from mmsp_processors.text.fields import Message
+from mmsp_processors.text.grounding import THOUSAND, BoxStyle, Branch, Picture, Size, with_names
 from mmsp_processors.text.tokenizer import Tokenizer
-from mmsp_processors.text.truncation import fit_limits, widest
+from mmsp_processors.text.truncation import fit_limits, narrowest, widest
 
 _Marks = Mapping[MediaFile, str]  # The text that stands for each file.
 # A dialogue is tokenised whole before it is cut, so this bounds the memory that one takes.
@@ -51,27 +52,46 @@ class Encoder:
         self._probe = lru_cache(maxsize=64)(probe)  # Many questions on one clip usually stand together.
 
     def encode(
-        self, conversation: Conversation, dataset: str, row: int, notes: set[Note] | None = None
+        self,
+        conversation: Conversation,
+        dataset: str,
+        row: int,
+        notes: set[Note] | None = None,
+        boxes: BoxStyle | None = None,
+        shared: MediaLimits | None = None,
     ) -> list[Record]:
-        """Returns one record, or several for a long document. Adds to `notes` what is not trained as written."""
+        """Returns one record, or several for a long document. Adds to `notes` what is not trained as written.
+
+        Without `boxes`, coordinates stay as they are typed. `shared` limits the row's first image or video.
+        """
         notes = set() if notes is None else notes
-        if conversation.document:
-            document = self._escaped(Turn("user", conversation.document), notes)
-            if not _files([document]):
-                return self._document(_text(document, {}), dataset, row)
-            self._check_size([[document]], ())
-            streams, shortened = self._fit_media([[document]], self._illustrated, notes)
+        has_media = conversation.has_media
+        if has_media or not conversation.document:
+            self._check_size(conversation.dialogues, conversation.tools)
+        tools = [self._tokenizer.escape(tool, notes) for tool in conversation.tools]
+        branches = self._branches(conversation, boxes, notes)
+        if has_media:
+            record = Record(dataset, row, (), desirable=conversation.desirable)
+            pieces = self._illustrated if conversation.document else partial(self._pieces, tools, notes)
+            record = self._fit_media(record, branches, pieces, shared, notes)
+        elif conversation.document:
+            return self._document(_text(branches[0].placed({})[0], {}), dataset, row)
         else:
-            self._check_size(conversation.branches, conversation.tools)
-            tools = [self._tokenizer.escape(tool, notes) for tool in conversation.tools]
-            branches = [[self._escaped(turn, notes) for turn in branch] for branch in conversation.branches]
-            if any(map(_files, branches)):
-                streams, shortened = self._fit_media(branches, partial(self._pieces, tools, notes), notes)
-            else:
-                streams, shortened = self._fit_text([self._pieces(tools, notes, branch, {}) for branch in branches])
-        if self._settings.kind != "question" and not all(stream.targets for stream in streams):
+            streams, shortened = self._fit_text([self._pieces(tools, notes, each.placed({}), {}) for each in branches])
+            record = Record(dataset, row, streams, shortened, conversation.desirable)
+        if self._settings.kind != "question" and not all(stream.targets for stream in record.streams):
             raise RowError("an answer has no supervised token")
-        return [Record(dataset, row, streams, shortened, conversation.desirable)]
+        return [record]
+
+    def _branches(self, conversation: Conversation, boxes: BoxStyle | None, notes: set[Note]) -> list[Branch]:
+        branches = []
+        for place, turns in enumerate(conversation.dialogues):
+            objects = conversation.objects[place] if conversation.objects else Objects()
+            named = with_names(turns, objects, boxes.format) if boxes else turns
+            escaped = [self._escaped(turn, notes) for turn in named]
+            is_wanted = place == 0 and conversation.desirable
+            branches.append(Branch(escaped, objects, boxes, is_strict=is_wanted))
+        return branches
 
     def corrected_ids(self) -> list[list[int]]:
         """A store from before revision 1 may differ from a new one only if it holds one of these runs of ids."""
@@ -159,43 +179,63 @@ class Encoder:
 
     def _fit_media(
         self,
-        branches: Sequence[Sequence[Turn]],
+        record: Record,
+        branches: Sequence[Branch],
         pieces: Callable[[Sequence[Turn], _Marks], list[Piece]],
+        shared: MediaLimits | None,
         notes: set[Note],
-    ) -> tuple[tuple[Stream, ...], str]:
+    ) -> Record:
+        """Gives the record its streams."""
         rules, cutoff, limits = self._rules, self._settings.cutoff_len, self._settings.limits
         if rules is None:
             raise RowError("it has images or videos, and the model reads only text; use a Qwen-VL model")
-        files = [file for branch in branches for file in _files(branch)]
+        files = [file for branch in branches for file in _files(branch.turns)]
         # Without its options, so that all ranges of a video share one reading of its packets.
         probes = {file: replace(self._probe(MediaFile(file.kind, file.source)), file=file) for file in files}
         widest_limits = widest([own_limits(found.shown, limits) for found in probes.values()])
+        is_question = self._settings.kind == "question"
 
-        def streams(ceiling: MediaLimits) -> tuple[Stream, ...]:
-            media = {file: lay_out(found, limits, rules, ceiling) for file, found in probes.items()}
-            if ceiling is widest_limits:
-                notes.update(note for file, found in probes.items() for note in notes_on(found, media[file]))
+        def laid_out(ceiling: MediaLimits, first: MediaLimits | None) -> dict[MediaFile, Media]:
+            ceilings = {files[0]: narrowest([ceiling, first])} if first else {}
+            return {file: lay_out(found, limits, rules, ceilings.get(file, ceiling)) for file, found in probes.items()}
+
+        def pictures(media: Mapping[MediaFile, Media]) -> dict[MediaFile, Picture]:
+            return {file: _picture(probes[file], item, rules) for file, item in media.items()}
+
+        def streams(media: Mapping[MediaFile, Media]) -> tuple[Stream, ...]:
             spelt = {file: _spell(item, rules) for file, item in media.items()}
             marks = {file: text for file, (text, _) in spelt.items()}
-            return tuple(
-                self._stream(pieces(branch, marks), [span for file in _files(branch) for span in spelt[file][1]])
-                for branch in branches
-            )
+            made = []
+            for branch in branches:
+                spans = [span for file in _files(branch.turns) for span in spelt[file][1]]
+                made.append(self._stream(pieces(branch.placed(pictures(media)), marks), spans))
+            return tuple(made)
 
         def length(found: Sequence[Stream]) -> int:
             """A question's label is hidden from the model, so it takes no room from the frames."""
-            is_question = self._settings.kind == "question"
             return max(len(stream) - stream.targets if is_question else len(stream) for stream in found)
 
-        whole = streams(widest_limits)
-        asked = length(whole)
-        if asked <= cutoff:
-            return whole, ""
-        fitting = fit_limits(widest_limits, lambda ceiling: length(streams(ceiling)) <= cutoff)
-        if fitting is None:
-            raise RowError(f"it exceeds cutoff_len {cutoff} even with its media at their smallest; raise cutoff_len")
-        same_size = replace(fitting, video_maxlen=widest_limits.video_maxlen) == widest_limits
-        return streams(fitting), f"{'fewer frames' if same_size else 'smaller pictures'}, from {asked} tokens"
+        whole = laid_out(widest_limits, None)
+        notes.update(note for file, found in probes.items() for note in notes_on(found, whole[file]))
+        record = replace(record, streams=streams(whole))
+        asked, group, fitting = length(record.streams), record.prefix_key, None
+        if asked > cutoff:
+            fitting = fit_limits(widest_limits, lambda ceiling: length(streams(laid_out(ceiling, shared))) <= cutoff)
+            if fitting is None:
+                problem = f"it exceeds cutoff_len {cutoff} even with its media at their smallest"
+                raise RowError(f"{problem}; raise cutoff_len")
+        media = laid_out(fitting or widest_limits, shared) if fitting or shared else whole
+        if media != whole:
+            is_smaller = any(item.frame_pair_tokens < whole[file].frame_pair_tokens for file, item in media.items())
+            how = f"{'smaller pictures' if is_smaller else 'fewer frames'}, from {asked} tokens"
+            if shared:
+                how += f", as for the other rows on its {media[files[0]].kind}"
+            record = replace(record, streams=streams(media), shortened=how)
+        first = media[files[0]]
+        if first.frames and first.frame_pair_tokens < whole[files[0]].frame_pair_tokens:
+            group += " at its least"  # A row with room for only one small frame pair must not take that from others.
+        box_scale = branches[0].way_back(pictures(media), rules.pixel_boxes) if is_question else None
+        return replace(record, box_scale=box_scale, fit=Fit(group, first.key, fitting))
 
     def _stream(self, pieces: list[Piece], media: Sequence[MediaSpan] = ()) -> Stream:
         ids = np.fromiter(chain.from_iterable(piece.ids for piece in pieces), dtype=np.int32)
@@ -210,6 +250,11 @@ class Encoder:
             spans.append(span.moved(place + added))
             added += span.stop - 1
         return Stream(ids[~is_media], supervised[~is_media], tuple(spans))
+
+
+def _picture(found: Probe, media: Media, rules: VisionRules) -> Picture:
+    resized = Size(media.columns * rules.token_side, media.rows * rules.token_side)
+    return Picture(Size(found.width, found.height), resized if rules.pixel_boxes else THOUSAND)
 
 
 def _spell(media: Media, rules: VisionRules) -> tuple[str, list[MediaSpan]]:

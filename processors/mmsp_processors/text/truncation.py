@@ -35,6 +35,10 @@ def widest(limits: Sequence[MediaLimits]) -> MediaLimits:
     return MediaLimits(**{name: max(getattr(each, name) for each in limits) for name in vars(limits[0])})
 
 
+def narrowest(limits: Sequence[MediaLimits]) -> MediaLimits:
+    return MediaLimits(**{name: min(getattr(each, name) for each in limits) for name in vars(limits[0])})
+
+
 def fit_limits(limits: MediaLimits, fits: Callable[[MediaLimits], bool]) -> MediaLimits | None:
     """The most generous limits that fit: fewer frames first, then smaller pictures. None if nothing does."""
 
