@@ -213,7 +213,9 @@ def make_preprocessor(config: Config, source: Source) -> Preprocessor:
     # The rows are read before the ranks meet.
     ranks = int(os.environ.get("WORLD_SIZE", 0)) or config.world_size or config.sp_size or 1
     kind, streamed_rows = make_objective(config).kind, config.streamed_rows(ranks)
-    return Preprocessor(*parts, kind, config.packs, config.score_by, streamed_rows=streamed_rows)
+    return Preprocessor(
+        *parts, kind, config.packs, config.score_by, streamed_rows=streamed_rows, group_by_media=config.group_by_media
+    )
 
 
 def load_rows(

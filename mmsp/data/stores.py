@@ -55,6 +55,7 @@ class Preprocessor:
     score_by: Sequence[str] = ()
     only_rows: RowNumbers | None = None
     streamed_rows: int | None = None  # If set, a hub's dataset for training is streamed, up to this many rows.
+    group_by_media: bool = False
     home: Path | None = None  # For stores that the cache does not have yet, if they are not to stay there.
 
     def settings(self) -> EncodingSettings:
@@ -72,7 +73,9 @@ class Preprocessor:
         datasets = tuple(map(self.dataset, names))
         how, media_dir = decoding(media), Path(keys.media_dir or keys.dataset_dir).resolve()
         reading = media_dir, keys.max_samples, media.allow_urls, how if media.check_media else None
-        recipe = Recipe(datasets, self.source.tokenizer, self.rules, self.settings(), *reading)
+        recipe = Recipe(
+            datasets, self.source.tokenizer, self.rules, self.settings(), *reading, group_by_media=self.group_by_media
+        )
         roots = [media_dir, *(root for dataset in datasets for root in recipe.parser(dataset, media_dir).locate.roots)]
         if keys.tokenized_path and keys.skip_media:
             with suppress(OSError, ValueError, KeyError):  # Opening the store says what is wrong with it.
