@@ -122,6 +122,21 @@ def test_media_are_read_although_neither_the_entry_nor_the_prompt_names_them(col
     assert texts(build(rows, entry, family="qwen3")) == [exchange("Q", "A")]
 
 
+def test_an_entry_leaves_out_only_the_columns_that_it_sets_to_null(build):
+    row = alpaca(input="I", system="S", history=[["H", "B"]], tools=[{"name": "f"}])
+    named = {"prompt": "instruction", "response": "output"}
+    assert build([row], {"columns": named}).texts == build([row]).texts
+    without = named | dict.fromkeys(("query", "system", "history", "tools"))
+    assert texts(build([row], {"columns": without})) == [exchange("Q", "A")]
+
+
+@pytest.mark.parametrize("field", ["reasoning_content", "reasoning", "thinking"])
+def test_a_thought_trains_under_each_of_its_names(field, build):
+    row = chat("Q", "A")
+    row["messages"][1][field] = "T"
+    assert texts(build([row], template="qwen3")) == [exchange("Q", f"{THOUGHT}A")]
+
+
 OWN = {"name": "f", "arguments": {"x": "<think>"}}
 
 

@@ -4,17 +4,19 @@ import base64
 import json
 import os
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
 from mmsp import preprocess
-from mmsp.assembly import load_rows, open_source
+from mmsp.assembly import load_rows, make_preprocessor, open_source
 from mmsp.config import load_config
 from mmsp.errors import USER_ERRORS
 from mmsp_processors.store.folder import StoreFolder
 from mmsp_processors.store.reading import Store
 from mmsp_processors.store.recipe import Recipe
+from mmsp_processors.text.encoder import EncodingSettings
 from support import watchers
 from support.data import MEDIA_ROWS, TEXT_ROWS, chat
 from support.runs import command, flags, train
@@ -218,6 +220,13 @@ def test_max_samples_cuts_what_num_samples_drew_from_the_whole_dataset(keys, dat
     drawn = [record.row for record in rows_of(keys, **data, max_samples=10)]
     assert len(drawn) == len(set(drawn)) == 10 and max(drawn) >= 10
     assert len(rows_of(keys, **data)) == len(rows_of(keys, dataset=None)) == 50
+
+
+def test_the_fingerprint_of_the_settings_is_that_of_the_first_release(keys):
+    config = load_config(**keys, group_by_media=True)
+    recipe = replace(make_preprocessor(config, open_source(config)).recipe(), settings=EncodingSettings())
+    assert recipe.fingerprints()["settings"] == "e70116b9cd2d00d890adf9ba4d2de79a"
+    assert "pixel_boxes" not in str(recipe.rules)  # The digest of a run's reference sums holds this text.
 
 
 def test_a_store_of_format_1_is_kept_when_a_new_run_builds_its_own(keys, tmp_path):

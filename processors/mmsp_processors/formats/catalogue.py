@@ -37,7 +37,7 @@ USUAL_COLUMNS = {
     "images": ("images", "image"),
     "videos": ("videos", "video"),
     **{f"rejected_{name}": (f"rejected_{name}",) for name in ("messages", "images", "videos", "tools", "objects")},
-    "objects": ("objects",),
+    **{name: (name,) for name in ("system", "history", "tools", "objects")},
 }
 
 

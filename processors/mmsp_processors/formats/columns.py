@@ -9,8 +9,6 @@ from mmsp_processors.formats.catalogue import USUAL_COLUMNS, Dataset
 from mmsp_processors.formats.options import ALL_NAMES
 from mmsp_processors.notes import Note, absent_column, is_filled, note_unread
 
-# LLaMA-Factory reads these only where an entry names them, so they are guessed only for files without an entry.
-_OPT_IN = {"system": ("system",), "history": ("history",), "tools": ("tools",)}
 _DOCUMENT = ("instruction", "text", "prompt", "query", "question")
 
 
@@ -19,18 +17,18 @@ class ColumnNames:
         stated = dataset.columns.model_dump(exclude_unset=True)
         self.described = dataset.described
         self.stated = [name for name in stated.values() if name]
-        usual: dict[str, Sequence[str]] = {
-            **USUAL_COLUMNS,
-            **(dict.fromkeys(_OPT_IN, ()) if dataset.described else _OPT_IN),
-        }
+        usual: dict[str, Sequence[str]] = dict(USUAL_COLUMNS)
         usual |= {name: (name,) for name in ALL_NAMES}
         if kind == "text":
             usual["prompt"] = _DOCUMENT
         self.messages_stated = bool(stated.get("messages"))
         is_alpaca = dataset.formatting == "alpaca" and not self.messages_stated
         if stated.get("prompt"):
-            # As in LLaMA-Factory, nothing joins or replaces a prompt that the entry names.
-            usual |= {"query": ()} | ({"messages": ()} if is_alpaca else {})
+            # Nothing joins or replaces a prompt that the entry names, except that Alpaca's instruction has its input.
+            if stated["prompt"] != "instruction":
+                usual["query"] = ()
+            if is_alpaca:
+                usual["messages"] = ()
         names_columns = any(map(stated.get, ("query", "response", "history")))
         self.prompt_first = is_alpaca and ("formatting" in dataset.model_fields_set or names_columns)
         self.is_alpaca = is_alpaca and dataset.described  # As LLaMA-Factory takes it.

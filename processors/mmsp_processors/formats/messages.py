@@ -165,7 +165,7 @@ def _message(rest: dict[str, Any], role: str, content: Any, trained: bool, notes
         return Message("system" if role == "system" else "user", read_content(content, notes))
     listed = rest.pop("tool_calls", None) or rest.pop("function_call", None)
     calls = _calls(listed, notes) if listed else ()
-    reasoning = str(prefer_text(rest.pop("reasoning_content", None)) or "")
+    reasoning = _reasoning(rest) if rest else ""
     parts = read_content(content or "" if calls else content, notes)
     if not (calls or reasoning):
         return Message("assistant", parts, _is_trained(rest, trained))
@@ -175,6 +175,12 @@ def _message(rest: dict[str, Any], role: str, content: Any, trained: bool, notes
     if reasoning:
         parts = ("<think>\n" + reasoning.strip("\n") + "\n</think>\n\n", *parts)
     return Message("assistant", parts, _is_trained(rest, trained), answer)
+
+
+def _reasoning(rest: dict[str, Any]) -> str:
+    """Removes and returns an answer's thinking. vLLM calls the field `reasoning`, and TRL's datasets `thinking`."""
+    others = [name for name in ("reasoning", "thinking") if isinstance(rest.get(name), str)]
+    return str(prefer_text(_take(rest, "reasoning_content", *others)) or "")
 
 
 def _is_content_list(value: Any) -> bool:

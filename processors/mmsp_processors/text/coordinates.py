@@ -28,6 +28,7 @@ _MARKED = re.compile(
     rf"|<points?((?:\s+[xy]\d*={_QUOTE}{_NUMBER}{_QUOTE})++)"
     rf"|data-bbox={_QUOTE}({_FLAT}++)"
 )
+_STEMS = ("box", "point", "coordinate", "quad")  # Every key and tag has one, and they are far quicker to look for.
 _PAIR = rf"\s*{_NUMBER}\s*,\s*{_NUMBER}\s*"
 _BOX = rf"\[{_PAIR},{_PAIR}\]|\({_PAIR},{_PAIR}\)|\({_PAIR}\),\s?\({_PAIR}\)"
 _UNMARKED = {"boxes": re.compile(f"({_BOX})"), "all": re.compile(rf"({_BOX}|\[{_PAIR}\]|\({_PAIR}\))")}
@@ -36,7 +37,7 @@ _SIGNS = re.compile(rf"{_KEY}|{_TAG}|<point|\\+\"(?:{_COMMON_KEYS})\\|_2d|{_ASKS
 
 
 def asks_for_boxes(prompt: str) -> bool:
-    return bool(_ASKS_FOR_BOXES.search(prompt))
+    return ("box" in prompt.lower() or "框" in prompt) and bool(_ASKS_FOR_BOXES.search(prompt))
 
 
 def may_hold_boxes(row_as_json: str) -> bool:
@@ -57,9 +58,9 @@ def rewrite_coordinates(text: str, rewrite: Rewrite, unmarked: Unmarked) -> str:
         inner = _NUMBERS.sub(lambda _: next(new), text[start:stop])
         return text[found.start() : start] + inner + text[stop : found.end()]
 
-    if unmarked == "none" or _MARKED.search(text):
+    if any(stem in text for stem in _STEMS) and _MARKED.search(text):
         return _MARKED.sub(rewritten, text)
-    return _UNMARKED[unmarked].sub(rewritten, text)
+    return text if unmarked == "none" else _UNMARKED[unmarked].sub(rewritten, text)
 
 
 def find_coordinates(text: str, unmarked: Unmarked) -> list[tuple[float, ...]]:
