@@ -15,7 +15,8 @@ _ADVICE = {
         "detail": "To choose an image's size, give max_pixels.",
         "chat_template_kwargs": "The config's enable_thinking applies to every row. Give fps and the like as columns.",
         "images image videos video": (
-            "To use it, name it under columns in dataset_info.json. A row has one column for each kind of media."
+            "A row has one column for each kind of media, which its entry in dataset_info.json may name. "
+            "A model that reads only text uses none."
         ),
         "system system_prompt history tools": (
             "To use it, name it under columns in dataset_info.json. A row with messages ignores its history column, "
