@@ -117,6 +117,9 @@ class _JinjaChat(Chat):
                 if not is_last and answer.startswith(_EMPTY_THOUGHT):
                     opening = max(opening, "<think>\n\n", key=len)
                 exchanges[place] = prompt + opening, answer.removeprefix(opening)
+            elif is_last and _EMPTY_THOUGHT in self._openings and "</think>" not in answer:
+                # Some templates write the empty block only in the generation prompt, which the answer must follow.
+                exchanges[place] = prompt + _EMPTY_THOUGHT, answer
         return exchanges
 
     def _by_prefixes(self, messages: list[dict[str, str]], thinks: bool) -> list[Exchange]:
