@@ -1,4 +1,4 @@
-"""Each kind of result gives each command the tokens and the logits that it was trained with, with no key but its name."""
+"""Each kind of result, given by its name alone, gives each command the tokens and the logits of its training."""
 
 import math
 import shutil
