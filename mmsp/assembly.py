@@ -183,7 +183,8 @@ def make_companions(
 ) -> Companions:
     """Returns the files to write beside a result's weights, among them its `record`."""
     thinking = None if config.enable_thinking == "auto" else config.enable_thinking
-    prompting = Prompting(config.template, config.default_system, thinking) if config.stage != "pt" else None
+    has_tools = bool(record and record.has_tools)
+    prompting = Prompting(config.template, config.default_system, thinking, has_tools) if config.stage != "pt" else None
     limits = media_limits(config.part(keys.MediaKeys)) if with_limits else None
     companions = edit_companions(source, prompting, limits, record.budget if record else None)
     if record:

@@ -40,6 +40,7 @@ class ModelRecord(BaseModel):
     version: int = FORMAT_VERSION
     settings: dict[str, Any] = {}  # The values of the keys in `MODEL_SETTINGS`.
     thinking_from_data: bool = False  # Whether `enable_thinking` was `auto`, so that the data chose its value.
+    has_tools: bool = False  # Whether any training row had tools.
     budget: Budget | None = None
     base: Base | None = None  # A whole model has none.
     includes: list[str] = []  # The digests of the adapters that went into these weights.

@@ -46,6 +46,14 @@ def abandon(checkpoint: Path) -> None:
     checkpoint.rename(checkpoint.with_name(f"abandoned-{os.urandom(2).hex()}-{checkpoint.name}"))
 
 
+def _keep_from_uploads(folder: Path) -> None:
+    """The samples are the training data. Both git and `hf upload` leave out what this file lists."""
+    path, entry = folder / ".gitignore", f"{SAMPLES_FOLDER}/".encode()
+    lines = path.read_bytes().splitlines() if path.exists() else []
+    if entry not in lines:
+        path.write_bytes(b"\n".join([*lines, entry, b""]))
+
+
 def _library_versions() -> dict[str, str]:
     return {name: found.version for name in _LIBRARIES for found in list(metadata.distributions(name=name))[:1]}
 
@@ -99,6 +107,7 @@ class RunRecord:
         if store.files.described and store.home.is_relative_to(cache_home().resolve()):
             copy = self._folder.resolve() / SAMPLES_FOLDER / build
             with working(f"Copying the samples to {self._folder}"), writing(copy):
+                _keep_from_uploads(self._folder)
                 StoreFolder(store.home, None, say).copy_out(build, copy)
             places["copy"] = str(copy)
         return places

@@ -133,7 +133,9 @@ class Config(
             "expert_parallel_size does not work with deepspeed. Remove deepspeed, and FSDP shards the model": (
                 self.deepspeed and self.expert_parallel_size > 1
             ),
-            "Set eval_dataset or val_size, not both": self.eval_dataset and self.val_size,
+            "Set eval_dataset or val_size, not both. To override a config file's val_size, add val_size=0": (
+                self.eval_dataset and self.val_size
+            ),
             "Evaluation (do_eval, eval_strategy or eval_steps) needs eval_dataset or val_size": (
                 evaluates and not has_eval_data
             ),

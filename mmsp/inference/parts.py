@@ -7,7 +7,7 @@ from mmsp import assembly
 from mmsp.config import Config
 from mmsp.config.keys import DataKeys, GenerationKeys
 from mmsp.data.batch import Batcher
-from mmsp.data.datasets import RowNumbers
+from mmsp.data.datasets import RowNumbers, select_rows
 from mmsp.data.feature_cache import FeatureCache
 from mmsp.data.skipping import Skips
 from mmsp.distributed.world import World
@@ -33,8 +33,19 @@ def questions_to_predict(found: Found, source: Source) -> Questions:
     config, held_out = found.config, None
     if config.val_size:
         held_out = rows_to_score(found, assembly.make_preprocessor(config, source))
-        held_out = held_out or assembly.load_rows(config, source)[1].by_dataset()
+        held_out = held_out or _new_split(found, source)
     return load_test_set(config, source, held_out)
+
+
+def _new_split(found: Found, source: Source) -> RowNumbers:
+    """Returns the rows that a run of this config would hold out."""
+    config = found.config
+    preprocessor = assembly.make_preprocessor(config, source)
+    if "stage" in found.inherited:  # The rows need not suit the stage that the model came from.
+        keys = preprocessor.keys.model_copy(update={"tokenized_path": None})
+        preprocessor = replace(preprocessor, keys=keys, kind="question")
+    _, held_out = select_rows(preprocessor.keys, *preprocessor.stores(False, None, None), config.seed)
+    return held_out.by_dataset()
 
 
 def load_test_set(config: Config, source: Source, held_out: RowNumbers | None) -> Questions:

@@ -4,6 +4,8 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
+import numpy as np
+
 from mmsp import assembly
 from mmsp.checkpoints.identity import identify_source
 from mmsp.checkpoints.model_record import Base, ModelRecord, read_record
@@ -20,6 +22,7 @@ from mmsp.results.held_out import describe_held_out, recorded_held_out
 from mmsp.serving.budget import Budget, find_budget
 from mmsp_models.weights.source import Source
 from mmsp_processors.store.reading import EARLIER, Store
+from mmsp_processors.text.chat import TOOLS_PHRASE
 
 
 def absolute(name: str) -> str:
@@ -41,6 +44,11 @@ def _budget(config: Config, source: Source, rows: Rows) -> Budget | None:
     return find_budget(rows, limits, config.cutoff_len, rules.token_side) if rules else None
 
 
+def _has_tools(source: Source, store: Store) -> bool:
+    ids = np.array(source.tokenizer.encode(TOOLS_PHRASE, add_special_tokens=False), dtype=np.int32).tobytes()
+    return any(ids in batch.flatten().flatten().to_numpy().tobytes() for batch in store.table["text_ids"].chunks)
+
+
 def _base(config: Config, source: Source) -> Base:
     adapters = [absolute(name) for name in config.merged_adapters]
     digests = identify_source(source)
@@ -54,6 +62,7 @@ def describe_run(start: Found, source: Source, training: Rows, evaluation: Rows)
     return ModelRecord(
         settings=config.model_dump(include=set(MODEL_SETTINGS)),
         thinking_from_data=start.thinking_from_data,
+        has_tools=_has_tools(source, training.store),
         budget=_budget(config, source, training),
         base=_base(config, source),
         includes=_includes(start),

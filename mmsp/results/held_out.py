@@ -1,12 +1,13 @@
 """The rows that a trained model has never seen, so that no later command takes others for them."""
 
 import json
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from mmsp.checkpoints.model_record import HeldOut
+from mmsp.checkpoints.format import MANIFEST
+from mmsp.checkpoints.model_record import HeldOut, ModelRecord
 from mmsp.checkpoints.output_dir import HELD_OUT_FILE, read_run
+from mmsp.config.keys import ModelKeys
 from mmsp.data.datasets import RowNumbers, Rows
 from mmsp.data.stores import Preprocessor
 from mmsp.errors import UserError
@@ -38,21 +39,31 @@ def describe_held_out(
 
 
 def recorded_held_out(found: Found) -> dict[str, HeldOut]:
-    """Returns the entries of the model's record. A run of release 0.1 has only its list of rows."""
+    """Returns an entry for each dataset that the model, or one that it started from, was trained on."""
     if found.record and found.record.held_out:
         return found.record.held_out
-    folders = [found.folder, found.folder.parent]
-    if found.config.output_dir and not found.record:  # An export of that release has nothing, but its run may.
-        folders.append(Path(found.config.output_dir))
-    for folder in folders:
-        if (run := read_run(folder)) and (folder / HELD_OUT_FILE).is_file():
-            rows: RowNumbers = defaultdict(list, {name: [] for name in run["config"]["dataset"]})
-            for line in (folder / HELD_OUT_FILE).read_text().splitlines():
-                entry = json.loads(line)
-                rows[entry["dataset"]].append(entry["row"])
-            return {digest(name): HeldOut(rows=numbers) for name, numbers in rows.items()}
-    run = read_run(found.folder).get("config", {})
-    return {digest(name): HeldOut(rows=[]) for name in run.get("dataset", ()) if not run["val_size"]}
+    if not found.record and found.config.output_dir:  # An export of release 0.1 says nothing, but its run may.
+        return _of_earlier_release(Path(found.config.output_dir), visited=())
+    return _of_earlier_release(found.folder, visited=())
+
+
+def _of_earlier_release(folder: Path, visited: tuple[Path, ...]) -> dict[str, HeldOut]:
+    """Reads the entries from what a run of release 0.1 wrote: its config, and its list of held-out rows."""
+    run = read_run(folder)
+    if not run or not run["config"]["do_train"] or folder.resolve() in visited:
+        return {}
+    if "model" in run:
+        return ModelRecord.model_validate(run["model"]).held_out
+    config = run["config"]
+    rows: RowNumbers = {name: [] for name in config["dataset"]}
+    listed = (folder.parent if (folder / MANIFEST).exists() else folder) / HELD_OUT_FILE
+    if config["val_size"] and listed.is_file():
+        for entry in map(json.loads, listed.read_text().splitlines()):
+            rows.setdefault(entry["dataset"], []).append(entry["row"])
+    start = ModelKeys.model_construct(**config)
+    started_from = Path([start.model_name_or_path, *start.adapters][-1])
+    before = _of_earlier_release(started_from, (*visited, folder.resolve()))
+    return before | {digest(name): HeldOut(rows=numbers) for name, numbers in rows.items()}
 
 
 def unseen_rows(found: Found, preprocessor: Preprocessor) -> RowNumbers:

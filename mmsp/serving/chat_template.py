@@ -30,11 +30,12 @@ _TOOLS = [{"type": "function", "function": {"name": "look"}}]
 
 @dataclass(frozen=True)
 class Prompting:
-    """The keys of these names."""
+    """The keys of these names, and whether any training row had tools."""
 
     template: str | None
     default_system: str | None
     enable_thinking: bool | None
+    has_tools: bool = False
 
 
 def adapt_chat(files: Settings, source: Source, prompting: Prompting) -> None:
@@ -76,8 +77,9 @@ def _adapted(own: str, prompting: Prompting, tokenizer: Any, dialogues: list[lis
     own = _without(_SYSTEM_MARK, own) if named or system else own
     thinking = named.thinking(prompting.enable_thinking) if named else prompting.enable_thinking
     own = own if thinking is None else _without(_THINKING_MARK, own)
-    system_line = _system_line(system) if system else ""
+    system_line = _SYSTEM_MARK + _system_line(system) if system else ""
     if not named:
+        own = _with_tools(own, tokenizer) if prompting.has_tools else own
         return system_line + _with_thinking(own, thinking, tokenizer)
     thinking = thinking if named.thinks or named.xml else None
     trained = system_line + _with_thinking(_jinja(named), thinking, tokenizer)
@@ -114,6 +116,19 @@ def _with_thinking(template: str, thinking: bool | None, tokenizer: Any) -> str:
     return f"{_THINKING_MARK}{{% if enable_thinking is not defined %}}{default}{{% endif %}}\n{template}"
 
 
+def _with_tools(own: str, tokenizer: Any) -> str:
+    """Qwen-VL's templates ignore tools, which training has written itself. So mmsp's template takes those dialogues."""
+    prompt = _render(own, tokenizer, [_QUESTION], prompt=True)
+    if not prompt.startswith("<|im_start|>") or prompt != _render(
+        own, tokenizer, [_QUESTION], prompt=True, tools=_TOOLS
+    ):
+        return own
+    own_system = re.match(r"<\|im_start\|>system\n(.*?)<\|im_end\|>", prompt, re.DOTALL)
+    for_tools = (_system_line(own_system[1]) if own_system else "") + _jinja(Named())
+    without_end = own.removesuffix("\n")  # Jinja drops a template's last newline.
+    return f"{{% if tools %}}\n{for_tools}{{% else %}}\n{without_end}{{% endif %}}"
+
+
 def _without(mark: str, template: str) -> str:
     return re.sub(f"^{re.escape(mark)}.*\n", "", template, flags=re.MULTILINE)
 
@@ -122,8 +137,7 @@ def _system_line(system: str) -> str:
     # Jinja reads a JSON string as that text, whatever braces or quotes it holds, if it has no surrogate escapes.
     message = json.dumps({"role": "system", "content": system}, ensure_ascii=False)
     return (
-        f"{_SYSTEM_MARK}{{% if messages[0]['role'] != 'system' %}}"
-        f"{{% set messages = [{message}] + messages | list %}}{{% endif %}}\n"
+        f"{{% if messages[0]['role'] != 'system' %}}{{% set messages = [{message}] + messages | list %}}{{% endif %}}\n"
     )
 
 

@@ -173,3 +173,20 @@ def test_a_run_resumes_under_the_defaults_that_it_began_with(with_template, tmp_
     resumed = commands.train(tmp_path / "old", max_steps=2, **keys)
     assert [resumed[-2]["loss"], resumed[-1]["eval_loss"]] == pytest.approx([whole[-2]["loss"], whole[-1]["eval_loss"]])
     assert read_lines(tmp_path / "old/held_out_rows.jsonl") == read_lines(tmp_path / "whole/held_out_rows.jsonl")
+
+
+def test_a_result_is_served_with_the_tools_that_it_trained_with(with_template, media, tmp_path):
+    """Qwen2.5-VL's own template ignores them."""
+    tool = {"type": "function", "function": {"name": "look"}}
+    call = {"role": "assistant", "content": "", "tool_calls": [{"function": {"name": "look", "arguments": {}}}]}
+    row = {"messages": [{"role": "user", "content": "Look."}, call], "tools": [tool]}
+    (tmp_path / "rows.json").write_text(json.dumps([row, chat("<image>?", "Noise.", images=["small.jpg"])]))
+    keys = {"model_name_or_path": with_template(VL, VL), "dataset": tmp_path / "rows.json", "media_dir": media}
+    commands.train(tmp_path / "out", max_steps=1, **keys)
+    served, base = (AutoProcessor.from_pretrained(folder) for folder in (tmp_path / "out", keys["model_name_or_path"]))
+    trained = served.decode(rows_of(**keys)[0][0].streams[0].text_ids)
+    assert "<tools>" in trained and served.apply_chat_template(row["messages"], tools=[tool]) == trained
+    plain = TEXT_ROWS[1]["messages"]
+    assert served.apply_chat_template(plain) == base.apply_chat_template(plain)
+    # The copy of the samples is the training data, and must not be published with the folder.
+    assert (tmp_path / "out/mmsp_samples").is_dir() and (tmp_path / "out/.gitignore").read_text() == "mmsp_samples/\n"

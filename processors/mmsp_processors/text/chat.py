@@ -28,6 +28,7 @@ _TOOLS = (
     "For each function call, return a json object with function name and arguments within <tool_call></tool_call> "
     'XML tags:\n<tool_call>\n{"name": <function-name>, "arguments": <args-json-object>}\n</tool_call>'
 )
+TOOLS_PHRASE = " may call one or more functions to assist with the user"  # Its tokens do not depend on their context.
 _UNTRAINED = "the thinking in {} is not trained"
 _THINKING_OFF = Note(_UNTRAINED, "answers", "To train it, set enable_thinking, with no _nothink template.")
 _EARLIER_THINKING = Note(
