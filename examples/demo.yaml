@@ -21,7 +21,6 @@ eval_dataset: colours_held_out
 eval_on_start: true
 eval_steps: 200
 predict_with_generate: true  # eval_exact_match is the share of held-out clips whose colour it names.
-do_sample: false
 max_new_tokens: 4
 
 output_dir: demo/trained

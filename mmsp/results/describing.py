@@ -66,7 +66,7 @@ def describe_run(start: Found, source: Source, training: Rows, evaluation: Rows)
         budget=_budget(config, source, training),
         base=_base(config, source),
         includes=_includes(start),
-        held_out=(recorded_held_out(start) if start.record else {}) | own_entries,
+        held_out=recorded_held_out(start) | own_entries,
     )
 
 
@@ -82,7 +82,7 @@ def describe_export(found: Found, source: Source, keeps_adapter: bool) -> ModelR
     if found.record and found.record.budget is None and (rows := _stored_rows(found.folder)):
         record.budget = _budget(config, source, rows)
     record.includes = _includes(found)
-    record.held_out = recorded_held_out(found) if found.record else {}
+    record.held_out = recorded_held_out(found)
     if keeps_adapter:
         record.base = _base(config, source)
     else:

@@ -45,7 +45,7 @@ def _find(config: Config, stack: Stack, merges_all: bool, keys: list[str]) -> Fo
     folders = [stack.base.folder, *stack.folders]
     record, settings = _trained_settings(folders, stack.base)
     if not keys:
-        record, settings = None, {}
+        settings = {}
     if merges_all or len(stack.adapters) > 1:  # An adapter cannot be merged into 4 bits.
         keys = [key for key in keys if key not in QUANTISATION_SETTINGS or not stack.adapters]
     unstated = [key for key in keys if key in settings and not config.states(key)]
@@ -189,11 +189,12 @@ def find_answering(config: Config, refuses_other_base: bool) -> Found:
 
 
 def about_inheritance(found: Found) -> Iterator[str]:
-    if found.inherited:
-        values = ", ".join(
-            f"{key} {json.dumps(getattr(found.config, key), ensure_ascii=False)}" for key in found.inherited
-        )
-        yield f"Using the settings that the model was trained with: {values}."
+    values = {key: getattr(found.config, key) for key in found.inherited if key != "stage"}
+    if values.get("enable_thinking"):  # Models that never think have this value too.
+        del values["enable_thinking"]
+    if values:
+        listed = ", ".join(f"{key} {json.dumps(value, ensure_ascii=False)}" for key, value in values.items())
+        yield f"Using the settings that the model was trained with: {listed}."
 
 
 def changed_settings(found: Found, keys: list[str]) -> list[str]:

@@ -42,8 +42,6 @@ def recorded_held_out(found: Found) -> dict[str, HeldOut]:
     """Returns an entry for each dataset that the model, or one that it started from, was trained on."""
     if found.record and found.record.held_out:
         return found.record.held_out
-    if not found.record and found.config.output_dir:  # An export of release 0.1 says nothing, but its run may.
-        return _of_earlier_release(Path(found.config.output_dir), visited=())
     return _of_earlier_release(found.folder, visited=())
 
 
@@ -72,6 +70,9 @@ def unseen_rows(found: Found, preprocessor: Preprocessor) -> RowNumbers:
     A dataset is known by its name, or after a move by the content of those rows.
     """
     entries = recorded_held_out(found)
+    if not found.record and found.config.output_dir:  # It may be an export of release 0.1, which says nothing itself.
+        of_run = _of_earlier_release(Path(found.config.output_dir), visited=())
+        entries = of_run if any(entry.rows for entry in of_run.values()) else {}
     unseen: RowNumbers = {}
     for name in preprocessor.keys.dataset if entries else ():
         dataset = preprocessor.dataset(name)

@@ -41,7 +41,7 @@ def read_inputs(stated: Config) -> Inputs:
 
 def _held_out(start: Found, source: Source) -> RowNumbers | None:
     """A model that was trained on these datasets has seen all but the rows that it held out, so those stay held out."""
-    if not (start.config.val_size and start.record):
+    if not (start.config.val_size and start.config.inherit_settings and start.record):
         return None
     preprocessor = assembly.make_preprocessor(start.config, source)
     if not start.config.do_train:
