@@ -17,6 +17,9 @@ from mmsp_processors.formats.readers import realise
 from mmsp_processors.store.reading import read_manifest
 from mmsp_processors.store.recipe import Recipe, digest
 
+_FIELDS = ("reasoning_content", "reasoning", "thinking")
+_SIGNS = ("</think>", *(f"{name}{quote}:" for name in _FIELDS for quote in "\"'"))  # A cell may hold messages as text.
+
 
 def data_has_thoughts(recipe: Recipe, names: Sequence[str]) -> bool:
     """Whether any answer in the named datasets thinks. Each dataset is read for that once."""
@@ -45,10 +48,10 @@ def _dataset_has_thoughts(recipe: Recipe, dataset: Dataset) -> bool:
 def _mentions_thinking(value: Any) -> bool:
     """A quick test that spares most rows their parsing, which looks for their media."""
     if isinstance(value, dict):
-        return bool(value.get("reasoning_content")) or any(map(_mentions_thinking, value.values()))
+        return any(value.get(name) for name in _FIELDS) or any(map(_mentions_thinking, value.values()))
     if isinstance(value, list | tuple):
         return any(map(_mentions_thinking, value))
-    return isinstance(value, str) and ("</think>" in value or "reasoning_content" in value)
+    return isinstance(value, str) and any(sign in value for sign in _SIGNS)
 
 
 def _has_thought(turn: Turn) -> bool:

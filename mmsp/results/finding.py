@@ -54,7 +54,7 @@ def _find(config: Config, stack: Stack, merges_all: bool, keys: list[str]) -> Fo
         "model_name_or_path": stack.base.name,
         "model_revision": stack.base.revision,
         "adapter_name_or_path": ",".join(stack.adapters) or None,
-        "create_new_adapter": merges_all and bool(stack.adapters),
+        "create_new_adapter": merges_all if stack.adapters else config.create_new_adapter,
     }
     config = config.with_values(places | inherited)
     # LLaMA-Factory's template of this name writes no thinking block, so its models have never seen one.

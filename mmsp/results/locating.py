@@ -147,7 +147,7 @@ def check_bases(found: Stack, is_named: bool) -> None:
     unless it has replaced the weights in the same place.
     """
     base_record = read_record(found.base.folder)
-    for place, folder in enumerate(found.folders):
+    for place, folder in reversed(list(enumerate(found.folders))):
         record = read_record(folder)
         if not (record and record.base and record.base.digests):
             continue
@@ -156,7 +156,7 @@ def check_bases(found: Stack, is_named: bool) -> None:
         below = Stack(found.base, found.adapters[:place])
         changed = below.differences_from(record.base.digests, folder)
         if not changed:
-            continue
+            return  # Its digests cover all that lies below it.
         names = [found.base.name, *below.adapters]
         recorded = [record.base.name, *record.base.adapters]
         is_in_place = len(names) == len(recorded) and all(map(is_same_place, names, recorded))

@@ -95,8 +95,8 @@ def test_data_without_thoughts_never_teaches_a_model_to_stop_thinking(family, ow
 
     plain = [chat("Put thoughts in <think> and </think>.", "No."), chat("Why?", "<think>\n\n</think>\n\nSo.")]
     assert streams(plain) == streams(plain, enable_thinking=False) != streams(plain, enable_thinking=True)
-    for answer in ("<think>\nHm.\n</think>\n\nSo.", "Hm.</think>So."):
-        mixed = [*plain, chat("Why?", answer)]
+    for answer in ({"content": "So.", "reasoning": "Hm."}, {"content": "Hm.</think>So."}):
+        mixed = [*plain, {"messages": [{"role": "user", "content": "Why?"}, {"role": "assistant", **answer}]}]
         assert streams(mixed) == streams([*plain, chat("Why?", "<think>\nHm.\n</think>\n\nSo.")], enable_thinking=True)
 
     def thinks(folder):
