@@ -100,9 +100,9 @@ def test_what_changed_is_refused_and_what_moved_is_not(job, tmp_path):
     adapter = reference.make_adapter(job["model"], tmp_path / "adapter")
     job |= {"finetuning_type": "lora", "adapter_name_or_path": str(adapter)}
     batches = curves.in_order(json.loads(Path(job["dataset"]).read_text()), job)
-    whole = curves.dpo(
-        reference.load_with_adapter(job["model"], adapter), job["model"], batches, job, tmp_path / "data"
-    )
+    start = shutil.copytree(job["model"], tmp_path / "start")
+    reference.load_with_adapter(start, adapter).merge_and_unload().save_pretrained(start)
+    whole = curves.dpo(reference.load_with_adapter(job["model"], adapter), start, batches, job, tmp_path / "data")
     train(1, **job | {"max_steps": 2})
     changes = {
         "the model's weights changed": ("model/model.safetensors", partial(change_one_value, part="1.mlp.up_proj")),
@@ -146,7 +146,8 @@ def test_a_clip_replaced_before_its_step_gets_new_reference_sums(job, tmp_path):
     assert "Saved the model" in said(train(1, **job))
     change_one_value(job["model"] / "model.safetensors", "1.mlp.up_proj")
     with pytest.raises(UserError, match=r"not trained on what is now .* the model's weights changed"):
-        export(load_config(output_dir=str(result.folder), export_dir=str(tmp_path / "export")))
+        export(load_config(resume_from_checkpoint=f"{result.folder}/checkpoint-4", export_dir=f"{tmp_path}/export"))
+    export(load_config(output_dir=str(result.folder), export_dir=str(tmp_path / "export")))  # It needs no base.
 
 
 def test_a_replaced_clip_that_would_repack_the_rows_is_refused(job, tmp_path):

@@ -38,12 +38,12 @@ def test_tensors_that_transformers_does_not_load_are_carried_over(tiny, dataset,
     save_file(head := {"v_head.summary.bias": torch.ones(1)}, model / saving.VALUE_HEAD_FILE)
     train(2, model, tmp_path / "out", **dataset(TEXT_ROWS), bf16=True, learning_rate=0.1)
     assert export.main(flags({"output_dir": tmp_path / "out", "export_dir": tmp_path / "export"})) == 0
-    for folder, dtype in ((tmp_path / "out", "bfloat16"), (tmp_path / "export", "float32")):
+    for folder in (tmp_path / "out", tmp_path / "export"):
         saved = load_file(folder / "model.safetensors")
         torch.testing.assert_close({name: saved[name] for name in extra}, extra, rtol=0, atol=0)
         torch.testing.assert_close(load_file(folder / saving.VALUE_HEAD_FILE), head)
-        assert saved["model.norm.weight"].dtype == getattr(torch, dtype)
-        assert json.loads((folder / "config.json").read_text())["dtype"] == dtype
+        assert saved["model.norm.weight"].dtype == torch.bfloat16
+        assert json.loads((folder / "config.json").read_text())["dtype"] == "bfloat16"
 
 
 def test_a_large_model_is_saved_in_several_files(tiny, tmp_path, monkeypatch):

@@ -90,7 +90,7 @@ def test_dpo_losses(loss, world, sp_size, lora, share, subject, tiny, media, dat
     load, check = subject(VL, lora)
     keys, frozen = {"pref_loss": loss} | LOSS_KEYS[loss], tiny(VL) if lora else tiny(VL, seed=1)
     expected, margin = preferences.dpo(load(), reference.load(frozen), tiny(VL), MEDIA_PAIRS, media, **keys)
-    keys |= dataset(MEDIA_PAIRS, **PAIR_COLUMNS) | ({} if lora else {"ref_model": str(frozen)})
+    keys |= dataset(MEDIA_PAIRS, **PAIR_COLUMNS) | {"ref_model": str(frozen)}
     result = check(expected, world, sp_size, stage="dpo", share_prefix=share, **keys)
     assert result.log[0]["rewards/margins"] == pytest.approx(margin, rel=1e-3, abs=1e-5)
 

@@ -134,7 +134,8 @@ def test_a_saved_model_is_the_next_base(results, clips, tmp_path):
     seen, (stream,) = inference.observe(second, first, clips), Store(tmp_path / "store")[0].streams
     video = stream.media_spans[0].media
     assert seen["grids"][0] == [video.frame_pairs, 2 * video.rows, 2 * video.columns] == [2, 10, 18]
-    assert seen["prompt"].startswith("<|im_start|>system\nSecond.<|im_end|>") and "<think>" not in seen["prompt"]
+    assert seen["prompt"].startswith("<|im_start|>system\nSecond.<|im_end|>")
+    assert seen["prompt"].endswith("<think>\n\n</think>\n\n"), "thinking stays off, as the first run stated"
     assert seen["stops"] == ["<|im_end|>", "<|endoftext|>"]
     assert published.read(second / "config.json") == published.read(first / "config.json")
 
@@ -221,6 +222,7 @@ def test_thinking_and_tool_calls_are_served_as_they_were_trained(own, keys, is_k
     text = own and (with_template("qwen3_vl", own) / "chat_template.jinja").read_text(encoding="utf-8")
     base = published.publish(tiny("qwen3_vl"), tmp_path / "base", text)
     (base / "generation_config.json").unlink()
+    keys = {"enable_thinking": True} | keys
     processor = AutoProcessor.from_pretrained(folder := _served(base, tmp_path / "out", **keys))
     assert bool(text and processor.chat_template.endswith(text)) == is_kept
     tool, call = {"type": "function", "function": {"name": "look"}}, {"name": "look", "arguments": {"again": True}}
@@ -260,7 +262,8 @@ def test_the_config_is_edited_in_its_own_spelling(spelling, kind, tiny, tmp_path
         base = published.publish(base, tmp_path / "base", repeated=spelling == "repeated")
     before = published.read(base / "config.json")
     source = Source(str(base), scaling=RopeScaling(kind, 100_000))
-    write_config(source, tmp_path / "config.json", torch.bfloat16, untied=True)
+    source.config.tie_word_embeddings = False
+    write_config(source, tmp_path / "config.json", torch.bfloat16)
     after, loaded = published.read(tmp_path / "config.json"), AutoConfig.from_pretrained(tmp_path)
     assert after.keys() == before.keys()
     assert (loaded.dtype, loaded.tie_word_embeddings) == (torch.bfloat16, False)

@@ -98,8 +98,8 @@ def test_the_best_checkpoint_survives_the_limit_and_resuming_and_stops_the_run(t
     assert train(1, model, tmp_path / "next", **fifth).log[0]["loss"] == pytest.approx(losses[5], rel=1e-4)
     with pytest.raises(UserError, match="checkpoint in output_dir, which this run would remove"):
         train(1, model, folder, overwrite_output_dir=True, **fifth)
-    with pytest.raises(UserError, match=r"holds a LoRA adapter. Give it as adapter_name_or_path"):
-        train(1, folder / "checkpoint-5", tmp_path / "other", **dataset(TEXT_ROWS))
+    merged = train(1, folder / "checkpoint-5", tmp_path / "other", **dataset(TEXT_ROWS))
+    assert merged.log[0]["loss"] == pytest.approx(losses[5], rel=1e-4)
 
 
 def test_a_checkpoint_without_its_optimiser_is_a_plain_model(tiny, dataset, tmp_path):
@@ -131,10 +131,10 @@ def test_whole_videos_are_held_out_and_listed(tiny, dataset, tmp_path):
     clips = [["one.mp4"], ["three.mp4"], ["short.mkv"], ["one.mp4", "three.mp4"]] * 3
     rows = [chat("<video>" * len(names) + f"What {n}?", f"Noise {n}.", videos=names) for n, names in enumerate(clips)]
     keys = dataset(rows) | GREEDY | {"val_size": 2, "learning_rate": 0.01, "max_new_tokens": 1}
-    by_row = train(1, tiny("qwen2_vl"), tmp_path / "rows", watchers.said, **keys)
+    by_row = train(1, tiny("qwen2_vl"), tmp_path / "rows", watchers.said, val_by_media=False, **keys)
     assert any("training also uses" in line and "val_by_media" in line for line in by_row.watched[0])
-    result = train(1, tiny("qwen2_vl"), tmp_path / "out", watchers.said, val_by_media=True, do_predict=True, **keys)
+    result = train(1, tiny("qwen2_vl"), tmp_path / "out", watchers.said, do_predict=True, **keys)
     held_out = [line["row"] for line in read_lines(result.folder / "held_out_rows.jsonl")]
-    assert held_out in ([2, 6, 10], [0, 1, 3, 4, 5, 7, 8, 9, 11])
+    assert held_out == [2, 6, 10]
     assert not any("training also uses" in line for line in result.watched[0])
     assert [line["label"] for line in Predictions(result.folder).lines] == [f"Noise {n}." for n in held_out]
