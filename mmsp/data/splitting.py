@@ -34,7 +34,8 @@ def choose_held_out(store: Store, shuffled: np.ndarray, keys: DataKeys, by_path:
     groups = _groups(traits, len(shuffled))
     firsts, sizes = np.unique(groups, return_counts=True)
     most = math.inf if by_path else min(_MOST_EXCESS * count, len(shuffled) - 1)
-    chosen, taken = [], 0
+    chosen = []
+    taken = 0
     for first, size in zip(firsts.tolist(), sizes.tolist(), strict=True):
         if taken >= count:
             break

@@ -96,7 +96,8 @@ def _stored_rows(folder: Path) -> Rows | None:
     store = read_run(folder).get("store")
     if not store:
         return None
-    build, home = store["build"], Path(store["folder"])
+    build = store["build"]
+    home = Path(store["folder"])
     for place in (folder / SAMPLES_FOLDER / build, home / EARLIER / build, home):
         with suppress(OSError):
             if (opened := Store(place)).manifest["build"] == build:

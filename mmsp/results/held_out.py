@@ -74,10 +74,13 @@ def unseen_rows(found: Found, preprocessor: Preprocessor) -> RowNumbers:
         of_run = _of_earlier_release(Path(found.config.output_dir), visited=())
         entries = of_run if any(entry.rows for entry in of_run.values()) else {}
     unseen: RowNumbers = {}
-    for name in preprocessor.keys.dataset if entries else ():
+    if not entries:
+        return unseen
+    for name in preprocessor.keys.dataset:
         dataset = preprocessor.dataset(name)
         named = entries.get(digest(name))
-        for entry in [named] if named else entries.values():
+        candidates = [named] if named else entries.values()
+        for entry in candidates:
             if entry.digest and entry.digest == _digest_rows(dataset, entry.rows):
                 unseen[name] = entry.rows
         if named and name not in unseen:

@@ -77,7 +77,8 @@ def locate(model: Source, adapters: Sequence[str], hints: Sequence[str] = ()) ->
 
     `hints` says where each of the adapters below may be, if it is no longer where it was.
     """
-    name, named = _with_weights(model.name), [_with_weights(adapter) for adapter in adapters]
+    name = _with_weights(model.name)
+    named = [_with_weights(adapter) for adapter in adapters]
     if name and sits_on_a_base(Path(name)):
         named.insert(0, name)
         name = ""
