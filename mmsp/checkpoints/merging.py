@@ -6,14 +6,14 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import torch
-from safetensors.torch import load_file
 
 from mmsp.checkpoints.export_dir import require_room
 from mmsp.checkpoints.format import Checkpoint
 from mmsp.checkpoints.sharded import ShardedWeights, is_sharded
 from mmsp.progress import Task, working
 from mmsp_models.adapters.config import CONFIG_FILE
-from mmsp_models.adapters.lora import PICKLED_FILE, WEIGHTS_FILE, Lora, adapter_name, save_lora
+from mmsp_models.adapters.files import PICKLED_FILE, WEIGHTS_FILE, read_tensors, value_head_file, weights_file
+from mmsp_models.adapters.lora import Lora, adapter_name, save_lora
 from mmsp_models.adapters.reading import lora_to_merge
 from mmsp_models.loading.edited import EditedSource
 from mmsp_models.weights.model_config import write_config
@@ -52,13 +52,13 @@ def write_adapter(base: Source, folder: Path, made: Path, pickled: bool) -> None
             _write_value_head({name: read() for name, read in readers.items() if name.startswith("v_head.")}, made)
         else:
             lora_to_merge(folder, base)  # It refuses an adapter that does not suit the base.
-            for name in (WEIGHTS_FILE, CONFIG_FILE, VALUE_HEAD_FILE):
-                if (folder / name).exists():
-                    shutil.copyfile(folder / name, made / name)
+            for file in (weights_file(folder), folder / CONFIG_FILE, value_head_file(folder)):
+                if file:
+                    shutil.copyfile(file, made / file.name)
             if base.has_other_config:
                 write_config(base, made / BASE_CONFIG_FILE)
-        if pickled:
-            write_weights(load_file(made / WEIGHTS_FILE), made / PICKLED_FILE)
+        if pickled and not (made / PICKLED_FILE).exists():
+            write_weights(read_tensors(made / WEIGHTS_FILE), made / PICKLED_FILE)
 
 
 def _write_value_head(head: dict[str, torch.Tensor], made: Path) -> None:

@@ -15,7 +15,8 @@ from mmsp.config.keys import EngineKeys
 from mmsp.engines.choice import choose_precision
 from mmsp.errors import UserError
 from mmsp_models.adapters.config import CONFIG_FILE, read_lora_config
-from mmsp_models.adapters.lora import WEIGHTS_FILE, adapter_name
+from mmsp_models.adapters.files import WEIGHTS_FILE
+from mmsp_models.adapters.lora import adapter_name
 from mmsp_processors.store.recipe import digest
 
 Reader = Callable[[], torch.Tensor]
@@ -37,7 +38,7 @@ class ShardedWeights:
     @cached_property
     def lora(self) -> Any:
         """The peft config of a LoRA run. Only its checkpoints of format version 1 are sharded."""
-        return read_lora_config(self.folder, to_train=False) if (self.folder / CONFIG_FILE).exists() else None
+        return read_lora_config(self.folder) if (self.folder / CONFIG_FILE).exists() else None
 
     @cached_property
     def dtype(self) -> torch.dtype | None:

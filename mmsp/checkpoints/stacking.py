@@ -7,8 +7,10 @@ from typing import Any
 
 from mmsp.checkpoints.model_record import read_record
 from mmsp.checkpoints.sharded import ShardedWeights, is_sharded
-from mmsp_models.adapters.lora import identify_adapter, listed_tensors
-from mmsp_models.loading.carried import Carried, carried_by
+from mmsp_models.adapters.files import listed_tensors
+from mmsp_models.adapters.lora import identify_adapter
+from mmsp_models.adapters.merging_only import why_only_merges
+from mmsp_models.loading.carried import Carried, carried_by, with_trainers_scaling
 from mmsp_models.loading.edited import EditedSource
 from mmsp_models.loading.new_tokens import NewTokens
 from mmsp_models.weights.saving import BASE_CONFIG_FILE
@@ -22,6 +24,11 @@ def is_whole_model(folder: Path) -> bool:
 def identify_weights(folder: Path) -> str:
     """Returns a digest of an adapter or of a sharded checkpoint."""
     return ShardedWeights(folder).digest if is_sharded(folder) else identify_adapter(folder)
+
+
+def must_merge(folder: Path, base: Source) -> bool:
+    """Whether an adapter or a checkpoint can run only merged into its base."""
+    return is_sharded(folder) or why_only_merges(folder, base) is not None
 
 
 def stated_positions(keys: dict[str, Any]) -> tuple[RopeScaling | None, Window | None]:
@@ -47,6 +54,8 @@ def read_carried(base: Source, folders: Sequence[Path]) -> Carried:
         if record and not (folder / BASE_CONFIG_FILE).exists():  # mmsp would have written that file.
             carried = replace(carried, scaling=None, window=None)
         carried = carried_by(folder, shapes, base, carried)
+        if not record:
+            carried = with_trainers_scaling(carried, folder, base)
     return carried
 
 

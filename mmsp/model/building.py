@@ -6,14 +6,13 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from safetensors.torch import load_file
-
 from mmsp.config.keys import MethodKeys
 from mmsp.engines.base import Precision
 from mmsp.errors import UserError
 from mmsp.objectives.balance import Balance
 from mmsp_models.adapters.config import trains_whole
-from mmsp_models.adapters.lora import Lora, listed_tensors, new_lora
+from mmsp_models.adapters.files import listed_tensors, read_value_head
+from mmsp_models.adapters.lora import Lora, new_lora
 from mmsp_models.adapters.reading import lora_to_train, value_head_shapes
 from mmsp_models.families.text import Family, any_trains
 from mmsp_models.families.vision_language import VisionLanguageFamily
@@ -21,7 +20,6 @@ from mmsp_models.loading.edited import EditedSource
 from mmsp_models.loading.filling import Given, build_empty
 from mmsp_models.loading.freezing import freeze, keep_some_layers
 from mmsp_models.sizes import ModelSizes
-from mmsp_models.weights.saving import VALUE_HEAD_FILE
 from mmsp_models.weights.source import Source, read_settings
 from mmsp_processors.media.rules import VisionRules
 
@@ -85,24 +83,19 @@ def build_policy(
     if adapter:
         shapes = _shapes(family) | (value_head_shapes(source) if keys.stage == "rm" else {})
         lora = lora_to_train(adapter, source, shapes, dropout)
-        if source.fresh_rows and not source.adapters and not trains_whole(lora.config, "embed_tokens.weight"):
-            raise UserError(f"{adapter} has no embedding, so the new tokens could not train. Set create_new_adapter.")
+        has_new_tokens = source.fresh_rows and not source.adapters
+        if keys.finetuning_type == "lora" and has_new_tokens and not trains_whole(lora.config, "embed_tokens.weight"):
+            raise UserError(f"{adapter} trains no embedding, so new tokens could not train. Set create_new_adapter.")
     elif keys.finetuning_type == "lora":
         lora = _new_lora(family, keys, vocabulary, dropout)
     if lora:
         lora.inject(family.model)
         if any_trains(parameter for module in family.never_trained() for parameter in module.parameters()):
-            if adapter:
-                advice = "Merge it with mmsp export, and give the result as model_name_or_path."
-                raise UserError(f"{adapter} changes the attention's indexer, which cannot be trained. {advice}")
             raise UserError("additional_target includes the attention's indexer, which cannot be trained.")
     given = dict(lora.values) if lora else {}
     if keys.stage == "rm":
         family.add_value_head()
-        if not adapter:
-            given |= source.value_head()
-        elif (adapter / VALUE_HEAD_FILE).is_file():
-            given |= load_file(adapter / VALUE_HEAD_FILE)
+        given |= read_value_head(adapter) if adapter else source.value_head()
     if not any(parameter.requires_grad for parameter in family.parameters()):
         raise UserError("The freeze_* keys leave nothing to train.")
     return Model(source, family, vision_rules(source), precision, lora, given, _balance(source, keys))

@@ -13,8 +13,8 @@ from mmsp.export import export
 from mmsp_models.errors import ModelError
 from mmsp_models.weights.saving import save_model
 from mmsp_models.weights.source import Source
-from stock import experts, reference
-from support import watchers
+from stock import experts, published, reference
+from support import commands, watchers
 from support.data import TEXT_ROWS
 from support.runs import assert_same_step, step_gradients, train
 
@@ -145,12 +145,69 @@ def test_an_adapter_from_elsewhere_merges_beside_an_mtp_layer(tiny, tmp_path):
     torch.testing.assert_close(load_file(tmp_path / "export/model.safetensors"), merged | mtp)
 
 
-def test_an_adapter_for_each_expert_apart_is_refused_by_name(tiny, tmp_path):
-    (tmp_path / "adapter_config.json").write_text(json.dumps({"peft_type": "LORA", "target_modules": ["up_proj"]}))
-    name = "base_model.model.model.layers.0.mlp.experts.0.up_proj.lora_A.weight"
-    save_file({name: torch.zeros(8, 64)}, tmp_path / "adapter_model.safetensors")
-    with pytest.raises(ModelError, match="LoRA for each expert apart"):
-        assembly.make_policy(load_config(model_name_or_path=str(tiny(TEXT)), adapter_name_or_path=str(tmp_path)))
+def assert_merges_and_goes_on(base, adapter, merged, dataset, tmp_path):
+    """`merged` is the stock model with the adapter's change in its weights."""
+    exported = commands.export(tmp_path / "export", model_name_or_path=base, adapter_name_or_path=adapter)
+    torch.testing.assert_close(reference.load(exported).state_dict(), merged.state_dict())
+    keys = dataset(TEXT_ROWS) | {"adapter_name_or_path": adapter, "learning_rate": 0, "max_steps": 1}
+    log = commands.train(tmp_path / "out", model_name_or_path=base, global_batch_size=len(TEXT_ROWS), **keys)
+    loss = reference.sft_loss(merged, [reference.model_inputs(base, row) for row in TEXT_ROWS])
+    assert log[0]["loss"] == pytest.approx(loss.item(), rel=1e-4)
+    continued = reference.load_with_adapter(base, tmp_path / "out").merge_and_unload()
+    torch.testing.assert_close(continued.state_dict(), merged.state_dict())
+
+
+def write_adapter(folder, tensors, **config):
+    folder.mkdir()
+    (folder / "adapter_config.json").write_text(json.dumps({"peft_type": "LORA", "r": 4, "lora_alpha": 6} | config))
+    save_file(
+        {f"base_model.model.{name}": value for name, value in tensors.items()}, folder / "adapter_model.safetensors"
+    )
+    return folder
+
+
+def test_an_adapter_for_each_expert_apart_merges_and_goes_on(tiny, dataset, tmp_path):
+    """These are the files of peft 0.15 under transformers 4, where each expert had three linear layers."""
+    torch.manual_seed(0)
+    base = tiny(TEXT)
+    weights, tensors = load_file(base / "model.safetensors"), {}
+    for name in [name for name in weights if ".experts." in name and ".experts.3." not in name]:
+        layer = name.removesuffix(".weight")
+        rank = 2 if layer.endswith("experts.1.up_proj") else 4
+        a = tensors[f"{layer}.lora_A.weight"] = 0.1 * torch.randn(rank, weights[name].size(1))
+        b = tensors[f"{layer}.lora_B.weight"] = 0.1 * torch.randn(weights[name].size(0), rank)
+        weights[name] = weights[name] + 6 / rank**0.5 * b @ a
+    config = {"target_modules": ["gate_proj", "up_proj", "down_proj"], "rank_pattern": {"experts.1.up_proj": 2}}
+    adapter = write_adapter(tmp_path / "adapter", tensors, use_rslora=True, **config)
+    merged = shutil.copytree(base, tmp_path / "merged")
+    save_file(weights, merged / "model.safetensors", {"format": "pt"})
+    assert_merges_and_goes_on(base, adapter, reference.load(merged), dataset, tmp_path)
+    published.edit(adapter / "adapter_config.json", use_dora=True)
+    with pytest.raises(ModelError, match="use_dora true, which mmsp cannot apply to experts"):
+        commands.export(tmp_path / "refused", model_name_or_path=base, adapter_name_or_path=adapter)
+
+
+def test_experts_lora_of_peft_0_18_merges_and_goes_on(tiny, dataset, tmp_path):
+    """That release took a matrix's outputs for its inputs. Only down_proj shows it, as gate_up_proj is square."""
+    torch.manual_seed(0)
+    base = tiny(TEXT, mlp=32)
+    model, tensors = reference.load(base), {}
+    for name, weight in model.named_parameters():
+        if ".experts." in name:
+            count, outputs, inputs = weight.shape
+            wrapper = name.replace(".gate_up_proj", ".base_layer").removesuffix(".down_proj")
+            a = tensors[f"{wrapper}.lora_A.weight"] = 0.1 * torch.randn(count * 4, outputs)
+            b = tensors[f"{wrapper}.lora_B.weight"] = 0.1 * torch.randn(inputs, 4 * count)
+            weight.data += 6 / 4 * torch.einsum("ero,ire->eoi", a.view(count, 4, outputs), b.view(inputs, 4, count))
+    config = {"peft_version": "0.18.1", "target_modules": []}
+    both = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]
+    adapter = write_adapter(tmp_path / "adapter", tensors, target_parameters=both, **config)
+    assert_merges_and_goes_on(base, adapter, model, dataset, tmp_path)
+
+    square = {name.replace(".base_layer", ""): value for name, value in tensors.items() if ".base_layer" in name}
+    unclear = write_adapter(tmp_path / "unclear", square, target_parameters=both[:1], **config)
+    with pytest.raises(ModelError, match=r"peft before 0\.19"):
+        commands.export(tmp_path / "refused", model_name_or_path=base, adapter_name_or_path=unclear)
 
 
 def test_a_run_resumes_under_other_sizes_and_engines(tiny, dataset, tmp_path):

@@ -90,16 +90,39 @@ def test_an_adapter_is_merged_and_continued_as_in_peft(family, options, tiny, me
     [
         ({"modules_to_save": ["embed_tokens"], "ensure_weight_tying": True}, "ensure_weight_tying"),
         ({"init_lora_weights": "mica"}, "init_lora_weights"),
-        ({}, "replaces model.embed_tokens.weight"),
+        (
+            {"target_modules": ["q_proj", "embed_tokens", "lm_head"], "use_dora": True},
+            "has LoRA on (lm_head|model.emb)",
+        ),
+        ({"trainable_token_indices": [9, 3]}, "trainable_token_indices"),
+        ({"trainable_token_indices": {"lm_head": [9, 3]}}, "trainable_token_indices"),
+        ({}, "replaces model.norm.weight"),
     ],
 )
+@pytest.mark.filterwarnings("ignore:.*tie_word_embeddings")
 def test_what_can_only_be_merged(options, named, tiny, tmp_path):
     base = tiny("qwen3")
     adapter = make(base, tmp_path / "adapter", **options)
     if not options:
-        embedding = 2 * load_file(base / "model.safetensors")["model.embed_tokens.weight"]
-        change_weights(adapter, lambda tensors: tensors | {"base_model.model.model.embed_tokens.weight": embedding})
+        norm = 2 * load_file(base / "model.safetensors")["model.norm.weight"]
+        change_weights(adapter, lambda tensors: tensors | {"base_model.model.model.norm.weight": norm})
     assert_same_logits(merge(base, adapter), reference.load_with_adapter(base, adapter))
+    with pytest.raises(USER_ERRORS, match=named):
+        design(base, adapter)
+
+
+@pytest.mark.parametrize(
+    ("family", "options", "named"),
+    [
+        ("qwen2", {"bias": "all"}, "bias all"),
+        ("qwen3_vl", {"target_modules": ["proj", "pos_embed"], "use_dora": True}, "has LoRA on model.visual.p"),
+    ],
+)
+def test_biases_and_convolutions_merge_as_in_peft(family, options, named, tiny, tmp_path):
+    base = tiny(family)
+    adapter = make(base, tmp_path / "adapter", **options)
+    theirs = reference.load_with_adapter(base, adapter).merge_and_unload()
+    torch.testing.assert_close(merge(base, adapter).state_dict(), theirs.state_dict())
     with pytest.raises(USER_ERRORS, match=named):
         design(base, adapter)
 
@@ -134,10 +157,8 @@ REFUSED = [
     *((key, True) for key in ("use_qalora", "of_a_later_peft")),
     *((key, {"size": 2}) for key in ("use_bdlora", "megatron_config", "arrow_config", "kasa_config", "velora_config")),
     ("monteclora_config", {}),
-    ("bias", "all"),
-    ("bias", "lora_only"),
+    ("bias", "of_a_later_peft"),
     ("task_type", "SEQ_CLS"),
-    ("trainable_token_indices", [3]),
     ("alora_invocation_tokens", [3]),
     ("layer_replication", [[0, 2], [0, 2]]),
     ("target_parameters", ["mlp.up_proj.weight"]),
@@ -171,6 +192,7 @@ def test_no_tensor_is_dropped_or_made_up(use, plain, tiny, tmp_path):
         (tensors | {f"{LAYER}.lora_magnitude_vector": torch.ones(64)}, "lora_magnitude_vector, which .* lacks"),
         (tensors | {"base_model.model.score.weight": torch.ones(1, 64)}, "score.weight, which .* lacks"),
         (tensors | {a.replace("layers.0", "layers.7"): torch.ones(4, 64)}, "layers.7.*, which .* lacks"),
+        (tensors | {a: torch.ones(0)}, "is empty .* ZeRO-3"),
         (tensors | {a: torch.ones(8, 64), b: torch.ones(64, 8)}, r"is \[8, 64\]"),
         ({name: tensor for name, tensor in tensors.items() if name != a}, "q_proj.lora_B.weight, which .* lacks"),
         ({name: tensor for name, tensor in tensors.items() if name != b}, "lacks the tensor .*q_proj.lora_B"),
@@ -179,6 +201,7 @@ def test_no_tensor_is_dropped_or_made_up(use, plain, tiny, tmp_path):
         with pytest.raises(USER_ERRORS, match=message):
             use(tiny("qwen3"), adapter)
     for name in (CONFIG, WEIGHTS):
+        shutil.copytree(plain, adapter, dirs_exist_ok=True)
         (adapter / name).write_text("{")
         with pytest.raises(USER_ERRORS, match=f"Cannot read .*{name}"):
             use(tiny("qwen3"), adapter)

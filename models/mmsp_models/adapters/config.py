@@ -12,7 +12,8 @@ from mmsp_models.weights.source import read_settings
 CONFIG_FILE = "adapter_config.json"
 _HONOURED = (
     "peft_type r lora_alpha use_rslora rank_pattern alpha_pattern lora_bias modules_to_save ensure_weight_tying "
-    "target_modules exclude_modules layers_to_transform layers_pattern target_parameters use_dora"
+    "target_modules exclude_modules layers_to_transform layers_pattern target_parameters use_dora "
+    "trainable_token_indices"
 )
 # Labels, and options of something that another field turns on. peft itself ignores `fan_in_fan_out` on linear layers.
 _WITHOUT_BEARING = (
@@ -20,22 +21,25 @@ _WITHOUT_BEARING = (
     "fan_in_fan_out megatron_core qalora_group_size loftq_config eva_config corda_config astra_config lora_ga_config"
 )
 # These only choose the first values of A and B. PiSSA, OLoRA, CorDA, Astra, LoftQ and LoRA-GA also change the base.
-_PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal", "nora")
+_PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal", "nora", "mica")
 MERGE_IT = "Merge it into its base with peft's merge_and_unload, and give the result as model_name_or_path."
 
 
-def read_lora_config(folder: Path, to_train: bool) -> Any:
-    """peft's `LoraConfig`. Unless `to_train`, the adapter is only merged."""
+def read_lora_config(folder: Path) -> Any:
+    """Returns peft's `LoraConfig`, with only the fields that bear on what the adapter computes."""
     from peft import LoraConfig
 
     path = folder / CONFIG_FILE
     stated = read_settings(path)
+    if not stated:
+        raise ModelError(f"{path} is missing or empty. Copy or download the adapter again.")
     if stated.get("peft_type") != "LORA":
         raise ModelError(f"{path} has peft_type {stated.get('peft_type')}, and mmsp reads only LORA. {MERGE_IT}")
     defaults, free = LoraConfig().to_dict(), f"{_HONOURED} {_WITHOUT_BEARING}".split()
     allowed = {
         "task_type": (None, "CAUSAL_LM"),
-        "init_lora_weights": _PLAIN_STARTS if to_train else (*_PLAIN_STARTS, "mica"),  # MiCA keeps B frozen.
+        "init_lora_weights": _PLAIN_STARTS,
+        "bias": ("none", "all", "lora_only"),  # Trained biases are among the tensors.
     }
     for key, value in stated.items():
         # The default of a field of a later peft is not known here, but it is off.
@@ -60,7 +64,8 @@ def for_layers(config: Any, layers: dict[str, str], parameters: list[str], folde
 
     if config.target_modules not in (None, "all-linear"):
         for names in layers.items():
-            if not any(check_target_module_exists(config, name) for name in names):
+            is_tied_head = config.ensure_weight_tying and names[0] == "lm_head"
+            if not is_tied_head and not any(check_target_module_exists(config, name) for name in names):
                 raise ModelError(
                     f"{folder} has weights for {names[1]}, which target_modules, exclude_modules and "
                     f"layers_to_transform in its {CONFIG_FILE} leave out. The two files do not belong together."

@@ -13,12 +13,20 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
 from torch import nn
 
 from mmsp_models.adapters import expert_lora
 from mmsp_models.adapters.config import CONFIG_FILE
 from mmsp_models.adapters.dora import MAGNITUDE, prepare_dora
+from mmsp_models.adapters.files import (
+    PICKLED_FILE,
+    PICKLED_VALUE_HEAD_FILE,
+    PREFIX,
+    WEIGHTS_FILE,
+    value_head_file,
+    weights_file,
+)
+from mmsp_models.adapters.trainer_args import FACTORY_FILE, SWIFT_FILE
 from mmsp_models.bitsandbytes import bitsandbytes
 from mmsp_models.errors import ModelError
 from mmsp_models.layers.decoder import DecoderLayer
@@ -29,10 +37,8 @@ from mmsp_models.weights.hub import fetch
 from mmsp_models.weights.model_config import write_config
 from mmsp_models.weights.saving import BASE_CONFIG_FILE, VALUE_HEAD_FILE
 from mmsp_models.weights.source import SMALL_FILES, Source, read_settings
-from mmsp_models.weights.stored import stored_shapes, write_weights
+from mmsp_models.weights.stored import write_weights
 
-WEIGHTS_FILE, PICKLED_FILE = "adapter_model.safetensors", "adapter_model.bin"
-PREFIX = "base_model.model."
 _INCIDENTAL = ("base_model_name_or_path", "revision", "peft_version", "inference_mode", "lora_dropout")
 
 
@@ -53,6 +59,7 @@ def _prepare_layers(model: nn.Module) -> None:
 class Lora:
     config: Any  # peft's, with `target_modules` and `target_parameters` as full names.
     values: dict[str, torch.Tensor]  # A stored adapter's tensors, by `adapter_name`; none for a new one.
+    frozen: tuple[str, ...] = ()  # The names of an embedding and a head in `values` that do not train.
 
     def inject(self, model: nn.Module) -> None:
         bitsandbytes()
@@ -127,22 +134,19 @@ def new_lora(model: nn.Module, targets: Sequence[str], additional: Sequence[str]
 
 def fetch_adapter(name: str, cache_dir: str | None) -> Path:
     """Also fetches the files that say how the adapter expects its input."""
-    weights = [CONFIG_FILE, WEIGHTS_FILE, PICKLED_FILE, VALUE_HEAD_FILE, BASE_CONFIG_FILE]
-    return fetch(name, [*weights, *SMALL_FILES, "adapter_*"], cache_dir=cache_dir)
-
-
-def listed_tensors(folder: Path) -> dict[str, list[int]]:
-    """Returns the shape of each of an adapter's tensors, by its name in the file."""
-    try:
-        return stored_shapes(folder / WEIGHTS_FILE)
-    except (OSError, SafetensorError) as error:
-        raise ModelError(f"Cannot read the weights {folder / WEIGHTS_FILE}: {error}") from None
+    weights = [WEIGHTS_FILE, PICKLED_FILE, VALUE_HEAD_FILE, PICKLED_VALUE_HEAD_FILE]
+    settings = [BASE_CONFIG_FILE, SWIFT_FILE, FACTORY_FILE, *SMALL_FILES]
+    return fetch(name, [CONFIG_FILE, *weights, *settings, "adapter_*"], cache_dir=cache_dir)
 
 
 def identify_adapter(folder: Path) -> str:
     """A digest of all that it computes with."""
     settings = {key: value for key, value in read_settings(folder / CONFIG_FILE).items() if key not in _INCIDENTAL}
-    files = [path for name in (WEIGHTS_FILE, VALUE_HEAD_FILE) if (path := folder / name).exists()]
+    files = [weights_file(folder)]
+    head = value_head_file(folder)
+    # Runs have stored digests that leave out a pickled head beside safetensors.
+    if head and (head.name == VALUE_HEAD_FILE or files[0].name == PICKLED_FILE):
+        files.append(head)
     return hashlib.sha256(json.dumps([digest_files(files), settings], sort_keys=True).encode()).hexdigest()[:32]
 
 
@@ -171,6 +175,7 @@ def save_lora(
 ) -> None:
     """With `pickled`, the weights are also written in PyTorch's own format."""
     named = {f"{PREFIX}{adapter_name(name)}": tensor.detach().to("cpu", copy=True) for name, tensor in tensors}
+    named |= {f"{PREFIX}{name}": lora.values[name].clone() for name in lora.frozen}
     stored = {name: tensor.contiguous() for name, tensor in expert_lora.to_peft(named).items()}
     for name in (WEIGHTS_FILE, *[PICKLED_FILE] * pickled):
         write_weights(stored, folder / name)

@@ -10,22 +10,22 @@ from torch import Tensor
 
 from mmsp_models.adapters.config import CONFIG_FILE, rank_and_scale
 from mmsp_models.adapters.dora import MAGNITUDE, row_lengths
+from mmsp_models.adapters.folding import HEAD, is_in_vocabulary
 from mmsp_models.adapters.reading import value_head_shapes
 from mmsp_models.errors import ModelError
 from mmsp_models.weights.source import Source
 from mmsp_models.weights.stored import AnyStored, Changed, Stored
 
 Readers = Mapping[str, Callable[[], Tensor]]  # By the names of a loaded model, with LoRA's as in an adapter's file.
-_HEAD = "lm_head.weight"
 
 
 def unties(base: Source, adapted: Iterable[str]) -> bool:
     """peft trains its own copy of an embedding or head, which parts them."""
-    return base.config.tie_word_embeddings and any(name.endswith(("embed_tokens.weight", _HEAD)) for name in adapted)
+    return base.config.tie_word_embeddings and any(is_in_vocabulary(name) for name in adapted)
 
 
 def _check_places(trained: Readers, base: Source, folder: Path) -> None:
-    places = {*base.tensors, _HEAD, *value_head_shapes(base)}
+    places = {*base.tensors, HEAD, *value_head_shapes(base)}
     for name in trained:
         if (place := re.sub(r"\.lora_[AB]\.", ".", name).replace(MAGNITUDE, "weight")) in places:
             continue
@@ -57,10 +57,10 @@ def overlay(base: Source, trained: Readers, lora: Any, folder: Path) -> dict[str
     """`lora` is peft's config, if `trained` is an adapter. They come from `folder`."""
     _check_places(trained, base, folder)
     tensors, untied = dict(base.tensors), bool(lora and unties(base, trained))
-    if untied and _HEAD not in tensors:
-        tensors[_HEAD] = Stored(folder, _HEAD, base.stored(base.stored_as(_HEAD)).shape)
+    if untied and HEAD not in tensors:
+        tensors[HEAD] = Stored(folder, HEAD, base.stored(base.stored_as(HEAD)).shape)
     for name, stored in tensors.items():
-        key = base.embedding if name == _HEAD and base.config.tie_word_embeddings and not untied else name
-        if key in trained or name == _HEAD or ".lora_B.".join(name.rsplit(".", 1)) in trained:
+        key = base.embedding if name == HEAD and base.config.tie_word_embeddings and not untied else name
+        if key in trained or name == HEAD or ".lora_B.".join(name.rsplit(".", 1)) in trained:
             tensors[name] = Changed(stored, stored.shape, partial(_merged, base, trained, lora, name, key))
     return tensors

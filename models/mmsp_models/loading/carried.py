@@ -1,18 +1,22 @@
 """What an adapter changes in its base beside the weights. Its own files say so, whichever program wrote them."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from transformers import AutoConfig
 
+from mmsp_models.adapters.folding import HEAD, is_table, plain_name
+from mmsp_models.adapters.trainer_args import SWIFT_FILE, adapter_tokens, factory_args, swift_args
 from mmsp_models.errors import ModelError
 from mmsp_models.families.text import windowed_layers
 from mmsp_models.weights.saving import BASE_CONFIG_FILE
 from mmsp_models.weights.source import RopeScaling, Source, Window
 from mmsp_models.weights.tokenizer_files import AddedToken, read_added_tokens, read_chat_template
 
-VOCABULARY_TABLES = ("embed_tokens.weight", "lm_head.weight")
+_SUPPORTED_SCALING = ("linear", "yarn")
+_FACTORY_CUTOFF_LEN = 2048
 
 
 @dataclass(frozen=True)
@@ -44,12 +48,16 @@ class Carried:
 def carried_by(folder: Path, shapes: Mapping[str, Sequence[int]], base: Source, below: Carried) -> Carried:
     """Returns the changes of the adapter in `folder`, whose tensors have `shapes`, on top of those `below` it."""
     carried = below
-    if tokens := read_added_tokens(folder):
+    if tokens := adapter_tokens(folder):
         carried = replace(carried, tokens=_lacking_tokens(tokens, base, folder))
-    table_rows = [shape[0] for name, shape in shapes.items() if name.endswith(VOCABULARY_TABLES)]
-    if table_rows:
-        is_resized = table_rows[0] != base.own_config.get_text_config().vocab_size
-        carried = replace(carried, rows=table_rows[0] if is_resized else None)
+    own_rows = base.own_config.get_text_config().vocab_size
+    tables = {plain_name(name): shape for name, shape in shapes.items() if is_table(name)}
+    if tables:
+        rows = next(iter(tables.values()))[0]
+        carried = replace(carried, rows=None if rows == own_rows else rows)
+    has_only_head = all(name.endswith(HEAD) for name in tables) and not base.own_config.tie_word_embeddings
+    embedding_rows = below.rows if has_only_head else carried.rows
+    _require_rows(carried.tokens, embedding_rows or own_rows, folder)
     if (template := read_chat_template(folder)) and _suits(template, base):
         is_edited = template != read_chat_template(base.folder)
         carried = replace(carried, chat_template=template if is_edited else None)
@@ -58,7 +66,24 @@ def carried_by(folder: Path, shapes: Mapping[str, Sequence[int]], base: Source, 
     return carried
 
 
+def _require_rows(tokens: Sequence[AddedToken], rows: int, folder: Path) -> None:
+    if lost := [token for token in tokens if token.id is not None and token.id >= rows]:
+        raise ModelError(
+            f"{folder} adds the token {lost[0].content} with the id {lost[0].id}, but the embedding has only {rows} "
+            "rows, and the adapter saved no others. Train it with embed_tokens in modules_to_save. If it never saw "
+            f"that token, remove the tokenizer's files, or new_special_tokens in {SWIFT_FILE}, from its folder."
+        )
+
+
+def _with_next_ids(tokens: Sequence[AddedToken], base: Source) -> list[AddedToken]:
+    vocabulary = base.tokenizer.get_vocab()
+    new = dict.fromkeys(token for token in tokens if token.content not in vocabulary)
+    return [token._replace(id=number) for number, token in enumerate(new, start=len(vocabulary))]
+
+
 def _lacking_tokens(tokens: Sequence[AddedToken], base: Source, folder: Path) -> tuple[AddedToken, ...]:
+    if tokens[0].id is None:
+        return tuple(_with_next_ids(tokens, base))
     shared = {(token.content, token.id) for token in read_added_tokens(base.folder)}
     others = [token for token in tokens if (token.content, token.id) not in shared]
     vocabulary = base.tokenizer.get_vocab() if others else {}
@@ -76,6 +101,30 @@ def _lacking_tokens(tokens: Sequence[AddedToken], base: Source, folder: Path) ->
 def _suits(template: str, base: Source) -> bool:
     """The tokenizer of a vision-language model may have a template for text alone, which its processor never uses."""
     return not hasattr(base.own_config, "vision_config") or "vision_start" in template
+
+
+def with_trainers_scaling(carried: Carried, folder: Path, base: Source) -> Carried:
+    """Adds the rope scaling that ms-swift or LLaMA-Factory trained with, which is in no config of theirs."""
+    text = base.own_config.get_text_config()
+    native = text.rope_parameters.get("original_max_position_embeddings") or text.max_position_embeddings
+    factory = factory_args(folder)
+    swift = swift_args(folder).get("rope_scaling")
+    if isinstance(swift, dict):
+        kind = swift.get("rope_type") or swift.get("type")
+        factor = swift.get("factor") or 1
+        native_then = swift.get("original_max_position_embeddings") or native
+    else:
+        kind = factory.get("rope_scaling")
+        factor = math.ceil(factory.get("cutoff_len", _FACTORY_CUTOFF_LEN) / native)
+        native_then = native
+    if not kind or factor in (1, text.rope_parameters.get("factor")):
+        return carried
+    if kind not in _SUPPORTED_SCALING or factor % 1 or native_then != native:
+        raise ModelError(
+            f"{folder} was trained with {kind} rope scaling of {native_then} positions by {factor}. mmsp supports only "
+            f"{' and '.join(_SUPPORTED_SCALING)} scaling of the model's own {native} by a whole factor."
+        )
+    return replace(carried, scaling=RopeScaling(kind, int(native * factor)))
 
 
 def _with_positions_of(config_file: Path, base: Source, carried: Carried) -> Carried:

@@ -7,15 +7,14 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Protocol
 
-from safetensors.torch import load_file
 from torch import Tensor
 
-from mmsp_models.adapters.lora import identify_adapter, listed_tensors
+from mmsp_models.adapters.files import listed_tensors, read_value_head
+from mmsp_models.adapters.lora import identify_adapter
 from mmsp_models.adapters.merging import Readers, overlay, unties
 from mmsp_models.adapters.reading import lora_to_merge
 from mmsp_models.loading.carried import Carried
 from mmsp_models.loading.new_tokens import NewTokens, extended_folder, with_new_rows
-from mmsp_models.weights.saving import VALUE_HEAD_FILE
 from mmsp_models.weights.source import Source
 from mmsp_models.weights.stored import AnyStored, Changed
 
@@ -128,10 +127,9 @@ class EditedSource(Source):
             head = {name: read() for name, read in self.trained.readers.items() if name.startswith("v_head.")}
             return head or self._below.value_head()
         folder = self.adapters[-1] if self.adapters else self.folder
-        if (folder / VALUE_HEAD_FILE).is_file():
-            return load_file(folder / VALUE_HEAD_FILE)
-        if not self.adapters:
-            return {}
+        head = read_value_head(folder)
+        if head or not self.adapters:
+            return head
         values = lora_to_merge(folder, self._below).values
         head = {name: value for name, value in values.items() if name.startswith("v_head.")}
         return head or self._below.value_head()

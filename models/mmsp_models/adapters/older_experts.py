@@ -1,0 +1,129 @@
+"""Brings the experts' LoRA of older releases into the form that `expert_lora` describes."""
+
+import math
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mmsp_models.adapters.config import CONFIG_FILE, MERGE_IT, rank_and_scale
+from mmsp_models.errors import ModelError
+from mmsp_models.weights.source import read_settings
+
+_ONE_EXPERT = re.compile(r"(.*\.experts)\.(\d+)\.(gate|up|down)_proj")
+_FIRST_WITH_ONE_LAYOUT = (0, 19)
+
+Shapes = Mapping[str, Sequence[int]]
+
+
+def _factor_names(parameter: str) -> tuple[str, str]:
+    module, _, kind = parameter.rpartition(".")
+    return f"{module}.lora_A.{kind}", f"{module}.lora_B.{kind}"
+
+
+def with_axes_in_order(
+    values: dict[str, Tensor], parameters: list[str], shapes: Shapes, folder: Path
+) -> dict[str, Tensor]:
+    """Before 0.19, peft took stacked experts for [experts, in, out], so A and B may have each other's role."""
+    stacked = [name for name in parameters if len(shapes[name]) == 3 and set(_factor_names(name)) <= values.keys()]
+    if not stacked or not _is_swapped(values, stacked, shapes, folder):
+        return values
+    ordered = dict(values)
+    for a, b in map(_factor_names, stacked):
+        ordered[a] = values[b].mT.contiguous()
+        ordered[b] = values[a].mT.contiguous()
+    return ordered
+
+
+def _is_swapped(values: dict[str, Tensor], stacked: list[str], shapes: Shapes, folder: Path) -> bool:
+    for parameter in stacked:
+        _, outputs, inputs = shapes[parameter]
+        if outputs != inputs:
+            a, b = _factor_names(parameter)
+            return (values[a].size(2), values[b].size(1)) == (outputs, inputs)
+    release = read_settings(folder / CONFIG_FILE).get("peft_version") or ""
+    if tuple(int(number) for number in re.findall(r"\d+", release)) < _FIRST_WITH_ONE_LAYOUT:
+        raise ModelError(
+            f"{folder} is from a peft before 0.19, and its experts' matrices are square, so nothing tells their inputs "
+            "from their outputs. Merge it with merge_and_unload in the releases that trained it."
+        )
+    return False
+
+
+def is_one_expert(layer: str) -> bool:
+    """Under transformers 4, each matrix of each expert was a linear layer."""
+    return bool(_ONE_EXPERT.fullmatch(layer))
+
+
+def stack_factors(
+    values: dict[str, Tensor], config: Any, shapes: Shapes, folder: Path
+) -> tuple[dict[str, Tensor], Any]:
+    """Joins the LoRA of single experts into that of their stacked matrices, and returns it with its config.
+
+    An expert's gate and up are one matrix here. So their ranks add up, and each has zeros in the other's rows of B.
+    """
+    layers: dict[str, dict[tuple[int, str], str]] = {}  # By stacked parameter, and then by expert and kind.
+    for layer in config.target_modules:
+        if found := _ONE_EXPERT.fullmatch(layer):
+            module, expert, kind = found.groups()
+            parameter = f"{module}.down_proj" if kind == "down" else f"{module}.gate_up_proj"
+            layers.setdefault(parameter, {})[int(expert), kind] = layer
+    if not layers:
+        return values, config
+    if config.use_dora or config.lora_bias:
+        field = "use_dora" if config.use_dora else "lora_bias"
+        raise ModelError(f"{folder / CONFIG_FILE} has {field} true, which mmsp cannot apply to experts. {MERGE_IT}")
+    values = dict(values)
+    ranks = {name: rank for name, rank in config.rank_pattern.items() if not is_one_expert(name)}
+    alphas = {name: alpha for name, alpha in config.alpha_pattern.items() if not is_one_expert(name)}
+    for parameter, own in layers.items():
+        _, scale = rank_and_scale(config, next(iter(own.values())))
+        a, b = _stacked(own, values, config, shapes.get(parameter), scale, folder)
+        values |= dict(zip(_factor_names(parameter), (a, b), strict=True))
+        rank = ranks[parameter] = a.size(1)
+        alphas[parameter] = scale * (math.sqrt(rank) if config.use_rslora else rank)
+    return values, replace(
+        config,
+        target_modules=[layer for layer in config.target_modules if not is_one_expert(layer)],
+        target_parameters=[*(config.target_parameters or ()), *layers],
+        rank_pattern=ranks,
+        alpha_pattern=alphas,
+    )
+
+
+def _stacked(
+    layers: dict[tuple[int, str], str],
+    values: dict[str, Tensor],
+    config: Any,
+    shape: Sequence[int] | None,
+    scale: float,
+    folder: Path,
+) -> tuple[Tensor, Tensor]:
+    """Returns A and B of one stacked matrix, to be used with `scale`. It takes the layers' own out of `values`."""
+    experts, outputs, inputs = shape or (0, 0, 0)
+    kinds = sorted({kind for _, kind in layers})
+    rows = outputs if kinds == ["down"] else outputs // 2
+    most_rank = max(rank_and_scale(config, layer)[0] for layer in layers.values())
+    a = torch.zeros(experts, len(kinds) * most_rank, inputs)
+    b = torch.zeros(experts, outputs, len(kinds) * most_rank)
+    for (expert, kind), layer in layers.items():
+        rank, own_scale = rank_and_scale(config, layer)
+        own_a = values.pop(f"{layer}.lora_A.weight")
+        own_b = values.pop(f"{layer}.lora_B.weight", None)
+        if own_b is None:
+            raise ModelError(f"{folder} lacks the tensor {layer}.lora_B.weight. Copy or download it again.")
+        if expert >= experts or own_a.shape != (rank, inputs) or own_b.shape != (rows, rank):
+            raise ModelError(
+                f"The LoRA of {layer} in {folder} does not fit the model's experts. Check that model_name_or_path is "
+                "the model that the adapter was trained on."
+            )
+        first_rank = kinds.index(kind) * most_rank
+        first_row = rows if kind == "up" else 0
+        own_ranks = slice(first_rank, first_rank + rank)
+        a[expert, own_ranks] = own_a
+        b[expert, first_row : first_row + rows, own_ranks] = own_b.float() * (own_scale / scale)
+    return a, b
