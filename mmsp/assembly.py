@@ -13,7 +13,7 @@ from mmsp.attention.modes.base import Mode
 from mmsp.attention.modes.llama3 import Llama3
 from mmsp.checkpoints.model_record import MODEL_FILE, ModelRecord
 from mmsp.checkpoints.sharded import is_sharded
-from mmsp.checkpoints.stacking import read_carried, stack, stated_positions
+from mmsp.checkpoints.stacking import must_merge, read_carried, stack, stated_positions
 from mmsp.config import Config, keys
 from mmsp.data.batch import Batcher, build_sample, workload
 from mmsp.data.budget import MemoryBudget
@@ -122,7 +122,7 @@ def open_reference(config: Config, policy: Model) -> Reference:
         base = Source(config.ref_model, None, source.cache_dir)
     merged = _fetch_adapters(config, config.ref_model_adapters)
     own = read_carried(base, merged if config.inherit_settings else ())
-    kept = merged.pop() if merged and not is_sharded(merged[-1]) else None
+    kept = merged.pop() if merged and not must_merge(merged[-1], base) else None
     # It must read the policy's tokens, at the policy's positions unless it was trained with its own.
     carried = replace(
         own,

@@ -10,7 +10,7 @@ from mmsp import assembly
 from mmsp.checkpoints.format import MANIFEST
 from mmsp.checkpoints.model_record import ModelRecord, read_record
 from mmsp.checkpoints.sharded import is_sharded
-from mmsp.checkpoints.stacking import is_whole_model
+from mmsp.checkpoints.stacking import is_whole_model, must_merge
 from mmsp.config import Config
 from mmsp.config.effects import INPUT_SETTINGS, MODEL_EDITS, QUANTISATION_SETTINGS, find_changes
 from mmsp.console import say
@@ -83,6 +83,8 @@ def find_start(config: Config) -> Found:
         stack = replace(stack, adapters=(*stack.adapters, *config.adapters))
     # An adapter that is given as the model is one with its base, as its export would be.
     merges_all = config.create_new_adapter or not config.adapters or _ends_sharded(stack)
+    if not config.do_train:
+        merges_all = merges_all or _must_merge_all(stack)
     if _ends_sharded(stack) and config.finetuning_type == "lora" and config.do_train:
         raise _needs_export(stack.adapters[-1])
     keys = list(INPUT_SETTINGS) if config.inherit_settings else []
@@ -106,6 +108,10 @@ def with_settled_thinking(found: Found, source: Source) -> Found:
 
 def _ends_sharded(stack: Stack) -> bool:
     return bool(stack.adapters) and is_sharded(Path(stack.adapters[-1]))
+
+
+def _must_merge_all(stack: Stack) -> bool:
+    return bool(stack.adapters) and must_merge(stack.folders[-1], stack.base)
 
 
 def _needs_export(checkpoint: str) -> UserError:
@@ -137,7 +143,7 @@ def _with_reference(config: Config) -> Config:
     is_other = bool(config.ref_model) and config.ref_model != config.model_name_or_path
     model = Source(config.ref_model or "", None, config.cache_dir) if is_other else named_model(config)
     stack = locate(model, config.ref_model_adapters)
-    reference = _find(Config(), stack, _ends_sharded(stack), QUANTISATION_SETTINGS)
+    reference = _find(Config(), stack, _must_merge_all(stack), QUANTISATION_SETTINGS)
     values: dict[str, Any] = {"ref_model_adapters": stack.adapters}
     if config.ref_model:
         values["ref_model"] = stack.base.name
@@ -168,7 +174,7 @@ def find_result(config: Config, refuses_other_base: bool) -> Found:
     is_named = folder is None and bool(config.model_name_or_path) and list(stack.adapters) == config.adapters
     check_bases(stack, is_named)
     config = config.with_values({"inherit_settings": True})
-    return _find(config, stack, _ends_sharded(stack), ["stage", *INPUT_SETTINGS, *QUANTISATION_SETTINGS])
+    return _find(config, stack, _must_merge_all(stack), ["stage", *INPUT_SETTINGS, *QUANTISATION_SETTINGS])
 
 
 def find_answering(config: Config, refuses_other_base: bool) -> Found:

@@ -14,9 +14,10 @@ from mmsp.checkpoints.stacking import identify_weights, is_whole_model, read_car
 from mmsp.config.keys import ModelKeys
 from mmsp.console import say
 from mmsp.errors import UserError
+from mmsp.results.own_files import base_in_files
 from mmsp_models.adapters.config import CONFIG_FILE
 from mmsp_models.adapters.lora import fetch_adapter
-from mmsp_models.weights.source import Source, read_settings
+from mmsp_models.weights.source import Source
 
 _SEARCHED_LEVELS = 3
 
@@ -100,8 +101,7 @@ def _recorded_base(folder: Path) -> Base:
     record = read_record(folder)
     if record and record.base:
         return record.base
-    settings = read_settings(folder / CONFIG_FILE)
-    return Base(name=settings.get("base_model_name_or_path") or "", revision=settings.get("revision"))
+    return base_in_files(folder)
 
 
 def _where(recorded: str, result: Path, hints: Sequence[str]) -> str:
