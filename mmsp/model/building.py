@@ -13,6 +13,7 @@ from mmsp.objectives.balance import Balance
 from mmsp_models.adapters.config import trains_whole
 from mmsp_models.adapters.files import listed_tensors, read_value_head
 from mmsp_models.adapters.lora import Lora, new_lora
+from mmsp_models.adapters.merging_only import why_only_merges
 from mmsp_models.adapters.reading import lora_to_train, value_head_shapes
 from mmsp_models.families.text import Family, any_trains
 from mmsp_models.families.vision_language import VisionLanguageFamily
@@ -136,8 +137,14 @@ class Reference(NamedTuple):
         return Model(self.source, family.requires_grad_(False), policy.rules, policy.precision, lora, given)
 
 
-def check_reference(policy: Model, reference: Source) -> None:
+def check_reference(policy: Model, reference: EditedSource) -> None:
     source = policy.source
+    for adapter in reference.adapters:
+        if reference.quantisation and (reason := why_only_merges(adapter, reference)):
+            raise UserError(
+                f"{adapter} {reason}, so the reference must merge it, and 4 bits would lose most of it. Name the "
+                "reference's base in ref_model, without ref_model_quantization_bit."
+            )
     if reference.folder == source.folder:
         return
     if vision_rules(reference) != policy.rules:

@@ -11,7 +11,7 @@ import yaml
 from safetensors.torch import load_file
 from transformers import AutoConfig, AutoTokenizer
 
-from mmsp.assembly import make_policy
+from mmsp.assembly import make_policy, open_reference
 from mmsp.errors import USER_ERRORS
 from mmsp.results.finding import find_answering, find_start
 from mmsp.results.own_files import base_in_files
@@ -130,6 +130,11 @@ def test_what_only_merges_still_answers_and_is_a_reference(tiny, dataset, tmp_pa
     keys = {"stage": "dpo", "create_new_adapter": True, "max_steps": 1, "global_batch_size": 1} | dataset([pair])
     log = commands.train(tmp_path / "out", adapter_name_or_path=adapter, ref_model_adapters=adapter, **keys)
     assert log[0]["loss"] == pytest.approx(math.log(2), rel=1e-4)
+
+    keys = {"model_name_or_path": tiny("qwen3", vocabulary=0), "quantization_bit": 4, "pure_bf16": True}
+    config = find_start(commands.config_of(stage="dpo", ref_model_adapters=adapter, **keys)).config
+    with pytest.raises(USER_ERRORS, match="4 bits would lose most of it"):
+        open_reference(config, make_policy(config))
 
 
 @pytest.mark.parametrize(
