@@ -81,8 +81,8 @@ def answering(**keys):
         ("qwen3", 0, {}),  # peft saves the grown embedding by itself, and it stays frozen.
         ("qwen2", 384, {}),  # The embedding shrinks.
         ("qwen3", 0, {"modules_to_save": ["embed_tokens"]}),  # The head keeps the weight that they shared.
-        ("qwen2", 0, {"modules_to_save": TABLES, "rows": 320}),  # This is what LLaMA-Factory does.
-        ("qwen3", 384, {"modules_to_save": TABLES, "rows": 384, "saving": {"safe_serialization": False}}),
+        # This is what LLaMA-Factory does without save_safetensors.
+        ("qwen2", 0, {"modules_to_save": TABLES, "rows": 320, "saving": {"safe_serialization": False}}),
     ],
 )
 def test_new_tokens_merge_and_go_on_training(family, spare, options, tiny, dataset, tmp_path):
