@@ -60,7 +60,7 @@ def plain(paths: list[str]) -> tuple[float, float]:
 
 def training(flags: list[str]) -> None:
     """Runs in a process of its own. The log's step times would miss what is decoded ahead, between the steps."""
-    from mmsp.data.loader import Prefetcher
+    from mmsp.data.prefetching import Prefetcher
     from mmsp.reporting.log import Log
     from mmsp.train import main as train
 

@@ -116,7 +116,8 @@ def _no_pixels(frame_pairs, rules, *_) -> torch.Tensor:
 def peaks(keys: dict, keeping: Keeping | None, world: World) -> tuple[float, float]:
     """Predicted and live. The pixels are there before the micro-batch starts, so neither counts them."""
     rank, world = LoneRank(keys, 8), silent(world, 4, 8)
-    family, sizes, shard = rank.policy.family, rank.planner.sizes, rank.shard(world)
+    family, sizes, work = rank.policy.family, rank.planner.sizes, rank.scoring(world)
+    shard = work.shard
     family.to(META)
     for parameter in family.parameters():
         parameter.data = parameter.data.bfloat16()
@@ -131,11 +132,11 @@ def peaks(keys: dict, keeping: Keeping | None, world: World) -> tuple[float, flo
     predicted = memory.total(tokens) - sum(memory.fixed.values()) - tokens * memory.per_token["media"]
     predicted += memory.fixed.get("returning activations", 0)
     if keeping:
-        shard.keeping, kept = keeping, keeping.of_layer(0)
+        work.keeping, kept = keeping, keeping.of_layer(0)
         predicted += tokens * sizes.layers * (kept_by_layer(sizes, kept) - kept_by_layer(sizes, Kept.LEAST))
         predicted += len(shard.patches) // 4 * kept_by_tower(sizes, keeping.tower)
     with Live() as live:
-        scorer(shard).sum().backward()
+        scorer(work).values.sum().backward()
     return predicted, live.peak
 
 

@@ -20,7 +20,8 @@ from mmsp.config import load_config
 from mmsp.forecast.describing import duration
 from mmsp.forecast.job import Trial, read_job
 from mmsp.forecast.search import Search
-from mmsp.trainer import passes, step
+from mmsp.model.scorer import Scorer
+from mmsp.trainer import step
 from mmsp_models.tiny import REAL_SHAPES, Shape, make_config, make_tokenizer
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
@@ -57,12 +58,22 @@ def _bytes_sent(events: list) -> float:
 def _watch() -> dict:
     """On a rank: its weights, the most that waits for backward passes, a step's traffic, and the passes' times."""
     seen, events, waiting = {"saved": 0, "times": []}, lockstep.record(), weakref.WeakSet()
-    put, receive, train_step, run_passes = Stash.put, passes._Pass.receive, step.Step.train, step.run_passes
+    put, buffers_to_receive, train_step, run_passes = (
+        Stash.put,
+        Scorer.buffers_to_receive,
+        step.Step.train,
+        step.Step._run,
+    )
     update = step.Step.update
 
     def note(*tensors: torch.Tensor) -> None:
         waiting.update(tensor.untyped_storage() for tensor in tensors)
         seen["saved"] = max(seen["saved"], sum(storage.nbytes() for storage in waiting))
+
+    def noted_buffers(*arguments):
+        buffers = buffers_to_receive(*arguments)
+        note(*buffers)
+        return buffers
 
     def timed(*arguments) -> None:
         wall, busy = time.perf_counter(), time.thread_time()
@@ -71,7 +82,7 @@ def _watch() -> dict:
 
     def counted(self, *arguments):
         events.clear()
-        seen["weights"] = sum(weight.to_local().nbytes for weight in self.engine._root.parameters())
+        seen["weights"] = sum(weight.to_local().nbytes for weight in self.model.root.parameters())
         return train_step(self, *arguments)
 
     def updated(self, *arguments):
@@ -80,8 +91,8 @@ def _watch() -> dict:
         return result
 
     Stash.put = lambda self, tensor, place=None: (note(tensor), put(self, tensor, place))[1]
-    passes._Pass.receive = lambda self, into: (note(*into), receive(self, into))[1]
-    step.Step.train, step.Step.update, step.run_passes = counted, updated, timed
+    Scorer.buffers_to_receive = noted_buffers
+    step.Step.train, step.Step.update, step.Step._run = counted, updated, timed
     return seen
 
 

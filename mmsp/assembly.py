@@ -16,11 +16,9 @@ from mmsp.checkpoints.sharded import is_sharded
 from mmsp.checkpoints.stacking import must_merge, read_carried, stack, stated_positions
 from mmsp.config import Config, keys
 from mmsp.data.batch import Batcher, build_sample, workload
-from mmsp.data.budget import MemoryBudget
 from mmsp.data.datasets import RowNumbers, Rows, select_rows
 from mmsp.data.feature_cache import FeatureCache
 from mmsp.data.frames import load_frames
-from mmsp.data.loader import DataLoader
 from mmsp.data.sampler import Sampler
 from mmsp.data.shard import Sharder
 from mmsp.data.splitting import holds_out_by_path
@@ -33,10 +31,12 @@ from mmsp.distributed.world import World
 from mmsp.engines.choice import choose_precision, describe_sharding
 from mmsp.engines.deepspeed_config import resolve
 from mmsp.errors import UserError, require_extra
+from mmsp.methods import choose_method
+from mmsp.methods.base import Method
 from mmsp.model.building import Model, Reference, build_policy, check_reference, vision_rules
+from mmsp.model.feed import Feeder
 from mmsp.model.into_engine import ModelLoader
-from mmsp.objectives.base import Objective
-from mmsp.objectives.stages import choose_objective
+from mmsp.model.memory_budget import MemoryBudget
 from mmsp.planning import planner as planning
 from mmsp.planning.hardware import Profile, nearest_profile, read_profile
 from mmsp.planning.inputs import INPUT_STRIDE, Sizes
@@ -90,8 +90,8 @@ def find_adapter(config: Config) -> Path | None:
     return _fetch_adapters(config, [config.kept_adapter])[0] if config.kept_adapter else None
 
 
-def make_objective(config: Config) -> Objective:
-    return choose_objective(config.stage, config.part(keys.PreferenceKeys))
+def make_method(config: Config) -> Method:
+    return choose_method(config.stage, config.part(keys.PreferenceKeys), config.cutoff_len)
 
 
 def check_experts(config: Config, source: Source) -> None:
@@ -115,7 +115,7 @@ def check_dividing(config: Config, model: Model) -> None:
 
 def open_reference(config: Config, policy: Model) -> Reference:
     source = policy.source
-    if not (make_objective(config).needs_reference and (config.ref_model or config.ref_model_adapters)):
+    if not (make_method(config).needs_reference and (config.ref_model or config.ref_model_adapters)):
         return Reference(source)
     base = Source(source.name, source.revision, source.cache_dir)
     if config.ref_model and config.ref_model != source.name:
@@ -213,7 +213,7 @@ def make_preprocessor(config: Config, source: Source) -> Preprocessor:
     parts = config.part(keys.DataKeys), config.part(keys.MediaKeys), source, vision_rules(source)
     # The rows are read before the ranks meet.
     ranks = int(os.environ.get("WORLD_SIZE", 0)) or config.world_size or config.sp_size or 1
-    kind, streamed_rows = make_objective(config).kind, config.streamed_rows(ranks)
+    kind, streamed_rows = make_method(config).row_kind, config.streamed_rows(ranks)
     return Preprocessor(
         *parts, kind, config.packs, config.score_by, streamed_rows=streamed_rows, group_by_media=config.group_by_media
     )
@@ -306,7 +306,7 @@ def local_profile(stated: str | None, world: World) -> Profile:
 def typical_samples(config: Config, policy: Model, sampler: Sampler) -> list[Workload]:
     """The run's first few, for which a pipeline's stages are balanced."""
     batches = chain((records for records, _ in sampler.training_rows()), sampler.evaluation_rows())
-    options = policy.rules, make_objective(config).value_head, config.shares
+    options = policy.rules, make_method(config).has_value_head, config.shares
     return [workload(build_sample([record], [0], *options)) for record in islice(chain.from_iterable(batches), 64)]
 
 
@@ -331,13 +331,19 @@ def with_fitting_engine(config: Config, policy: Model, cluster: Cluster, profile
 
 
 def make_batcher(config: Config, policy: Model, planner: Planner) -> Batcher:
-    sharing = config.shares, config.group_by_media
-    return Batcher(make_objective(config), policy.rules, planner, *sharing, config.cutoff_len, planner.room)
+    return Batcher(
+        policy.rules,
+        planner,
+        planner.room,
+        last_token_only=make_method(config).has_value_head,
+        share_prefix=config.shares,
+        group_by_media=config.group_by_media,
+    )
 
 
-def make_sharder(
+def make_feeder(
     config: Config, policy: Model, stores: Sequence[Store], planner: Planner, world: World, cache: FeatureCache | None
-) -> Sharder:
+) -> Feeder:
     token_cost = policy.family.token_cost(policy.family.decoder.config)
     deal = partial(
         make_mode(config, policy.source, world.node_size).deal, token_cost=token_cost, limit=planner.max_tokens
@@ -345,13 +351,5 @@ def make_sharder(
     how, pinned = decoding(config.part(keys.MediaKeys)), is_gpu(world.device)
     threads = decoding_threads(config.dataloader_num_workers, world.node_size)
     frames = partial(load_frames, rules=policy.rules, cache=cache, how=how, threads=threads, pinned=pinned)
-    budget = MemoryBudget(planner.keeper_of(world.stage), world)
-    return Sharder(world, deal, frames, stores, config.vision_scope == "replicated", budget)
-
-
-def make_data_loader(
-    config: Config, policy: Model, sampler: Sampler, planner: Planner, world: World, cache: FeatureCache | None
-) -> DataLoader:
-    sharder = make_sharder(config, policy, sampler.stores, planner, world, cache)
-    solves = config.sp_size is None and config.plan_solver == "milp"
-    return DataLoader(sampler, make_batcher(config, policy, planner), sharder, planner if solves else None)
+    sharder = Sharder(world, deal, frames, stores, all_media=config.vision_scope == "replicated")
+    return Feeder(sharder, MemoryBudget(planner.keeper_of(world.stage), world))

@@ -7,6 +7,7 @@ from mmsp import assembly
 from mmsp.config import load_config
 from mmsp.data.shard import Shard
 from mmsp.distributed.world import Transfer, World
+from mmsp.model.inputs import Scoring
 from mmsp.planning.hardware import PROFILES
 from mmsp.planning.types import Cluster
 from mmsp.selfcheck.choice import Kernels
@@ -31,15 +32,17 @@ class LoneRank:
         self.tokens, cluster = self._sampler.longest(share=True)[0], Cluster(sp_size, sp_size)
         self.planner = assembly.make_planner(self.config, self.policy, cluster, PROFILES["h100"], self.tokens)
 
-    def shard(self, world: World) -> Shard:
-        loader = assembly.make_data_loader(self.config, self.policy, self._sampler, self.planner, world, None)
-        batch = loader.batcher.for_loss([self._sampler.training[0]])
-        host = loader.sharder.decode(batch.samples, batch.plan[0])
-        return Shard(host, 1, world.device, self.planner.keeper.choose(len(host.selection.places), host.fresh_tokens))
+    def scoring(self, world: World) -> Scoring:
+        batch = assembly.make_batcher(self.config, self.policy, self.planner).batch([self._sampler.training[0]])
+        feeder = assembly.make_feeder(self.config, self.policy, self._sampler.stores, self.planner, world, None)
+        host = feeder.sharder.decode(batch.samples, batch.plan[0])
+        keeping = self.planner.keeper.choose(len(host.selection.places), host.fresh_tokens)
+        return Scoring(Shard(host, 1, world.device), keeping)
 
     def micro_batch(self, kernels: Kernels, world: World) -> Callable[[], None]:
         """Its forward and backward pass."""
         config, world = self.config, silent(world, self.config.sp_size // 2, self.config.sp_size)
-        models, shard = assembly.make_model_loader(config, self.policy.source, world, kernels), self.shard(world)
-        engine = models.load(self.policy, config.engine_name, None)
-        return lambda: engine.backward(engine.forward(shard).sum(), last=True)
+        loader = assembly.make_model_loader(config, self.policy.source, world, kernels)
+        work = self.scoring(world)
+        engine = loader.load(self.policy, config.engine_name, None).engine
+        return lambda: engine.backward(engine.forward(work).values.sum(), last=True)

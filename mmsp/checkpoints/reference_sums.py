@@ -17,8 +17,8 @@ FORMAT_VERSION = 1
 class ReferenceSums:
     """Keyed by a stream's content, so they hold whatever the order, the split or the world size."""
 
-    def __init__(self, identity: str = "") -> None:
-        """`identity` names the model and precision. With none the stage has no reference, and every sum is zero."""
+    def __init__(self, identity: str) -> None:
+        """`identity` names the model, the precision and the media."""
         self._identity = identity
         self._sums: dict[bytes, float] = {}
 
@@ -27,16 +27,13 @@ class ReferenceSums:
 
     def of(self, records: Sequence[Record]) -> torch.Tensor:
         keys = [[stream.key for stream in record.streams] for record in records]
-        return torch.tensor([[self._sums[key] if self._identity else 0.0 for key in row] for row in keys])
+        return torch.tensor([[self._sums[key] for key in row] for row in keys])
 
     def add(self, records: Sequence[Record], sums: torch.Tensor) -> None:
         for record, values in zip(records, sums.tolist(), strict=True):
             self._sums.update(zip((stream.key for stream in record.streams), values, strict=True))
 
     def save(self, folder: Path) -> None:
-        """Writes nothing if the stage has no reference."""
-        if not self._identity:
-            return
         keys = np.frombuffer(b"".join(self._sums), dtype=np.uint8).reshape(-1, 16)
         partial = folder / f"{REFERENCE_FILE}.partial"
         with writing(folder / REFERENCE_FILE), partial.open("wb") as file:

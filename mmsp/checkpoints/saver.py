@@ -11,7 +11,7 @@ import torch
 
 from mmsp.checkpoints.format import Checkpoint, read_on_all_ranks
 from mmsp.checkpoints.output_dir import FINAL_SCRATCH, LOG_STATE_FILE, RUN_FILE, STATE_FILE
-from mmsp.checkpoints.reference_sums import REFERENCE_FILE, ReferenceSums
+from mmsp.checkpoints.reference_sums import REFERENCE_FILE
 from mmsp.checkpoints.run_record import RunRecord
 from mmsp.checkpoints.writing import give_name, seal, write_tensors
 from mmsp.config.keys import OutputKeys
@@ -50,7 +50,7 @@ class Saver:
     world: World
     identity: dict[str, Any]
     kinds: tuple[str, ...]  # Of the tensors that resuming needs.
-    sums: ReferenceSums
+    save_method: Callable[[Path], None]  # It adds the training method's own files to a checkpoint.
     cache: FeatureCache | None
     companions: Companions | None  # On the first rank,
     record: RunRecord | None  # as this is.
@@ -101,7 +101,7 @@ class Saver:
                 self._write_stored_model(scratch)
             if self.record:
                 add_log(scratch)
-                self.sums.save(scratch)
+                self.save_method(scratch)
                 self.record.copy_into(scratch)
         seal(scratch, manifest, self.world)
 

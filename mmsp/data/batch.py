@@ -1,12 +1,11 @@
 """A global batch: its samples and its plan. Every rank builds the same one."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
 from mmsp.data.epochs import bundle_by_media
-from mmsp.objectives.base import Objective
 from mmsp.planning.types import MicroBatch, Plan, Workload
 from mmsp.sharding.layout import attention_pairs
 from mmsp_processors.media.rules import VisionRules
@@ -21,67 +20,79 @@ class Batch:
 
     records: Sequence[Record]
     samples: Sequence[Sample]
-    counts: np.ndarray  # [rows, answers in a row]: supervised tokens.
+    counts: np.ndarray  # [rows, answers in a row]: the supervised tokens.
     plan: Plan
-    work: Workload  # Of all its samples.
-    mismatched: "Batch | None" = None  # For KTO: each prompt with the next row's answer. It runs first.
+    work: Workload  # It is the sum over all samples.
+    side: "Batch | None" = None  # Rows that the method wants scored first, without gradients.
     epoch: float = 0.0
 
+    @property
+    def parts(self) -> list["Batch"]:
+        """The side batch, if there is one, and this batch, in the order in which they run."""
+        return [self.side, self] if self.side else [self]
+
     def rows_in(self, groups: MicroBatch) -> list[int]:
-        segments = [segment for group in groups for n in group.samples for segment in self.samples[n].segments]
-        return sorted({segment.answer // self.counts.shape[1] for segment in segments if segment.answer is not None})
-
-
-def mismatch(records: Sequence[Record], cutoff: int) -> list[Record]:
-    following = [*records[1:], *records[:1]]
-    swapped = (a.streams[0].with_answer_of(b.streams[0], cutoff) for a, b in zip(records, following, strict=True))
-    return [replace(record, streams=(stream,)) for record, stream in zip(records, swapped, strict=True)]
+        answers_per_row = self.counts.shape[1]
+        samples = [self.samples[number] for group in groups for number in group.samples]
+        answers = [segment.answer for sample in samples for segment in sample.segments]
+        return sorted({answer // answers_per_row for answer in answers if answer is not None})
 
 
 def build_sample(
     records: Sequence[Record], rows: Sequence[int], rules: VisionRules | None, last_token_only: bool, share: bool
 ) -> Sample:
-    answers = [each for row in rows for each in enumerate(records[row].streams, row * len(records[row].streams))]
-    leaves = [make_sample(stream, answer, rules, last_token_only) for answer, stream in answers]
-    return leaves[0] if len(leaves) == 1 else merge(leaves) if share else pack(leaves)
+    """Makes one sample of all answers of these `rows`. With `share`, what they have in common stands only once."""
+    leaves = []
+    for row in rows:
+        streams = records[row].streams
+        for answer, stream in enumerate(streams, start=row * len(streams)):
+            leaves.append(make_sample(stream, answer, rules, last_token_only))
+    if len(leaves) == 1:
+        return leaves[0]
+    return merge(leaves) if share else pack(leaves)
 
 
 def workload(sample: Sample) -> Workload:
-    media = [(span.stop - span.start, span.media.frame_pair_tokens) for span in sample.media_spans]
-    pairs, scored = sum(attention_pairs(sample.segments)), int((sample.targets != NO_TARGET).sum())
-    media_pairs = sum(tokens * together for tokens, together in media)
-    return Workload(len(sample), pairs, scored, sum(tokens for tokens, _ in media), media_pairs)
+    spans = sample.media_spans
+    return Workload(
+        tokens=len(sample),
+        pairs=sum(attention_pairs(sample.segments)),
+        scored=int((sample.targets != NO_TARGET).sum()),
+        media=sum(span.stop - span.start for span in spans),
+        media_pairs=sum((span.stop - span.start) * span.media.frame_pair_tokens for span in spans),
+    )
 
 
 @dataclass(frozen=True)
 class Batcher:
-    objective: Objective
     rules: VisionRules | None
     planner: Callable[[list[Workload]], Plan]
+    room: int  # The most tokens that a group holds in a micro-batch.
+    last_token_only: bool  # Whether only each answer's last token is scored, so that all before it can be shared.
     share_prefix: bool
     group_by_media: bool
-    cutoff: int
-    room: int  # The most tokens that a group holds in a micro-batch.
 
-    def for_loss(self, records: Sequence[Record], epoch: float = 0.0) -> Batch:
-        mismatched = self.for_scores(mismatch(records, self.cutoff)) if self.objective.kind == "verdict" else None
-        return replace(self.for_scores(records), mismatched=mismatched, epoch=epoch)
-
-    def for_scores(self, records: Sequence[Record]) -> Batch:
+    def batch(self, records: Sequence[Record]) -> Batch:
         samples = self.samples(records)
         counts = np.array([[stream.targets for stream in record.streams] for record in records])
-        works = [workload(sample) for sample in samples]
-        total = Workload(*map(sum, zip(Workload(0, 0), *works, strict=True)))
-        return Batch(records, samples, counts, self.planner(works) if samples else (), total)
+        workloads = [workload(sample) for sample in samples]
+        total = Workload(*(sum(values) for values in zip(Workload(0, 0), *workloads, strict=True)))
+        plan = self.planner(workloads) if samples else ()
+        return Batch(records, samples, counts, plan, total)
 
     def samples(self, records: Sequence[Record]) -> list[Sample]:
         """A row's answers are always in one sample, so they share a micro-batch."""
+        shares_media = self.group_by_media and self.share_prefix
+        prefix_keys = [record.prefix_key if shares_media else "" for record in records]
+        samples = []
+        for rows in bundle_by_media(prefix_keys):
+            samples += self._fitting_samples(records, rows)
+        return samples
 
-        def build(rows: Sequence[int]) -> list[Sample]:
-            sample = build_sample(records, rows, self.rules, self.objective.value_head, self.share_prefix)
-            if len(sample) <= self.room or len(rows) == 1:
-                return [sample]
-            return build(rows[: len(rows) // 2]) + build(rows[len(rows) // 2 :])
-
-        prefix_keys = [record.prefix_key if self.group_by_media and self.share_prefix else "" for record in records]
-        return [sample for rows in bundle_by_media(prefix_keys) for sample in build(rows)]
+    def _fitting_samples(self, records: Sequence[Record], rows: Sequence[int]) -> list[Sample]:
+        """Halves the rows until each part fits a micro-batch, or is a single row."""
+        sample = build_sample(records, rows, self.rules, self.last_token_only, self.share_prefix)
+        if len(sample) <= self.room or len(rows) == 1:
+            return [sample]
+        half = len(rows) // 2
+        return self._fitting_samples(records, rows[:half]) + self._fitting_samples(records, rows[half:])

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from mmsp.data.budget import MemoryBudget
 from mmsp.data.feature_cache import FramePairs
 from mmsp.data.frames import Frames
 from mmsp.distributed.device import to_device
@@ -14,7 +13,6 @@ from mmsp.distributed.world import World
 from mmsp.planning.types import MicroBatch
 from mmsp.sharding.layout import Layout, Segment
 from mmsp.sharding.selection import Selection, select_tokens
-from mmsp_models.sizes import Keeping
 from mmsp_processors.samples.sample import NO_TARGET, Sample, pack
 from mmsp_processors.store.reading import Store
 
@@ -42,28 +40,40 @@ class HostShard:
 
 
 class Shard:
-    """On the device. A plain class, since FSDP takes a dataclass apart and rebuilds it at every module."""
+    """One rank's tensors on the device. It is a plain class, since FSDP takes a dataclass apart at every module."""
 
-    receive: Callable[[Sequence[torch.Tensor]], list[torch.Tensor]]  # Fills them from a pipeline's stage before.
-
-    def __init__(self, host: HostShard, answer_count: int, device: torch.device, keeping: Keeping) -> None:
+    def __init__(self, host: HostShard, answer_count: int, device: torch.device) -> None:
         def moved(array: np.ndarray) -> torch.Tensor:
             return to_device(torch.from_numpy(array), device)
 
-        sample, own, frames = host.sample, host.selection, host.frames
-        self.segments, self.layout, self.ranks = sample.segments, host.layout, host.ranks
-        self.is_scored = sample.targets != NO_TARGET  # Over all of the group's tokens.
-        self.group_ids, self.keeping = sample.ids, keeping
-        self.counts_hits = False  # Whether the model also counts the targets that it finds likeliest.
-        self.answer_count, self.tokens = answer_count, len(own.places)
-        # A model cannot run on no tokens, so an empty shard holds one filler token, which is never scored.
-        self.ids = moved(sample.ids[own.places] if self.tokens else np.zeros(1, dtype=np.int64))
-        self.positions = moved(sample.positions[:, own.places] if self.tokens else np.zeros((3, 1), dtype=np.int64))
-        self.scored_rows, self.answers = moved(own.scored_rows), moved(own.answers)
-        self.targets = moved(sample.targets[own.places[own.scored_rows]])
-        self.media_rows, self.feature_rows = moved(own.media_rows), moved(frames.rows[own.feature_rows])
-        self.filled_rows = None if own.filled_rows is None else moved(own.filled_rows)
-        self.frame_pairs, self.patches = frames.fresh, to_device(frames.patches, device)
+        sample, selection, frames = host.sample, host.selection, host.frames
+        self.answer_count = answer_count  # It counts the answers of the whole batch.
+
+        # These describe all of the group's tokens, and stay on the host.
+        self.segments = sample.segments
+        self.layout = host.layout
+        self.ranks = host.ranks
+        self.group_ids = sample.ids
+        self.is_scored = sample.targets != NO_TARGET
+
+        self.tokens = len(selection.places)
+        if self.tokens:
+            self.ids = moved(sample.ids[selection.places])
+            self.positions = moved(sample.positions[:, selection.places])
+        else:  # A model cannot run on no tokens, so an empty shard holds one filler token, which is never scored.
+            self.ids = moved(np.zeros(1, dtype=np.int64))
+            self.positions = moved(np.zeros((3, 1), dtype=np.int64))
+
+        self.scored_rows = moved(selection.scored_rows)
+        self.targets = moved(sample.targets[selection.places[selection.scored_rows]])
+        self.answers = moved(selection.answers)
+        self.places = moved(selection.answer_places)
+
+        self.media_rows = moved(selection.media_rows)
+        self.feature_rows = moved(frames.rows[selection.feature_rows])
+        self.filled_rows = None if selection.filled_rows is None else moved(selection.filled_rows)
+        self.frame_pairs = frames.fresh
+        self.patches = to_device(frames.patches, device)
         self.cached_features = None if frames.cached is None else to_device(frames.cached, device)
 
 
@@ -74,7 +84,6 @@ class Sharder:
     load_frames: Callable[[FramePairs], Frames]
     stores: Sequence[Store]  # They know each media file as it was when its row was preprocessed.
     all_media: bool  # Whether a rank encodes all frames of its group, and not just its own.
-    budget: MemoryBudget
 
     def decode(self, samples: Sequence[Sample], groups: MicroBatch, without_frames: bool = False) -> HostShard:
         """Host work only, so it can run ahead in another thread."""
@@ -84,7 +93,7 @@ class Sharder:
         layout = self.deal(sample.segments, len(ranks))
         selection = select_tokens(sample, layout[ranks.index(rank)], self.all_media)
         if self.world.stage or without_frames:
-            selection = selection.with_frames_of(-1, 1)
+            selection = selection.without_frames()
         elif (peers := self.world.peers).size > 1:
             selection = selection.with_frames_of(peers.place, peers.size)
         frames = self.load_frames(selection.frame_pairs)

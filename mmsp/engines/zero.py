@@ -85,7 +85,7 @@ class ZeroEngine:
         for module, name, buffer in buffers:
             setattr(module, name, buffer)  # Rope frequencies must stay in fp32.
 
-    def forward(self, shard: Any, holds_weights: bool = False) -> Tensor:
+    def forward(self, shard: Any, holds_weights: bool = False) -> Any:
         return self._engine(shard)
 
     def backward(self, loss: Tensor, last: bool) -> None:

@@ -1,7 +1,6 @@
 """What the routers chose for one rank's tokens, as sums that add up over the ranks."""
 
 from collections.abc import Sequence
-from functools import partial
 from typing import Any, Protocol
 
 import numpy as np
@@ -45,7 +44,7 @@ class RouterCounts:
         arrays = (own if len(own) else filler), _paths(segments)
         self._segments, (self._answers, self._on_path) = (to_device(torch.from_numpy(a), device) for a in arrays)
         self._trains = trains
-        self._picks_by_layer = torch.zeros(shape, device=device)
+        self.picks_by_layer = torch.zeros(shape, device=device)
         self._picks, self._probabilities, self._gradient = torch.zeros(3, len(segments) + 1, shape[1], device=device)
 
     def add(self, layer: int, rows: slice, probabilities: Tensor, chosen: Tensor) -> None:
@@ -53,36 +52,32 @@ class RouterCounts:
         picked = torch.zeros_like(probabilities).scatter_(1, chosen, 1.0)
         picks = torch.zeros_like(self._picks).index_add_(0, segments, picked)
         self._picks += picks
-        self._picks_by_layer[layer] += picks[self._on_path].sum(0)
+        self.picks_by_layer[layer] += picks[self._on_path].sum(0)
         self._probabilities += torch.zeros_like(picks).index_add_(0, segments, probabilities.detach())
         if self._trains and probabilities.requires_grad:
             probabilities.register_hook(lambda grad: grad + self._gradient[segments])
 
-    def length(self, answers: int) -> int:
-        """Of what `appended_to` gives."""
-        return answers * (1 + 2 * self._picks.size(1)) + self._picks_by_layer.numel()
+    def attached_to(self, output: Tensor, answers: int) -> tuple[Tensor, Tensor]:
+        """Returns a copy of the layers' `output`, and [answers, 2, experts] of this rank's picks and probabilities."""
+        by_segment = torch.stack([self._picks, self._probabilities], dim=1)
+        by_answer = by_segment.new_zeros(answers, *by_segment.shape[1:])
+        by_answer.index_add_(0, self._answers, by_segment[self._on_path])
+        return _Attached.apply(output, by_answer, self._take_gradient)
 
-    def appended_to(self, sums: Tensor) -> Tensor:
-        """After the answers' `sums`: [answers, 2, experts] of picks and probabilities, and [layers, experts] picks."""
-        both = torch.stack([self._picks, self._probabilities], dim=1)
-        by_answer = both.new_zeros(len(sums), *both.shape[1:]).index_add_(0, self._answers, both[self._on_path])
-        counts = torch.cat([by_answer.flatten(), self._picks_by_layer.flatten()])
-        return _Appended.apply(sums, counts, partial(self._take_gradient, by_answer.shape))
-
-    def _take_gradient(self, shape: torch.Size, grad: Tensor) -> None:
-        by_answer = grad[: shape.numel()].view(shape)[:, 1]
-        self._gradient.index_add_(0, self._on_path, by_answer[self._answers])
+    def _take_gradient(self, by_answer: Tensor) -> None:
+        of_probabilities = by_answer[:, 1]
+        self._gradient.index_add_(0, self._on_path, of_probabilities[self._answers])
 
 
-class _Appended(torch.autograd.Function):
-    """The counts' gradient is known only when all layers have run. This hands it over before any runs backward."""
+class _Attached(torch.autograd.Function):
+    """The sums' gradient is known only when all layers have run. This hands it over before any runs backward."""
 
     @staticmethod
-    def forward(ctx: Any, sums: Tensor, counts: Tensor, take_gradient: Any) -> Tensor:
-        ctx.answers, ctx.take_gradient = len(sums), take_gradient
-        return torch.cat([sums, counts])
+    def forward(ctx: Any, output: Tensor, sums: Tensor, take_gradient: Any) -> tuple[Tensor, Tensor]:
+        ctx.take_gradient = take_gradient
+        return output.clone(), sums.clone()
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Any:
-        ctx.take_gradient(grad[ctx.answers :])
-        return grad[: ctx.answers], None, None
+    def backward(ctx: Any, output_grad: Tensor, sums_grad: Tensor) -> Any:
+        ctx.take_gradient(sums_grad)
+        return output_grad, None, None

@@ -157,10 +157,8 @@ def read_job(config: Config, stores_home: Path | None = None) -> Job:
 
 
 def _passes(config: Config, new_share: float) -> float:
-    """A step's time with the reference's and KTO's passes, against its own. The reference scores a row only once."""
-    objective = assembly.make_objective(config)
-    is_kto = objective.kind == "verdict"
-    return 1 + _FORWARD_SHARE * (objective.needs_reference * new_share + 2 * is_kto)
+    """Returns a step's time with the method's passes without gradients, as a multiple of its own."""
+    return 1 + _FORWARD_SHARE * assembly.make_method(config).extra_forward_passes(new_share)
 
 
 def _with_steps(job: Job, config: Config, sampler: Sampler) -> Job:

@@ -3,13 +3,12 @@
 from collections import abc
 from dataclasses import dataclass
 
-from mmsp.data.batch import Batcher
+from mmsp.data.batch import Batch, Batcher
 from mmsp.data.epochs import Order, bundle_by_media
-from mmsp.data.loader import Prefetcher
-from mmsp.data.shard import Sharder
 from mmsp.generation.generator import Generator
 from mmsp.generation.prompts import cached_part, make_prompt
 from mmsp.generation.questions import Questions
+from mmsp.model.feed import Feeder, Work
 from mmsp.progress import working
 
 
@@ -17,30 +16,42 @@ from mmsp.progress import working
 class Answerer:
     generator: Generator
     batcher: Batcher
-    sharder: Sharder
+    feeder: Feeder
     batch_size: int
     seed: int
 
     def answers(self, questions: Questions, done: abc.Collection[int] = ()) -> abc.Generator[dict[int, list[int]]]:
-        """For each micro-batch, the tokens of its answers, by their places in `questions`."""
-        size, rows = self.batch_size, questions.rows
-        waiting = ([row for row in bundle if row not in done] for bundle in bundle_by_media(rows.prefix_keys))
-        order = Order(
-            [bundle[start : start + size] for bundle in waiting for start in range(0, len(bundle), size)], size, None
-        )
-        listed = [places for places, _ in order.batches(0, order.count_steps(1))]
-        batches = (self.batcher.for_scores([cached_part(rows[place]) for place in places]) for places in listed)
-        with Prefetcher(batches, self.sharder) as prefetcher, working("Answering", len(rows), "rows") as progress:
+        """Yields the tokens of each micro-batch's answers, by their places in `questions`."""
+        rows = questions.rows
+        planned = self._batches_of_places(questions, done)
+        batches = (self.batcher.batch([cached_part(rows[place]) for place in places]) for places in planned)
+        with self.feeder.feeding(batches) as feed, working("Answering", len(rows), "rows") as progress:
             progress.done = len(done)
-            for places, batch in zip(listed, prefetcher, strict=True):
-                for numbers, shard in prefetcher.shards(batch):
-                    prompts = {
-                        n: make_prompt(rows[places[n]], batch.records[n].streams[0], self.batcher.rules, self.seed)
-                        for n in numbers
-                    }
-                    answers: dict[int, list[int]] = {places[n]: [] for n in numbers}
-                    for chosen in self.generator.tokens(*self.generator.read(shard), prompts):
-                        for number, token in chosen.items():
-                            answers[places[number]].append(token)
-                    progress.advance(len(answers))
-                    yield answers
+            for places, batch in zip(planned, feed, strict=True):
+                for work in feed.micro_batches(batch):
+                    tokens = self._answer(work, batch, places, questions)
+                    progress.advance(len(tokens))
+                    yield tokens
+
+    def _batches_of_places(self, questions: Questions, done: abc.Collection[int]) -> list[list[int]]:
+        """Divides the rows that have no answer yet into batches, in which those about one video stay together."""
+        size = self.batch_size
+        bundles = []
+        for bundle in bundle_by_media(questions.rows.prefix_keys):
+            waiting = [place for place in bundle if place not in done]
+            bundles += [waiting[start : start + size] for start in range(0, len(waiting), size)]
+        order = Order(bundles, size, None)
+        return [places for places, _ in order.batches(0, order.count_steps(1))]
+
+    def _answer(self, work: Work, batch: Batch, places: list[int], questions: Questions) -> dict[int, list[int]]:
+        """`places` says where each row of the batch stands in `questions`."""
+        prompts = {}
+        for row in work.rows:
+            (cached,) = batch.records[row].streams
+            prompts[row] = make_prompt(questions.rows[places[row]], cached, self.batcher.rules, self.seed)
+        answers: dict[int, list[int]] = {places[row]: [] for row in work.rows}
+        cache, cached_rows = self.generator.read(work)
+        for chosen in self.generator.tokens(cache, cached_rows, prompts):
+            for row, token in chosen.items():
+                answers[places[row]].append(token)
+        return answers

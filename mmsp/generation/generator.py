@@ -7,13 +7,13 @@ import numpy as np
 import torch
 
 from mmsp.attention.cached.cache import Continuation, PromptCache
-from mmsp.data.shard import Shard
 from mmsp.distributed.world import World
 from mmsp.engines.base import Engine
 from mmsp.errors import UserError
 from mmsp.generation.prompts import Prompt
 from mmsp.generation.sampling import NOT_FINITE, Sampling
-from mmsp.model.scorer import NewTokens, Prompts
+from mmsp.model.feed import Work
+from mmsp.model.inputs import NextTokens, Prefill
 
 _MOST_AT_ONCE = 256  # Of the tokens that follow a cached prompt.
 
@@ -27,10 +27,11 @@ class Generator:
     max_new_tokens: int
 
     @torch.no_grad()
-    def read(self, shard: Shard) -> tuple[PromptCache, list[int]]:
-        """The cache of this rank's group, and the row of the batch that each of its prompts is."""
+    def read(self, work: Work) -> tuple[PromptCache, list[int]]:
+        """Returns the cache of this rank's group, and the row of the batch that each of its prompts is."""
+        shard = work.shard
         cache = PromptCache(shard.segments, shard.layout, shard.ranks, self.world)
-        self.engine.forward(Prompts(shard, cache))
+        self.engine.forward(Prefill(shard, work.keeping, cache))
         return cache, [shard.segments[leaf].answer or 0 for leaf in cache.leaves]
 
     @torch.no_grad()
@@ -48,7 +49,7 @@ class Generator:
             own, fed = [rows[n] for n in answers.own], range(answers.tokens, min(known, answers.tokens + _MOST_AT_ONCE))
             ids = np.array([texts[row][fed.start : fed.stop] for row in own], dtype=np.int64).reshape(-1, len(fed))
             positions = np.array([prompts[row].position for row in own], dtype=np.int64)[:, None] + np.array(fed)
-            logits = self.engine.forward(NewTokens(answers, ids, positions))
+            logits = self.engine.forward(NextTokens(answers, ids, positions))
             answers.tokens = fed.stop
             if fed.stop < known:
                 continue

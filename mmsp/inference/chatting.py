@@ -14,7 +14,6 @@ from mmsp.config import Config
 from mmsp.config.keys import MediaKeys
 from mmsp.config.notices import answering_notices
 from mmsp.console import counted, printable, say
-from mmsp.data.loader import Prefetcher
 from mmsp.distributed.watchdog import Watchdog
 from mmsp.distributed.world import World, join_world
 from mmsp.errors import UserError
@@ -101,11 +100,10 @@ def run(stated: Config) -> None:
 def _chat(loading: Loading, dialogue: _Dialogue) -> None:
     config, world, model, (cached,) = loading.config, loading.world, loading.model, dialogue.cached.streams
     answerer, started = make_answerer(config, model, loading.load(), loading.planner, world, []), time.monotonic()
-    batches = [answerer.batcher.for_scores([dialogue.cached])]
-    with Prefetcher(batches, answerer.sharder) as prefetcher, working("Reading the video"):
-        ((cache, rows),) = [
-            answerer.generator.read(shard) for batch in prefetcher for _, shard in prefetcher.shards(batch)
-        ]
+    batches = [answerer.batcher.batch([dialogue.cached])]
+    with answerer.feeder.feeding(batches) as feed, working("Reading the video"):
+        batch = next(iter(feed))
+        ((cache, rows),) = [answerer.generator.read(work) for work in feed.micro_batches(batch)]
     for media in dialogue.cached.media:
         size = f"{counted(len(media.frames), 'frame')}, {counted(len(cached), 'token')}"
         say(f"Read the video in {time.monotonic() - started:.1f} s: {size}, on {counted(world.size, 'rank')}.")

@@ -67,7 +67,8 @@ class Loading:
             say("The weights are sharded by FSDP, so the ranks gather them for every new token, which is slow.")
         if is_gpu(world.device):
             world.connect()
-        return assembly.make_model_loader(config, model.source, world, kernels).load(model, config.engine_name, None)
+        loader = assembly.make_model_loader(config, model.source, world, kernels)
+        return loader.load(model, config.engine_name, None).engine
 
 
 def _engine(config: Config, model: Model, memory_bytes: float) -> str:

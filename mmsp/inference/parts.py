@@ -6,7 +6,6 @@ from dataclasses import replace
 from mmsp import assembly
 from mmsp.config import Config
 from mmsp.config.keys import DataKeys, GenerationKeys
-from mmsp.data.batch import Batcher
 from mmsp.data.datasets import RowNumbers, select_rows
 from mmsp.data.feature_cache import FeatureCache
 from mmsp.data.skipping import Skips
@@ -98,10 +97,8 @@ def make_answerer(
 ) -> Answerer:
     keys = config.part(GenerationKeys)
     generator = Generator(engine, world, Sampling(keys), stop_tokens(model.source), keys.max_new_tokens)
-    # As for a reward model, only a prompt's last token is scored, so all before it can be shared.
-    objective = replace(assembly.make_objective(config), value_head=True)
-    batcher = Batcher(objective, model.rules, planner, config.shares, True, config.cutoff_len, planner.room)
+    # Only a prompt's last token matters, so all before it can be shared.
+    batcher = replace(assembly.make_batcher(config, model, planner), last_token_only=True, group_by_media=True)
     size = keys.generation_batch_size or _ROWS_PER_GROUP * world.size // (config.sp_size or 1)
-    return Answerer(
-        generator, batcher, assembly.make_sharder(config, model, stores, planner, world, cache), size, config.seed
-    )
+    feeder = assembly.make_feeder(config, model, stores, planner, world, cache)
+    return Answerer(generator, batcher, feeder, size, config.seed)

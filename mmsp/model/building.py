@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from mmsp.config.keys import MethodKeys
 from mmsp.engines.base import Precision
 from mmsp.errors import UserError
-from mmsp.objectives.balance import Balance
+from mmsp.experts.balance import Balance
 from mmsp_models.adapters.config import trains_whole
 from mmsp_models.adapters.files import listed_tensors, read_value_head
 from mmsp_models.adapters.lora import Lora, new_lora

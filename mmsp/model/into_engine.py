@@ -10,9 +10,10 @@ from mmsp.attention.modes.base import Mode
 from mmsp.config.keys import ComputeKeys, EngineKeys, OptimizerKeys
 from mmsp.data.feature_cache import FeatureCache
 from mmsp.distributed.world import World
-from mmsp.engines.base import Blueprint, Engine
+from mmsp.engines.base import Blueprint
 from mmsp.engines.choice import make_engine
 from mmsp.model.building import Model, Reference
+from mmsp.model.passes import ShardedModel
 from mmsp.model.scorer import Scorer
 from mmsp.planning.dividing import balance_stages
 from mmsp.progress import Task, working
@@ -38,11 +39,11 @@ class ModelLoader:
     seed: int
     stages: Sequence[int] = ()  # The policy's layers in each stage of a pipeline.
 
-    def load(self, model: Model, engine_name: str, cache: FeatureCache | None) -> Engine:
+    def load(self, model: Model, engine_name: str, cache: FeatureCache | None) -> ShardedModel:
         with working(f"Loading {model.source.name}", unit="tensors") as progress:
             return self._load(model, engine_name, cache, progress)
 
-    def _load(self, model: Model, engine_name: str, cache: FeatureCache | None, progress: Task) -> Engine:
+    def _load(self, model: Model, engine_name: str, cache: FeatureCache | None, progress: Task) -> ShardedModel:
         family, world = model.family, self.world
         fuse(family, self.kernels.fused)
         with world.raising_on_all_ranks():
@@ -71,7 +72,8 @@ class ModelLoader:
                     progress.advance()
 
         blueprint = Blueprint(root, layers, head, fill, model.precision, self.optimizer, spread, cuts, tied)
-        return make_engine(engine_name, self.engine, blueprint, family.decoder.config.hidden_size, world)
+        engine = make_engine(engine_name, self.engine, blueprint, family.decoder.config.hidden_size, world)
+        return ShardedModel(engine, root, world)
 
     def _divide(self, family: Family, filler: Filler) -> tuple[dict[str, Cut], list[str]]:
         """By name, since a parameter that is held on to would stay whole in memory after an engine has sharded it."""
@@ -87,7 +89,9 @@ class ModelLoader:
         stages = self.stages if sum(self.stages) == layers else balance_stages(layers, self.world.stages)
         return range(sum(stages[: self.world.stage]), sum(stages[: self.world.stage + 1]))
 
-    def load_reference(self, policy: Model, reference: Reference, engine: str, cache: FeatureCache | None) -> Engine:
+    def load_reference(
+        self, policy: Model, reference: Reference, engine: str, cache: FeatureCache | None
+    ) -> ShardedModel:
         """It is replicated only beside a policy that is, and no smaller. DeepSpeed needs something to train."""
         model, is_unpacked = reference.build(policy), policy.source.quantisation and not reference.source.quantisation
         is_larger = is_unpacked or count_weights(model.family) > count_weights(policy.family)

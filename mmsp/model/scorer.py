@@ -1,23 +1,15 @@
-"""The root module that an engine wraps: a shard goes in, this rank's part of each answer's sum comes out.
+"""The root module that an engine wraps. It scores a shard, or runs one pass of generation."""
 
-A model with experts appends its routers' counts to those sums, and the counts of hits come last. A pipeline's
-earlier stages give what the next one receives instead. For generation, prompts go in and fill a cache, and then new
-tokens go in and logits come out.
-"""
-
-import math
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable
 from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from mmsp.attention.cached.cache import Continuation, PromptCache
 from mmsp.attention.cached.new_tokens import NewTokenMixers
 from mmsp.attention.cached.prefill import PrefillMixers
-from mmsp.attention.mixers import DecoderMixers, TowerAttention
+from mmsp.attention.mixers import DecoderMixers
 from mmsp.attention.modes.base import Group, Mode
 from mmsp.attention.offloading import HostStash, Stash
 from mmsp.config.keys import ComputeKeys
@@ -28,40 +20,15 @@ from mmsp.distributed.world import World
 from mmsp.experts.counting import RouterCounts
 from mmsp.experts.routing import Routing
 from mmsp.model.building import Model
-from mmsp.objectives.balance import Balance
+from mmsp.model.inputs import NextTokens, Prefill, Scoring
+from mmsp.model.outputs import StageOutput, TokenScores
+from mmsp.model.vision import MediaEncoder, MediaFeatures
 from mmsp.selfcheck.choice import Kernels
 from mmsp.selfcheck.fused import LOSS
 from mmsp_models.families.text import any_trains
 from mmsp_models.families.vision_language import VisionLanguageFamily
-from mmsp_models.layers.fp32_sums import has_half_weights
 from mmsp_models.layers.head import is_likeliest, log_probabilities
-from mmsp_models.layers.recomputing import same_dropout
-from mmsp_models.layers.tower import Chunk, split_grids
-from mmsp_models.sizes import Kept, tile_rows
-from mmsp_processors.media.pixels import normalise
-from mmsp_processors.media.rules import VisionRules
-
-_Media = tuple[Tensor, Tensor] | None  # The rows of a shard's media tokens, and their features.
-
-
-def _by_answer(values: Tensor, shard: Shard) -> Tensor:
-    """Summed in fp64, since fp32 would lose the later tokens of a long answer."""
-    sums = values.new_zeros(shard.answer_count, dtype=torch.float64)
-    return sums.index_add(0, shard.answers, values.double()).float()
-
-
-class Prompts:
-    """Like `NewTokens` and `Shard`, a plain class that an engine passes on as it is."""
-
-    def __init__(self, shard: Shard, cache: PromptCache) -> None:
-        self.shard, self.cache = shard, cache
-
-
-class NewTokens:
-    """Both arrays are [prompts that this rank continues, tokens]."""
-
-    def __init__(self, answers: Continuation, ids: np.ndarray, positions: np.ndarray) -> None:
-        self.answers, self.ids, self.positions = answers, ids, positions
+from mmsp_models.sizes import Keeping
 
 
 class Scorer(nn.Module):
@@ -69,136 +36,151 @@ class Scorer(nn.Module):
         self, model: Model, mode: Mode, kernels: Kernels, world: World, keys: ComputeKeys, cache: FeatureCache | None
     ) -> None:
         super().__init__()
-        self.family, self._rules, self._dtype = model.family, model.rules, model.precision.compute
-        self._mode, self._kernels, self._world, self._cache = mode, kernels, world, cache
-        self._tower_trains = self.family.tower is not None and any_trains(self.family.tower.parameters())
-        self._balance, self._has_experts = model.balance, bool(model.source.experts)
+        self.family = family = model.family  # Checkpoints store the parameters under this name.
+        self._dtype = model.precision.compute
+        self._mode = mode
+        self._kernels = kernels
+        self._world = world
+        self._balance = model.balance
+        self._has_experts = bool(model.source.experts)
         self._saves_memory = keys.save_memory
         self._side_stream = torch.get_device_module(world.device).Stream() if keys.offloads else None
+        self._encoder = None
+        if model.rules and isinstance(family, VisionLanguageFamily):
+            tower_trains = family.tower is not None and any_trains(family.tower.parameters())
+            self._encoder = MediaEncoder(family, model.rules, kernels.tower, self._dtype, cache, tower_trains)
 
-    def forward(self, work: Shard | Prompts | NewTokens) -> Tensor | Sequence[Tensor]:
+    def forward(self, work: Scoring | Prefill | NextTokens) -> TokenScores | StageOutput | Tensor:
         if self.training != torch.is_grad_enabled():
             self.train(torch.is_grad_enabled())
-        if isinstance(work, NewTokens):
-            return self._logits(work)
-        if isinstance(work, Prompts):
-            shard, mixers = work.shard, partial(PrefillMixers, work.cache)
-            return self._hidden(shard, mixers, self._routing(shard, None), self._media(shard))
-        return self._sums(work)
+        if isinstance(work, Scoring):
+            return self._score(work)
+        if isinstance(work, Prefill):
+            return self._prefill(work)
+        return self._next_logits(work)
 
-    def _hidden(
+    def buffers_to_receive(self, shard: Shard) -> StageOutput:
+        """Returns empty tensors in the shapes that the pipeline's stage before this one sends for the shard."""
+        family = self.family
+        empty = partial(torch.empty, device=shard.ids.device)
+        adds_features = family.stage.layers.start < family.feature_layers
+        hidden = empty(len(shard.ids), family.stream_width, dtype=self._dtype)
+        features = empty(len(shard.media_rows) if adds_features else 0, family.feature_width, dtype=self._dtype)
+        if not self._balance:
+            return StageOutput(hidden, features, empty(0), empty(0))
+        router_sums = empty(shard.answer_count, 2, self._balance.experts)
+        return StageOutput(hidden, features, router_sums, empty(len(family.decoder.layers), self._balance.experts))
+
+    def _score(self, work: Scoring) -> TokenScores | StageOutput:
+        shard, received = work.shard, work.received
+        counts = self._router_counts(shard)
+        routing = self._routing(shard, counts)
+        if received is None:
+            media = self._media(shard, work.keeping)
+            hidden = self._decode(shard, work.keeping, DecoderMixers, routing, media)
+        else:
+            for tensor in received:
+                tensor.requires_grad_(self.training and self.family.stage.follows_training)
+            media = (shard.media_rows, received.features) if len(received.features) else None
+            hidden = self._decode(shard, work.keeping, DecoderMixers, routing, media, received.hidden)
+        if self.family.stage.is_last:
+            return self._token_scores(hidden, work, counts)
+        return self._stage_output(hidden, media, work, counts)
+
+    def _token_scores(self, hidden: Tensor, work: Scoring, counts: RouterCounts | None) -> TokenScores:
+        family, shard = self.family, work.shard
+        peers = family.peers
+        targets = shard.targets - family.first_word
+        if family.v_head is None:
+            values = log_probabilities(hidden, family.head_weight, targets, LOSS in self._kernels.fused, peers)
+        else:
+            values = family.v_head["summary"](hidden).squeeze(1).float() / peers.size  # Each of them has the same.
+        hits = is_likeliest(hidden, family.head_weight, targets, peers) if work.counts_hits else _nothing(hidden)
+        values, router_sums, expert_picks = _with_counts(values, work, counts)
+        return TokenScores(
+            values, shard.answers, shard.places, hits, router_sums / peers.size, expert_picks / peers.size
+        )
+
+    def _stage_output(
+        self, hidden: Tensor, media: MediaFeatures | None, work: Scoring, counts: RouterCounts | None
+    ) -> StageOutput:
+        features = _nothing(hidden)
+        if media and self.family.stage.layers.stop < self.family.feature_layers:
+            _, features = media
+        if counts is None:
+            hidden = hidden.clone()  # FSDP warns of an output that is a view. Attaching the counts copies it too.
+        hidden, router_sums, expert_picks = _with_counts(hidden, work, counts)
+        return StageOutput(hidden, features, router_sums, expert_picks)
+
+    def _prefill(self, work: Prefill) -> Tensor:
+        shard = work.shard
+        routing = self._routing(shard, counts=None)
+        media = self._media(shard, work.keeping)
+        return self._decode(shard, work.keeping, partial(PrefillMixers, work.cache), routing, media)
+
+    def _next_logits(self, work: NextTokens) -> Tensor:
+        """Returns fp32 [answers, vocabulary], after the last new token of each answer."""
+        answer_count, token_count = work.ids.shape
+        device = self._world.device
+        routing = Routing.agreed(None, self._world, work.ids.size, answer_count) if self._has_experts else Routing()
+        mixers = NewTokenMixers(work.answers, work.ids, routing, self._kernels.delta_rule, self._kernels.sparse)
+        tokens = np.zeros((2, 1), dtype=np.int64)  # A rank that has no answer runs on one filler token.
+        if answer_count:
+            tokens = np.stack([work.ids.ravel(), work.positions.ravel()])
+        ids, positions = to_device(torch.from_numpy(tokens), device)
+        last_rows = torch.arange(1, answer_count + 1, device=device) * token_count - 1
+        hidden = self.family.hidden_states(ids, positions.expand(3, -1), None, last_rows, mixers)
+        return (hidden @ self.family.head_weight.T).float()
+
+    def _decode(
         self,
         shard: Shard,
+        keeping: Keeping,
         make_mixers: Callable[..., DecoderMixers],
         routing: Routing,
-        media: _Media,
-        arrived: Tensor | None = None,
+        media: MediaFeatures | None,
+        received: Tensor | None = None,
     ) -> Tensor:
+        """Runs this stage's decoder layers. The last stage returns the hidden states of the scored tokens alone."""
         kernels = self._kernels
         group = Group(
             shard.segments, shard.layout, shard.ranks, self._world, kernels.decoder, kernels.delta_rule, kernels.sparse
         )
         stash = Stash() if self._side_stream is None else HostStash(shard.ids.device, self._side_stream)
         mixers = make_mixers(self._mode, group, shard.is_scored, stash, self._saves_memory, routing, shard.group_ids)
+        # The balancing loss needs the last layer's router at every token, and not only at the scored ones.
         every_row = bool(routing.counts and self._balance and self._balance.weight)
-        tokens = shard.ids, shard.positions, media, shard.scored_rows
-        return self.family.hidden_states(*tokens, mixers, every_row, shard.keeping, arrived)
-
-    def _sums(self, shard: Shard) -> Tensor | Sequence[Tensor]:
-        family, routing = self.family, self._routing(shard, self._balance)
-        arrived, media, earlier = (
-            (None, self._media(shard), 0) if family.stage.is_first else self._receive(shard, routing)
+        return self.family.hidden_states(
+            shard.ids, shard.positions, media, shard.scored_rows, mixers, every_row, keeping, received
         )
-        hidden = self._hidden(shard, DecoderMixers, routing, media, arrived)
-        nothing = hidden.new_empty(0, dtype=torch.float32)
-        if not family.stage.is_last:
-            hidden = hidden.clone()  # FSDP warns of a view.
-            features = media[1] if media and family.stage.layers.stop < family.feature_layers else nothing
-            if not routing.counts:
-                return hidden, features, nothing
-            # These depend on the hidden states, so that the counts' gradient is there before any layer needs it.
-            zeros = hidden[:0].sum().float().expand(shard.answer_count)
-            return hidden, features, routing.counts.appended_to(zeros) + earlier
-        peers, targets = family.peers, shard.targets - family.first_word
-        if family.v_head is None:
-            values = log_probabilities(hidden, family.head_weight, targets, LOSS in self._kernels.fused, peers)
-        else:
-            values = family.v_head["summary"](hidden).squeeze(1).float() / peers.size  # Each of them has the same.
-        sums = _by_answer(values, shard)
-        if routing.counts:
-            sums, counts = (routing.counts.appended_to(sums) + earlier).tensor_split([len(sums)])
-            sums = torch.cat([sums, counts / peers.size])
-        if not shard.counts_hits:
-            return sums
-        return torch.cat([sums, _by_answer(is_likeliest(hidden, family.head_weight, targets, peers), shard)])
 
-    def _receive(self, shard: Shard, routing: Routing) -> tuple[Tensor, _Media, Tensor]:
-        """From the stage before: the hidden states, features that are still to be added, and the routers' counts."""
-        family, empty = self.family, partial(torch.empty, device=shard.ids.device)
-        rows = len(shard.media_rows) * (family.stage.layers.start < family.feature_layers)
-        shapes = (len(shard.ids), family.stream_width), (rows, family.feature_width)
-        counts = empty(routing.counts.length(shard.answer_count) if routing.counts else 0)
-        received = shard.receive([*(empty(shape, dtype=self._dtype) for shape in shapes), counts])
-        hidden, features, counts = (
-            own.requires_grad_(self.training and family.stage.follows_training) for own in received
-        )
-        return hidden, (shard.media_rows, features) if rows else None, counts
+    def _media(self, shard: Shard, keeping: Keeping) -> MediaFeatures | None:
+        return self._encoder.features(shard, keeping.tower) if self._encoder else None
 
-    def _logits(self, new: NewTokens) -> Tensor:
-        """fp32 [prompts, vocabulary], after the last new token of each."""
-        (prompts, count), kernels, world = new.ids.shape, self._kernels, self._world
-        routing = Routing.agreed(None, world, new.ids.size, prompts) if self._has_experts else Routing()
-        mixers = NewTokenMixers(new.answers, new.ids, routing, kernels.delta_rule, kernels.sparse)
-        tokens = np.stack([new.ids.ravel(), new.positions.ravel()]) if prompts else np.zeros((2, 1), dtype=np.int64)
-        ids, positions = to_device(torch.from_numpy(tokens), world.device)
-        last_rows = torch.arange(1, prompts + 1, device=world.device) * count - 1
-        hidden = self.family.hidden_states(ids, positions.expand(3, -1), None, last_rows, mixers)
-        return (hidden @ self.family.head_weight.T).float()
-
-    def _routing(self, shard: Shard, balance: Balance | None) -> Routing:
-        counts, world = None, self._world
-        if balance:
-            spans, shape = (
-                shard.layout[shard.ranks.index(world.rank)],
-                (len(self.family.decoder.layers), balance.experts),
-            )
-            counts = RouterCounts(shard.segments, spans, shape, world.device, trains=bool(balance.weight))
-        return Routing.agreed(counts, world, len(shard.ids), len(shard.scored_rows)) if self._has_experts else Routing()
-
-    def _media(self, shard: Shard) -> _Media:
-        peers, parts = self.family.peers, [] if shard.cached_features is None else [shard.cached_features]
-        if self._rules and (shard.frame_pairs or self._tower_trains):
-            # A tensor group's ranks have other frames, and must still draw the same dropout in the decoder.
-            with same_dropout(shard.ids)() if peers.size > 1 else nullcontext():
-                parts.insert(0, self._encode(shard, self._rules))
-            if self._cache:
-                self._cache.write(shard.frame_pairs, parts[0])
-        if not (parts or len(shard.media_rows)):
+    def _router_counts(self, shard: Shard) -> RouterCounts | None:
+        if not self._balance:
             return None
-        zeros = partial(torch.zeros, dtype=self._dtype, device=shard.ids.device)
-        parts = parts or [zeros(0, self.family.feature_width)]
-        features = (torch.cat(parts) if parts[1:] else parts[0])[shard.feature_rows]
-        if shard.filled_rows is not None:
-            whole = zeros(len(shard.media_rows), self.family.feature_width)
-            features = peers.sum(whole.index_copy(0, shard.filled_rows, features.to(self._dtype)))
-        return shard.media_rows, features
+        spans = shard.layout[shard.ranks.index(self._world.rank)]
+        shape = len(self.family.decoder.layers), self._balance.experts
+        return RouterCounts(shard.segments, spans, shape, self._world.device, trains=bool(self._balance.weight))
 
-    def _encode(self, shard: Shard, rules: VisionRules) -> Tensor:
-        assert isinstance(self.family, VisionLanguageFamily)
-        patches, merge = shard.patches, rules.merge_size
-        grids = [(len(pairs), media.rows * merge, media.columns * merge) for media, pairs in shard.frame_pairs]
-        if not grids:
-            # A tower that trains is sharded, so every rank must call it in every micro-batch: here on a blank token.
-            grids, patches = [(1, merge, merge)], patches.new_zeros(merge**2, rules.patch_values)
-        kept = shard.keeping.tower if self._tower_trains and torch.is_grad_enabled() else Kept.ALL
-        # A chunk needs about the memory of a layer's tile.
-        width = self.family.tower_row_width(trains=kept is Kept.LEAST)
-        most: float = tile_rows(max(width, rules.patch_values), patches.is_cpu)
-        if kept > Kept.LEAST and torch.is_grad_enabled() and has_half_weights(self.family.tower):
-            most = math.inf  # Autograd would add up the chunks' gradients in the weights' own type.
-        groups = split_grids(grids, most)
-        parts = patches.split([sum(map(math.prod, group)) for group in groups])
-        pixels = [partial(normalise, part, rules, self._dtype) for part in parts]
-        chunks = [Chunk(*each, partial(to_device, device=patches.device)) for each in zip(pixels, groups, strict=True)]
-        anchor = torch.zeros((), device=patches.device)
-        return self.family.encode(anchor, chunks, partial(TowerAttention, self._kernels.tower), kept)
+    def _routing(self, shard: Shard, counts: RouterCounts | None) -> Routing:
+        if not self._has_experts:
+            return Routing()
+        return Routing.agreed(counts, self._world, len(shard.ids), len(shard.scored_rows))
+
+
+def _nothing(like: Tensor) -> Tensor:
+    return like.new_empty(0, dtype=torch.float32)
+
+
+def _with_counts(output: Tensor, work: Scoring, counts: RouterCounts | None) -> tuple[Tensor, Tensor, Tensor]:
+    """Returns a stage's main output, and the routers' sums and the experts' picks of all stages so far."""
+    if counts is None:
+        return output, _nothing(output), _nothing(output)
+    output, router_sums = counts.attached_to(output, work.shard.answer_count)
+    expert_picks = counts.picks_by_layer
+    if work.received:
+        router_sums = router_sums + work.received.router_sums
+        expert_picks = expert_picks + work.received.expert_picks.detach()
+    return output, router_sums, expert_picks

@@ -8,7 +8,6 @@ from torch import nn
 from mmsp.config.keys import MediaKeys
 from mmsp.console import counted
 from mmsp.data.datasets import Rows
-from mmsp.data.sampler import Sampler
 from mmsp.data.skipping import Skips
 from mmsp.data.stores import describe_row
 from mmsp.planning.planner import Planner
@@ -90,15 +89,6 @@ def about_overlap(training: Rows, evaluation: Rows, is_split: bool) -> Iterator[
             f"data, such as {min(both)}, so its scores may be too good."
             + " With val_by_media: true, whole videos are held out."
             * is_split
-        )
-
-
-def about_data(sampler: Sampler, media: MediaKeys, is_kto: bool) -> Iterator[str]:
-    yield from about_stores(sampler.stores, sampler.skips, media)
-    if is_kto and min(sampler.batch_size, len(sampler.training)) == 1:
-        yield (
-            "Warning: KTO estimates its KL term by giving each prompt another row's answer, and a step of one row has "
-            "no other. Raise global_batch_size."
         )
 
 

@@ -133,7 +133,7 @@ def _check_quantisation(found: Found) -> None:
 
 def _with_reference(config: Config) -> Config:
     """By default the reference is the model that the policy starts as, with the adapter that goes on training."""
-    if not assembly.make_objective(config).needs_reference:
+    if not assembly.make_method(config).needs_reference:
         return config
     if not (config.ref_model or config.ref_model_adapters):
         is_default = config.kept_adapter and not config.states("ref_model_adapters")

@@ -18,15 +18,21 @@ class Selection:
     """Rows count the rank's own tokens, in the order of the stream."""
 
     places: np.ndarray  # Where each row stands in the sample.
-    scored_rows: np.ndarray  # The rows that have a target,
-    answers: np.ndarray  # and the answer that each adds to.
+    scored_rows: np.ndarray  # The rows that have a target.
+    answers: np.ndarray  # The answer that each of those belongs to.
+    answer_places: np.ndarray  # Where each of those stands among its answer's targets.
     frame_pairs: tuple[tuple[Media, tuple[int, ...]], ...]  # What to decode and encode, each once.
     media_rows: np.ndarray  # The rows that are media tokens,
     feature_rows: np.ndarray  # and the row of each in the features of `frame_pairs`.
     filled_rows: np.ndarray | None = None  # Where other ranks encode some: which of `media_rows` those are for.
 
+    def without_frames(self) -> "Selection":
+        """Returns the same tokens, whose media features are all left to other ranks."""
+        nothing = np.empty(0, dtype=np.int64)
+        return replace(self, frame_pairs=(), feature_rows=nothing, filled_rows=nothing)
+
     def with_frames_of(self, place: int, ranks: int) -> "Selection":
-        """For one of several ranks that hold these same tokens. A `place` that is not among them gets no frames."""
+        """For one of several ranks that hold these same tokens."""
         sizes = np.array([media.frame_pair_tokens for media, chosen in self.frame_pairs for _ in chosen], dtype=int)
         owners = (np.cumsum(sizes) - sizes / 2) * ranks // max(1, sizes.sum())
         first, stop, is_own = sizes[owners < place].sum(), sizes[owners <= place].sum(), iter(owners == place)
@@ -40,9 +46,15 @@ class Selection:
 
 def select_tokens(sample: Sample, spans: Sequence[Span], all_media: bool = False) -> Selection:
     places = token_places(spans)
-    scored_rows = np.flatnonzero(sample.targets[places] != NO_TARGET)
-    answers = [sample.segments[span.segment].answer or 0 for span in spans]
-    answers_by_row = np.repeat(np.array(answers, dtype=np.int64), [span.stop - span.start for span in spans])
+    has_target = sample.targets != NO_TARGET
+    scored_rows = np.flatnonzero(has_target[places])
+    segments = [sample.segments[span.segment] for span in spans]
+    lengths = [span.stop - span.start for span in spans]
+    answers = np.repeat(np.array([segment.answer or 0 for segment in segments], dtype=np.int64), lengths)
+    # All targets of an answer lie in its last segment, so they are counted from that one's start.
+    starts = np.repeat(np.array([segment.start for segment in segments], dtype=np.int64), lengths)
+    targets = np.flatnonzero(has_target)
+    answer_places = np.searchsorted(targets, places[scored_rows]) - np.searchsorted(targets, starts[scored_rows])
     media_spans = _spans_within(sample.media_spans, spans)
     frame_pairs = _frame_pairs(sample.media_spans if all_media else media_spans)
     first_rows, count = {}, 0
@@ -56,7 +68,15 @@ def select_tokens(sample: Sample, spans: Sequence[Span], all_media: bool = False
         start = first + medium.offset - skipped * medium.media.frame_pair_tokens
         feature_rows.append(start + np.arange(medium.stop - medium.start))
     media_rows = np.searchsorted(places, _joined([np.arange(medium.start, medium.stop) for medium in media_spans]))
-    return Selection(places, scored_rows, answers_by_row[scored_rows], frame_pairs, media_rows, _joined(feature_rows))
+    return Selection(
+        places=places,
+        scored_rows=scored_rows,
+        answers=answers[scored_rows],
+        answer_places=answer_places,
+        frame_pairs=frame_pairs,
+        media_rows=media_rows,
+        feature_rows=_joined(feature_rows),
+    )
 
 
 def _joined(parts: Sequence[np.ndarray]) -> np.ndarray:

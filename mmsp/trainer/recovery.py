@@ -15,11 +15,11 @@ import torch.distributed as dist
 
 from mmsp.config.keys import ComputeKeys, ParallelKeys
 from mmsp.console import say
-from mmsp.data.loader import OutOfMemory
 from mmsp.distributed.memory import is_out_of_memory, out_of_memory_message
 from mmsp.distributed.restart import Restart
 from mmsp.distributed.world import World
 from mmsp.errors import USER_ERRORS, RankFailure, UserError
+from mmsp.model.feed import OutOfMemory
 from mmsp.planning.planner import Planner
 from mmsp.progress import close_display
 from mmsp.trainer.checkpointing import Checkpointer, spelled

@@ -22,15 +22,14 @@ from mmsp.results.finding import find_answering
 from mmsp.trainer import resuming
 from mmsp.trainer.checkpointing import condition_for_resuming
 from mmsp.trainer.inputs import Inputs, read_inputs
-from mmsp.trainer.preparing import Launch, prepare_and_train
+from mmsp.trainer.preparing import Launch, Overrides, prepare_and_train
 from mmsp.trainer.recovery import Recovery
 
 
-def run(stated: Config, is_trial: bool = False, restart: Restart | None = None, has_saved: bool = False) -> None:
+def run(
+    stated: Config, overrides: Overrides | None = None, restart: Restart | None = None, has_saved: bool = False
+) -> None:
     """Runs this rank from the config to the last file.
-
-    In `mmsp verify`'s trial, short samples reach the attention kernel that otherwise gets only long blocks,
-    and layers are recomputed although there is room to keep them.
 
     `restart` replaces this process by the same command with more keys. It serves after running out of memory, and
     `has_saved` says that the start before this one did that with work of the run in `output_dir`.
@@ -65,7 +64,7 @@ def run(stated: Config, is_trial: bool = False, restart: Restart | None = None, 
                 check_own_predictions(Path(config.output_dir))
                 if config.do_predict and config.predict_dir:
                     check_own_predictions(Path(config.predict_dir))
-        launch = Launch(world, recovery, is_trial, stated, starting)
+        launch = Launch(world, recovery, overrides or Overrides(), stated, starting)
         with ExitStack() as parts:
             prepare_and_train(config, inputs, launch, parts)
         starting.close()

@@ -9,33 +9,42 @@ from contextlib import contextmanager
 from mmsp.checkpoints.saver import SaveFailed
 from mmsp.console import counted, say
 from mmsp.data.batch import Batch
-from mmsp.data.loader import Prefetcher
 from mmsp.errors import Interrupted, UserError
+from mmsp.model.feed import Feed
 from mmsp.progress import working
 from mmsp.reporting.log import Log, is_due
 from mmsp.reporting.throughput import Throughput
 from mmsp.signals import catching_signals
+from mmsp.trainer.batches import Batches
 from mmsp.trainer.best import Chooser
 from mmsp.trainer.checkpointing import Checkpointer
 from mmsp.trainer.evaluation import Evaluation
+from mmsp.trainer.step import Step
 
 
 class Trainer:
     """A save that is due comes before whatever else follows a step, since that may fail."""
 
     def __init__(
-        self, evaluation: Evaluation, chooser: Chooser, log: Log, throughput: Throughput, checkpointer: Checkpointer
+        self,
+        step: Step,
+        batches: Batches,
+        evaluation: Evaluation,
+        chooser: Chooser,
+        log: Log,
+        throughput: Throughput,
+        checkpointer: Checkpointer,
     ) -> None:
         self._evaluation = evaluation
-        self._step = evaluation.step
-        self._loader = evaluation.loader
+        self._step = step
+        self._batches = batches
         self._chooser = chooser
         self._log = log
         self._throughput = throughput
         self._checkpointer = checkpointer
         self._position = checkpointer.position
-        self._world = self._step.world
-        self._total = self._loader.sampler.steps
+        self._world = step.model.world
+        self._total = self._batches.sampler.steps
         self._choose()
 
     def train(self) -> None:
@@ -70,13 +79,13 @@ class Trainer:
         if self._stops_early:
             return
         with (
-            self._loader.training(position.step) as prefetcher,
+            self._batches.training(position.step) as feed,
             working("Training", self._total, "steps") as progress,
         ):
             progress.done = position.step
             started = time.perf_counter()
-            for batch in prefetcher:
-                self._take_step(batch, prefetcher, started)
+            for batch in feed:
+                self._take_step(batch, feed, started)
                 progress.done, progress.status = position.step, self._log.time_left
                 if position.step < self._total:
                     self._between_steps()
@@ -90,16 +99,16 @@ class Trainer:
         self._evaluate_if_due()
         self._checkpointer.prune()
 
-    def _take_step(self, batch: Batch, prefetcher: Prefetcher, started: float) -> None:
+    def _take_step(self, batch: Batch, feed: Feed, started: float) -> None:
         position = self._position
         number = position.step + 1
         if not batch.records:  # All of a step's rows may be listed to be skipped.
             with self._checkpointer.holding_weights():
                 position.step, position.epoch = number, batch.epoch
             return
-        budget = self._loader.sharder.budget
+        budget = self._batches.feeder.budget
         budget.begin_step()
-        metrics = self._step.train(number, batch, prefetcher)
+        metrics = self._step.train(number, batch, feed)
         with self._checkpointer.holding_weights():
             with self._checkpointer.changing_weights():
                 grad_norm = self._step.update(number)
@@ -113,11 +122,11 @@ class Trainer:
                 say(f"Step {number} overflowed fp16 and was skipped. That is how the loss scale finds its level.")
             budget.end_step()
             latest["peak_memory_bytes"] = budget.peak_bytes
-            self._log.step(number, batch.epoch, metrics | self._timing(batch, prefetcher, started), latest)
+            self._log.step(number, batch.epoch, metrics | self._timing(batch, feed, started), latest)
 
-    def _timing(self, batch: Batch, prefetcher: Prefetcher, started: float) -> dict[str, float]:
-        waits, encoded = zip(*self._world.all_gather(prefetcher.take_counts()), strict=True)
-        encoded_tokens = min(sum(encoded), batch.work.media)  # KTO's extra pass is not counted.
+    def _timing(self, batch: Batch, feed: Feed, started: float) -> dict[str, float]:
+        waits, encoded = zip(*self._world.all_gather(feed.take_counts()), strict=True)
+        encoded_tokens = min(sum(encoded), batch.work.media)  # A side batch is not counted.
         return self._throughput.of_step(batch.work, encoded_tokens, time.perf_counter() - started, max(waits))
 
     def _evaluate_if_due(self) -> None:

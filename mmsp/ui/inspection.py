@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from mmsp.assembly import make_mode, make_objective, make_preprocessor
+from mmsp.assembly import make_method, make_mode, make_preprocessor
 from mmsp.config import Config
 from mmsp.data.batch import build_sample
 from mmsp.errors import UserError
@@ -75,7 +75,7 @@ def inspect_row(config: Config, source: Source, row: int, scratch: Path, piece: 
         raise UserError(f"{dataset.name} row {row}: {error}.") from None
     if piece >= len(records):
         raise UserError(f"Piece is {piece}, and {dataset.name} row {row} has {len(records)}. Pieces count from 0.")
-    record, is_reward = records[piece], make_objective(config).value_head
+    record, is_reward = records[piece], make_method(config).has_value_head
     sample = build_sample([record], [0], recipe.rules, is_reward, config.shares)
     text, mode, sp_size = (
         source.config.get_text_config(),

@@ -14,7 +14,7 @@ from unittest import mock
 import torch
 from torch import Tensor
 
-from mmsp.objectives.balance import Balance
+from mmsp.experts.balance import Balance
 from mmsp_processors.samples.stream import Record
 
 _ROUNDING = 2e-6  # As a share of the best score.

@@ -9,8 +9,9 @@ from mmsp.distributed.environment import prepare_environment
 
 def _train(config: Config) -> int:
     from mmsp.trainer.startup import run
+    from mmsp.verification.trial import EveryPath
 
-    run(config, is_trial=True)
+    run(config, EveryPath())
     return 0
 
 

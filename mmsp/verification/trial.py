@@ -1,6 +1,7 @@
 """Turns a user's config into single SGD steps, whose gradient can be read off the weights that they save."""
 
 import json
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,9 @@ from mmsp.assembly import check_experts, make_policy, open_source
 from mmsp.config import Config
 from mmsp.config.keys import BestKeys, ScoreKeys
 from mmsp.engines.deepspeed_config import read_json
+from mmsp.planning.planner import Planner
+from mmsp.selfcheck.choice import Kernels
+from mmsp.trainer.preparing import Overrides
 from mmsp_models.adapters.dora import MAGNITUDE, row_lengths
 from mmsp_models.adapters.lora import base_name, first_value, save_lora
 from mmsp_models.shrinking import save_shrunk
@@ -28,6 +32,19 @@ _DROPPED = (
     "linear_attention_kernel "
     f"val_by_media {' '.join([*ScoreKeys.model_fields, *BestKeys.model_fields])}"
 )
+
+
+class EveryPath(Overrides):
+    """Makes a trial's short samples take the paths through the code that only long ones would."""
+
+    explains_keys = False
+
+    def planner(self, planner: Planner) -> Planner:
+        """Layers are recomputed at every level, although there is room to keep them."""
+        return replace(planner, keeper=replace(planner.keeper, mixes=True))
+
+    def kernels(self, kernels: Kernels) -> Kernels:
+        return kernels.with_short_tiles()
 
 
 def trial_configs(config: Config, folder: Path, real_heads: bool) -> list[Config]:

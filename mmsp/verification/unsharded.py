@@ -1,16 +1,18 @@
 """A step in unmodified `transformers` and peft, one whole sample at a time. The model finds its own positions."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from mmsp import assembly
+from mmsp.checkpoints.reference_sums import ReferenceSums
 from mmsp.config import Config
-from mmsp.data.batch import mismatch
+from mmsp.methods.base import Scored
+from mmsp.methods.reference import WithReference
 from mmsp.model.building import Model
-from mmsp.objectives.base import Scores
 from mmsp.progress import counting
 from mmsp.verification.choices import Choices
 from mmsp.verification.stock_model import in_plain_torch, load_plain
@@ -60,27 +62,30 @@ def _sums(model: Any, records: Sequence[Record], rules: VisionRules | None, valu
 def _loss(
     config: Config, policy: Model, model: Any, value_head: Any, records: Sequence[Record], choices: Choices
 ) -> Tensor:
-    objective, rules = assembly.make_objective(config), policy.rules
+    method = assembly.make_method(config)
+    side_rows = method.side_rows(records)
 
     def sums(model: Any, records: Sequence[Record], value_head: Any = None) -> Tensor:
         with choices.watching(model):
-            return _sums(model, records, rules, value_head)
+            return _sums(model, records, policy.rules, value_head)
 
-    counts = torch.tensor([[stream.targets for stream in record.streams] for record in records])
-    reference, kl = torch.zeros(counts.shape), torch.zeros(())
-    if objective.needs_reference:
-        with torch.no_grad():
+    with torch.no_grad():
+        if isinstance(method, WithReference) and method.needs_reference:
             frozen = load_plain(*assembly.open_reference(config, policy), model.dtype).to(model.device)
-            reference = sums(frozen, records)
-            if objective.kind == "verdict":
-                swapped = mismatch(records, config.cutoff_len)
-                kl = (sums(model, swapped) - sums(frozen, swapped)).mean().clamp(min=0)
+            reference_sums = ReferenceSums(identity="")
+            for rows in filter(None, (records, side_rows)):
+                reference_sums.add(rows, sums(frozen, rows))
+            method = replace(method, sums=reference_sums)
             del frozen
-    desirable = torch.tensor([record.desirable for record in records])
-    losses, _ = objective.losses(Scores(sums(model, records, value_head), counts, reference, desirable, kl))
-    loss = losses.sum() / (counts.sum() if objective.per_token else len(records))
-    balance = policy.balance
-    return loss + balance.weight * choices.balancing_loss(model, balance, records) if balance else loss
+        side = Scored(side_rows, sums(model, side_rows)) if side_rows else None
+
+    tokens = torch.tensor([[stream.targets for stream in record.streams] for record in records])
+    values = {"tokens": tokens, "score": sums(model, records, value_head)} | method.constants(records, side)
+    total_weight = tokens.sum() if method.averages_tokens else len(records)
+    loss = method.losses(values).losses.sum() / total_weight
+    if policy.balance:
+        loss = loss + policy.balance.weight * choices.balancing_loss(model, policy.balance, records)
+    return loss
 
 
 @in_plain_torch()

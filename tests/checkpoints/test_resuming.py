@@ -235,14 +235,14 @@ def poison(what):
 
     forward, steps = Scorer.forward, []
 
-    def poisoned(self, shard):
-        sums = forward(self, shard)
-        steps.append(shard)
-        factor = torch.tensor([1, torch.nan if len(steps) == 2 else 1])
+    def poisoned(self, work):
+        scores = forward(self, work)
+        steps.append(work)
+        factor = torch.tensor([1, torch.nan if len(steps) == 2 else 1])[scores.answers]
         if what == "loss":
-            return sums * factor
-        sums.register_hook(lambda grad: grad * factor)
-        return sums
+            return scores._replace(values=scores.values * factor)
+        scores.values.register_hook(lambda grad: grad * factor)
+        return scores
 
     Scorer.forward = poisoned
 

@@ -59,12 +59,12 @@ def test_cached_features_are_written_aside_and_count_no_flops(tiny, dataset, tmp
 
 def late_data(rank):
     """On that rank each micro-batch is ready only after the trainer has asked for it."""
-    from mmsp.data.loader import Prefetcher
     from mmsp.data.shard import Sharder
+    from mmsp.model.feed import Feed
     from mmsp.reporting import throughput
 
     asked = threading.Semaphore(0)
-    watchers._calls(Prefetcher, "shards", lambda *_: asked.release())
+    watchers._calls(Feed, "micro_batches", lambda *_: asked.release())
     if os.environ["RANK"] == str(rank):
         watchers._calls(Sharder, "decode", lambda *_: (asked.acquire(), time.sleep(1)))
     return watchers._calls(throughput, "say", str)

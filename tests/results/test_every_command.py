@@ -12,6 +12,7 @@ from transformers import AutoConfig, AutoProcessor
 
 from mmsp.trainer.startup import run
 from mmsp.verification.check import check
+from mmsp.verification.trial import EveryPath
 from stock import reference
 from support import commands
 from support.data import chat, write_dataset
@@ -122,7 +123,7 @@ def test_verify_takes_it_too(method, kind, results):
     result, tokens = results[method], []
 
     def train(config, _):
-        run(config, is_trial=True)
+        run(config, EveryPath())
         tokens.append(commands.read_log(config.output_dir)[0]["tokens"])
 
     key = "adapter_name_or_path" if method == "lora" else "model_name_or_path"

@@ -19,6 +19,7 @@ CONTEXT = multiprocessing.get_context("spawn" if torch.cuda.is_available() else 
 CONTEXT.set_forkserver_preload(
     [
         "mmsp.trainer.startup",
+        "mmsp.verification.trial",
         "matplotlib.figure",
         "transformers.models.qwen2_5_vl.modeling_qwen2_5_vl",
         "transformers.models.qwen2_vl.modeling_qwen2_vl",

@@ -13,6 +13,7 @@ import torch
 from mmsp.config import load_config
 from mmsp.errors import UserError
 from mmsp.trainer.startup import run
+from mmsp.verification.trial import EveryPath
 from support import lockstep
 from support.ranks import on_ranks
 
@@ -52,7 +53,7 @@ def read_log(folder):
 def _rank(keys, watch, is_trial):
     events, watched = lockstep.record(), watch and watch()
     try:
-        run(load_config(**keys), is_trial)
+        run(load_config(**keys), EveryPath() if is_trial else None)
     except UserError as error:
         return events, watched, str(error)
     return events, watched, None

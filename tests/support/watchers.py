@@ -24,7 +24,11 @@ def shards():
     return _calls(
         Scorer,
         "forward",
-        lambda _, shard: {"tokens": shard.tokens, "scored": len(shard.targets), "media": len(shard.media_rows)},
+        lambda _, work: {
+            "tokens": work.shard.tokens,
+            "scored": len(work.shard.targets),
+            "media": len(work.shard.media_rows),
+        },
     )
 
 

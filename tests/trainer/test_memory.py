@@ -10,8 +10,8 @@ import torch
 import simulated
 from mmsp import api
 from mmsp.checkpoints import writing
-from mmsp.data.budget import MemoryBudget
 from mmsp.distributed import memory
+from mmsp.model.memory_budget import MemoryBudget
 from mmsp.planning.hardware import nearest_profile
 from mmsp.trainer.step import Step
 from mmsp_models.sizes import Kept

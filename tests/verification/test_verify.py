@@ -78,9 +78,9 @@ def local_positions():
 
     forward = Scorer.forward
 
-    def broken(self, shard):
-        shard.positions = torch.arange(len(shard.ids)).expand(3, -1)
-        return forward(self, shard)
+    def broken(self, work):
+        work.shard.positions = torch.arange(len(work.shard.ids)).expand(3, -1)
+        return forward(self, work)
 
     Scorer.forward = broken
 

@@ -60,13 +60,6 @@ class Stream:
         text = len(self.text_ids) - (len(self) - tokens)
         return Stream(self.text_ids[:text], self.supervised[:text], self.media_spans)
 
-    def with_answer_of(self, other: "Stream", cutoff: int) -> "Stream":
-        """This prompt with the other's answer, cut to fit. Both must have only their last answer supervised."""
-        prompt, answer = self.text_ids[~self.supervised], other.text_ids[other.supervised]
-        answer = answer[: cutoff - (len(self) - int(self.supervised.sum()))]
-        ids = np.concatenate([prompt, answer])
-        return Stream(ids, np.arange(len(ids)) >= len(prompt), self.media_spans)
-
 
 class Fit(NamedTuple):
     """How a row's first image or video was made to fit `cutoff_len`."""

@@ -1,1 +1,0 @@
-"""From sums per answer to a loss."""
