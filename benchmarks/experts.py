@@ -10,8 +10,8 @@ from pathlib import Path
 from harness.common import make_model, question
 from harness.figures import record
 from harness.race import ours, race, ratio, stock, videos
+from mmsp.commands.plan.estimate import forecast
 from mmsp.config import load_config
-from mmsp.forecast.estimate import forecast
 from mmsp_models.sizes import Shape
 from mmsp_models.tiny import REAL_SHAPES, make_config, make_tokenizer
 

@@ -15,7 +15,7 @@ NEW_TOKENS = 32
 def _rank(arguments: list[str]) -> None:
     """`mmsp predict`, which also prints the size of each cache."""
     from mmsp import predict
-    from mmsp.command import leave
+    from mmsp.commands.entry import leave
     from mmsp.config import parse_arguments
     from mmsp.generation.generator import Generator
 

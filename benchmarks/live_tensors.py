@@ -21,16 +21,16 @@ from torch.utils._pytree import tree_leaves
 from harness.common import HEIGHT, WIDTH, make_dataset, question
 from harness.figures import record
 from harness.lone_rank import LoneRank, silent
-from mmsp import assembly
 from mmsp.attention import offloading
 from mmsp.attention.kernels.base import Kernel
+from mmsp.commands import assembly
 from mmsp.config.keys import ComputeKeys
 from mmsp.data import frames
 from mmsp.distributed.world import World, join_world
-from mmsp.model.scorer import Scorer
+from mmsp.kernel_choice.choice import Kernels
 from mmsp.planning.memory import kept_by_layer, kept_by_tower
-from mmsp.selfcheck.choice import Kernels
-from mmsp_models.sizes import Keeping, Kept
+from mmsp.sharded_model.scorer import Scorer
+from mmsp_models.sizes import Recomputation, SaveLevel
 from mmsp_models.tiny import REAL_SHAPES, make_config, make_tokenizer
 
 MODELS = {
@@ -45,8 +45,8 @@ TRAINED = {"freeze_vision_tower": False, "freeze_multi_modal_projector": False}
 COLUMNS = [
     ({"save_memory": True}, 1024, None),
     ({"full_recomputation": True} | TRAINED, 192, None),
-    (TRAINED, 64, Keeping(0, tower=Kept.MORE)),
-    (TRAINED, 32, Keeping(0, 0, Kept.ALL)),
+    (TRAINED, 64, Recomputation(0, tower=SaveLevel.MORE)),
+    (TRAINED, 32, Recomputation(0, 0, SaveLevel.ALL)),
 ]
 META = torch.device("meta")
 
@@ -113,7 +113,7 @@ def _no_pixels(frame_pairs, rules, *_) -> torch.Tensor:
     return torch.empty(tokens * rules.merge_size**2, rules.patch_values, dtype=torch.uint8, device=META)
 
 
-def peaks(keys: dict, keeping: Keeping | None, world: World) -> tuple[float, float]:
+def peaks(keys: dict, recomputation: Recomputation | None, world: World) -> tuple[float, float]:
     """Predicted and live. The pixels are there before the micro-batch starts, so neither counts them."""
     rank, world = LoneRank(keys, 8), silent(world, 4, 8)
     family, sizes, work = rank.policy.family, rank.planner.sizes, rank.scoring(world)
@@ -131,10 +131,10 @@ def peaks(keys: dict, keeping: Keeping | None, world: World) -> tuple[float, flo
     memory, tokens = rank.planner.memory, shard.tokens
     predicted = memory.total(tokens) - sum(memory.fixed.values()) - tokens * memory.per_token["media"]
     predicted += memory.fixed.get("returning activations", 0)
-    if keeping:
-        work.keeping, kept = keeping, keeping.of_layer(0)
-        predicted += tokens * sizes.layers * (kept_by_layer(sizes, kept) - kept_by_layer(sizes, Kept.LEAST))
-        predicted += len(shard.patches) // 4 * kept_by_tower(sizes, keeping.tower)
+    if recomputation:
+        work.recomputation, kept = recomputation, recomputation.of_layer(0)
+        predicted += tokens * sizes.layers * (kept_by_layer(sizes, kept) - kept_by_layer(sizes, SaveLevel.LEAST))
+        predicted += len(shard.patches) // 4 * kept_by_tower(sizes, recomputation.tower)
     with Live() as live:
         scorer(work).values.sum().backward()
     return predicted, live.peak
@@ -153,8 +153,8 @@ def main(folder: Path, world: World) -> None:
         model = {"model_name_or_path": folder / family, "bf16": True, "finetuning_type": "full", "cutoff_len": 10**7}
         model |= {"feature_cache_gb": 0, "engine": "replicated"}
         results = [
-            peaks(case | model | keys, keeping, replace(world, device=META))
-            for case, (keys, _, keeping) in zip(cases, COLUMNS, strict=True)
+            peaks(case | model | keys, recomputation, replace(world, device=META))
+            for case, (keys, _, recomputation) in zip(cases, COLUMNS, strict=True)
         ]
         record(
             name, " | ".join(f"{predicted / live - 1:+.0%} of {live / 2**30:.0f} GiB" for predicted, live in results)

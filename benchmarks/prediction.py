@@ -8,8 +8,8 @@ import numpy as np
 
 from harness.common import make_clip, make_dataset, make_model, python, question, train
 from harness.figures import record
+from mmsp.commands.plan.estimate import forecast
 from mmsp.config import load_config
-from mmsp.forecast.estimate import forecast
 
 SECONDS = (12, 24)  # Of video. The calibration runs 2,048 tokens a rank, which neither of them gives.
 TURNS = 3

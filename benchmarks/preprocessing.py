@@ -18,9 +18,9 @@ from transformers import AutoProcessor
 
 from harness.common import make_clip, python, question
 from harness.figures import record
-from mmsp.assembly import load_rows, open_source
+from mmsp.commands.assembly import load_rows, open_source
 from mmsp.config import load_config
-from mmsp.model.building import vision_rules
+from mmsp.sharded_model.building import vision_rules
 from mmsp.sharding.layout import deal
 from mmsp.sharding.selection import select_tokens
 from mmsp_models.tiny import Shape, make_checkpoint

@@ -4,8 +4,8 @@ import tempfile
 from pathlib import Path
 
 from harness.figures import record
+from mmsp.commands.plan.job import Trial, read_job
 from mmsp.config import load_config
-from mmsp.forecast.job import Trial, read_job
 from mmsp_models.tiny import REAL_SHAPES, make_config, make_tokenizer
 
 _FULL, _LORA = {"finetuning_type": "full"}, {"finetuning_type": "lora"}

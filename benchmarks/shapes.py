@@ -16,11 +16,11 @@ import torch
 from harness.common import make_dataset, make_model
 from harness.figures import record
 from mmsp.attention.offloading import Stash
+from mmsp.commands.plan.describing import duration
+from mmsp.commands.plan.job import Trial, read_job
+from mmsp.commands.plan.search import Search
 from mmsp.config import load_config
-from mmsp.forecast.describing import duration
-from mmsp.forecast.job import Trial, read_job
-from mmsp.forecast.search import Search
-from mmsp.model.scorer import Scorer
+from mmsp.sharded_model.scorer import Scorer
 from mmsp.trainer import step
 from mmsp_models.tiny import REAL_SHAPES, Shape, make_config, make_tokenizer
 

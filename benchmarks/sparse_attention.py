@@ -13,8 +13,8 @@ from string import ascii_lowercase
 
 from harness.common import baseline, count_only_live_tensors, make_dataset, make_model, train
 from harness.figures import record
+from mmsp.commands.plan.job import Trial, read_job
 from mmsp.config import load_config
-from mmsp.forecast.job import Trial, read_job
 from mmsp_models.sizes import Shape
 from mmsp_models.tiny import REAL_SHAPES, make_config, make_tokenizer
 

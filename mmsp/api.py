@@ -36,9 +36,9 @@ class RankShare:
 
 def shard_sample(config: Config, row: int = 0) -> list[RankShare]:
     """A row of the first dataset, alone in a group of `sequence_parallel_size` ranks. It decodes nothing."""
-    from mmsp.assembly import open_source
-    from mmsp.results.finding import find_start
-    from mmsp.ui.inspection import inspect_row
+    from mmsp.commands.assembly import open_source
+    from mmsp.commands.inspection import inspect_row
+    from mmsp.commands.results.finding import find_start
 
     config.require("dataset")
     os.environ.update(config.secrets)

@@ -16,7 +16,7 @@ from functools import partial
 from pathlib import Path
 from typing import NoReturn
 
-from mmsp.command import run_command
+from mmsp.commands.entry import run_command
 from mmsp.config import Config
 from mmsp.console import say
 from mmsp.errors import Interrupted
@@ -29,7 +29,7 @@ def export(config: Config) -> Path:
 
     with filling_export_dir(Path(config.export_dir or "")) as made:
         with working("Importing torch and transformers"):  # Late, so that help and a bad export_dir answer at once.
-            from mmsp.results.exporting import export_into
+            from mmsp.commands.results.exporting import export_into
 
         return export_into(config, made)
 

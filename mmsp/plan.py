@@ -17,7 +17,7 @@ import json
 import sys
 from pathlib import Path
 
-from mmsp.command import leave, on_ranks, run_command
+from mmsp.commands.entry import leave, on_ranks, run_command
 from mmsp.config import Config
 from mmsp.distributed.environment import prepare_environment
 from mmsp.progress import working
@@ -25,8 +25,8 @@ from mmsp.progress import working
 
 def _calibrate(config: Config) -> None:
     with working("Importing torch and transformers"):
-        from mmsp.forecast.calibration import calibrate
-        from mmsp.results.finding import find_start
+        from mmsp.commands.plan.calibration import calibrate
+        from mmsp.commands.results.finding import find_start
 
     calibrate(find_start(config).config)
 
@@ -37,10 +37,10 @@ def _plan(config: Config) -> int:
     if config.calibrate:
         return on_ranks(config, "plan", _calibrate)
     with working("Importing torch and transformers"):
-        from mmsp.forecast.describing import describe
-        from mmsp.forecast.estimate import forecast
-        from mmsp.forecast.picture import draw_plan
-        from mmsp.results.finding import find_start
+        from mmsp.commands.plan.describing import describe
+        from mmsp.commands.plan.estimate import forecast
+        from mmsp.commands.plan.picture import draw_plan
+        from mmsp.commands.results.finding import find_start
 
     result = forecast(find_start(config).config)
     folder = Path(config.plan_dir)

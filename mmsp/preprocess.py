@@ -12,7 +12,7 @@ import sys
 from functools import partial
 from typing import Any
 
-from mmsp.command import run_command
+from mmsp.commands.entry import run_command
 from mmsp.config import Config
 from mmsp.console import printable, say
 from mmsp.progress import working
@@ -48,10 +48,10 @@ def _preprocess(config: Config) -> int:
         say(notice)
 
     with working("Importing torch and transformers"):
-        from mmsp.assembly import make_preprocessor, open_source
+        from mmsp.commands.assembly import make_preprocessor, open_source
+        from mmsp.commands.results.finding import about_inheritance, find_start
         from mmsp.data.stores import check_skipped
         from mmsp.reporting.frame_rate import about_frame_rate, videos_of_stores
-        from mmsp.results.finding import about_inheritance, find_start
         from mmsp_processors.store.report import draw_histogram
 
     start = find_start(config)

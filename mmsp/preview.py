@@ -13,7 +13,7 @@ import tempfile
 from functools import partial
 from pathlib import Path
 
-from mmsp.command import run_command
+from mmsp.commands.entry import run_command
 from mmsp.config import Config
 from mmsp.errors import require_extra
 from mmsp.progress import working
@@ -22,8 +22,8 @@ from mmsp.progress import working
 def _preview(config: Config) -> int:
     require_extra("gradio", "preview", "The preview")
     with working("Importing torch, transformers and Gradio"):
-        from mmsp.results.finding import find_start
-        from mmsp.ui.app import serve
+        from mmsp.commands.preview.app import serve
+        from mmsp.commands.results.finding import find_start
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that its folder is removed then too.
     with tempfile.TemporaryDirectory() as scratch:

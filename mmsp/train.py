@@ -14,7 +14,7 @@ import sys
 from functools import partial
 
 from mmsp import predict
-from mmsp.command import leave, on_ranks, run_command
+from mmsp.commands.entry import leave, on_ranks, run_command
 from mmsp.config import Config
 from mmsp.distributed.environment import prepare_environment
 from mmsp.distributed.restart import Restart
@@ -25,8 +25,8 @@ from mmsp.progress import working
 def _run(restart: Restart | None, config: Config) -> None:
     # Late, so that help and a mistake in the config answer at once.
     with working("Importing torch and transformers"):
+        from mmsp.commands.train.startup import run
         from mmsp.trainer.recovery import StartAgain
-        from mmsp.trainer.startup import run
 
     has_saved = bool(restart and restart.follows_a_save)
     while True:

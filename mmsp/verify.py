@@ -16,12 +16,12 @@ example: python -m mmsp.verify examples/qwen3_5_sft.yaml sequence_parallel_mode=
 import sys
 from functools import partial
 
-from mmsp.command import run_command
+from mmsp.commands.entry import run_command
 from mmsp.config import Config
 
 
 def _verify(config: Config) -> int:
-    from mmsp.verification.check import check
+    from mmsp.commands.verify.check import check
 
     config.require("dataset")
     verdict = check(config)

@@ -7,10 +7,10 @@ import pytest
 
 from mmsp import api
 from mmsp.__main__ import COMMANDS
+from mmsp.commands.plan.job import Trial, read_job
 from mmsp.config import Config, load_config, parse_arguments
 from mmsp.config.keys_page import refusals, render
 from mmsp.errors import UserError
-from mmsp.forecast.job import Trial, read_job
 from mmsp_models.tiny import REAL_SHAPES, make_config, make_tokenizer
 from stock import reference
 from support.data import MEDIA_ROWS, TEXT_ROWS

@@ -29,9 +29,9 @@ from mmsp.config import load_config
 from mmsp.distributed.device import gpu_count, local_device, release_cached_memory
 from mmsp.distributed.environment import prepare_environment
 from mmsp.distributed.world import join_world
-from mmsp.selfcheck.attention import attend
-from mmsp.selfcheck.choice import choose_kernels
-from mmsp.selfcheck.measuring import gpu_seconds
+from mmsp.kernel_choice.attention import attend
+from mmsp.kernel_choice.choice import choose_kernels
+from mmsp.kernel_choice.measuring import gpu_seconds
 from mmsp.sharding.blocks import Block
 from mmsp_models.tiny import REAL_SHAPES, Shape, make_checkpoint, make_config, make_tokenizer
 from mmsp_models.weights.source import Source

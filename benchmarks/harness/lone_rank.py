@@ -3,14 +3,14 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from mmsp import assembly
+from mmsp.commands import assembly
 from mmsp.config import load_config
 from mmsp.data.shard import Shard
 from mmsp.distributed.world import Transfer, World
-from mmsp.model.inputs import Scoring
+from mmsp.kernel_choice.choice import Kernels
 from mmsp.planning.hardware import PROFILES
 from mmsp.planning.types import Cluster
-from mmsp.selfcheck.choice import Kernels
+from mmsp.sharded_model.inputs import Scoring
 
 
 class _Silent(World):
@@ -36,8 +36,8 @@ class LoneRank:
         batch = assembly.make_batcher(self.config, self.policy, self.planner).batch([self._sampler.training[0]])
         feeder = assembly.make_feeder(self.config, self.policy, self._sampler.stores, self.planner, world, None)
         host = feeder.sharder.decode(batch.samples, batch.plan[0])
-        keeping = self.planner.keeper.choose(len(host.selection.places), host.fresh_tokens)
-        return Scoring(Shard(host, 1, world.device), keeping)
+        recomputation = self.planner.recomputation_policy.choose(len(host.selection.places), host.fresh_tokens)
+        return Scoring(Shard(host, 1, world.device), recomputation)
 
     def micro_batch(self, kernels: Kernels, world: World) -> Callable[[], None]:
         """Its forward and backward pass."""

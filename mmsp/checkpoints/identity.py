@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from mmsp.data.datasets import Rows
-from mmsp.model.building import Model, Reference
 from mmsp.progress import working
+from mmsp.sharded_model.building import Model, Reference
 from mmsp_models.adapters.lora import identify_adapter
 from mmsp_models.weights.digests import digest_files
 from mmsp_models.weights.saving import VALUE_HEAD_FILE

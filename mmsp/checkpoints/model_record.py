@@ -5,11 +5,11 @@ from typing import Any
 
 from pydantic import BaseModel, ValidationError, field_validator
 
+from mmsp.checkpoints.model_files.budget import Budget
 from mmsp.checkpoints.output_dir import read_run
 from mmsp.config.effects import MODEL_SETTINGS, completed
 from mmsp.config.keys import DataKeys, MediaKeys, MethodKeys, ModelKeys
 from mmsp.errors import UserError
-from mmsp.serving.budget import Budget
 from mmsp_models.weights.source import read_settings
 
 MODEL_FILE = "mmsp_settings.json"

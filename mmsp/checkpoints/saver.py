@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from mmsp.checkpoints.format import Checkpoint, read_on_all_ranks
+from mmsp.checkpoints.model_files.editing import ModelFiles
 from mmsp.checkpoints.output_dir import FINAL_SCRATCH, LOG_STATE_FILE, RUN_FILE, STATE_FILE
 from mmsp.checkpoints.reference_sums import REFERENCE_FILE
 from mmsp.checkpoints.run_record import RunRecord
@@ -21,9 +22,8 @@ from mmsp.distributed.world import World
 from mmsp.engines.base import Engine
 from mmsp.engines.updating import WEIGHTS
 from mmsp.errors import UserError
-from mmsp.model.building import Model
 from mmsp.progress import counting, working
-from mmsp.serving.companions import Companions
+from mmsp.sharded_model.building import Model
 from mmsp_models.adapters.lora import save_lora
 from mmsp_models.weights.saving import VALUE_HEAD_FILE, save_model
 from mmsp_models.weights.stored import write_weights
@@ -52,7 +52,7 @@ class Saver:
     kinds: tuple[str, ...]  # Of the tensors that resuming needs.
     save_method: Callable[[Path], None]  # It adds the training method's own files to a checkpoint.
     cache: FeatureCache | None
-    companions: Companions | None  # On the first rank,
+    model_files: ModelFiles | None  # On the first rank,
     record: RunRecord | None  # as this is.
     # Whether tensors may be gathered across devices. They may not once a rank has failed in the middle of a step.
     gathers: bool = True
@@ -191,7 +191,7 @@ class Saver:
             self._write_model(folder, tensors, value_head)
 
     def _write_model(self, folder: Path, tensors: NamedTensors, value_head: dict[str, torch.Tensor]) -> None:
-        if not self.companions:
+        if not self.model_files:
             return
         pickled = not self.keys.save_safetensors
         if self.model.lora:
@@ -200,4 +200,4 @@ class Saver:
             save_model(self.model.source, tensors, folder, self.model.precision.compute, pickled=pickled)
         if value_head:
             write_weights(value_head, folder / VALUE_HEAD_FILE)
-        self.companions.write(folder)
+        self.model_files.write(folder)

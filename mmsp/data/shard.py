@@ -11,7 +11,7 @@ from mmsp.data.frames import Frames
 from mmsp.distributed.device import to_device
 from mmsp.distributed.world import World
 from mmsp.planning.types import MicroBatch
-from mmsp.sharding.layout import Layout, Segment
+from mmsp.sharding.layout import Layout, SegmentLike
 from mmsp.sharding.selection import Selection, select_tokens
 from mmsp_processors.samples.sample import NO_TARGET, Sample, pack
 from mmsp_processors.store.reading import Store
@@ -80,7 +80,7 @@ class Shard:
 @dataclass(frozen=True)
 class Sharder:
     world: World
-    deal: Callable[[Sequence[Segment], int], Layout]  # To a group of that size.
+    deal: Callable[[Sequence[SegmentLike], int], Layout]  # To a group of that size.
     load_frames: Callable[[FramePairs], Frames]
     stores: Sequence[Store]  # They know each media file as it was when its row was preprocessed.
     all_media: bool  # Whether a rank encodes all frames of its group, and not just its own.
@@ -94,8 +94,8 @@ class Sharder:
         selection = select_tokens(sample, layout[ranks.index(rank)], self.all_media)
         if self.world.stage or without_frames:
             selection = selection.without_frames()
-        elif (peers := self.world.peers).size > 1:
-            selection = selection.with_frames_of(peers.place, peers.size)
+        elif (tensor_group := self.world.tensor_group).size > 1:
+            selection = selection.with_frames_of(tensor_group.place, tensor_group.size)
         frames = self.load_frames(selection.frame_pairs)
         # Afterwards, so that a file which changed while it was read is noticed too.
         for path in (path for media, _ in frames.fresh for path in media.sources):

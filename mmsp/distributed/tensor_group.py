@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
-from mmsp_models.layers.peers import Peers
+from mmsp_models.layers.tensor_group import TensorGroup
 
 
 @torch.no_grad()
@@ -39,7 +39,7 @@ class _Sum(torch.autograd.Function):
         return added_up(grad, ctx.mesh), None
 
 
-class TensorGroup(Peers):
+class MeshTensorGroup(TensorGroup):
     def __init__(self, mesh: DeviceMesh) -> None:
         self._mesh, self.place, self.size = mesh, mesh.get_local_rank(), mesh.size()
 

@@ -15,11 +15,11 @@ from torch.distributed.device_mesh import DeviceMesh
 from mmsp.distributed.device import is_gpu, keep_fp32_exact, local_device
 from mmsp.distributed.rendezvous import meet
 from mmsp.distributed.sizes import ParallelSizes
-from mmsp.distributed.tensor_group import TensorGroup
+from mmsp.distributed.tensor_group import MeshTensorGroup
 from mmsp.errors import USER_ERRORS, Interrupted, UserError
-from mmsp_models.layers.peers import Peers
+from mmsp_models.layers.tensor_group import TensorGroup
 
-Message = tuple[int, Tensor]  # The other rank, and a contiguous tensor.
+PeerTensor = tuple[int, Tensor]  # The other rank, and a contiguous tensor.
 T = TypeVar("T")
 _AXES = "pipeline", "data", "sequence", "tensor"  # Ranks that are neighbours, and so in one node, differ in the last.
 
@@ -27,8 +27,8 @@ _AXES = "pipeline", "data", "sequence", "tensor"  # Ranks that are neighbours, a
 @dataclass(frozen=True)
 class Transfer:
     works: Sequence[Any]
-    sends: Sequence[Message]  # Held so that their memory outlives the transfer.
-    receives: Sequence[Message]
+    sends: Sequence[PeerTensor]  # Held so that their memory outlives the transfer.
+    receives: Sequence[PeerTensor]
 
     def wait(self) -> list[Tensor]:
         for work in self.works:
@@ -48,7 +48,7 @@ class World:
     control: Any  # A gloo group of all ranks, for agreeing on things without stopping a GPU.
     # The ranks of `data` and `sequence` along two other axes: `expert`, and `holders` of the same experts.
     expert_mesh: DeviceMesh | None = None
-    peers: Peers = Peers()  # noqa: RUF009
+    tensor_group: TensorGroup = TensorGroup()  # noqa: RUF009
     stage: int = 0
     stages: int = 1
     # None stands for all ranks.
@@ -60,7 +60,9 @@ class World:
     def ranks(self) -> list[int]:
         """Those with the same part of the model as this one, in the order in which a plan's groups count them."""
         count = self.size // self.stages
-        return list(range(self.stage * count + self.peers.place, (self.stage + 1) * count, self.peers.size))
+        return list(
+            range(self.stage * count + self.tensor_group.place, (self.stage + 1) * count, self.tensor_group.size)
+        )
 
     def in_stage(self, stage: int) -> int:
         """The rank that has this one's tokens there."""
@@ -88,7 +90,7 @@ class World:
         assert self.expert_mesh
         return DeviceMesh.from_group(self.expert_mesh.get_group("holders"), self.device.type)
 
-    def exchange(self, sends: Sequence[Message], receives: Sequence[Message], axis: str = "sequence") -> Transfer:
+    def exchange(self, sends: Sequence[PeerTensor], receives: Sequence[PeerTensor], axis: str = "sequence") -> Transfer:
         """Starts all the messages as one batch, which NCCL needs in order not to deadlock.
 
         There are no tags: messages between two ranks match in order. Both ends leave out empty ones.
@@ -109,10 +111,10 @@ class World:
         """
         axes = ("sequence", "pipeline") if self.stages > 1 else ("sequence",)
         for axis in axes:
-            peers = dist.get_process_group_ranks(self.mesh.get_group(axis))
-            place = peers.index(self.rank)
-            for distance in range(1, len(peers)):
-                after, before = peers[(place + distance) % len(peers)], peers[place - distance]
+            members = dist.get_process_group_ranks(self.mesh.get_group(axis))
+            place = members.index(self.rank)
+            for distance in range(1, len(members)):
+                after, before = members[(place + distance) % len(members)], members[place - distance]
                 sent, received = (torch.zeros(1, device=self.device) for _ in range(2))
                 self.exchange([(after, sent)], [(before, received)], axis).wait()
         if self.expert_mesh:
@@ -204,7 +206,7 @@ def _lay_out(sizes: ParallelSizes, device: torch.device, timeout: timedelta) -> 
         fields["weights_group"] = _own_group(grid, [1, 2], timeout)
         on_device.append(fields["weights_group"])
     if sizes.tensor > 1:
-        fields["peers"] = TensorGroup(DeviceMesh.from_group(groups["tensor"], device.type))
+        fields["tensor_group"] = MeshTensorGroup(DeviceMesh.from_group(groups["tensor"], device.type))
     if sizes.pipeline > 1:
         stage_group = _own_group(grid, [1, 2, 3], timeout)
         stage_control = _own_group(grid, [1, 2, 3], timeout, "gloo")

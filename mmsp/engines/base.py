@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from mmsp.config.keys import OptimizerKeys
-from mmsp_models.dividing.cuts import Cut
+from mmsp_models.model_parallel.cuts import Cut
 
 
 @dataclass(frozen=True)

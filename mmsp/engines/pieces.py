@@ -14,7 +14,7 @@ from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, Metadata
 from torch.distributed.checkpoint.planner import TensorWriteData, WriteItem, WriteItemType
 from torch.distributed.tensor import DTensor
 
-from mmsp_models.dividing.cuts import Cut
+from mmsp_models.model_parallel.cuts import Cut
 
 
 def _stretches(ranges: Sequence[range], held: range) -> Iterator[tuple[int, slice]]:

@@ -11,7 +11,7 @@ from mmsp.distributed.tensor_group import joined
 from mmsp.distributed.world import World
 from mmsp.engines.base import Blueprint
 from mmsp.engines.pieces import Pieces
-from mmsp_models.dividing.cuts import Cut
+from mmsp_models.model_parallel.cuts import Cut
 
 
 def _squared_norm(gradients: list[Tensor]) -> Tensor:
@@ -47,17 +47,17 @@ class Shares:
 
     def add_up(self, gradients: Mapping[Tensor, Tensor]) -> None:
         """In place, where other ranks of the tensor group, or another stage, have terms of a parameter's gradient."""
-        world, peers = self._world, self._world.peers
+        world, tensor_group = self._world, self._world.tensor_group
         repeated: dict[int, list[Tensor]] = defaultdict(list)
         for parameter, gradient in gradients.items():
-            if (shares := self._distinct(parameter)) < peers.size:
+            if (shares := self._distinct(parameter)) < tensor_group.size:
                 repeated[shares].append(gradient)
         for shares, listed in repeated.items():
             sizes = [gradient.numel() for gradient in listed]
             totals = listed[0].new_zeros(shares, sum(sizes))
-            share = peers.place * shares // peers.size
+            share = tensor_group.place * shares // tensor_group.size
             torch.cat([gradient.flatten() for gradient in listed], out=totals[share])
-            for gradient, total in zip(listed, peers.sum(totals)[share].split(sizes), strict=True):
+            for gradient, total in zip(listed, tensor_group.sum(totals)[share].split(sizes), strict=True):
                 gradient.copy_(total.view_as(gradient))
         for own in (gradients[parameter] for parameter in self._tied & gradients.keys()):
             other = world.in_stage(world.stages - 1 - world.stage)
@@ -68,7 +68,7 @@ class Shares:
         world, by_copies = self._world, defaultdict(list)
         for parameter, gradient in gradients.items():
             holders = len(world.ranks) // (cut.shares if (cut := self.experts.get(parameter)) else 1)
-            copies = world.peers.size // self._distinct(parameter) * (1 + (parameter in self._tied))
+            copies = world.tensor_group.size // self._distinct(parameter) * (1 + (parameter in self._tied))
             by_copies[copies * (1 if are_sharded else holders)].append(gradient)
         square = torch.zeros((), device=world.device)
         for copies, listed in by_copies.items():

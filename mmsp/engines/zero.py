@@ -31,7 +31,7 @@ def _reduce_in_one_order(zero: Any, layers: Sequence[torch.nn.Module]) -> None:
     """
     reduce, finish = zero.reduce_ready_partitions_and_remove_grads, zero.overlapping_partition_gradients_reduce_epilogue
     trained = [[parameter for parameter in layer.parameters() if parameter.requires_grad] for layer in layers]
-    companions = {parameter: parameters for parameters in trained for parameter in parameters}
+    model_files = {parameter: parameters for parameters in trained for parameter in parameters}
     waiting: dict[Tensor, int] = {}
 
     def release(parameters: Iterable[Tensor]) -> None:
@@ -40,11 +40,11 @@ def _reduce_in_one_order(zero: Any, layers: Sequence[torch.nn.Module]) -> None:
 
     def arrive(parameter: torch.nn.Parameter, group: int) -> None:
         waiting[parameter] = group
-        if all(map(waiting.__contains__, together := companions.get(parameter, [parameter]))):
+        if all(map(waiting.__contains__, together := model_files.get(parameter, [parameter]))):
             release(together)
 
     def end() -> None:
-        release(companions)  # Of layers in which a parameter got no gradient.
+        release(model_files)  # Of layers in which a parameter got no gradient.
         finish()
 
     zero.reduce_ready_partitions_and_remove_grads, zero.overlapping_partition_gradients_reduce_epilogue = arrive, end

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from mmsp.distributed.device import to_device
-from mmsp.sharding.layout import Segment, Span
+from mmsp.sharding.layout import SegmentLike, Span
 
 
-class AnswerSegment(Segment, Protocol):
+class AnswerSegment(SegmentLike, Protocol):
     @property
     def answer(self) -> int | None: ...
 

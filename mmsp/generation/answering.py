@@ -8,8 +8,8 @@ from mmsp.data.epochs import Order, bundle_by_media
 from mmsp.generation.generator import Generator
 from mmsp.generation.prompts import cached_part, make_prompt
 from mmsp.generation.questions import Questions
-from mmsp.model.feed import Feeder, Work
 from mmsp.progress import working
+from mmsp.sharded_model.feed import Feeder, Work
 
 
 @dataclass(frozen=True)

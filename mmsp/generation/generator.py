@@ -12,8 +12,8 @@ from mmsp.engines.base import Engine
 from mmsp.errors import UserError
 from mmsp.generation.prompts import Prompt
 from mmsp.generation.sampling import NOT_FINITE, Sampling
-from mmsp.model.feed import Work
-from mmsp.model.inputs import NextTokens, Prefill
+from mmsp.sharded_model.feed import Work
+from mmsp.sharded_model.inputs import NextTokens, Prefill
 
 _MOST_AT_ONCE = 256  # Of the tokens that follow a cached prompt.
 
@@ -31,7 +31,7 @@ class Generator:
         """Returns the cache of this rank's group, and the row of the batch that each of its prompts is."""
         shard = work.shard
         cache = PromptCache(shard.segments, shard.layout, shard.ranks, self.world)
-        self.engine.forward(Prefill(shard, work.keeping, cache))
+        self.engine.forward(Prefill(shard, work.recomputation, cache))
         return cache, [shard.segments[leaf].answer or 0 for leaf in cache.leaves]
 
     @torch.no_grad()

@@ -18,7 +18,7 @@ from typing import ClassVar, NamedTuple, Protocol, Self
 from torch import Tensor
 
 from mmsp.distributed.world import World
-from mmsp.model.outputs import TokenScores
+from mmsp.sharded_model.outputs import TokenScores
 from mmsp_processors.conversation import RowKind
 from mmsp_processors.samples.stream import Record
 

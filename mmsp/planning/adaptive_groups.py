@@ -14,8 +14,8 @@ import numpy as np
 
 from mmsp.planning.cost import Prices
 from mmsp.planning.fixed_groups import plan_fixed
-from mmsp.planning.nodes import Nodes
-from mmsp.planning.types import Group, Plan, tile
+from mmsp.planning.nodes import FreeRanks
+from mmsp.planning.types import Assignment, Plan, tile
 
 _PRECISION = 0.003
 _FIRST_DEADLINES = 6
@@ -60,7 +60,7 @@ class _Packer:
 
     def fill(self, left: list[int], deadline: float) -> _MicroBatch:
         """One micro-batch, whose samples are taken out of `left`."""
-        nodes, groups = Nodes(self.prices.cluster), []
+        nodes, groups = FreeRanks(self.prices.cluster), []
         waiting: list[int] = []
         while left and (free := nodes.largest()):
             sp_size = self._least_sp_size(left[-1], deadline)
@@ -96,7 +96,7 @@ class _Packer:
     def plan(self, micro_batches: list[_MicroBatch]) -> Plan:
         order, size = self.order.tolist(), self.prices.cluster.ranks
         return tuple(
-            tile([Group(ranks, tuple(sorted(order[n] for n in members))) for ranks, members in groups], size)
+            tile([Assignment(ranks, tuple(sorted(order[n] for n in members))) for ranks, members in groups], size)
             for groups in micro_batches
         )
 

@@ -9,9 +9,9 @@ import numpy as np
 
 from mmsp.planning.hardware import HOST_BYTES, HOST_UPDATES, Profile
 from mmsp.planning.inputs import ModeCosts, Sizes
-from mmsp.planning.types import Cluster, Group, MicroBatch, Plan, Workload
+from mmsp.planning.types import Assignment, Cluster, MicroBatch, Plan, Workload
 from mmsp.planning.weight_traffic import pipeline_bytes, tensor_bytes, token_bytes, weight_bytes
-from mmsp_models.sizes import Kept
+from mmsp_models.sizes import SaveLevel
 
 
 @dataclass(frozen=True)
@@ -57,14 +57,14 @@ def cost_model(sizes: Sizes, profile: Profile, whole: Cluster, mode: ModeCosts, 
 
     def near(tokens: np.ndarray, pairs: np.ndarray) -> np.ndarray:
         slowness = sizes.index.token_cost / sizes.reach if sizes.index.heads else 1
-        flops = slowness * sizes.pair_flops * sizes.near_pairs(tokens, pairs) + sizes.index.pair_flops * pairs
-        return (sizes.near_layers - (not sizes.dense_layers)) * flops / profile.attention_flops
+        flops = slowness * sizes.pair_flops * sizes.sparse_pairs(tokens, pairs) + sizes.index.pair_flops * pairs
+        return (sizes.sparse_layers - (not sizes.dense_layers)) * flops / profile.attention_flops
 
     # The last layer's attention and MLP run only at scored tokens.
     before, after = sizes.linear_flops
     per_token = sizes.layers * (before + after) - after
     per_scored = after + 2 * sizes.hidden * sizes.vocabulary * (3 + sizes.decoder_trains)
-    tower_passes: float = sizes.tower_passes(Kept.LEAST if sizes.recompute else Kept.ALL)
+    tower_passes: float = sizes.tower_passes(SaveLevel.LEAST if sizes.recompute else SaveLevel.ALL)
     # Weights go round a ring that has a network card for each of a node's ranks in it.
     node, ep_size = cluster.node_size, sizes.ep_size
     cards = (node, max(1, node / ep_size)) if cluster.ranks > node else (math.inf, math.inf)
@@ -132,7 +132,7 @@ class Prices:
         """[samples], in a group that spans nodes only if it must."""
         return self.phases(sp_size, sp_size > self.cluster.node_size).sum(0)
 
-    def of_group(self, group: Group) -> np.ndarray:
+    def of_group(self, group: Assignment) -> np.ndarray:
         node = self.cluster.node_size
         return self.phases(len(group.ranks), group.ranks[0] // node != group.ranks[-1] // node)[:, group.samples].sum(1)
 

@@ -5,7 +5,7 @@ import math
 from collections.abc import Sequence
 
 from mmsp.planning.cost import Prices
-from mmsp.planning.types import Group, Plan
+from mmsp.planning.types import Assignment, Plan
 
 
 def plan_fixed(prices: Prices, sp_size: int, max_tokens: int) -> Plan:
@@ -17,7 +17,10 @@ def plan_fixed(prices: Prices, sp_size: int, max_tokens: int) -> Plan:
     # A micro-batch lasts as long as its slowest group, so bins of like cost go together.
     bins.sort(key=lambda members: -sum(costs[number] for number in members))
     return tuple(
-        tuple(Group(range(g * sp_size, (g + 1) * sp_size), tuple(sorted(bins[r * groups + g]))) for g in range(groups))
+        tuple(
+            Assignment(range(g * sp_size, (g + 1) * sp_size), tuple(sorted(bins[r * groups + g])))
+            for g in range(groups)
+        )
         for r in range(micro_batches)
     )
 

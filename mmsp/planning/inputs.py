@@ -5,7 +5,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from mmsp_models.sizes import Kept, ModelSizes
+from mmsp_models.sizes import ModelSizes, SaveLevel
 
 # What one of the recurrence's FLOPs costs, in a matmul's. An estimate for GPUs, where it is bound by memory.
 _RECURRENCE_SLOWNESS = 7
@@ -77,7 +77,7 @@ class Sizes(ModelSizes):
         """The part of `mlp` that is in routed experts."""
         return self.expert_weights * self.top_k / max(1, self.experts) / (3 * self.hidden)
 
-    def tower_passes(self, kept: Kept) -> int:
+    def tower_passes(self, kept: SaveLevel) -> int:
         """Its work, in forward passes."""
         return 5 - kept if self.tower_trains else 1
 
@@ -88,7 +88,7 @@ class Sizes(ModelSizes):
         """
         return 2 * 5.5 * self.delta_layers * self.delta_heads.state_values
 
-    def near_pairs(self, tokens: Any, pairs: Any) -> Any:
+    def sparse_pairs(self, tokens: Any, pairs: Any) -> Any:
         """What a window or an indexer leaves of a sample's query-key pairs, for numbers or arrays."""
         reach = np.minimum(self.reach, tokens)
         return np.minimum(pairs, tokens * reach - reach * (reach - 1) / 2)

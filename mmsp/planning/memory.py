@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from mmsp.planning.inputs import ModeCosts, Sizes
-from mmsp_models.sizes import Kept, logit_rows, tile_rows
+from mmsp_models.sizes import SaveLevel, logit_rows, tile_rows
 
 # The share of a device that plans may fill. The rest is for fragmentation, NCCL's buffers and the model's error.
 USABLE = 0.85
@@ -57,11 +57,11 @@ class Memory:
         return bisect_right(range(1, 2**40), USABLE * device_bytes, key=needed)
 
 
-def _kept_after_mixer(sizes: Sizes, kept: Kept) -> tuple[float, float]:
+def _kept_after_mixer(sizes: Sizes, kept: SaveLevel) -> tuple[float, float]:
     """A token's bytes in any layer, and what a linear one adds for its gate."""
     value, stream, gate = sizes.value_bytes, sizes.streams * sizes.hidden, sizes.delta_heads.value_width
     dense = sizes.mlp - sizes.routed_width  # Routed experts are recomputed whole.
-    if kept is Kept.MORE:
+    if kept is SaveLevel.MORE:
         return (sizes.hidden * (1 + (dense > 0)) + 2 * dense + 3 * stream * (sizes.streams > 1)) * value, gate * value
     # A stock norm keeps its input in fp32, and its result before and after the weight: Qwen3.5's the first in fp32.
     norm = 4 + value + (4 if sizes.gate_width else value)
@@ -69,15 +69,15 @@ def _kept_after_mixer(sizes: Sizes, kept: Kept) -> tuple[float, float]:
     return 2 * stream * norm + (mlp + 2 * stream * (sizes.streams > 1)) * value, gate * (norm + 8)
 
 
-def _kept_by_kind(sizes: Sizes, kept: Kept) -> tuple[float, float]:
+def _kept_by_kind(sizes: Sizes, kept: SaveLevel) -> tuple[float, float]:
     """A token's bytes in an attention layer, and in a linear one, whose mixer's output is recomputed too."""
     value, delta = sizes.value_bytes, sizes.delta_heads
-    stream = sizes.streams * sizes.hidden * value * (kept < Kept.ALL)
+    stream = sizes.streams * sizes.hidden * value * (kept < SaveLevel.ALL)
     attention = sizes.width * value + 4 * sizes.heads + 4 * sizes.index.budget // sizes.index.block
-    if kept is Kept.LEAST:
+    if kept is SaveLevel.LEAST:
         return stream / sizes.tp_size + attention, stream / sizes.tp_size
     projected, (local, gate) = sizes.width + 2 * sizes.kv_width + sizes.gate_width, _kept_after_mixer(sizes, kept)
-    if kept is Kept.MORE:  # q, k and v are there as the matmuls gave them, and as the mixer took them.
+    if kept is SaveLevel.MORE:  # q, k and v are there as the matmuls gave them, and as the mixer took them.
         attention += 2 * projected * value
     else:
         of_heads = (sizes.width + sizes.kv_width) * (4 + value) * sizes.norms_heads
@@ -87,15 +87,15 @@ def _kept_by_kind(sizes: Sizes, kept: Kept) -> tuple[float, float]:
     return stream + local + attention, stream + local + gate + (delta.qkv_width + 2 * delta.value_width) * value
 
 
-def kept_by_layer(sizes: Sizes, kept: Kept) -> float:
+def kept_by_layer(sizes: Sizes, kept: SaveLevel) -> float:
     """A token's bytes, as a mean over the layers."""
     attention, delta = _kept_by_kind(sizes, kept)
     return (sizes.attention_layers * attention + sizes.delta_layers * delta) / sizes.layers
 
 
-def kept_by_tower(sizes: Sizes, kept: Kept) -> float:
+def kept_by_tower(sizes: Sizes, kept: SaveLevel) -> float:
     """A media token's bytes."""
-    block = 2 * sizes.tower_width if kept is Kept.MORE else sizes.tower_block_values
+    block = 2 * sizes.tower_width if kept is SaveLevel.MORE else sizes.tower_block_values
     values = 4 * (sizes.tower_blocks * block + 6 * sizes.tower_width) + sizes.pixel_bytes
     return values * sizes.value_bytes * (sizes.tower_trains and kept > 0)
 
@@ -131,7 +131,7 @@ def memory_model(sizes: Sizes, mode: ModeCosts, sp_size: int, ranks: int, on_cpu
         fixed["returning activations"] = RETURNING_BYTES
     if sizes.packed_bytes:  # With the copy and the scales that unpacking needs.
         fixed["unpacked layer"] = sizes.own_layer_weights * (value + 1)
-    kept = Kept.LEAST if sizes.recompute else Kept.ALL
+    kept = SaveLevel.LEAST if sizes.recompute else SaveLevel.ALL
     saved = sizes.layers * kept_by_layer(sizes, kept)
     stream = sizes.streams * sizes.hidden * value / sizes.tp_size
     if sizes.input_stride > 1:  # Those that are remade wait there too, a few at a time.
@@ -178,7 +178,7 @@ def _phases(sizes: Sizes, buffers: float, on_cpu: bool) -> list[Phase]:
     logits = logit_rows(sizes.vocabulary) * sizes.vocabulary * (8 + value)
     rows = tile_rows(sizes.tile_width, on_cpu)
     # All that a tile keeps, and the MLP's gradient. Where tokens travel, a popular rank gets twice its share.
-    row = sum(_kept_after_mixer(sizes, Kept.ALL)) + sizes.mlp * value
+    row = sum(_kept_after_mixer(sizes, SaveLevel.ALL)) + sizes.mlp * value
     row += (sizes.ep_size > 1) * (7 * sizes.routed_width + sizes.top_k * sizes.hidden) * value
     # A tile's gradient of all the experts comes at once. It is added in fp32 when most of the tile is freed.
     experts = (1 - sizes.away) * sizes.trained_expert_weights / sizes.layers

@@ -7,8 +7,8 @@ from scipy import sparse
 from scipy.optimize import Bounds, LinearConstraint, milp
 
 from mmsp.planning.cost import Prices
-from mmsp.planning.nodes import Nodes
-from mmsp.planning.types import Group, MicroBatch, Plan, tile
+from mmsp.planning.nodes import FreeRanks
+from mmsp.planning.types import Assignment, MicroBatch, Plan, tile
 
 _BUCKETS = 16
 _MICRO_BATCH_COUNTS = 5
@@ -92,11 +92,11 @@ def _solve(prices: Prices, part: np.ndarray, max_tokens: int, seconds: float) ->
     result = milp(1 - whole, integrality=whole, bounds=bounds, constraints=constraints, options=options)
     if result.x is None:
         return None
-    nodes, waiting, chosen = Nodes(prices.cluster), [b.tolist() for b in buckets], []
+    nodes, waiting, chosen = FreeRanks(prices.cluster), [b.tolist() for b in buckets], []
     takings = result.x[: groups * width].round().astype(int).reshape(groups, width)
     for sp_size, taken in zip(sp_sizes.tolist(), takings, strict=True):
         if samples := [left.pop() for left, count in zip(waiting, taken, strict=True) for _ in range(count)]:
             if (ranks := nodes.take(sp_size)) is None:
                 return None
-            chosen.append(Group(ranks, tuple(sorted(samples))))
+            chosen.append(Assignment(ranks, tuple(sorted(samples))))
     return tile(chosen, size)

@@ -8,7 +8,7 @@ from typing import Any
 
 from mmsp.planning.milp import plan_by_program
 from mmsp.planning.planner import Planner
-from mmsp.planning.types import Group, Plan, Workload
+from mmsp.planning.types import Assignment, Plan, Workload
 
 _SECONDS_A_STEP = 10
 _UNSOLVED = "[]"
@@ -54,5 +54,7 @@ class SolverAhead:
     def __call__(self, samples: Sequence[Workload]) -> Plan:
         self._credit.release()
         listed = json.loads(self._store.compare_set(self._key(samples), "", _UNSOLVED))
-        plan = tuple(tuple(Group(range(start, stop), tuple(held)) for start, stop, held in groups) for groups in listed)
+        plan = tuple(
+            tuple(Assignment(range(start, stop), tuple(held)) for start, stop, held in groups) for groups in listed
+        )
         return plan or self._planner(samples)

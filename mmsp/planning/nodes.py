@@ -3,7 +3,7 @@
 from mmsp.planning.types import Cluster
 
 
-class Nodes:
+class FreeRanks:
     """Groups wider than a node are taken from the front of the world, and the others from its back."""
 
     def __init__(self, cluster: Cluster) -> None:

@@ -9,12 +9,12 @@ from itertools import starmap
 from mmsp.errors import UserError
 from mmsp.planning.adaptive_groups import plan_auto
 from mmsp.planning.cost import CostModel, Prices, cost_model
-from mmsp.planning.dividing import balance_stages, stage_share, tensor_share
 from mmsp.planning.fixed_groups import plan_fixed
 from mmsp.planning.hardware import Profile
 from mmsp.planning.inputs import ModeCosts, Sizes
-from mmsp.planning.keeping import Keeper
 from mmsp.planning.memory import Memory, memory_model
+from mmsp.planning.pipeline_stages import balance_stages, stage_share, tensor_share
+from mmsp.planning.recomputation import RecomputationPolicy
 from mmsp.planning.types import Cluster, Plan, Workload, tokens_per_rank
 
 _LEAST_DEFAULT_TOKENS = 1024
@@ -26,15 +26,15 @@ class Planner:
     profile: Profile
     sizes: Sizes  # Of the whole model.
     cost: CostModel
-    memory: Memory  # Of the fullest stage, as `keeper` is.
-    keeper: Keeper
+    memory: Memory  # Of the fullest stage, as `recomputation_policy` is.
+    recomputation_policy: RecomputationPolicy
     max_tokens: int  # On one rank in one micro-batch.
     usual_tokens: int  # The same by default, if no sample needs more.
     sp_size: int | None  # None for `auto`.
     by_stage: Sequence[tuple[Sizes, Memory]]  # A rank's share of the model, and its memory.
 
-    def keeper_of(self, stage: int) -> Keeper:
-        return replace(self.keeper, sizes=self.by_stage[stage][0], memory=self.by_stage[stage][1])
+    def recomputation_policy_of(self, stage: int) -> RecomputationPolicy:
+        return replace(self.recomputation_policy, sizes=self.by_stage[stage][0], memory=self.by_stage[stage][1])
 
     @property
     def largest_group(self) -> int:
@@ -58,12 +58,12 @@ class Planner:
 
     def __call__(self, samples: Sequence[Workload]) -> Plan:
         """Smaller micro-batches leave room to recompute less, so they are tried too."""
-        prices, roomy = self.prices(samples), self.keeper.roomy_tokens
+        prices, roomy = self.prices(samples), self.recomputation_policy.roomy_tokens
         if (stages := self.sizes.pp_size) > 1:  # They also keep a pipeline busier.
             each = sum(prices.tokens) / self.cluster.ranks / stages
             limits = {self.max_tokens, max(1, roomy), *(math.ceil(each / count) for count in (1, 2, 4, 8))}
             plans = [self._within(prices, limit) for limit in sorted(limits, reverse=True) if limit <= self.max_tokens]
-            return plans[-1] if self.keeper.mixes else min(plans, key=partial(self.seconds, samples))
+            return plans[-1] if self.recomputation_policy.mixes else min(plans, key=partial(self.seconds, samples))
         plan = self._within(prices, self.max_tokens)
         is_crowded = self.sizes.keeps_more and any(tokens_per_rank(groups, prices.tokens) > roomy for groups in plan)
         if not is_crowded or max(prices.tokens) > roomy * self.largest_group:
@@ -81,7 +81,7 @@ class Planner:
             (tokens_per_rank(group, prices.tokens), tokens_per_rank(group, media) // self.sizes.tp_size)
             for group in slowest
         ]
-        spared = sum(starmap(self.keeper.spared_seconds, held))
+        spared = sum(starmap(self.recomputation_policy.spared_seconds, held))
         return prices.of_plan(plan) - spared * (1 + (self.sizes.pp_size - 1) / len(plan))
 
 
@@ -114,4 +114,6 @@ def make_planner(
     limit = limit or max(usual, math.ceil(longest / group))
     cost = replace(cost_model(own, profile, cluster, mode, limit), stages=stages)
     share, memory = max(shares := by_stage(own), key=lambda each: each[1].total(limit))
-    return Planner(part, profile, sizes, cost, memory, Keeper(share, memory, profile), limit, usual, sp_size, shares)
+    return Planner(
+        part, profile, sizes, cost, memory, RecomputationPolicy(share, memory, profile), limit, usual, sp_size, shares
+    )

@@ -27,19 +27,19 @@ class Cluster:
 
 
 @dataclass(frozen=True)
-class Group:
+class Assignment:
     ranks: range
     samples: tuple[int, ...]  # Indices into the step's samples.
 
 
-MicroBatch = tuple[Group, ...]  # Its groups tile the world.
+MicroBatch = tuple[Assignment, ...]  # Its groups tile the world.
 Plan = tuple[MicroBatch, ...]
 
 
-def tile(groups: list[Group], ranks: int) -> MicroBatch:
+def tile(groups: list[Assignment], ranks: int) -> MicroBatch:
     """With an empty group for each rank that is in none."""
     busy = {rank for group in groups for rank in group.ranks}
-    idle = [Group(range(rank, rank + 1), ()) for rank in range(ranks) if rank not in busy]
+    idle = [Assignment(range(rank, rank + 1), ()) for rank in range(ranks) if rank not in busy]
     return tuple(sorted(groups + idle, key=lambda group: group.ranks.start))
 
 

@@ -3,8 +3,8 @@
 import math
 from typing import NamedTuple
 
-from mmsp.planning.dividing import tensor_share
 from mmsp.planning.inputs import Sizes
+from mmsp.planning.pipeline_stages import tensor_share
 
 
 class Sent(NamedTuple):

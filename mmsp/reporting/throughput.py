@@ -19,8 +19,8 @@ def model_flops(sizes: Sizes, work: Workload, encoded: int) -> float:
     after = sizes.used_layer_weights - sizes.projection_weights + sizes.hidden * sizes.width
     weights = work.tokens * (sizes.layers * sizes.used_layer_weights - after)
     weights += work.scored * (after + sizes.hidden * sizes.vocabulary)
-    near = sizes.near_layers - (not sizes.dense_layers)
-    pairs = max(0, sizes.dense_layers - 1) * work.pairs + near * float(sizes.near_pairs(work.tokens, work.pairs))
+    near = sizes.sparse_layers - (not sizes.dense_layers)
+    pairs = max(0, sizes.dense_layers - 1) * work.pairs + near * float(sizes.sparse_pairs(work.tokens, work.pairs))
     decoder: float = 2 * passes * weights + 12 * sizes.width * pairs
     decoder += near * 2 * sizes.index.heads * sizes.index.head_size * work.pairs / sizes.index.block
     decoder += 3 * sizes.delta_flops * work.tokens

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from itertools import accumulate, groupby
 from typing import NamedTuple
 
-from mmsp.sharding.layout import Segment, Span
+from mmsp.sharding.layout import SegmentLike, Span
 
 
 class Block(NamedTuple):
@@ -20,7 +20,7 @@ class Block(NamedTuple):
         return len(self.queries) * (len(self.queries) + 1) // 2 if self.causal else len(self.queries) * len(self.keys)
 
 
-def subtree_stops(segments: Sequence[Segment]) -> list[int]:
+def subtree_stops(segments: Sequence[SegmentLike]) -> list[int]:
     """For each segment, where its last descendant ends. A token is seen by all later ones up to there, and no other."""
     stops = [segment.stop for segment in segments]
     for number in reversed(range(len(segments))):

@@ -11,7 +11,7 @@ import numpy as np
 _TOLERANCE = 1.01
 
 
-class Segment(Protocol):
+class SegmentLike(Protocol):
     """Segments tile the tokens in depth-first order."""
 
     @property
@@ -42,7 +42,7 @@ def token_places(spans: Sequence[Span]) -> np.ndarray:
     return np.concatenate([np.empty(0, dtype=np.int64), *(np.arange(span.start, span.stop) for span in spans)])
 
 
-def tokens_above(segments: Sequence[Segment]) -> list[int]:
+def tokens_above(segments: Sequence[SegmentLike]) -> list[int]:
     """For each segment, the tokens of its ancestors."""
     above: list[int] = []
     for parent in (segment.parent for segment in segments):
@@ -50,13 +50,13 @@ def tokens_above(segments: Sequence[Segment]) -> list[int]:
     return above
 
 
-def attention_pairs(segments: Sequence[Segment]) -> list[int]:
+def attention_pairs(segments: Sequence[SegmentLike]) -> list[int]:
     """For each segment, the query-key pairs of its tokens."""
     lengths = (segment.stop - segment.start for segment in segments)
     return [n * above + math.comb(n + 1, 2) for n, above in zip(lengths, tokens_above(segments), strict=True)]
 
 
-def query_pairs(segments: Sequence[Segment], spans: Sequence[Span]) -> int:
+def query_pairs(segments: Sequence[SegmentLike], spans: Sequence[Span]) -> int:
     """The query-key pairs of the queries in `spans`."""
     above, pairs = tokens_above(segments), 0
     for segment, start, stop in spans:
@@ -65,7 +65,12 @@ def query_pairs(segments: Sequence[Segment], spans: Sequence[Span]) -> int:
 
 
 def deal(
-    segments: Sequence[Segment], sp_size: int, *, zigzag: bool = True, token_cost: float = 0, limit: float = math.inf
+    segments: Sequence[SegmentLike],
+    sp_size: int,
+    *,
+    zigzag: bool = True,
+    token_cost: float = 0,
+    limit: float = math.inf,
 ) -> Layout:
     """Cuts as few segments as balance allows, longest first, and leaves the others whole.
 
@@ -109,7 +114,7 @@ def divide(spans: Sequence[Span], parts: int) -> Layout:
     return tuple(map(tuple, divided))
 
 
-def _cut(number: int, segment: Segment, held: Sequence[int], zigzag: bool) -> list[tuple[int, Span]]:
+def _cut(number: int, segment: SegmentLike, held: Sequence[int], zigzag: bool) -> list[tuple[int, Span]]:
     """An even share for each rank; the odd tokens go to those that hold least."""
     share, odd = divmod(segment.stop - segment.start, len(held))
     lucky = set(sorted(range(len(held)), key=held.__getitem__)[:odd])

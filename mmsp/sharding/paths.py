@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
-from mmsp.sharding.layout import Layout, Segment, Span
+from mmsp.sharding.layout import Layout, SegmentLike, Span
 
 _MOST_PIECES = 32  # In one tile. Each has a state of its own, of some megabytes.
 
 
-def find_predecessors(segments: Sequence[Segment], layout: Layout) -> dict[Span, Span | None]:
+def find_predecessors(segments: Sequence[SegmentLike], layout: Layout) -> dict[Span, Span | None]:
     """For every span, in the order of the stream: the one that holds the token before its first, if there is one."""
     by_stop = {span.stop: span for spans in layout for span in spans}
 
@@ -23,7 +23,7 @@ def find_predecessors(segments: Sequence[Segment], layout: Layout) -> dict[Span,
     return {span: before(span) for span in sorted(by_stop.values())}
 
 
-def tokens_before(segments: Sequence[Segment], span: Span, reach: float) -> list[range]:
+def tokens_before(segments: Sequence[SegmentLike], span: Span, reach: float) -> list[range]:
     """The last `reach` tokens before the span on its path, or all there are, from the earliest."""
     parts: list[range] = []
     at: int | None = span.segment
@@ -50,7 +50,7 @@ def cut_into_tiles(spans: Sequence[Span], rows: int) -> list[list[tuple[Span, Sp
 
 
 def halo_routes(
-    segments: Sequence[Segment], layout: Layout, width: int
+    segments: Sequence[SegmentLike], layout: Layout, width: int
 ) -> dict[tuple[int, int], list[tuple[int, int]]]:
     """Where the `width` tokens before each span come from. They may lie in several spans, or not exist.
 
@@ -74,7 +74,7 @@ def halo_routes(
     return dict(routes)
 
 
-class Stage(NamedTuple):
+class RelayRound(NamedTuple):
     """One rank's part in passing on the states after all spans of one depth. Peers are places in the layout."""
 
     own: list[Span]  # Its spans that others follow.
@@ -82,7 +82,7 @@ class Stage(NamedTuple):
     receives: list[tuple[int, Span]]  # Each peer's span that one of this rank's follows.
 
 
-def relay_stages(predecessors: dict[Span, Span | None], layout: Layout, place: int) -> list[Stage]:
+def relay_stages(predecessors: dict[Span, Span | None], layout: Layout, place: int) -> list[RelayRound]:
     """By depth, so the states of packed samples travel together, and all ranks send and receive in one order."""
     holders = {span: holder for holder, spans in enumerate(layout) for span in spans}
     depths: dict[Span, int] = {}
@@ -91,7 +91,7 @@ def relay_stages(predecessors: dict[Span, Span | None], layout: Layout, place: i
         depths[span] = depths[before] + 1 if before else 0
         if before:
             takers[before].add(holders[span])
-    stages: dict[int, Stage] = defaultdict(lambda: Stage([], [], []))
+    stages: dict[int, RelayRound] = defaultdict(lambda: RelayRound([], [], []))
     for span in sorted(takers):
         if holders[span] == place:
             stages[depths[span]].own.append(span)

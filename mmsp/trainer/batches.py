@@ -7,10 +7,10 @@ from dataclasses import dataclass, replace
 from mmsp.data.batch import Batch, Batcher, workload
 from mmsp.data.sampler import Sampler
 from mmsp.methods.base import Method
-from mmsp.model.feed import Feed, Feeder
 from mmsp.planning.milp_thread import SolverAhead
 from mmsp.planning.planner import Planner
 from mmsp.planning.types import Workload
+from mmsp.sharded_model.feed import Feed, Feeder
 from mmsp_processors.samples.stream import Record
 
 

@@ -19,9 +19,9 @@ from mmsp.distributed.memory import is_out_of_memory, out_of_memory_message
 from mmsp.distributed.restart import Restart
 from mmsp.distributed.world import World
 from mmsp.errors import USER_ERRORS, RankFailure, UserError
-from mmsp.model.feed import OutOfMemory
 from mmsp.planning.planner import Planner
 from mmsp.progress import close_display
+from mmsp.sharded_model.feed import OutOfMemory
 from mmsp.trainer.checkpointing import Checkpointer, spelled
 
 Keys = dict[str, Any]

@@ -11,9 +11,9 @@ from mmsp.data.batch import Batch
 from mmsp.errors import UserError
 from mmsp.experts.balance import Balance
 from mmsp.methods.base import Method, Scored
-from mmsp.model.feed import Feed
-from mmsp.model.passes import ForwardPass, ShardedModel
-from mmsp.model.sums import score_batch, sum_by_answer, sum_over_ranks
+from mmsp.sharded_model.feed import Feed
+from mmsp.sharded_model.passes import ForwardPass, ShardedModel
+from mmsp.sharded_model.sums import score_batch, sum_by_answer, sum_over_ranks
 from mmsp.trainer.tally import Tally
 from mmsp_processors.samples.stream import Record
 
@@ -31,7 +31,7 @@ class Step:
         """Runs the forward and backward passes of step `number`, counted from 1, and returns its metrics."""
         world = self.model.world
         # Dropout repeats after resuming, and is the same within a tensor group.
-        torch.manual_seed(hash((self.seed, number, world.rank - world.peers.place)))
+        torch.manual_seed(hash((self.seed, number, world.rank - world.tensor_group.place)))
         tally = self.new_tally()
         with feed.showing("Computing a step", batch):
             self._run(batch, feed, tally)

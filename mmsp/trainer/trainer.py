@@ -10,10 +10,10 @@ from mmsp.checkpoints.saver import SaveFailed
 from mmsp.console import counted, say
 from mmsp.data.batch import Batch
 from mmsp.errors import Interrupted, UserError
-from mmsp.model.feed import Feed
 from mmsp.progress import working
 from mmsp.reporting.log import Log, is_due
 from mmsp.reporting.throughput import Throughput
+from mmsp.sharded_model.feed import Feed
 from mmsp.signals import catching_signals
 from mmsp.trainer.batches import Batches
 from mmsp.trainer.best import Chooser

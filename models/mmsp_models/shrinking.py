@@ -10,7 +10,7 @@ import torch
 from mmsp_models.families.text import head_size, windowed_layers
 from mmsp_models.families.vision_language import VisionLanguageFamily
 from mmsp_models.sizes import Shape
-from mmsp_models.weights.saving import copy_companions
+from mmsp_models.weights.saving import copy_model_files
 from mmsp_models.weights.source import Source
 
 
@@ -56,5 +56,5 @@ def save_shrunk(
     torch.manual_seed(seed)
     family.make_sensitive(model := family.auto_class.from_config(config, dtype=torch.float32))
     model.save_pretrained(folder)
-    copy_companions(source, folder)
+    copy_model_files(source, folder)
     return folder

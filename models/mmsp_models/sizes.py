@@ -18,7 +18,7 @@ def logit_rows(vocabulary: int) -> int:
     return max(1, min(1024, _LOGITS_PER_CHUNK // vocabulary))
 
 
-class Kept(IntEnum):
+class SaveLevel(IntEnum):
     """What a decoder layer, or a tower that trains, keeps for the backward pass. The rest is recomputed."""
 
     LEAST = 0  # A layer's input and its attention's output; a tower's pixels.
@@ -26,18 +26,18 @@ class Kept(IntEnum):
     ALL = 2
 
 
-class Keeping(NamedTuple):
+class Recomputation(NamedTuple):
     """What one rank keeps in one micro-batch. It changes time and memory, and no result."""
 
     first_more: float = math.inf  # The first layer that keeps more,
     first_all: float = math.inf  # and the first that keeps all.
-    tower: Kept = Kept.LEAST
+    tower: SaveLevel = SaveLevel.LEAST
     projections: bool = True  # Whether a recomputed layer holds on to its q, k and v, or makes them a third time.
     input_stride: int = 1  # Only one in this many layers keeps its input.
     weights: bool = False  # Whether sharded weights stay gathered until the step ends.
 
-    def of_layer(self, number: int) -> Kept:
-        return Kept((number >= self.first_more) + (number >= self.first_all))
+    def of_layer(self, number: int) -> SaveLevel:
+        return SaveLevel((number >= self.first_more) + (number >= self.first_all))
 
 
 class DeltaHeads(NamedTuple):
@@ -145,7 +145,7 @@ class ModelSizes:
     norms_heads: bool = False  # Whether each head's queries and keys pass a norm.
     delta_layers: int = 0  # Those of `layers` that are linear attention.
     delta_heads: DeltaHeads = DeltaHeads()  # noqa: RUF009
-    near_layers: int = 0  # Those of the attention layers in which a query meets at most `reach` keys:
+    sparse_layers: int = 0  # Those of the attention layers in which a query meets at most `reach` keys:
     reach: int = 0  # a sliding window's, or the budget of an indexer.
     index: IndexHeads = IndexHeads()  # noqa: RUF009
     streams: int = 1  # The residual stream is this many times `hidden`.
@@ -172,7 +172,7 @@ class ModelSizes:
     @property
     def dense_layers(self) -> int:
         """Those that attend to all earlier tokens."""
-        return self.attention_layers - self.near_layers
+        return self.attention_layers - self.sparse_layers
 
     @property
     def used_layer_weights(self) -> float:

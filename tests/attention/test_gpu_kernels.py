@@ -12,8 +12,8 @@ from mmsp.attention.kernels.efficient import EfficientKernel
 from mmsp.attention.kernels.flash import FlashAttnKernel, TorchFlashKernel
 from mmsp.attention.linear.kernels import fla_delta_rule
 from mmsp.distributed.device import local_device
-from mmsp.selfcheck.attention import attend
-from mmsp.selfcheck.delta_rule import check, needed_variants
+from mmsp.kernel_choice.attention import attend
+from mmsp.kernel_choice.delta_rule import check, needed_variants
 from mmsp.sharding.blocks import Block
 from mmsp_models.sizes import DeltaHeads
 from support.attention import assert_blocks_of_three_ranks, assert_close, assert_windows

@@ -14,7 +14,7 @@ from transformers import AutoProcessor
 
 from mmsp import export
 from mmsp.checkpoints import export_dir
-from mmsp.serving.companions import Companions
+from mmsp.checkpoints.model_files.editing import ModelFiles
 from mmsp_processors.store.reading import Store
 from stock import reference
 from support.data import MEDIA_ROWS, TEXT_ROWS
@@ -117,7 +117,7 @@ def _export_with_fault(arguments, fault, errors):
         replace = Path.replace
         Path.replace = lambda *paths: (replace(*paths), os.kill(os.getpid(), signal.SIGKILL))
     else:
-        Companions.write = lambda *_: os.kill(os.getpid(), fault)
+        ModelFiles.write = lambda *_: os.kill(os.getpid(), fault)
     os._exit(export.main(arguments))
 
 

@@ -231,7 +231,7 @@ def test_a_file_that_fails_in_training(remedy, tiny, media, dataset, tmp_path):
 
 def poison(what):
     """The last answer of the second step."""
-    from mmsp.model.scorer import Scorer
+    from mmsp.sharded_model.scorer import Scorer
 
     forward, steps = Scorer.forward, []
 

@@ -10,7 +10,7 @@ import pytest
 import yaml
 from transformers import Seq2SeqTrainingArguments
 
-from mmsp.command import run_command
+from mmsp.commands.entry import run_command
 from mmsp.config import load_config, parse_arguments
 from mmsp.errors import UserError
 from mmsp_models.errors import ModelError

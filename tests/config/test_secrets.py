@@ -8,11 +8,11 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import pytest
 
 from mmsp import preprocess
-from mmsp.command import run_command
+from mmsp.commands.entry import run_command
+from mmsp.commands.preview.elements import problem
 from mmsp.config import load_config
 from mmsp.config.keys import DataKeys
 from mmsp.data.skipping import Skips
-from mmsp.ui.elements import problem
 from mmsp_processors.formats.locating import url_file_name
 from mmsp_processors.media.secrets import without_secrets
 from mmsp_processors.store.reading import Store

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import datasets
 import pytest
 
-from mmsp.assembly import make_preprocessor, open_source
+from mmsp.commands.assembly import make_preprocessor, open_source
 from mmsp.config import load_config
 from mmsp.errors import USER_ERRORS
 from mmsp_processors.formats.catalogue import find_dataset

@@ -12,7 +12,7 @@ import psutil
 import pytest
 import yaml
 
-from mmsp import command as commands
+from mmsp.commands import entry
 from mmsp.config import load_config
 from mmsp.distributed.launch import Nodes, free_port
 from mmsp.errors import UserError
@@ -200,6 +200,6 @@ def test_torchrun_restarts_resume_also_where_the_config_overwrites(config, tmp_p
 def test_a_pod_starts_its_nodes_ranks(variables, started, monkeypatch):
     monkeypatch.setattr(os, "environ", dict(item.split("=") for item in f"MASTER_ADDR=first {variables}".split()))
     seen = []
-    monkeypatch.setattr(commands, "launch", lambda nodes, *_: seen.append(nodes))
-    commands.on_ranks(load_config(), "train", lambda _: seen.append("as a rank"))
+    monkeypatch.setattr(entry, "launch", lambda nodes, *_: seen.append(nodes))
+    entry.on_ranks(load_config(), "train", lambda _: seen.append("as a rank"))
     assert seen == [started]

@@ -3,10 +3,10 @@
 import pytest
 import torch
 
-from mmsp import assembly
+from mmsp.commands import assembly
+from mmsp.commands.plan.describing import describe
+from mmsp.commands.plan.estimate import forecast
 from mmsp.config import load_config
-from mmsp.forecast.describing import describe
-from mmsp.forecast.estimate import forecast
 from mmsp.planning.weight_traffic import step_bytes
 from mmsp_models.tiny import REAL_SHAPES, make_config, make_tokenizer
 from support import watchers

@@ -7,7 +7,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from mmsp import assembly
+from mmsp.commands import assembly
 from mmsp.config import load_config
 from mmsp.export import export
 from mmsp_models.errors import ModelError

@@ -8,7 +8,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from mmsp.assembly import make_policy
+from mmsp.commands.assembly import make_policy
 from mmsp.config import load_config
 from mmsp.errors import USER_ERRORS
 from mmsp.export import export

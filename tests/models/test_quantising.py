@@ -58,8 +58,8 @@ def test_a_step_is_exact(family, ranks, keys, tiny, media, dataset, tmp_path):
 @pytest.mark.cuda
 def test_on_a_gpu(tiny, media, dataset, tmp_path):
     """A GPU may round a few scales otherwise than the CPU, so this is `mmsp verify`, whose two sides share a device."""
+    from mmsp.commands.verify.check import check
     from mmsp.config import load_config
-    from mmsp.verification.check import check
 
     verdict = check(load_config(model_name_or_path=str(tiny("qwen3_moe")), bf16=True, **QLORA, **dataset(TEXT_ROWS)))
     assert verdict.passed, str(verdict)

@@ -9,8 +9,8 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from mmsp.assembly import make_policy
 from mmsp.checkpoints.format import Checkpoint
+from mmsp.commands.assembly import make_policy
 from mmsp.config import load_config
 from mmsp.errors import UserError
 from mmsp.export import export

@@ -118,7 +118,7 @@ def test_new_tokens_are_trained_saved_and_exported(family, kind, count, tiny, da
 
 
 def test_new_tokens_keep_the_spelling_of_published_files(tiny, tmp_path):
-    from mmsp.assembly import open_source
+    from mmsp.commands.assembly import open_source
 
     model = shutil.copytree(tiny("qwen2"), tmp_path / "model")
     added = AutoTokenizer.from_pretrained(model).get_added_vocab()

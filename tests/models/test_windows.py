@@ -6,7 +6,7 @@ import shutil
 import pytest
 from transformers import AutoConfig
 
-from mmsp.assembly import open_source
+from mmsp.commands.assembly import open_source
 from mmsp.config import load_config
 from mmsp.config.effects import find_changes
 from mmsp.export import export

@@ -13,10 +13,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from mmsp import plan as plan_command
+from mmsp.commands.plan.calibration import calibrate
+from mmsp.commands.plan.estimate import forecast
 from mmsp.config import load_config
 from mmsp.errors import UserError
-from mmsp.forecast.calibration import calibrate
-from mmsp.forecast.estimate import forecast
 from mmsp.planning.adaptive_groups import plan_auto
 from mmsp.planning.cost import CostModel, Prices
 from mmsp.planning.fixed_groups import plan_fixed

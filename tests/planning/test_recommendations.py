@@ -7,14 +7,14 @@ from functools import cache
 
 import pytest
 
-from mmsp import assembly
+from mmsp.commands import assembly
+from mmsp.commands.plan.describing import describe, duration
+from mmsp.commands.plan.estimate import forecast
 from mmsp.config import load_config
-from mmsp.forecast.describing import describe, duration
-from mmsp.forecast.estimate import forecast
-from mmsp.planning.dividing import balance_stages, stage_share
 from mmsp.planning.hardware import PROFILES
-from mmsp_models.dividing.stages import keep_layers
+from mmsp.planning.pipeline_stages import balance_stages, stage_share
 from mmsp_models.families.text import count_weights
+from mmsp_models.model_parallel.stages import keep_layers
 from mmsp_models.tiny import REAL_SHAPES, make_config, make_tokenizer
 from support.data import chat
 

@@ -9,9 +9,9 @@ import pytest
 import torch
 from qwen_vl_utils import vision_process
 
-from mmsp.assembly import load_rows, open_source
+from mmsp.commands.assembly import load_rows, open_source
 from mmsp.config import load_config
-from mmsp.model.building import vision_rules
+from mmsp.sharded_model.building import vision_rules
 from mmsp_processors.media import description, video
 from mmsp_processors.media.pixels import decode_frame_pairs
 from mmsp_processors.media.synthetic import write_video

@@ -15,12 +15,12 @@ import pyarrow.parquet as pq
 import pytest
 import torch
 
-from mmsp.assembly import load_rows, open_source
+from mmsp.commands.assembly import load_rows, open_source
 from mmsp.config import load_config
 from mmsp.config.keys import DataKeys
 from mmsp.data.skipping import Skips
 from mmsp.errors import USER_ERRORS
-from mmsp.model.building import vision_rules
+from mmsp.sharded_model.building import vision_rules
 from mmsp_processors.errors import RowError
 from mmsp_processors.formats import locating, readers
 from mmsp_processors.media.pixels import load_patches, normalise

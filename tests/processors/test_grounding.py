@@ -7,9 +7,9 @@ import re
 import pytest
 from PIL import Image
 
-from mmsp.assembly import open_source
+from mmsp.commands.answer.parts import load_questions
+from mmsp.commands.assembly import open_source
 from mmsp.config import load_config
-from mmsp.inference.parts import load_questions
 from mmsp_processors.errors import DataError
 from mmsp_processors.store import survey
 from support.data import chat

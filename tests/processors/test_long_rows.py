@@ -7,7 +7,7 @@ import shutil
 
 import pytest
 
-from mmsp.assembly import load_rows, open_source
+from mmsp.commands.assembly import load_rows, open_source
 from mmsp.config import load_config
 from support.data import chat
 

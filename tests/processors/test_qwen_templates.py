@@ -7,9 +7,9 @@ from functools import cache
 import pytest
 from transformers import AutoTokenizer
 
-from mmsp.assembly import load_rows, open_source
+from mmsp.commands.assembly import load_rows, open_source
 from mmsp.config import load_config
-from mmsp.model.building import vision_rules
+from mmsp.sharded_model.building import vision_rules
 from mmsp_processors.samples.sample import NO_TARGET, make_sample
 from stock import reference
 from support.data import chat

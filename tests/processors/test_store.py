@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from mmsp import preprocess
-from mmsp.assembly import load_rows, make_preprocessor, open_source
+from mmsp.commands.assembly import load_rows, make_preprocessor, open_source
 from mmsp.config import load_config
 from mmsp.errors import USER_ERRORS
 from mmsp_processors.store.folder import StoreFolder

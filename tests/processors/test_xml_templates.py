@@ -10,9 +10,9 @@ import pytest
 from tokenizers.pre_tokenizers import ByteLevel
 from transformers import Qwen3_5Tokenizer
 
-from mmsp.assembly import load_rows, open_source
+from mmsp.commands.assembly import load_rows, open_source
 from mmsp.config import load_config
-from mmsp.model.building import vision_rules
+from mmsp.sharded_model.building import vision_rules
 from mmsp_processors.errors import RowError
 from mmsp_processors.formats.catalogue import Dataset
 from mmsp_processors.formats.locating import Locator

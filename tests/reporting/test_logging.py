@@ -4,7 +4,7 @@ import json
 import os
 from functools import partial
 
-from mmsp.assembly import make_sampler, open_source
+from mmsp.commands.assembly import make_sampler, open_source
 from mmsp.config import load_config
 from support.data import TEXT_ROWS, chat
 from support.runs import train

@@ -60,8 +60,8 @@ def test_cached_features_are_written_aside_and_count_no_flops(tiny, dataset, tmp
 def late_data(rank):
     """On that rank each micro-batch is ready only after the trainer has asked for it."""
     from mmsp.data.shard import Sharder
-    from mmsp.model.feed import Feed
     from mmsp.reporting import throughput
+    from mmsp.sharded_model.feed import Feed
 
     asked = threading.Semaphore(0)
     watchers._calls(Feed, "micro_batches", lambda *_: asked.release())

@@ -8,13 +8,13 @@ import pytest
 from transformers import AutoProcessor, AutoTokenizer
 from transformers.video_utils import load_video
 
-from mmsp.assembly import load_rows, open_source
 from mmsp.checkpoints.writing import rewrite_files
+from mmsp.commands.assembly import load_rows, open_source
+from mmsp.commands.plan.describing import describe
+from mmsp.commands.plan.estimate import forecast
+from mmsp.commands.preview.views import Preview
 from mmsp.config import load_config, parse_arguments
 from mmsp.errors import UserError
-from mmsp.forecast.describing import describe
-from mmsp.forecast.estimate import forecast
-from mmsp.ui.views import Preview
 from mmsp_processors.media.synthetic import write_video
 from stock import preferences
 from support import commands

@@ -10,9 +10,9 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoProcessor
 
-from mmsp.trainer.startup import run
-from mmsp.verification.check import check
-from mmsp.verification.trial import EveryPath
+from mmsp.commands.train.startup import run
+from mmsp.commands.verify.check import check
+from mmsp.commands.verify.trial import EveryPath
 from stock import reference
 from support import commands
 from support.data import chat, write_dataset

@@ -5,8 +5,8 @@ import shutil
 
 import pytest
 
+from mmsp.commands.results.finding import find_result
 from mmsp.errors import UserError
-from mmsp.results.finding import find_result
 from stock import preferences, reference
 from support import commands
 from support.data import chat, write_dataset

@@ -11,10 +11,10 @@ import yaml
 from safetensors.torch import load_file
 from transformers import AutoConfig, AutoTokenizer
 
-from mmsp.assembly import make_policy, open_reference
+from mmsp.commands.assembly import make_policy, open_reference
+from mmsp.commands.results.finding import find_answering, find_start
+from mmsp.commands.results.own_files import base_in_files
 from mmsp.errors import USER_ERRORS
-from mmsp.results.finding import find_answering, find_start
-from mmsp.results.own_files import base_in_files
 from stock import published, reference
 from support import commands
 from support.data import chat

@@ -81,7 +81,7 @@ def _attach_to_mmsp(name):
     from mmsp.distributed import device
     from mmsp.engines.fsdp import FsdpEngine
     from mmsp.engines.replicated import ReplicatedEngine
-    from mmsp.selfcheck import triton_probe
+    from mmsp.kernel_choice import triton_probe
 
     device.gpu_type = lambda: None if os.environ.get("CUDA_VISIBLE_DEVICES") == "" else name
     triton_probe.launch = lambda device: None  # Nothing that runs here is really compiled by Triton.

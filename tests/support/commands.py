@@ -7,11 +7,11 @@ from unittest import mock
 
 import numpy as np
 
+from mmsp.commands.answer import chatting, predicting
+from mmsp.commands.train.startup import run
 from mmsp.config import load_config
 from mmsp.export import export as run_export
 from mmsp.generation.sampling import Sampling
-from mmsp.inference import chatting, predicting
-from mmsp.trainer.startup import run
 from support.predictions import Predictions
 from support.runs import read_log
 

@@ -15,7 +15,7 @@ from triton.runtime.autotuner import Autotuner
 from triton.runtime.interpreter import TensorHandle
 
 from mmsp.attention.linear.kernels import fla_delta_rule
-from mmsp.selfcheck.delta_rule import check, needed_variants
+from mmsp.kernel_choice.delta_rule import check, needed_variants
 from mmsp_models.sizes import DeltaHeads
 
 

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import numpy as np
 
+from mmsp.commands.answer.predicting import run
 from mmsp.config import load_config
 from mmsp.errors import UserError
-from mmsp.inference.predicting import run
 from support import lockstep
 from support.ranks import on_ranks
 

@@ -18,8 +18,8 @@ from mmsp.distributed.launch import free_port
 CONTEXT = multiprocessing.get_context("spawn" if torch.cuda.is_available() else "forkserver")
 CONTEXT.set_forkserver_preload(
     [
-        "mmsp.trainer.startup",
-        "mmsp.verification.trial",
+        "mmsp.commands.train.startup",
+        "mmsp.commands.verify.trial",
         "matplotlib.figure",
         "transformers.models.qwen2_5_vl.modeling_qwen2_5_vl",
         "transformers.models.qwen2_vl.modeling_qwen2_vl",
@@ -53,7 +53,7 @@ def _rank(pipe, environment, device, function, arguments):
 
 def _forbid_host_waits():
     """In the forward pass. The simulated GPU watches the backward pass too, where FSDP's offloading has to wait."""
-    from mmsp.model.scorer import Scorer
+    from mmsp.sharded_model.scorer import Scorer
 
     forward = Scorer.forward
 

@@ -10,10 +10,10 @@ from pathlib import Path
 import pytest
 import torch
 
+from mmsp.commands.train.startup import run
+from mmsp.commands.verify.trial import EveryPath
 from mmsp.config import load_config
 from mmsp.errors import UserError
-from mmsp.trainer.startup import run
-from mmsp.verification.trial import EveryPath
 from support import lockstep
 from support.ranks import on_ranks
 

@@ -8,7 +8,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 from mmsp.attention.sparse import triton_kernel as kernels
-from mmsp.selfcheck.triton_probe_kernel import write_one
+from mmsp.kernel_choice.triton_probe_kernel import write_one
 
 SHARED_BYTES = {89: 101376, 90: 232448}  # What a program may have on an L40S, and on an H100.
 TYPES = dict.fromkeys(["queries", "keys", "kv", "out", "grads", "dq"], "*bf16") | {"scale": "fp32"}
@@ -28,7 +28,7 @@ def compile_for(capability, kernel, constants, **types):
 
 if __name__ == "__main__":
     if os.environ["TRITON_INTERPRET"] == "1":
-        from mmsp.selfcheck.sparse import check
+        from mmsp.kernel_choice.sparse import check
         from mmsp_models.sizes import IndexHeads
 
         check(kernels.TritonSparseKernel(), (6, 2, 32), IndexHeads(3, 16, 72, 4), torch.device("cpu"), torch.float32)

@@ -19,7 +19,7 @@ def decoded_frame_pairs():
 
 
 def shards():
-    from mmsp.model.scorer import Scorer
+    from mmsp.sharded_model.scorer import Scorer
 
     return _calls(
         Scorer,
@@ -101,10 +101,10 @@ def layer_norm_rows_in_small_tiles():
 
 
 def small_tiles_never_recomputed():
-    from mmsp.planning.keeping import Keeper
-    from mmsp_models.sizes import Keeping, Kept
+    from mmsp.planning.recomputation import RecomputationPolicy
+    from mmsp_models.sizes import Recomputation, SaveLevel
 
-    Keeper.choose = lambda *_: Keeping(0, 0, Kept.ALL)
+    RecomputationPolicy.choose = lambda *_: Recomputation(0, 0, SaveLevel.ALL)
     return mlp_rows_in_small_tiles()
 
 
@@ -112,7 +112,7 @@ def work():
     """Decoded frame pairs, patches through the tower, rows through the head, and live models at each head call."""
     import gc
 
-    from mmsp.model import scorer
+    from mmsp.sharded_model import scorer
     from mmsp_models.families.vision_language import VisionLanguageFamily
 
     gc.freeze()

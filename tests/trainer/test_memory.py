@@ -11,10 +11,10 @@ import simulated
 from mmsp import api
 from mmsp.checkpoints import writing
 from mmsp.distributed import memory
-from mmsp.model.memory_budget import MemoryBudget
 from mmsp.planning.hardware import nearest_profile
+from mmsp.sharded_model.memory_budget import MemoryBudget
 from mmsp.trainer.step import Step
-from mmsp_models.sizes import Kept
+from mmsp_models.sizes import SaveLevel
 from stock import curves, reference
 from support import faults, watchers
 from support.data import chat
@@ -75,9 +75,9 @@ def _layers_that_keep_all():
     counts, choose = [], MemoryBudget.choose
 
     def counting(*arguments):
-        keeping = choose(*arguments)
-        counts.append(sum(keeping.of_layer(layer) is Kept.ALL for layer in range(4)))
-        return keeping
+        recomputation = choose(*arguments)
+        counts.append(sum(recomputation.of_layer(layer) is SaveLevel.ALL for layer in range(4)))
+        return recomputation
 
     MemoryBudget.choose = counting
     return counts

@@ -18,12 +18,12 @@ from safetensors.torch import load_file
 
 from mmsp.checkpoints.format import read_checkpoint
 from mmsp.checkpoints.output_dir import read_run
+from mmsp.commands.train.startup import run
 from mmsp.config import load_config
 from mmsp.errors import UserError
 from mmsp.reporting.log import Log
 from mmsp.trainer import checkpointing
 from mmsp.trainer.evaluation import Evaluation
-from mmsp.trainer.startup import run
 from mmsp.trainer.step import Step
 from stock import curves, reference
 from stock.preferences import PAIR_COLUMNS, pair
@@ -243,7 +243,7 @@ def test_an_overwritten_run_stays_until_the_new_one_has_saved_and_a_requeue_resu
 
 
 def stop_in_prediction():
-    from mmsp.inference.journal import Journal
+    from mmsp.commands.answer.journal import Journal
 
     faults.at_call(Journal, "add", 1, 0, lambda: os.kill(os.getpid(), signal.SIGTERM))
 

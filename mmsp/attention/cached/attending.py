@@ -15,7 +15,7 @@ from mmsp_models.sizes import tile_rows
 _HIDDEN = -1e30  # Finite, since a query may see none of the keys at hand.
 
 
-class Kept(NamedTuple):
+class SelectedBlocks(NamedTuple):
     """The blocks that an indexer has selected for each query."""
 
     blocks: Tensor  # [queries, count]
@@ -51,11 +51,18 @@ class NewAttention:
         own = cache.lengths[answers.own, None] + np.arange(answers.tokens + count)
         self.new_depths = to_device(torch.from_numpy(own), cache.world.device)  # [own prompts, all new tokens]
         self.deepest = int(cache.lengths.max(initial=0)) + answers.tokens + count
-        self._peers = [(place, rank) for place, rank in enumerate(cache.ranks) if place != cache.place]
+        self._tensor_group = [(place, rank) for place, rank in enumerate(cache.ranks) if place != cache.place]
         self._chunks: dict[int | None, list[tuple[slice, slice]]] = {}
 
     def __call__(
-        self, layer: Hashable, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None, kept: Kept | None
+        self,
+        layer: Hashable,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        scale: float,
+        window: int | None,
+        kept: SelectedBlocks | None,
     ) -> Tensor:
         """Tensors are [tokens, heads, size], for this rank's new tokens, of which there may be none."""
         q = q.to(v.dtype).float() * scale
@@ -64,8 +71,8 @@ class NewAttention:
         out, lse = self._over_prompts(layer, queries, window, all_kept)
         parts = torch.cat([out, lse[..., None]], dim=2).split(self._sizes)
         own = parts[self._cache.place]
-        sends = [(rank, parts[place]) for place, rank in self._peers]
-        transfer = self._cache.world.exchange(sends, [(rank, torch.empty_like(own)) for _, rank in self._peers])
+        sends = [(rank, parts[place]) for place, rank in self._tensor_group]
+        transfer = self._cache.world.exchange(sends, [(rank, torch.empty_like(own)) for _, rank in self._tensor_group])
         softmax, rows = Softmax(q), slice(0, len(q))
         if len(q):
             softmax.merge(rows, *self._over_answers(layer, q, k.to(v.dtype), v, window, kept))
@@ -75,11 +82,13 @@ class NewAttention:
 
     def _from_all(self, own: Tensor) -> Tensor:
         own = own.contiguous()
-        receives = [(rank, own.new_empty(self._sizes[place], *own.shape[1:])) for place, rank in self._peers]
-        parts = self._cache.world.exchange([(rank, own) for _, rank in self._peers], receives).wait()
+        receives = [(rank, own.new_empty(self._sizes[place], *own.shape[1:])) for place, rank in self._tensor_group]
+        parts = self._cache.world.exchange([(rank, own) for _, rank in self._tensor_group], receives).wait()
         return torch.cat([*parts[: self._cache.place], own, *parts[self._cache.place :]])
 
-    def _over_prompts(self, layer: Hashable, q: Tensor, window: int | None, kept: Kept | None) -> tuple[Tensor, Tensor]:
+    def _over_prompts(
+        self, layer: Hashable, q: Tensor, window: int | None, kept: SelectedBlocks | None
+    ) -> tuple[Tensor, Tensor]:
         (k, v), places, softmax = self._cache.keys[layer], self._cache.key_places(window), Softmax(q)
         if window not in self._chunks:
             size = tile_rows(max(len(q) * q.size(1), k.size(0) * k.size(2)), q.is_cpu)
@@ -101,7 +110,7 @@ class NewAttention:
         return softmax.result()
 
     def _over_answers(
-        self, layer: Hashable, q: Tensor, k: Tensor, v: Tensor, window: int | None, kept: Kept | None
+        self, layer: Hashable, q: Tensor, k: Tensor, v: Tensor, window: int | None, kept: SelectedBlocks | None
     ) -> tuple[Tensor, Tensor]:
         q, k, v = (tensor.unflatten(0, (-1, self._count)) for tensor in (q, k, v))
         k, v = (self._answers.extend((layer, name), new.transpose(1, 2), dim=2) for name, new in (("k", k), ("v", v)))

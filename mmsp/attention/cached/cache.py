@@ -13,7 +13,7 @@ from torch import Tensor
 
 from mmsp.distributed.device import to_device
 from mmsp.distributed.world import World
-from mmsp.sharding.layout import Layout, Segment, token_places, tokens_above
+from mmsp.sharding.layout import Layout, SegmentLike, token_places, tokens_above
 
 
 class KeyPlaces(NamedTuple):
@@ -27,7 +27,7 @@ class KeyPlaces(NamedTuple):
 class PromptCache:
     """It is filled by one forward pass over the prompts, and does not change afterwards."""
 
-    def __init__(self, segments: Sequence[Segment], layout: Layout, ranks: Sequence[int], world: World) -> None:
+    def __init__(self, segments: Sequence[SegmentLike], layout: Layout, ranks: Sequence[int], world: World) -> None:
         self.ranks, self.world, self.place = ranks, world, ranks.index(world.rank)
         self._segments, self._spans = segments, layout[self.place]
         self.leaves = sorted(set(range(len(segments))) - {segment.parent for segment in segments})

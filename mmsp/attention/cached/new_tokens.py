@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from mmsp.attention.cached.attending import Kept, NewAttention
+from mmsp.attention.cached.attending import NewAttention, SelectedBlocks
 from mmsp.attention.cached.cache import Continuation
 from mmsp.attention.linear.kernels import DeltaKernel, one_token_each
 from mmsp.attention.linear.recurrence import split_heads
@@ -49,7 +49,7 @@ class NewTokenMixers:
         return self._attend(layer, (q, k, v), scale, window, None)
 
     def _attend(
-        self, layer: Hashable, tensors: Sequence[Tensor], scale: float, window: int | None, kept: Kept | None
+        self, layer: Hashable, tensors: Sequence[Tensor], scale: float, window: int | None, kept: SelectedBlocks | None
     ) -> Tensor:
         q, k, v = (tensor[: self._ids.size] for tensor in tensors)
         out = self._attention(layer, q, k, v, scale, window, kept)
@@ -73,7 +73,7 @@ class NewTokenMixers:
             finished = (self._attention.new_depths[:, -self._ids.shape[1] :].reshape(-1, 1) + 1) // index.block
             scores.masked_fill_(torch.arange(limit, device=scores.device) >= finished, UNFINISHED)
             blocks = torch.cat([best_blocks(scores, count, 1), finished], dim=1)
-        return self._attend(layer, qkv, scale, None, Kept(blocks, index.block, limit))
+        return self._attend(layer, qkv, scale, None, SelectedBlocks(blocks, index.block, limit))
 
     def _block_scores(
         self, layer: Hashable, queries: Tensor, keys: Tensor, size: int, limit: int, pool: Callable[[Tensor], Tensor]

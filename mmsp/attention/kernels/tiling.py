@@ -14,7 +14,7 @@ from typing import NamedTuple
 from mmsp.sharding.blocks import Block
 
 
-class Piece(NamedTuple):
+class TiledBlock(NamedTuple):
     block: Block
     padded_queries: int | None  # The queries of the tile's shape. None is the rest, for the general kernel.
 
@@ -29,23 +29,23 @@ class Tiling:
     query_cost: float = 0  # Of merging one query's result of one call.
     call_cost: float = 0
 
-    def cut(self, block: Block) -> Iterator[Piece]:
+    def cut(self, block: Block) -> Iterator[TiledBlock]:
         """The pieces cover the block exactly once, at the least cost that the search finds."""
         queries, keys = block.queries, block.keys
         if block.causal:
             while len(queries) and (size := _causal(self, len(queries))[1]):
-                yield Piece(Block(queries[:size], keys[:size], causal=True), size)
+                yield TiledBlock(Block(queries[:size], keys[:size], causal=True), size)
                 yield from self.cut(Block(queries[size:], keys[:size]))
                 queries, keys = queries[size:], keys[size:]
         else:
             while len(queries) and (shape := _full(self, len(queries), len(keys))[1]):
                 tiled = _strip(self, len(queries), shape)[1]
                 for start in range(0, tiled, shape[0]):
-                    yield Piece(Block(queries[start : start + shape[0]], keys[: shape[1]]), shape[0])
+                    yield TiledBlock(Block(queries[start : start + shape[0]], keys[: shape[1]]), shape[0])
                 yield from self.cut(Block(queries[tiled:], keys[: shape[1]]))
                 keys = keys[shape[1] :]
         if queries and keys:
-            yield Piece(Block(queries, keys, block.causal), None)
+            yield TiledBlock(Block(queries, keys, block.causal), None)
 
     def cost(self, queries: int, pairs: float, general: bool = False) -> float:
         """Of one call."""

@@ -14,7 +14,7 @@ from mmsp.attention.linear.kernels import DeltaKernel, torch_delta_rule
 from mmsp.attention.sparse.kernels import SparseKernel, TorchSparseKernel
 from mmsp.distributed.world import World
 from mmsp.planning.inputs import Sizes
-from mmsp.sharding.layout import Layout, Segment, deal, query_pairs
+from mmsp.sharding.layout import Layout, SegmentLike, deal, query_pairs
 
 
 class Attention(Protocol):
@@ -32,7 +32,7 @@ class Attention(Protocol):
 class Group:
     """A sequence-parallel group in one micro-batch, as one of its ranks sees it. `ranks[i]` holds `layout[i]`."""
 
-    segments: Sequence[Segment]
+    segments: Sequence[SegmentLike]
     layout: Layout
     ranks: Sequence[int]
     world: World
@@ -69,11 +69,13 @@ class Mode(ABC):
         """How many consecutive ranks of a group trade tokens for heads."""
         return 1
 
-    def deal(self, segments: Sequence[Segment], sp_size: int, token_cost: float = 0, limit: float = math.inf) -> Layout:
+    def deal(
+        self, segments: Sequence[SegmentLike], sp_size: int, token_cost: float = 0, limit: float = math.inf
+    ) -> Layout:
         """The arguments are those of `sharding.layout.deal`."""
         return deal(segments, sp_size, token_cost=token_cost, limit=limit)
 
-    def pairs(self, segments: Sequence[Segment], layout: Layout, heads: int) -> list[float]:
+    def pairs(self, segments: Sequence[SegmentLike], layout: Layout, heads: int) -> list[float]:
         """Each rank's query-key pairs, weighted by its share of the heads."""
         return [query_pairs(segments, spans) for spans in layout]
 

@@ -12,9 +12,9 @@ from mmsp.attention.kernels.base import Gradients
 from mmsp.attention.modes.base import Attention, Group, Mode
 from mmsp.attention.modes.routes import find_routes
 from mmsp.attention.online_softmax import RowSum, Softmax
-from mmsp.distributed.world import Message, Transfer
+from mmsp.distributed.world import PeerTensor, Transfer
 from mmsp.planning.inputs import Sizes
-from mmsp.sharding.layout import Layout, Segment, deal
+from mmsp.sharding.layout import Layout, SegmentLike, deal
 
 
 class ZigzagRing(Mode):
@@ -33,7 +33,9 @@ class Ring(ZigzagRing):
 
     serves_selection = False
 
-    def deal(self, segments: Sequence[Segment], sp_size: int, token_cost: float = 0, limit: float = math.inf) -> Layout:
+    def deal(
+        self, segments: Sequence[SegmentLike], sp_size: int, token_cost: float = 0, limit: float = math.inf
+    ) -> Layout:
         return deal(segments, sp_size, zigzag=False, token_cost=token_cost, limit=limit)
 
     def imbalance(self, heads: int, sp_size: int) -> float:
@@ -46,7 +48,7 @@ class _RingAttention:
         self._own, self._hops = find_routes(group)
 
     def _start(
-        self, number: int, k: Tensor, v: Tensor, owed: Sequence[Message] = (), due: Sequence[Message] = ()
+        self, number: int, k: Tensor, v: Tensor, owed: Sequence[PeerTensor] = (), due: Sequence[PeerTensor] = ()
     ) -> Transfer:
         """The keys of hop `number`, if there is one, and then any gradients: the same order at both ends."""
         hops = self._hops[number : number + 1]
@@ -68,8 +70,8 @@ class _RingAttention:
         dq, dk, dv = RowSum(q), RowSum(k), RowSum(v)
         transfer = self._start(0, k, v)
         self._own.backward(grad, q, k, v, out, lse, scale, (dq, dk, dv))
-        owed: list[Message] = []
-        due: list[Message] = []
+        owed: list[PeerTensor] = []
+        due: list[PeerTensor] = []
         # While hop n is computed, the keys of hop n + 1 and the gradients of hop n - 1 travel.
         for number in range(len(self._hops) + 2):
             received = transfer.wait()

@@ -17,7 +17,7 @@ from mmsp.attention.modes.ring import ZigzagRing
 from mmsp.attention.online_softmax import select_rows
 from mmsp.distributed.device import to_device
 from mmsp.errors import UserError
-from mmsp.sharding.layout import Layout, Segment, Span
+from mmsp.sharding.layout import Layout, SegmentLike, Span
 
 
 def _import_library() -> Any:
@@ -31,11 +31,11 @@ def _import_library() -> Any:
         raise UserError(f"sequence_parallel_mode ring-flash-attn cannot import a package: {error}. {advice}") from None
 
 
-def _piece_size(segment: Segment, sp_size: int) -> int:
+def _piece_size(segment: SegmentLike, sp_size: int) -> int:
     return -((segment.start - segment.stop) // (2 * sp_size))
 
 
-def _spans(segments: Sequence[Segment], sp_size: int, place: int) -> list[Span]:
+def _spans(segments: Sequence[SegmentLike], sp_size: int, place: int) -> list[Span]:
     """A rank's two spans of each sample. The padding is at a sample's end, where no real token attends to it."""
     spans = []
     for number, segment in enumerate(segments):
@@ -53,7 +53,9 @@ class RingFlashAttn(ZigzagRing):
     def check_installed() -> None:
         _import_library()
 
-    def deal(self, segments: Sequence[Segment], sp_size: int, token_cost: float = 0, limit: float = math.inf) -> Layout:
+    def deal(
+        self, segments: Sequence[SegmentLike], sp_size: int, token_cost: float = 0, limit: float = math.inf
+    ) -> Layout:
         dealt = (_spans(segments, sp_size, place) for place in range(sp_size))
         return tuple(tuple(span for span in spans if span.stop > span.start) for spans in dealt)
 

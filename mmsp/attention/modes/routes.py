@@ -9,7 +9,7 @@ from torch import Tensor
 
 from mmsp.attention.modes.base import Group
 from mmsp.attention.online_softmax import BlockSet, Rows, RowSum, Softmax, select_rows
-from mmsp.distributed.world import Message
+from mmsp.distributed.world import PeerTensor
 from mmsp.sharding.blocks import Block, only_queries, own_blocks, remote_blocks, subtree_stops
 from mmsp.sharding.layout import token_places
 
@@ -25,13 +25,13 @@ class Hop:
     leaving: int  # to how many of them,
     rows: Rows  # and to which.
 
-    def keys_out(self, k: Tensor, v: Tensor) -> Message:
+    def keys_out(self, k: Tensor, v: Tensor) -> PeerTensor:
         return self.target, torch.stack([k[self.rows], v[self.rows]])
 
-    def keys_in(self, k: Tensor) -> Message:
+    def keys_in(self, k: Tensor) -> PeerTensor:
         return self.source, k.new_empty(2, self.arriving, *k.shape[1:])
 
-    def gradients_in(self, k: Tensor) -> Message:
+    def gradients_in(self, k: Tensor) -> PeerTensor:
         return self.target, k.new_empty(2, self.leaving, *k.shape[1:])
 
     def forward(self, q: Tensor, arrived: Tensor, scale: float, into: Softmax) -> None:
@@ -39,7 +39,7 @@ class Hop:
 
     def backward(
         self, grad: Tensor, q: Tensor, arrived: Tensor, out: Tensor, lse: Tensor, scale: float, dq: RowSum
-    ) -> Message:
+    ) -> PeerTensor:
         """Adds to `dq`, and returns the gradients that the source is owed."""
         dk, dv = RowSum(arrived[0]), RowSum(arrived[1])
         self.blocks.backward(grad, q, arrived[0], arrived[1], out, lse, scale, (dq, dk, dv))

@@ -15,9 +15,9 @@ from mmsp.attention.kernels.base import Gradients
 from mmsp.attention.modes.base import Attention, Group
 from mmsp.attention.modes.ring import ZigzagRing
 from mmsp.distributed.device import to_device
-from mmsp.distributed.world import Message, World
+from mmsp.distributed.world import PeerTensor, World
 from mmsp.planning.inputs import Sizes
-from mmsp.sharding.layout import Layout, Segment, count_tokens, divide
+from mmsp.sharding.layout import Layout, SegmentLike, count_tokens, divide
 
 Split = Sequence[slice]  # Each member's heads.
 
@@ -40,12 +40,14 @@ class Ulysses(ZigzagRing):
     def ulysses_size(self, sp_size: int) -> int:
         return sp_size
 
-    def deal(self, segments: Sequence[Segment], sp_size: int, token_cost: float = 0, limit: float = math.inf) -> Layout:
+    def deal(
+        self, segments: Sequence[SegmentLike], sp_size: int, token_cost: float = 0, limit: float = math.inf
+    ) -> Layout:
         members = self.ulysses_size(sp_size)
         ring = super().deal(segments, sp_size // members, token_cost, members * limit)
         return tuple(part for spans in ring for part in divide(spans, members))
 
-    def pairs(self, segments: Sequence[Segment], layout: Layout, heads: int) -> list[float]:
+    def pairs(self, segments: Sequence[SegmentLike], layout: Layout, heads: int) -> list[float]:
         members = self.ulysses_size(len(layout))
         shares = [(part.stop - part.start) / heads for part in split_heads(heads, heads, members)[0]]
         return [pairs * share for pairs in super().pairs(segments, _joined(layout, members), heads) for share in shares]
@@ -89,8 +91,8 @@ class _AllToAll:
 
     def _trade(self, outgoing: Sequence[Sequence[Tensor]], incoming: Sequence[Sequence[Tensor]]) -> None:
         """Both hold, for each of several tensors, a part for each member."""
-        sends: list[Message] = []
-        receives: list[Message] = []
+        sends: list[PeerTensor] = []
+        receives: list[PeerTensor] = []
         for leaving, arriving in zip(outgoing, incoming, strict=True):
             arriving[self._place].copy_(leaving[self._place])
             others = [place for place in range(len(self._ranks)) if place != self._place]

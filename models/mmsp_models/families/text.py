@@ -10,9 +10,9 @@ from transformers import AutoModelForCausalLM
 from mmsp_models.layers.attention import AttentionLayer
 from mmsp_models.layers.decoder import DecoderLayer, Mixers
 from mmsp_models.layers.experts import is_experts
-from mmsp_models.layers.peers import Peers
 from mmsp_models.layers.recomputing import DividedStash, LayerInputs
-from mmsp_models.sizes import Keeping, ModelSizes, Shape
+from mmsp_models.layers.tensor_group import TensorGroup
+from mmsp_models.sizes import ModelSizes, Recomputation, Shape
 
 Heads = tuple[int, int, int]  # Query heads, KV heads, and their size.
 
@@ -67,7 +67,10 @@ class Family(nn.Module):
     least_head_size = 8  # Of a shrunk copy.
     selects_keys = False  # Whether an indexer chooses what its attention sees.
     feature_layers = 0  # The first layers, after each of which the tower's features are added again.
-    peers, first_word = Peers(), 0  # Under tensor parallelism, where this rank's part of the vocabulary starts.
+    tensor_group, first_word = (
+        TensorGroup(),
+        0,
+    )  # Under tensor parallelism, where this rank's part of the vocabulary starts.
 
     def __init__(self, model: Any, recompute: bool) -> None:
         super().__init__()
@@ -120,7 +123,7 @@ class Family(nn.Module):
         scored_rows: Tensor,
         mixers: Mixers,
         every_row: bool = False,
-        keeping: Keeping = Keeping(),  # noqa: B008
+        recomputation: Recomputation = Recomputation(),  # noqa: B008
         arrived: Tensor | None = None,
     ) -> Tensor:
         """[scored rows, hidden] after the last norm. `media` holds the rows of media tokens, and their features.
@@ -136,21 +139,21 @@ class Family(nn.Module):
             if arrived is None:
                 # Also with no rows: that is how a blank picture's features enter the graph, with zero gradient.
                 embeddings = embeddings.index_copy(0, media[0], features.to(embeddings.dtype))
-        extra |= self._decoder_arguments(ids) | {"every_row": every_row, "keeping": keeping}
+        extra |= self._decoder_arguments(ids) | {"every_row": every_row, "recomputation": recomputation}
         extra["arrived"] = arrived if arrived is None else arrived[None]
         if torch.is_grad_enabled():
-            stash = DividedStash(mixers.stash, self.peers) if self.peers.size > 1 else mixers.stash
-            extra["inputs"] = LayerInputs(stash, keeping.input_stride, self.stage.layers.start)
+            stash = DividedStash(mixers.stash, self.tensor_group) if self.tensor_group.size > 1 else mixers.stash
+            extra["inputs"] = LayerInputs(stash, recomputation.input_stride, self.stage.layers.start)
         inputs = {"inputs_embeds": embeddings[None], "position_ids": self._position_ids(positions), "use_cache": False}
         output = self.decoder(**inputs, mixers=mixers, **{"kept_rows": scored_rows} | extra)
         hidden = output.last_hidden_state.squeeze(0)
         return hidden[scored_rows] if "kept_rows" in extra and self.stage.is_last else hidden
 
     def _embed(self, ids: Tensor) -> Tensor:
-        if self.peers.size == 1:
+        if self.tensor_group.size == 1:
             return self.decoder.embed_tokens(ids)
         own = (ids := ids - self.first_word).clamp(0, len(self.decoder.embed_tokens.weight) - 1)
-        return self.peers.sum(self.decoder.embed_tokens(own) * (own == ids)[:, None])
+        return self.tensor_group.sum(self.decoder.embed_tokens(own) * (own == ids)[:, None])
 
     def _split_features(self, rows: Tensor, features: Tensor) -> tuple[Tensor, dict[str, Any]]:
         """The embeddings among the tower's features, and the decoder's arguments for the rest."""
@@ -209,7 +212,7 @@ class Family(nn.Module):
             mlp=self.mlp_width(text),
             tile_width=max(layer.tile_width for layer in layers),
             norms_heads=any(name.endswith("q_norm") for name, _ in layers.named_modules()),
-            near_layers=windowed_layers(text),
+            sparse_layers=windowed_layers(text),
             reach=text.sliding_window if windowed_layers(text) else 0,
             vocabulary=1 if self.v_head else text.vocab_size,
             layer_weights=count_weights(layers) // len(layers),

@@ -10,8 +10,8 @@ from transformers import AutoModelForImageTextToText
 from transformers.vision_utils import get_vision_position_ids
 
 from mmsp_models.families.text import Family, Heads, any_trains, count_weights
-from mmsp_models.layers.tower import Chunk, Move, prepare_tower
-from mmsp_models.sizes import Kept, ModelSizes, Shape
+from mmsp_models.layers.tower import FrameChunk, Move, prepare_tower
+from mmsp_models.sizes import ModelSizes, SaveLevel, Shape
 
 
 class VisionLanguageFamily(Family):
@@ -40,7 +40,9 @@ class VisionLanguageFamily(Family):
         """The part of the tower that `freeze_multi_modal_projector` governs."""
         return self.tower.merger
 
-    def encode(self, anchor: Tensor, chunks: Sequence[Chunk], attention: Callable[[], Any], kept: Kept) -> Tensor:
+    def encode(
+        self, anchor: Tensor, chunks: Sequence[FrameChunk], attention: Callable[[], Any], kept: SaveLevel
+    ) -> Tensor:
         """[tokens, feature width] of all the chunks."""
         return self.tower(anchor, chunks=chunks, indices=self._tower_indices, attention=attention, kept=kept)
 

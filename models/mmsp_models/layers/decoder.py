@@ -14,10 +14,10 @@ from torch import Tensor, nn
 
 from mmsp_models.layers.experts import Dispatch, mix_experts, prepare_experts
 from mmsp_models.layers.fp32_sums import has_half_weights, summing_in_fp32
-from mmsp_models.layers.peers import Peers
 from mmsp_models.layers.products import Products, prepare_products
 from mmsp_models.layers.recomputing import LayerInputs, recomputed
-from mmsp_models.sizes import DeltaHeads, IndexHeads, Keeping, Kept, tile_rows
+from mmsp_models.layers.tensor_group import TensorGroup
+from mmsp_models.sizes import DeltaHeads, IndexHeads, Recomputation, SaveLevel, tile_rows
 
 _Work = Callable[..., Any]  # On one tile.
 
@@ -91,14 +91,14 @@ class _Pass:
     rope: Sequence[Tensor]
     mixers: Mixers
     rows: Tensor | None  # The only ones that go on after the mixer.
-    kept: Kept
+    kept: SaveLevel
     keeps_projections: bool
     calls: int = 0
     projections: Sequence[Products] = ()
 
 
 class DecoderLayer(nn.Module, ABC):
-    """With `recompute`, its token-local work runs in tiles of tokens, and `keeping` says what it keeps of that.
+    """With `recompute`, its token-local work runs in tiles of tokens, and `recomputation` says what it keeps of that.
 
     The last layer takes `kept_rows`, and gives only those: nothing reads the others. With `every_row` it still
     computes all.
@@ -107,7 +107,7 @@ class DecoderLayer(nn.Module, ABC):
     input_layernorm: nn.Module
     post_attention_layernorm: nn.Module
     mlp: Any
-    peers = Peers()
+    tensor_group = TensorGroup()
 
     def __init__(self, stock: Any, number: int, recompute: bool, is_last: bool) -> None:
         super().__init__()
@@ -145,8 +145,8 @@ class DecoderLayer(nn.Module, ABC):
         return self.input_layernorm(hidden)
 
     def after(self, mlp: Callable[[Tensor], Tensor], hidden: Tensor, *mixed: Tensor) -> Tensor:
-        hidden = hidden + self.peers.sum(self.project(partial(self.mixer_input, hidden), *mixed))
-        return hidden + self.peers.sum(mlp(self.post_attention_layernorm(hidden)))
+        hidden = hidden + self.tensor_group.sum(self.project(partial(self.mixer_input, hidden), *mixed))
+        return hidden + self.tensor_group.sum(mlp(self.post_attention_layernorm(hidden)))
 
     def forward(
         self,
@@ -157,15 +157,15 @@ class DecoderLayer(nn.Module, ABC):
         kept_rows: Tensor | None,
         every_row: bool = False,
         after_layer: Callable[[int, Tensor], Tensor] | None = None,
-        keeping: Keeping = Keeping(),  # noqa: B008
+        recomputation: Recomputation = Recomputation(),  # noqa: B008
         inputs: LayerInputs | None = None,
         **_: Any,
     ) -> Tensor:
         kept_rows = kept_rows if self._is_last else None
-        kept = keeping.of_layer(self._number) if self._recompute and torch.is_grad_enabled() else Kept.ALL
-        own = _Pass(position_embeddings, mixers, None if every_row else kept_rows, kept, keeping.projections)
+        kept = recomputation.of_layer(self._number) if self._recompute and torch.is_grad_enabled() else SaveLevel.ALL
+        own = _Pass(position_embeddings, mixers, None if every_row else kept_rows, kept, recomputation.projections)
         run = partial(self._run, own)
-        if kept is Kept.LEAST:
+        if kept is SaveLevel.LEAST:
             given = {"position_embeddings": position_embeddings, "mixers": mixers, "after_layer": after_layer}
             again = partial(self, kept_rows=None, **given)
             run = partial((inputs or LayerInputs(mixers.stash)).recomputed, self._number, run, again)
@@ -190,7 +190,7 @@ class DecoderLayer(nn.Module, ABC):
         return _joined(list(map(call, self._afters(own, len(lengths)), mlps, *tiles)), dim=1)
 
     def _befores(self, own: _Pass, tiles: int) -> list[_Work]:
-        if own.kept is not Kept.LEAST:
+        if own.kept is not SaveLevel.LEAST:
             return self._keeping(self.before, own.kept, tiles)
         if tiles == 1:
             return [self.before]
@@ -202,16 +202,16 @@ class DecoderLayer(nn.Module, ABC):
         return [partial(recomputed, partial(products.call, work)) for products in own.projections]
 
     def _afters(self, own: _Pass, tiles: int) -> list[_Work]:
-        if own.kept is not Kept.LEAST:
+        if own.kept is not SaveLevel.LEAST:
             return self._keeping(self.after, own.kept, tiles)
         work = summing_in_fp32(self.after, self) if tiles > 1 else self.after
         # Recomputing the layer only has to hand each tile its input: a tile recomputes itself when its turn comes.
         return [partial(recomputed, work if own.calls == 1 else lambda _, tile, *rest: tile.detach())] * tiles
 
-    def _keeping(self, work: _Work, kept: Kept, tiles: int) -> list[_Work]:
+    def _keeping(self, work: _Work, kept: SaveLevel, tiles: int) -> list[_Work]:
         """Tiles whose gradients must add up in fp32 keep only their matmuls' outputs, even if there is room for all."""
         sums = tiles > 1 and torch.is_grad_enabled() and has_half_weights(self)
-        if kept is Kept.ALL and not sums:
+        if kept is SaveLevel.ALL and not sums:
             return [work] * tiles
         work = summing_in_fp32(work, self) if sums else work
         return [partial(recomputed, partial(Products().call, work)) for _ in range(tiles)]

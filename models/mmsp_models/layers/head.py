@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from mmsp_models.layers.operators import Compiled
-from mmsp_models.layers.peers import Peers
+from mmsp_models.layers.tensor_group import TensorGroup
 from mmsp_models.sizes import logit_rows
 
 _BACKWARD_COLUMNS = 8192
@@ -33,14 +33,18 @@ def _logits_backward(logits: Tensor, targets: Tensor, scores: Tensor, lse: Tenso
 
 class _LogProbabilities(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, fused: bool, peers: Peers) -> Tensor:
+    def forward(
+        ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, fused: bool, tensor_group: TensorGroup
+    ) -> Tensor:
         score, ctx.logits_backward = (f if fused else f.plain for f in (_score, _logits_backward))
         scores, lse = (hidden.new_empty(len(hidden), 1, dtype=torch.float32) for _ in range(2))
         own = targets.clamp(0, len(weight) - 1)
         for rows in _chunks(len(hidden), logit_rows(len(weight))):
             scores[rows], lse[rows] = score(hidden[rows] @ weight.T, own[rows])
-        if peers.size > 1:
-            share = peers.gather(lse).log_softmax(0)[peers.place]  # The log of this rank's share of the probability.
+        if tensor_group.size > 1:
+            share = tensor_group.gather(lse).log_softmax(0)[
+                tensor_group.place
+            ]  # The log of this rank's share of the probability.
             scores, lse = torch.where(own == targets, scores + share, 0), lse - share
         ctx.save_for_backward(hidden, weight, targets, scores, lse)
         return scores
@@ -66,10 +70,10 @@ class _LogProbabilities(torch.autograd.Function):
         return hidden_grad, weight_grad if weight_grad is None else weight_grad.to(weight.dtype), None, None, None
 
 
-def is_likeliest(hidden: Tensor, weight: Tensor, targets: Tensor, peers: Peers) -> Tensor:
+def is_likeliest(hidden: Tensor, weight: Tensor, targets: Tensor, tensor_group: TensorGroup) -> Tensor:
     """The arguments are as below, and it can be true only on the rank that has the target."""
     best, words = zip(*((part @ weight.T).max(1) for part in hidden.split(logit_rows(len(weight)))), strict=True)
-    return (torch.cat(words) == targets) & (peers.gather(torch.cat(best)).argmax(0) == peers.place)
+    return (torch.cat(words) == targets) & (tensor_group.gather(torch.cat(best)).argmax(0) == tensor_group.place)
 
 
 def log_probabilities(
@@ -77,11 +81,11 @@ def log_probabilities(
     weight: Tensor,
     targets: Tensor,
     fused: bool = False,
-    peers: Peers = Peers(),  # noqa: B008
+    tensor_group: TensorGroup = TensorGroup(),  # noqa: B008
 ) -> Tensor:
     """fp32 [tokens] from [tokens, hidden] and the head's [vocabulary, hidden]. There may be no tokens.
 
-    With `peers`, `weight` is this rank's part of the vocabulary, and targets count from its first word. Another rank's
-    target gets 0, and must get the same gradient here as there.
+    With `tensor_group`, `weight` is this rank's part of the vocabulary, and targets count from its first word.
+    Another rank's target gets 0, and must get the same gradient here as there.
     """
-    return _LogProbabilities.apply(hidden, weight, targets[:, None], fused, peers).squeeze(1)
+    return _LogProbabilities.apply(hidden, weight, targets[:, None], fused, tensor_group).squeeze(1)

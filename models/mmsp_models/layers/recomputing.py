@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.checkpoint import checkpoint, get_device_states, set_device_states
 
-from mmsp_models.layers.peers import Peers
+from mmsp_models.layers.tensor_group import TensorGroup
 
 # A sharded engine may have freed a frozen weight again by the time that its shape would be compared.
 recomputed = partial(checkpoint, use_reentrant=False, determinism_check="none")
@@ -34,15 +34,15 @@ def same_dropout(like: Tensor) -> Callable[[], AbstractContextManager[None]]:
 class DividedStash:
     """For tensors that all of a tensor group hold alike. Each rank keeps a share."""
 
-    def __init__(self, stash: Any, peers: Peers) -> None:
-        self._stash, self._peers, self.reserve = stash, peers, stash.reserve
+    def __init__(self, stash: Any, tensor_group: TensorGroup) -> None:
+        self._stash, self._tensor_group, self.reserve = stash, tensor_group, stash.reserve
 
     def put(self, tensor: Tensor, place: Any = None) -> Any:
-        own = tensor.detach().chunk(self._peers.size, -1)[self._peers.place]
+        own = tensor.detach().chunk(self._tensor_group.size, -1)[self._tensor_group.place]
         return self._stash.put(own.clone(memory_format=torch.contiguous_format), place)
 
     def get(self, ticket: Any, keep: bool = False) -> Tensor:
-        return self._peers.gather(self._stash.get(ticket, keep)).movedim(0, -2).flatten(-2)
+        return self._tensor_group.gather(self._stash.get(ticket, keep)).movedim(0, -2).flatten(-2)
 
 
 class LayerInputs:

@@ -42,9 +42,9 @@ class _Streams(DecoderLayer):
 
     def after(self, mlp: Callable[[Tensor], Tensor], hidden: Tensor, *mixed: Tensor) -> Tensor:
         read, _, gates = self.attn_hyper_connection(hidden)
-        hidden = _written(hidden, self.peers.sum(self.project(lambda: read, *mixed)), gates)
+        hidden = _written(hidden, self.tensor_group.sum(self.project(lambda: read, *mixed)), gates)
         for_mlp, _, gates = self.mlp_hyper_connection(hidden)
-        return _written(hidden, self.peers.sum(mlp(for_mlp)), gates)
+        return _written(hidden, self.tensor_group.sum(mlp(for_mlp)), gates)
 
 
 class IndexedLayer(_Streams, GatedAttentionLayer):

@@ -9,13 +9,13 @@ from torch import Tensor, nn
 
 from mmsp_models.layers.operators import rotate
 from mmsp_models.layers.recomputing import recomputed, same_dropout
-from mmsp_models.sizes import Kept
+from mmsp_models.sizes import SaveLevel
 
 Move = Callable[[Tensor], Tensor]  # From the host to the tower's device.
 Grid = tuple[int, int, int]  # Frame pairs, and each one's rows and columns of patches.
 
 
-class Chunk(NamedTuple):
+class FrameChunk(NamedTuple):
     pixels: Callable[[], Tensor]  # [patches, values], made only when the chunk runs.
     grids: Sequence[Grid]
     move: Move  # For the indices that go with them.
@@ -28,12 +28,12 @@ class TowerBlock(nn.Module):
         self.rotate = rotate
 
     def forward(
-        self, hidden: Tensor, *, cu_seqlens: Tensor, position_embeddings: Any, attend: Any, kept: Kept, **_: Any
+        self, hidden: Tensor, *, cu_seqlens: Tensor, position_embeddings: Any, attend: Any, kept: SaveLevel, **_: Any
     ) -> Tensor:
         """`cu_seqlens` are the bounds of the windows, on the host."""
         cos, sin = position_embeddings
         run = partial(self._run, partial(attend, bounds=cu_seqlens), cos, sin)
-        return recomputed(run, hidden) if kept < Kept.ALL and torch.is_grad_enabled() else run(hidden)
+        return recomputed(run, hidden) if kept < SaveLevel.ALL and torch.is_grad_enabled() else run(hidden)
 
     def _run(self, attend: Any, cos: Tensor, sin: Tensor, hidden: Tensor) -> Tensor:
         attention = self.attn
@@ -58,7 +58,7 @@ class _ChunkByChunk(torch.autograd.Function):
     """Keeps nothing but the chunks, not even a graph. Each is encoded again for its own backward pass."""
 
     @staticmethod
-    def forward(ctx: Any, encode: Any, chunks: Sequence[Chunk], anchor: Tensor, *weights: Tensor) -> Tensor:
+    def forward(ctx: Any, encode: Any, chunks: Sequence[FrameChunk], anchor: Tensor, *weights: Tensor) -> Tensor:
         ctx.encode, ctx.chunks, ctx.weights, ctx.dropout = encode, chunks, weights, same_dropout(anchor)
         features = list(map(encode, chunks))
         ctx.lengths = list(map(len, features))
@@ -80,11 +80,11 @@ class _Chunked:
     """Mixed into the tower's class, for that one instance."""
 
     def forward(
-        self: Any, anchor: Tensor, *, chunks: Sequence[Chunk], indices: Any, attention: Any, kept: Kept
+        self: Any, anchor: Tensor, *, chunks: Sequence[FrameChunk], indices: Any, attention: Any, kept: SaveLevel
     ) -> Tensor:
         """[tokens, feature width]. `anchor` is a zero, for an engine that needs an input with a gradient."""
 
-        def encode(chunk: Chunk, anchor: Tensor | None = None) -> Tensor:
+        def encode(chunk: FrameChunk, anchor: Tensor | None = None) -> Tensor:
             pixels, grids = chunk.pixels(), torch.tensor(chunk.grids)
             pixels = pixels + anchor if anchor is not None and anchor.requires_grad else pixels
             stock: Any = super(_Chunked, self)
@@ -92,7 +92,7 @@ class _Chunked:
             return torch.cat([output.pooler_output, *output.get("deepstack_features", ())], dim=1)
 
         weights = [weight for weight in self.parameters() if weight.requires_grad]
-        if kept is Kept.LEAST and weights and len(chunks) > 1 and torch.is_grad_enabled():
+        if kept is SaveLevel.LEAST and weights and len(chunks) > 1 and torch.is_grad_enabled():
             return _ChunkByChunk.apply(encode, chunks, anchor, *weights)
         return torch.cat([encode(chunk, anchor) for chunk in chunks])
 

@@ -10,10 +10,10 @@ from torch import nn
 
 from mmsp_models.adapters.dora import MAGNITUDE, row_lengths
 from mmsp_models.adapters.lora import adapter_name, base_name, first_value
-from mmsp_models.dividing.cuts import Cut
 from mmsp_models.errors import ModelError
 from mmsp_models.families.text import Family
 from mmsp_models.loading.quantising import Packing, Unpacked, packable
+from mmsp_models.model_parallel.cuts import Cut
 from mmsp_models.weights.source import Quantisation, Source
 from mmsp_models.weights.stored import Stored, read_together
 

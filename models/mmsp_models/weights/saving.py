@@ -15,7 +15,7 @@ VALUE_HEAD_FILE = "value_head.safetensors"
 BASE_CONFIG_FILE = "base_config.json"  # Beside an adapter whose base was trained with rope scaling or a window.
 _FILE_BYTES = 4 * 2**30
 _TOKENIZER_FILES = ("tokenizer*", "vocab.json", "merges.txt", "added_tokens.json", "special_tokens_map.json")
-_COMPANIONS = (*_TOKENIZER_FILES, "chat_template.*", "*processor_config.json", "generation_config.json")
+_MODEL_FILES = (*_TOKENIZER_FILES, "chat_template.*", "*processor_config.json", "generation_config.json")
 
 
 def save_model(
@@ -72,9 +72,9 @@ def _publish(files: list[list[str]], total_bytes: int, folder: Path, single: Pat
         (folder / f"{single}.index.json").write_text(json.dumps(index, indent=2))
 
 
-def copy_companions(source: Source, folder: Path) -> None:
+def copy_model_files(source: Source, folder: Path) -> None:
     """The tokenizer, processor, chat template and generation config, byte for byte."""
-    for pattern in _COMPANIONS:
+    for pattern in _MODEL_FILES:
         for file in source.folder.glob(pattern):
             if file.is_file():
                 shutil.copyfile(file, folder / file.name)

@@ -9,7 +9,7 @@ from mmsp_processors.errors import RowError
 from mmsp_processors.formats.columns import Row
 from mmsp_processors.formats.locating import PICTURE_SUFFIXES, Locator
 from mmsp_processors.formats.markup import PLACEHOLDER, check_markup
-from mmsp_processors.formats.messages import Inline, Message
+from mmsp_processors.formats.messages import Inline, RawTurn
 from mmsp_processors.formats.options import NAMES, combine, object_names, read_options
 from mmsp_processors.formats.readers import parse_json
 from mmsp_processors.notes import Note, is_filled, note_unread
@@ -26,7 +26,7 @@ class Binder:
     sees_media: bool
     options: Mapping[str, Mapping[str, Any]]  # The dataset's, for each kind of media.
 
-    def __call__(self, messages: Sequence[Message], row: Row, prefix: str = "") -> tuple[Turn, ...]:
+    def __call__(self, messages: Sequence[RawTurn], row: Row, prefix: str = "") -> tuple[Turn, ...]:
         """`prefix` starts the names of the media columns that take the place of the usual ones."""
         columns = {kind: f"{prefix}{kind}s" if row.has(f"{prefix}{kind}s") else f"{kind}s" for kind in _KINDS}
         is_plain = all(isinstance(part, str) and "<" not in part for m in messages for part in m.parts)
@@ -63,7 +63,7 @@ class Binder:
         pairs = zip(messages, split, strict=True)
         return tuple(_turn(message, tuple(map(bound, parts))) for message, parts in pairs)
 
-    def _files(self, messages: Sequence[Message], row: Row, column: str, kind: MediaKind) -> list[Any]:
+    def _files(self, messages: Sequence[RawTurn], row: Row, column: str, kind: MediaKind) -> list[Any]:
         """The files of a media column that the messages do not hold themselves."""
         marks = [part for message in messages for part in _split(message.parts) if isinstance(part, Inline)]
         if not self.sees_media and not marks and row.names.is_guess(column):
@@ -122,7 +122,7 @@ def _unwrapped(value: Any, kind: MediaKind) -> tuple[Any, dict[str, Any]]:
 
 
 def _media_roles(
-    messages: Sequence[Message], files: Mapping[MediaKind, Sequence[Any]], has_entry: bool
+    messages: Sequence[RawTurn], files: Mapping[MediaKind, Sequence[Any]], has_entry: bool
 ) -> tuple[str, ...]:
     """The first of `_MEDIA_ROLES` that gives each file a placeholder, and each placeholder a file."""
     listed = [kind for kind in _KINDS for _ in files[kind]]
@@ -136,7 +136,7 @@ def _wanted(split: Sequence[_Parts]) -> list[MediaKind]:
     return [part.kind for parts in split for part in parts if isinstance(part, Inline) and part.value is None]
 
 
-def _turn(message: Message, parts: tuple[Any, ...]) -> Turn:
+def _turn(message: RawTurn, parts: tuple[Any, ...]) -> Turn:
     return Turn(message.role, parts, message.trained, message.answer, message.is_result)
 
 

@@ -49,7 +49,7 @@ class Inline:
 
 
 @dataclass(frozen=True)
-class Message:
+class RawTurn:
     """A `Turn` before its media are matched to files."""
 
     role: Role
@@ -67,11 +67,11 @@ def _roles(tags: Tags) -> dict[str, str]:
     return _ROLES | {name: kinds[tag] for tag, name in stated.items() if tag in kinds}
 
 
-def read_messages(listed: Any, tags: Tags, column: str, notes: set[Note]) -> list[Message]:
+def read_messages(listed: Any, tags: Tags, column: str, notes: set[Note]) -> list[RawTurn]:
     """Tool calls and results become text in Qwen's markup, with consecutive ones in one turn."""
     listed = _listed(listed, column)
     roles = _roles(tags)
-    messages: list[Message] = []
+    messages: list[RawTurn] = []
     previous = None
     for raw in listed:
         rest = dict(raw)
@@ -111,7 +111,7 @@ def _spells_object(value: Any) -> bool:
     return isinstance(value, str) and value.startswith("{")
 
 
-def _joined(first: Message, second: Message) -> Message:
+def _joined(first: RawTurn, second: RawTurn) -> RawTurn:
     """`second` holds tool calls, or else both hold results."""
     if second.answer is None:
         return replace(second, parts=(*first.parts, "\n", *second.parts))
@@ -144,7 +144,7 @@ def _is_trained(rest: dict[str, Any], default: bool) -> bool:
     return all(flags) if flags else default
 
 
-def _message(rest: dict[str, Any], role: str, content: Any, trained: bool, notes: set[Note]) -> Message:
+def _message(rest: dict[str, Any], role: str, content: Any, trained: bool, notes: set[Note]) -> RawTurn:
     if role == "call" and (own := _own_calls(rest, content)):
         rest["tool_calls"] = own
         role = "assistant"
@@ -155,26 +155,26 @@ def _message(rest: dict[str, Any], role: str, content: Any, trained: bool, notes
         thought = _THOUGHT_FIRST.match(words)
         said, reasoning = (words[thought.end() :], thought[1].strip()) if thought else (words, "")
         answer = Answer(said, reasoning, tuple(call for value in values for call in _calls(value, notes)))
-        return Message("assistant", (words + _marked(answer.calls),), _is_trained(rest, trained), answer)
+        return RawTurn("assistant", (words + _marked(answer.calls),), _is_trained(rest, trained), answer)
     if role == "result":
         if not isinstance(content, str) and not _is_content_list(content):
             content = json.dumps(with_plain_numbers(content), ensure_ascii=False, default=str)
         parts = (RESULT_START, *read_content(content, notes), RESULT_END)
-        return Message("user", parts, is_result=True)
+        return RawTurn("user", parts, is_result=True)
     if role != "assistant":
-        return Message("system" if role == "system" else "user", read_content(content, notes))
+        return RawTurn("system" if role == "system" else "user", read_content(content, notes))
     listed = rest.pop("tool_calls", None) or rest.pop("function_call", None)
     calls = _calls(listed, notes) if listed else ()
     reasoning = _reasoning(rest) if rest else ""
     parts = read_content(content or "" if calls else content, notes)
     if not (calls or reasoning):
-        return Message("assistant", parts, _is_trained(rest, trained))
+        return RawTurn("assistant", parts, _is_trained(rest, trained))
     answer = Answer(_text(parts), reasoning, calls)
     if calls:
         parts = (*parts, *["\n"] * any(parts), _marked(answer.calls))
     if reasoning:
         parts = ("<think>\n" + reasoning.strip("\n") + "\n</think>\n\n", *parts)
-    return Message("assistant", parts, _is_trained(rest, trained), answer)
+    return RawTurn("assistant", parts, _is_trained(rest, trained), answer)
 
 
 def _reasoning(rest: dict[str, Any]) -> str:

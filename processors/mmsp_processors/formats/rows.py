@@ -13,7 +13,7 @@ from mmsp_processors.formats.binding import Binder
 from mmsp_processors.formats.catalogue import Dataset, Tags
 from mmsp_processors.formats.columns import ColumnNames, Row
 from mmsp_processors.formats.locating import Locator
-from mmsp_processors.formats.messages import TRUTH, Inline, Message, read_content, read_messages
+from mmsp_processors.formats.messages import TRUTH, Inline, RawTurn, read_content, read_messages
 from mmsp_processors.formats.objects import read_objects
 from mmsp_processors.formats.readers import parse_json
 from mmsp_processors.formats.values import prefer_text, with_plain_numbers, without_padding
@@ -61,7 +61,7 @@ class RowParser:
         for messages, prefix in zip(branches, ("", "rejected_"), strict=False):
             _check_dialogue(messages, row.notes)
             if messages[0].role != "system" and (text := row.get("system")):
-                messages = [Message("system", read_content(text, row.notes)), *messages]
+                messages = [RawTurn("system", read_content(text, row.notes)), *messages]
             turns.append(self._bind(messages, row, prefix))
             objects.append(read_objects(turns[-1], row, prefix))
             # These stages cut and swap a last answer as text.
@@ -74,7 +74,7 @@ class RowParser:
         return Conversation(tuple(turns), tools, desirable, objects=tuple(objects))
 
 
-def _check_dialogue(messages: Sequence[Message], notes: set[Note]) -> None:
+def _check_dialogue(messages: Sequence[RawTurn], notes: set[Note]) -> None:
     roles = [message.role for message in messages]
     if roles[-1:] != ["assistant"]:
         raise RowError("it does not end with an answer")
@@ -112,7 +112,7 @@ def _prompt(row: Row) -> tuple[str | Inline, ...]:
     return (*parts[0], "\n", *parts[1]) if parts[1:] else parts[0] if parts else ()
 
 
-def _document(row: Row, tags: Tags) -> Message:
+def _document(row: Row, tags: Tags) -> RawTurn:
     """The text to pre-train on. It gets the user's role, since media placeholders count only outside answers."""
     parts: tuple[str | Inline, ...] = ()
     if row.has("prompt") and not (row.names.messages_stated and row.has("messages")):
@@ -126,10 +126,10 @@ def _document(row: Row, tags: Tags) -> Message:
         parts = messages[0].parts if messages else ()
     if not any(isinstance(part, Inline) or (part and not part.isspace()) for part in parts):
         raise row.lacks("text", "prompt", "messages")
-    return Message("user", parts)
+    return RawTurn("user", parts)
 
 
-def _context(row: Row, tags: Tags) -> list[Message]:
+def _context(row: Row, tags: Tags) -> list[RawTurn]:
     """The row's messages, or its history and prompt."""
     if not row.prefers_prompt() and (listed := row.get("messages")) is not None:
         return read_messages(listed, tags, "its messages column", row.notes)
@@ -147,14 +147,14 @@ def _context(row: Row, tags: Tags) -> list[Message]:
     if not isinstance(history, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
         raise RowError("its history is not a list of [prompt, answer] pairs")
     roles: tuple[Role, Role] = ("user", "assistant")
-    earlier = [Message(roles[side], read_content(pair[side], row.notes)) for pair in history for side in (0, 1)]
-    return [*earlier, Message("user", parts)]
+    earlier = [RawTurn(roles[side], read_content(pair[side], row.notes)) for pair in history for side in (0, 1)]
+    return [*earlier, RawTurn("user", parts)]
 
 
-def _answered(context: list[Message], answer: Any, row: Row, tags: Tags) -> list[Message]:
+def _answered(context: list[RawTurn], answer: Any, row: Row, tags: Tags) -> list[RawTurn]:
     answer = _text_or_messages(answer, tags)
     if not (isinstance(answer, dict) or _is_messages(answer)):
-        return [*context, Message("assistant", read_content(answer, row.notes))]
+        return [*context, RawTurn("assistant", read_content(answer, row.notes))]
     messages = read_messages([answer] if isinstance(answer, dict) else answer, tags, "an answer", row.notes)
     if messages[0].role == "assistant":
         return context + messages
@@ -164,7 +164,7 @@ def _answered(context: list[Message], answer: Any, row: Row, tags: Tags) -> list
     return messages
 
 
-def _dialogue(row: Row, tags: Tags) -> list[Message]:
+def _dialogue(row: Row, tags: Tags) -> list[RawTurn]:
     if not (context := _context(row, tags)):
         raise row.lacks("prompt or messages", "messages", "prompt")
     if context[-1].role == "assistant":
@@ -178,7 +178,7 @@ def _dialogue(row: Row, tags: Tags) -> list[Message]:
     raise RowError("it does not end with an answer") if row.has("messages") else row.lacks("answer", "response")
 
 
-def _question(row: Row, tags: Tags) -> list[Message]:
+def _question(row: Row, tags: Tags) -> list[RawTurn]:
     """Its label is its answer, or a pair's chosen one. An empty answer counts as none."""
     messages = _context(row, tags)
     answer = row.get("chosen") if row.has("chosen") else None
@@ -192,10 +192,10 @@ def _question(row: Row, tags: Tags) -> list[Message]:
         if any(str(part).strip() for part in messages[-1].parts):
             return messages
         messages = messages[:-1]
-    return [*messages, Message("assistant", tuple(map(str, NO_ANSWER.parts)), trained=False)]
+    return [*messages, RawTurn("assistant", tuple(map(str, NO_ANSWER.parts)), trained=False)]
 
 
-def _pair(row: Row, tags: Tags) -> list[list[Message]]:
+def _pair(row: Row, tags: Tags) -> list[list[RawTurn]]:
     context, chosen = _context(row, tags), row.get("chosen")
     if chosen is None and row.is_blank("chosen") and context and context[-1].role == "user" and not row.has("response"):
         chosen = ""

@@ -1,0 +1,1 @@
+"""What each command does. This is the only code that sees a whole config."""

@@ -1,0 +1,22 @@
+"""Draws the kinds of layers that a model has, and what each one needs from other ranks."""
+
+from mmsp.commands.preview.elements import box, colour, lane, section
+from mmsp_models.families.layer_kinds import FULL, INDEXED, LINEAR, WINDOW, Layers
+
+
+def layer_kinds(layers: Layers) -> str:
+    meanings = {
+        FULL: "A token attends to all earlier ones, so keys travel between the ranks.",
+        WINDOW: f"A token attends to the last {layers.reach:,}, and a rank fetches only those.",
+        INDEXED: f"An indexer scores all earlier tokens, and a token attends to the best {layers.reach:,}.",
+        LINEAR: "They have no mask. One state passes from each span to the next, whatever their length.",
+    }
+    fills, total = {kind: colour(number) for number, kind in enumerate(meanings)}, len(layers.kinds)
+    boxes = [box(number, number + 1, total, fill=fills[kind]) for number, kind in enumerate(layers.kinds)]
+    notes = "".join(
+        f'<p class="note"><span class="key" style="background:{fills[kind]}"></span>'
+        f"{count} of {total} layers have {kind}. {meaning}</p>"
+        for kind, meaning in meanings.items()
+        if (count := layers.kinds.count(kind))
+    )
+    return section("Layers", lane("layers", boxes) + notes)

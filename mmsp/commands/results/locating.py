@@ -1,0 +1,170 @@
+"""From the names of a model and its adapters to all the folders that make up that model."""
+
+import shlex
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from mmsp.checkpoints.format import newest_whole
+from mmsp.checkpoints.identity import WEIGHTS, differences, identify_source
+from mmsp.checkpoints.model_record import Base, read_record
+from mmsp.checkpoints.output_dir import checkpoints_in, is_finished, read_run
+from mmsp.checkpoints.sharded import is_sharded
+from mmsp.checkpoints.stacking import identify_weights, is_whole_model, read_carried, stack
+from mmsp.commands.results.own_files import base_in_files
+from mmsp.config.keys import ModelKeys
+from mmsp.console import say
+from mmsp.errors import UserError
+from mmsp_models.adapters.config import CONFIG_FILE
+from mmsp_models.adapters.lora import fetch_adapter
+from mmsp_models.weights.source import Source
+
+_SEARCHED_LEVELS = 3
+
+
+def is_same_place(first: str | Path, second: str | Path) -> bool:
+    return Path(first).resolve() == Path(second).resolve()
+
+
+@dataclass(frozen=True)
+class Stack:
+    """A whole model, and the adapters on it from the lowest up. The last may be a sharded checkpoint instead."""
+
+    base: Source
+    adapters: tuple[str, ...] = ()
+
+    @property
+    def folders(self) -> list[Path]:
+        return [fetch_adapter(name, self.base.cache_dir) for name in self.adapters]
+
+    def differences_from(self, digests: dict[str, str], trained: Path) -> list[str]:
+        """Names what differs from the model that `trained` began with, whose digests are given."""
+        folders = self.folders
+        source = stack(self.base, folders, read_carried(self.base, [*folders, trained]))
+        return differences(digests, identify_source(source))
+
+
+def named_model(keys: ModelKeys) -> Source:
+    return Source(keys.model_name_or_path, keys.model_revision, keys.cache_dir)
+
+
+def saved_model(run_folder: Path) -> Path:
+    """Returns a run's finished model, or else its newest complete checkpoint."""
+    checkpoints = checkpoints_in(run_folder)
+    if checkpoints and not is_finished(run_folder):
+        return newest_whole(list(checkpoints.values())).folder
+    if not read_run(run_folder)["files"]:
+        raise UserError(f"{run_folder} holds neither a finished model nor a checkpoint.")
+    return run_folder
+
+
+def _with_weights(name: str) -> str:
+    """A run that has not finished stands for its newest checkpoint."""
+    folder = Path(name)
+    if not name or not read_run(folder) or is_whole_model(folder) or sits_on_a_base(folder):
+        return name
+    checkpoint = saved_model(folder)
+    say(f"The run in {folder} has not finished, so {checkpoint.name} stands for it.")
+    return str(checkpoint)
+
+
+def sits_on_a_base(folder: Path) -> bool:
+    """Whether the folder holds an adapter or a sharded checkpoint."""
+    return not is_whole_model(folder) and ((folder / CONFIG_FILE).exists() or is_sharded(folder))
+
+
+def locate(model: Source, adapters: Sequence[str], hints: Sequence[str] = ()) -> Stack:
+    """Completes what the user has named with what it sits on. `model` may be an adapter, or have an empty name.
+
+    `hints` says where each of the adapters below may be, if it is no longer where it was.
+    """
+    name = _with_weights(model.name)
+    named = [_with_weights(adapter) for adapter in adapters]
+    if name and sits_on_a_base(Path(name)):
+        named.insert(0, name)
+        name = ""
+    for adapter in named:
+        if is_whole_model(Path(adapter)) and not (Path(adapter) / CONFIG_FILE).exists():
+            raise UserError(f"{adapter} holds a whole model, and no adapter. Give it as model_name_or_path.")
+    base = Source(name, model.revision if name == model.name else None, model.cache_dir)
+    if not named:
+        return Stack(base)
+    lowest = fetch_adapter(named[0], model.cache_dir)
+    recorded = _recorded_base(lowest)
+    if not name:
+        base = Source(_where(recorded.name, lowest, ()), recorded.revision, model.cache_dir)
+    below = [_where(adapter, lowest, hints[place : place + 1]) for place, adapter in enumerate(recorded.adapters)]
+    return _without_included(Stack(base, (*below, *named)))
+
+
+def _recorded_base(folder: Path) -> Base:
+    record = read_record(folder)
+    if record and record.base:
+        return record.base
+    return base_in_files(folder)
+
+
+def _where(recorded: str, result: Path, hints: Sequence[str]) -> str:
+    """Finds a model or an adapter that `result` sits on. It may have moved, and its digest is checked later."""
+    if not recorded:
+        raise UserError(f"{result} does not say which model it was trained on. Set model_name_or_path.")
+    if Path(recorded).is_dir() or not Path(recorded).is_absolute():  # The second may be a name on a hub.
+        return recorded
+    for folder in (*map(Path, hints), *_moved_with(Path(recorded), result.resolve())):
+        if (is_whole_model(folder) or sits_on_a_base(folder)) and not is_same_place(folder, result):
+            return str(folder)
+    raise UserError(
+        f"{result} was trained on top of {recorded}, which is no longer there. Give the model's new place as "
+        f"model_name_or_path, and list any adapters as adapter_name_or_path=FIRST,{shlex.quote(str(result))}."
+    )
+
+
+def _moved_with(recorded: Path, result: Path) -> Iterator[Path]:
+    """Yields where `recorded` would be if a folder that holds both had been moved or copied."""
+    for levels in range(_SEARCHED_LEVELS, 0, -1):
+        tail = recorded.parts[1:][-levels:]
+        for parent in result.parents[:_SEARCHED_LEVELS]:
+            yield parent.joinpath(*tail)
+
+
+def _without_included(found: Stack) -> Stack:
+    """Leaves out the adapters that were merged into the base, which would otherwise count twice."""
+    record = read_record(found.base.folder)
+    if not (record and record.includes):
+        return found
+    kept = []
+    for name, folder in zip(found.adapters, found.folders, strict=True):
+        if identify_weights(folder) in record.includes:
+            say(f"{found.base.name} already includes {name}, so that is not applied again.")
+        else:
+            kept.append(name)
+    return Stack(found.base, tuple(kept))
+
+
+def check_bases(found: Stack, is_named: bool) -> None:
+    """Checks that each adapter sits on what it was trained on.
+
+    `is_named` says that the user has named the base and each adapter. Another base is then taken to be their choice,
+    unless it has replaced the weights in the same place.
+    """
+    base_record = read_record(found.base.folder)
+    for place, folder in reversed(list(enumerate(found.folders))):
+        record = read_record(folder)
+        if not (record and record.base and record.base.digests):
+            continue
+        if len(record.base.adapters) > place and base_record and base_record.includes:
+            continue  # The base is an export of what it was trained on, and has other files.
+        below = Stack(found.base, found.adapters[:place])
+        changed = below.differences_from(record.base.digests, folder)
+        if not changed:
+            return  # Its digests cover all that lies below it.
+        names = [found.base.name, *below.adapters]
+        recorded = [record.base.name, *record.base.adapters]
+        is_in_place = len(names) == len(recorded) and all(map(is_same_place, names, recorded))
+        is_replaced = is_in_place and WEIGHTS in changed and found.base.revision == record.base.revision
+        message = (
+            f"{folder} was not trained on what is now {' and '.join(names)}: {' and '.join(changed)} changed since."
+        )
+        if is_replaced or not is_named:
+            raise UserError(f"{message} Set model_name_or_path to the model that it was trained on.")
+        say(f"Warning: {message}")

@@ -1,0 +1,124 @@
+"""Checks a run against its config, its folder and the other nodes, before any weights load."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from mmsp.checkpoints.format import Checkpoint, read_on_all_ranks, require_whole
+from mmsp.checkpoints.identity import identify_data, identify_models
+from mmsp.checkpoints.model_files.editing import ModelFiles
+from mmsp.checkpoints.model_record import ModelRecord
+from mmsp.commands import assembly
+from mmsp.commands.answer.parts import longest_prompt
+from mmsp.commands.results.describing import describe_run
+from mmsp.commands.results.locating import check_bases
+from mmsp.commands.train import resuming
+from mmsp.commands.train.inputs import Inputs
+from mmsp.config import Config
+from mmsp.config.effects import Change
+from mmsp.config.keys import EngineKeys, OptimizerKeys, OutputKeys, ScoreKeys
+from mmsp.data.sampler import Sampler
+from mmsp.distributed.world import World
+from mmsp.engines.schedule import make_schedule
+from mmsp.errors import UserError
+from mmsp.methods.base import Method
+from mmsp.planning.hardware import Profile
+from mmsp.planning.planner import Planner
+from mmsp.planning.types import Cluster
+from mmsp.sharded_model.building import Model, Reference
+from mmsp.trainer.evaluation import check_metric
+
+
+@dataclass(frozen=True)
+class Setup:
+    """A run that has passed its checks. Its models have no weights yet."""
+
+    config: Config  # It has the global batch size and the engine that the run takes.
+    method: Method
+    policy: Model
+    reference: Reference
+    sampler: Sampler
+    schedule: Callable[[int], float]
+    planner: Planner
+    longest: int  # The tokens of the longest sample or prompt.
+    identity: dict[str, Any]
+    checkpoint: Checkpoint | None  # The run resumes from it.
+    changes: list[Change] | None  # They are those since that checkpoint. None says that the run has already finished.
+    model_record: ModelRecord | None  # Only the first rank of a run that trains has these two.
+    model_files: ModelFiles | None
+
+
+def check_run(config: Config, inputs: Inputs, world: World) -> Setup:
+    """All ranks call it, and all raise the same error."""
+    resuming.check_shared_folder(config.part(OutputKeys), world)
+    profile = assembly.local_profile(config.cost_profile, world)
+    checkpoint = resuming.find_checkpoint(config, world)
+    with world.raising_on_all_ranks():
+        setup = _check_alone(config, inputs, profile, checkpoint, world)
+    for source in (setup.policy.source, setup.reference.source):
+        if source.trained:
+            require_whole(source.trained.folder, partial(read_on_all_ranks, world=world))
+    local_view = setup.identity, setup.sampler.steps, setup.longest
+    if any(other != local_view for other in world.all_gather(local_view)):
+        raise UserError("The nodes differ. Each needs the same config, model, datasets and media.")
+    return setup
+
+
+def _check_alone(
+    config: Config, inputs: Inputs, profile: Profile, checkpoint: Checkpoint | None, world: World
+) -> Setup:
+    """Does the checks that need no other rank."""
+    config = resuming.keep_batch_size(config, checkpoint, world.size)
+    method = assembly.make_method(config)
+    policy = assembly.make_policy(config)
+    reference = assembly.open_reference(config, policy)
+    assembly.check_setup(config, policy, world.size)
+    sampler = assembly.make_sampler(config, policy.source, world.size, (inputs.training, inputs.evaluation))
+    schedule = make_schedule(config.part(OptimizerKeys), config.part(EngineKeys), max(1, sampler.steps))
+
+    longest, longest_name = sampler.longest(config.shares)
+    if inputs.scored:
+        longest, longest_name = max((longest, longest_name), longest_prompt(config, inputs.scored))
+    cluster = Cluster(world.size, world.node_size)
+    config = assembly.with_fitting_engine(config, policy, cluster, profile, longest)
+    typical = assembly.typical_samples(config, policy, sampler) if world.stages > 1 else ()
+    planner = assembly.make_planner(config, policy, cluster, profile, longest, typical)
+    planner.require_room(longest, longest_name)
+
+    identity = identify_models(policy, assembly.find_adapter(config), reference)
+    identity["the optimiser"] = "8-bit" if config.is_8_bit else config.optim == "sgd"
+    identity |= identify_data(sampler.training, config.packs)
+    changes: list[Change] | None = []
+    if checkpoint:
+        changes = resuming.check_resumable(checkpoint, identity, config, sampler)
+    elif world.rank == 0 and resuming.finished_without_checkpoint(config, identity):
+        changes = None
+    else:
+        check_bases(inputs.start.stack, is_named=True)
+
+    if config.metric_for_best_model and config.do_train:
+        datasets = sampler.evaluation.by_dataset()
+        keys = config.part(ScoreKeys)
+        check_metric(config.metric_for_best_model, keys, method, policy.balance, datasets, inputs.scored)
+    model_record = model_files = None
+    if config.do_train and world.rank == 0:  # Now, so that a damaged file is named before the first step.
+        model_record = describe_run(inputs.start, policy.source, inputs.training, inputs.evaluation)
+        is_adapter = config.finetuning_type == "lora"
+        beside_weights = model_record if is_adapter else model_record.model_copy(update={"base": None})
+        model_files = assembly.make_model_files(config, policy.source, beside_weights)
+    return Setup(
+        config=config,
+        method=method,
+        policy=policy,
+        reference=reference,
+        sampler=sampler,
+        schedule=schedule,
+        planner=planner,
+        longest=longest,
+        identity=identity,
+        checkpoint=checkpoint,
+        changes=changes,
+        model_record=model_record,
+        model_files=model_files,
+    )

@@ -1,0 +1,241 @@
+"""Records a checked run, loads its models, and hands them to the trainer. The ranks have met by now."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from mmsp.checkpoints.identity import identify_source
+from mmsp.checkpoints.run_record import RunRecord
+from mmsp.checkpoints.saver import Saver
+from mmsp.commands import assembly
+from mmsp.commands.answer.parts import make_answerer
+from mmsp.commands.results.describing import absolute
+from mmsp.commands.train import resuming
+from mmsp.commands.train.announcing import about_keys, about_resuming, about_run
+from mmsp.commands.train.checking import Setup, check_run
+from mmsp.commands.train.inputs import Inputs
+from mmsp.commands.train.services import Services
+from mmsp.config import Config
+from mmsp.config.keys import ComputeKeys, EngineKeys, LogKeys, OutputKeys, ScoreKeys
+from mmsp.console import say
+from mmsp.data.feature_cache import FeatureCache, open_cache
+from mmsp.data.splitting import holds_out_by_path
+from mmsp.distributed.cores import decoding_threads
+from mmsp.distributed.device import device_name, is_gpu
+from mmsp.distributed.environment import return_freed_tensors
+from mmsp.distributed.world import World
+from mmsp.engines.deepspeed_config import stated_schedule
+from mmsp.errors import Interrupted, UserError
+from mmsp.kernel_choice.choice import Kernels, choose_kernels
+from mmsp.planning.hardware import peak_flops
+from mmsp.planning.planner import Planner
+from mmsp.reporting.log import Log
+from mmsp.reporting.throughput import Throughput, feeding_advice
+from mmsp.sharded_model.passes import ShardedModel
+from mmsp.trainer.batches import Batches
+from mmsp.trainer.checkpointing import Checkpointer, Position
+from mmsp.trainer.evaluation import Evaluation
+from mmsp.trainer.recovery import MemoryOptions, Recovery
+from mmsp.trainer.step import Step
+from mmsp.trainer.trainer import Trainer
+
+
+class Overrides:
+    """The last word on how a run computes. These change nothing, and `mmsp verify` has others."""
+
+    explains_keys = True
+
+    def planner(self, planner: Planner) -> Planner:
+        return planner
+
+    def kernels(self, kernels: Kernels) -> Kernels:
+        return kernels
+
+
+class Launch(NamedTuple):
+    """What belongs to one start of the ranks, and not to the run."""
+
+    world: World
+    recovery: Recovery
+    overrides: Overrides
+    stated: Config  # It is the config as the user gave it.
+    starting: ExitStack  # Closing it ends the display of the start's progress.
+
+
+def prepare_and_train(config: Config, inputs: Inputs, launch: Launch, stack: ExitStack) -> None:
+    world = launch.world
+    return_freed_tensors(world.device.type)
+    setup = check_run(config, inputs, world)
+    setup = replace(setup, planner=launch.overrides.planner(setup.planner))
+    config = setup.config
+    launch.recovery.options = _memory_options(setup, world)
+    if any(world.all_gather(setup.changes is None)):
+        say(resuming.about_finished_run(Path(config.output_dir)))
+        return
+
+    position = resuming.find_position(setup.checkpoint, setup.sampler)
+    kernels = launch.overrides.kernels(_choose_kernels(setup, position, world))
+    record = _begin_record(setup, inputs, launch)
+    if launch.overrides.explains_keys:
+        for line in about_keys(launch.stated, inputs, setup):
+            say(line)
+    for line in about_run(inputs, setup, world):
+        say(line)
+    if is_gpu(world.device):
+        world.connect()
+
+    cache = _open_feature_cache(setup, world, stack)
+    loader = assembly.make_model_loader(config, setup.policy.source, world, kernels, setup.planner.cost.stages)
+    setup = replace(setup, method=setup.method.prepare(Services(setup, loader, cache)))
+    model = loader.load(setup.policy, config.engine_name, cache)
+    if setup.checkpoint:
+        for line in about_resuming(launch.stated, setup.checkpoint.folder, setup):
+            say(line)
+        setup.checkpoint.restore(model.engine, world)
+
+    log = _make_log(setup, world)
+    saver = _make_saver(setup, model, cache, record)
+    checkpointer = Checkpointer(saver, log, position, setup.checkpoint, launch.stated.part(OutputKeys))
+    trainer = _make_trainer(setup, inputs, model, cache, log, checkpointer)
+    launch.recovery.checkpointer = checkpointer
+    launch.starting.close()
+    with _leaving_together(world), stack.pop_all(), log:
+        if config.do_train:
+            trainer.train()
+        else:
+            trainer.evaluate()
+
+
+@contextmanager
+def _leaving_together(world: World) -> Iterator[None]:
+    """The other ranks wait while the first closes its trackers, since a launcher ends all ranks soon after one."""
+    try:
+        yield
+    except (UserError, Interrupted):
+        world.barrier()
+        raise
+    world.barrier()
+
+
+def _memory_options(setup: Setup, world: World) -> MemoryOptions:
+    config = setup.config
+    is_replicated_by_default = not config.engine and config.engine_name == "replicated"
+    can_shard = is_replicated_by_default and not config.is_8_bit and world.size > 1
+    return MemoryOptions(config.part(ComputeKeys), setup.planner, setup.longest, can_shard)
+
+
+def _choose_kernels(setup: Setup, position: Position, world: World) -> Kernels:
+    return choose_kernels(
+        setup.config.part(ComputeKeys),
+        setup.policy.source,
+        setup.policy.precision.compute,
+        world,
+        training_tokens=setup.sampler.tokens_after(position.step),
+        gradients=setup.config.do_train,
+        shares_prefixes=setup.config.shares,
+    )
+
+
+def _begin_record(setup: Setup, inputs: Inputs, launch: Launch) -> RunRecord | None:
+    """All ranks call it, and only the first gets a record."""
+    config, sampler, checkpoint = setup.config, setup.sampler, setup.checkpoint
+    facts = _facts(setup, inputs, launch)
+    record = None
+    with launch.world.raising_on_all_ranks():
+        if launch.world.rank == 0:
+            held_out = sampler.evaluation.by_dataset() if config.val_size else {}
+            record = RunRecord(config.part(OutputKeys), sampler.stores, held_out, facts)
+            if checkpoint:
+                changes = [{"after_step": checkpoint.step, **change._asdict()} for change in setup.changes or ()]
+                record.begin(checkpoint.folder, changes)
+            else:
+                record.begin(None, [])
+    return record
+
+
+def _facts(setup: Setup, inputs: Inputs, launch: Launch) -> dict[str, Any]:
+    """Returns what the run's record says about the run. All ranks call it."""
+    config, source = setup.config, setup.policy.source
+    keys = config.model_dump(mode="json")
+    keys["resume_from_checkpoint"] = launch.stated.resume_from_checkpoint
+    keys["model_name_or_path"] = absolute(source.name)
+    keys["adapter_name_or_path"] = ",".join(absolute(name) for name in config.adapters) or None
+    facts = {
+        "config": keys,
+        "base": identify_source(source),
+        "identity": setup.identity,
+        "schedule": stated_schedule(config.part(EngineKeys)),
+        "holds_out_by_path": holds_out_by_path(inputs.earlier),
+        **resuming.launch_facts(launch.world),
+    }
+    if setup.model_record:
+        facts["model"] = setup.model_record.model_dump(mode="json")
+    return facts
+
+
+def _open_feature_cache(setup: Setup, world: World, stack: ExitStack) -> FeatureCache | None:
+    """A frozen tower's features are kept only if the run will meet the same media again."""
+    sampler, config = setup.sampler, setup.config
+    has_second_epoch = sampler.steps > sampler.order.count_steps(1)
+    if not setup.planner.sizes.cached_bytes or not (setup.method.needs_reference or has_second_epoch):
+        return None
+    most_bytes = config.feature_cache_gb * 1e9
+    return stack.enter_context(open_cache(Path(config.output_dir), most_bytes, setup.policy.precision.compute, world))
+
+
+def _make_log(setup: Setup, world: World) -> Log:
+    config = setup.config
+    return Log(
+        config.part(LogKeys),
+        Path(config.output_dir),
+        setup.sampler.steps,
+        writes=world.rank == 0,
+        resumed=setup.checkpoint.folder if setup.checkpoint else None,
+        stated=config.stated(),
+    )
+
+
+def _make_saver(setup: Setup, model: ShardedModel, cache: FeatureCache | None, record: RunRecord | None) -> Saver:
+    return Saver(
+        keys=setup.config.part(OutputKeys),
+        model=setup.policy,
+        engine=model.engine,
+        world=model.world,
+        identity=setup.identity,
+        kinds=resuming.state_kinds(setup.config),
+        save_method=setup.method.save,
+        cache=cache,
+        model_files=setup.model_files,
+        record=record,
+    )
+
+
+def _make_trainer(
+    setup: Setup, inputs: Inputs, model: ShardedModel, cache: FeatureCache | None, log: Log, checkpointer: Checkpointer
+) -> Trainer:
+    config, policy, planner, world = setup.config, setup.policy, setup.planner, model.world
+    step = Step(model, setup.method, setup.schedule, config.seed, config.fp16, policy.balance)
+    solves = config.sp_size is None and config.plan_solver == "milp"
+    batches = Batches(
+        setup.sampler,
+        setup.method,
+        assembly.make_batcher(config, policy, planner),
+        assembly.make_feeder(config, policy, setup.sampler.stores, planner, world, cache),
+        milp_planner=planner if solves else None,
+    )
+    answerer = None
+    if inputs.scored:
+        answerer = make_answerer(config, policy, model.engine, planner, world, [inputs.scored.rows.store], cache)
+    evaluation = Evaluation(config.part(ScoreKeys), step, batches, inputs.scored, answerer)
+    chooser = resuming.make_chooser(config, setup.checkpoint, world)
+    return Trainer(step, batches, evaluation, chooser, log, _throughput(setup, world), checkpointer)
+
+
+def _throughput(setup: Setup, world: World) -> Throughput:
+    config = setup.config
+    peak = config.peak_tflops * 1e12 if config.peak_tflops else peak_flops(device_name(world.device))
+    threads = decoding_threads(config.dataloader_num_workers, world.node_size)
+    cores = decoding_threads(0, world.node_size)
+    return Throughput(setup.planner.sizes, world.size, peak, feeding_advice(threads, cores))

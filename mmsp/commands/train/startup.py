@@ -1,0 +1,93 @@
+"""One rank's part in `mmsp train`: it reads the data, joins the others, claims the folder, trains and predicts."""
+
+import gc
+import os
+from contextlib import ExitStack
+from pathlib import Path
+
+from mmsp.checkpoints import output_dir
+from mmsp.commands import assembly
+from mmsp.commands.answer.journal import check_own_predictions
+from mmsp.commands.answer.predicting import predict
+from mmsp.commands.results.finding import find_answering
+from mmsp.commands.train import resuming
+from mmsp.commands.train.inputs import Inputs, read_inputs
+from mmsp.commands.train.preparing import Launch, Overrides, prepare_and_train
+from mmsp.config import Config
+from mmsp.config.keys import LogKeys, OutputKeys, ParallelKeys
+from mmsp.distributed.device import release_cached_memory
+from mmsp.distributed.restart import Restart
+from mmsp.distributed.watchdog import Watchdog
+from mmsp.distributed.world import join_world
+from mmsp.errors import USER_ERRORS, require_extra
+from mmsp.progress import working
+from mmsp.reporting.trackers import check_trackers
+from mmsp.trainer.checkpointing import condition_for_resuming
+from mmsp.trainer.recovery import Recovery
+
+
+def run(
+    stated: Config, overrides: Overrides | None = None, restart: Restart | None = None, has_saved: bool = False
+) -> None:
+    """Runs this rank from the config to the last file.
+
+    `restart` replaces this process by the same command with more keys. It serves after running out of memory, and
+    `has_saved` says that the start before this one did that with work of the run in `output_dir`.
+    """
+    with ExitStack() as stack:
+        starting = stack.enter_context(ExitStack())
+        starting.enter_context(working("Starting the run"))
+        # Before the ranks meet: preprocessing may outlast their timeout, and it forks.
+        inputs: Inputs | Exception
+        config, goes_on = stated, has_saved
+        try:
+            _check_packages(config)
+            goes_on = has_saved or resuming.is_restart(config) or resuming.repeats_named_resume(config)
+            inputs = read_inputs(resuming.going_on(config) if goes_on else config)
+            config = inputs.start.config
+        except USER_ERRORS as error:
+            inputs = error
+        with working("Waiting for the other ranks"):
+            world = stack.enter_context(join_world(config.ddp_timeout, config.parallel_sizes))
+        claimed = stack.enter_context(ExitStack())  # It outlasts the watchdog, whose rescue writes to the folder.
+        recovery = Recovery(world, config.part(ParallelKeys), restart)
+        stack.enter_context(Watchdog(world, config.rank_timeout, recovery))
+        stack.enter_context(recovery.of_lone_rank())
+        if any(world.all_gather(goes_on)):  # A node that has taken a lost one's place cannot tell.
+            config = resuming.going_on(config)
+            recovery.has_saved = True
+        with world.raising_on_all_ranks():
+            if isinstance(inputs, Exception):
+                raise inputs
+            if world.rank == 0:
+                claimed.enter_context(output_dir.claim(config.part(OutputKeys), config.do_train, _models_read(config)))
+                check_own_predictions(Path(config.output_dir))
+                if config.do_predict and config.predict_dir:
+                    check_own_predictions(Path(config.predict_dir))
+        launch = Launch(world, recovery, overrides or Overrides(), stated, starting)
+        with ExitStack() as parts:
+            prepare_and_train(config, inputs, launch, parts)
+        starting.close()
+        recovery.release_engine()
+        if inputs.test_set:
+            gc.collect()
+            release_cached_memory(world.device)
+            with world.raising_on_all_ranks():
+                trained = find_answering(config.with_values({"resume_from_checkpoint": None}), refuses_other_base=False)
+            condition = condition_for_resuming(stated.part(OutputKeys)) if config.do_train else ""
+            predict(trained, inputs.test_set, world, config.do_train or config.overwrite_output_dir, condition)
+
+
+def _check_packages(config: Config) -> None:
+    for tracker in config.trackers:
+        require_extra(tracker, tracker, f"report_to {tracker}")
+    assembly.check_installed(config)
+    if os.environ.get("RANK", "0") == "0":
+        check_trackers(config.part(LogKeys))
+
+
+def _models_read(config: Config) -> list[tuple[str, str | None]]:
+    """Returns the models and adapters that the run reads, each after its key."""
+    models = [("model_name_or_path", config.model_name_or_path), ("ref_model", config.ref_model)]
+    models += [("adapter_name_or_path", name) for name in config.adapters]
+    return models + [("ref_model_adapters", name) for name in config.ref_model_adapters]

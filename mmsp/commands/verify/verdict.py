@@ -1,0 +1,102 @@
+"""A step's errors against the fp32 reference, what each may be, and how that is printed."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from statistics import median
+from typing import NamedTuple
+
+from torch import Tensor
+
+from mmsp_models.parts import part_of
+
+EXACT = 1e-4
+_TIMES_STOCK = 2
+
+
+class StepOutcome(NamedTuple):
+    loss: float
+    gradients: dict[str, Tensor]
+
+
+class Ties(NamedTuple):
+    """Among the reference's choices of experts and blocks."""
+
+    exact: int = 0
+    near: int = 0  # So near that rounding decides.
+    effect: dict[str, float] | None = None  # After a mismatch: what changes if each near tie goes the other way.
+
+    def lines(self, errors: dict[str, float]) -> Iterator[str]:
+        if self.exact:
+            yield (
+                f"Blocks had equal scores in {self.exact:,} selections. Both sides took the earlier block, which "
+                "transformers by itself may not."
+            )
+        if self.effect and all(error <= EXACT + 2 * self.effect[name] for name, error in errors.items()):
+            yield (
+                f"Ties could explain this: rounding decides {self.near:,} choices of experts or blocks, and the other "
+                "outcome changes transformers' own result as much. Check again with another seed or other rows."
+            )
+        elif self.effect:
+            yield "Ties between experts or blocks do not explain this."
+
+
+def relative_errors(found: StepOutcome, wanted: StepOutcome) -> dict[str, float]:
+    """Of the loss, and of each group of gradients."""
+    differences: dict[str, float] = defaultdict(float)
+    sizes: dict[str, float] = defaultdict(float)
+    for name, gradient in wanted.gradients.items():
+        group = "gradient: " + part_of(name)
+        differences[group] += (found.gradients[name] - gradient).square().sum().item()
+        sizes[group] += gradient.square().sum().item()
+    whole = sum(sizes.values()) or 1
+    errors = {group: math.sqrt(differences[group] / (size or whole)) for group, size in sizes.items()}
+    return {"loss": abs(found.loss - wanted.loss) / (abs(wanted.loss) or 1)} | errors
+
+
+@dataclass(frozen=True)
+class Comparison:
+    precision: str
+    errors: dict[str, float]
+    stock: dict[str, float] | None = None  # In half precision: the errors of unmodified transformers in that type.
+    ties: Ties = Ties()  # noqa: RUF009
+
+    def is_within_limit(self, name: str) -> bool:
+        if self.stock is None:
+            return self.errors[name] <= EXACT
+        # The loss, or a small group, can come out nearly right by chance. So none is held to less than the typical one.
+        typical = median(error for key, error in self.stock.items() if key != "loss")
+        return self.errors[name] <= _TIMES_STOCK * max(self.stock[name], typical)
+
+    @property
+    def passed(self) -> bool:
+        return all(map(self.is_within_limit, self.errors))
+
+    def __str__(self) -> str:
+        columns = {"mmsp": self.errors} | ({"transformers": self.stock} if self.stock else {})
+        lines = [f"In {self.precision}".ljust(32) + "".join(f"{title:>14}" for title in columns)]
+        for name in self.errors:
+            figures = "".join(f"{errors[name]:14.1e}" for errors in columns.values())
+            lines.append(f"  {name:30}{figures}  {'ok' if self.is_within_limit(name) else 'MISMATCH'}")
+        if self.stock is None:
+            outcome = "matches" if self.passed else "DOES NOT match"
+            lines.append(f"The step {outcome} unmodified transformers within {EXACT:.0e}.")
+            lines += self.ties.lines(self.errors)
+        else:
+            outcome = "about the same as" if self.passed else "MUCH LARGER than"
+            lines.append(f"mmsp's error in {self.precision} is {outcome} that of unmodified transformers.")
+        return "\n".join(lines)
+
+
+@dataclass(frozen=True)
+class Verdict:
+    setting: str
+    comparisons: list[Comparison]
+
+    @property
+    def passed(self) -> bool:
+        return all(comparison.passed for comparison in self.comparisons)
+
+    def __str__(self) -> str:
+        return "\n\n".join([self.setting, *map(str, self.comparisons)])

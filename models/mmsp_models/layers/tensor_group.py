@@ -1,0 +1,20 @@
+"""The ranks that hold the same tokens under tensor parallelism, as the layers see them.
+
+A tensor that all of them hold alike has, on each, only a term of its gradient. So the gradient of `sum` is a sum too,
+and the gradients of weights that all hold are added up over the ranks, as everywhere else.
+"""
+
+from torch import Tensor
+
+
+class TensorGroup:
+    """A rank that is alone. The trainer gives a subclass where there are several."""
+
+    place, size = 0, 1
+
+    def sum(self, term: Tensor) -> Tensor:
+        return term
+
+    def gather(self, own: Tensor) -> Tensor:
+        """[ranks, ...], without a gradient."""
+        return own[None]
