@@ -35,7 +35,7 @@ def stage_share(sizes: Sizes, stages: Sequence[int], stage: int) -> Sizes:
     trained, is_first, is_last = sum(layers[first : first + stages[stage]]), stage == 0, stage == len(stages) - 1
     return replace(
         sizes,
-        **_scaled(sizes, "delta_layers near_layers expert_layers", stages[stage] / sizes.layers),
+        **_scaled(sizes, "delta_layers sparse_layers expert_layers", stages[stage] / sizes.layers),
         **_scaled(sizes, "trained_expert_weights", trained / max(1, sum(layers))),
         layers=stages[stage],
         first_layer=first,

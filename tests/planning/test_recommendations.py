@@ -2,7 +2,7 @@
 
 import json
 import re
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import cache
 
 import pytest
@@ -123,3 +123,10 @@ def test_stages_are_balanced_with_the_tower_and_the_head():
     assert balance_stages(28, 4) == (7, 7, 7, 7)
     assert balance_stages(28, 4, (6, 28, 2)) == (3, 9, 9, 7)
     assert balance_stages(3, 3, (100, 1, 0)) == (1, 1, 1)
+
+
+def test_a_stage_has_its_share_of_the_sparse_layers(tiny):
+    config = load_config(model_name_or_path=str(tiny("qwen3")))
+    sizes = assembly.measure(config, assembly.make_policy(config))
+    sizes = replace(sizes, sparse_layers=sizes.layers)
+    assert stage_share(sizes, (1, sizes.layers - 1), 0).sparse_layers == 1
