@@ -28,7 +28,7 @@ from mmsp.config.keys import ComputeKeys
 from mmsp.data import frames
 from mmsp.distributed.world import World, join_world
 from mmsp.kernel_choice.choice import Kernels
-from mmsp.planning.memory import kept_by_layer, kept_by_tower
+from mmsp.planning.memory import saved_by_layer, saved_by_tower
 from mmsp.sharded_model.scorer import Scorer
 from mmsp_models.sizes import Recomputation, SaveLevel
 from mmsp_models.tiny import REAL_SHAPES, make_config, make_tokenizer
@@ -133,8 +133,8 @@ def peaks(keys: dict, recomputation: Recomputation | None, world: World) -> tupl
     predicted += memory.fixed.get("returning activations", 0)
     if recomputation:
         work.recomputation, kept = recomputation, recomputation.of_layer(0)
-        predicted += tokens * sizes.layers * (kept_by_layer(sizes, kept) - kept_by_layer(sizes, SaveLevel.LEAST))
-        predicted += len(shard.patches) // 4 * kept_by_tower(sizes, recomputation.tower)
+        predicted += tokens * sizes.layers * (saved_by_layer(sizes, kept) - saved_by_layer(sizes, SaveLevel.LEAST))
+        predicted += len(shard.patches) // 4 * saved_by_tower(sizes, recomputation.tower)
     with Live() as live:
         scorer(work).values.sum().backward()
     return predicted, live.peak

@@ -85,7 +85,7 @@ def inspect_row(config: Config, source: Source, row: int, scratch: Path, piece: 
     layout = mode.deal(sample.segments, sp_size, source.family.token_cost(text))
     layers, pairs = Layers.of(text), mode.pairs(sample.segments, layout, text.num_attention_heads)
     if layers.widest == WINDOW:
-        seen = np.minimum(_depths(sample), layers.reach)
+        seen = np.minimum(_depths(sample), layers.window)
         pairs = [float(seen[token_places(spans)].sum()) for spans in layout]
     ranks = [
         RankView(spans, select_tokens(sample, spans, config.vision_scope == "replicated"), own)

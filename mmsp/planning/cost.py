@@ -56,7 +56,7 @@ def cost_model(sizes: Sizes, profile: Profile, whole: Cluster, mode: ModeCosts, 
         return states * 4 * sizes.delta_heads.state_values / link
 
     def near(tokens: np.ndarray, pairs: np.ndarray) -> np.ndarray:
-        slowness = sizes.index.token_cost / sizes.reach if sizes.index.heads else 1
+        slowness = sizes.index.token_cost / sizes.window if sizes.index.heads else 1
         flops = slowness * sizes.pair_flops * sizes.sparse_pairs(tokens, pairs) + sizes.index.pair_flops * pairs
         return (sizes.sparse_layers - (not sizes.dense_layers)) * flops / profile.attention_flops
 

@@ -49,7 +49,7 @@ class Sizes(ModelSizes):
         return self.packed_bytes or self.value_bytes
 
     @property
-    def own_layer_weights(self) -> float:
+    def local_layer_weights(self) -> float:
         """Those that a rank computes with."""
         return self.layer_weights - self.away * self.expert_weights
 
@@ -90,7 +90,7 @@ class Sizes(ModelSizes):
 
     def sparse_pairs(self, tokens: Any, pairs: Any) -> Any:
         """What a window or an indexer leaves of a sample's query-key pairs, for numbers or arrays."""
-        reach = np.minimum(self.reach, tokens)
+        reach = np.minimum(self.window, tokens)
         return np.minimum(pairs, tokens * reach - reach * (reach - 1) / 2)
 
     @property

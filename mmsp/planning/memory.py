@@ -87,13 +87,13 @@ def _kept_by_kind(sizes: Sizes, kept: SaveLevel) -> tuple[float, float]:
     return stream + local + attention, stream + local + gate + (delta.qkv_width + 2 * delta.value_width) * value
 
 
-def kept_by_layer(sizes: Sizes, kept: SaveLevel) -> float:
+def saved_by_layer(sizes: Sizes, kept: SaveLevel) -> float:
     """A token's bytes, as a mean over the layers."""
     attention, delta = _kept_by_kind(sizes, kept)
     return (sizes.attention_layers * attention + sizes.delta_layers * delta) / sizes.layers
 
 
-def kept_by_tower(sizes: Sizes, kept: SaveLevel) -> float:
+def saved_by_tower(sizes: Sizes, kept: SaveLevel) -> float:
     """A media token's bytes."""
     block = 2 * sizes.tower_width if kept is SaveLevel.MORE else sizes.tower_block_values
     values = 4 * (sizes.tower_blocks * block + 6 * sizes.tower_width) + sizes.pixel_bytes
@@ -116,7 +116,7 @@ def memory_model(sizes: Sizes, mode: ModeCosts, sp_size: int, ranks: int, on_cpu
     copies = sizes.optimizer_states + (value < sizes.master_bytes)
     optimizer = share(trained, sizes.trained_expert_weights, stage > 0) * sizes.master_bytes * copies
     # The root's weights and two layers' with their gradients, and the head's summed in fp32.
-    gathered = (sizes.outer_weights * value + 2 * sizes.own_layer_weights * sizes.layer_bytes) * (
+    gathered = (sizes.outer_weights * value + 2 * sizes.local_layer_weights * sizes.layer_bytes) * (
         1 + sizes.decoder_trains
     )
     gathered += sizes.head_weights * 4 * sizes.decoder_trains
@@ -130,9 +130,9 @@ def memory_model(sizes: Sizes, mode: ModeCosts, sp_size: int, ranks: int, on_cpu
     if sizes.offload_activations:
         fixed["returning activations"] = RETURNING_BYTES
     if sizes.packed_bytes:  # With the copy and the scales that unpacking needs.
-        fixed["unpacked layer"] = sizes.own_layer_weights * (value + 1)
+        fixed["unpacked layer"] = sizes.local_layer_weights * (value + 1)
     kept = SaveLevel.LEAST if sizes.recompute else SaveLevel.ALL
-    saved = sizes.layers * kept_by_layer(sizes, kept)
+    saved = sizes.layers * saved_by_layer(sizes, kept)
     stream = sizes.streams * sizes.hidden * value / sizes.tp_size
     if sizes.input_stride > 1:  # Those that are remade wait there too, a few at a time.
         saved -= max(0, sizes.layers - math.ceil(sizes.layers / sizes.input_stride) - sizes.input_stride + 2) * stream
@@ -145,7 +145,7 @@ def memory_model(sizes: Sizes, mode: ModeCosts, sp_size: int, ranks: int, on_cpu
     per_token: dict[str, float] = {
         "saved activations": (_kept_by_kind(sizes, kept)[0] if sizes.offload_activations else saved)
         + beside * sizes.in_flight,
-        "media": (media + kept_by_tower(sizes, kept) / sizes.tp_size) * sizes.in_flight,
+        "media": (media + saved_by_tower(sizes, kept) / sizes.tp_size) * sizes.in_flight,
     }
     host = weights * sizes.offload_weights + (gradients + optimizer) * sizes.offload_optimizer
     away = saved * sizes.offload_activations + sizes.ngram_width * value
@@ -173,7 +173,7 @@ def _phases(sizes: Sizes, buffers: float, on_cpu: bool) -> list[Phase]:
         tile, attention, delta = tile + projected, attention + projected, delta + qkv * value
     head = 0 if sizes.pixel_bytes else hidden * (3 * value + 16)
     # The tiles' gradients of a layer's weights add up in fp32, in the room of the head's sum where that is counted.
-    summed = max(0, sizes.own_layer_weights - sizes.head_weights * (sizes.zero_stage == 3))
+    summed = max(0, sizes.local_layer_weights - sizes.head_weights * (sizes.zero_stage == 3))
     sums = 4 * summed * (sizes.decoder_trains and sizes.recompute and value < 4)
     logits = logit_rows(sizes.vocabulary) * sizes.vocabulary * (8 + value)
     rows = tile_rows(sizes.tile_width, on_cpu)

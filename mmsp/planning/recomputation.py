@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from mmsp.planning.hardware import Profile
 from mmsp.planning.inputs import Sizes
-from mmsp.planning.memory import USABLE, Memory, kept_by_layer, kept_by_tower
+from mmsp.planning.memory import USABLE, Memory, saved_by_layer, saved_by_tower
 from mmsp_models.sizes import Recomputation, SaveLevel
 
 _TRUSTED = 0.85  # The share of the free memory that is used. Running out would cost more than the rest could gain.
@@ -27,13 +27,13 @@ class RecomputationPolicy:
     @property
     def _gathered(self) -> float:
         sizes = self.sizes
-        return sizes.layers * sizes.own_layer_weights * sizes.layer_bytes + sizes.tower_weights * sizes.value_bytes
+        return sizes.layers * sizes.local_layer_weights * sizes.layer_bytes + sizes.tower_weights * sizes.value_bytes
 
     @property
     def _more_per_token(self) -> float:
         """The bytes for which no matmul is recomputed."""
-        more = kept_by_layer(self.sizes, SaveLevel.MORE) - kept_by_layer(self.sizes, SaveLevel.LEAST)
-        tower = kept_by_tower(self.sizes, SaveLevel.MORE) / self.sizes.tp_size
+        more = saved_by_layer(self.sizes, SaveLevel.MORE) - saved_by_layer(self.sizes, SaveLevel.LEAST)
+        tower = saved_by_tower(self.sizes, SaveLevel.MORE) / self.sizes.tp_size
         return self.sizes.in_flight * (self.sizes.layers * more + tower)
 
     @property
@@ -75,10 +75,10 @@ class RecomputationPolicy:
             free -= taken * each
             return taken
 
-        blocks = take(kept_by_tower, SaveLevel.MORE, media, 1)
-        more = take(kept_by_layer, SaveLevel.MORE, tokens, layers)
-        blocks += take(kept_by_tower, SaveLevel.ALL, media, blocks)
-        whole = take(kept_by_layer, SaveLevel.ALL, tokens, min(more, most_whole))
+        blocks = take(saved_by_tower, SaveLevel.MORE, media, 1)
+        more = take(saved_by_layer, SaveLevel.MORE, tokens, layers)
+        blocks += take(saved_by_tower, SaveLevel.ALL, media, blocks)
+        whole = take(saved_by_layer, SaveLevel.ALL, tokens, min(more, most_whole))
         return Recomputation(stop - more, stop - whole, SaveLevel(blocks), weights=holds_weights)
 
     def extra_bytes(self, tokens: int, media: int, recomputation: Recomputation) -> float:
@@ -87,9 +87,9 @@ class RecomputationPolicy:
         if not sizes.keeps_more:
             return 0
         layers = range(sizes.first_layer, sizes.first_layer + sizes.layers)
-        least = kept_by_layer(sizes, SaveLevel.LEAST)
-        per_token = sum(kept_by_layer(sizes, recomputation.of_layer(layer)) - least for layer in layers)
-        activations = sizes.in_flight * (tokens * per_token + media * kept_by_tower(sizes, recomputation.tower))
+        least = saved_by_layer(sizes, SaveLevel.LEAST)
+        per_token = sum(saved_by_layer(sizes, recomputation.of_layer(layer)) - least for layer in layers)
+        activations = sizes.in_flight * (tokens * per_token + media * saved_by_tower(sizes, recomputation.tower))
         return activations + (self._gathered if recomputation.weights else 0)
 
     def spared_seconds(self, tokens: int, media: int) -> float:

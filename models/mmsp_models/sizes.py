@@ -145,8 +145,8 @@ class ModelSizes:
     norms_heads: bool = False  # Whether each head's queries and keys pass a norm.
     delta_layers: int = 0  # Those of `layers` that are linear attention.
     delta_heads: DeltaHeads = DeltaHeads()  # noqa: RUF009
-    sparse_layers: int = 0  # Those of the attention layers in which a query meets at most `reach` keys:
-    reach: int = 0  # a sliding window's, or the budget of an indexer.
+    sparse_layers: int = 0  # Those of the attention layers in which a query meets at most `window` keys:
+    window: int = 0  # a sliding window's, or the budget of an indexer.
     index: IndexHeads = IndexHeads()  # noqa: RUF009
     streams: int = 1  # The residual stream is this many times `hidden`.
     ngram_width: int = 0  # The values that a token gets from n-gram tables, which are not among the weights.

@@ -17,7 +17,7 @@ from mmsp.attention.sparse.kernels import SparseKernel
 from mmsp.attention.sparse.selection import UNFINISHED, best_blocks
 from mmsp.distributed.device import to_device
 from mmsp.experts.routing import Routing
-from mmsp_models.layers.decoder import LookbackTile, NgramReach
+from mmsp_models.layers.decoder import LookbackTile, NgramWindow
 from mmsp_models.sizes import DeltaHeads, IndexHeads
 
 
@@ -91,7 +91,7 @@ class NewTokenMixers:
         return scores.flatten(0, 1)[:, :limit].contiguous()
 
     def lookback(
-        self, layer: Hashable, hidden: Tensor, reach: NgramReach, look_up: Callable[[list[Tensor]], Tensor]
+        self, layer: Hashable, hidden: Tensor, reach: NgramWindow, look_up: Callable[[list[Tensor]], Tensor]
     ) -> tuple[Tensor, list[LookbackTile]]:
         if not self._ids.size:
             return hidden.new_empty(0, reach.tokens, hidden.size(1)), []

@@ -20,7 +20,7 @@ from mmsp.attention.sparse.history import History
 from mmsp.distributed.device import to_device
 from mmsp.sharding.layout import Span
 from mmsp.sharding.paths import find_predecessors, tokens_before
-from mmsp_models.layers.decoder import LookbackTile, NgramReach
+from mmsp_models.layers.decoder import LookbackTile, NgramWindow
 from mmsp_models.sizes import DeltaHeads, IndexHeads, tile_rows
 
 
@@ -117,7 +117,7 @@ class PrefillMixers(DecoderMixers):
         )
 
     def lookback(
-        self, layer: Hashable, hidden: Tensor, reach: NgramReach, look_up: Callable[[list[Tensor]], Tensor]
+        self, layer: Hashable, hidden: Tensor, reach: NgramWindow, look_up: Callable[[list[Tensor]], Tensor]
     ) -> tuple[Tensor, list[LookbackTile]]:
         assert self._ids is not None
         ids = np.full((len(self._next), width := reach.tokens + reach.ids), -1)

@@ -14,13 +14,13 @@ from mmsp.attention.modes.base import Group
 from mmsp.distributed.device import to_device
 from mmsp.experts.copies import linear_map
 from mmsp.sharding.paths import cut_into_tiles, tokens_before
-from mmsp_models.layers.decoder import LookbackTile, NgramReach
+from mmsp_models.layers.decoder import LookbackTile, NgramWindow
 
 
 class Lookback:
     """Built once for a micro-batch. `ids` are those of all the group's tokens, so none of them has to travel."""
 
-    def __init__(self, group: Group, ids: np.ndarray, reach: NgramReach) -> None:
+    def __init__(self, group: Group, ids: np.ndarray, reach: NgramWindow) -> None:
         by_rank = [
             [[piece for piece, _ in tile] for tile in cut_into_tiles(spans, reach.tile)] for spans in group.layout
         ]

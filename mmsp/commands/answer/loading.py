@@ -76,5 +76,5 @@ def _engine(config: Config, model: Model, memory_bytes: float) -> str:
         return config.engine or "fsdp"
     sizes = assembly.measure(config, model)
     outside = (sizes.outer_weights + sizes.tower_weights) * sizes.value_bytes
-    weights = outside + sizes.layers * sizes.own_layer_weights * sizes.layer_bytes
+    weights = outside + sizes.layers * sizes.local_layer_weights * sizes.layer_bytes
     return "replicated" if weights <= _MOST_FOR_WEIGHTS * memory_bytes else "fsdp"

@@ -92,7 +92,7 @@ def _layers(decoder: Any, count: int, tokens: int, random: Random, world: World,
     def work() -> None:
         given = hidden.detach().requires_grad_()
         for layer in decoder.layers[:count]:
-            given = layer(given, position_embeddings=(rope, rope), mixers=mixers, kept_rows=None)
+            given = layer(given, position_embeddings=(rope, rope), mixers=mixers, output_rows=None)
         given.backward(hidden)
 
     return work

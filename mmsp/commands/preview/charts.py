@@ -96,7 +96,7 @@ def block_map(view: Inspection) -> str:
     sample, total, shapes, kind = view.sample, len(view.sample), [], view.layers.widest
     if kind == LINEAR:
         return ""
-    stops, reach = subtree_stops(sample.segments), view.layers.reach if kind == WINDOW else len(view.sample)
+    stops, reach = subtree_stops(sample.segments), view.layers.window if kind == WINDOW else len(view.sample)
     for number, rank in enumerate(view.ranks):
         for segment, start, stop in rank.spans:
             path = [keys for keys, end in zip(sample.segments, stops, strict=True) if keys.stop <= start < end]
@@ -112,7 +112,7 @@ def block_map(view: Inspection) -> str:
                 following = keys.start
     note = "Queries down, keys across, coloured by the rank that holds the queries."
     note += " The ranks of a Ulysses group each compute some heads of all its rows." if view.ulysses_size > 1 else ""
-    note += f" The indexer scores all of this, and attention sees {view.layers.reach:,} keys of a row." * (
+    note += f" The indexer scores all of this, and attention sees {view.layers.window:,} keys of a row." * (
         kind == INDEXED
     )
     picture = (

@@ -7,8 +7,8 @@ from mmsp_models.families.layer_kinds import FULL, INDEXED, LINEAR, WINDOW, Laye
 def layer_kinds(layers: Layers) -> str:
     meanings = {
         FULL: "A token attends to all earlier ones, so keys travel between the ranks.",
-        WINDOW: f"A token attends to the last {layers.reach:,}, and a rank fetches only those.",
-        INDEXED: f"An indexer scores all earlier tokens, and a token attends to the best {layers.reach:,}.",
+        WINDOW: f"A token attends to the last {layers.window:,}, and a rank fetches only those.",
+        INDEXED: f"An indexer scores all earlier tokens, and a token attends to the best {layers.window:,}.",
         LINEAR: "They have no mask. One state passes from each span to the next, whatever their length.",
     }
     fills, total = {kind: colour(number) for number, kind in enumerate(meanings)}, len(layers.kinds)

@@ -11,7 +11,7 @@ FULL, WINDOW, INDEXED, LINEAR = "full attention", "a sliding window", "sparse at
 @dataclass(frozen=True)
 class Layers:
     kinds: list[str]
-    reach: int  # The tokens that a window or an indexer leaves a query.
+    window: int  # The tokens that a window or an indexer leaves a query.
 
     @classmethod
     def of(cls, text: Any) -> "Layers":
@@ -19,8 +19,8 @@ class Layers:
         windowed, names = windowed_layers(text), {"linear_attention": LINEAR, "indexed_attention": INDEXED}
         stated = getattr(text, "layer_types", None) or ["sliding_attention"] * text.num_hidden_layers
         names |= {"sliding_attention": WINDOW} if windowed else {}
-        reach = text.sliding_window if windowed else getattr(text, "indexer_budget", 0)
-        return cls([names.get(name, FULL) for name in stated], reach)
+        window = text.sliding_window if windowed else getattr(text, "indexer_budget", 0)
+        return cls([names.get(name, FULL) for name in stated], window)
 
     @property
     def widest(self) -> str:

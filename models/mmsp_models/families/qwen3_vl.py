@@ -32,7 +32,7 @@ class Qwen3VL(VisionLanguageFamily):
 
         extra: dict[str, Any] = {"after_layer": add}
         # A last layer that is followed by such features must keep all its rows.
-        return embeddings, extra | ({"kept_rows": None} if len(deepstack) >= len(self.decoder.layers) else {})
+        return embeddings, extra | ({"output_rows": None} if len(deepstack) >= len(self.decoder.layers) else {})
 
     @staticmethod
     def media_rules(config: Any) -> dict[str, Any]:

@@ -58,7 +58,7 @@ class Qwen4Text(Qwen35Text):
             streams=text.hc_count,
             projection_weights=sizes.projection_weights + gates,
             sparse_layers=sizes.attention_layers,
-            reach=text.indexer_budget,
+            window=text.indexer_budget,
             index=_index_heads(text),
             ngram_width=len(getattr(text, "ple_layer_ids", ())) * getattr(text, "ple_embed_dim", 0),
         )

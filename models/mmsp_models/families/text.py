@@ -145,9 +145,9 @@ class Family(nn.Module):
             stash = DividedStash(mixers.stash, self.tensor_group) if self.tensor_group.size > 1 else mixers.stash
             extra["inputs"] = LayerInputs(stash, recomputation.input_stride, self.stage.layers.start)
         inputs = {"inputs_embeds": embeddings[None], "position_ids": self._position_ids(positions), "use_cache": False}
-        output = self.decoder(**inputs, mixers=mixers, **{"kept_rows": scored_rows} | extra)
+        output = self.decoder(**inputs, mixers=mixers, **{"output_rows": scored_rows} | extra)
         hidden = output.last_hidden_state.squeeze(0)
-        return hidden[scored_rows] if "kept_rows" in extra and self.stage.is_last else hidden
+        return hidden[scored_rows] if "output_rows" in extra and self.stage.is_last else hidden
 
     def _embed(self, ids: Tensor) -> Tensor:
         if self.tensor_group.size == 1:
@@ -213,7 +213,7 @@ class Family(nn.Module):
             tile_width=max(layer.tile_width for layer in layers),
             norms_heads=any(name.endswith("q_norm") for name, _ in layers.named_modules()),
             sparse_layers=windowed_layers(text),
-            reach=text.sliding_window if windowed_layers(text) else 0,
+            window=text.sliding_window if windowed_layers(text) else 0,
             vocabulary=1 if self.v_head else text.vocab_size,
             layer_weights=count_weights(layers) // len(layers),
             projection_weights=text.hidden_size * (heads + 2 * kv_heads) * size,

@@ -32,7 +32,7 @@ def _from_first_to_last(rows: Sequence[int], start: int, size: int) -> slice:
     return slice(rows[first] - start, rows[stop - 1] + 1 - start) if first < stop else slice(0, 0)
 
 
-class NgramReach(NamedTuple):
+class NgramWindow(NamedTuple):
     tokens: int  # The earlier tokens that a convolution reads,
     ids: int  # and the earlier ids that each of those needs for its n-grams.
     tile: int  # The most tokens in a tile.
@@ -71,7 +71,7 @@ class Mixers(Protocol):
         """The same over selected blocks, from q, k, v and the indexer's queries and keys."""
 
     def lookback(
-        self, layer: Hashable, hidden: Tensor, reach: NgramReach, look_up: Callable[[list[Tensor]], Tensor]
+        self, layer: Hashable, hidden: Tensor, reach: NgramWindow, look_up: Callable[[list[Tensor]], Tensor]
     ) -> tuple[Tensor, list[LookbackTile]]:
         """The hidden states of the tokens before each piece of each tile, and those tiles."""
 
@@ -100,7 +100,7 @@ class _Pass:
 class DecoderLayer(nn.Module, ABC):
     """With `recompute`, its token-local work runs in tiles of tokens, and `recomputation` says what it keeps of that.
 
-    The last layer takes `kept_rows`, and gives only those: nothing reads the others. With `every_row` it still
+    The last layer takes `output_rows`, and gives only those: nothing reads the others. With `every_row` it still
     computes all.
     """
 
@@ -154,23 +154,23 @@ class DecoderLayer(nn.Module, ABC):
         *,
         position_embeddings: Sequence[Tensor],
         mixers: Mixers,
-        kept_rows: Tensor | None,
+        output_rows: Tensor | None,
         every_row: bool = False,
         after_layer: Callable[[int, Tensor], Tensor] | None = None,
         recomputation: Recomputation = Recomputation(),  # noqa: B008
         inputs: LayerInputs | None = None,
         **_: Any,
     ) -> Tensor:
-        kept_rows = kept_rows if self._is_last else None
+        output_rows = output_rows if self._is_last else None
         kept = recomputation.of_layer(self._number) if self._recompute and torch.is_grad_enabled() else SaveLevel.ALL
-        own = _Pass(position_embeddings, mixers, None if every_row else kept_rows, kept, recomputation.projections)
+        own = _Pass(position_embeddings, mixers, None if every_row else output_rows, kept, recomputation.projections)
         run = partial(self._run, own)
         if kept is SaveLevel.LEAST:
             given = {"position_embeddings": position_embeddings, "mixers": mixers, "after_layer": after_layer}
-            again = partial(self, kept_rows=None, **given)
+            again = partial(self, output_rows=None, **given)
             run = partial((inputs or LayerInputs(mixers.stash)).recomputed, self._number, run, again)
         hidden = self.mlp.experts(hidden, run) if self.has_experts else run(hidden)
-        hidden = hidden[:, kept_rows] if every_row and kept_rows is not None else hidden
+        hidden = hidden[:, output_rows] if every_row and output_rows is not None else hidden
         return after_layer(self._number, hidden) if after_layer else hidden
 
     def _run(self, own: _Pass, hidden: Tensor) -> Tensor:

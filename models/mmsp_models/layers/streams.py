@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.functional import rms_norm, silu
 
 from mmsp_models.layers.attention import GatedAttentionLayer
-from mmsp_models.layers.decoder import DecoderLayer, LookbackTile, Mixers, NgramReach
+from mmsp_models.layers.decoder import DecoderLayer, LookbackTile, Mixers, NgramWindow
 from mmsp_models.layers.delta_rule import DeltaRuleLayer
 from mmsp_models.layers.fp32_sums import summing_in_fp32
 from mmsp_models.layers.ngram_table import NgramTable
@@ -91,7 +91,7 @@ class StreamsDeltaRuleLayer(_Streams, DeltaRuleLayer):
     def entering(self, mixers: Mixers, hidden: Tensor, recomputes: bool) -> Tensor:
         if self.table is None:
             return hidden
-        reach = NgramReach(
+        reach = NgramWindow(
             self.ple.short_conv_state_len, self.table.earlier_ids, tile_rows(self.tile_width, hidden.is_cpu)
         )
         halos, tiles = mixers.lookback(self, hidden := hidden.squeeze(0), reach, self.table.look_up)
