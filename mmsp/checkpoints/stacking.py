@@ -68,11 +68,9 @@ def _with_recorded(carried: Carried, settings: dict[str, Any], base: Source) -> 
 
 
 def stack(base: Source, merged: Sequence[Path], carried: Carried) -> EditedSource:
-    """Lays the `merged` adapters over `base`. The last of them may be a sharded checkpoint."""
-    adapters, trained = tuple(merged), None
-    if merged and is_sharded(merged[-1]):
-        adapters = adapters[:-1]
-        trained = ShardedWeights(merged[-1])
+    """Lays the `merged` adapters over `base`. The last ones may be sharded checkpoints."""
+    adapters = tuple(folder for folder in merged if not is_sharded(folder))
+    checkpoints = tuple(ShardedWeights(folder) for folder in merged if is_sharded(folder))
     return EditedSource(
         base.name,
         base.revision,
@@ -81,5 +79,5 @@ def stack(base: Source, merged: Sequence[Path], carried: Carried) -> EditedSourc
         window=carried.window,
         adapters=adapters,
         carried=carried,
-        trained=trained,
+        checkpoints=checkpoints,
     )

@@ -119,8 +119,8 @@ class Reference(NamedTuple):
     adapter: Path | None = None  # It is not merged, so that a policy which starts from it gives the same scores.
 
     def __str__(self) -> str:
-        checkpoint = self.source.trained.folder if self.source.trained else None
-        adapters = [str(folder) for folder in (*self.source.adapters, checkpoint, self.adapter) if folder]
+        checkpoints = [weights.folder for weights in self.source.checkpoints]
+        adapters = [str(folder) for folder in (*self.source.adapters, *checkpoints, self.adapter) if folder]
         named = f"with {' and '.join(adapters)}" if adapters else "without any adapter"
         return f"{self.source.name}{' in 4 bits' * bool(self.source.quantisation)}, {named}"
 

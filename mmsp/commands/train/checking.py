@@ -57,8 +57,8 @@ def check_run(config: Config, inputs: Inputs, world: World) -> Setup:
     with world.raising_on_all_ranks():
         setup = _check_alone(config, inputs, profile, checkpoint, world)
     for source in (setup.policy.source, setup.reference.source):
-        if source.trained:
-            require_whole(source.trained.folder, partial(read_on_all_ranks, world=world))
+        for weights in source.checkpoints:
+            require_whole(weights.folder, partial(read_on_all_ranks, world=world))
     local_view = setup.identity, setup.sampler.steps, setup.longest
     if any(other != local_view for other in world.all_gather(local_view)):
         raise UserError("The nodes differ. Each needs the same config, model, datasets and media.")

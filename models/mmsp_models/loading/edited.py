@@ -43,7 +43,11 @@ class EditedSource(Source):
     new_tokens: NewTokens | None = None  # With none in it, the embedding still grows to the tokenizer's size.
     adapters: tuple[Path, ...] = ()
     carried: Carried = field(default_factory=Carried)  # What these adapters bring, and one that is not merged.
-    trained: TrainedWeights | None = None  # They lie on top of the adapters.
+    checkpoints: tuple[TrainedWeights, ...] = ()  # They lie on top of the adapters, each on the one before.
+
+    @property
+    def trained(self) -> TrainedWeights | None:
+        return self.checkpoints[-1] if self.checkpoints else None
 
     @cached_property
     def plain(self) -> Source:
@@ -52,11 +56,13 @@ class EditedSource(Source):
     @cached_property
     def unmerged(self) -> "EditedSource":
         """The model with its whole vocabulary, and without the adapters or the trained weights."""
-        return replace(self, adapters=(), trained=None)
+        return replace(self, adapters=(), checkpoints=())
 
     @cached_property
     def _below(self) -> "EditedSource":
-        return replace(self, trained=None) if self.trained else replace(self, adapters=self.adapters[:-1])
+        if self.checkpoints:
+            return replace(self, checkpoints=self.checkpoints[:-1])
+        return replace(self, adapters=self.adapters[:-1])
 
     @property
     def _changes_vocabulary(self) -> bool:
@@ -137,8 +143,7 @@ class EditedSource(Source):
     @cached_property
     def weights_digest(self) -> str:
         layers = [identify_adapter(folder) for folder in self.adapters]
-        if self.trained:
-            layers.append(self.trained.digest)
+        layers += [checkpoint.digest for checkpoint in self.checkpoints]
         if not (self.new_rows or layers):
             return self.plain.weights_digest
         tokens = self.tokenizer.convert_ids_to_tokens(list(self.new_rows)) if self.new_rows else []
