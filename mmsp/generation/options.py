@@ -5,66 +5,66 @@ import unicodedata
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-Options = Mapping[str, str]  # Each option's text by its letter. The text is empty where the prompt does not give it.
+from mmsp.generation import option_words as words
+
+Options = Mapping[str, str]  # Each option's text by its capital letter. It is empty if the prompt does not give it.
 LETTERS = "ABCDEFGHIJ"
 
-
-def _any_of(words: str) -> str:
-    """Makes a pattern of the patterns between the commas. Those in scripts with spaces must be whole words."""
-    spaced = "A-Za-zÀ-ÿА-яё"
-    patterns = []
-    for word in (word.strip() for word in words.split(",")):
-        is_spaced = re.match(f"[{spaced}]", word)
-        patterns.append(f"(?<![{spaced}]){word}(?![{spaced}])" if is_spaced else word)
-    return f"(?i:{'|'.join(patterns)})"
-
-
-# English, German, French, Spanish, Portuguese, Italian, Russian, Chinese, Japanese and Korean.
-_NOUN = _any_of(
-    "options?, choices?, letter, opci[oó]n, op[cç][aã]o, opzione, alternativa, letra, lettre, вариант, 选项, 選項"
-)
-_ANSWER = _any_of(
-    "answer, best option, best choice, correct option, correct choice, correct one, right one, choose, chose, pick, "
-    "select, go with, going with, Antwort, wähle, richtig ist, r[ée]ponse, choisis, respuesta, elijo, resposta, "
-    "escolho, risposta, scelgo, ответ, выбираю, 答案, 答, 选择, 選擇, 选(?!项), 選(?![項択]), 正确的是, "
-    "正确选项, 正解, 回答, 정답, 답"
-)
-_CONCLUSION = _any_of(
-    "so, thus, therefore, hence, leaves, also, daher, donc, entonces, as[ií] que, portanto, quindi, значит, поэтому, "
-    "所以, 因此, 故, よって, したがって, 따라서"
-)
-_NEGATION = _any_of(
-    "not, cannot, \\w+n't, neither, nor, never, rather than, instead of, unlike, rules? out, ruling out, eliminate, "
-    "exclude, nicht, weder, pas, ni, no es, n[aã]o [ée], non [èe], не, ни, 不是, 不选, 不能选, 而非, 并非, 排除"
-)
-_REJECTION = _any_of(
-    "wrong, incorrect, false, not, isn't, doesn't, can't, cannot, ruled out, excluded, unlikely, impossible, falsch, "
-    "nicht, faux, fausse, incorrecte, n'est pas, incorrect[ao], incorret[ao], no es, errad[ao], sbagliat[ao], "
-    "невер\\w+, не, 不对, 不正确, 错, 不符, 不是, ではな, じゃな, 間違, 誤, 아니, 아닙, 틀"
-)
-_APPROVAL = _any_of(
-    "correct, right, best, true, answer, fits, matches, richtig, correcte, bonne, correct[ao], corret[ao], "
-    "corrett[ao], верн\\w+, правильн\\w+, 正确, 对的, 正解, 正し, 정답, 맞"
-)
-# What may stand between a letter and a word that is about it.
-_FILLER = _any_of(
-    "is, are, was, would, should, must, will, seems?, appears?, to, be, the, most, likely, probably, clearly, "
-    "definitely, also, both, it's, it, here, correct, ist, sind, lautet, die, est, la, c'est, es, correcta, é, a, "
-    "correta, è, corretta, это, 是, 为, 為, 应该, 应, 都, 是的, は, が, も, です, 은, 는, 이, 가, 번"
-)
-_GAP = rf"(?:[\s:=()\[\]\"'“”「」【】—-]|{_FILLER}|{_NOUN})*"
-_JOINER = _any_of("or, and, nor, oder, und, noch, ou, et, o, y, e, или, и, 或者?, 和, 与, か, と, 또는, /, &, 、")
 _TAGGED = re.compile(r"<answer>(.*?)(?:</answer>|$)|\\boxed\{(?:\\\w+\{)?(.*?)\}", re.DOTALL | re.IGNORECASE)
-_ALONE = r"(?<![A-Za-zÀ-ÿ0-9'’/-])(?<![A-Za-z]\.)([A-Ja-j])(?![A-Za-zÀ-ÿ0-9'’+#]|[-.][A-Za-z])"  # noqa: RUF001
-_VERB_OR_LINK = _any_of(
-    "is, was, would, seems, appears, fits, matches, describes, because, since, as, and, or, nor, but, rather, "
-    "instead, not, isn't, can, cannot, can't, does, doesn't, ist, est, es, é, è, oder, und, ou, et, o, y, n'est, no"
+_LONE_LETTER = re.compile(
+    r"(?<![A-Za-zÀ-ÿ0-9'’/-])(?<![A-Za-z]\.)([A-Ja-j])(?![A-Za-zÀ-ÿ0-9'’+#]|[-.][A-Za-z])"  # noqa: RUF001
 )
-_NAME_BEFORE = _any_of("vitamin, plan, type, grade, gate, block, class, section, room, figure, team, player, key of")
-_LISTED = re.compile(r"(?:^|(?<=\s)|(?<=[^\x00-\x7f]))[(\[]?([A-J])[.):\]、]\)?\s*")
+_LIST_MARK = re.compile(r"(?:^|(?<=\s)|(?<=[^\x00-\x7f]))[(\[]?([A-Ja-j])[.):\]、]\)?\s*")
+_CYRILLIC_LETTER = re.compile(r"(?<!\w)[АВСЕ](?=[.)]|$)")  # noqa: RUF001
+_CYRILLIC_TO_LATIN = str.maketrans("АВСЕ", "ABCE")  # noqa: RUF001
+_CLOSING_MARKS = " .,;/。"  # They end an option's text, or part it from the next option.
 _CONTEXT = 60  # The characters on each side of a letter that can say something about it.
-_LONGEST_LABEL = 40  # Beyond an option's own text. A longer label is an essay, unless it opens with its letter.
-_LOOKALIKES = str.maketrans("АВСЕ", "ABCE")  # noqa: RUF001
+_LONGEST_LABEL = 40  # A label that passes the longest option by more is an essay, unless it opens with its letter.
+
+
+def listed_options(prompt: str) -> dict[str, str]:
+    """Returns the last list of options in a prompt, such as "A. Red B. Blue". It is empty if there is none."""
+    text = _normalised(prompt)
+    # Beside a list in capitals, one in lower case holds the statements that the options are about.
+    return _find_list(text, LETTERS) or _find_list(text, LETTERS.lower())
+
+
+def read_option(answer: str, options: Options) -> str | None:
+    """Returns the letter of the option that the answer settles on, or None if it names several or none."""
+    text = _final_part(answer)
+    if letter := _by_exact_text(text, options):
+        return letter
+    text = _CYRILLIC_LETTER.sub(lambda match: match[0].translate(_CYRILLIC_TO_LATIN), text)
+    groups = _standing_groups(_mentions(text, options))
+    if not groups:
+        return _by_contained_text(text, options)
+
+    announced = [group for group in groups if _is_announced(group)]
+    if announced:
+        return _only_letter(announced[-1:])
+    concluded = [group for group in groups if group[0].is_concluded]
+    if concluded:
+        return _only_letter(concluded[-1:])
+    first, *others = groups
+    if first[0].opens_answer and not any(group[0].is_alternative for group in others):
+        return _only_letter([first])  # The rest of the answer only explains its first letter.
+    return _only_letter(groups)
+
+
+def read_label(label: str, listed: Options) -> str | None:
+    """Returns the option that a label names. Without a list in the prompt, the label must clearly be an option."""
+    text = _final_part(label)
+    if letter := _by_exact_text(text, listed):
+        return letter
+    if _find_list(text, LETTERS.lower()):
+        return None  # It answers the parts (a) and (b) of a question.
+    longest_option = max(map(len, listed.values()), default=0)
+    is_short = len(text) <= longest_option + _LONGEST_LABEL
+    if listed and is_short and (letter := read_option(text, listed)):
+        return letter
+    lead_in = rf"(?i:the\s+)?(?:\w+\s+)?{words.ANSWER}{words.GAP}"
+    match = re.fullmatch(rf"(?:{lead_in})?\(?([A-J]|[a-j](?=\)))(?:[.):。]+(?:\s.*)?)?", text, re.DOTALL)
+    return match[1].upper() if match else None
 
 
 def _normalised(text: str) -> str:
@@ -79,25 +79,34 @@ def _final_part(text: str) -> str:
     return "".join(tagged[-1]).strip() if tagged else text
 
 
-def _words(text: str) -> str:
-    return " ".join(re.findall(r"\w+(?:[.:,]\d+)*", text.casefold()))
-
-
-def listed_options(prompt: str) -> dict[str, str]:
-    """Returns the last list of options in a prompt, such as "A. Red B. Blue". It is empty if there is none."""
-    text = _normalised(prompt)
-    lists: list[list[re.Match[str]]] = []
-    for mark in _LISTED.finditer(text):
-        if mark[1] == "A":
-            lists.append([mark])
-        elif lists and LETTERS.index(mark[1]) == len(lists[-1]):
-            lists[-1].append(mark)
+def _find_list(text: str, letters: str) -> dict[str, str]:
+    """Returns the options of the longest list that is marked with these letters, and of the last among equals."""
+    marks = [mark for mark in _LIST_MARK.finditer(text) if mark[1] in letters]
+    # An option's text may end like a mark, as in "C. Point A.", so the marks that open a line are also tried alone.
+    opening_a_line = [mark for mark in marks if not text[: mark.start()].rpartition("\n")[2].strip()]
+    lists = _in_sequence(opening_a_line, letters) + _in_sequence(marks, letters)
     # An instruction such as "Answer with A) or B)" is no list if a longer one exists.
-    marks = max(reversed(lists), key=len, default=[])
-    if len(marks) < 2:
+    chosen = max(lists, key=lambda marks: (len(marks), marks[0].start()), default=[])
+    if len(chosen) < 2:
         return {}
-    ends = [mark.start() for mark in marks[1:]] + [len(text)]
-    return {mark[1]: text[mark.end() : end].partition("\n")[0].strip() for mark, end in zip(marks, ends, strict=True)}
+    ends = [mark.start() for mark in chosen[1:]] + [len(text)]
+    options = {}
+    for mark, end in zip(chosen, ends, strict=True):
+        first_line = text[mark.end() : end].partition("\n")[0]
+        options[mark[1].upper()] = first_line.strip()
+    return options
+
+
+def _in_sequence(marks: list[re.Match[str]], letters: str) -> list[list[re.Match[str]]]:
+    """Divides marks into lists that run from the first letter on. A mark that is out of order is left out."""
+    lists: list[list[re.Match[str]]] = []
+    for mark in marks:
+        position = letters.index(mark[1])
+        if position == 0:
+            lists.append([mark])
+        elif lists and position == len(lists[-1]):
+            lists[-1].append(mark)
+    return lists
 
 
 @dataclass(frozen=True)
@@ -109,108 +118,182 @@ class _Mention:
     after: str
 
     def follows(self, pattern: str) -> bool:
-        return bool(re.search(f"{pattern}{_GAP}$", self.before))
+        return bool(re.search(f"{pattern}{words.GAP}$", self.before))
 
     def precedes(self, pattern: str) -> bool:
         """Looks only within the letter's own clause, so that the text of "B) Not enough light" says nothing about B."""
         is_heading = re.match(r"[):\]]\s+[A-Z]|:", self.after)
-        return not is_heading and bool(re.match(f"{_GAP}{pattern}", self.after))
+        return not is_heading and bool(re.match(f"{words.GAP}{pattern}", self.after))
+
+    @property
+    def _has_word_next(self) -> bool:
+        return bool(re.match(r" +[A-Za-zÀ-ÿ0-9]", self.after))
+
+    @property
+    def ends_clause(self) -> bool:
+        """Whether the sentence says no more about the letter, except for a reason."""
+        return not re.match(rf"\)? +(?!{words.REASON})[a-zà-ÿ]", self.after)
 
     @property
     def is_ordinary_word(self) -> bool:
-        """Whether it is an article, a pronoun or a part of a name."""
-        is_latin_next = re.match(r" +[A-Za-zÀ-ÿ0-9]", self.after)
-        is_verb_next = re.match(rf" +{_VERB_OR_LINK}", self.after)
+        """Whether the letter is an article, a pronoun or a part of a name."""
         if self.letter.islower():
-            is_bracketed = self.before.endswith("(") and self.after.startswith(")")
-            is_announced = self.follows(_ANSWER) or self.follows(_NOUN)
-            ends_clause = not is_latin_next
-            return not (is_bracketed or (is_announced and ends_clause) or (not self.before and self.after[:1] in ".)"))
+            return not self._is_lower_case_option
         if self.letter == "I":
-            return bool(is_latin_next) and not self.follows(_NOUN) and not self.after.startswith(" is ")
-        if self.letter in "AE" and is_latin_next and not is_verb_next:
+            return self._has_word_next and not self.follows(words.NOUN) and not self.after.startswith(" is ")
+        has_verb_next = re.match(rf" +{words.VERB_OR_LINK}", self.after)
+        if self.letter in "AE" and self._has_word_next and not has_verb_next:
             starts_sentence = not re.search(r"[\w,] *\Z", self.before)
             return starts_sentence
-        return bool(re.search(rf"{_NAME_BEFORE}\s$|°$", self.before))
+        return bool(re.search(rf"{words.NAME}\s$|°$", self.before))
+
+    @property
+    def _is_lower_case_option(self) -> bool:
+        if self.before.endswith("(") and self.after.startswith(")"):
+            return True
+        if not self.before:
+            return self.after[:1] in ("", ".", ")") or bool(re.match(rf",? +{words.REASON}", self.after))
+        is_introduced = self.follows(words.ANSWER) or self.follows(words.NOUN) or self.follows_correction
+        can_be_article = self._has_word_next and not re.match(rf" +(?:{words.REASON}|{words.VERB})", self.after)
+        return is_introduced and not can_be_article
 
     @property
     def is_rejected(self) -> bool:
-        return self.follows(_NEGATION) or self.precedes(_REJECTION)
+        return self.follows(words.NEGATION) or self.precedes(words.REJECTION)
+
+    @property
+    def is_first_thought(self) -> bool:
+        """Whether the letter stands as in "At first I thought A", or as in "A seems right at first"."""
+        return self.follows(words.FIRST_THOUGHT) or self.precedes(rf"(?:\w+ ){{0,2}}{words.AT_FIRST}")
+
+    @property
+    def follows_correction(self) -> bool:
+        return self.follows(f"{words.CORRECTION}[,.!]*")
 
     @property
     def is_announced(self) -> bool:
-        return self.follows(_ANSWER) or self.precedes(_APPROVAL)
+        return self.follows(words.ANSWER) or self.precedes(words.APPROVAL)
+
+    @property
+    def is_concluded(self) -> bool:
+        if self.follows(f"{words.CONCLUSION},?"):
+            return True
+        return self.ends_clause and self.follows(words.GERMAN_ALSO)
+
+    @property
+    def opens_answer(self) -> bool:
+        return not self.before.strip("([ ")
+
+    @property
+    def is_alternative(self) -> bool:
+        """Whether the letter opens a line or follows a word such as "or", and so rivals an earlier letter."""
+        return bool(re.search(rf"(?:\n|{words.JOINER})[\s(]*$", self.before))
 
     def is_joined_to(self, following: "_Mention") -> bool:
-        """Whether the two stand as in "B or C", or as in "B, C and D"."""
-        between = rf"\)?\s*(?:,\s*{_JOINER}?|{_JOINER})\s*(?:{_NOUN}\s*)?\(?{following.letter}(?![a-z])"
-        return bool(re.match(between, self.after)) and not (self.after.startswith(",") and following.is_announced)
+        """Whether the two letters stand as in "B or C", or as in "B, C and D"."""
+        joiner = words.JOINER
+        between = rf"\)?\s*(?:,\s*{joiner}?|{joiner})\s*(?:{words.NOUN}\s*)?\(?{following.letter}(?![a-z])"
+        starts_new_clause = self.after.startswith(",") and following.is_announced
+        return bool(re.match(between, self.after)) and not starts_new_clause
 
 
 def _mentions(text: str, options: Options) -> list[_Mention]:
-    found = []
-    for match in re.finditer(_ALONE, text.replace("/", " / ")):
+    """Returns the letters in the text that stand for options."""
+    quoted = _quoted_positions(text, options)
+    spaced = text.replace("/", " / ")  # In "B/C" both letters count.
+    mentions = []
+    for match in _LONE_LETTER.finditer(spaced):
         start, end = match.span()
-        mention = _Mention(match[1], match.string[max(0, start - _CONTEXT) : start], match.string[end : end + _CONTEXT])
-        if mention.letter.upper() in options and not mention.is_ordinary_word:
-            found.append(mention)
-    return found
+        added_spaces = 2 * spaced.count("/", 0, start)
+        if match[1].upper() not in options or start - added_spaces in quoted:
+            continue
+        mention = _Mention(
+            match[1], before=spaced[max(0, start - _CONTEXT) : start], after=spaced[end : end + _CONTEXT]
+        )
+        if not mention.is_ordinary_word:
+            mentions.append(mention)
+    return mentions
 
 
-def _in_groups(mentions: list[_Mention]) -> list[list[_Mention]]:
-    """Puts together the letters that stand in one list, since what is said of its ends holds for all of them."""
+def _quoted_positions(text: str, options: Options) -> set[int]:
+    """Returns the positions at which the text quotes an option. A letter there, as in "Point C", names no option."""
+    positions: set[int] = set()
+    for option in options.values():
+        wording = _plain(option)
+        if len(wording) < 2:
+            continue
+        for match in re.finditer(rf"(?<![a-z0-9]){re.escape(wording)}(?![a-z0-9])", text, re.IGNORECASE):
+            positions.update(range(*match.span()))
+    return positions
+
+
+def _standing_groups(mentions: list[_Mention]) -> list[list[_Mention]]:
+    """Groups the letters that stand in one list, and returns the groups that the answer does not take back.
+
+    What is said of the ends of a list holds for all of its letters.
+    """
     groups: list[list[_Mention]] = []
     for mention in mentions:
         if groups and groups[-1][-1].is_joined_to(mention):
             groups[-1].append(mention)
         else:
             groups.append([mention])
-    return groups
+    standing = [group for group in groups if not any(mention.is_rejected for mention in group)]
+    second_thoughts = [group for group in standing if not any(mention.is_first_thought for mention in group)]
+    return second_thoughts or standing
 
 
-def _single(groups: list[list[_Mention]]) -> str | None:
+def _is_announced(group: list[_Mention]) -> bool:
+    # "No wait, C." corrects an earlier letter, and "but C is plausible too" does not.
+    is_correction = group[0].follows_correction and group[-1].ends_clause
+    return is_correction or any(mention.is_announced for mention in group)
+
+
+def _only_letter(groups: list[list[_Mention]]) -> str | None:
     letters = {mention.letter.upper() for group in groups for mention in group}
     return letters.pop() if len(letters) == 1 else None
 
 
-def _by_text(text: str, options: Options) -> str | None:
-    """Returns the one option whose text the answer holds, unless it denies it."""
-    said = _words(text)
-    wordings = {letter: _words(option) for letter, option in options.items() if _words(option)}
-    found = {}
-    for letter, wording in wordings.items():
-        core = re.sub(r"^(an?|the) ", "", wording)
-        if said in (wording, core):
+def _plain(text: str) -> str:
+    return " ".join(text.casefold().split()).rstrip(_CLOSING_MARKS)
+
+
+def _by_exact_text(text: str, options: Options) -> str | None:
+    """Returns the one option whose text is the whole answer. A lone letter stands for its own option instead."""
+    answer = _plain(text)
+    if not answer or answer.strip("()").upper() in options:
+        return None
+    letters = [letter for letter, option in options.items() if _plain(option) == answer]
+    return letters[0] if len(letters) == 1 else None
+
+
+def _only_words(text: str) -> str:
+    return " ".join(re.findall(r"\w+(?:[.:,]\d+)*", text.casefold()))
+
+
+def _by_contained_text(text: str, options: Options) -> str | None:
+    """Returns the one option whose text the answer holds and does not deny."""
+    answer = _only_words(text)
+    contained = {}
+    for letter, option in options.items():
+        wording = _only_words(option)
+        if not wording:
+            continue
+        without_article = re.sub(r"^(an?|the) ", "", wording)
+        if answer in (wording, without_article):
             return letter
-        match = re.search(rf"(?<![a-z0-9]){re.escape(core)}(?![a-z0-9])", said)
-        if match and not re.search(rf"(?:{_NEGATION}|\bt|\bno){_GAP}(?:an? )?$", said[: match.start()]):
-            found[letter] = core
-    # "A black cat" is said where "A cat" is an option too.
-    longest = [letter for letter, core in found.items() if sum(core in other for other in found.values()) == 1]
+        match = re.search(rf"(?<![a-z0-9]){re.escape(without_article)}(?![a-z0-9])", answer)
+        if match and not _ends_in_denial(answer[: match.start()]):
+            contained[letter] = without_article
+    # An answer that holds "a black cat" holds the option "a cat" too.
+    longest = []
+    for letter, wording in contained.items():
+        others = [other for other_letter, other in contained.items() if other_letter != letter]
+        if not any(wording in other for other in others):
+            longest.append(letter)
     return longest[0] if len(longest) == 1 else None
 
 
-def read_option(answer: str, options: Options) -> str | None:
-    """Returns the letter of the option that the answer settles on. There is none if it names several, or none."""
-    text = _final_part(answer)
-    text = re.sub(r"(?<!\w)[АВСЕ](?=[.)]|$)", lambda letter: letter[0].translate(_LOOKALIKES), text)  # noqa: RUF001
-    groups = [group for group in _in_groups(_mentions(text, options)) if not any(m.is_rejected for m in group)]
-    if announced := [group for group in groups if any(mention.is_announced for mention in group)]:
-        return _single(announced[-1:])
-    if concluded := [group for group in groups if group[0].follows(f"{_CONCLUSION},?")]:
-        return _single(concluded[-1:])
-    if groups and not groups[0][0].before.strip("([ "):  # It opens with a letter, and goes on to explain.
-        has_rival = any(re.search(rf"(?:\n|{_JOINER})[\s(]*$", group[0].before) for group in groups[1:])
-        return _single(groups if has_rival else groups[:1])
-    return _single(groups) if groups else _by_text(text, options)
-
-
-def read_label(label: str, listed: Options) -> str | None:
-    """Returns the option that a label names. Without a list in the prompt, the label must clearly be an option."""
-    text = _final_part(label)
-    is_short = len(text) <= _LONGEST_LABEL + max(map(len, listed.values()), default=0)
-    if listed and is_short and (option := read_option(text, listed)):
-        return option
-    lead_in = rf"(?i:the\s+)?(?:\w+\s+)?{_ANSWER}{_GAP}"
-    found = re.fullmatch(rf"(?:{lead_in})?\(?([A-J])(?:[.):。]+(?:\s.*)?)?", text, re.DOTALL)
-    return found[1] if found else None
+def _ends_in_denial(text: str) -> bool:
+    # The text has lost its apostrophes, so "isn't" ends in a lone t.
+    return bool(re.search(rf"(?:{words.NEGATION}|\bt|\bno){words.GAP}(?:an? )?$", text))

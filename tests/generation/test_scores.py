@@ -23,6 +23,11 @@ def test_the_option_is_the_one_that_a_person_would_read(language):
     [
         *[(label, "plain", "B") for label in ("B", "(B)", "B.", "B. A dog", "<answer>B</answer>", "The answer is B.")],
         *[(label, "animals", "B") for label in ("b", "A dog", "A man leaves first. <answer>B</answer>")],
+        *[(label, "lower_case", "B") for label in ("(b)", "b", "b) blue", "blue")],
+        ("(a) dark (b) light", "lower_case", None),
+        ("Point C", "points", "A"),
+        ("A. Point C", "points", "A"),
+        ("Both A and B", "both", "C"),
         ("E", "plain", "E"),
         ("A dog", "plain", None),
         ("They take vitamin C", "plain", None),
