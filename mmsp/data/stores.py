@@ -26,6 +26,7 @@ from mmsp_processors.media.rules import VisionRules
 from mmsp_processors.store.folder import StoreFolder
 from mmsp_processors.store.reading import MANIFEST, REPORT, Store, read_manifest, stated_sizes
 from mmsp_processors.store.recipe import Chunk, Recipe, digest
+from mmsp_processors.store.survey import Surveys
 from mmsp_processors.store.tables import read_table, sources_by_record
 from mmsp_processors.text.encoder import EncodingSettings
 
@@ -54,6 +55,7 @@ class Preprocessor:
     packs: bool
     score_by: Sequence[str] = ()
     only_rows: RowNumbers | None = None
+    is_held_out: bool = False  # Whether `only_rows` were held out of the data to train on.
     streamed_rows: int | None = None  # If set, a hub's dataset for training is streamed, up to this many rows.
     group_by_media: bool = False
     home: Path | None = None  # For stores that the cache does not have yet, if they are not to stay there.
@@ -86,6 +88,7 @@ class Preprocessor:
             columns |= {"id"}
         # Without a tokenized_path, each change of a key starts a new store, which must not download the files again.
         downloads = None if keys.tokenized_path else downloads_folder()
+        recipe = replace(recipe, surveys=Surveys(is_training_data=self.is_held_out or bool(keys.val_size)))
         return replace(recipe, unwatched=skipped, only_rows=self.only_rows, read_elsewhere=columns, downloads=downloads)
 
     def _folder(self, recipe: Recipe) -> Path:
@@ -93,7 +96,7 @@ class Preprocessor:
             return Path(self.keys.tokenized_path).resolve()
         places = [[dataset.name, dataset.file_name] for dataset in recipe.datasets]
         parts: list[Any] = [places, recipe.max_samples, recipe.media_dir, asdict(recipe.settings), self.source.name]
-        parts += [self.only_rows, list(self.score_by)] if self.kind == "question" else []
+        parts += [self.only_rows, list(self.score_by), self.is_held_out] if self.kind == "question" else []
         cached = (cache_home() / digest(parts)).resolve()
         return cached if self.home is None or cached.exists() else self.home.resolve() / cached.name
 
@@ -162,7 +165,8 @@ class Preprocessor:
         streamed_rows = None if self.keys.eval_dataset else self.streamed_rows
         if streamed_rows and only:  # A resumed run may have read more than its keys now ask for.
             streamed_rows = 1 + max(map(max, only.values()))
-        return replace(own, kind="question", only_rows=only, streamed_rows=streamed_rows)
+        is_held_out = only is not None and not self.keys.eval_dataset
+        return replace(own, kind="question", only_rows=only, is_held_out=is_held_out, streamed_rows=streamed_rows)
 
     def questions(self) -> Rows:
         """Returns the rows of a preprocessor that `for_questions` has made."""

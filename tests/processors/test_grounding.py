@@ -197,3 +197,40 @@ def test_predictions_and_labels_are_in_the_datasets_coordinates(family, mapped, 
         "({},{}),({},{})".format(*box) for box in (BOX, mapped)
     )
     assert questions.scores(generated)["exact_match"] == 1
+
+
+def prompt_of(built):
+    return built.texts[0].rpartition("[assistant")[0]
+
+
+NEXT_TO = 'What is next to {"bbox_2d": [%s, %s, %s, %s]}?'
+LABELS = [JSON % BOX, JSON % (600, 10, 900, 950), ""]
+
+
+@pytest.mark.parametrize("label", LABELS)
+def test_only_the_prompts_show_what_a_questions_boxes_refer_to(label, row, build):
+    with pytest.raises(DataError, match=r'The boxes in the prompts .* set "boxes" to "pixels"'):
+        build([row(label, NEXT_TO % (100, 100, 500, 500))], kind="question")
+    assert NEXT_TO % WRITTEN[PIXELS] in prompt_of(build([row(label, NEXT_TO % BOX)], kind="question"))
+
+
+@pytest.mark.parametrize("entry", [None, {"boxes": "pixels"}])
+def test_a_labels_objects_do_not_hide_a_box_in_its_prompt(entry, row, build):
+    prompt = f"Give the bounding box next to {list(BOX)}"
+    for asked in (row("<bbox>", prompt, objects={"bbox": [BOX]}), row("", prompt)):
+        assert str(list(WRITTEN[PIXELS])) in prompt_of(build([asked], entry, kind="question"))
+
+
+def test_a_label_does_not_choose_how_a_prompts_objects_are_written(row, build):
+    rows = [row('{"bbox_2d": <bbox>}', "Find <ref-object>", objects={"ref": ["cats"], "bbox": [BOX]})]
+    with pytest.raises(DataError, match='set "bbox_format" to "new"'):
+        build(rows, kind="question")
+    assert "Find cats" in prompt_of(build(rows, {"bbox_format": "new"}, kind="question"))
+
+
+def test_held_out_rows_are_read_as_training_read_them(row, tiny, dataset):
+    rows = [row(JSON % BOX, NEXT_TO % (0, 0, 960, 540)), row("None.", NEXT_TO % (0, 0, 960, 540))]
+    config = load_config(model_name_or_path=str(tiny(PIXELS)), val_size=1, **dataset(rows))
+    questions = load_questions(config, open_source(config), {config.dataset[0]: [1]})
+    (line,) = questions.lines({0: []}, skip_special_tokens=True)
+    assert NEXT_TO % (0, 0, 504, 280) in line["prompt"]

@@ -99,7 +99,7 @@ def build_chunks(recipe: Recipe, folder: Path, workers: int) -> Iterator[Chunk]:
     def finish_oldest() -> Chunk:
         (place, _, _), future = pending[0]
         if isinstance(future.exception(), Undecided):
-            recipe.surveys.of(recipe.parser(recipe.datasets[place], folder))
+            recipe.surveys.dataset_style(recipe.parser(recipe.datasets[place], folder))
             for number, (task, waiting) in enumerate(list(pending)):
                 if isinstance(waiting.exception(), Undecided):
                     pending[number] = task, submit(task)

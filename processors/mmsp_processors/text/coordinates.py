@@ -33,7 +33,9 @@ _PAIR = rf"\s*{_NUMBER}\s*,\s*{_NUMBER}\s*"
 _BOX = rf"\[{_PAIR},{_PAIR}\]|\({_PAIR},{_PAIR}\)|\({_PAIR}\),\s?\({_PAIR}\)"
 _UNMARKED = {"boxes": re.compile(f"({_BOX})"), "all": re.compile(rf"({_BOX}|\[{_PAIR}\]|\({_PAIR}\))")}
 _ASKS_FOR_BOXES = re.compile(r"bounding[- ]?box|\bbbox|\bbox coordinates|边界框|坐标框|检测框", re.IGNORECASE)
-_SIGNS = re.compile(rf"{_KEY}|{_TAG}|<point|\\+\"(?:{_COMMON_KEYS})\\|_2d|{_ASKS_FOR_BOXES.pattern}", re.IGNORECASE)
+_SIGNS = re.compile(
+    rf"{_KEY}|{_TAG}|<point|<ref-object>|\\+\"(?:{_COMMON_KEYS})\\|_2d|{_ASKS_FOR_BOXES.pattern}", re.IGNORECASE
+)
 
 
 def asks_for_boxes(prompt: str) -> bool:

@@ -58,6 +58,7 @@ class BoxStyle:
     is_stated: bool = False  # Whether the dataset's entry gives the units.
     format: BoxFormat = "legacy"  # How a column `objects` is written into the text.
     object_units: BoxUnits | None = None  # Those of the first row with `objects`, for the rows without a label.
+    hides_label: bool = False  # Whether the last answer is a label, which must not change how the prompt is read.
 
 
 def unmarked_in(turns: Sequence[Turn], is_stated: bool) -> Unmarked:
@@ -73,6 +74,14 @@ def typed_boxes(turns: Sequence[Turn], unmarked: Unmarked) -> Iterator[tuple[tup
     for turn, files in zip(turns, _files_in_view(turns), strict=True):
         for text in _texts(turn) if files else ():
             yield from ((numbers, files) for numbers in find_coordinates(text, unmarked))
+
+
+def has_box_tag(turns: Sequence[Turn]) -> bool:
+    return any(BOX_TAG.search(text) for turn in turns for text in _texts(turn))
+
+
+def has_name_tag(turns: Sequence[Turn]) -> bool:
+    return any(NAME_TAG.search(text) for turn in turns for text in _texts(turn))
 
 
 def lies_within(numbers: Sequence[float], size: Size, margin: float = 1) -> bool:
@@ -115,10 +124,14 @@ class _Converter:
 
     def turns(self) -> list[Turn]:
         turns, units = list(self._turns), self._style.units
+        in_prompt = self._unmarked
+        if self._style.hides_label and not has_box_tag(turns[:-1]):
+            in_prompt = unmarked_in(turns, self._style.is_stated)
         for place, files in enumerate(_files_in_view(turns)):
+            unmarked = self._unmarked if place == len(turns) - 1 else in_prompt
             if files and units and units != "as_typed":
                 rewrite = partial(self._typed, files, units)
-                change = partial(rewrite_coordinates, rewrite=rewrite, unmarked=self._unmarked)
+                change = partial(rewrite_coordinates, rewrite=rewrite, unmarked=unmarked)
                 turns[place] = _rewritten(turns[place], change)
         return _filled(turns, BOX_TAG, [self._written(box) for box in self._objects.boxes])
 
