@@ -34,6 +34,7 @@ class HeldOut(BaseModel):
 
     rows: list[int]
     digest: str | None = None  # It covers the content of those rows, if the dataset's files were at hand.
+    trained_digests: list[str] = []  # The dataset is recognised by these digests of some rows that were trained on.
 
 
 class ModelRecord(BaseModel):

@@ -1,5 +1,6 @@
 """Which of the stored rows a run trains on, and which it evaluates on: mixing, repeating and holding out."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -73,7 +74,8 @@ def select_rows(
 ) -> tuple[Rows, Rows]:
     """Returns the rows to train on, and those to evaluate on. `sizes` holds each dataset's `num_samples`.
 
-    `val_size` stands for the rows in `held_out`, if the store has any of them. `choose_held_out` explains `by_path`.
+    `held_out` has an entry for each dataset that the model was trained on before. `val_size` takes just the listed
+    rows of those datasets, and divides only the others. `choose_held_out` explains `by_path`.
     """
     random = np.random.RandomState(seed)
 
@@ -93,13 +95,30 @@ def select_rows(
     if keys.mix_strategy != "concat" and parts:
         training = _interleave(parts, keys.interleave_probs, keys.mix_strategy == "interleave_over", random)
     if keys.val_size:
-        evaluation = _records_of(store, held_out or {})
-        if not len(evaluation):
-            # Each record counts once, so that one which is listed several times is on one side only.
-            shuffled = random.permutation(np.unique(training))
-            evaluation = np.sort(choose_held_out(store, shuffled, keys, by_path))
+        evaluation = _hold_out(store, training, keys, held_out or {}, random, by_path)
         training = training[~np.isin(training, evaluation)]
     return Rows(store, training, names), Rows(eval_store, evaluation, eval_names)
+
+
+def _hold_out(
+    store: Store, training: np.ndarray, keys: DataKeys, unseen: RowNumbers, random: np.random.RandomState, by_path: bool
+) -> np.ndarray:
+    """Returns the records that `val_size` stands for, in their stored order."""
+    records = np.unique(training)  # A record that is listed several times is on one side only.
+    is_new = ~np.isin(store.table["dataset"].take(records).to_numpy(), list(unseen))
+    shuffled = random.permutation(records[is_new])
+    if keys.val_size >= 1:
+        count = math.ceil(int(keys.val_size) * len(shuffled) / max(1, len(records)))
+    else:
+        count = math.ceil(keys.val_size * len(shuffled))
+    chosen = choose_held_out(store, shuffled, count, by_path) if keys.val_by_media else shuffled[:count]
+    evaluation = np.union1d(_records_of(store, unseen), chosen)
+    if unseen and not len(evaluation):
+        raise UserError(
+            "max_samples leaves out all rows that the model's run held out, so val_size would score rows that it was "
+            "trained on. Raise max_samples, or set eval_dataset instead of val_size."
+        )
+    return evaluation
 
 
 def _records_of(store: Store, rows: RowNumbers) -> np.ndarray:

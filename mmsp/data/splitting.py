@@ -9,7 +9,6 @@ import numpy as np
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
-from mmsp.config.keys import DataKeys
 from mmsp_processors.store.reading import Store
 from mmsp_processors.store.tables import media_by_record
 
@@ -22,13 +21,12 @@ def holds_out_by_path(run: dict[str, Any]) -> bool:
     return run.get("holds_out_by_path", bool(run))
 
 
-def choose_held_out(store: Store, shuffled: np.ndarray, keys: DataKeys, by_path: bool) -> np.ndarray:
-    """Returns some of the `shuffled` record numbers.
+def choose_held_out(store: Store, shuffled: np.ndarray, count: int, by_path: bool) -> np.ndarray:
+    """Returns about `count` of the `shuffled` record numbers, in whole groups.
 
     With `by_path`, records are linked by their media's paths alone, and groups of any size are taken.
     """
-    count = int(keys.val_size) if keys.val_size >= 1 else math.ceil(keys.val_size * len(shuffled))
-    if not keys.val_by_media or count >= len(shuffled):
+    if count >= len(shuffled):
         return shuffled[:count]
     traits = _paths(store, shuffled) if by_path else _contents(store, shuffled)
     groups = _groups(traits, len(shuffled))

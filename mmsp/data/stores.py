@@ -3,13 +3,14 @@
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from mmsp.config.keys import DataKeys, MediaKeys
-from mmsp.console import say
+from mmsp.console import counted, say
 from mmsp.data.datasets import RowNumbers, Rows, select_rows
 from mmsp.data.skipping import Skips, downloads_folder, named_files
 from mmsp.distributed.cores import usable_cores
@@ -19,7 +20,9 @@ from mmsp_models.weights.digests import cache_home
 from mmsp_models.weights.source import Source
 from mmsp_processors.conversation import RowKind
 from mmsp_processors.errors import DataError
-from mmsp_processors.formats.catalogue import Dataset, find_dataset
+from mmsp_processors.formats.catalogue import USUAL_COLUMNS, Dataset, find_dataset
+from mmsp_processors.formats.readers import realise
+from mmsp_processors.formats.rows import is_marked_undesirable
 from mmsp_processors.media.description import MediaLimits
 from mmsp_processors.media.pixels import Decoding
 from mmsp_processors.media.rules import VisionRules
@@ -53,7 +56,7 @@ class Preprocessor:
     rules: VisionRules | None
     kind: RowKind
     packs: bool
-    score_by: Sequence[str] = ()
+    read_elsewhere: Sequence[str] = ()  # These columns need no notice that they are not read.
     only_rows: RowNumbers | None = None
     is_held_out: bool = False  # Whether `only_rows` were held out of the data to train on.
     streamed_rows: int | None = None  # If set, a hub's dataset for training is streamed, up to this many rows.
@@ -83,7 +86,7 @@ class Preprocessor:
             with suppress(OSError, ValueError, KeyError):  # Opening the store says what is wrong with it.
                 roots += map(Path, read_manifest(Path(keys.tokenized_path))["media_roots"])
         skipped = frozenset(path for name in keys.skip_media for path in named_files(name, roots))
-        columns = frozenset(name.lower() for name in self.score_by)
+        columns = frozenset(name.lower() for name in self.read_elsewhere)
         if self.kind == "question":
             columns |= {"id"}
         # Without a tokenized_path, each change of a key starts a new store, which must not download the files again.
@@ -96,7 +99,7 @@ class Preprocessor:
             return Path(self.keys.tokenized_path).resolve()
         places = [[dataset.name, dataset.file_name] for dataset in recipe.datasets]
         parts: list[Any] = [places, recipe.max_samples, recipe.media_dir, asdict(recipe.settings), self.source.name]
-        parts += [self.only_rows, list(self.score_by), self.is_held_out] if self.kind == "question" else []
+        parts += [self.only_rows, list(self.read_elsewhere), self.is_held_out] if self.kind == "question" else []
         cached = (cache_home() / digest(parts)).resolve()
         return cached if self.home is None or cached.exists() else self.home.resolve() / cached.name
 
@@ -130,7 +133,9 @@ class Preprocessor:
 
         def opened(preprocessor: Preprocessor, earlier: dict[str, Any] | None) -> tuple[Store, Recipe]:
             recipe = preprocessor.recipe()
-            check_skipped(self.keys, store := preprocessor.store(recipe, run, earlier))
+            store = preprocessor.store(recipe, run, earlier)
+            if store.manifest["build"] != (earlier or {}).get("store", {}).get("build"):  # A run checks a build once.
+                check_skipped(self.keys, store)
             return store, recipe
 
         keys, wanted = self.keys, set(self.keys.eval_dataset)
@@ -165,8 +170,15 @@ class Preprocessor:
         streamed_rows = None if self.keys.eval_dataset else self.streamed_rows
         if streamed_rows and only:  # A resumed run may have read more than its keys now ask for.
             streamed_rows = 1 + max(map(max, only.values()))
-        is_held_out = only is not None and not self.keys.eval_dataset
-        return replace(own, kind="question", only_rows=only, is_held_out=is_held_out, streamed_rows=streamed_rows)
+        labels = USUAL_COLUMNS["kto_tag"] if self.kind == "verdict" else ()
+        return replace(
+            own,
+            kind="question",
+            only_rows=only,
+            is_held_out=only is not None and not self.keys.eval_dataset,
+            streamed_rows=streamed_rows,
+            read_elsewhere=(*self.read_elsewhere, *labels),
+        )
 
     def questions(self) -> Rows:
         """Returns the rows of a preprocessor that `for_questions` has made."""
@@ -175,6 +187,27 @@ class Preprocessor:
         check_skipped(self.keys, store)
         drawn, _ = select_rows(self.keys, store, store, {} if self.only_rows else stated_sizes(recipe), 0)
         return replace(drawn, numbers=np.unique(drawn.numbers))
+
+    def without_undesirable(self, questions: Rows) -> Rows:
+        """Leaves out the questions whose answer KTO's label marks as bad, since that is nothing to score against."""
+        if self.kind != "verdict":
+            return questions
+        is_kept = np.ones(len(questions), dtype=bool)
+        store = questions.store
+        for name, numbers in questions.by_dataset().items():
+            dataset = self.dataset(name)
+            bad = [number for number, row in dataset.rows_at(numbers) if is_marked_undesirable(dataset, realise(row))]
+            records = store.numbers(name)
+            is_kept &= ~np.isin(questions.numbers, records[np.isin(store.rows[records], bad)])
+        if not is_kept.any():
+            raise UserError("The KTO label of every row is false, so there is no answer to score against.")
+        if not is_kept.all():
+            say(f"Leaving out {counted(int((~is_kept).sum()), 'row')} whose KTO label is false.")
+        return replace(questions, numbers=questions.numbers[is_kept])
+
+    def count_beyond(self, names: Iterable[str], limit: int) -> int:
+        """Returns how many rows of the named datasets come after the first `limit` of each."""
+        return sum(1 for name in names for _ in islice(self.dataset(name).rows(), limit, None))
 
     def _with(self, **changes: Any) -> "Preprocessor":
         return replace(self, keys=self.keys.model_copy(update=changes))

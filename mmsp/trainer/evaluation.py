@@ -26,6 +26,7 @@ class Evaluation:
     batches: Batches
     questions: Questions | None = None
     answerer: Answerer | None = None
+    beyond_limit: int = 0  # `max_samples` leaves this many rows of `eval_dataset` out.
 
     def __call__(self, before_batch: Callable[[], None]) -> dict[str, float]:
         """Returns metrics whose names start with `eval_`, the same on all ranks. There are none without any rows.
@@ -73,7 +74,10 @@ class Evaluation:
         """Returns how many samples were scored, and how many were bad or listed to be skipped."""
         rows = self.batches.sampler.evaluation
         bad = sum(entry["dataset"] in rows.datasets for entry in rows.store.report["skipped"])
-        return {"samples": len(tally.records), "skipped_samples": len(rows) - len(tally.records) + bad}
+        counts = {"samples": len(tally.records), "skipped_samples": len(rows) - len(tally.records) + bad}
+        if self.beyond_limit:
+            counts["samples_beyond_limit"] = self.beyond_limit
+        return counts
 
 
 def check_metric(

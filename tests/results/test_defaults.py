@@ -66,6 +66,17 @@ def test_a_limit_for_training_does_not_cut_a_test_set(tiny, tmp_path, capsys):
         commands.predict(tmp_path / "two", max_predict_samples=2, **keys).results["predict_samples_beyond_limit"] == 1
     )
     assert "The scores cover 2 of 3 rows" in capsys.readouterr().err
+    line = commands.train(tmp_path / "out", max_steps=1, **keys)[-1]
+    assert (line["eval_samples"], line["eval_samples_beyond_limit"]) == (1, 2)
+
+
+def test_no_score_is_taken_against_an_undesirable_answer(tiny, tmp_path, capsys):
+    rows = [chat("Why?", answer, label=answer == "Good.") for answer in ("Bad.", "Good.", "Worse.")]
+    (tmp_path / "rows.json").write_text(json.dumps(rows))
+    keys = {"model_name_or_path": tiny("qwen2"), "eval_dataset": tmp_path / "rows.json", "stage": "kto"}
+    assert [line["row"] for line in commands.predict(tmp_path / "out", **keys).lines] == [1]
+    said = capsys.readouterr().err
+    assert "The scores cover 1 of 3 rows" in said and "is not read" not in said
 
 
 def test_answers_are_greedy_unless_a_key_asks_for_sampling():

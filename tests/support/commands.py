@@ -23,7 +23,7 @@ def config_of(**keys):
 def train(folder, **keys):
     """Returns the log. Nothing but the given keys differs from the defaults, apart from the plot."""
     run(config_of(output_dir=folder, plot_loss=False, **keys))
-    return read_log(folder)
+    return read_log(Path(folder))
 
 
 def export(folder, **keys):

@@ -5,9 +5,10 @@ from dataclasses import replace
 
 from mmsp.commands import assembly
 from mmsp.commands.results.finding import Found
-from mmsp.commands.results.held_out import rows_to_score
+from mmsp.commands.results.held_out import unseen_rows
 from mmsp.config import Config
 from mmsp.config.keys import DataKeys, GenerationKeys
+from mmsp.console import say
 from mmsp.data.datasets import RowNumbers, select_rows
 from mmsp.data.feature_cache import FeatureCache
 from mmsp.data.skipping import Skips
@@ -29,22 +30,27 @@ _ROWS_PER_GROUP = 32
 
 def questions_to_predict(found: Found, source: Source) -> Questions:
     """Returns the rows that a prediction with this model answers. It may fork."""
-    config, held_out = found.config, None
-    if config.val_size:
-        held_out = rows_to_score(found, assembly.make_preprocessor(config, source))
-        held_out = held_out or _new_split(found, source)
+    config = found.config
+    held_out = _held_out(found, source) if config.val_size else None
     return load_test_set(config, source, held_out)
 
 
-def _new_split(found: Found, source: Source) -> RowNumbers:
-    """Returns the rows that a run of this config would hold out."""
+def _held_out(found: Found, source: Source) -> RowNumbers:
+    """Returns the rows that the model's run held out, and of other datasets those that a run of this config would."""
     config = found.config
     preprocessor = assembly.make_preprocessor(config, source)
+    unseen = unseen_rows(found, preprocessor)
+    held_out = {name: rows for name, rows in unseen.items() if rows}
+    new = [name for name in dict.fromkeys(config.dataset) if name not in unseen]
+    if unseen and not new:
+        return held_out
+    say(f"{found.folder} records no training on {', '.join(new) or 'these rows'}, so val_size makes a new split.")
     if "stage" in found.inherited:  # The rows need not suit the stage that the model came from.
         keys = preprocessor.keys.model_copy(update={"tokenized_path": None})
         preprocessor = replace(preprocessor, keys=keys, kind="question")
-    _, held_out = select_rows(preprocessor.keys, *preprocessor.stores(False, None, None), config.seed)
-    return held_out.by_dataset()
+    stores = preprocessor.stores(trains=False, run=None, earlier=None)
+    _, evaluation = select_rows(preprocessor.keys, *stores, config.seed, unseen)
+    return evaluation.by_dataset() | held_out
 
 
 def load_test_set(config: Config, source: Source, held_out: RowNumbers | None) -> Questions:
@@ -55,20 +61,21 @@ def load_test_set(config: Config, source: Source, held_out: RowNumbers | None) -
     if not limit:
         return questions
     if held_out:
-        sizes = [len(rows) for rows in held_out.values()]
+        beyond_limit = sum(len(rows[limit:]) for rows in held_out.values())
     else:
-        preprocessor = assembly.make_preprocessor(config, source)
-        sizes = [sum(1 for _ in preprocessor.dataset(name).rows()) for name in questions.rows.datasets]
-    return replace(questions, beyond_limit=sum(max(0, size - limit) for size in sizes))
+        beyond_limit = assembly.make_preprocessor(config, source).count_beyond(questions.rows.datasets, limit)
+    return replace(questions, beyond_limit=beyond_limit)
 
 
 def load_questions(config: Config, source: Source, only: RowNumbers | None, limit: int | None = None) -> Questions:
     """Returns `only` these rows, or else those of `eval_dataset` or `dataset`, up to `limit` of each. It may fork."""
     if only is not None and not only:
         raise UserError("There are no rows to answer. Set eval_dataset or val_size.")
-    preprocessor = assembly.make_preprocessor(config, source).for_questions(only, limit)
+    of_training = assembly.make_preprocessor(config, source)
+    preprocessor = of_training.for_questions(only, limit)
     rows = preprocessor.questions()
     asked_for = len(rows) + len(rows.store.report["skipped"])
+    rows = of_training.without_undesirable(rows)
     if config.skip_rows or config.skip_media:
         skips = Skips(config.part(DataKeys), [rows.store])
         rows = replace(rows, numbers=rows.numbers[[rows[place] not in skips for place in range(len(rows))]])

@@ -38,7 +38,10 @@ def run(config: Config) -> None:
             own = trained.config
             assembly.check_installed(own)
             source = assembly.open_source(own)
-            found = trained, questions_to_predict(trained, source)
+            questions = questions_to_predict(trained, source)
+            preprocessor = assembly.make_preprocessor(own, source)
+            warnings = list(about_seen_rows(trained, preprocessor, questions.rows.by_dataset()))
+            found = trained, questions
     except USER_ERRORS as error:
         found = error
     with (
@@ -53,7 +56,7 @@ def run(config: Config) -> None:
         notices = *config.foreign_notices, *answering_notices(config, is_chat=False)
         lines = [*notices, *about_inheritance(trained), *about_model(source, stores)]
         lines += about_stores(stores, Skips(own.part(DataKeys), stores), own.part(MediaKeys))
-        lines += about_seen_rows(trained, questions.rows)
+        lines += warnings
         for line in lines:
             say(line)
         predict(trained, questions, world, config.overwrite_output_dir)

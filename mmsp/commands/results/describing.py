@@ -58,7 +58,7 @@ def _base(config: Config, source: Source) -> Base:
 def describe_run(start: Found, source: Source, training: Rows, evaluation: Rows) -> ModelRecord:
     config = start.config
     held_out = evaluation.by_dataset() if config.val_size else {}
-    own_entries = describe_held_out(assembly.make_preprocessor(config, source), training.datasets, held_out)
+    preprocessor = assembly.make_preprocessor(config, source)
     return ModelRecord(
         settings=config.model_dump(include=set(MODEL_SETTINGS)),
         thinking_from_data=start.thinking_from_data,
@@ -66,7 +66,7 @@ def describe_run(start: Found, source: Source, training: Rows, evaluation: Rows)
         budget=_budget(config, source, training),
         base=_base(config, source),
         includes=_includes(start),
-        held_out=recorded_held_out(start) | own_entries,
+        held_out=describe_held_out(start, preprocessor, training, held_out),
     )
 
 
@@ -96,10 +96,17 @@ def _stored_rows(folder: Path) -> Rows | None:
     store = read_run(folder).get("store")
     if not store:
         return None
-    build = store["build"]
-    home = Path(store["folder"])
-    for place in (folder / SAMPLES_FOLDER / build, home / EARLIER / build, home):
+    opened = find_build(folder / SAMPLES_FOLDER / store["build"], store["build"])
+    if opened is None:
+        opened = find_build(Path(store["folder"]), store["build"])
+    return None if opened is None else Rows.whole(opened)
+
+
+def find_build(home: Path, build: str) -> Store | None:
+    """Opens a build of the store in `home`, if that still has it."""
+    for place in (home / EARLIER / build, home):
         with suppress(OSError):
-            if (opened := Store(place)).manifest["build"] == build:
-                return Rows.whole(opened)
+            store = Store(place)
+            if store.manifest["build"] == build:
+                return store
     return None

@@ -31,6 +31,7 @@ class Found:
     settings: dict[str, Any]  # What that record, or else the model's files, say about the keys.
     inherited: tuple[str, ...]  # The keys whose values in `config` come from there, and not from the defaults.
     thinking_from_data: bool = False  # Whether `enable_thinking` was `auto` before it got its value in `config`.
+    reference: Stack | None = None  # It is the reference model that the user has named, if any.
 
     def __str__(self) -> str:
         base = self.stack.base.name + (" in 4 bits" if self.config.quantization_bit else "")
@@ -83,12 +84,14 @@ def find_start(config: Config) -> Found:
         stack = replace(stack, adapters=(*stack.adapters, *config.adapters))
     # An adapter that is given as the model is one with its base, as its export would be.
     merges_all = config.create_new_adapter or not config.adapters or _ends_sharded(stack)
+    can_quantise = config.finetuning_type == "lora" and not config.deepspeed and config.tensor_parallel_size == 1
+    if can_quantise and not config.adapters and _is_on_4_bits(stack, config):
+        merges_all = config.create_new_adapter  # Merged into 16 bits, it would be another model.
     if not config.do_train:
         merges_all = merges_all or _must_merge_all(stack)
     if _ends_sharded(stack) and config.finetuning_type == "lora" and config.do_train:
         raise _needs_export(stack.adapters[-1])
     keys = list(INPUT_SETTINGS) if config.inherit_settings else []
-    can_quantise = config.finetuning_type == "lora" and not config.deepspeed and config.tensor_parallel_size == 1
     if keys and can_quantise:
         keys += QUANTISATION_SETTINGS
     found = _find(config, stack, merges_all, keys)
@@ -97,13 +100,23 @@ def find_start(config: Config) -> Found:
         inherited = tuple(key for key in found.inherited if key != "enable_thinking")
         found = replace(found, config=found.config.with_values({"enable_thinking": "auto"}), inherited=inherited)
     _check_quantisation(found)
-    return replace(found, config=_with_reference(found.config))
+    return _with_reference(found)
 
 
 def with_settled_thinking(found: Found, source: Source) -> Found:
     if found.config.enable_thinking != "auto":
         return found
     return replace(found, config=assembly.settle_thinking(found.config, source), thinking_from_data=True)
+
+
+def _is_on_4_bits(stack: Stack, config: Config) -> bool:
+    """Returns whether the stack is one adapter that this config runs on 4-bit weights."""
+    if len(stack.adapters) != 1 or _must_merge_all(stack):
+        return False
+    if config.states("quantization_bit") or not config.inherit_settings:
+        return bool(config.quantization_bit)
+    _, settings = _trained_settings(stack.folders, stack.base)
+    return bool(settings.get("quantization_bit"))
 
 
 def _ends_sharded(stack: Stack) -> bool:
@@ -131,25 +144,36 @@ def _check_quantisation(found: Found) -> None:
         )
 
 
-def _with_reference(config: Config) -> Config:
+def _with_reference(start: Found) -> Found:
     """By default the reference is the model that the policy starts as, with the adapter that goes on training."""
+    config = start.config
     if not assembly.make_method(config).needs_reference:
-        return config
+        return start
     if not (config.ref_model or config.ref_model_adapters):
-        is_default = config.kept_adapter and not config.states("ref_model_adapters")
-        return config.with_values({"ref_model_adapters": tuple(config.adapters)}) if is_default else config
+        if config.kept_adapter and not config.states("ref_model_adapters"):
+            config = config.with_values({"ref_model_adapters": tuple(config.adapters)})
+        return replace(start, config=config)
     if not config.inherit_settings:
-        return config
+        return start
     is_other = bool(config.ref_model) and config.ref_model != config.model_name_or_path
     model = Source(config.ref_model or "", None, config.cache_dir) if is_other else named_model(config)
-    stack = locate(model, config.ref_model_adapters)
-    reference = _find(Config(), stack, _must_merge_all(stack), QUANTISATION_SETTINGS)
+    stack = locate(model, config.ref_model_adapters, hints=config.adapters, base_hint=config.model_name_or_path)
     values: dict[str, Any] = {"ref_model_adapters": stack.adapters}
     if config.ref_model:
         values["ref_model"] = stack.base.name
         if not config.states("ref_model_quantization_bit") and config.tensor_parallel_size == 1:
-            values["ref_model_quantization_bit"] = reference.config.quantization_bit
-    return config.with_values(values)
+            values["ref_model_quantization_bit"] = _bits_of_reference(stack, start)
+    return replace(start, config=config.with_values(values), reference=stack)
+
+
+def _bits_of_reference(stack: Stack, start: Found) -> int | None:
+    """An adapter from which the policy starts too is the same model on both sides."""
+    is_the_start = stack.adapters and [folder.resolve() for folder in stack.folders] == [
+        folder.resolve() for folder in start.stack.folders
+    ]
+    if is_the_start:
+        return start.config.quantization_bit
+    return _find(Config(), stack, _must_merge_all(stack), QUANTISATION_SETTINGS).config.quantization_bit
 
 
 def find_result(config: Config, refuses_other_base: bool) -> Found:
@@ -160,6 +184,10 @@ def find_result(config: Config, refuses_other_base: bool) -> Found:
     """
     folder = _chosen_checkpoint(config) or run_of(config, refuses_other_base)
     if folder is None:
+        if not (config.adapters or config.model_name_or_path) and config.output_dir:
+            raise UserError(
+                f"output_dir {config.output_dir} holds no trained model. Check it, or set model_name_or_path."
+            )
         if not config.adapters:
             config.require("model_name_or_path")
         stack = locate(named_model(config), config.adapters)
@@ -170,9 +198,9 @@ def find_result(config: Config, refuses_other_base: bool) -> Found:
         stack = locate(unnamed, [str(folder)], hints=[config.model_name_or_path, *config.adapters])
     else:
         stack = locate(named_model(config), [str(folder)], hints=config.adapters)
-    # The user who names a base and every adapter on it may have chosen another base on purpose.
-    is_named = folder is None and bool(config.model_name_or_path) and list(stack.adapters) == config.adapters
-    check_bases(stack, is_named)
+    if folder:  # The config need not be the one that this model was trained with.
+        stack = replace(stack, is_named=False)
+    check_bases(stack)
     config = config.with_values({"inherit_settings": True})
     return _find(config, stack, _must_merge_all(stack), ["stage", *INPUT_SETTINGS, *QUANTISATION_SETTINGS])
 

@@ -2,7 +2,9 @@
 
 import shlex
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from itertools import combinations
 from pathlib import Path
 
 from mmsp.checkpoints.format import newest_whole
@@ -17,7 +19,10 @@ from mmsp.console import say
 from mmsp.errors import UserError
 from mmsp_models.adapters.config import CONFIG_FILE
 from mmsp_models.adapters.lora import fetch_adapter
+from mmsp_models.errors import ModelError
+from mmsp_models.weights.hub import local_copy
 from mmsp_models.weights.source import Source
+from mmsp_models.weights.stored import Changed
 
 _SEARCHED_LEVELS = 3
 
@@ -32,6 +37,7 @@ class Stack:
 
     base: Source
     adapters: tuple[str, ...] = ()
+    is_named: bool = True  # Whether the user has named the base and each adapter, so that mmsp has found none.
 
     @property
     def folders(self) -> list[Path]:
@@ -73,10 +79,11 @@ def sits_on_a_base(folder: Path) -> bool:
     return not is_whole_model(folder) and ((folder / CONFIG_FILE).exists() or is_sharded(folder))
 
 
-def locate(model: Source, adapters: Sequence[str], hints: Sequence[str] = ()) -> Stack:
+def locate(model: Source, adapters: Sequence[str], hints: Sequence[str] = (), base_hint: str = "") -> Stack:
     """Completes what the user has named with what it sits on. `model` may be an adapter, or have an empty name.
 
-    `hints` says where each of the adapters below may be, if it is no longer where it was.
+    `hints` says where each of the adapters below may be, if it is no longer where it was, and `base_hint` says that
+    of the base.
     """
     name = _with_weights(model.name)
     named = [_with_weights(adapter) for adapter in adapters]
@@ -92,9 +99,21 @@ def locate(model: Source, adapters: Sequence[str], hints: Sequence[str] = ()) ->
     lowest = fetch_adapter(named[0], model.cache_dir)
     recorded = _recorded_base(lowest)
     if not name:
-        base = Source(_where(recorded.name, lowest, ()), recorded.revision, model.cache_dir)
+        base = Source(
+            _where(recorded.name, lowest, [base_hint] if base_hint else []), recorded.revision, model.cache_dir
+        )
     below = [_where(adapter, lowest, hints[place : place + 1]) for place, adapter in enumerate(recorded.adapters)]
-    return _without_included(Stack(base, (*below, *named)))
+    _refuse_repeats(named, model.cache_dir)
+    return _without_included(Stack(base, (*below, *named), is_named=bool(name) and not below))
+
+
+def _refuse_repeats(adapters: Sequence[str], cache_dir: str | None) -> None:
+    """An adapter that went on training from another one holds all of that one."""
+    for lower, upper in combinations(adapters, 2):
+        record = read_record(fetch_adapter(upper, cache_dir))
+        is_on_the_base_alone = record and record.base and not record.base.adapters
+        if record and is_on_the_base_alone and identify_weights(fetch_adapter(lower, cache_dir)) in record.includes:
+            raise UserError(f"{upper} was trained further from {lower}, and so includes it. Name only {upper}.")
 
 
 def _recorded_base(folder: Path) -> Base:
@@ -113,9 +132,13 @@ def _where(recorded: str, result: Path, hints: Sequence[str]) -> str:
     for folder in (*map(Path, hints), *_moved_with(Path(recorded), result.resolve())):
         if (is_whole_model(folder) or sits_on_a_base(folder)) and not is_same_place(folder, result):
             return str(folder)
+    quoted = shlex.quote(str(result))
+    advice = f"list any adapters as adapter_name_or_path=FIRST,{quoted}"
+    if is_sharded(result):
+        advice = f"make a whole model of both with mmsp export resume_from_checkpoint={quoted}"
     raise UserError(
         f"{result} was trained on top of {recorded}, which is no longer there. Give the model's new place as "
-        f"model_name_or_path, and list any adapters as adapter_name_or_path=FIRST,{shlex.quote(str(result))}."
+        f"model_name_or_path, and {advice}."
     )
 
 
@@ -130,22 +153,44 @@ def _moved_with(recorded: Path, result: Path) -> Iterator[Path]:
 def _without_included(found: Stack) -> Stack:
     """Leaves out the adapters that were merged into the base, which would otherwise count twice."""
     record = read_record(found.base.folder)
-    if not (record and record.includes):
-        return found
     kept = []
     for name, folder in zip(found.adapters, found.folders, strict=True):
-        if identify_weights(folder) in record.includes:
+        is_included = identify_weights(folder) in record.includes if record else _has_merged(found.base, folder)
+        if is_included:
             say(f"{found.base.name} already includes {name}, so that is not applied again.")
         else:
             kept.append(name)
-    return Stack(found.base, tuple(kept))
+    return replace(found, adapters=tuple(kept))
 
 
-def check_bases(found: Stack, is_named: bool) -> None:
+def _has_merged(model: Source, adapter: Path) -> bool:
+    """Returns whether a model without a record is the adapter's export, which one of its matrices shows.
+
+    That can be told only if the adapter's own base is at hand.
+    """
+    if is_sharded(adapter) or not Path(model.name).is_dir():
+        return False
+    recorded = _recorded_base(adapter)
+    folder = local_copy(recorded.name, recorded.revision, model.cache_dir)
+    if recorded.adapters or not folder or not is_whole_model(folder) or is_same_place(folder, model.name):
+        return False
+    with suppress(ModelError, KeyError):  # They are different models.
+        base = Source(str(folder))
+        merged = stack(base, [adapter], read_carried(base, [adapter]))
+        for name, stored in merged.tensors.items():
+            if isinstance(stored, Changed) and stored.shape == base.tensors[name].shape == model.tensors[name].shape:
+                with_adapter = merged.read(name).float()
+                change = (with_adapter - base.read(name)).norm()
+                if change > 0:
+                    return bool((with_adapter - model.read(name)).norm() < change / 2)
+    return False
+
+
+def check_bases(found: Stack) -> None:
     """Checks that each adapter sits on what it was trained on.
 
-    `is_named` says that the user has named the base and each adapter. Another base is then taken to be their choice,
-    unless it has replaced the weights in the same place.
+    Another base that the user has named is taken to be their choice, unless it has replaced the weights in the same
+    place.
     """
     base_record = read_record(found.base.folder)
     for place, folder in reversed(list(enumerate(found.folders))):
@@ -165,6 +210,6 @@ def check_bases(found: Stack, is_named: bool) -> None:
         message = (
             f"{folder} was not trained on what is now {' and '.join(names)}: {' and '.join(changed)} changed since."
         )
-        if is_replaced or not is_named:
+        if is_replaced or not found.is_named:
             raise UserError(f"{message} Set model_name_or_path to the model that it was trained on.")
         say(f"Warning: {message}")

@@ -3,10 +3,11 @@
 from pathlib import Path
 from typing import Any
 
+from mmsp.checkpoints.format import MANIFEST
 from mmsp.checkpoints.model_record import read_record
 from mmsp.checkpoints.output_dir import read_run
 from mmsp.checkpoints.stacking import identify_weights, is_whole_model
-from mmsp.commands.results.locating import Stack, is_same_place, locate, named_model, saved_model
+from mmsp.commands.results.locating import Stack, is_same_place, locate, named_model, saved_model, sits_on_a_base
 from mmsp.config import Config
 from mmsp.config.effects import completed
 from mmsp.config.keys import ModelKeys
@@ -18,6 +19,8 @@ def run_of(config: Config, refuses_other_base: bool) -> Path | None:
     """Returns the model of the run in `output_dir`, unless the config names one that the run did not start from."""
     folder = Path(config.output_dir)
     run = read_run(folder) if config.output_dir else {}
+    if config.output_dir and (not run or (folder / MANIFEST).exists()):
+        return _result_in(folder, config, refuses_other_base)
     if not (run and run["config"]["do_train"]):
         return None
     began = ModelKeys.model_construct(**completed(run["config"]))
@@ -33,6 +36,25 @@ def run_of(config: Config, refuses_other_base: bool) -> Path | None:
         raise UserError(
             f"The run in output_dir {folder} was not trained on what is now {names}. To use that run, set "
             "model_name_or_path to the model that it was trained on. To use this model, choose another output_dir."
+        )
+    return None
+
+
+def _result_in(folder: Path, config: Config, refuses_other_base: bool) -> Path | None:
+    """Returns `folder` if it is an export or a checkpoint, unless the config names a trained model of its own."""
+    if not (is_whole_model(folder) or sits_on_a_base(folder)):
+        return None
+    if not (config.model_name_or_path or config.adapters):
+        return folder
+    named = locate(named_model(config), config.adapters)
+    if named.adapters or read_record(named.base.folder) or is_same_place(named.base.name, folder):
+        return None
+    if sits_on_a_base(folder):  # Its base is checked against the named one later.
+        return folder
+    if refuses_other_base:
+        raise UserError(
+            f"output_dir {folder} holds a model, and model_name_or_path names another. To use the first, give it as "
+            "model_name_or_path. To use the second, choose another output_dir."
         )
     return None
 

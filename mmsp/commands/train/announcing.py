@@ -6,7 +6,6 @@ from pathlib import Path
 
 from mmsp.checkpoints.output_dir import HELD_OUT_FILE
 from mmsp.commands.results.finding import about_inheritance
-from mmsp.commands.results.held_out import about_seen_rows
 from mmsp.commands.train.checking import Setup
 from mmsp.commands.train.inputs import Inputs
 from mmsp.config import Config
@@ -78,7 +77,7 @@ def _about_data(inputs: Inputs, setup: Setup, world: World) -> Iterator[str]:
     yield from about_stores(sampler.stores, sampler.skips, config.part(MediaKeys))
     if config.do_train:
         yield from setup.method.warnings(_batch_size(setup))
-    yield from about_seen_rows(inputs.start, sampler.evaluation)
+    yield from inputs.warnings
     if config.do_train and world.local_rank == 0:
         yield from about_overlap(sampler.training, sampler.evaluation, is_split=bool(config.val_size))
     if config.val_size:

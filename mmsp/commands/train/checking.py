@@ -95,7 +95,9 @@ def _check_alone(
     elif world.rank == 0 and resuming.finished_without_checkpoint(config, identity):
         changes = None
     else:
-        check_bases(inputs.start.stack, is_named=True)
+        check_bases(inputs.start.stack)
+        if inputs.start.reference:
+            check_bases(inputs.start.reference)
 
     if config.metric_for_best_model and config.do_train:
         datasets = sampler.evaluation.by_dataset()

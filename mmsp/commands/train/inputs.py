@@ -1,17 +1,19 @@
 """Finds a run's model and reads its data. This happens before the ranks meet, since it is slow and may fork."""
 
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from mmsp.commands import assembly
 from mmsp.commands.answer.parts import load_questions, load_test_set
 from mmsp.commands.results.finding import Found, with_settled_thinking
-from mmsp.commands.results.held_out import rows_to_score, unseen_rows
+from mmsp.commands.results.held_out import about_seen_rows, unseen_rows
 from mmsp.commands.train.resuming import find_run
 from mmsp.config import Config
-from mmsp.data.datasets import RowNumbers, Rows
+from mmsp.console import counted
+from mmsp.data.datasets import Rows
 from mmsp.generation.questions import Questions
-from mmsp_models.weights.source import Source
+from mmsp_processors.errors import DataError
 
 
 class Inputs(NamedTuple):
@@ -21,6 +23,8 @@ class Inputs(NamedTuple):
     evaluation: Rows
     scored: Questions | None  # Each evaluation answers these.
     test_set: Questions | None  # The prediction after training answers these.
+    beyond_limit: int  # `max_samples` leaves this many rows of `eval_dataset` out.
+    warnings: list[str]
 
 
 def read_inputs(stated: Config) -> Inputs:
@@ -30,21 +34,22 @@ def read_inputs(stated: Config) -> Inputs:
     start = with_settled_thinking(start, source)
     config = start.config
     run_folder = Path(config.output_dir).resolve()
-    training, evaluation = assembly.load_rows(config, source, run_folder, earlier, held_out=_held_out(start, source))
+    preprocessor = assembly.make_preprocessor(config, source)
+    unseen = None
+    if config.val_size and config.inherit_settings and start.record:
+        unseen = unseen_rows(start, preprocessor)
+    training, evaluation = assembly.load_rows(config, source, run_folder, earlier, held_out=unseen)
+    evaluated = evaluation.by_dataset()
     scored = test_set = None
     if config.predict_with_generate and len(evaluation):
-        scored = load_questions(config, source, evaluation.by_dataset())
+        scored = load_questions(config, source, evaluated)
     if config.do_predict:
-        test_set = load_test_set(config, source, None if config.eval_dataset else evaluation.by_dataset())
-    return Inputs(start, earlier, training, evaluation, scored, test_set)
-
-
-def _held_out(start: Found, source: Source) -> RowNumbers | None:
-    """A model that was trained on these datasets has seen all but the rows that it held out, so those stay held out."""
-    if not (start.config.val_size and start.config.inherit_settings and start.record):
-        return None
-    preprocessor = assembly.make_preprocessor(start.config, source)
-    if not start.config.do_train:
-        return rows_to_score(start, preprocessor)
-    unseen = unseen_rows(start, preprocessor)
-    return unseen if len(unseen) == len(set(start.config.dataset)) else None
+        test_set = load_test_set(config, source, None if config.eval_dataset else evaluated)
+    beyond_limit = 0
+    if config.max_samples:
+        with suppress(DataError):  # A resumed run needs the datasets' files no more.
+            beyond_limit = preprocessor.count_beyond(config.eval_dataset, config.max_samples)
+    warnings = list(about_seen_rows(start, preprocessor, evaluated))
+    if beyond_limit:
+        warnings.append(f"max_samples leaves {counted(beyond_limit, 'row')} of eval_dataset out of each evaluation.")
+    return Inputs(start, earlier, training, evaluation, scored, test_set, beyond_limit, warnings)

@@ -228,7 +228,7 @@ def _make_trainer(
     answerer = None
     if inputs.scored:
         answerer = make_answerer(config, policy, model.engine, planner, world, [inputs.scored.rows.store], cache)
-    evaluation = Evaluation(config.part(ScoreKeys), step, batches, inputs.scored, answerer)
+    evaluation = Evaluation(config.part(ScoreKeys), step, batches, inputs.scored, answerer, inputs.beyond_limit)
     chooser = resuming.make_chooser(config, setup.checkpoint, world)
     return Trainer(step, batches, evaluation, chooser, log, _throughput(setup, world), checkpointer)
 

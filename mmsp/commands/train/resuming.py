@@ -13,6 +13,7 @@ from mmsp.checkpoints.format import Checkpoint, newest_whole, read_on_all_ranks
 from mmsp.checkpoints.identity import DATASET, differences, replaced_files
 from mmsp.checkpoints.output_dir import checkpoints_in, continues, holds_saved_work, is_finished, read_run
 from mmsp.checkpoints.writing import listed_checkpoints
+from mmsp.commands.results.describing import absolute, find_build
 from mmsp.commands.results.finding import Found, find_start
 from mmsp.config import Config
 from mmsp.config.effects import BATCH_FACTORS, KEYS, LOCATIONS, Change, Effect, defaults_of_run, find_changes
@@ -189,15 +190,34 @@ def check_resumable(
 ) -> list[Change] | None:
     """What changes in the optimisation from here on, or None if the run has already finished."""
     stored = checkpoint.manifest["identity"]
+    run = read_run(checkpoint.folder)
     changed = differences(stored, identity)
     if changed == [DATASET] and (replaced := list(replaced_files(sampler.training, stored))):
         _check_replaced_media(checkpoint, replaced, sampler)
+    elif changed == [DATASET] and _lost_earlier_samples(run, sampler):
+        say(
+            "The samples that mmsp 0.1 preprocessed for this run are gone from the cache. It goes on with the same "
+            "rows in the same order, as this version reads them. The changelog lists what differs."
+        )
     elif changed:
-        moved = find_changes(read_run(checkpoint.folder)["config"], config, LOCATIONS)
+        moved = [change for change in find_changes(run["config"], config, LOCATIONS) if not _is_respelled(change)]
         detail = f" ({'; '.join(map(str, moved))})" if moved else ""
         reason = f"{' and '.join(changed)} changed since{detail}"
         raise UserError(f"Cannot resume from {checkpoint.folder}: {reason}. {_WAYS_ON}")
     return _check_remaining(checkpoint, config, sampler.steps)
+
+
+def _is_respelled(change: Change) -> bool:
+    """A run's record has the absolute path of what the config may name by a relative one."""
+    return isinstance(change.after, str) and change.before == absolute(change.after)
+
+
+def _lost_earlier_samples(run: dict[str, Any], sampler: Sampler) -> bool:
+    """Returns whether release 0.1 wrote the checkpoint, and its build is lost. No later release makes the same one."""
+    if "model" in run or "store" not in run:
+        return False
+    home, build = Path(run["store"]["folder"]), run["store"]["build"]
+    return find_build(home, build) is None and find_build(sampler.training.store.home, build) is None
 
 
 def finished_without_checkpoint(config: Config, identity: dict[str, Any]) -> bool:

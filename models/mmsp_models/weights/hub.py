@@ -1,13 +1,14 @@
 """Downloads some files of a model or an adapter, from the Hugging Face Hub or from ModelScope."""
 
 import os
+from contextlib import suppress
 from functools import cache
 from http import HTTPStatus
 from importlib import import_module
 from pathlib import Path
 
-from huggingface_hub import hf_hub_download, list_repo_tree, snapshot_download
-from huggingface_hub.errors import EntryNotFoundError, HfHubHTTPError
+from huggingface_hub import hf_hub_download, list_repo_tree, snapshot_download, try_to_load_from_cache
+from huggingface_hub.errors import EntryNotFoundError, HfHubHTTPError, HFValidationError
 
 from mmsp_models.errors import ModelError
 
@@ -32,6 +33,17 @@ def fetch(name: str, patterns: list[str], revision: str | None = None, cache_dir
         reason = str(error).strip().partition("\n")[0]
         problem = f"{name} is not a local folder, and could not be downloaded from {hub}"
         raise ModelError(f"{problem}. Check the name and your access. ({reason})") from None
+
+
+def local_copy(name: str, revision: str | None, cache_dir: str | None) -> Path | None:
+    """Returns the folder `name`, or else the cached copy of that repository of the Hugging Face Hub, if any."""
+    if not name or Path(name).is_dir():
+        return Path(name) if name else None
+    with suppress(HFValidationError):
+        config = try_to_load_from_cache(name, "config.json", cache_dir=cache_dir, revision=revision)
+        if isinstance(config, str):
+            return Path(config).parent
+    return None
 
 
 def _from_modelscope(name: str, patterns: list[str], revision: str | None, cache_dir: str | None) -> Path:

@@ -217,6 +217,12 @@ def _pair(row: Row, tags: Tags) -> list[list[RawTurn]]:
     raise row.lacks("rejected answer", "rejected")
 
 
+def is_marked_undesirable(dataset: Dataset, values: dict[str, Any]) -> bool:
+    """Returns whether the row has a KTO label, and that is false."""
+    row = Row(without_padding(values), ColumnNames(dataset, "verdict"), set())
+    return TRUTH.get(str(row.get("kto_tag")).lower()) is False
+
+
 def _kto_label(row: Row) -> bool:
     if (verdict := TRUTH.get(str(row.get("kto_tag")).lower())) is None:
         raise row.lacks("KTO label of true or false", "kto_tag")

@@ -45,6 +45,8 @@ def _identities(table: pa.Table, watched: dict[str, Any], media: Path) -> dict[s
             described = json.loads(text or '{"media": []}')
             for item in described["media"]:
                 item["sources"] = list(map(identify, item["sources"]))
+                if item.get("view") is None:  # An ordinary file keeps the identity that it had in release 0.1.
+                    item.pop("view", None)
             hashes["media"].update(json.dumps(described).encode() if text else b"-")
     return {name: digest([part.hexdigest() for part in hashes.values()]) for name, hashes in parts.items()}
 
