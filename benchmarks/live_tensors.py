@@ -28,7 +28,7 @@ from mmsp.config.keys import ComputeKeys
 from mmsp.data import frames
 from mmsp.distributed.world import World, join_world
 from mmsp.kernel_choice.choice import Kernels
-from mmsp.planning.memory import saved_by_layer, saved_by_tower
+from mmsp.planning.saved_activations import saved_by_layer, saved_by_tower
 from mmsp.sharded_model.scorer import Scorer
 from mmsp_models.sizes import Recomputation, SaveLevel
 from mmsp_models.tiny import REAL_SHAPES, make_config, make_tokenizer

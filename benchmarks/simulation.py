@@ -12,11 +12,12 @@ import numpy as np
 from harness.figures import record
 from mmsp.attention.modes import MODES
 from mmsp.planning.adaptive_groups import plan_auto
-from mmsp.planning.cost import CostModel, Prices, cost_model
+from mmsp.planning.cost import CostModel, cost_model
 from mmsp.planning.fixed_groups import plan_fixed
 from mmsp.planning.hardware import PROFILES
 from mmsp.planning.inputs import Sizes
 from mmsp.planning.milp import plan_by_program
+from mmsp.planning.prices import Prices
 from mmsp.planning.types import Cluster, Workload
 
 BANDWIDTHS = {2: 120e9, 4: 104e9, 8: 97e9, 16: 10.3e9, 32: 5.9e9, 64: 4.9e9}

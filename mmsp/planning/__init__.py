@@ -1,1 +1,1 @@
-"""From the sizes of a step's samples to its plan. Pure functions, so every rank reaches the same one."""
+"""Makes a step's plan from the sizes of its samples. The functions are pure, so every rank reaches the same plan."""

@@ -1,38 +1,42 @@
-"""How long a step takes. A group's time is the sum of its samples', which is what makes plans quick to search."""
+"""Derives the seconds of a token, a query-key pair, a micro-batch and a step from a model's sizes and a profile."""
 
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
 
 from mmsp.planning.hardware import HOST_BYTES, HOST_UPDATES, Profile
-from mmsp.planning.inputs import ModeCosts, Sizes
-from mmsp.planning.types import Assignment, Cluster, MicroBatch, Plan, Workload
-from mmsp.planning.weight_traffic import pipeline_bytes, tensor_bytes, token_bytes, weight_bytes
-from mmsp_models.sizes import SaveLevel
+from mmsp.planning.inputs import FP32_BYTES, PATCHES_PER_TOKEN, ModeCosts, Sizes
+from mmsp.planning.types import Cluster
+from mmsp.planning.weight_traffic import (
+    dense_weight_bytes,
+    dispatch_bytes,
+    expert_weight_bytes,
+    pipeline_bytes,
+    tensor_bytes,
+)
 
 
 @dataclass(frozen=True)
 class CostModel:
-    """Seconds on one rank for forward and backward, through all layers, if they are all recomputed."""
+    """Holds seconds on one rank for the forward and backward pass through all layers, if all are recomputed."""
 
-    pair: float
-    token: float
-    # Of all of a token's traffic, if it were divided among the ranks as its compute is: by the group's size, and by
-    # whether it spans nodes.
+    pair: float  # For a query-key pair of dense attention.
+    token: float  # For a token's work and traffic outside attention.
+    # Takes the group's size and whether it spans nodes. It gives the seconds of all of a token's attention traffic,
+    # which are then divided among the ranks as its compute is.
     traffic: Callable[[int, bool], float]
-    # Of passing one sample's linear attention states from rank to rank, whatever its length.
+    # Takes the same, and gives the seconds of passing one sample's linear attention states from rank to rank.
     relay: Callable[[int, bool], float] = lambda sp_size, spans_nodes: 0.0
-    # Of the layers with a window or an indexer's budget, from a sample's tokens and pairs.
-    near: Callable[[np.ndarray, np.ndarray], np.ndarray] = lambda tokens, pairs: 0 * tokens
-    scored: float = 0.0
-    media: float = 0.0
-    media_pair: float = 0.0
-    micro_batch: float = 0.0
-    step: float = 0.0
-    overlapped: bool = False  # Traffic hides behind attention.
+    # Takes the samples' tokens and pairs, and gives their seconds in the layers with a window or an indexer.
+    sparse: Callable[[np.ndarray, np.ndarray], np.ndarray] = lambda tokens, pairs: 0 * tokens
+    scored: float = 0.0  # For a token that reaches the head.
+    media: float = 0.0  # For a token that comes from the tower.
+    media_pair: float = 0.0  # For two media tokens in the same frame pair.
+    micro_batch: float = 0.0  # For a micro-batch, whatever it holds.
+    step: float = 0.0  # For a step, whatever it holds.
+    overlapped: bool = False  # Whether traffic hides behind attention.
     whole_below: int = 0  # Samples this short stay on one rank of their group, and send nothing.
     imbalance: Callable[[int], float] = lambda sp_size: 1.0  # The busiest rank's attention against the mean.
     waits: bool = False  # Sharded weights or experts make ranks wait for each other in tower, decoder and head.
@@ -40,130 +44,117 @@ class CostModel:
 
 
 def cost_model(sizes: Sizes, profile: Profile, whole: Cluster, mode: ModeCosts, max_tokens: int) -> CostModel:
-    """`sizes` are a rank's share within its tensor group."""
+    """Returns the cost model of a run on the `whole` cluster. `sizes` are a rank's share in its tensor group."""
     cluster = whole.of_one_part(sizes.tp_size, sizes.pp_size)
-
-    def traffic(sp_size: int, spans_nodes: bool) -> float:
-        (traded, circulated), members = mode.traffic(sizes, sp_size), mode.ulysses_size(sp_size)
-        slow = profile.bytes_between_nodes if spans_nodes else profile.bytes_in_node
-        fast = profile.bytes_in_node if members < sp_size and cluster.node_size % members == 0 else slow
-        layers = sizes.attention_layers if sizes.index.heads else sizes.dense_layers  # A window sends next to nothing.
-        return layers * sizes.value_bytes * (traded / fast + circulated / slow)
-
-    def relay(sp_size: int, spans_nodes: bool) -> float:
-        states = 2 * 2 * (sp_size - 1) * sizes.delta_layers  # Out along a zigzag and back, and their gradients.
-        link = profile.bytes_between_nodes if spans_nodes else profile.bytes_in_node
-        return states * 4 * sizes.delta_heads.state_values / link
-
-    def near(tokens: np.ndarray, pairs: np.ndarray) -> np.ndarray:
-        slowness = sizes.index.token_cost / sizes.window if sizes.index.heads else 1
-        flops = slowness * sizes.pair_flops * sizes.sparse_pairs(tokens, pairs) + sizes.index.pair_flops * pairs
-        return (sizes.sparse_layers - (not sizes.dense_layers)) * flops / profile.attention_flops
+    weights_each_micro_batch, weights_each_step = _weight_traffic_seconds(sizes, profile, cluster)
+    offloading = _offloading_seconds(sizes, cluster)
 
     # The last layer's attention and MLP run only at scored tokens.
-    before, after = sizes.linear_flops
-    per_token = sizes.layers * (before + after) - after
-    per_scored = after + 2 * sizes.hidden * sizes.vocabulary * (3 + sizes.decoder_trains)
-    tower_passes: float = sizes.tower_passes(SaveLevel.LEAST if sizes.recompute else SaveLevel.ALL)
-    # Weights go round a ring that has a network card for each of a node's ranks in it.
-    node, ep_size = cluster.node_size, sizes.ep_size
-    cards = (node, max(1, node / ep_size)) if cluster.ranks > node else (math.inf, math.inf)
-    links = [min(profile.bytes_between_nodes * count, profile.bytes_in_node) for count in cards]
-    each_micro_batch, each_step = (np.array(weight_bytes(sizes, cluster.ranks)).T / links).sum(1).tolist()
-    to_experts = token_bytes(sizes) / (profile.bytes_between_nodes if node % ep_size else profile.bytes_in_node)
-    to_peers = tensor_bytes(sizes) / (
-        profile.bytes_between_nodes if whole.node_size % sizes.tp_size else profile.bytes_in_node
-    )
-    to_stages = pipeline_bytes(sizes) / (
-        profile.bytes_between_nodes if whole.ranks > whole.node_size else profile.bytes_in_node
-    )
-    tower_passes /= sizes.tp_size  # Its ranks divide the frames.
-    holders, updates = cluster.ranks if sizes.zero_stage else 1, profile.updates
-    updated = sizes.trained_weights / holders / (min(updates, HOST_UPDATES) if sizes.offload_optimizer else updates)
-    # Offloaded, gradients leave in each micro-batch, and weights come in their own type for both of its passes.
-    moved: float = (
-        sizes.trained_weights * sizes.offload_optimizer + 2 * sizes.trained_weights * sizes.offload_weights
-    ) * sizes.master_bytes
-    moved += 2 * (sizes.weights - sizes.trained_weights) * sizes.layer_bytes * sizes.offload_weights
-    each_micro_batch += moved / holders / HOST_BYTES
+    dense_layers = max(1, sizes.dense_layers - 1) if sizes.dense_layers else 0
+    before_mixer, after_mixer = sizes.linear_flops
+    token_flops = sizes.layers * (before_mixer + after_mixer) - after_mixer
+    # The head's logits are computed twice and give the hidden states' gradient, and its own gradient if it trains.
+    head_matmuls = 4 if sizes.decoder_trains else 3
+    scored_flops = after_mixer + 2 * sizes.hidden * sizes.vocabulary * head_matmuls
+
+    # The ranks of a tensor group divide the frames.
+    tower_passes = sizes.tower_passes(sizes.default_save_level) / sizes.tp_size
+    patch_pair_flops = 4 * sizes.tower_width * sizes.tower_full_blocks  # Attention has two matmuls.
+    media_pair_flops = tower_passes * PATCHES_PER_TOKEN**2 * patch_pair_flops
+
     return CostModel(
-        pair=(sizes.dense_layers and max(1, sizes.dense_layers - 1)) * sizes.pair_flops / profile.attention_flops,
-        token=per_token / profile.linear_flops + to_experts + to_peers + to_stages,
-        traffic=traffic,
-        relay=relay,
-        near=near,
-        scored=per_scored / profile.linear_flops,
-        media=tower_passes * 2 * 4 * sizes.tower_weights / profile.tower_flops,
-        media_pair=tower_passes * 4 * 16 * sizes.tower_width * sizes.tower_full_blocks / profile.attention_flops,
-        micro_batch=sizes.layers * profile.layer_seconds + each_micro_batch,
-        step=(updated + each_step) / sizes.pp_size,
+        pair=dense_layers * sizes.pair_flops / profile.attention_flops,
+        token=token_flops / profile.linear_flops + _model_parallel_seconds(sizes, profile, whole, cluster),
+        traffic=partial(_attention_traffic_seconds, sizes, profile, cluster, mode),
+        relay=partial(_relay_seconds, sizes, profile),
+        sparse=partial(_sparse_attention_seconds, sizes, profile),
+        scored=scored_flops / profile.linear_flops,
+        media=tower_passes * sizes.tower_forward_flops / profile.tower_flops,
+        media_pair=media_pair_flops / profile.attention_flops,
+        micro_batch=sizes.layers * profile.layer_seconds + (weights_each_micro_batch + offloading),
+        step=(_update_seconds(sizes, profile, cluster) + weights_each_step) / sizes.pp_size,
         overlapped=mode.overlaps and not sizes.index.heads,
         whole_below=max_tokens // 8 if mode.keeps_short_samples_whole else 0,
         imbalance=partial(mode.imbalance, sizes.heads),
-        waits=sizes.zero_stage == 3 or ep_size > 1,
+        waits=sizes.zero_stage == 3 or sizes.ep_size > 1,
     )
 
 
-class Prices:
-    """The cost of one step's samples."""
+def _bandwidth(profile: Profile, spans_nodes: bool) -> float:
+    return profile.bytes_between_nodes if spans_nodes else profile.bytes_in_node
 
-    def __init__(self, model: CostModel, samples: Sequence[Workload], cluster: Cluster) -> None:
-        self.model, self.cluster = model, cluster
-        self._columns = np.array(samples, dtype=np.float64).reshape(-1, len(Workload._fields)).T
-        self.tokens: list[int] = [sample.tokens for sample in samples]
-        # Layouts cut even a short sample if it is much of a rank's share.
-        self._whole_below = min(model.whole_below, sum(self.tokens) / cluster.ranks / 2)
-        self._phases: dict[tuple[int, bool], np.ndarray] = {}
 
-    def phases(self, sp_size: int, spans_nodes: bool) -> np.ndarray:
-        """[3, samples]: seconds in the tower, the decoder and the head."""
-        if (sp_size, spans_nodes) not in self._phases:
-            model, (tokens, pairs, scored, media, media_pairs) = self.model, self._columns
-            attention = model.pair * model.imbalance(sp_size) * pairs + model.near(tokens, pairs)
-            sent = tokens * (tokens > self._whole_below)
-            traffic = sent * (model.traffic(sp_size, spans_nodes) if sp_size > 1 else 0)
-            mixing = np.maximum(attention, traffic) if model.overlapped else attention + traffic
-            decoder = model.token * tokens + mixing + (sent > 0) * model.relay(sp_size, spans_nodes) * sp_size
-            tower = model.media * media + model.media_pair * media_pairs
-            self._phases[sp_size, spans_nodes] = np.stack([tower, decoder, model.scored * scored]) / sp_size
-        return self._phases[sp_size, spans_nodes]
+def _attention_traffic_seconds(
+    sizes: Sizes, profile: Profile, cluster: Cluster, mode: ModeCosts, sp_size: int, spans_nodes: bool
+) -> float:
+    ulysses_values, ring_values = mode.traffic(sizes, sp_size)
+    ulysses_size = mode.ulysses_size(sp_size)
+    ring_bandwidth = _bandwidth(profile, spans_nodes)
+    ulysses_stays_in_node = ulysses_size < sp_size and cluster.node_size % ulysses_size == 0
+    ulysses_bandwidth = profile.bytes_in_node if ulysses_stays_in_node else ring_bandwidth
+    # A layer with an indexer fetches all earlier keys, but one with a window sends next to nothing.
+    layers = sizes.attention_layers if sizes.index.heads else sizes.dense_layers
+    return layers * sizes.value_bytes * (ulysses_values / ulysses_bandwidth + ring_values / ring_bandwidth)
 
-    def seconds(self, sp_size: int) -> np.ndarray:
-        """[samples], in a group that spans nodes only if it must."""
-        return self.phases(sp_size, sp_size > self.cluster.node_size).sum(0)
 
-    def of_group(self, group: Assignment) -> np.ndarray:
-        node = self.cluster.node_size
-        return self.phases(len(group.ranks), group.ranks[0] // node != group.ranks[-1] // node)[:, group.samples].sum(1)
+def _relay_seconds(sizes: Sizes, profile: Profile, sp_size: int, spans_nodes: bool) -> float:
+    hops = 2 * (sp_size - 1)  # A state goes out along the zigzag and back.
+    states = 2 * hops * sizes.delta_layers  # Its gradient takes the same way in reverse.
+    return states * FP32_BYTES * sizes.delta_heads.state_values / _bandwidth(profile, spans_nodes)
 
-    def of_micro_batch(self, groups: MicroBatch) -> float:
-        times = np.array([self.of_group(group) for group in groups if group.samples])
-        return self.model.micro_batch + float(times.max(0).sum() if self.model.waits else times.sum(1).max())
 
-    def by_stage(self, groups: MicroBatch) -> np.ndarray:
-        """A micro-batch's seconds in each stage of a pipeline."""
-        tower, decoder, head = np.max([self.of_group(group) for group in groups], axis=0)
-        times = (self.model.micro_batch + decoder) * np.array(self.model.stages) / sum(self.model.stages)
-        times[[0, -1]] += tower, head
-        return times
+def _sparse_attention_seconds(sizes: Sizes, profile: Profile, tokens: np.ndarray, pairs: np.ndarray) -> np.ndarray:
+    slowness = sizes.index.token_cost / sizes.window if sizes.index.heads else 1
+    attention_flops = slowness * sizes.pair_flops * sizes.sparse_pairs(tokens, pairs)
+    indexer_flops = sizes.index.pair_flops * pairs
+    # The last layer runs only at scored tokens. It is counted among the dense layers, if there are any.
+    layers = sizes.sparse_layers if sizes.dense_layers else sizes.sparse_layers - 1
+    return layers * (attention_flops + indexer_flops) / profile.attention_flops
 
-    def of_plan(self, plan: Plan) -> float:
-        if len(self.model.stages) == 1:
-            return self.model.step + sum(map(self.of_micro_batch, plan))
-        # The busiest stage works throughout, except while the longest micro-batch is in the others.
-        times = np.array([self.by_stage(groups) for groups in plan])
-        busiest = times[:, times.sum(0).argmax()]
-        return self.model.step + float(busiest.sum() + (times.sum(1) - busiest).max())
 
-    def least_micro_batches(self, max_tokens: int) -> int:
-        room = self.cluster.ranks * max_tokens
-        return math.ceil(sum(min(tokens, room) for tokens in self.tokens) / room)
+def _model_parallel_seconds(sizes: Sizes, profile: Profile, whole: Cluster, cluster: Cluster) -> float:
+    """Returns the seconds of one token's traffic for expert, tensor and pipeline parallelism."""
+    experts = dispatch_bytes(sizes) / _bandwidth(profile, spans_nodes=cluster.node_size % sizes.ep_size != 0)
+    tensor = tensor_bytes(sizes) / _bandwidth(profile, spans_nodes=whole.node_size % sizes.tp_size != 0)
+    pipeline = pipeline_bytes(sizes) / _bandwidth(profile, spans_nodes=whole.ranks > whole.node_size)
+    return experts + tensor + pipeline
 
-    def lower_bound(self, max_tokens: int, sp_size: int | None = None) -> float:
-        """No plan is faster; with `sp_size`, none with that fixed size. Each sample costs its cheapest rank-seconds."""
-        sp_sizes = [sp_size] if sp_size else range(1, self.cluster.ranks + 1)
-        fits = np.array(self.tokens)[None] <= np.array(sp_sizes)[:, None] * max_tokens
-        times = np.where(fits | ~fits.any(0), [self.seconds(d) for d in sp_sizes], np.inf)
-        work = (times * np.array(sp_sizes)[:, None]).min(0).sum() / self.cluster.ranks
-        fixed = self.model.step + self.least_micro_batches(max_tokens) * self.model.micro_batch
-        return fixed + max(work, times.min(0).max())
+
+def _weight_traffic_seconds(sizes: Sizes, profile: Profile, cluster: Cluster) -> tuple[float, float]:
+    """Returns the seconds of gathering weights and reducing gradients, in each micro-batch and once in each step."""
+
+    def ring_bandwidth(ranks_in_node: float) -> float:
+        if cluster.ranks <= cluster.node_size:
+            return profile.bytes_in_node
+        # The ring leaves a node through one network card for each of its ranks there.
+        return min(profile.bytes_between_nodes * ranks_in_node, profile.bytes_in_node)
+
+    dense = dense_weight_bytes(sizes, cluster.ranks)
+    dense_bandwidth = ring_bandwidth(cluster.node_size)
+    experts = expert_weight_bytes(sizes, cluster.ranks)
+    expert_bandwidth = ring_bandwidth(max(1, cluster.node_size / sizes.ep_size))
+
+    each_micro_batch = dense.each_micro_batch / dense_bandwidth + experts.each_micro_batch / expert_bandwidth
+    each_step = dense.each_step / dense_bandwidth + experts.each_step / expert_bandwidth
+    return each_micro_batch, each_step
+
+
+def _optimizer_shards(sizes: Sizes, cluster: Cluster) -> int:
+    return cluster.ranks if sizes.zero_stage else 1
+
+
+def _update_seconds(sizes: Sizes, profile: Profile, cluster: Cluster) -> float:
+    updates_per_second = min(profile.updates, HOST_UPDATES) if sizes.offload_optimizer else profile.updates
+    return sizes.trained_weights / _optimizer_shards(sizes, cluster) / updates_per_second
+
+
+def _offloading_seconds(sizes: Sizes, cluster: Cluster) -> float:
+    """Returns the seconds that offloaded gradients and weights spend between device and host in each micro-batch."""
+    trained_bytes = sizes.trained_weights * sizes.master_bytes
+    frozen_bytes = (sizes.weights - sizes.trained_weights) * sizes.layer_bytes
+    moved_bytes = 0.0
+    if sizes.offload_optimizer:
+        moved_bytes += trained_bytes  # The gradients leave.
+    if sizes.offload_weights:
+        moved_bytes += 2 * (trained_bytes + frozen_bytes)  # The weights come for both passes, each in its own type.
+    return moved_bytes / _optimizer_shards(sizes, cluster) / HOST_BYTES

@@ -1,4 +1,4 @@
-"""What a cluster can do: the built-in profiles, and a calibration's file."""
+"""Describes the speed and memory of a cluster's devices, from a built-in profile or a calibration's file."""
 
 import json
 import re
@@ -12,7 +12,7 @@ PROFILE_VERSION = 1
 
 @dataclass(frozen=True)
 class Profile:
-    """Rates are per rank and second, as achieved inside a training step."""
+    """Holds a device's rates for one rank and one second, as they are achieved inside a training step."""
 
     name: str
     linear_flops: float
@@ -25,7 +25,8 @@ class Profile:
     memory_bytes: float
 
 
-# Estimates from data sheets and published kernel speeds, in bf16, with one network card a GPU. None is measured.
+# These are estimates from data sheets and published kernel speeds, in bf16, with one network card a GPU. None is
+# measured. The columns are the fields of `Profile`, in order.
 PROFILES = {
     "a100": Profile("a100", 200e12, 180e12, 140e12, 120e9, 20e9, 4e10, 2e-3, 80 * 2**30),
     "h100": Profile("h100", 550e12, 340e12, 330e12, 250e9, 40e9, 8e10, 2e-3, 79 * 2**30),
@@ -36,8 +37,9 @@ PROFILES = {
     "cpu": Profile("cpu", 7e10, 6e10, 5e10, 1e9, 1e8, 3e8, 1e-2, 16 * 2**30),
 }
 
-# Estimates for offloaded weights: a GPU's bytes to or from its host, and a rank's parameters through AdamW there.
-HOST_BYTES, HOST_UPDATES = 20e9, 1e9
+# These two are estimates, for offloaded weights.
+HOST_BYTES = 20e9  # Bytes a second between a GPU and its host.
+HOST_UPDATES = 1e9  # Parameters a second that one rank takes through AdamW on the host.
 
 # Data sheets' dense bf16 TFLOP/s with fp32 sums. The first pattern that a device's name holds counts.
 _PEAK_TFLOPS = {
@@ -74,11 +76,15 @@ def nearest_profile(device_name: str, compute_capability: int) -> str:
 
 
 def peak_flops(device_name: str) -> float | None:
-    known = (peak for pattern, peak in _PEAK_TFLOPS.items() if re.search(rf"\b{pattern}\b", device_name))
-    return next((peak * 1e12 for peak in known), None)
+    """Returns the dense bf16 FLOP/s on the device's data sheet, or None for an unknown device."""
+    for pattern, teraflops in _PEAK_TFLOPS.items():
+        if re.search(rf"\b{pattern}\b", device_name):
+            return teraflops * 1e12
+    return None
 
 
 def read_profile(name: str) -> Profile:
+    """Returns the built-in profile called `name`, or else reads the calibration's file at that path."""
     if name in PROFILES:
         return PROFILES[name]
     try:

@@ -1,4 +1,4 @@
-"""`plan_solver: milp`: the integer program runs ahead of the steps, and never holds one up."""
+"""Runs the integer program of `plan_solver: milp` ahead of the steps, so that it never holds one up."""
 
 import hashlib
 import json
@@ -11,20 +11,40 @@ from mmsp.planning.planner import Planner
 from mmsp.planning.types import Assignment, Plan, Workload
 
 _SECONDS_A_STEP = 10
-_UNSOLVED = "[]"
+_UNSOLVED = "[]"  # This is an empty plan.
+
+
+def _key(samples: Sequence[Workload]) -> str:
+    return "plan " + hashlib.sha256(repr(list(samples)).encode()).hexdigest()[:32]
+
+
+def _encode(plan: Plan) -> str:
+    micro_batches = []
+    for groups in plan:
+        micro_batches.append([[group.ranks.start, group.ranks.stop, group.samples] for group in groups])
+    return json.dumps(micro_batches)
+
+
+def _decode(text: bytes) -> Plan:
+    plan = []
+    for groups in json.loads(text):
+        plan.append(tuple(Assignment(range(start, stop), tuple(samples)) for start, stop, samples in groups))
+    return tuple(plan)
 
 
 class SolverAhead:
-    """A context manager and a planner. Ranks take turns at solving, each in a thread.
+    """Acts as a planner, and within its context solves the coming steps in a thread. The ranks take turns at that.
 
     A plan is whatever was first written under its key in the ranks' shared store: the program's, or else the mark of a
     rank that needed it sooner and took the heuristic's. So all ranks hold the same one, whatever the timing.
     """
 
     def __init__(self, planner: Planner, steps: Iterable[Sequence[Workload]], store: Any, rank: int) -> None:
-        self._planner, self._store, self._closed = planner, store, False
-        self._credit = threading.Semaphore(2 * planner.cluster.ranks + 8)
-        self._thread = threading.Thread(target=self._solve, args=(steps, rank), daemon=True)
+        self._planner = planner
+        self._store = store
+        self._closed = False
+        self._steps_ahead = threading.Semaphore(2 * planner.cluster.ranks + 8)
+        self._thread = threading.Thread(target=self._solve_steps, args=(steps, rank), daemon=True)
 
     def __enter__(self) -> "SolverAhead":
         self._thread.start()
@@ -32,29 +52,30 @@ class SolverAhead:
 
     def __exit__(self, *_: object) -> None:
         self._closed = True
-        self._credit.release()
+        self._steps_ahead.release()
         self._thread.join()
 
-    @staticmethod
-    def _key(samples: Sequence[Workload]) -> str:
-        return "plan " + hashlib.sha256(repr(list(samples)).encode()).hexdigest()[:32]
+    def __call__(self, samples: Sequence[Workload]) -> Plan:
+        self._steps_ahead.release()
+        plan = _decode(self._write_if_absent(samples, _UNSOLVED))
+        return plan or self._planner(samples)
 
-    def _solve(self, steps: Iterable[Sequence[Workload]], rank: int) -> None:
-        for number, samples in enumerate(steps):
-            self._credit.acquire()
+    def _write_if_absent(self, samples: Sequence[Workload], text: str) -> bytes:
+        """Returns what the store holds for the step afterwards."""
+        return self._store.compare_set(_key(samples), "", text)
+
+    def _solve_steps(self, steps: Iterable[Sequence[Workload]], rank: int) -> None:
+        for step, samples in enumerate(steps):
+            self._steps_ahead.acquire()
             if self._closed:
                 return
-            if number % self._planner.cluster.ranks == rank and not self._store.check([self._key(samples)]):
-                prices = self._planner.prices(samples)
-                plan = plan_by_program(prices, self._planner.max_tokens, _SECONDS_A_STEP)
-                if plan and prices.of_plan(plan) <= prices.of_plan(self._planner(samples)):
-                    listed = [[[g.ranks.start, g.ranks.stop, g.samples] for g in groups] for groups in plan]
-                    self._store.compare_set(self._key(samples), "", json.dumps(listed))
+            has_turn = step % self._planner.cluster.ranks == rank
+            if has_turn and not self._store.check([_key(samples)]):
+                self._solve(samples)
 
-    def __call__(self, samples: Sequence[Workload]) -> Plan:
-        self._credit.release()
-        listed = json.loads(self._store.compare_set(self._key(samples), "", _UNSOLVED))
-        plan = tuple(
-            tuple(Assignment(range(start, stop), tuple(held)) for start, stop, held in groups) for groups in listed
-        )
-        return plan or self._planner(samples)
+    def _solve(self, samples: Sequence[Workload]) -> None:
+        """Offers the program's plan to all ranks, unless it is slower than the heuristic's."""
+        prices = self._planner.prices(samples)
+        plan = plan_by_program(prices, self._planner.max_tokens, _SECONDS_A_STEP)
+        if plan and prices.of_plan(plan) <= prices.of_plan(self._planner(samples)):
+            self._write_if_absent(samples, _encode(plan))

@@ -4,16 +4,16 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import starmap
 
 from mmsp.errors import UserError
 from mmsp.planning.adaptive_groups import plan_auto
-from mmsp.planning.cost import CostModel, Prices, cost_model
+from mmsp.planning.cost import CostModel, cost_model
 from mmsp.planning.fixed_groups import plan_fixed
 from mmsp.planning.hardware import Profile
 from mmsp.planning.inputs import ModeCosts, Sizes
 from mmsp.planning.memory import Memory, memory_model
 from mmsp.planning.pipeline_stages import balance_stages, stage_share, tensor_share
+from mmsp.planning.prices import Prices
 from mmsp.planning.recomputation import RecomputationPolicy
 from mmsp.planning.types import Cluster, Plan, Workload, tokens_per_rank
 
@@ -22,19 +22,22 @@ _LEAST_DEFAULT_TOKENS = 1024
 
 @dataclass(frozen=True)
 class Planner:
-    cluster: Cluster  # Of the ranks that hold the same part of the model.
+    """Makes a step's plan when it is called with the step's samples."""
+
+    cluster: Cluster  # The ranks that hold the same part of the model.
     profile: Profile
-    sizes: Sizes  # Of the whole model.
+    sizes: Sizes  # The sizes of the whole model.
     cost: CostModel
-    memory: Memory  # Of the fullest stage, as `recomputation_policy` is.
+    memory: Memory  # This and `recomputation_policy` describe the fullest pipeline stage.
     recomputation_policy: RecomputationPolicy
-    max_tokens: int  # On one rank in one micro-batch.
-    usual_tokens: int  # The same by default, if no sample needs more.
-    sp_size: int | None  # None for `auto`.
-    by_stage: Sequence[tuple[Sizes, Memory]]  # A rank's share of the model, and its memory.
+    max_tokens: int  # The most tokens on one rank in one micro-batch.
+    usual_tokens: int  # The default of `max_tokens`, if no sample needs more.
+    sp_size: int | None  # None stands for `auto`.
+    by_stage: Sequence[tuple[Sizes, Memory]]  # A rank's share of the model in each stage, and its memory.
 
     def recomputation_policy_of(self, stage: int) -> RecomputationPolicy:
-        return replace(self.recomputation_policy, sizes=self.by_stage[stage][0], memory=self.by_stage[stage][1])
+        sizes, memory = self.by_stage[stage]
+        return replace(self.recomputation_policy, sizes=sizes, memory=memory)
 
     @property
     def largest_group(self) -> int:
@@ -42,7 +45,7 @@ class Planner:
 
     @property
     def room(self) -> int:
-        """The most tokens that a group holds in a micro-batch."""
+        """Returns the most tokens that a group holds in a micro-batch."""
         return self.max_tokens * self.largest_group
 
     def require_room(self, tokens: int, name: str) -> None:
@@ -57,32 +60,54 @@ class Planner:
         return Prices(self.cost, samples, self.cluster)
 
     def __call__(self, samples: Sequence[Workload]) -> Plan:
-        """Smaller micro-batches leave room to recompute less, so they are tried too."""
-        prices, roomy = self.prices(samples), self.recomputation_policy.roomy_tokens
-        if (stages := self.sizes.pp_size) > 1:  # They also keep a pipeline busier.
-            each = sum(prices.tokens) / self.cluster.ranks / stages
-            limits = {self.max_tokens, max(1, roomy), *(math.ceil(each / count) for count in (1, 2, 4, 8))}
-            plans = [self._within(prices, limit) for limit in sorted(limits, reverse=True) if limit <= self.max_tokens]
-            return plans[-1] if self.recomputation_policy.mixes else min(plans, key=partial(self.seconds, samples))
-        plan = self._within(prices, self.max_tokens)
-        is_crowded = self.sizes.keeps_more and any(tokens_per_rank(groups, prices.tokens) > roomy for groups in plan)
-        if not is_crowded or max(prices.tokens) > roomy * self.largest_group:
+        """Returns the quickest plan found. Smaller micro-batches can recompute less, so they are tried too."""
+        if self.sizes.pp_size > 1:
+            return self._plan_for_pipeline(samples)
+        prices = self.prices(samples)
+        plan = self._plan_within(prices, self.max_tokens)
+        if not self.sizes.keeps_more:
             return plan
-        return min(plan, self._within(prices, roomy), key=partial(self.seconds, samples))
 
-    def _within(self, prices: Prices, limit: int) -> Plan:
-        return plan_fixed(prices, self.sp_size, limit) if self.sp_size else plan_auto(prices, limit)
+        roomy_tokens = self.recomputation_policy.roomy_tokens
+        recomputes_matmuls = any(tokens_per_rank(groups, prices.tokens) > roomy_tokens for groups in plan)
+        if not recomputes_matmuls or max(prices.tokens) > roomy_tokens * self.largest_group:
+            return plan
+        roomy_plan = self._plan_within(prices, roomy_tokens)
+        return min(plan, roomy_plan, key=partial(self.seconds, samples))
+
+    def _plan_for_pipeline(self, samples: Sequence[Workload]) -> Plan:
+        """Tries several sizes of micro-batch, since more of them also keep a pipeline busier."""
+        prices = self.prices(samples)
+        limits = {self.max_tokens, max(1, self.recomputation_policy.roomy_tokens)}
+        tokens_per_stage = sum(prices.tokens) / self.cluster.ranks / self.sizes.pp_size
+        for micro_batches_per_stage in (1, 2, 4, 8):
+            limits.add(math.ceil(tokens_per_stage / micro_batches_per_stage))
+        allowed_limits = sorted((limit for limit in limits if limit <= self.max_tokens), reverse=True)
+        plans = [self._plan_within(prices, limit) for limit in allowed_limits]
+        if self.recomputation_policy.mixes:
+            return plans[-1]  # A check should meet as many micro-batches in flight as can be.
+        return min(plans, key=partial(self.seconds, samples))
+
+    def _plan_within(self, prices: Prices, max_tokens: int) -> Plan:
+        if self.sp_size:
+            return plan_fixed(prices, self.sp_size, max_tokens)
+        return plan_auto(prices, max_tokens)
 
     def seconds(self, samples: Sequence[Workload], plan: Plan) -> float:
-        """Of a step. The group that takes longest is taken to stay so, with what it keeps."""
-        prices, media = self.prices(samples), [sample.media for sample in samples]
-        slowest = [(max(groups, key=lambda group: prices.of_group(group).sum()),) for groups in plan]
-        held = [
-            (tokens_per_rank(group, prices.tokens), tokens_per_rank(group, media) // self.sizes.tp_size)
-            for group in slowest
-        ]
-        spared = sum(starmap(self.recomputation_policy.spared_seconds, held))
-        return prices.of_plan(plan) - spared * (1 + (self.sizes.pp_size - 1) / len(plan))
+        """Returns the seconds of a step, less what saving activations spares.
+
+        In each micro-batch, the group that is slowest with everything recomputed is taken to stay the slowest.
+        """
+        prices = self.prices(samples)
+        media = [sample.media for sample in samples]
+        spared = []
+        for groups in plan:
+            slowest = max(groups, key=lambda group: prices.of_group(group).sum())
+            tokens = tokens_per_rank((slowest,), prices.tokens)
+            media_tokens = tokens_per_rank((slowest,), media) // self.sizes.tp_size
+            spared.append(self.recomputation_policy.spared_seconds(tokens, media_tokens))
+        bubble_share = (self.sizes.pp_size - 1) / len(plan)  # A pipeline's bubble shrinks with its micro-batches.
+        return prices.of_plan(plan) - sum(spared) * (1 + bubble_share)
 
 
 def make_planner(
@@ -95,25 +120,43 @@ def make_planner(
     longest: int,
     typical: Sequence[Workload] = (),
 ) -> Planner:
-    """By default a rank holds what `longest` needs, or more if that fits without offloading, which fills the host.
+    """Returns the planner of a run on the whole `cluster`, with at most `limit` tokens on a rank.
 
-    A pipeline's stages are balanced for the `typical` samples.
+    Without a limit, a rank holds its share of the `longest` sample, or more if that fits without offloading, which
+    fills the host. A pipeline's stages are balanced for the `typical` samples.
     """
-    own, part = tensor_share(sizes), cluster.of_one_part(sizes.tp_size, sizes.pp_size)
-    group, stages = sp_size or part.ranks, balance_stages(sizes.layers, sizes.pp_size)
-    if typical and stages[1:]:
-        seconds = Prices(cost_model(own, profile, cluster, mode, 0), typical, part).phases(group, False).sum(1)
-        stages = balance_stages(sizes.layers, sizes.pp_size, seconds.tolist())
+    local_sizes = tensor_share(sizes)
+    part = cluster.of_one_part(sizes.tp_size, sizes.pp_size)
+    largest_group = sp_size or part.ranks
 
-    def by_stage(sizes: Sizes) -> list[tuple[Sizes, Memory]]:
-        shares = (stage_share(sizes, stages, stage) for stage in range(len(stages)))
-        return [(share, memory_model(share, mode, group, part.ranks, profile.name == "cpu")) for share in shares]
+    stages = balance_stages(sizes.layers, sizes.pp_size)
+    if typical and sizes.pp_size > 1:
+        prices = Prices(cost_model(local_sizes, profile, cluster, mode, max_tokens=0), typical, part)
+        phase_seconds = prices.phases(largest_group, spans_nodes=False).sum(1)
+        stages = balance_stages(sizes.layers, sizes.pp_size, phase_seconds.tolist())
 
-    kept_on_device = by_stage(replace(own, offload_activations=False, input_stride=1))
-    usual = max(min(memory.most_tokens(profile.memory_bytes) for _, memory in kept_on_device), _LEAST_DEFAULT_TOKENS)
-    limit = limit or max(usual, math.ceil(longest / group))
-    cost = replace(cost_model(own, profile, cluster, mode, limit), stages=stages)
-    share, memory = max(shares := by_stage(own), key=lambda each: each[1].total(limit))
+    def stage_memories(sizes: Sizes) -> list[tuple[Sizes, Memory]]:
+        shares = [stage_share(sizes, stages, stage) for stage in range(len(stages))]
+        on_cpu = profile.name == "cpu"
+        return [(share, memory_model(share, mode, largest_group, part.ranks, on_cpu)) for share in shares]
+
+    without_offloading = stage_memories(replace(local_sizes, offload_activations=False, input_stride=1))
+    fitting_tokens = min(memory.most_tokens(profile.memory_bytes) for _, memory in without_offloading)
+    usual_tokens = max(fitting_tokens, _LEAST_DEFAULT_TOKENS)
+    max_tokens = limit or max(usual_tokens, math.ceil(longest / largest_group))
+
+    by_stage = stage_memories(local_sizes)
+    totals = [memory.total(max_tokens) for _, memory in by_stage]
+    fullest_sizes, fullest_memory = by_stage[totals.index(max(totals))]
     return Planner(
-        part, profile, sizes, cost, memory, RecomputationPolicy(share, memory, profile), limit, usual, sp_size, shares
+        cluster=part,
+        profile=profile,
+        sizes=sizes,
+        cost=replace(cost_model(local_sizes, profile, cluster, mode, max_tokens), stages=stages),
+        memory=fullest_memory,
+        recomputation_policy=RecomputationPolicy(fullest_sizes, fullest_memory, profile),
+        max_tokens=max_tokens,
+        usual_tokens=usual_tokens,
+        sp_size=sp_size,
+        by_stage=by_stage,
     )

@@ -4,6 +4,7 @@ import json
 import math
 import time
 from dataclasses import replace
+from datetime import timedelta
 from itertools import combinations, pairwise
 from pathlib import Path
 
@@ -17,14 +18,16 @@ from mmsp.commands.plan.calibration import calibrate
 from mmsp.commands.plan.estimate import forecast
 from mmsp.config import load_config
 from mmsp.errors import UserError
+from mmsp.planning import milp_thread
 from mmsp.planning.adaptive_groups import plan_auto
-from mmsp.planning.cost import CostModel, Prices
+from mmsp.planning.cost import CostModel
 from mmsp.planning.fixed_groups import plan_fixed
 from mmsp.planning.hardware import read_profile
 from mmsp.planning.milp import bucket, plan_by_program
 from mmsp.planning.milp_thread import SolverAhead
 from mmsp.planning.planner import Planner
-from mmsp.planning.types import Cluster, Workload
+from mmsp.planning.prices import Prices
+from mmsp.planning.types import Assignment, Cluster, Workload
 from mmsp_models.tiny import REAL_SHAPES, make_config, make_tokenizer
 from stock import preferences, reference
 from stock.preferences import PAIR_COLUMNS, pair
@@ -156,11 +159,44 @@ def test_auto_is_exact(world, stage, keys, tiny, media, dataset, tmp_path):
     assert (1, 0) in groups
 
 
-def test_training_with_the_program(tiny, mixed, truth, tmp_path):
+def test_the_program_can_beat_the_heuristic():
+    prices = Prices(COST, text_samples(180, 100, 90, 70, 60), Cluster(2, 2))
+    plan = plan_by_program(prices, LIMIT, 60)
+    assert_valid(plan, prices)
+    assert prices.of_plan(plan) < 0.98 * prices.of_plan(plan_auto(prices, LIMIT))
+
+
+def plans_against_a_poor_heuristic():
+    """Makes the heuristic give each sample a micro-batch of its own, and makes each step wait for the solver.
+
+    Returns the micro-batches that the rank runs, and each step's predicted seconds as a share of the heuristic's.
+    """
+    shares = []
+    solved_plan = SolverAhead.__call__
+
+    def one_sample_at_a_time(planner, samples):
+        return tuple((Assignment(range(planner.cluster.ranks), (sample,)),) for sample in range(len(samples)))
+
+    def after_waiting(solver, samples):
+        solver._store.wait([milp_thread._key(samples)], timedelta(seconds=60))
+        plan = solved_plan(solver, samples)
+        prices = solver._planner.prices(samples)
+        shares.append(prices.of_plan(plan) / prices.of_plan(solver._planner(samples)))
+        return plan
+
+    Planner.__call__ = one_sample_at_a_time
+    SolverAhead.__call__ = after_waiting
+    return plans(), shares
+
+
+def test_training_follows_the_programs_quicker_plans(tiny, mixed, truth, tmp_path):
     keys = mixed("sft") | {"sequence_parallel_size": "auto", "plan_solver": "milp", "max_steps": 4, "learning_rate": 0}
-    result = train(2, tiny(VL), tmp_path / "out", watch=plans, **keys)
+    result = train(2, tiny(VL), tmp_path / "out", watch=plans_against_a_poor_heuristic, **keys)
     assert [line["loss"] for line in result.log] == pytest.approx([truth("sft")[0]] * 4, rel=1e-4)
     assert result.watched[0] == result.watched[1]
+    micro_batches, shares = result.watched[0]
+    assert len(shares) == 4 and max(shares) < 1
+    assert len(micro_batches) < 4 * len(MEDIA_ROWS)
 
 
 def test_a_sample_too_long_for_the_world_is_named(tiny, mixed, tmp_path):
