@@ -4,7 +4,6 @@ import json
 import math
 import time
 from dataclasses import replace
-from datetime import timedelta
 from itertools import combinations, pairwise
 from pathlib import Path
 
@@ -178,7 +177,10 @@ def plans_against_a_poor_heuristic():
         return tuple((Assignment(range(planner.cluster.ranks), (sample,)),) for sample in range(len(samples)))
 
     def after_waiting(solver, samples):
-        solver._store.wait([milp_thread._key(samples)], timedelta(seconds=60))
+        # The store's own `wait` would keep the solver's thread from writing.
+        deadline = time.monotonic() + 30
+        while not solver._store.check([milp_thread._key(samples)]) and time.monotonic() < deadline:
+            time.sleep(0.05)
         plan = solved_plan(solver, samples)
         prices = solver._planner.prices(samples)
         shares.append(prices.of_plan(plan) / prices.of_plan(solver._planner(samples)))
