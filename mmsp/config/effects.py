@@ -28,11 +28,9 @@ class Effect(Enum):
 
 
 # These say where things lie, so it is the things that are compared.
-_LOCATIONS = """
-model_name_or_path model_revision adapter_name_or_path ref_model ref_model_adapters dataset dataset_dir media_dir
-tokenized_path
-"""
-LOCATIONS = _LOCATIONS.split()
+DATA_LOCATIONS = ["dataset", "dataset_dir", "media_dir", "tokenized_path"]
+MODEL_LOCATIONS = ["model_name_or_path", "model_revision", "adapter_name_or_path", "ref_model", "ref_model_adapters"]
+LOCATIONS = [*MODEL_LOCATIONS, *DATA_LOCATIONS]
 # These count only through the global batch size, which a resumed run keeps.
 BATCH_FACTORS = ["global_batch_size", "per_device_train_batch_size", "gradient_accumulation_steps"]
 _DATA = """

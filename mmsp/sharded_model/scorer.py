@@ -94,9 +94,8 @@ class Scorer(nn.Module):
         if family.v_head is None:
             values = log_probabilities(hidden, family.head_weight, targets, LOSS in self._kernels.fused, tensor_group)
         else:
-            values = (
-                family.v_head["summary"](hidden).squeeze(1).float() / tensor_group.size
-            )  # Each of them has the same.
+            rewards = family.v_head["summary"](hidden).squeeze(1).float()
+            values = rewards / tensor_group.size  # Each rank of the group has the same rewards.
         hits = is_likeliest(hidden, family.head_weight, targets, tensor_group) if work.counts_hits else _nothing(hidden)
         values, router_sums, expert_picks = _with_counts(values, work, counts)
         return TokenScores(
@@ -109,8 +108,6 @@ class Scorer(nn.Module):
         features = _nothing(hidden)
         if media and self.family.stage.layers.stop < self.family.feature_layers:
             _, features = media
-        if counts is None:
-            hidden = hidden.clone()  # FSDP warns of an output that is a view. Attaching the counts copies it too.
         hidden, router_sums, expert_picks = _with_counts(hidden, work, counts)
         return StageOutput(hidden, features, router_sums, expert_picks)
 
@@ -179,7 +176,8 @@ def _nothing(like: Tensor) -> Tensor:
 def _with_counts(output: Tensor, work: Scoring, counts: RouterCounts | None) -> tuple[Tensor, Tensor, Tensor]:
     """Returns a stage's main output, and the routers' sums and the experts' picks of all stages so far."""
     if counts is None:
-        return output, _nothing(output), _nothing(output)
+        # FSDP warns of an output that is a view. Attaching the counts copies it too.
+        return output.clone(), _nothing(output), _nothing(output)
     output, router_sums = counts.attached_to(output, work.shard.answer_count)
     expert_picks = counts.picks_by_layer
     if work.received:

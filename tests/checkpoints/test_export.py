@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 from safetensors.torch import load_file
+from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 from transformers import AutoProcessor
 
 from mmsp import export
@@ -182,16 +183,10 @@ def test_a_checkpoint_of_format_1_resumes_and_exports(tmp_path):
         **keys,
     ).log
     assert [line["loss"] for line in log] == pytest.approx(losses, rel=1e-4)
-    assert (
-        export.main(
-            flags(
-                {
-                    "model_name_or_path": folder / "model",
-                    "resume_from_checkpoint": checkpoint,
-                    "export_dir": tmp_path / "export",
-                }
-            )
-        )
-        == 0
-    )
-    assert reference.load(tmp_path / "export").num_parameters() == reference.load(folder / "model").num_parameters()
+    keys = {"model_name_or_path": folder / "model", "resume_from_checkpoint": checkpoint}
+    assert export.main(flags(keys | {"export_dir": tmp_path / "export"})) == 0
+    dcp_to_torch_save(checkpoint, tmp_path / "state.pt")
+    state = torch.load(tmp_path / "state.pt")
+    untrained = dict(reference.load(folder / "model").named_parameters())
+    for name, weight in reference.load(tmp_path / "export").named_parameters():
+        assert torch.equal(weight, state[f"weights/adapter.model.{name}"]) and not torch.equal(weight, untrained[name])

@@ -10,13 +10,22 @@ from typing import Any
 import numpy as np
 
 from mmsp.checkpoints.format import Checkpoint, newest_whole, read_on_all_ranks
-from mmsp.checkpoints.identity import DATASET, differences, replaced_files
+from mmsp.checkpoints.identity import DATASET, ORDER, differences, replaced_files
 from mmsp.checkpoints.output_dir import checkpoints_in, continues, holds_saved_work, is_finished, read_run
 from mmsp.checkpoints.writing import listed_checkpoints
 from mmsp.commands.results.describing import absolute, find_build
 from mmsp.commands.results.finding import Found, find_start
 from mmsp.config import Config
-from mmsp.config.effects import BATCH_FACTORS, KEYS, LOCATIONS, Change, Effect, defaults_of_run, find_changes
+from mmsp.config.effects import (
+    BATCH_FACTORS,
+    DATA_LOCATIONS,
+    KEYS,
+    LOCATIONS,
+    Change,
+    Effect,
+    defaults_of_run,
+    find_changes,
+)
 from mmsp.config.keys import BestKeys, EngineKeys, OutputKeys
 from mmsp.console import say
 from mmsp.data.sampler import Sampler
@@ -200,7 +209,8 @@ def check_resumable(
             "rows in the same order, as this version reads them. The changelog lists what differs."
         )
     elif changed:
-        moved = [change for change in find_changes(run["config"], config, LOCATIONS) if not _is_respelled(change)]
+        places = DATA_LOCATIONS if set(changed) <= {DATASET, ORDER} else LOCATIONS
+        moved = [change for change in find_changes(run["config"], config, places) if not _is_respelled(change)]
         detail = f" ({'; '.join(map(str, moved))})" if moved else ""
         reason = f"{' and '.join(changed)} changed since{detail}"
         raise UserError(f"Cannot resume from {checkpoint.folder}: {reason}. {_WAYS_ON}")
