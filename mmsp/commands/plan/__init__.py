@@ -1,1 +1,1 @@
-"""Predicts a run without running it, and measures a cluster to do that well."""
+"""Predicts a run's memory and time without running it, and measures a cluster to do that well."""
