@@ -1,5 +1,6 @@
-"""A row as the model reads it: once and whole, with what is supervised marked."""
+"""Shows a row as the model reads it, once and whole, with its supervised tokens marked."""
 
+from collections.abc import Iterator
 from typing import Any
 
 from mmsp.commands.inspection import Inspection
@@ -8,40 +9,66 @@ from mmsp.commands.preview.elements import problem, section, text
 from mmsp.config import Config
 from mmsp.config.keys import MediaKeys
 from mmsp.reporting.frame_rate import about_frame_rate, videos_of_record
-
-
-def _tokens(view: Inspection, start: int, stop: int, tokenizer: Any) -> str:
-    parts = []
-    for span in [*(span for span in view.media_runs if start <= span.start < stop), None]:
-        end = span.start if span else stop
-        for first, last in stretches(view.supervised[start:end]) if start < end else ():
-            words = text(tokenizer.decode(view.sample.ids[start + first : start + last].tolist()))
-            parts.append(f"<mark>{words}</mark>" if view.supervised[start + first] else words)
-        if span:
-            media, start = span.media, span.stop
-            tokens = media.frame_pairs * media.frame_pair_tokens
-            times = f", and the times of its {media.frame_pairs:,} frame pairs" * (span.stop - span.start > tokens)
-            parts.append(f'<span class="fold {media.kind}">{tokens:,} {media.kind} tokens{times}</span>')
-    return "".join(parts)
+from mmsp_processors.samples.sample import Segment
+from mmsp_processors.samples.stream import MediaSpan
 
 
 def conversation(view: Inspection, config: Config, tokenizer: Any) -> str:
-    record, parts = view.record, []
-    for number, segment in enumerate(view.sample.segments):
-        name = f"<small>{segment_name(view, number)}</small>" * (len(view.sample.segments) > 1)
-        parts.append(
-            f'<div class="span">{name}<div>{_tokens(view, segment.start, segment.stop, tokenizer)}</div></div>'
-        )
-    notes = [
-        "The reward is read at the <mark>marked</mark> tokens."
-        if config.stage == "rm"
-        else "<mark>Supervised</mark> tokens are marked."
-    ]
-    notes += [f"Its label says that the answer is <b>{'' if record.desirable else 'un'}desirable</b>."] * (
-        config.stage == "kto"
-    )
-    notes += [f"This text is cut into {view.pieces:,} samples. Piece chooses one of them, from 0."] * (view.pieces > 1)
-    notes += [f"It is shortened: {text(record.shortened)}."] * bool(record.shortened)
-    notes += [text(line) for line in about_frame_rate(videos_of_record(record), config.part(MediaKeys))]
+    segments = view.sample.segments
+    parts = []
+    for number, segment in enumerate(segments):
+        name = f"<small>{segment_name(view, number)}</small>" if len(segments) > 1 else ""
+        parts.append(f'<div class="span">{name}<div>{_segment(view, segment, tokenizer)}</div></div>')
+    body = f'<div class="conversation">{"".join(parts)}</div>'
     warning = problem(f"A run does not use this row, since {view.unused}.") if view.unused else ""
-    return warning + section(text(record.name), f'<div class="conversation">{"".join(parts)}</div>', " ".join(notes))
+    return warning + section(text(view.record.name), body, " ".join(_notes(view, config)))
+
+
+def _segment(view: Inspection, segment: Segment, tokenizer: Any) -> str:
+    """Shows a segment's text, with a badge in place of each image and video."""
+    parts = []
+    start = segment.start
+    for span in view.media_runs:
+        if segment.start <= span.start < segment.stop:
+            parts.append(_marked_text(view, start, span.start, tokenizer))
+            parts.append(_media_badge(span))
+            start = span.stop
+    parts.append(_marked_text(view, start, segment.stop, tokenizer))
+    return "".join(parts)
+
+
+def _marked_text(view: Inspection, start: int, stop: int, tokenizer: Any) -> str:
+    if start >= stop:
+        return ""
+    ids = view.sample.ids[start:stop]
+    is_supervised = view.supervised[start:stop]
+    parts = []
+    for run_start, run_stop in stretches(is_supervised):
+        words = text(tokenizer.decode(ids[run_start:run_stop].tolist()))
+        parts.append(f"<mark>{words}</mark>" if is_supervised[run_start] else words)
+    return "".join(parts)
+
+
+def _media_badge(span: MediaSpan) -> str:
+    media = span.media
+    tokens = media.frame_pairs * media.frame_pair_tokens
+    label = f"{tokens:,} {media.kind} tokens"
+    if span.stop - span.start > tokens:
+        label += f", and the times of its {media.frame_pairs:,} frame pairs"
+    return f'<span class="fold {media.kind}">{label}</span>'
+
+
+def _notes(view: Inspection, config: Config) -> Iterator[str]:
+    record = view.record
+    if config.stage == "rm":
+        yield "The reward is read at the <mark>marked</mark> tokens."
+    else:
+        yield "<mark>Supervised</mark> tokens are marked."
+    if config.stage == "kto":
+        yield f"Its label says that the answer is <b>{'desirable' if record.desirable else 'undesirable'}</b>."
+    if view.pieces > 1:
+        yield f"This text is cut into {view.pieces:,} samples. Piece chooses one of them, from 0."
+    if record.shortened:
+        yield f"It is shortened: {text(record.shortened)}."
+    for line in about_frame_rate(videos_of_record(record), config.part(MediaKeys)):
+        yield text(line)

@@ -1,4 +1,4 @@
-"""The few pieces of HTML that all views share. Whatever comes from a dataset passes through `text`."""
+"""Makes the few pieces of HTML that all views share. Whatever comes from a dataset passes through `text`."""
 
 import html
 import re
@@ -6,10 +6,11 @@ import re
 from mmsp_processors.media.secrets import without_secrets
 
 _COLOURS = ("#4e79a7", "#f28e2b", "#59a14f", "#e15759", "#b07aa1", "#3fa7a3", "#c9a400", "#9c755f")
+_CHARACTER_WIDTH = 0.007  # As a share of a lane's width.
 
 
 def text(value: object) -> str:
-    """Also what Gradio's own templates would act on."""
+    """Escapes a value for HTML, and also the characters that Gradio's own templates would act on."""
     escaped = html.escape(str(value).encode(errors="replace").decode())
     return re.sub(r"[${}`]", lambda found: f"&#{ord(found[0])};", escaped)
 
@@ -27,10 +28,11 @@ def problem(error: object) -> str:
 
 
 def box(start: float, stop: float, total: float, kind: str = "", label: str = "", fill: str = "") -> str:
-    """A stretch of a lane, with a tooltip."""
+    """Draws a stretch of a lane with a tooltip. Its label is shown only if it fits."""
     style = f"left:{100 * start / total:.3f}%;width:{100 * (stop - start) / total:.3f}%"
-    style += f";background:{fill}" if fill else ""
-    shown = label if (stop - start) / total > 0.007 * len(label) else ""
+    if fill:
+        style += f";background:{fill}"
+    shown = label if (stop - start) / total > _CHARACTER_WIDTH * len(label) else ""
     return f'<span class="box {kind}" style="{style}" title="{label or kind}">{shown}</span>'
 
 

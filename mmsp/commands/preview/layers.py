@@ -11,12 +11,13 @@ def layer_kinds(layers: Layers) -> str:
         INDEXED: f"An indexer scores all earlier tokens, and a token attends to the best {layers.window:,}.",
         LINEAR: "They have no mask. One state passes from each span to the next, whatever their length.",
     }
-    fills, total = {kind: colour(number) for number, kind in enumerate(meanings)}, len(layers.kinds)
+    fills = {kind: colour(number) for number, kind in enumerate(meanings)}
+    total = len(layers.kinds)
     boxes = [box(number, number + 1, total, fill=fills[kind]) for number, kind in enumerate(layers.kinds)]
-    notes = "".join(
-        f'<p class="note"><span class="key" style="background:{fills[kind]}"></span>'
-        f"{count} of {total} layers have {kind}. {meaning}</p>"
-        for kind, meaning in meanings.items()
-        if (count := layers.kinds.count(kind))
-    )
-    return section("Layers", lane("layers", boxes) + notes)
+    notes = []
+    for kind, meaning in meanings.items():
+        count = layers.kinds.count(kind)
+        if count:
+            key = f'<span class="key" style="background:{fills[kind]}"></span>'
+            notes.append(f'<p class="note">{key}{count} of {total} layers have {kind}. {meaning}</p>')
+    return section("Layers", lane("layers", boxes) + "".join(notes))
