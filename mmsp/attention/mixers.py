@@ -22,7 +22,7 @@ from mmsp.attention.sparse.window import WindowAttention
 from mmsp.experts.routing import Routing
 from mmsp.sharding.blocks import Block
 from mmsp.sharding.layout import count_tokens, token_places
-from mmsp_models.layers.decoder import LookbackTile, NgramWindow
+from mmsp_models.layers.mixers import LookbackTile, NgramWindow
 from mmsp_models.sizes import DeltaHeads, IndexHeads
 
 
@@ -152,10 +152,10 @@ class DecoderMixers(_OnePass):
         return out if self._tokens else with_filler(out)
 
     def lookback(
-        self, layer: Hashable, hidden: Tensor, reach: NgramWindow, look_up: Callable[[list[Tensor]], Tensor]
+        self, layer: Hashable, hidden: Tensor, window: NgramWindow, look_up: Callable[[list[Tensor]], Tensor]
     ) -> tuple[Tensor, list[LookbackTile]]:
         assert self._ids is not None
-        self._lookback = self._lookback or Lookback(self._group, self._ids, reach)
+        self._lookback = self._lookback or Lookback(self._group, self._ids, window)
         return self._lookback.tiles(layer, hidden, look_up)
 
     def delta_rule(

@@ -17,7 +17,7 @@ from mmsp.attention.sparse.kernels import SparseKernel
 from mmsp.attention.sparse.selection import UNFINISHED, best_blocks
 from mmsp.distributed.device import to_device
 from mmsp.experts.routing import Routing
-from mmsp_models.layers.decoder import LookbackTile, NgramWindow
+from mmsp_models.layers.mixers import LookbackTile, NgramWindow
 from mmsp_models.sizes import DeltaHeads, IndexHeads
 
 
@@ -91,11 +91,11 @@ class NewTokenMixers:
         return scores.flatten(0, 1)[:, :limit].contiguous()
 
     def lookback(
-        self, layer: Hashable, hidden: Tensor, reach: NgramWindow, look_up: Callable[[list[Tensor]], Tensor]
+        self, layer: Hashable, hidden: Tensor, window: NgramWindow, look_up: Callable[[list[Tensor]], Tensor]
     ) -> tuple[Tensor, list[LookbackTile]]:
         if not self._ids.size:
-            return hidden.new_empty(0, reach.tokens, hidden.size(1)), []
-        halos = self._answers.slide((layer, "hidden"), self._by_prompt(hidden))[:, : reach.tokens]
+            return hidden.new_empty(0, window.tokens, hidden.size(1)), []
+        halos = self._answers.slide((layer, "hidden"), self._by_prompt(hidden))[:, : window.tokens]
         ids = self._answers.slide((layer, "ids"), torch.from_numpy(self._ids))
         embeddings = partial(to_device, look_up(list(ids)), hidden.device)
         return halos, [LookbackTile([self._ids.shape[1]] * len(self._ids), embeddings)]

@@ -20,7 +20,7 @@ from mmsp.attention.sparse.history import History
 from mmsp.distributed.device import to_device
 from mmsp.sharding.layout import Span
 from mmsp.sharding.paths import find_predecessors, tokens_before
-from mmsp_models.layers.decoder import LookbackTile, NgramWindow
+from mmsp_models.layers.mixers import LookbackTile, NgramWindow
 from mmsp_models.sizes import DeltaHeads, IndexHeads, tile_rows
 
 
@@ -117,16 +117,16 @@ class PrefillMixers(DecoderMixers):
         )
 
     def lookback(
-        self, layer: Hashable, hidden: Tensor, reach: NgramWindow, look_up: Callable[[list[Tensor]], Tensor]
+        self, layer: Hashable, hidden: Tensor, window: NgramWindow, look_up: Callable[[list[Tensor]], Tensor]
     ) -> tuple[Tensor, list[LookbackTile]]:
         assert self._ids is not None
-        ids = np.full((len(self._next), width := reach.tokens + reach.ids), -1)
+        ids = np.full((len(self._next), width := window.tokens + window.ids), -1)
         for row, span in zip(ids, self._next, strict=True):
             places = [place for part in tokens_before(self._continued.segments, span, width) for place in part]
             row[width - len(places) :] = self._ids[places]
         self._cache.states[layer, "ids"] = torch.from_numpy(ids)
-        self._cache.states[layer, "hidden"] = self._last_tokens(hidden, reach.tokens)
-        return super().lookback(layer, hidden, reach, look_up)
+        self._cache.states[layer, "hidden"] = self._last_tokens(hidden, window.tokens)
+        return super().lookback(layer, hidden, window, look_up)
 
     def delta_rule(
         self, layer: Hashable, heads: DeltaHeads, convolve: Callable[..., Tensor], *tensors: Tensor

@@ -14,19 +14,19 @@ from mmsp.attention.modes.base import Group
 from mmsp.distributed.device import to_device
 from mmsp.experts.copies import linear_map
 from mmsp.sharding.paths import cut_into_tiles, tokens_before
-from mmsp_models.layers.decoder import LookbackTile, NgramWindow
+from mmsp_models.layers.mixers import LookbackTile, NgramWindow
 
 
 class Lookback:
     """Built once for a micro-batch. `ids` are those of all the group's tokens, so none of them has to travel."""
 
-    def __init__(self, group: Group, ids: np.ndarray, reach: NgramWindow) -> None:
+    def __init__(self, group: Group, ids: np.ndarray, window: NgramWindow) -> None:
         by_rank = [
-            [[piece for piece, _ in tile] for tile in cut_into_tiles(spans, reach.tile)] for spans in group.layout
+            [[piece for piece, _ in tile] for tile in cut_into_tiles(spans, window.tile)] for spans in group.layout
         ]
         pieces = tuple(tuple(piece for tile in tiles for piece in tile) for tiles in by_rank)
-        self._halo, self._device = Halo(replace(group, layout=pieces), reach.tokens), group.world.device
-        self._tiles, self._ids, width = by_rank[group.place], [], reach.tokens + reach.ids
+        self._halo, self._device = Halo(replace(group, layout=pieces), window.tokens), group.world.device
+        self._tiles, self._ids, width = by_rank[group.place], [], window.tokens + window.ids
         for piece in pieces[group.place]:
             parts = [*tokens_before(group.segments, piece, width), range(piece.start, piece.stop)]
             known = np.concatenate([ids[part.start : part.stop] for part in parts])

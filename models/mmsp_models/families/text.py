@@ -8,8 +8,9 @@ from torch import Tensor, nn
 from transformers import AutoModelForCausalLM
 
 from mmsp_models.layers.attention import AttentionLayer
-from mmsp_models.layers.decoder import DecoderLayer, Mixers
+from mmsp_models.layers.decoder import DecoderLayer
 from mmsp_models.layers.experts import is_experts
+from mmsp_models.layers.mixers import Mixers
 from mmsp_models.layers.recomputing import DividedStash, LayerInputs
 from mmsp_models.layers.tensor_group import TensorGroup
 from mmsp_models.sizes import ModelSizes, Recomputation, Shape

@@ -41,10 +41,12 @@ class VisionLanguageFamily(Family):
         return self.tower.merger
 
     def encode(
-        self, anchor: Tensor, chunks: Sequence[FrameChunk], attention: Callable[[], Any], kept: SaveLevel
+        self, anchor: Tensor, chunks: Sequence[FrameChunk], attention: Callable[[], Any], save_level: SaveLevel
     ) -> Tensor:
         """[tokens, feature width] of all the chunks."""
-        return self.tower(anchor, chunks=chunks, indices=self._tower_indices, attention=attention, kept=kept)
+        return self.tower(
+            anchor, chunks=chunks, indices=self._tower_indices, attention=attention, save_level=save_level
+        )
 
     def tower_row_width(self, trains: bool) -> int:
         """About how many values the tower holds for a patch. One that trains keeps something of every block."""

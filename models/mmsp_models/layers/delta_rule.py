@@ -1,4 +1,4 @@
-"""A decoder layer whose mixer is linear attention by the gated delta rule, as in Qwen3.5."""
+"""Defines a decoder layer whose mixer is linear attention by the gated delta rule, as in Qwen3.5."""
 
 from collections.abc import Callable
 from functools import partial
@@ -8,7 +8,8 @@ from torch import Tensor
 from torch.nn.functional import softplus
 
 from mmsp_models.errors import ModelError
-from mmsp_models.layers.decoder import DecoderLayer, Mixers
+from mmsp_models.layers.decoder import DecoderLayer
+from mmsp_models.layers.mixers import Mixers
 from mmsp_models.layers.operators import convolve
 from mmsp_models.sizes import DeltaHeads
 
@@ -18,23 +19,36 @@ class DeltaRuleLayer(DecoderLayer):
 
     def __init__(self, stock: Any, number: int, recompute: bool, is_last: bool) -> None:
         super().__init__(stock, number, recompute, is_last)
-        own = self.linear_attn
-        if own.activation != "silu":
-            raise ModelError(f"The model's hidden_act is {own.activation}, and mmsp's linear attention needs silu.")
-        self.heads = DeltaHeads(own.num_k_heads, own.num_v_heads, own.head_k_dim, own.head_v_dim, own.conv_kernel_size)
+        attention = self.linear_attn
+        if attention.activation != "silu":
+            raise ModelError(
+                f"The model's hidden_act is {attention.activation}, and mmsp's linear attention needs silu."
+            )
+        self.heads = DeltaHeads(
+            key_heads=attention.num_k_heads,
+            value_heads=attention.num_v_heads,
+            key_size=attention.head_k_dim,
+            value_size=attention.head_v_dim,
+            convolution_width=attention.conv_kernel_size,
+        )
         self.convolve = partial(convolve, fused=False)
 
     def before(self, hidden: Tensor, cos: Tensor, sin: Tensor, queried: slice) -> tuple[Tensor, ...]:
-        """q, k and v side by side and not yet convolved, the log of each head's decay, and its rate of update."""
-        own, hidden = self.linear_attn, self.mixer_input(hidden).squeeze(0)
-        decay = -own.A_log.float().exp() * softplus(own.in_proj_a(hidden).float() + own.dt_bias)
-        return own.in_proj_qkv(hidden), decay, own.in_proj_b(hidden).sigmoid()
+        """Returns q, k and v side by side and not yet convolved, the log of each head's decay, and its update rate."""
+        attention = self.linear_attn
+        hidden = self.mixer_input(hidden).squeeze(0)
+        log_decay = -attention.A_log.float().exp() * softplus(attention.in_proj_a(hidden).float() + attention.dt_bias)
+        qkv = attention.in_proj_qkv(hidden)
+        beta = attention.in_proj_b(hidden).sigmoid()
+        return qkv, log_decay, beta
 
     def mix(self, mixers: Mixers, scored_only: bool, *tensors: Tensor) -> tuple[Tensor, ...]:
         return (mixers.delta_rule(self, self.heads, self.convolve, *tensors, self.linear_attn.conv1d.weight),)
 
     def project(self, mixer_input: Callable[[], Tensor], *mixed: Tensor) -> Tensor:
+        attention = self.linear_attn
+        out = mixed[0].flatten(0, 1)
         # The gate is made here, so that it never exists for all tokens at once.
-        own, out = self.linear_attn, mixed[0].flatten(0, 1)
-        gate = own.in_proj_z(mixer_input()).view(out.shape)
-        return own.out_proj(own.norm(out, gate).view(1, -1, self.heads.value_width))
+        gate = attention.in_proj_z(mixer_input()).view(out.shape)
+        gated = attention.norm(out, gate)
+        return attention.out_proj(gated.view(1, -1, self.heads.value_width))

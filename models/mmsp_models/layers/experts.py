@@ -1,4 +1,4 @@
-"""A mixture of experts in the place of a layer's MLP. The stock block holds the weights, and a dispatch the tokens."""
+"""Computes a layer's mixture of experts. The stock block holds the weights, and a dispatch moves the tokens."""
 
 from collections.abc import Callable
 from functools import partial
@@ -12,21 +12,22 @@ from mmsp_models.errors import ModelError
 
 ALIGNMENT = 8  # A grouped matmul takes only rows of a multiple of 16 bytes.
 
-# From rows that are sorted by expert, each row's routing weight, and where each expert's rows end.
+# Takes rows that are sorted by expert, each row's routing weight, and where each expert's rows end. Returns the
+# weighted outputs.
 RunExperts = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 
 class Dispatch(Protocol):
-    """Given by the trainer for one tile of one layer. It alone knows which rank holds an expert."""
+    """The trainer gives one for each tile of each layer. It alone knows which rank holds an expert."""
 
     @property
     def tokens(self) -> int: ...
 
     def choose(self, probabilities: Tensor, top_k: int) -> Tensor:
-        """[tokens, top_k]. A tile that is recomputed gets its first choice again."""
+        """Returns each token's experts as [tokens, top_k]. A tile that is recomputed gets its first choice again."""
 
     def run(self, experts: RunExperts, hidden: Tensor, weights: Tensor) -> Tensor:
-        """[tokens, hidden]: the sum of the chosen experts' outputs."""
+        """Returns [tokens, hidden]: the weighted sum of the chosen experts' outputs."""
 
 
 def is_experts(module: nn.Module) -> bool:
@@ -34,7 +35,7 @@ def is_experts(module: nn.Module) -> bool:
 
 
 def prepare_experts(experts: Any) -> None:
-    """The module's `forward` then only calls its argument. So an engine gathers the weights once for all tiles."""
+    """Makes the module's `forward` only call its argument, so an engine gathers the weights once for all tiles."""
     widths = experts.hidden_dim, experts.intermediate_dim
     if any(width % ALIGNMENT for width in widths):
         raise ModelError(f"hidden_size and moe_intermediate_size are {widths}, and must be multiples of {ALIGNMENT}.")
@@ -42,38 +43,53 @@ def prepare_experts(experts: Any) -> None:
 
 
 def grouped_linear(ends: Tensor, rows: Tensor, weight: Tensor) -> Tensor:
-    """`weight` is [experts, out, in]. With no rows it still gets its zero gradient."""
-    return grouped_mm(rows, weight.mT, offs=ends) if len(rows) else linear(rows, weight[0])
+    """Multiplies each expert's rows by its matrix. `weight` is [experts, out, in], and `ends` divide the rows."""
+    if not len(rows):
+        return linear(rows, weight[0])  # The weight must still get its zero gradient.
+    return grouped_mm(rows, weight.mT, offs=ends)
 
 
-def _adapted(module: Any, name: str, rows: Tensor, multiply: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
-    """LoRA's two matrices act on the rows, so no expert is ever rebuilt."""
+def _project(module: Any, name: str, rows: Tensor, multiply: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
+    """Multiplies the rows by the module's weight `name`, with any LoRA update.
+
+    LoRA's two matrices act on the rows, so no expert is ever rebuilt.
+    """
     weight = getattr(module, name)
     if name not in getattr(module, "lora_scales", ()):
         return multiply(rows, weight)
-    a, b = module.lora_A["default"][name], module.lora_B["default"][name]
-    if extra := -b.size(-1) % ALIGNMENT:
-        a, b = pad(a, (0, 0, 0, extra)), pad(b, (0, extra))
-    narrow = multiply(dropout(rows, module.lora_dropout, module.training), a) * module.lora_scales[name]
+    lora_a = module.lora_A["default"][name]
+    lora_b = module.lora_B["default"][name]
+    rank_padding = -lora_b.size(-1) % ALIGNMENT
+    if rank_padding:
+        lora_a = pad(lora_a, (0, 0, 0, rank_padding))
+        lora_b = pad(lora_b, (0, rank_padding))
+    low_rank = multiply(dropout(rows, module.lora_dropout, module.training), lora_a) * module.lora_scales[name]
     # The large product comes last, since recomputation stops as soon as it has the last product's inputs.
-    return multiply(narrow, b) + multiply(rows, weight)
+    return multiply(low_rank, lora_b) + multiply(rows, weight)
 
 
 def _run_experts(experts: Any, rows: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
-    """The routing weights go in before the last matrix, so that no gradient needs its output."""
     multiply = partial(grouped_linear, ends)
-    gate, up = _adapted(experts, "gate_up_proj", rows, multiply).chunk(2, dim=1)
-    return _adapted(experts, "down_proj", experts.act_fn(gate) * up * weights[:, None], multiply)
+    gate, up = _project(experts, "gate_up_proj", rows, multiply).chunk(2, dim=1)
+    # The routing weights go in before the last matrix, so that no gradient needs its output.
+    weighted = experts.act_fn(gate) * up * weights[:, None]
+    return _project(experts, "down_proj", weighted, multiply)
 
 
 def mix_experts(block: Any, dispatch: Dispatch, hidden: Tensor) -> Tensor:
-    """What the stock block gives for [1, tokens, hidden]."""
-    hidden, router, shared = hidden.squeeze(0), block.gate, None
+    """Returns what the stock block gives for [1, tokens, hidden]."""
+    hidden = hidden.squeeze(0)
+    shared = None
     if hasattr(block, "shared_expert"):
         shared = block.shared_expert_gate(hidden).sigmoid() * block.shared_expert(hidden)
-    probabilities = _adapted(router, "weight", hidden, linear).softmax(1, dtype=torch.float32)
+
+    router = block.gate
+    probabilities = _project(router, "weight", hidden, linear).softmax(1, dtype=torch.float32)
     weights = probabilities.gather(1, dispatch.choose(probabilities, router.top_k))
     if getattr(router, "norm_topk_prob", True):
         weights = weights / weights.sum(1, keepdim=True)
-    routed = dispatch.run(partial(_run_experts, block.experts), hidden, weights.to(hidden.dtype))
-    return (routed if shared is None else routed + shared)[None]
+
+    out = dispatch.run(partial(_run_experts, block.experts), hidden, weights.to(hidden.dtype))
+    if shared is not None:
+        out = out + shared
+    return out[None]

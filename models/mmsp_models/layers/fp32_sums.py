@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 
 class _Total(torch.autograd.Function):
-    """An fp32 stand-in for a weight, which holds no memory. Its gradient is the sum."""
+    """Makes an fp32 stand-in for a weight, which holds no memory. The stand-in's gradient is the sum."""
 
     @staticmethod
     def forward(ctx: Any, weight: Tensor) -> Tensor:
@@ -24,7 +24,7 @@ class _Total(torch.autograd.Function):
 
 
 class _Use(torch.autograd.Function):
-    """The weight's values, whose gradient goes to its stand-in."""
+    """Passes on a weight's values, and sends their gradient to the weight's stand-in."""
 
     @staticmethod
     def forward(ctx: Any, total: Tensor, values: Tensor) -> Tensor:
@@ -40,19 +40,21 @@ def _is_half(weight: Tensor) -> bool:
 
 
 def has_half_weights(owner: nn.Module) -> bool:
+    """Returns whether the module trains any weight that is not in fp32."""
     return any(map(_is_half, owner.parameters()))
 
 
 def summing_in_fp32(function: Callable[..., Any], owner: nn.Module) -> Callable[..., Any]:
-    """`function` uses weights of `owner`. Each call of the result must be recomputed for its backward pass, since
-    an engine may have freed the values that it saw.
+    """Wraps a function that uses weights of `owner`, so that their gradients from all its calls add up in fp32.
+
+    Each call of the result must be recomputed for its backward pass, since an engine may have freed the values that it
+    saw.
     """
-    totals = [
-        (module, name, _Total.apply(weight))
-        for module in owner.modules()
-        for name, weight in module.named_parameters(recurse=False)
-        if _is_half(weight)
-    ]
+    totals = []
+    for module in owner.modules():
+        for name, weight in module.named_parameters(recurse=False):
+            if _is_half(weight):
+                totals.append((module, name, _Total.apply(weight)))
 
     def call(*arguments: Any) -> Any:
         weights = [getattr(module, name) for module, name, _ in totals]

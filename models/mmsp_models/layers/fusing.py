@@ -1,4 +1,4 @@
-"""Where in a model a fused operator can stand in for the stock one."""
+"""Finds the places in a model where a fused operator can stand in for the stock one, and puts it there."""
 
 from collections.abc import Container, Iterator
 from functools import partial
@@ -11,40 +11,51 @@ from mmsp_models.layers.tower import TowerBlock
 
 
 class Site(NamedTuple):
-    """Modules of one kind and size, which one self-check stands for."""
+    """Describes all modules of one kind and size, which one self-check stands for."""
 
     operator: Literal["RMSNorm", "gated RMSNorm", "rope", "SwiGLU", "convolution"]
     in_tower: bool
-    # A norm's width; an MLP's two widths; a convolution's width and channels; or rope's width, the head size, and the
-    # counts of heads.
+    # These are a norm's width; an MLP's two widths; a convolution's width and channels; or rope's width, the head size,
+    # and the counts of heads.
     sizes: tuple[int, ...]
 
     def __str__(self) -> str:
-        return "tower " * self.in_tower + self.operator + f" (width {self.sizes[0]})" * (self.operator == "RMSNorm")
+        name = f"tower {self.operator}" if self.in_tower else self.operator
+        if self.operator == "RMSNorm":
+            return f"{name} (width {self.sizes[0]})"
+        return name
 
 
 def find_sites(family: Any) -> Iterator[tuple[Site, Any]]:
-    for in_tower, part in ((False, family.decoder), (True, family.tower)):
-        for module in part.modules() if part is not None else ():
-            if type(module).__name__.endswith("RMSNorm") and not getattr(module, "group_size", None):
-                yield Site("RMSNorm", in_tower, (len(module.weight),)), module
-            elif type(module).__name__.endswith("RMSNormGated") and getattr(module, "activation", "silu") == "silu":
-                yield Site("gated RMSNorm", in_tower, (len(module.weight),)), module
-            elif isinstance(module, DeltaRuleLayer):
-                yield Site("convolution", in_tower, (module.heads.convolution_width, module.heads.qkv_width)), module
-            elif type(module).__name__.endswith("MLP") and hasattr(module, "gate_proj"):
-                yield Site("SwiGLU", in_tower, (module.intermediate_size, module.hidden_size)), module
-            elif isinstance(module, AttentionLayer):
-                heads = part.config.num_attention_heads, part.config.num_key_value_heads
-                yield (
-                    Site("rope", in_tower, (2 * len(part.rotary_emb.inv_freq), module.self_attn.head_dim, *heads)),
-                    module,
-                )
-            elif isinstance(module, TowerBlock):
-                yield (
-                    Site("rope", in_tower, (module.attn.head_dim, module.attn.head_dim, module.attn.num_heads)),
-                    module,
-                )
+    """Yields each module of the decoder and the tower that has a fused form, after its site."""
+    for part, in_tower in ((family.decoder, False), (family.tower, True)):
+        if part is None:
+            continue
+        for module in part.modules():
+            site = _site_of(module, part, in_tower)
+            if site:
+                yield site, module
+
+
+def _site_of(module: Any, part: Any, in_tower: bool) -> Site | None:
+    """Returns the site of a module within `part`, which is the decoder or the tower, if it has a fused form."""
+    class_name = type(module).__name__
+    if class_name.endswith("RMSNorm") and not getattr(module, "group_size", None):
+        return Site("RMSNorm", in_tower, (len(module.weight),))
+    if class_name.endswith("RMSNormGated") and getattr(module, "activation", "silu") == "silu":
+        return Site("gated RMSNorm", in_tower, (len(module.weight),))
+    if isinstance(module, DeltaRuleLayer):
+        return Site("convolution", in_tower, (module.heads.convolution_width, module.heads.qkv_width))
+    if class_name.endswith("MLP") and hasattr(module, "gate_proj"):
+        return Site("SwiGLU", in_tower, (module.intermediate_size, module.hidden_size))
+    if isinstance(module, AttentionLayer):
+        rope_width = 2 * len(part.rotary_emb.inv_freq)
+        heads = part.config.num_attention_heads, part.config.num_key_value_heads
+        return Site("rope", in_tower, (rope_width, module.self_attn.head_dim, *heads))
+    if isinstance(module, TowerBlock):
+        head_size = module.attn.head_dim
+        return Site("rope", in_tower, (head_size, head_size, module.attn.num_heads))
+    return None
 
 
 def fuse_module(site: Site, module: Any) -> None:
@@ -58,7 +69,10 @@ def fuse_module(site: Site, module: Any) -> None:
 
 
 def fuse(family: Any, sites: Container[object]) -> None:
-    """Changes this instance alone, and none of its tensors or their names. No engine may hold it yet."""
+    """Fuses the modules of the given sites. No engine may hold the model yet.
+
+    It changes this instance alone, and none of its tensors or their names.
+    """
     for site, module in find_sites(family):
         if site in sites:
             fuse_module(site, module)

@@ -1,4 +1,4 @@
-"""The linear maps of a decoder layer, with or without LoRA. Their outputs can be kept while all else is recomputed."""
+"""Computes a layer's linear maps, with or without LoRA, so that their outputs can be saved and the rest recomputed."""
 
 from collections import deque
 from collections.abc import Callable
@@ -11,13 +11,17 @@ from torch import Tensor, nn
 
 
 class Products:
-    """The outputs of one tile's matmuls, from the call that records them to the next, which takes them."""
+    """Holds the outputs of one tile's matmuls, from the call that records them to the next, which takes them.
+
+    The first `idle_calls` neither record nor take.
+    """
 
     def __init__(self, idle_calls: int = 0) -> None:
         self._calls = -idle_calls
         self._outputs: deque[Tensor] = deque()
 
     def call(self, work: Callable[..., Any], *arguments: Any) -> Any:
+        """Calls `work`, whose matmuls then record their outputs here or take them from here."""
         self._calls += 1
         earlier = _current.set(self)
         try:
@@ -37,50 +41,56 @@ _current: ContextVar[Products | None] = ContextVar("products", default=None)
 
 
 class _Product(torch.autograd.Function):
-    """Gives `out` the gradients of x W' + bias + narrow B', and computes nothing itself."""
+    """Gives `out` the gradients of `x @ weight.T + bias + low_rank @ lora_b.T`, and computes nothing itself."""
 
     @staticmethod
-    def forward(ctx: Any, out: Tensor, x: Tensor, weight: Tensor, bias: Any, narrow: Any, b: Any) -> Tensor:
-        ctx.save_for_backward(x if weight.requires_grad else None, weight, narrow, b)
+    def forward(ctx: Any, out: Tensor, x: Tensor, weight: Tensor, bias: Any, low_rank: Any, lora_b: Any) -> Tensor:
+        ctx.save_for_backward(x if weight.requires_grad else None, weight, low_rank, lora_b)
         return out.detach()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
-        (x, weight, narrow, b), needs, rows = ctx.saved_tensors, ctx.needs_input_grad, grad.flatten(0, -2)
-        return (
-            None,
-            grad @ weight if needs[1] else None,
-            rows.T @ x.flatten(0, -2) if needs[2] else None,
-            rows.sum(0) if needs[3] else None,
-            grad @ b if needs[4] else None,
-            rows.T @ narrow.flatten(0, -2) if needs[5] else None,
-        )
+        x, weight, low_rank, lora_b = ctx.saved_tensors
+        _, needs_x, needs_weight, needs_bias, needs_low_rank, needs_lora_b = ctx.needs_input_grad
+        grad_rows = grad.flatten(0, -2)
+        x_grad = grad @ weight if needs_x else None
+        weight_grad = grad_rows.T @ x.flatten(0, -2) if needs_weight else None
+        bias_grad = grad_rows.sum(0) if needs_bias else None
+        low_rank_grad = grad @ lora_b if needs_low_rank else None
+        lora_b_grad = grad_rows.T @ low_rank.flatten(0, -2) if needs_lora_b else None
+        return None, x_grad, weight_grad, bias_grad, low_rank_grad, lora_b_grad
 
 
-def product(base: Any, x: Tensor, narrow: Tensor | None = None, b: Tensor | None = None) -> Tensor:
-    """What the linear module `base` gives, plus `narrow @ b.T` in the same memory.
-
-    The values are filled in last. Recomputation stops once it has a tile's last saved tensor, and so skips the
-    tile's last matmul.
-    """
-    products, weight, bias = _current.get(), base.weight, base.bias
-    if products is None and narrow is None:
+def product(base: Any, x: Tensor, low_rank: Tensor | None = None, lora_b: Tensor | None = None) -> Tensor:
+    """Returns what the linear module `base` gives for `x`, plus `low_rank @ lora_b.T` in the same memory."""
+    products = _current.get()
+    weight, bias = base.weight, base.bias
+    if products is None and low_rank is None:
         return nn.functional.linear(x, weight, bias)
-    known = products.take() if products else None
-    out = x.new_empty(*x.shape[:-1], len(weight)) if known is None else known
-    result = _Product.apply(out, x, weight, bias, narrow, b)
-    if known is None:
-        with torch.no_grad():
-            rows, inputs = out.flatten(0, -2), x.flatten(0, -2)
-            torch.mm(inputs, weight.T, out=rows) if bias is None else torch.addmm(bias, inputs, weight.T, out=rows)
-            if narrow is not None and b is not None:
-                rows.addmm_(narrow.flatten(0, -2), b.T)
-        if products:
-            products.record(out)
+    recorded = products.take() if products else None
+    if recorded is not None:
+        return _Product.apply(recorded, x, weight, bias, low_rank, lora_b)
+
+    # The values are filled in last. Recomputation stops once it has a tile's last saved tensor, and so skips the
+    # tile's last matmul.
+    out = x.new_empty(*x.shape[:-1], len(weight))
+    result = _Product.apply(out, x, weight, bias, low_rank, lora_b)
+    with torch.no_grad():
+        out_rows = out.flatten(0, -2)
+        x_rows = x.flatten(0, -2)
+        if bias is None:
+            torch.mm(x_rows, weight.T, out=out_rows)
+        else:
+            torch.addmm(bias, x_rows, weight.T, out=out_rows)
+        if low_rank is not None and lora_b is not None:
+            out_rows.addmm_(low_rank.flatten(0, -2), lora_b.T)
+    if products:
+        products.record(out)
     return result
 
 
 def prepare_products(layer: nn.Module) -> None:
+    """Makes the layer's plain linear modules compute through `product`."""
     for module in layer.modules():
         if type(module) is nn.Linear:
             module.forward = partial(product, module)  # type: ignore[method-assign]

@@ -1,4 +1,4 @@
-"""Qwen4's layers. The hidden state is several residual streams side by side, and gates read from and write to them."""
+"""Defines Qwen4's layers, whose hidden state is several residual streams side by side that gates read and write."""
 
 import math
 from collections.abc import Callable
@@ -10,9 +10,11 @@ from torch import Tensor
 from torch.nn.functional import rms_norm, silu
 
 from mmsp_models.layers.attention import GatedAttentionLayer
-from mmsp_models.layers.decoder import DecoderLayer, LookbackTile, Mixers, NgramWindow
+from mmsp_models.layers.decoder import DecoderLayer
 from mmsp_models.layers.delta_rule import DeltaRuleLayer
 from mmsp_models.layers.fp32_sums import summing_in_fp32
+from mmsp_models.layers.halos import with_halos, without_gaps
+from mmsp_models.layers.mixers import LookbackTile, Mixers, NgramWindow
 from mmsp_models.layers.ngram_table import NgramTable
 from mmsp_models.layers.operators import rotate
 from mmsp_models.layers.recomputing import recomputed
@@ -20,15 +22,16 @@ from mmsp_models.sizes import IndexHeads, tile_rows
 
 
 def norm_in_groups(size: int, epsilon: float, x: Tensor) -> Tensor:
-    """In place of a stock norm's `_norm`, which fails on a rank that has no scored token."""
+    """Takes the place of a stock norm's `_norm`, which fails on a rank that has no scored token."""
     return rms_norm(x.unflatten(-1, (-1, size)), [size], eps=epsilon).flatten(-2)
 
 
-def _written(hidden: Tensor, change: Tensor, gates: Tensor) -> Tensor:
+def _add_to_streams(hidden: Tensor, change: Tensor, gates: Tensor) -> Tensor:
+    """Adds `change`, [..., hidden], to each stream of `hidden`, scaled by that stream's entry in `gates`."""
     return hidden + (change.unsqueeze(-2) * gates.unsqueeze(-1)).flatten(-2)
 
 
-class _Streams(DecoderLayer):
+class _StreamsLayer(DecoderLayer):
     attn_hyper_connection: Any
     mlp_hyper_connection: Any
 
@@ -41,43 +44,58 @@ class _Streams(DecoderLayer):
         return self.attn_hyper_connection(hidden)[0]
 
     def after(self, mlp: Callable[[Tensor], Tensor], hidden: Tensor, *mixed: Tensor) -> Tensor:
-        read, _, gates = self.attn_hyper_connection(hidden)
-        hidden = _written(hidden, self.tensor_group.sum(self.project(lambda: read, *mixed)), gates)
-        for_mlp, _, gates = self.mlp_hyper_connection(hidden)
-        return _written(hidden, self.tensor_group.sum(mlp(for_mlp)), gates)
+        mixer_input, _, gates = self.attn_hyper_connection(hidden)
+        hidden = _add_to_streams(hidden, self.tensor_group.sum(self.project(lambda: mixer_input, *mixed)), gates)
+        mlp_input, _, gates = self.mlp_hyper_connection(hidden)
+        return _add_to_streams(hidden, self.tensor_group.sum(mlp(mlp_input)), gates)
 
 
-class IndexedLayer(_Streams, GatedAttentionLayer):
-    """Each query attends to the blocks of tokens that a small frozen indexer scores highest."""
+class IndexedLayer(_StreamsLayer, GatedAttentionLayer):
+    """Lets each query attend to the blocks of tokens that a small frozen indexer scores highest."""
 
     def __init__(self, stock: Any, number: int, recompute: bool, is_last: bool) -> None:
         super().__init__(stock, number, recompute, is_last)
-        own = self.self_attn.indexer
-        self.index = IndexHeads(own.index_n_heads, own.index_head_dim, own.token_budget, own.compress_ratio)
+        indexer = self.self_attn.indexer
+        self.index = IndexHeads(
+            heads=indexer.index_n_heads,
+            head_size=indexer.index_head_dim,
+            budget=indexer.token_budget,
+            block=indexer.compress_ratio,
+        )
 
     def before(self, hidden: Tensor, cos: Tensor, sin: Tensor, queried: slice) -> tuple[Tensor, ...]:
-        """Attention's inputs, the indexer's queries, and its raw keys beside their rope tables."""
-        tensors = self.project_inputs(hidden := self.mixer_input(hidden).squeeze(0), cos, sin, queried)
+        """Returns attention's inputs, the indexer's queries, and its raw keys side by side with their rope tables."""
+        hidden = self.mixer_input(hidden).squeeze(0)
+        attention_inputs = self.project_inputs(hidden, cos, sin, queried)
         with torch.no_grad():
-            own = self.self_attn.indexer
-            heads = own.index_qk_proj(hidden).unflatten(1, (-1, self.index.head_size))
-            queries = rotate(own.q_layernorm(heads[:, :-1]), cos[0], sin[0])
-            return *tensors, queries, torch.cat([heads[:, -1], cos[0], sin[0]], dim=1)
+            indexer = self.self_attn.indexer
+            heads = indexer.index_qk_proj(hidden).unflatten(1, (-1, self.index.head_size))  # The last head is the key.
+            index_queries = rotate(indexer.q_layernorm(heads[:, :-1]), cos[0], sin[0])
+            index_keys = torch.cat([heads[:, -1], cos[0], sin[0]], dim=1)
+        return *attention_inputs, index_queries, index_keys
 
     def _block_keys(self, blocks: Tensor) -> Tensor:
-        """From [blocks, tokens, raw key and rope tables]: their mean, turned as the block's first token is."""
+        """Returns each block's mean key, turned as its first token is, from [blocks, tokens, raw key and tables]."""
         size = self.index.head_size
         keys = self.self_attn.indexer.k_layernorm(blocks[..., :size].float().mean(1).to(blocks.dtype))
-        return rotate(keys[:, None], *blocks[:, 0, size:].chunk(2, dim=1)).squeeze(1)
+        cos, sin = blocks[:, 0, size:].chunk(2, dim=1)
+        return rotate(keys[:, None], cos, sin).squeeze(1)
 
     def mix(self, mixers: Mixers, scored_only: bool, *tensors: Tensor) -> tuple[Tensor, ...]:
-        q, k, v, gate, *indexer = tensors
-        options = self.self_attn.scaling, scored_only, self.index, self._block_keys
-        return mixers.indexed_attention(self, (q, k, v, *indexer), *options), gate
+        q, k, v, gate, index_queries, index_keys = tensors
+        out = mixers.indexed_attention(
+            self,
+            (q, k, v, index_queries, index_keys),
+            scale=self.self_attn.scaling,
+            scored_only=scored_only,
+            index=self.index,
+            block_keys=self._block_keys,
+        )
+        return out, gate
 
 
-class StreamsDeltaRuleLayer(_Streams, DeltaRuleLayer):
-    """Some of these first add gated n-gram embeddings to the streams, through a dilated convolution."""
+class StreamsDeltaRuleLayer(_StreamsLayer, DeltaRuleLayer):
+    """Computes linear attention. Some of these layers first add gated n-gram embeddings to the streams."""
 
     ple: Any
 
@@ -91,29 +109,47 @@ class StreamsDeltaRuleLayer(_Streams, DeltaRuleLayer):
     def entering(self, mixers: Mixers, hidden: Tensor, recomputes: bool) -> Tensor:
         if self.table is None:
             return hidden
-        reach = NgramWindow(
-            self.ple.short_conv_state_len, self.table.earlier_ids, tile_rows(self.tile_width, hidden.is_cpu)
+        window = NgramWindow(
+            tokens=self.ple.short_conv_state_len,
+            ids=self.table.earlier_ids,
+            tile=tile_rows(self.tile_width, hidden.is_cpu),
         )
-        halos, tiles = mixers.lookback(self, hidden := hidden.squeeze(0), reach, self.table.look_up)
-        if not tiles:  # A filler token still has to pass the weights, and the halos' gradients have to return.
+        hidden = hidden.squeeze(0)
+        halos, tiles = mixers.lookback(self, hidden, window, self.table.look_up)
+        if not tiles:
+            # A filler token still has to pass the weights, and the halos' gradients have to return.
             halos = halos.sum(0, keepdim=True)
-            tiles = [LookbackTile([1], partial(hidden.new_zeros, reach.tokens + 1, self.ple.value_proj.in_features))]
-        run: Callable[..., Tensor] = self._with_ngrams
-        if recomputes:
-            run = partial(recomputed, summing_in_fp32(run, self.ple))
-        parts = hidden.split([sum(tile.lengths) for tile in tiles]), halos.split([len(tile.lengths) for tile in tiles])
-        return torch.cat(list(map(run, tiles, *parts)))[None]
+            zeros = partial(hidden.new_zeros, window.tokens + 1, self.ple.value_proj.in_features)
+            tiles = [LookbackTile(lengths=[1], embeddings=zeros)]
 
-    def _with_ngrams(self, tile: LookbackTile, hidden: Tensor, halos: Tensor) -> Tensor:
-        """The halos' values are computed here again, from their hidden states."""
-        own, margin, embeddings = self.ple, halos.size(1), tile.embeddings().to(hidden.dtype)
-        rows = torch.cat([part for pair in zip(halos, hidden.split(tile.lengths), strict=True) for part in pair])
-        match = (own.norm_key(own.key_proj(embeddings)) * own.norm_query(rows)).unflatten(1, (own.hc_count, -1))
-        gate = match.sum(2, keepdim=True) / math.sqrt(own.hidden_size)
-        gate = (gate.abs().clamp_min(1e-6).sqrt() * gate.sign()).sigmoid()
-        values = (gate * own.value_proj(embeddings)[:, None]).flatten(1)
-        normed, taps, step = own.norm_conv(values), own.conv1d.weight.flatten(1).T.float(), own.conv1d.dilation[0]
-        terms = [normed[number * step :][: len(rows) - margin] * tap for number, tap in enumerate(taps)]
-        change = values[margin:] + silu(sum(terms[1:], terms[0])).to(values.dtype)
-        # The rows between two pieces are of no token.
-        return hidden + torch.cat(change.split([n for length in tile.lengths for n in (length, margin)][:-1])[::2])
+        add_ngrams: Callable[..., Tensor] = self._add_ngrams
+        if recomputes:
+            add_ngrams = partial(recomputed, summing_in_fp32(add_ngrams, self.ple))
+        hidden_tiles = hidden.split([sum(tile.lengths) for tile in tiles])
+        halo_tiles = halos.split([len(tile.lengths) for tile in tiles])
+        outputs = [add_ngrams(*arguments) for arguments in zip(tiles, hidden_tiles, halo_tiles, strict=True)]
+        return torch.cat(outputs)[None]
+
+    def _add_ngrams(self, tile: LookbackTile, hidden: Tensor, halos: Tensor) -> Tensor:
+        """Adds the gated embeddings and their dilated convolution to one tile's hidden states.
+
+        The convolution reads the halos' values too, which are computed here again from their hidden states.
+        """
+        ple = self.ple
+        halo_width = halos.size(1)
+        embeddings = tile.embeddings().to(hidden.dtype)
+        rows = with_halos(halos, hidden, tile.lengths)
+
+        # Each stream gets a gate from how well its hidden state matches the embedding's key.
+        match = (ple.norm_key(ple.key_proj(embeddings)) * ple.norm_query(rows)).unflatten(1, (ple.hc_count, -1))
+        score = match.sum(2, keepdim=True) / math.sqrt(ple.hidden_size)
+        signed_root = score.abs().clamp_min(1e-6).sqrt() * score.sign()
+        values = (signed_root.sigmoid() * ple.value_proj(embeddings)[:, None]).flatten(1)
+
+        normed = ple.norm_conv(values)
+        taps = ple.conv1d.weight.flatten(1).T.float()
+        dilation = ple.conv1d.dilation[0]
+        output_rows = len(rows) - halo_width
+        terms = [normed[number * dilation :][:output_rows] * tap for number, tap in enumerate(taps)]
+        change = values[halo_width:] + silu(sum(terms[1:], terms[0])).to(values.dtype)
+        return hidden + without_gaps(change, tile.lengths, halo_width)

@@ -1,4 +1,4 @@
-"""The ranks that hold the same tokens under tensor parallelism, as the layers see them.
+"""Defines the ranks that hold the same tokens under tensor parallelism, as the layers see them.
 
 A tensor that all of them hold alike has, on each, only a term of its gradient. So the gradient of `sum` is a sum too,
 and the gradients of weights that all hold are added up over the ranks, as everywhere else.
@@ -8,13 +8,15 @@ from torch import Tensor
 
 
 class TensorGroup:
-    """A rank that is alone. The trainer gives a subclass where there are several."""
+    """Stands for a rank that is alone. The trainer gives a subclass where there are several."""
 
-    place, size = 0, 1
+    place = 0  # This rank's index in the group.
+    size = 1
 
     def sum(self, term: Tensor) -> Tensor:
+        """Returns the sum of all ranks' terms."""
         return term
 
-    def gather(self, own: Tensor) -> Tensor:
-        """[ranks, ...], without a gradient."""
-        return own[None]
+    def gather(self, local: Tensor) -> Tensor:
+        """Returns all ranks' tensors as [ranks, ...], without a gradient."""
+        return local[None]
