@@ -46,7 +46,10 @@ class Generator:
         known = first = len(next(iter(texts.values())))
         while texts:
             answers.keep([number for number, row in enumerate(rows) if row in texts])
-            own, fed = [rows[n] for n in answers.own], range(answers.tokens, min(known, answers.tokens + _MOST_AT_ONCE))
+            own, fed = (
+                [rows[n] for n in answers.local_prompts],
+                range(answers.tokens, min(known, answers.tokens + _MOST_AT_ONCE)),
+            )
             ids = np.array([texts[row][fed.start : fed.stop] for row in own], dtype=np.int64).reshape(-1, len(fed))
             positions = np.array([prompts[row].position for row in own], dtype=np.int64)[:, None] + np.array(fed)
             logits = self.engine.forward(NextTokens(answers, ids, positions))

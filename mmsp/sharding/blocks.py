@@ -40,7 +40,7 @@ class _Rows:
         return range(self._offsets[bisect_left(self._starts, start)], self._offsets[bisect_left(self._starts, stop)])
 
 
-def own_blocks(spans: Sequence[Span], stops: Sequence[int]) -> list[Block]:
+def local_blocks(spans: Sequence[Span], stops: Sequence[int]) -> list[Block]:
     """A rank's queries against its own keys. Its spans of one segment form one causal block."""
     rows, blocks = _Rows(spans), []
     for segment, group in groupby(spans, key=lambda span: span.segment):

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from mmsp.attention.kernels.tiling import SHORT_TILES, TILES
-from mmsp.sharding.blocks import Block, own_blocks, remote_blocks
+from mmsp.sharding.blocks import Block, local_blocks, remote_blocks
 from mmsp.sharding.layout import deal
 from mmsp_processors.samples.sample import Segment
 
@@ -53,7 +53,7 @@ def test_tiles_get_nine_tenths_of_long_samples(shortest, ranks):
     for length in np.linspace(shortest, 2 * shortest, 23, dtype=int).tolist():
         layout = deal([Segment(0, length)], ranks)
         mine = layout[ranks // 2]
-        blocks = own_blocks(mine, [length])
+        blocks = local_blocks(mine, [length])
         blocks += [block for other in layout if other is not mine for block in remote_blocks(mine, other, [length])[1]]
         tiled += sum(piece.pairs for block in blocks for piece, padded in TILES.cut(block) if padded)
         total += sum(block.pairs for block in blocks)

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from mmsp.sharding.blocks import into_batches, only_queries, own_blocks, remote_blocks, subtree_stops
+from mmsp.sharding.blocks import into_batches, local_blocks, only_queries, remote_blocks, subtree_stops
 from mmsp.sharding.layout import attention_pairs, count_tokens, deal
 from support.trees import dense_mask, forest, forests, places
 
@@ -26,7 +26,7 @@ def test_blocks_cover_the_dense_mask_exactly_once(segments, sp_size, zigzag, tok
         for other, other_runs in enumerate(layout):
             keys = places(other_runs)
             if other == rank:
-                blocks = own_blocks(spans, stops)
+                blocks = local_blocks(spans, stops)
             else:
                 needed, blocks = remote_blocks(spans, other_runs, stops)
                 keys = keys[[row for rows in needed for row in rows]]
@@ -57,7 +57,7 @@ def test_a_short_sample_beside_a_long_one_stays_whole():
 def test_launches_do_not_grow_with_packed_samples(copies):
     segments = forest(([(5000, 0), (40, 1), (30, 1)] + [(7, 0)] * 20) * copies)
     layout, stops = deal(segments, 4), subtree_stops(segments)
-    assert len(into_batches(own_blocks(layout[1], stops))) <= 2
+    assert len(into_batches(local_blocks(layout[1], stops))) <= 2
     assert len(into_batches(remote_blocks(layout[1], layout[0], stops)[1])) <= 3
 
 
@@ -67,6 +67,6 @@ def test_narrowed_blocks_still_cover_the_wanted_queries(segments, data):
     mask = dense_mask(segments)
     rows = sorted(data.draw(st.sets(st.integers(0, len(mask) - 1))))
     covered = np.zeros(mask.shape, dtype=int)
-    for block in only_queries(own_blocks(deal(segments, 1)[0], subtree_stops(segments)), rows):
+    for block in only_queries(local_blocks(deal(segments, 1)[0], subtree_stops(segments)), rows):
         covered[np.ix_(block.queries, block.keys)] += np.tri(len(block.queries), dtype=int) if block.causal else 1
     assert (covered[rows] == mask[rows]).all() and (covered <= mask).all()

@@ -5,7 +5,7 @@ import torch
 
 from mmsp.attention.mixers import TowerAttention
 from mmsp.attention.online_softmax import BlockSet, RowSum, Softmax
-from mmsp.sharding.blocks import own_blocks, remote_blocks, subtree_stops
+from mmsp.sharding.blocks import local_blocks, remote_blocks, subtree_stops
 from mmsp.sharding.layout import deal
 from support.trees import dense_attention, dense_mask, forest, places
 
@@ -29,7 +29,7 @@ def assert_blocks_of_three_ranks(kernel, device, dtype, segments=TREE, size=64):
             needed, blocks = (
                 remote_blocks(spans, other, stops)
                 if other is not spans
-                else ([range(len(rows))], own_blocks(spans, stops))
+                else ([range(len(rows))], local_blocks(spans, stops))
             )
             sets.append((places(other)[[row for part in needed for row in part]], BlockSet(blocks, kernel, device)))
         softmax = Softmax(q[rows])

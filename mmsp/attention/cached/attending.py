@@ -48,7 +48,7 @@ class NewAttention:
         self._prompts = live.repeat(count)
         depths = (cache.lengths[live, None] + answers.tokens + np.arange(count)).ravel()
         self._queries = to_device(torch.from_numpy(np.stack([self._prompts, depths])), cache.world.device)[..., None]
-        own = cache.lengths[answers.own, None] + np.arange(answers.tokens + count)
+        own = cache.lengths[answers.local_prompts, None] + np.arange(answers.tokens + count)
         self.new_depths = to_device(torch.from_numpy(own), cache.world.device)  # [own prompts, all new tokens]
         self.deepest = int(cache.lengths.max(initial=0)) + answers.tokens + count
         self._tensor_group = [(place, rank) for place, rank in enumerate(cache.ranks) if place != cache.place]

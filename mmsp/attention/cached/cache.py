@@ -73,15 +73,17 @@ class Continuation:
     def __init__(self, cache: PromptCache) -> None:
         self.cache, self.tokens = cache, 0
         self.live = np.arange(len(cache.leaves))
-        self.states = dict(cache.states)  # With one row for each of `own`. They are replaced, and never written to.
+        self.states = dict(
+            cache.states
+        )  # With one row for each of `local_prompts`. They are replaced, and never written to.
 
     @property
-    def own(self) -> np.ndarray:
+    def local_prompts(self) -> np.ndarray:
         return self.live[self.cache.owners[self.live] == self.cache.place]
 
     def keep(self, prompts: Sequence[int]) -> None:
         """Ends all others."""
-        stays, self.live = np.isin(self.own, prompts), self.live[np.isin(self.live, prompts)]
+        stays, self.live = np.isin(self.local_prompts, prompts), self.live[np.isin(self.live, prompts)]
         if not stays.all():
             rows = torch.from_numpy(np.flatnonzero(stays))
             self.states = {key: state[to_device(rows, state.device)] for key, state in self.states.items()}

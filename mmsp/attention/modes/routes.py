@@ -10,7 +10,7 @@ from torch import Tensor
 from mmsp.attention.modes.base import Group
 from mmsp.attention.online_softmax import BlockSet, Rows, RowSum, Softmax, select_rows
 from mmsp.distributed.world import PeerTensor
-from mmsp.sharding.blocks import Block, only_queries, own_blocks, remote_blocks, subtree_stops
+from mmsp.sharding.blocks import Block, local_blocks, only_queries, remote_blocks, subtree_stops
 from mmsp.sharding.layout import token_places
 
 
@@ -67,4 +67,4 @@ def find_routes(group: Group) -> tuple[BlockSet, list[Hop]]:
         leaving, _ = remote_blocks(layout[after], layout[place], stops)
         incoming = ranks[before], sum(map(len, arriving)), prepared(blocks)
         hops.append(Hop(*incoming, ranks[after], sum(map(len, leaving)), select_rows(leaving, device)))
-    return prepared(own_blocks(layout[place], stops)), hops
+    return prepared(local_blocks(layout[place], stops)), hops
