@@ -36,39 +36,46 @@ from mmsp_models.loading.edited import EditedSource
 from mmsp_models.weights.saving import VALUE_HEAD_FILE
 from mmsp_processors.samples.stream import Record
 
+Train = Callable[[Config, int], object]  # Trains a config on a number of ranks.
+_UNEVEN_RANKS = 3  # Where the config leaves the sequence-parallel size open, the check takes one that divides little.
+
 
 def _start_ranks(config: Config, world_size: int) -> None:
-    hidden = {} if gpu_count() >= world_size else {"CUDA_VISIBLE_DEVICES": ""}
-    if status := launch(Nodes(1, 0, world_size), "commands.verify.rank", config.stated(), hidden):
+    variables = {} if gpu_count() >= world_size else {"CUDA_VISIBLE_DEVICES": ""}
+    nodes = Nodes(count=1, number=0, ranks_each=world_size)
+    status = launch(nodes, "commands.verify.rank", config.stated(), variables)
+    if status:
         raise UserError(f"The trial step ended with status {status}.")
 
 
-def check(config: Config, train: Callable[[Config, int], object] = _start_ranks) -> Verdict:
-    """In half precision, rounding changes many choices of experts and blocks on both sides, so one side's error may be
+def check(config: Config, train: Train = _start_ranks) -> Verdict:
+    """Compares a step of the config with unmodified `transformers`, and repeats a check that may have failed by chance.
+
+    In half precision, rounding changes many choices of experts and blocks on both sides, so one side's error may be
     the larger by chance. A fault shows with any weights, and chance rarely shows twice.
     """
     start = find_start(config)
     source = assembly.open_source(start.config)
     config = with_settled_thinking(start, source).config
     verdict = _check_once(config, train)
+
     failed = [comparison for comparison in verdict.comparisons if not comparison.passed]
-    if failed and all(each.stock for each in failed) and (source.experts or source.family.selects_keys):
-        reason = (
-            f"In {failed[0].precision}, rounding decides many choices of experts or blocks, so errors vary by chance."
-        )
-        if config.verify_real_weights:
-            return replace(verdict, setting=f"{reason} Check again with other rows.\n{verdict.setting}")
-        verdict = _check_once(config.model_copy(update={"seed": (config.seed + 2) % 2**32}), train)
-        return replace(verdict, setting=f"{reason} This is a second check, with other weights.\n{verdict.setting}")
-    return verdict
+    failed_only_in_half_precision = failed and all(comparison.stock for comparison in failed)
+    makes_choices = source.experts or source.family.selects_keys
+    if not (failed_only_in_half_precision and makes_choices):
+        return verdict
+    reason = f"In {failed[0].precision}, rounding decides many choices of experts or blocks, so errors vary by chance."
+    if config.verify_real_weights:
+        return replace(verdict, setting=f"{reason} Check again with other rows.\n{verdict.setting}")
+    other_seed = (config.seed + 2) % 2**32  # The next seed has made the reference model.
+    verdict = _check_once(config.model_copy(update={"seed": other_seed}), train)
+    return replace(verdict, setting=f"{reason} This is a second check, with other weights.\n{verdict.setting}")
 
 
-def _check_once(config: Config, train: Callable[[Config, int], object]) -> Verdict:
+def _check_once(config: Config, train: Train) -> Verdict:
     logging.disable_progress_bar()
     logging.set_verbosity_error()
-    sizes = config.parallel_sizes
-    world_size = 3 if sizes.sequence is None and sizes.expert == 1 else sizes.least_ranks
-    world_size = ranks_to_start(sizes).ranks_each if "NPROC_PER_NODE" in os.environ else world_size
+    world_size = _world_size(config)
     device = local_device(0) if gpu_count() >= world_size else torch.device("cpu")
     with tempfile.TemporaryDirectory() as scratch:
         with working("Making the model for the check"):
@@ -77,7 +84,8 @@ def _check_once(config: Config, train: Callable[[Config, int], object]) -> Verdi
             assembly.check_setup(trials[-1], policies[-1], world_size)
         records, _ = next(assembly.make_sampler(trials[0], policies[0].source, world_size).training_rows())
         cases = list(zip(trials, policies, strict=True))
-        for trial, policy in cases:  # All before any reference, which would hold memory on the first GPU.
+        # All trials run before any reference, which would hold memory on the first GPU.
+        for trial, policy in cases:
             # The ranks show their own progress.
             say(f"Training one step in {PRECISION_NAMES[policy.precision.compute]} on {counted(world_size, 'rank')}.")
             train(trial, world_size)
@@ -85,22 +93,39 @@ def _check_once(config: Config, train: Callable[[Config, int], object]) -> Verdi
         for trial, policy in counting(cases, "Comparing with transformers", "precisions"):
             comparisons.append(_compare(trial, policy, records, device))
     weights = "real weights" if config.verify_real_weights else "shrunk model"
-    used = type(assembly.make_mode(config, policies[0].source, 1))
-    mode = next(name for name, kind in MODES.items() if kind is used)
-    shape = [f"{key} {size}" for key, size in sizes.as_keys().items() if size != 1 or key.startswith("sequence")]
     lines = [
-        f"Checked stage {config.stage}, finetuning_type {config.finetuning_type} and engine {config.engine_name} on "
-        f"{counted(world_size, 'rank')}, with {mode} at {' and '.join(shape)}.",
+        _describe_keys(config, policies[0], world_size),
         _describe_device(device, world_size),
         f"Relative errors against unmodified transformers in fp32, on {counted(len(records), 'row')} ({weights}):",
     ]
     return Verdict("\n".join(lines), comparisons)
 
 
+def _world_size(config: Config) -> int:
+    sizes = config.parallel_sizes
+    if "NPROC_PER_NODE" in os.environ:
+        return ranks_to_start(sizes).ranks_each
+    if sizes.sequence is None and sizes.expert == 1:
+        return _UNEVEN_RANKS
+    return sizes.least_ranks
+
+
+def _describe_keys(config: Config, policy: Model, world_size: int) -> str:
+    mode = assembly.make_mode(config, policy.source, node_size=1)
+    mode_name = next(name for name, mode_class in MODES.items() if mode_class is type(mode))
+    sizes = config.parallel_sizes.as_keys()
+    listed = [f"{key} {size}" for key, size in sizes.items() if size != 1 or key.startswith("sequence")]
+    return (
+        f"Checked stage {config.stage}, finetuning_type {config.finetuning_type} and engine {config.engine_name} on "
+        f"{counted(world_size, 'rank')}, with {mode_name} at {' and '.join(listed)}."
+    )
+
+
 def _describe_device(device: torch.device, world_size: int) -> str:
     if is_gpu(device):
         return f"Device: {device_name(device)}."
-    if not (gpus := gpu_count()):
+    gpus = gpu_count()
+    if not gpus:
         return "Device: CPU, since no GPU was found. No GPU kernel was checked."
     return (
         f"Device: CPU, since the check needs {world_size} GPUs and this machine has {gpus}. No GPU kernel was checked; "
@@ -109,23 +134,41 @@ def _describe_device(device: torch.device, world_size: int) -> str:
 
 
 def _compare(config: Config, policy: Model, records: list[Record], device: torch.device) -> Comparison:
-    dtype, in_precision = policy.precision.compute, partial(unsharded_step, config, policy, records, device)
-    wanted, before = in_precision(torch.float32, choices := Choices())
-    after = _stepped_weights(Path(config.output_dir), policy)
-    loss = json.loads((Path(config.output_dir) / LOG_FILE).read_text().splitlines()[0])["loss"]
-    gradients = {name: (weight - after.pop(name)) / config.learning_rate for name, weight in before.items()}
-    errors = relative_errors(StepOutcome(loss, gradients), wanted)
+    """Compares the step that a trial has trained with the same step in unmodified `transformers`."""
+    stock_step = partial(unsharded_step, config, policy, records, device)
+    choices = Choices()
+    reference, starting_weights = stock_step(torch.float32, choices)
+    errors = relative_errors(_trained_step(config, policy, starting_weights), reference)
+
+    dtype = policy.precision.compute
+    precision = PRECISION_NAMES[dtype]
     if dtype != torch.float32:
-        return Comparison(PRECISION_NAMES[dtype], errors, relative_errors(in_precision(dtype, Choices())[0], wanted))
-    ties = Ties(choices.exact_ties, choices.near_ties)
+        in_half_precision, _ = stock_step(dtype, Choices())
+        return Comparison(precision, errors, stock=relative_errors(in_half_precision, reference))
+    ties = Ties(exact=choices.exact_ties, near=choices.near_ties)
     if ties.near and max(errors.values()) > EXACT:
-        ties = ties._replace(effect=relative_errors(in_precision(dtype, Choices(flips=True))[0], wanted))
-    return Comparison(PRECISION_NAMES[dtype], errors, None, ties)
+        with_flipped_ties, _ = stock_step(dtype, Choices(flips=True))
+        ties = ties._replace(effect=relative_errors(with_flipped_ties, reference))
+    return Comparison(precision, errors, ties=ties)
+
+
+def _trained_step(config: Config, policy: Model, starting_weights: dict[str, Tensor]) -> StepOutcome:
+    """Reads a trial's loss from its log, and its gradients from how far plain SGD has moved the weights."""
+    folder = Path(config.output_dir)
+    stepped_weights = _stepped_weights(folder, policy)
+    first_line = (folder / LOG_FILE).read_text().splitlines()[0]
+    gradients = {}
+    for name, weight in starting_weights.items():
+        gradients[name] = (weight - stepped_weights.pop(name)) / config.learning_rate
+    return StepOutcome(json.loads(first_line)["loss"], gradients)
 
 
 def _stepped_weights(folder: Path, policy: Model) -> dict[str, Tensor]:
     if policy.precision.compute != torch.float32:  # The saved model is rounded, and the checkpoint is not.
-        return to_peft({name: read() for name, read in Checkpoint(folder / "checkpoint-1", {}).weights().items()})
-    model = load_plain(policy.source, folder) if policy.lora else load_plain(EditedSource(str(folder)))
-    value_head = load_file(folder / VALUE_HEAD_FILE) if policy.family.v_head else {}
-    return {name: parameter.detach() for name, parameter in model.named_parameters()} | value_head
+        readers = Checkpoint(folder / "checkpoint-1", manifest={}).weights()
+        return to_peft({name: read() for name, read in readers.items()})
+    model = load_plain(policy.source, adapter=folder) if policy.lora else load_plain(EditedSource(str(folder)))
+    weights = {name: parameter.detach() for name, parameter in model.named_parameters()}
+    if policy.family.v_head:
+        weights |= load_file(folder / VALUE_HEAD_FILE)
+    return weights

@@ -1,4 +1,4 @@
-"""A rank of the trial step: `mmsp.train`, except that the trial's short samples reach every attention kernel."""
+"""Runs a rank of the trial step as `mmsp.train` would, except that short samples reach every attention kernel."""
 
 import sys
 

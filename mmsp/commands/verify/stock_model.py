@@ -1,4 +1,4 @@
-"""A run's starting model, as unmodified `transformers`, peft and bitsandbytes give it."""
+"""Loads a run's starting model, as unmodified `transformers`, peft and bitsandbytes give it."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -28,26 +28,19 @@ def in_plain_torch() -> Iterator[None]:
         yield
 
 
-def _round(matrix: torch.Tensor, how: Quantisation) -> None:
-    library = bitsandbytes().functional
-    packed = library.quantize_4bit(matrix, compress_statistics=how.is_double, quant_type=how.kind)
-    matrix.copy_(library.dequantize_4bit(*packed).view_as(matrix))
-
-
-def _with_adapter(model: Any, folder: Path, is_trainable: bool) -> Any:
-    bitsandbytes()
-    from peft import PeftModel
-
-    return PeftModel.from_pretrained(model, str(folder), is_trainable=is_trainable, torch_device="cpu")
-
-
 @torch.no_grad()
 def load_plain(source: EditedSource, adapter: Path | None = None, dtype: torch.dtype = torch.float32) -> Any:
-    """It takes from mmsp only new tokens' random rows, and the weights of a checkpoint that only mmsp can read."""
+    """Returns the stock model, with the source's adapters merged into it and a trainable `adapter` on top.
+
+    It takes from mmsp only new tokens' random rows, and the weights of a checkpoint that only mmsp can read.
+    """
+    model = source.family.auto_class.from_pretrained(
+        source.files[0].parent,
+        config=source.plain.config,
+        dtype=dtype,
+        use_kernels=False,  # Otherwise it would download kernels on a GPU, and no longer be plain torch.
+    )
     unmerged = source.unmerged
-    # Without `use_kernels`, it would download kernels on a GPU, and no longer be plain torch.
-    options = {"config": source.plain.config, "dtype": dtype, "use_kernels": False}
-    model = source.family.auto_class.from_pretrained(source.files[0].parent, **options)
     if unmerged.new_rows or unmerged.carried.rows:
         model.resize_token_embeddings(unmerged.config.get_text_config().vocab_size, mean_resizing=False)
         model.get_input_embeddings().weight.copy_(unmerged.read(unmerged.embedding))
@@ -56,10 +49,29 @@ def load_plain(source: EditedSource, adapter: Path | None = None, dtype: torch.d
         model = _with_adapter(model, folder, is_trainable=False).merge_and_unload()
     if source.trained:
         model.load_state_dict({name: source.read(name) for name in source.tensors}, strict=False)
-    layers = model.requires_grad_(False).get_decoder().layers
-    model = _with_adapter(model, adapter, is_trainable=True).base_model.model if adapter else model
+    model.requires_grad_(False)
+    layers = model.get_decoder().layers
+    if adapter:
+        model = _with_adapter(model, adapter, is_trainable=True).base_model.model
     if source.quantisation:
-        for module, name in packable(layers):
-            for matrix in getattr(module, name).view(-1, *getattr(module, name).shape[-2:]):
-                _round(matrix, source.quantisation)
+        _round_to_4_bits(layers, source.quantisation)
     return model.eval()
+
+
+def _with_adapter(model: Any, folder: Path, is_trainable: bool) -> Any:
+    bitsandbytes()  # Otherwise peft would import it, in a way that may download a kernel.
+    from peft import PeftModel
+
+    return PeftModel.from_pretrained(model, str(folder), is_trainable=is_trainable, torch_device="cpu")
+
+
+def _round_to_4_bits(layers: Any, quantisation: Quantisation) -> None:
+    """Rounds the layers' frozen matrices in place, each expert's by itself. They keep their dtype."""
+    functional = bitsandbytes().functional
+    for module, name in packable(layers):
+        weight = getattr(module, name)
+        for matrix in weight.view(-1, *weight.shape[-2:]):
+            packed = functional.quantize_4bit(
+                matrix, compress_statistics=quantisation.is_double, quant_type=quantisation.kind
+            )
+            matrix.copy_(functional.dequantize_4bit(*packed).view_as(matrix))

@@ -1,4 +1,4 @@
-"""A step's errors against the fp32 reference, what each may be, and how that is printed."""
+"""Measures a step's errors against the fp32 reference, holds them to their limits, and prints them."""
 
 import math
 from collections import defaultdict
@@ -11,8 +11,8 @@ from torch import Tensor
 
 from mmsp_models.parts import part_of
 
-EXACT = 1e-4
-_TIMES_STOCK = 2
+EXACT = 1e-4  # The largest relative error in fp32.
+_TIMES_STOCK = 2  # In half precision, an error may be this many times that of unmodified transformers.
 
 
 class StepOutcome(NamedTuple):
@@ -21,11 +21,12 @@ class StepOutcome(NamedTuple):
 
 
 class Ties(NamedTuple):
-    """Among the reference's choices of experts and blocks."""
+    """The ties among the reference's choices of experts and blocks."""
 
     exact: int = 0
-    near: int = 0  # So near that rounding decides.
-    effect: dict[str, float] | None = None  # After a mismatch: what changes if each near tie goes the other way.
+    near: int = 0  # These are so near that rounding decides.
+    # After a mismatch, this holds how much the reference changes if each near tie goes the other way.
+    effect: dict[str, float] | None = None
 
     def lines(self, errors: dict[str, float]) -> Iterator[str]:
         if self.exact:
@@ -42,24 +43,29 @@ class Ties(NamedTuple):
             yield "Ties between experts or blocks do not explain this."
 
 
-def relative_errors(found: StepOutcome, wanted: StepOutcome) -> dict[str, float]:
-    """Of the loss, and of each group of gradients."""
-    differences: dict[str, float] = defaultdict(float)
-    sizes: dict[str, float] = defaultdict(float)
-    for name, gradient in wanted.gradients.items():
+def relative_errors(step: StepOutcome, reference: StepOutcome) -> dict[str, float]:
+    """Returns the relative error of the loss, and of the gradients of each part of the model."""
+    squared_errors: dict[str, float] = defaultdict(float)
+    squared_norms: dict[str, float] = defaultdict(float)
+    for name, gradient in reference.gradients.items():
         group = "gradient: " + part_of(name)
-        differences[group] += (found.gradients[name] - gradient).square().sum().item()
-        sizes[group] += gradient.square().sum().item()
-    whole = sum(sizes.values()) or 1
-    errors = {group: math.sqrt(differences[group] / (size or whole)) for group, size in sizes.items()}
-    return {"loss": abs(found.loss - wanted.loss) / (abs(wanted.loss) or 1)} | errors
+        squared_errors[group] += (step.gradients[name] - gradient).square().sum().item()
+        squared_norms[group] += gradient.square().sum().item()
+    errors = {"loss": abs(step.loss - reference.loss) / (abs(reference.loss) or 1)}
+    total_squared_norm = sum(squared_norms.values()) or 1
+    for group, squared_norm in squared_norms.items():
+        # A group whose gradient is zero is measured against the whole model's.
+        errors[group] = math.sqrt(squared_errors[group] / (squared_norm or total_squared_norm))
+    return errors
 
 
 @dataclass(frozen=True)
 class Comparison:
+    """The relative errors of a step in one precision."""
+
     precision: str
     errors: dict[str, float]
-    stock: dict[str, float] | None = None  # In half precision: the errors of unmodified transformers in that type.
+    stock: dict[str, float] | None = None  # The errors of unmodified transformers in the same half precision.
     ties: Ties = Ties()  # noqa: RUF009
 
     def is_within_limit(self, name: str) -> bool:
@@ -74,7 +80,9 @@ class Comparison:
         return all(map(self.is_within_limit, self.errors))
 
     def __str__(self) -> str:
-        columns = {"mmsp": self.errors} | ({"transformers": self.stock} if self.stock else {})
+        columns = {"mmsp": self.errors}
+        if self.stock:
+            columns["transformers"] = self.stock
         lines = [f"In {self.precision}".ljust(32) + "".join(f"{title:>14}" for title in columns)]
         for name in self.errors:
             figures = "".join(f"{errors[name]:14.1e}" for errors in columns.values())
@@ -91,7 +99,9 @@ class Comparison:
 
 @dataclass(frozen=True)
 class Verdict:
-    setting: str
+    """The outcome of `mmsp verify`."""
+
+    setting: str  # The text that says what was checked.
     comparisons: list[Comparison]
 
     @property
