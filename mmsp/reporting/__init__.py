@@ -1,1 +1,1 @@
-"""What a run tells its user: notices, the log, trackers and summaries."""
+"""Tells the user about a run, in notices, the log, trackers and summaries."""

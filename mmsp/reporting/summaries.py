@@ -1,4 +1,4 @@
-"""The files that sum a log up, as `transformers`' Trainer and LLaMA-Factory write them."""
+"""Writes the files that sum a log up, as `transformers`' Trainer and LLaMA-Factory do."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,10 +9,12 @@ from mmsp.errors import writing
 
 Lines = Sequence[dict[str, Any]]
 _PROGRESS = ("current_steps", "total_steps", "percentage", "elapsed_time", "remaining_time")
+_RENAMED = {"lr": "learning_rate"}
 
 
 def metrics_of(line: dict[str, Any]) -> dict[str, float]:
-    return {"learning_rate" if key == "lr" else key: value for key, value in line.items() if key not in _PROGRESS}
+    """Returns a line of the log without its progress, and under the names that `transformers` uses."""
+    return {_RENAMED.get(key, key): value for key, value in line.items() if key not in _PROGRESS}
 
 
 def _tokens_seen(line: dict[str, Any]) -> dict[str, int]:
@@ -28,13 +30,18 @@ def write_trainer_state(folder: Path, lines: Lines, step: int, best: dict[str, A
 
 
 def write_results(folder: Path, lines: Lines, steps: int, loss_sum: float, seconds: float, saved_step: float) -> None:
-    """The evaluation is that of the model which the run leaves."""
+    """Writes the results of training, and those of the last evaluation up to the step whose model the run leaves."""
     results: dict[str, dict[str, float]] = {}
     for line in lines:
         if "loss" in line:
-            results["train"] = {"epoch": line["epoch"], "total_tokens": line["total_tokens"], "train_runtime": seconds}
-            results["train"] |= {"train_loss": loss_sum / steps, "train_steps_per_second": steps / seconds}
-            results["train"] |= _tokens_seen(line)
+            results["train"] = {
+                "epoch": line["epoch"],
+                "total_tokens": line["total_tokens"],
+                "train_runtime": seconds,
+                "train_loss": loss_sum / steps,
+                "train_steps_per_second": steps / seconds,
+                **_tokens_seen(line),
+            }
         elif line["current_steps"] <= saved_step:
             results["eval"] = {key: value for key, value in line.items() if key.startswith(("eval_", "epoch"))}
     results["all"] = results.get("train", {}) | results.get("eval", {})
@@ -48,8 +55,10 @@ def plot_losses(folder: Path, lines: Lines) -> None:
     figure = Figure(figsize=(7, 4), layout="constrained")
     axes = figure.subplots()
     for name in ("loss", "eval_loss"):
-        if points := [(line["current_steps"], line[name]) for line in lines if name in line]:
-            axes.plot(*zip(*points, strict=True), marker=".", markersize=3, label=name)
+        steps = [line["current_steps"] for line in lines if name in line]
+        losses = [line[name] for line in lines if name in line]
+        if steps:
+            axes.plot(steps, losses, marker=".", markersize=3, label=name)
     axes.set(xlabel="step", ylabel="loss")
     axes.grid(alpha=0.3)
     axes.legend()

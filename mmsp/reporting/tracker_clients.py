@@ -1,4 +1,4 @@
-"""The calls to each tracker's own library. They run in the process that `tracker_process.py` starts."""
+"""Calls each tracker's own library, in the process that `tracker_process.py` starts."""
 
 import os
 import re
@@ -15,14 +15,14 @@ class Target(NamedTuple):
 
     id: str
     name: str | None
-    folder: Path | str  # For the tracker's own files.
+    folder: Path | str  # The tracker keeps its own files there.
     first_step: int
     config: dict[str, Any]
     options: dict[str, Any]  # SwanLab's project and workspace.
 
 
 class Client(NamedTuple):
-    """Both calls take a mode. None leaves it to the tracker's own settings."""
+    """A tracker's library. Both calls take a mode such as "offline", and None leaves that to the tracker's settings."""
 
     module: str
     check: Callable[[str | None], None] | None  # Raises if the login or the server does not work.
@@ -106,7 +106,7 @@ def _check_mlflow(mode: str | None) -> None:
 
 @contextmanager
 def _open_mlflow(mode: str | None, target: Target) -> Iterator[Write]:
-    """MLflow's own environment variables name the server and the experiment. Metrics keep the log's names."""
+    """Logs the metrics under the log's names. MLflow's own environment variables name the server and experiment."""
     import mlflow
 
     def write(step: int, values: dict[str, float]) -> None:

@@ -27,19 +27,22 @@ class TrackerFailure(Exception):
 
 
 class TrackerProcess:
-    """The trainer's end, as a context manager. `shows_output` passes on what the library prints, without secrets."""
+    """Starts a tracker's process and calls it, as a context manager.
+
+    `shows_output` passes on what the library prints, without secrets.
+    """
 
     def __init__(self, name: str, shows_output: bool) -> None:
-        self._connection, theirs = multiprocessing.Pipe()
+        self._connection, child_end = multiprocessing.Pipe()
         # MLflow would retry for minutes before it reports a failure, and the caller retries anyway.
         environment = {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "1"} | dict(os.environ)
-        with theirs:
+        with child_end:
             self._process = subprocess.Popen(
-                [sys.executable, "-u", "-m", "mmsp.reporting.tracker_process", name, str(theirs.fileno())],
+                [sys.executable, "-u", "-m", "mmsp.reporting.tracker_process", name, str(child_end.fileno())],
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
-                pass_fds=[theirs.fileno()],
+                pass_fds=[child_end.fileno()],
                 env=environment,
                 start_new_session=True,  # Ctrl-C is for the trainer, which then closes its trackers in good order.
                 text=True,
@@ -89,7 +92,7 @@ class TrackerProcess:
 
 
 def _serve(name: str, connection: Connection) -> None:
-    """The tracker's end. It answers each call with None, or with the error that ends it."""
+    """Runs in the tracker's process, and answers each call with None, or with the error that ends the process."""
     client = CLIENTS[name]
     with ExitStack() as stack:
         try:

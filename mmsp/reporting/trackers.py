@@ -1,4 +1,4 @@
-"""`report_to`: the log's lines, sent on to TensorBoard, Weights & Biases, SwanLab and MLflow.
+"""Sends the log's lines to the trackers in `report_to`: TensorBoard, Weights & Biases, SwanLab and MLflow.
 
 A tracker never raises into the trainer, and never makes a step wait. Its lines queue up until it takes them.
 """
@@ -51,7 +51,7 @@ def check_trackers(keys: LogKeys) -> None:
 
 
 def open_trackers(keys: LogKeys, run: TrackedRun, stack: ExitStack) -> list[Tracker]:
-    """Returns at once. Closing `stack` waits for the trackers, for at most `CLOSE_SECONDS`."""
+    """Starts the trackers without waiting for them. Closing `stack` waits, for at most `CLOSE_SECONDS`."""
     senders = [_Sender(name, _stated_mode(name, keys), _target(name, keys, run)) for name in keys.trackers]
     if senders:
         stack.callback(_close, senders)
@@ -121,7 +121,7 @@ class _Sender:
         self._has_closed = False
         self._is_abandoned = False
         self._is_behind = False
-        self._has_told_failure = False
+        self._has_reported_failure = False
         self._thread = threading.Thread(target=self._keep_sending, daemon=True)
         self._thread.start()
 
@@ -155,7 +155,7 @@ class _Sender:
                 self._mode = "offline"
             else:
                 self._is_behind = True
-                self._has_told_failure = True
+                self._has_reported_failure = True
         pause = FIRST_RETRY_SECONDS
         while not self._is_abandoned:
             is_last_try = self._is_ending.is_set()
@@ -176,9 +176,9 @@ class _Sender:
             pause = min(2 * pause, _LONGEST_RETRY_SECONDS)
 
     def _note_failure(self, error: Exception) -> None:
-        if not self._has_told_failure:
+        if not self._has_reported_failure:
             say(f"{self.name} failed ({_reason(error)}). The run goes on, and {self.name} catches up if it comes back.")
-            self._has_told_failure = True
+            self._has_reported_failure = True
             self._is_behind = True
 
     def _send_all(self) -> None:
