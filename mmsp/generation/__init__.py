@@ -1,1 +1,1 @@
-"""From prompts to answers on all ranks, and from answers to scores."""
+"""Generates answers to prompts on all ranks, and scores the answers."""

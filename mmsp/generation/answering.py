@@ -21,7 +21,7 @@ class Answerer:
     seed: int
 
     def answers(self, questions: Questions, done: abc.Collection[int] = ()) -> abc.Generator[dict[int, list[int]]]:
-        """Yields the tokens of each micro-batch's answers, by their places in `questions`."""
+        """Yields the tokens of each micro-batch's answers, by their places in `questions`, except for `done`."""
         rows = questions.rows
         planned = self._batches_of_places(questions, done)
         batches = (self.batcher.batch([cached_part(rows[place]) for place in places]) for places in planned)
@@ -40,11 +40,11 @@ class Answerer:
         for bundle in bundle_by_media(questions.rows.prefix_keys):
             waiting = [place for place in bundle if place not in done]
             bundles += [waiting[start : start + size] for start in range(0, len(waiting), size)]
-        order = Order(bundles, size, None)
+        order = Order(bundles, size, seed=None)
         return [places for places, _ in order.batches(0, order.count_steps(1))]
 
     def _answer(self, work: Work, batch: Batch, places: list[int], questions: Questions) -> dict[int, list[int]]:
-        """`places` says where each row of the batch stands in `questions`."""
+        """Answers the rows of one micro-batch. `places` says where each row of the batch stands in `questions`."""
         prompts = {}
         for row in work.rows:
             (cached,) = batch.records[row].streams

@@ -8,16 +8,19 @@ from mmsp.generation.questions import Questions
 
 
 def count_rows(questions: Questions, lines: Sequence[dict[str, Any]]) -> dict[str, int]:
-    """`lines` are those of `Questions.lines`. The counts are reported beside the scores, under these names."""
+    """Returns the counts that are reported beside the scores. `lines` come from `Questions.lines`."""
+    labelled = [place for place in range(len(lines)) if questions.has_label(place)]
     counts = {
         "samples": len(lines),
         "skipped_samples": questions.skipped,
-        "labelled_samples": sum(bool(questions.rows[place].streams[0].targets) for place in range(len(lines))),
+        "labelled_samples": len(labelled),
     }
     if questions.beyond_limit:
         counts["samples_beyond_limit"] = questions.beyond_limit
-    if choices := [line["option"] for line in lines if "option" in line]:
-        counts |= {"choice_samples": len(choices), "answers_without_option": choices.count(None)}
+    options = [line["option"] for line in lines if "option" in line]
+    if options:
+        counts["choice_samples"] = len(options)
+        counts["answers_without_option"] = options.count(None)
     return counts
 
 

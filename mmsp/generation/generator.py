@@ -1,4 +1,4 @@
-"""The loop that makes answers, a token at a time. All ranks run every pass, until the last answer of any has ended."""
+"""Generates answers a token at a time. All ranks run every pass, until the last answer of any has ended."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ from mmsp.generation.sampling import NOT_FINITE, Sampling
 from mmsp.sharded_model.feed import Work
 from mmsp.sharded_model.inputs import NextTokens, Prefill
 
-_MOST_AT_ONCE = 256  # Of the tokens that follow a cached prompt.
+_MOST_AT_ONCE = 256  # The most tokens after a cached prompt that one pass reads.
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class Generator:
 
     @torch.no_grad()
     def read(self, work: Work) -> tuple[PromptCache, list[int]]:
-        """Returns the cache of this rank's group, and the row of the batch that each of its prompts is."""
+        """Prefills the prompts. Returns the cache of this rank's group, and the batch row of each of its prompts."""
         shard = work.shard
         cache = PromptCache(shard.segments, shard.layout, shard.ranks, self.world)
         self.engine.forward(Prefill(shard, work.recomputation, cache))
@@ -38,29 +38,51 @@ class Generator:
     def tokens(
         self, cache: PromptCache, rows: Sequence[int], prompts: Mapping[int, Prompt]
     ) -> Iterator[dict[int, int]]:
-        """Yields the next token of each answer that goes on, by row, and the same on all ranks.
+        """Yields the next token of each answer that goes on, by row. All ranks get the same tokens.
 
-        `prompts` are those of all groups, and their `rest` is equally long.
+        `rows` are the batch rows of the cache's prompts. `prompts` are those of all groups, and their `rest` is
+        equally long.
         """
-        texts, answers = {row: list(prompt.rest) for row, prompt in prompts.items()}, Continuation(cache)
-        known = first = len(next(iter(texts.values())))
+        continuation = Continuation(cache)
+        # For each row that goes on, these are the tokens after the cache: the prompt's rest, and the answer so far.
+        texts = {row: list(prompt.rest) for row, prompt in prompts.items()}
+        length = len(next(iter(texts.values())))
+        longest = length + self.max_new_tokens
         while texts:
-            answers.keep([number for number, row in enumerate(rows) if row in texts])
-            own, fed = (
-                [rows[n] for n in answers.local_prompts],
-                range(answers.tokens, min(known, answers.tokens + _MOST_AT_ONCE)),
-            )
-            ids = np.array([texts[row][fed.start : fed.stop] for row in own], dtype=np.int64).reshape(-1, len(fed))
-            positions = np.array([prompts[row].position for row in own], dtype=np.int64)[:, None] + np.array(fed)
-            logits = self.engine.forward(NextTokens(answers, ids, positions))
-            answers.tokens = fed.stop
-            if fed.stop < known:
-                continue
-            tokens = self.sampling.choose(logits, [prompts[row] for row in own], [texts[row] for row in own])
-            chosen = dict(pair for part in self.world.all_gather(list(zip(own, tokens, strict=True))) for pair in part)
-            if NOT_FINITE in chosen.values():
-                raise UserError("The model's logits are not finite. If it computes in fp16, use bf16.")
+            continuation.keep([number for number, row in enumerate(rows) if row in texts])
+            local_rows = [rows[number] for number in continuation.local_prompts]
+            local_prompts = [prompts[row] for row in local_rows]
+            local_texts = [texts[row] for row in local_rows]
+            logits = self._read_new_tokens(continuation, local_prompts, local_texts, length)
+            tokens = self.sampling.choose(logits, local_prompts, local_texts)
+            chosen = self._gather(dict(zip(local_rows, tokens, strict=True)))
             yield chosen
-            known += 1
-            goes_on = known - first < self.max_new_tokens
-            texts = {row: [*texts[row], token] for row, token in chosen.items() if goes_on and token not in self.stops}
+            length += 1
+            if length >= longest:
+                return
+            texts = {row: [*texts[row], token] for row, token in chosen.items() if token not in self.stops}
+
+    def _read_new_tokens(
+        self, continuation: Continuation, prompts: Sequence[Prompt], texts: Sequence[list[int]], length: int
+    ) -> torch.Tensor:
+        """Runs the model on the unread tokens of this rank's texts, which all have this `length`.
+
+        Returns the logits after the last token, with the shape (texts, vocabulary).
+        """
+        first_positions = np.array([prompt.position for prompt in prompts], dtype=np.int64)
+        for start in range(continuation.tokens, length, _MOST_AT_ONCE):
+            stop = min(length, start + _MOST_AT_ONCE)
+            ids = np.array([text[start:stop] for text in texts], dtype=np.int64).reshape(-1, stop - start)
+            positions = first_positions[:, None] + np.arange(start, stop)
+            logits = self.engine.forward(NextTokens(continuation, ids, positions))
+            continuation.tokens = stop
+        return logits
+
+    def _gather(self, local_tokens: dict[int, int]) -> dict[int, int]:
+        """Returns the tokens that all ranks have chosen, by row."""
+        chosen = {}
+        for tokens in self.world.all_gather(local_tokens):
+            chosen.update(tokens)
+        if NOT_FINITE in chosen.values():
+            raise UserError("The model's logits are not finite. If it computes in fp16, use bf16.")
+        return chosen

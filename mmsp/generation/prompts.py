@@ -1,4 +1,4 @@
-"""A prompt as generation takes it, and the tokens that end an answer."""
+"""Turns a question into the prompt that generation takes, and finds the tokens that end an answer."""
 
 import zlib
 from dataclasses import dataclass, replace
@@ -13,36 +13,46 @@ from mmsp_processors.samples.stream import Record, Stream
 
 @dataclass(frozen=True, eq=False)
 class Prompt:
-    position: int  # Of the first token after those in the cache.
+    position: int  # The rope position of the first token after those in the cache.
     rest: list[int]  # The text from there to the prompt's end. The model reads it as it reads new tokens.
     seen: np.ndarray  # The different tokens of the whole prompt's text.
     random: np.random.RandomState
 
 
 def prompt_ids(stream: Stream) -> np.ndarray:
-    """A question's text, without its label."""
+    """Returns the ids of a question's text, without its label."""
     return stream.text_ids[~stream.supervised]
 
 
 def cached_part(question: Record) -> Record:
-    """All but the prompt's last token, whose logits choose the first new one."""
+    """Returns the prompt without its last token, whose logits choose the first new one."""
     (stream,) = question.streams
-    return replace(question, streams=(stream.first(len(stream) - stream.targets - 1),))
+    prompt_length = len(stream) - stream.targets
+    return replace(question, streams=(stream.first(prompt_length - 1),))
 
 
 def make_prompt(question: Record, cached: Stream, rules: VisionRules | None, seed: int) -> Prompt:
-    """`cached` is the start of the question, with all its media."""
+    """`cached` is the start of the question, and must hold all its media."""
     ids = prompt_ids(question.streams[0])
-    position = highest_position(len(cached), cached.media_spans, rules.steps_per_second if rules else None) + 1
-    # RandomState, whose stream NumPy promises never to change.
-    random = np.random.RandomState([seed, question.row, zlib.crc32(ids.astype("<i4").tobytes())])
-    return Prompt(position, ids[len(cached.text_ids) :].tolist(), np.unique(ids), random)
+    steps_per_second = rules.steps_per_second if rules else None
+    checksum = zlib.crc32(ids.astype("<i4").tobytes())
+    return Prompt(
+        position=highest_position(len(cached), cached.media_spans, steps_per_second) + 1,
+        rest=ids[len(cached.text_ids) :].tolist(),
+        seen=np.unique(ids),
+        # NumPy promises never to change the stream of a RandomState.
+        random=np.random.RandomState([seed, question.row, checksum]),
+    )
 
 
 def stop_tokens(source: Source) -> frozenset[int]:
-    """A base model does not list the token that ends a turn, and would not stop at it once it is fine-tuned."""
+    """Returns the model's EOS tokens, and the token that ends a turn.
+
+    A base model does not list the latter, and would not stop at it once it is fine-tuned.
+    """
     listed = read_settings(source.folder / "generation_config.json").get("eos_token_id")
-    stops = [*(listed if isinstance(listed, list) else [listed]), source.tokenizer.eos_token_id]
-    return frozenset(
-        token for token in (*stops, source.tokenizer.get_added_vocab().get("<|im_end|>")) if token is not None
-    )
+    if not isinstance(listed, list):
+        listed = [listed]
+    end_of_turn = source.tokenizer.get_added_vocab().get("<|im_end|>")
+    stops = [*listed, source.tokenizer.eos_token_id, end_of_turn]
+    return frozenset(token for token in stops if token is not None)

@@ -1,9 +1,9 @@
-"""The rows to answer, their texts, and the groups of them that are scored apart."""
+"""Holds the rows to answer, and turns their answers into lines of text and into scores for each group of rows."""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from mmsp.data.datasets import Rows
 from mmsp.errors import UserError
@@ -16,8 +16,15 @@ from mmsp_processors.notes import is_filled
 from mmsp_processors.samples.stream import BoxScale
 from mmsp_processors.text.grounding import in_own_coordinates
 
-_MOST_VALUES = 100
-Groups = dict[tuple[str, str], list[int]]  # Places in the rows, by what stands before and after a score's name.
+_MOST_VALUES = 100  # A column in `score_by` may have this many different values.
+Groups = dict[tuple[str, str], list[int]]  # Places in the rows, by the prefix and the suffix of their scores' names.
+Answers = Mapping[int, Sequence[int]]  # The generated tokens, by place in the rows.
+
+
+class _RowTokens(NamedTuple):
+    prompt: list[int]
+    answer: list[int]
+    label: list[int]
 
 
 @dataclass(frozen=True)
@@ -33,93 +40,113 @@ class Questions:
     def __len__(self) -> int:
         return len(self.rows)
 
-    def _tokens(self, place: int, answer: Sequence[int]) -> dict[str, list[int]]:
-        (stream,) = self.rows[place].streams
-        label = stream.text_ids[stream.supervised].tolist()
-        label = label[: next((at + 1 for at, token in enumerate(label) if token in self.stops), len(label))]
-        return {"prompt": prompt_ids(stream).tolist(), "predict": list(answer), "label": label}
+    def has_label(self, place: int) -> bool:
+        return bool(self.rows[place].streams[0].targets)
 
-    def _labelled(self, answers: Mapping[int, Sequence[int]]) -> dict[int, Texts]:
-        """Returns the texts to score, by place. They keep every token but the one that ends an answer."""
-        found = {}
-        for place, answer in answers.items():
-            if self.rows[place].streams[0].targets:
-                tokens = self._tokens(place, answer)
-                prompt = self.tokenizer.decode(tokens["prompt"], skip_special_tokens=True)
-                said, label = (self._without_end(tokens[name]) for name in ("predict", "label"))
-                found[place] = Texts(without_thinking(prompt, said), without_thinking(prompt, label), prompt)
-        return found
-
-    def _without_end(self, tokens: list[int]) -> str:
-        return self.tokenizer.decode([token for token in tokens if token not in self.stops])
-
-    def _mapped_back(self, tokens: list[int], scale: BoxScale, is_label: bool) -> list[int]:
-        """Gives boxes in the dataset's coordinates. It works on tokens, since special ones may mark the boxes."""
-        text = self.tokenizer.decode(tokens)
-        mapped = in_own_coordinates(text, scale, is_label)
-        return tokens if mapped == text else self.tokenizer.encode(mapped, add_special_tokens=False)
-
-    def lines(self, answers: Mapping[int, Sequence[int]], skip_special_tokens: bool) -> list[dict[str, Any]]:
+    def lines(self, answers: Answers, skip_special_tokens: bool) -> list[dict[str, Any]]:
         """Returns the lines of `generated_predictions.jsonl`. A row without an answer has an empty label."""
-        labelled = self._labelled(answers)
-        choices = dict(zip(labelled, read_choices(list(labelled.values())), strict=True))
+        texts = self._texts_to_score(answers)
+        choices = dict(zip(texts, read_choices(list(texts.values())), strict=True))
         lines = []
         for place in range(len(self)):
-            record = self.rows[place]
-            line: dict[str, Any] = {"dataset": record.dataset, "row": record.row}
-            if place in self.ids:
-                line["id"] = self.ids[place]
-            for name, tokens in self._tokens(place, answers[place]).items():
-                if record.box_scale and name != "prompt":
-                    tokens = self._mapped_back(tokens, record.box_scale, is_label=name == "label")
-                line[name] = self.tokenizer.decode(tokens, skip_special_tokens=skip_special_tokens)
+            line = self._line(place, answers[place], skip_special_tokens)
             if choice := choices.get(place):
                 line |= choice._asdict()
             lines.append(line)
         return lines
 
-    def scores(self, answers: Mapping[int, Sequence[int]]) -> dict[str, float]:
-        """Returns the means over the rows that have a label."""
+    def scores(self, answers: Answers) -> dict[str, float]:
+        """Returns each group's mean scores over its rows that have a label."""
         with working("Scoring the answers"):
-            labelled = self._labelled(answers)
-            by_row = dict(zip(labelled, score_rows(list(labelled.values())), strict=True))
-        return {
-            f"{before}{score}{after}": value
-            for (before, after), places in self.groups.items()
-            for score, value in mean_scores([by_row[place] for place in places if place in by_row]).items()
-        }
+            texts = self._texts_to_score(answers)
+            by_place = dict(zip(texts, score_rows(list(texts.values())), strict=True))
+        scores = {}
+        for (prefix, suffix), places in self.groups.items():
+            means = mean_scores([by_place[place] for place in places if place in by_place])
+            for name, value in means.items():
+                scores[f"{prefix}{name}{suffix}"] = value
+        return scores
+
+    def _row_tokens(self, place: int, answer: Sequence[int]) -> _RowTokens:
+        """Returns a row's tokens. Like an answer, the label ends with its first stop token."""
+        (stream,) = self.rows[place].streams
+        label = []
+        for token in stream.text_ids[stream.supervised].tolist():
+            label.append(token)
+            if token in self.stops:
+                break
+        return _RowTokens(prompt_ids(stream).tolist(), list(answer), label)
+
+    def _texts_to_score(self, answers: Answers) -> dict[int, Texts]:
+        """Returns the texts of the labelled rows, by place. They keep every token but the one that ends an answer."""
+        texts = {}
+        for place, generated in answers.items():
+            if not self.has_label(place):
+                continue
+            tokens = self._row_tokens(place, generated)
+            prompt = self.tokenizer.decode(tokens.prompt, skip_special_tokens=True)
+            answer = without_thinking(prompt, self._decode_without_stops(tokens.answer))
+            label = without_thinking(prompt, self._decode_without_stops(tokens.label))
+            texts[place] = Texts(answer, label, prompt)
+        return texts
+
+    def _decode_without_stops(self, tokens: list[int]) -> str:
+        return self.tokenizer.decode([token for token in tokens if token not in self.stops])
+
+    def _line(self, place: int, generated: Sequence[int], skip_special_tokens: bool) -> dict[str, Any]:
+        record = self.rows[place]
+        prompt, answer, label = self._row_tokens(place, generated)
+        if record.box_scale:
+            answer = self._in_dataset_coordinates(answer, record.box_scale, is_label=False)
+            label = self._in_dataset_coordinates(label, record.box_scale, is_label=True)
+        line: dict[str, Any] = {"dataset": record.dataset, "row": record.row}
+        if place in self.ids:
+            line["id"] = self.ids[place]
+        for name, tokens in {"prompt": prompt, "predict": answer, "label": label}.items():
+            line[name] = self.tokenizer.decode(tokens, skip_special_tokens=skip_special_tokens)
+        return line
+
+    def _in_dataset_coordinates(self, tokens: list[int], scale: BoxScale, is_label: bool) -> list[int]:
+        """Maps boxes back to the dataset's coordinates. It works on tokens, since special ones may mark the boxes."""
+        text = self.tokenizer.decode(tokens)
+        mapped = in_own_coordinates(text, scale, is_label)
+        return tokens if mapped == text else self.tokenizer.encode(mapped, add_special_tokens=False)
 
 
 def read_columns(rows: Rows, datasets: Mapping[str, Dataset], columns: Sequence[str]) -> dict[str, dict[int, Any]]:
     """Returns each column's values by the places of the rows that have one. Letter case does not count."""
-    found: dict[str, dict[int, Any]] = {column: {} for column in columns}
-    first = 0
+    by_column: dict[str, dict[int, Any]] = {column: {} for column in columns}
+    first_place = 0
     for name, numbers in rows.by_dataset().items():
-        for place, (_, row) in enumerate(datasets[name].rows_at(numbers), start=first):
+        for place, (_, row) in enumerate(datasets[name].rows_at(numbers), start=first_place):
             values = {str(key).lower(): value for key, value in realise(row).items()}
             for column in columns:
-                if is_filled(value := values.get(column.lower())):
-                    found[column][place] = value
-        first += len(numbers)
-    return found
+                value = values.get(column.lower())
+                if is_filled(value):
+                    by_column[column][place] = value
+        first_place += len(numbers)
+    return by_column
 
 
 def find_groups(rows: Rows, columns: Mapping[str, Mapping[int, Any]], each_dataset: bool) -> Groups:
     """Groups all rows together, then each dataset's, then those with each value of each column."""
-    numbers = rows.by_dataset()
+    by_dataset = rows.by_dataset()
     groups: Groups = {("", ""): list(range(len(rows)))}
-    first = 0
-    for name, in_dataset in numbers.items():
-        if each_dataset:
-            groups[f"{name}_", ""] = list(range(first, first + len(in_dataset)))
-        first += len(in_dataset)
+    if each_dataset:
+        first_place = 0
+        for name, numbers in by_dataset.items():
+            groups[f"{name}_", ""] = list(range(first_place, first_place + len(numbers)))
+            first_place += len(numbers)
     for column, values in columns.items():
-        found = defaultdict(list)
+        by_value = defaultdict(list)
         for place, value in values.items():
-            found[str(value).strip()].append(place)
-        if not found:
-            raise UserError(f"score_by names {column}, and no row of {', '.join(numbers)} has a value in that column.")
-        if len(found) > _MOST_VALUES:
-            raise UserError(f"score_by names {column}, which has {len(found):,} values. The limit is {_MOST_VALUES}.")
-        groups |= {("", f"/{column}={value}"): places for value, places in sorted(found.items())}
+            by_value[str(value).strip()].append(place)
+        if not by_value:
+            names = ", ".join(by_dataset)
+            raise UserError(f"score_by names {column}, and no row of {names} has a value in that column.")
+        if len(by_value) > _MOST_VALUES:
+            problem = f"score_by names {column}, which has {len(by_value):,} values"
+            raise UserError(f"{problem}. The limit is {_MOST_VALUES}.")
+        for value, places in sorted(by_value.items()):
+            groups["", f"/{column}={value}"] = places
     return groups

@@ -18,10 +18,10 @@ def has_overlap_scores() -> bool:
 
 
 def without_thinking(prompt: str, answer: str) -> str:
-    """Empty if the thinking, which the prompt may have opened, never ends."""
-    _, closed, said = answer.rpartition("</think>")
-    is_open = prompt.rstrip().endswith("<think>") or answer.lstrip().startswith("<think>")
-    return "" if is_open and not closed else said.strip()
+    """Returns what follows the thinking, which the prompt may have opened. That is empty if the thinking never ends."""
+    _, closing_tag, reply = answer.rpartition("</think>")
+    is_opened = prompt.rstrip().endswith("<think>") or answer.lstrip().startswith("<think>")
+    return "" if is_opened and not closing_tag else reply.strip()
 
 
 def _plain(text: str) -> str:
@@ -29,7 +29,7 @@ def _plain(text: str) -> str:
 
 
 def _overlaps(answer: str, label: str) -> dict[str, float]:
-    """From 0 to 100, and as in LLaMA-Factory: BLEU on characters, and ROUGE on jieba's words."""
+    """Returns scores from 0 to 100, as in LLaMA-Factory: BLEU on characters, and ROUGE on jieba's words."""
     import jieba
     from nltk.translate.bleu_score import SmoothingFunction, sentence_bleu
     from rouge_chinese import Rouge
@@ -37,14 +37,16 @@ def _overlaps(answer: str, label: str) -> dict[str, float]:
     jieba.setLogLevel(logging.WARNING)
     scores = dict.fromkeys(_OVERLAPS, 0.0)
     scores["bleu-4"] = 100 * sentence_bleu([list(label)], list(answer), smoothing_function=SmoothingFunction().method3)
-    with suppress(ValueError):  # One of them has no word.
-        (found,) = Rouge().get_scores(*(" ".join(jieba.cut(text)) for text in (answer, label)))
-        scores |= {name: 100 * parts["f"] for name, parts in found.items()}
+    answer_words = " ".join(jieba.cut(answer))
+    label_words = " ".join(jieba.cut(label))
+    with suppress(ValueError):  # ROUGE raises this if either text has no word.
+        (rouge,) = Rouge().get_scores(answer_words, label_words)
+        scores |= {name: 100 * measures["f"] for name, measures in rouge.items()}
     return scores
 
 
 class Texts(NamedTuple):
-    """What a row is scored by, without any thinking."""
+    """The texts that a row is scored by, without any thinking."""
 
     answer: str
     label: str
@@ -59,18 +61,22 @@ class Choice(NamedTuple):
 
 
 def read_choices(rows: Sequence[Texts]) -> list[Choice | None]:
-    """Returns None for a row whose label is no option.
+    """Returns the options that each row's answer and label name, or None for a row whose label is no option.
 
     Where a question lists no options, they run from A to the last that any label names, and at least to D.
     """
     listed = [listed_options(row.question) for row in rows]
     labels = [read_label(row.label, options) for row, options in zip(rows, listed, strict=True)]
-    last = max(["D", *filter(None, labels)])
-    unlisted = dict.fromkeys(LETTERS[: LETTERS.index(last) + 1], "")
-    return [
-        Choice(read_option(row.answer, options if label in options else unlisted), label) if label else None
-        for row, options, label in zip(rows, listed, labels, strict=True)
-    ]
+    last_letter = max(["D", *filter(None, labels)])
+    unlisted = dict.fromkeys(LETTERS[: LETTERS.index(last_letter) + 1], "")
+    choices: list[Choice | None] = []
+    for row, options, label in zip(rows, listed, labels, strict=True):
+        if label:
+            option = read_option(row.answer, options if label in options else unlisted)
+            choices.append(Choice(option, label))
+        else:
+            choices.append(None)
+    return choices
 
 
 def score_rows(rows: Sequence[Texts]) -> list[dict[str, float]]:
@@ -87,6 +93,6 @@ def score_rows(rows: Sequence[Texts]) -> list[dict[str, float]]:
 
 
 def mean_scores(rows: Sequence[dict[str, float]]) -> dict[str, float]:
-    """Each over the rows that have it."""
+    """Returns each score's mean over the rows that have it."""
     names = dict.fromkeys(name for scores in rows for name in scores)
     return {name: fmean(scores[name] for scores in rows if name in scores) for name in names}
