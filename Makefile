@@ -17,7 +17,7 @@ RELEASES_oldest := "torch==2.11.0" "transformers==5.27.0"
 RELEASES_newest := "torch==2.16.*" "transformers==5.27.*"
 ENVIRONMENTS ?= build/environments
 
-.PHONY: demo test test-data versions oldest newest extras flash-attn gpu wheels lint bench
+.PHONY: demo test test-data versions oldest newest extras flash-attn gpu wheels docs lint bench
 
 $(READY): pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -67,6 +67,9 @@ oldest newest: $(TRL) $(REAL_CLIPS)
 
 extras: $(READY)
 	$(BIN)/python tests/installing/extras.py $(ONLY)
+
+docs: $(READY)
+	$(BIN)/python tools/keys_page.py > docs/keys.md
 
 lint: $(READY)
 	$(BIN)/ruff check .

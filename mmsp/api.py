@@ -17,7 +17,7 @@ __all__ = ["USER_ERRORS", "Config", "RankShare", "load_config", "shard_sample", 
 
 
 def train(config: Config) -> None:
-    """As `mmsp train`: it joins a launcher's world, or else starts its own ranks if it needs several."""
+    """Trains as `mmsp train` does. It joins a launcher's world, or else starts its own ranks if it needs several."""
     os.environ.update(config.secrets)
     if status := start(config):
         raise UserError(f"Training ended with status {status}, for the reason that its ranks printed.")
@@ -35,7 +35,7 @@ class RankShare:
 
 
 def shard_sample(config: Config, row: int = 0) -> list[RankShare]:
-    """A row of the first dataset, alone in a group of `sequence_parallel_size` ranks. It decodes nothing."""
+    """Divides a row of the first dataset among `sequence_parallel_size` ranks. It decodes nothing."""
     from mmsp.commands.assembly import open_source
     from mmsp.commands.inspection import inspect_row
     from mmsp.commands.results.finding import find_start
@@ -45,8 +45,10 @@ def shard_sample(config: Config, row: int = 0) -> list[RankShare]:
     config = find_start(config).config
     with tempfile.TemporaryDirectory() as scratch:
         view = inspect_row(config, open_source(config), row, Path(scratch))
-    sample, shares = view.sample, []
+    sample = view.sample
+    shares = []
     for rank in view.ranks:
-        at, media = rank.selection.places, [(media.sources, pairs) for media, pairs in rank.selection.frame_pairs]
-        shares.append(RankShare(at, sample.ids[at], sample.targets[at], sample.positions[:, at], media))
+        places = rank.selection.places
+        media = [(item.sources, frame_pairs) for item, frame_pairs in rank.selection.frame_pairs]
+        shares.append(RankShare(places, sample.ids[places], sample.targets[places], sample.positions[:, places], media))
     return shares

@@ -1,4 +1,4 @@
-"""Lines for the user."""
+"""Prints lines for the user, without control codes or secrets."""
 
 import logging
 import os
@@ -32,7 +32,7 @@ def flush_output() -> None:
 
 
 def say(message: str) -> None:
-    """One line for the user, from each node's first rank alone."""
+    """Prints one line for the user, from each node's first rank alone."""
     if os.environ.get("LOCAL_RANK", "0") == "0":
         show(f"mmsp: {printable(without_secrets(message))}")
 

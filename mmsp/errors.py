@@ -21,7 +21,7 @@ class Problems(UserError):
 
 
 class RankFailure(Exception):
-    """Something that a user can mend, met by one rank at a point where the others cannot be told."""
+    """One rank has met something that a user can mend, at a point where the others cannot be told."""
 
 
 class Interrupted(KeyboardInterrupt):

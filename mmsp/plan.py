@@ -48,7 +48,8 @@ def _plan(config: Config) -> int:
     (folder / "plan.json").write_text(json.dumps(result.facts, indent=1))
     with working("Drawing the plan"):
         draw_plan(result).savefig(folder / "plan.png", dpi=120)
-    print(describe(result.facts), f"\nWrote plan.json and plan.png to {folder.resolve()}", sep="\n")
+    print(describe(result.facts))
+    print(f"\nWrote plan.json and plan.png to {folder.resolve()}")
     return 0
 
 

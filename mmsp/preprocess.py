@@ -8,6 +8,7 @@ usage: python -m mmsp.preprocess CONFIG.yaml [key=value | --key value ...]
 example: python -m mmsp.preprocess examples/qwen3_5_sft.yaml dataset=my/videos.jsonl tokenized_path=saves/data
 """
 
+import math
 import sys
 from functools import partial
 from typing import Any
@@ -19,13 +20,15 @@ from mmsp.progress import working
 from mmsp_processors.media.secrets import without_secrets
 
 _LISTED_ROWS = 10
+_BAR_WIDTH = 40
 
 
 def _summary(report: dict[str, Any]) -> list[str]:
     from mmsp.data.stores import describe_row
 
     kinds = ", ".join(f"{count:,} {kind}" for kind, count in report["tokens_by_kind"].items())
-    shortened, supervised = len(report["shortened"]), report["supervised_tokens"]
+    shortened = len(report["shortened"])
+    supervised = report["supervised_tokens"]
     lines = [
         f"Rows: {report['kept']:,} kept, of which {shortened:,} shortened; {len(report['skipped']):,} skipped",
         f"Tokens: {report['tokens']:,} ({kinds}); {supervised:,} supervised; longest {report['longest']:,}",
@@ -35,7 +38,7 @@ def _summary(report: dict[str, Any]) -> list[str]:
         lines.append(f"Videos: {report['videos']:,} with {report['frames']:,} frames, {rates}")
     most = max((entry["count"] for entry in report["histogram"]), default=0)
     for entry in report["histogram"]:
-        bar = "#" * -(-40 * entry["count"] // most)
+        bar = "#" * math.ceil(_BAR_WIDTH * entry["count"] / most)
         lines.append(f"{entry['from']:>10,} to {entry['to']:<10,}{entry['count']:>10,} {bar}")
     for kind in ("shortened", "skipped"):
         lines += [f"{kind.capitalize()} {describe_row(entry)}" for entry in report[kind][:_LISTED_ROWS]]

@@ -33,12 +33,12 @@ _BAR_WIDTH = 24
 class Task:
     """One piece of work. Its owner may change any field while it runs."""
 
-    title: str  # Such as "Loading the model".
+    title: str  # An example is "Loading the model".
     total: float | None = None
-    unit: str = ""  # What `total` counts, in the plural.
+    unit: str = ""  # It says what `total` counts, in the plural.
     done: float = 0
-    status: str = ""  # Replaces the time taken so far.
-    in_log: bool = True  # False for a part whose enclosing task says more in a log.
+    status: str = ""  # If set, it is shown in place of the time taken so far.
+    in_log: bool = True  # It is false for a part whose enclosing task says more in a log.
     started: float = field(default_factory=time.monotonic)
 
     def advance(self, amount: float = 1) -> None:
@@ -64,7 +64,7 @@ class _Display:
         self._tasks: list[Task] = []
         self._finished = threading.Event()
         self._thread: threading.Thread | None = None
-        self.last_line = 0.0  # When the log last showed that work goes on.
+        self.last_line = 0.0  # At this time the log last showed that work goes on.
 
     def add(self, task: Task) -> None:
         self._tasks.append(task)
@@ -80,7 +80,8 @@ class _Display:
             self.close()
 
     def close(self) -> None:
-        thread, self._thread = self._thread, None
+        thread = self._thread
+        self._thread = None
         if thread:
             self._finished.set()
             thread.join()

@@ -23,7 +23,7 @@ from mmsp.progress import working
 
 
 def _run(restart: Restart | None, config: Config) -> None:
-    # Late, so that help and a mistake in the config answer at once.
+    # These imports are late, so that help and a mistake in the config answer at once.
     with working("Importing torch and transformers"):
         from mmsp.commands.train.startup import run
         from mmsp.trainer.recovery import StartAgain
@@ -33,7 +33,7 @@ def _run(restart: Restart | None, config: Config) -> None:
         try:
             return run(config, restart=restart, has_saved=has_saved)
         except StartAgain as again:
-            config = config.model_copy(update=again.keys)
+            config = config.stating(again.keys)
             has_saved = again.has_saved
         while gc.collect():  # A failed step's graph holds the old model, through hooks that one pass cannot see.
             pass

@@ -5,11 +5,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from keys_page import refusals, render
 from mmsp import api
 from mmsp.__main__ import COMMANDS
 from mmsp.commands.plan.job import Trial, read_job
 from mmsp.config import Config, load_config, parse_arguments
-from mmsp.config.keys_page import refusals, render
 from mmsp.errors import UserError
 from mmsp_models.tiny import REAL_SHAPES, make_config, make_tokenizer
 from stock import reference

@@ -1,4 +1,4 @@
-"""`export_dir`: it holds either a whole export, or nothing that could pass for one.
+"""Fills `export_dir` so that it holds either a whole export, or nothing that could pass for one.
 
 The files are written to a hidden folder inside it and then moved up, since a mount point or a link cannot be replaced.
 """
@@ -37,7 +37,7 @@ def filling_export_dir(stated: Path) -> Iterator[Path]:
             lock = FileLock(scratch / _LOCK, blocking=False).acquire()
             stack.callback(shutil.rmtree, scratch, ignore_errors=True)  # NFS keeps a file until it is closed.
             stack.enter_context(lock)
-            _take_back(target)  # What a killed export has left.
+            _take_back(target)  # A killed export may have left files.
             _require_empty(target, stated)
             (scratch / _FILES).mkdir()
         except Timeout:

@@ -1,7 +1,6 @@
-"""`checkpoint-N`: the trained weights and the optimiser in one format for every engine and world size."""
+"""Reads `checkpoint-N`, which holds the weights and the optimiser in one format for every engine and world size."""
 
 import json
-import re
 import warnings
 import zlib
 from collections.abc import Callable, Sequence
@@ -13,16 +12,17 @@ from typing import Any
 import torch
 import torch.distributed.checkpoint as dcp
 
+from mmsp.checkpoints.migrations import is_sound_format_1
 from mmsp.console import say
 from mmsp.distributed.world import World
 from mmsp.engines.base import Engine
-from mmsp.engines.updating import MOMENTS, WEIGHTS
+from mmsp.engines.updating import WEIGHTS
 from mmsp.errors import UserError
 from mmsp.progress import counting, working
 
 FORMAT_VERSION = 2
 MANIFEST = "checkpoint.json"
-_ROOT = "adapter."  # The stored name of the root module's `family`.
+_ROOT = "adapter."  # The root module's `family` is stored under this name.
 
 
 def _read_newer_torchs_metadata() -> None:
@@ -77,7 +77,7 @@ class Checkpoint:
 
     def _read(self, key: str, stored: Any) -> torch.Tensor:
         state = {key: torch.empty(stored.size, dtype=stored.properties.dtype)}
-        with warnings.catch_warnings(action="ignore"):  # That it runs in one process.
+        with warnings.catch_warnings(action="ignore"):  # torch warns that it runs in one process.
             dcp.load(state, checkpoint_id=self.folder, no_dist=True)
         return state[key]
 
@@ -98,25 +98,19 @@ def manifest_checksum(manifest: dict[str, Any]) -> int:
 def _is_intact(manifest: dict[str, Any], folder: Path) -> bool:
     if "checksum" in manifest or manifest["version"] == 2:
         return manifest["checksum"] == manifest_checksum(manifest)
-    if manifest["version"] != 1:
-        return manifest["version"] > FORMAT_VERSION
-    # Format version 1 has no checksum of its own, so it is held against what else the folder says.
-    named = re.fullmatch(r"checkpoint-(\d+)", folder.name)
-    return (
-        manifest["step"] == (int(named[1]) if named else manifest["step"])
-        and 0 <= manifest["updates"] <= manifest["step"]
-        and tuple(manifest["kinds"]) in (WEIGHTS, WEIGHTS + MOMENTS)
-        and isinstance(manifest["identity"], dict)
-    )
+    if manifest["version"] == 1:
+        return is_sound_format_1(manifest, folder)
+    return manifest["version"] > FORMAT_VERSION  # The caller refuses it by its version.
 
 
 def read_checkpoint(folder: Path, part: int = 0, parts: int = 1) -> Checkpoint | str:
-    """The checkpoint, or what is damaged. Each of `parts` readers checks its share of the files."""
+    """Returns the checkpoint, or says what is damaged. Each of `parts` readers checks its share of the files."""
     try:
         manifest = json.loads((folder / MANIFEST).read_bytes())
         if not _is_intact(manifest, folder):
             return f"{MANIFEST} has changed since it was written"
-        if (version := manifest["version"]) > FORMAT_VERSION:
+        version = manifest["version"]
+        if version > FORMAT_VERSION:
             raise UserError(f"{folder} has format version {version}, and this mmsp reads up to {FORMAT_VERSION}.")
         share = sorted(manifest["files"].items())[part::parts]
         for name, checksum in counting(share, f"Checking {folder.name}", "files"):
@@ -132,19 +126,24 @@ def read_checkpoint(folder: Path, part: int = 0, parts: int = 1) -> Checkpoint |
 def read_on_all_ranks(folder: Path, world: World) -> Checkpoint | str:
     with world.raising_on_all_ranks():
         found = read_checkpoint(folder, world.rank, world.size)
-    return next((damage for damage in world.all_gather(found) if isinstance(damage, str)), found)
+    damages = [outcome for outcome in world.all_gather(found) if isinstance(outcome, str)]
+    return damages[0] if damages else found
 
 
 def require_whole(folder: Path, read: Callable[[Path], Checkpoint | str] = read_checkpoint) -> None:
     """Refuses a damaged checkpoint. Any other folder passes."""
-    if (folder / MANIFEST).exists() and isinstance(damage := read(folder), str):
-        raise UserError(f"{folder} is damaged ({damage}).")
+    if not (folder / MANIFEST).exists():
+        return
+    found = read(folder)
+    if isinstance(found, str):
+        raise UserError(f"{folder} is damaged ({found}).")
 
 
 def newest_whole(folders: Sequence[Path], read: Callable[[Path], Checkpoint | str] = read_checkpoint) -> Checkpoint:
-    """`folders` are oldest first, and there is at least one."""
+    """Returns the newest checkpoint that is not damaged. `folders` are oldest first, and there is at least one."""
     *earlier, newest = folders
-    if isinstance(found := read(newest), Checkpoint):
+    found = read(newest)
+    if isinstance(found, Checkpoint):
         return found
     if not earlier and not newest.exists():
         raise UserError(f"The checkpoint {newest} does not exist.")

@@ -1,10 +1,11 @@
-"""What a run is: digests of its model, adapter and data, which notice a change of content and not a move."""
+"""Identifies a run by digests of its model, adapter and data, which notice a change of content and not a move."""
 
 import hashlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from mmsp.checkpoints.migrations import FINER_DIGESTS
 from mmsp.data.datasets import Rows
 from mmsp.progress import working
 from mmsp.sharded_model.building import Model, Reference
@@ -15,9 +16,8 @@ from mmsp_models.weights.source import Source
 from mmsp_processors.store.recipe import digest
 
 WEIGHTS = "the model's weights"
-DATASET, ORDER = "the dataset or its media", "the order of the rows"
-# A checkpoint of format version 1 has only the first of each pair, which is a coarser digest.
-_SUPERSEDED = {"the model": WEIGHTS, "ref_model": "ref_model's weights", "the dataset": DATASET}
+DATASET = "the dataset or its media"
+ORDER = "the order of the rows"
 
 
 def _digest_weights(source: Source) -> str:
@@ -32,32 +32,38 @@ def identify_source(source: Source) -> dict[str, str]:
 
 
 def identify_models(policy: Model, adapter: Path | None, reference: Reference) -> dict[str, Any]:
-    """By the names that a message gives them, which are also stored. No engine may hold the policy yet."""
-    source, rules, lora = policy.source, policy.rules, policy.lora
-    other, value_head = None if reference.source is source else reference.source, source.folder / VALUE_HEAD_FILE
+    """Returns digests under the names that a message gives them, which are also stored."""
+    source = policy.source
+    rules = policy.rules
+    lora = policy.lora
+    other = reference.other_than(source)
+    value_head = source.folder / VALUE_HEAD_FILE
     has_value_head = policy.family.v_head and value_head.exists()
-    trained = [(name, list(p.shape)) for name, p in policy.family.named_parameters() if p.requires_grad]
     return {
         **identify_source(source),
-        "the model": source.sampled_digest(),
         "the model's image normalisation": rules and [list(rules.mean), list(rules.std)],
         "the model's value head": digest_files([value_head]) if has_value_head else None,
         "ref_model's weights": other and _digest_weights(other),
-        "ref_model": other and other.sampled_digest(),
         "ref_model's config.json": other and other.config_digest(),
         "ref_model_adapters": reference.adapter and identify_adapter(reference.adapter),
         "the adapter": adapter and identify_adapter(adapter),
-        "the choice of trained weights": hashlib.sha256(repr(trained).encode()).hexdigest(),
+        "the choice of trained weights": hashlib.sha256(repr(policy.trained_shapes).encode()).hexdigest(),
         "LoRA's scale": lora and [lora.config.lora_alpha, lora.config.use_rslora],
     }
 
 
 def identify_data(rows: Rows, packs: bool) -> dict[str, Any]:
-    order = rows.numbers.astype("<i8").tobytes() + (rows.lengths.astype("<i8").tobytes() if packs else b"")
-    content = rows.store.manifest["content"].encode()
-    identity = {"the dataset": hashlib.sha256(content + order).hexdigest(), ORDER: hashlib.sha256(order).hexdigest()}
-    identities = rows.store.manifest.get("identities")
-    return identity | ({DATASET: _dataset_digest(rows, identities)} if identities else {})
+    manifest = rows.store.manifest
+    order = rows.numbers.astype("<i8").tobytes()
+    if packs:  # The lengths then decide which rows share a step.
+        order += rows.lengths.astype("<i8").tobytes()
+    identity = {
+        "the dataset": hashlib.sha256(manifest["content"].encode() + order).hexdigest(),
+        ORDER: hashlib.sha256(order).hexdigest(),
+    }
+    if manifest.get("identities"):
+        identity[DATASET] = _dataset_digest(rows, manifest["identities"])
+    return identity
 
 
 def _dataset_digest(rows: Rows, identities: dict[str, str]) -> str:
@@ -65,14 +71,20 @@ def _dataset_digest(rows: Rows, identities: dict[str, str]) -> str:
 
 
 def differences(stored: dict[str, Any], identity: dict[str, Any]) -> list[str]:
-    known = stored.keys() & identity.keys()
-    names = [name for name in identity if name in known and _SUPERSEDED.get(name) not in known]
-    return [name for name in names if stored[name] != identity[name]]
+    """Returns the names of the digests that both sides have, and that differ."""
+    shared = stored.keys() & identity.keys()
+    compared = [name for name in identity if name in shared and FINER_DIGESTS.get(name) not in shared]
+    return [name for name in compared if stored[name] != identity[name]]
 
 
 def replaced_files(rows: Rows, stored: dict[str, Any]) -> Iterator[tuple[str, list[int]]]:
-    """If the data differs from a stored identity's only in replaced media files: each, with the records that use it."""
-    history = rows.store.manifest.get("mended", [])
-    since = [n for n, entry in enumerate(history) if _dataset_digest(rows, entry["identities"]) == stored.get(DATASET)]
-    for entry in history[since[-1] :] if since else ():
-        yield from entry["records"].items()
+    """Yields each media file that was replaced since the stored identity, with the records that use it.
+
+    It yields none if the data differs in any other way.
+    """
+    mends = rows.store.manifest.get("mended", [])
+    for place in reversed(range(len(mends))):
+        if _dataset_digest(rows, mends[place]["identities"]) == stored.get(DATASET):
+            for mend in mends[place:]:
+                yield from mend["records"].items()
+            return

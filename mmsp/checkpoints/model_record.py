@@ -1,13 +1,14 @@
-"""`mmsp_settings.json`: what decides a trained model's input and output, beside its weights and its tokenizer."""
+"""Reads `mmsp_settings.json`, in which a trained model records what decides its input and its output."""
 
 from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel, ValidationError, field_validator
 
+from mmsp.checkpoints.migrations import model_record_of
 from mmsp.checkpoints.model_files.budget import Budget
 from mmsp.checkpoints.output_dir import read_run
-from mmsp.config.effects import MODEL_SETTINGS, completed
+from mmsp.config.effects import MODEL_SETTINGS
 from mmsp.config.keys import DataKeys, MediaKeys, MethodKeys, ModelKeys
 from mmsp.errors import UserError
 from mmsp_models.weights.source import read_settings
@@ -45,7 +46,7 @@ class ModelRecord(BaseModel):
     budget: Budget | None = None
     base: Base | None = None  # A whole model has none.
     includes: list[str] = []  # The digests of the adapters that went into these weights.
-    held_out: dict[str, HeldOut] = {}  # By a digest of each training dataset's name, which may be a private path.
+    held_out: dict[str, HeldOut] = {}  # The key is a digest of a dataset's name, which may be a private path.
 
     @field_validator("settings")
     @classmethod
@@ -56,9 +57,12 @@ class ModelRecord(BaseModel):
 
 def read_record(folder: Path) -> ModelRecord | None:
     """Returns None unless the folder has this record or that of a run, which is all that a sharded checkpoint has."""
-    values = read_settings(folder / MODEL_FILE) or _from_run(read_run(folder))
+    values = read_settings(folder / MODEL_FILE)
     if not values:
-        return None
+        run = read_run(folder)
+        if not run:
+            return None
+        values = model_record_of(run)
     try:
         record = ModelRecord.model_validate(values)
     except ValidationError as error:
@@ -68,19 +72,3 @@ def read_record(folder: Path) -> ModelRecord | None:
     if record.version > FORMAT_VERSION:
         raise UserError(f"{folder / MODEL_FILE} has format version {record.version}. Upgrade mmsp.")
     return record
-
-
-def _from_run(run: dict[str, Any]) -> dict[str, Any]:
-    if not run or "model" in run:
-        return run.get("model", {})
-    # A run of release 0.1 recorded only its config, in which true was the default of `enable_thinking`.
-    config = completed(run["config"])
-    below = ModelKeys.model_construct(**config).merged_adapters
-    base = {"name": config["model_name_or_path"], "revision": config["model_revision"], "adapters": below}
-    started_from = run.get("identity", {}).get("the adapter")
-    return {
-        "settings": config,
-        "thinking_from_data": config["enable_thinking"] is True,
-        "base": base | {"digests": run.get("base", {})},
-        "includes": [started_from] if started_from else [],
-    }

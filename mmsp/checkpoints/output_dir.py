@@ -1,4 +1,4 @@
-"""`output_dir`: the names of its files, what it holds, and whether a run may use it."""
+"""Names the files of `output_dir`, tells what it holds, and decides whether a run may use it."""
 
 import json
 import re
@@ -10,13 +10,19 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
+from mmsp.checkpoints.migrations import upgrade_run
 from mmsp.checkpoints.reference_sums import REFERENCE_FILE
 from mmsp.config.keys import OutputKeys
-from mmsp.errors import UserError, writing
+from mmsp.errors import UserError
+from mmsp.files import write_json
 
 RUN_FILE = "mmsp_run.json"
-LOG_FILE, STATE_FILE, PLOT_FILE = "trainer_log.jsonl", "trainer_state.json", "training_loss.png"
-LOG_STATE_FILE, HELD_OUT_FILE, ANSWERS_FILE = "log_state.json", "held_out_rows.jsonl", "mmsp_answers.jsonl"
+LOG_FILE = "trainer_log.jsonl"
+STATE_FILE = "trainer_state.json"
+PLOT_FILE = "training_loss.png"
+LOG_STATE_FILE = "log_state.json"
+HELD_OUT_FILE = "held_out_rows.jsonl"
+ANSWERS_FILE = "mmsp_answers.jsonl"
 PREDICTION_FILES = ("generated_predictions.jsonl", "predict_results.json")
 RESULT_FILES = ("train_results.json", "eval_results.json", "all_results.json")
 # What a run writes beside its log and its model.
@@ -43,48 +49,51 @@ _MODEL_PATTERNS = (
 )
 
 
-def write_json(path: Path, value: Any) -> None:
-    """Whole or not at all."""
-    partial = path.with_name(f"{path.name}.partial")
-    with writing(path):
-        partial.write_text(json.dumps(value, indent=1))
-    partial.replace(path)
-
-
 def read_run(folder: Path) -> dict[str, Any]:
-    """Empty for a folder that mmsp did not write."""
+    """Returns the record of the run or the checkpoint in a folder. It is empty if mmsp did not write the folder."""
     try:
-        return json.loads((folder / RUN_FILE).read_bytes())
+        return upgrade_run(json.loads((folder / RUN_FILE).read_bytes()))
     except FileNotFoundError:
         return {}
-    except ValueError as error:
+    except (ValueError, KeyError, TypeError) as error:
         raise UserError(f"{folder / RUN_FILE} is damaged: {error}.") from None
 
 
 def checkpoints_in(folder: Path) -> dict[int, Path]:
-    """By step, oldest first."""
-    found = [(re.fullmatch(r"checkpoint-(\d+)", path.name), path) for path in folder.glob("checkpoint-*")]
-    return dict(sorted((int(match[1]), path) for match, path in found if match and path.is_dir()))
+    """Returns the folder's checkpoints by their step, oldest first."""
+    found = {}
+    for path in folder.glob("checkpoint-*"):
+        match = re.fullmatch(r"checkpoint-(\d+)", path.name)
+        if match and path.is_dir():
+            found[int(match[1])] = path
+    return dict(sorted(found.items()))
 
 
 def is_finished(folder: Path) -> bool:
-    """Whether the model in it is the outcome of its run, which has not gone on since."""
+    """Returns whether the model in the folder is the outcome of its run, which has not gone on since."""
     run = read_run(folder)
-    is_there = run.get("files") and all((folder / name).exists() for name in run["files"])
-    return bool(is_there and run.get("finished", True) and run["step"] >= max(checkpoints_in(folder), default=0))
+    if not run.get("files") or not all((folder / name).exists() for name in run["files"]):
+        return False
+    return run["finished"] and run["step"] >= max(checkpoints_in(folder), default=0)
 
 
 def remove_folder(path: Path) -> None:
-    """It loses its name first, so that no half of it is ever mistaken for a checkpoint."""
-    shutil.rmtree(path.with_name("removed.tmp"), ignore_errors=True)
-    shutil.rmtree(path.rename(path.with_name("removed.tmp")))
+    """Removes a checkpoint. It loses its name first, so that no half of it is ever taken for a whole one."""
+    removed = path.with_name("removed.tmp")
+    shutil.rmtree(removed, ignore_errors=True)
+    path.rename(removed)
+    shutil.rmtree(removed)
 
 
 def named_step(keys: OutputKeys) -> int | None:
-    """The step of the checkpoint that `resume_from_checkpoint` names, if that is one of `output_dir`'s own."""
-    asked, own = keys.resume_from_checkpoint, checkpoints_in(Path(keys.output_dir))
-    named = Path(asked).resolve() if isinstance(asked, str) else None
-    return next((step for step, path in own.items() if path.resolve() == named), None)
+    """Returns the step of the checkpoint that `resume_from_checkpoint` names, if that lies in `output_dir`."""
+    if not isinstance(keys.resume_from_checkpoint, str):
+        return None
+    named = Path(keys.resume_from_checkpoint).resolve()
+    for step, path in checkpoints_in(Path(keys.output_dir)).items():
+        if path.resolve() == named:
+            return step
+    return None
 
 
 def continues(keys: OutputKeys) -> bool:
@@ -109,7 +118,7 @@ def move_model_up(folder: Path) -> None:
     """Moves the files of a complete model from `final.tmp` into the folder, the config last, and records that."""
     run = read_run(folder)
     scratch = folder / FINAL_SCRATCH
-    for name in sorted(run["files"], key=_CONFIG_FILES.__contains__):
+    for name in sorted(run["files"], key=lambda name: name in _CONFIG_FILES):
         if (scratch / name).exists():
             (scratch / name).replace(folder / name)
     shutil.rmtree(scratch, ignore_errors=True)

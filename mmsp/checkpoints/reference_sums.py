@@ -1,21 +1,23 @@
 """The reference model's sums, which are computed once and stored with the run."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from zipfile import BadZipFile
 
 import numpy as np
 import torch
 
-from mmsp.errors import writing
+from mmsp.files import replacing
 from mmsp_processors.samples.stream import Record
 
 REFERENCE_FILE = "reference_sums.npz"
 FORMAT_VERSION = 1
+_KEY_BYTES = 16
 
 
 class ReferenceSums:
-    """Keyed by a stream's content, so they hold whatever the order, the split or the world size."""
+    """Each sum is stored under its stream's content, so it holds whatever the order, the split or the world size."""
 
     def __init__(self, identity: str) -> None:
         """`identity` names the model, the precision and the media."""
@@ -31,20 +33,17 @@ class ReferenceSums:
 
     def add(self, records: Sequence[Record], sums: torch.Tensor) -> None:
         for record, values in zip(records, sums.tolist(), strict=True):
-            self._sums.update(zip((stream.key for stream in record.streams), values, strict=True))
+            for stream, value in zip(record.streams, values, strict=True):
+                self._sums[stream.key] = value
 
     def save(self, folder: Path) -> None:
-        keys = np.frombuffer(b"".join(self._sums), dtype=np.uint8).reshape(-1, 16)
-        partial = folder / f"{REFERENCE_FILE}.partial"
-        with writing(folder / REFERENCE_FILE), partial.open("wb") as file:
+        keys = np.frombuffer(b"".join(self._sums), dtype=np.uint8).reshape(-1, _KEY_BYTES)
+        with replacing(folder / REFERENCE_FILE) as partial, partial.open("wb") as file:
             np.savez(file, version=FORMAT_VERSION, identity=self._identity, keys=keys, sums=list(self._sums.values()))
-        partial.replace(folder / REFERENCE_FILE)
 
     def load(self, folder: Path) -> None:
         """Takes what a readable file of the same model holds. Anything else is simply computed again."""
-        try:
-            with np.load(folder / REFERENCE_FILE) as stored:
-                if stored["version"] == FORMAT_VERSION and stored["identity"] == self._identity:
-                    self._sums.update(zip(map(bytes, stored["keys"]), stored["sums"].tolist(), strict=True))
-        except (OSError, ValueError, KeyError, EOFError, BadZipFile):
-            pass
+        with suppress(OSError, ValueError, KeyError, EOFError, BadZipFile), np.load(folder / REFERENCE_FILE) as stored:
+            if stored["version"] == FORMAT_VERSION and stored["identity"] == self._identity:
+                keys = [bytes(key) for key in stored["keys"]]
+                self._sums.update(zip(keys, stored["sums"].tolist(), strict=True))

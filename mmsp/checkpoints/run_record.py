@@ -1,4 +1,4 @@
-"""`mmsp_run.json`: what a run is and what it wrote, and the moment at which it replaces an earlier run."""
+"""Keeps `mmsp_run.json`, which says what a run is and what it wrote, and replaces an earlier run at the first save."""
 
 import json
 import os
@@ -25,11 +25,11 @@ from mmsp.checkpoints.output_dir import (
     move_model_up,
     named_step,
     read_run,
-    write_json,
 )
 from mmsp.config.keys import OutputKeys
 from mmsp.console import say
 from mmsp.errors import UserError, writing
+from mmsp.files import write_json
 from mmsp.progress import working
 from mmsp_models.weights.digests import cache_home
 from mmsp_processors.store.folder import StoreFolder
@@ -48,14 +48,19 @@ def abandon(checkpoint: Path) -> None:
 
 def _keep_from_uploads(folder: Path) -> None:
     """The samples are the training data. Both git and `hf upload` leave out what this file lists."""
-    path, entry = folder / ".gitignore", f"{SAMPLES_FOLDER}/".encode()
+    path = folder / ".gitignore"
+    entry = f"{SAMPLES_FOLDER}/".encode()
     lines = path.read_bytes().splitlines() if path.exists() else []
     if entry not in lines:
         path.write_bytes(b"\n".join([*lines, entry, b""]))
 
 
 def _library_versions() -> dict[str, str]:
-    return {name: found.version for name in _LIBRARIES for found in list(metadata.distributions(name=name))[:1]}
+    versions = {}
+    for name in _LIBRARIES:
+        with suppress(metadata.PackageNotFoundError):
+            versions[name] = metadata.version(name)
+    return versions
 
 
 class RunRecord:
@@ -83,7 +88,7 @@ class RunRecord:
         """Records the run, once its config has proved sound. `changes` are those since the checkpoint `resumed`."""
         before = read_run(resumed) if resumed else {}
         self._values["changes"] = before.get("changes", []) + changes
-        self._values["began_with_format_1"] = before.get("began_with_format_1", bool(before))
+        self._values["began_with_format_1"] = before.get("began_with_format_1", False)
         self._values["store"] = self._keep_samples(self._stores[0])
         if self._earlier:
             self._clear_leftovers()

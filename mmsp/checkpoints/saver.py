@@ -49,11 +49,11 @@ class Saver:
     engine: Engine
     world: World
     identity: dict[str, Any]
-    kinds: tuple[str, ...]  # Of the tensors that resuming needs.
+    kinds: tuple[str, ...]  # Resuming needs the tensors of these kinds.
     save_method: Callable[[Path], None]  # It adds the training method's own files to a checkpoint.
     cache: FeatureCache | None
-    model_files: ModelFiles | None  # On the first rank,
-    record: RunRecord | None  # as this is.
+    model_files: ModelFiles | None  # Only the first rank has these files and the record.
+    record: RunRecord | None
     # Whether tensors may be gathered across devices. They may not once a rank has failed in the middle of a step.
     gathers: bool = True
 
@@ -94,10 +94,11 @@ class Saver:
             write_tensors(scratch, self.engine.state(manifest["kinds"]), self.world)
         # It is also a folder that loads as it is, unless that would store a whole model twice.
         is_plain_model = self.keys.save_only_model and not manifest["temporary"]
+        is_loadable = self.model.lora or is_plain_model
         with self.world.raising_on_all_ranks():
-            if (self.model.lora or is_plain_model) and self.gathers:
+            if is_loadable and self.gathers:
                 self._write_engine_model(scratch)
-            elif self.model.lora or is_plain_model:
+            elif is_loadable:
                 self._write_stored_model(scratch)
             if self.record:
                 add_log(scratch)
@@ -158,7 +159,8 @@ class Saver:
         stage_size = world.size // world.stages
         names_by_stage = world.all_gather(list(local))[::stage_size] if world.stages > 1 else [list(local)]
         for stage, names in enumerate(names_by_stage):
-            for name in counting([name for name in names if name not in seen], "Writing the model", "tensors"):
+            unseen = [name for name in names if name not in seen]  # Two stages may hold a tied embedding.
+            for name in counting(unseen, "Writing the model", "tensors"):
                 seen.add(name)
                 whole = self.engine.whole(local[name]) if stage == world.stage else None
                 whole = world.to_first_rank(stage * stage_size, whole)

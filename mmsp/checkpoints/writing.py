@@ -21,10 +21,11 @@ from mmsp.checkpoints.format import (
     manifest_checksum,
     with_stored_names,
 )
-from mmsp.checkpoints.output_dir import checkpoints_in, remove_folder, write_json
+from mmsp.checkpoints.output_dir import checkpoints_in, remove_folder
 from mmsp.checkpoints.run_record import abandon
 from mmsp.distributed.world import World
 from mmsp.errors import UserError
+from mmsp.files import write_json
 from mmsp.progress import counting
 
 FILE_BYTES = 2**30

@@ -1,4 +1,4 @@
-"""What every command shares: its arguments, its help, its ranks, and how it reports a user's mistake."""
+"""Does what every command needs: its arguments, its help, its ranks, and how it reports a user's mistake."""
 
 import os
 from collections.abc import Callable, Sequence
@@ -21,7 +21,8 @@ def run_command(action: Callable[[Config], int], usage: str | None, arguments: S
         os.environ.update(config.secrets)
         return action(config)
     except (*USER_ERRORS, RankFailure, OSError) as error:
-        for problem in error.args if isinstance(error, Problems) else [error]:
+        problems = error.args if isinstance(error, Problems) else [error]
+        for problem in problems:
             say(f"error: {problem}")
         return 2
     except Interrupted as stop:

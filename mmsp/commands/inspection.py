@@ -1,4 +1,4 @@
-"""One row, split by the trainer's own code, with each rank's counts."""
+"""Divides one row among ranks with the trainer's own code, and counts each rank's work."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -19,13 +19,14 @@ from mmsp_processors.errors import RowError
 from mmsp_processors.media.rules import VisionRules
 from mmsp_processors.samples.sample import NO_TARGET, Sample
 from mmsp_processors.samples.stream import MediaSpan, Record
+from mmsp_processors.store.recipe import Recipe
 
 
 @dataclass(frozen=True, eq=False)
 class RankView:
     spans: Sequence[Span]
     selection: Selection
-    attention: float  # Query-key pairs, weighted by its share of the heads.
+    attention: float  # It counts query-key pairs, weighted by the rank's share of the heads.
 
     @property
     def tower(self) -> int:
@@ -37,25 +38,29 @@ class RankView:
 class Inspection:
     record: Record
     sample: Sample
-    supervised: np.ndarray  # Per token: whether the model is to predict it, or reads a reward there.
+    supervised: np.ndarray  # It says for each token whether the model is to predict it, or reads a reward there.
     ulysses_size: int
     ranks: Sequence[RankView]
     rules: VisionRules | None
     layers: Layers
-    pieces: int  # The samples that the row is cut into.
-    unused: str  # Why a run leaves the row out, if it does.
+    pieces: int  # The row is cut into this many samples.
+    unused: str  # It says why a run leaves the row out, if it does.
 
     @property
     def media_runs(self) -> list[MediaSpan]:
-        """One for each image or video, with the times that stand between Qwen3-VL's frame pairs."""
+        """The span of each image or video, including the times that stand between Qwen3-VL's frame pairs."""
         runs: list[MediaSpan] = []
         for span in self.sample.media_spans:
-            runs.append(replace(runs.pop(), stop=span.stop) if span.offset and runs else span)
+            continues_a_video = span.offset > 0 and runs
+            if continues_a_video:
+                runs[-1] = replace(runs[-1], stop=span.stop)
+            else:
+                runs.append(span)
         return runs
 
 
 def _depths(sample: Sample) -> np.ndarray:
-    """For each token, those on its path up to itself."""
+    """Returns for each token how many tokens its path has, up to and including itself."""
     depths = np.empty(len(sample), dtype=np.int64)
     for segment in sample.segments:
         before = 0 if segment.parent is None else depths[sample.segments[segment.parent].stop - 1]
@@ -63,41 +68,64 @@ def _depths(sample: Sample) -> np.ndarray:
     return depths
 
 
-def inspect_row(config: Config, source: Source, row: int, scratch: Path, piece: int = 0) -> Inspection:
-    """Row `row` of the config's first dataset, alone in a group."""
-    recipe = make_preprocessor(config, source).recipe()
+def _read_row(recipe: Recipe, row: int, scratch: Path) -> list[Record]:
     dataset = recipe.datasets[0]
-    if not (found := list(islice(dataset.rows(), row, row + 1))):
+    found = list(islice(dataset.rows(), row, row + 1))
+    if not found:
         raise UserError(f"{dataset.name} has no row {row}. Rows count from 0.")
     try:
-        records = recipe.records(recipe.parser(dataset, scratch), row, found[0])
+        return recipe.records(recipe.parser(dataset, scratch), row, found[0])
     except RowError as error:
         raise UserError(f"{dataset.name} row {row}: {error}.") from None
+
+
+def _why_unused(config: Config, recipe: Recipe, record: Record) -> str:
+    if config.max_samples and record.row >= config.max_samples and not recipe.is_drawn(recipe.datasets[0]):
+        return f"max_samples is {config.max_samples}"
+    if f"{record.dataset}:{record.row}" in config.skip_rows:
+        return "skip_rows lists it"
+    if any(recipe.unwatched.intersection(media.sources) for media in record.media):
+        return "skip_media lists one of its files"
+    return ""
+
+
+def inspect_row(config: Config, source: Source, row: int, scratch: Path, piece: int = 0) -> Inspection:
+    """Divides a row of the config's first dataset as if it were alone in a group."""
+    recipe = make_preprocessor(config, source).recipe()
+    records = _read_row(recipe, row, scratch)
     if piece >= len(records):
-        raise UserError(f"Piece is {piece}, and {dataset.name} row {row} has {len(records)}. Pieces count from 0.")
-    record, is_reward = records[piece], make_method(config).has_value_head
-    sample = build_sample([record], [0], recipe.rules, is_reward, config.shares)
-    text, mode, sp_size = (
-        source.config.get_text_config(),
-        make_mode(config, source, config.node_size),
-        config.sp_size or 1,
-    )
-    layout = mode.deal(sample.segments, sp_size, source.family.token_cost(text))
-    layers, pairs = Layers.of(text), mode.pairs(sample.segments, layout, text.num_attention_heads)
+        name = recipe.datasets[0].name
+        raise UserError(f"Piece is {piece}, and {name} row {row} has {len(records)}. Pieces count from 0.")
+    record = records[piece]
+    is_reward = make_method(config).has_value_head
+    sample = build_sample([record], [0], recipe.rules, last_token_only=is_reward, share=config.shares)
+
+    text_config = source.config.get_text_config()
+    mode = make_mode(config, source, config.node_size)
+    sp_size = config.sp_size or 1
+    layout = mode.deal(sample.segments, sp_size, source.family.token_cost(text_config))
+    layers = Layers.of(text_config)
+    pairs = mode.pairs(sample.segments, layout, text_config.num_attention_heads)
     if layers.widest == WINDOW:
-        seen = np.minimum(_depths(sample), layers.window)
-        pairs = [float(seen[token_places(spans)].sum()) for spans in layout]
-    ranks = [
-        RankView(spans, select_tokens(sample, spans, config.vision_scope == "replicated"), own)
-        for spans, own in zip(layout, pairs, strict=True)
-    ]
-    supervised = sample.targets != NO_TARGET if is_reward else np.append(False, sample.targets[:-1] == sample.ids[1:])
-    is_beyond = config.max_samples and row >= config.max_samples and not recipe.is_drawn(dataset)
-    reasons = {
-        f"max_samples is {config.max_samples}": is_beyond,
-        "skip_rows lists it": f"{dataset.name}:{row}" in config.skip_rows,
-        "skip_media lists one of its files": any(recipe.unwatched.intersection(own.sources) for own in record.media),
-    }
-    unused = next((reason for reason, holds in reasons.items() if holds), "")
-    size = mode.ulysses_size(sp_size)
-    return Inspection(record, sample, supervised, size, ranks, recipe.rules, layers, len(records), unused)
+        keys_seen = np.minimum(_depths(sample), layers.window)
+        pairs = [float(keys_seen[token_places(spans)].sum()) for spans in layout]
+    ranks = []
+    for spans, local_pairs in zip(layout, pairs, strict=True):
+        selection = select_tokens(sample, spans, config.vision_scope == "replicated")
+        ranks.append(RankView(spans, selection, local_pairs))
+
+    if is_reward:
+        supervised = sample.targets != NO_TARGET
+    else:  # A target stands one place before the token that it is.
+        supervised = np.append(False, sample.targets[:-1] == sample.ids[1:])
+    return Inspection(
+        record=record,
+        sample=sample,
+        supervised=supervised,
+        ulysses_size=mode.ulysses_size(sp_size),
+        ranks=ranks,
+        rules=recipe.rules,
+        layers=layers,
+        pieces=len(records),
+        unused=_why_unused(config, recipe, record),
+    )

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 from mmsp.config.foreign_keys import ALIASES, NOTICED, REFUSED, REFUSED_VALUES, SAME_VALUES
 from mmsp.config.typos import shown_name, swallowed_secret
-from mmsp.errors import UserError
 from mmsp_processors.text.templates import TEMPLATES
 
 # Environment variables of LLaMA-Factory and ms-swift that would change the data.
@@ -29,50 +28,36 @@ _OFF_IF_NULL = {"max_grad_norm": "0", "freeze_vision_tower": "false", "freeze_mu
 _NULL_IS_A_VALUE = ("enable_thinking", "quantization_bit")
 
 
-def _read_max_length(value: Any, own: dict[str, Any], notices: list[str], problems: list[str]) -> None:
-    """ms-swift's `max_length` is the limit of a sample, and LLaMA-Factory's is that of a generated sequence."""
-    if "cutoff_len" not in own:
-        own["cutoff_len"] = value
-        notices.append(f"max_length {value} is read as cutoff_len, as in ms-swift. max_new_tokens limits an answer.")
-        return
-    with suppress(TypeError, ValueError):  # The check of `cutoff_len` names a bad value of its own.
-        if float(value) > float(own["cutoff_len"]):
-            problems.append(
-                f"max_length is {value} and cutoff_len is {own['cutoff_len']}, and either may be meant to limit a "
-                "sample. Remove max_length, and give that limit as cutoff_len. max_new_tokens limits an answer."
-            )
-            return
-    notices.append("max_length changes nothing: cutoff_len limits a sample, and max_new_tokens an answer.")
+class _Entry(NamedTuple):
+    """What a table of `foreign_keys` says about one key."""
+
+    values: list[str]  # They stand after the key's `=`.
+    explanation: Any
 
 
-def _check_resolution(key: str, value: Any) -> list[str]:
-    """Early versions of LLaMA-Factory took it for a picture's longer side, and later ones for its area."""
-    try:
-        number = int(float(value))
-    except (TypeError, ValueError, OverflowError):
-        return []  # The key's own check names it.
-    advice = f"For a side of {number} pixels, write {ALIASES[key]}: {number**2}."
-    if 0 < number < LEAST_AREA:
-        raise UserError(
-            f"{key} is {number}. Older versions of LLaMA-Factory read that as the length of a side, but it is now an "
-            f"area, which would leave a picture fewer than four tokens. {advice}"
-        )
-    return [f"{key} is read as an area, and not as a side. {advice}"] if number <= _LONGEST_SIDE else []
+def _by_key(table: Mapping[str, Any]) -> dict[str, _Entry]:
+    entries = {}
+    for names, explanation in table.items():
+        for name in names.split():
+            key, _, values = name.partition("=")
+            entries[key] = _Entry(values.split(","), explanation)
+    return entries
 
 
-def _by_key(table: Mapping[str, Any]) -> dict[str, tuple[list[str], Any]]:
-    """For each name in a table, the values after its `=`, and its entry."""
-    parts = ((name.partition("="), entry) for names, entry in table.items() for name in names.split())
-    return {key: (values.split(","), entry) for (key, _, values), entry in parts}
-
-
-_NOTICED, _REFUSED, _REFUSED_VALUES = _by_key(NOTICED), _by_key(REFUSED), _by_key(REFUSED_VALUES)
+_NOTICED = _by_key(NOTICED)
+_REFUSED = _by_key(REFUSED)
+_REFUSED_VALUES = _by_key(REFUSED_VALUES)
 FOREIGN = [key for key in (*ALIASES, *_NOTICED, *_REFUSED, "max_length") if not key.endswith("*")]
 
 
 def _idle_reason(key: str) -> str | None:
-    starts = (entry for name, (_, entry) in _NOTICED.items() if name.endswith("*") and key.startswith(name[:-1]))
-    return _NOTICED[key][1] if key in _NOTICED else next(starts, None)
+    """Returns why a key is accepted and changes nothing, if it is such a key."""
+    if key in _NOTICED:
+        return _NOTICED[key].explanation
+    for pattern, entry in _NOTICED.items():
+        if pattern.endswith("*") and key.startswith(pattern.removesuffix("*")):
+            return entry.explanation
+    return None
 
 
 def is_foreign(key: str) -> bool:
@@ -87,73 +72,121 @@ def _asks_for_nothing(value: Any, harmless: Sequence[str]) -> bool:
 
 
 def changes_nothing(keys: Sequence[str], reason: str) -> str:
-    subject = f"{', '.join(keys[:-1])} and {keys[-1]} change" if keys[1:] else f"{keys[0]} changes"
-    return f"{subject} nothing: {reason}."
+    if len(keys) == 1:
+        return f"{keys[0]} changes nothing: {reason}."
+    return f"{', '.join(keys[:-1])} and {keys[-1]} change nothing: {reason}."
 
 
-def _refusal(key: str, value: Any, feature: str, nearest: str) -> str:
+def _refusal(key: str, value: Any, entry: _Entry) -> str:
+    feature, nearest = entry.explanation
     return f"{key} is {value!r}: mmsp does not support {feature}. {nearest}."
 
 
 def refused_value(key: str, value: Any) -> str | None:
-    """For a value that one of mmsp's own keys does not take: why, if LLaMA-Factory has it."""
-    values, entry = _REFUSED_VALUES.get(key, ([], None))
-    return _refusal(key, value, *entry) if "*" in values or value in values else None
+    """Explains why one of mmsp's own keys does not take a value, if LLaMA-Factory has that value."""
+    entry = _REFUSED_VALUES.get(key)
+    if entry and ("*" in entry.values or value in entry.values):
+        return _refusal(key, value, entry)
+    return None
 
 
-class Translation(NamedTuple):
-    values: dict[str, Any]
-    notices: list[str]
-    problems: list[str]
+class Translation:
+    """Turns the stated keys into mmsp's own `values`, and collects the `notices` and the `problems` on the way.
 
-
-def translate(values: Mapping[str, Any], known: Collection[str]) -> Translation:
-    """Of two names for one key, the later counts.
-
-    A null value stands for the key's default, except in `_NULL_IS_A_VALUE`.
+    Of two names for one key, the later counts. A null stands for the key's default, except in `_NULL_IS_A_VALUE`.
     """
-    own: dict[str, Any] = {}
-    names: dict[str, str] = {}
-    idle: dict[str, list[str]] = defaultdict(list)
-    notices: list[str] = []
-    problems: list[str] = []
-    max_length = None
-    for name, value in values.items():
+
+    def __init__(self, stated: Mapping[str, Any], known: Collection[str]) -> None:
+        self.values: dict[str, Any] = {}
+        self.notices: list[str] = []
+        self.problems: list[str] = []
+        self._stated = stated
+        self._known = known
+        self._written_as: dict[str, str] = {}  # The name under which the user gave each key.
+        self._idle_keys: dict[str, list[str]] = defaultdict(list)  # They are listed by their reason.
+        for name, value in stated.items():
+            self._add(name, value)
+        self.notices += [changes_nothing(keys, reason) for reason, keys in self._idle_keys.items()]
+        for key, name in self._written_as.items():
+            if name in ("image_resolution", "video_resolution"):
+                self._check_resolution(name, self.values[key])
+            if self.values[key] is None:
+                self._read_null(key)
+        max_length = stated.get("max_length")
+        if max_length is not None and not swallowed_secret(max_length):
+            self._read_max_length(max_length)
+
+    def _add(self, name: str, value: Any) -> None:
         key = ALIASES.get(name, name)
         if secret := swallowed_secret(value):
             advice = "Give each key its own value, and in a config its own line with no indent."
-            problems.append(f"The value of {shown_name(name)} has {secret} in it. {advice}")
-        elif key in known:
-            if value is None and names.get(key):
-                continue
-            if own.get(key) is not None:
-                notices.append(f"{names[key]} changes nothing: {name} is the same key, and comes later.")
-            own[key], names[key] = SAME_VALUES.get(key, {}).get(str(value), value), name
-            if own[key] is not value:
-                notices.append(f"{key} {value} runs as {own[key]}, which computes the same.")
-        elif key == "max_length":
-            max_length = value
+            self.problems.append(f"The value of {shown_name(name)} has {secret} in it. {advice}")
+        elif key in self._known:
+            self._add_known(key, name, value)
         elif key in _REFUSED:
-            harmless, entry = _REFUSED[key]
-            if key == "tool_format" and (named := TEMPLATES.get(str(values.get("template")))):
-                harmless = ["qwen3_5" if named.xml else "qwen"]
-            if not _asks_for_nothing(value, harmless):
-                problems.append(_refusal(key, value, *entry))
+            self._check_refused(key, value)
         elif reason := _idle_reason(key):
             if value is not None:
-                idle[reason].append(key)
-        elif key != "local_rank":  # Launchers add it; the environment says the same.
-            close = difflib.get_close_matches(key, [*known, *FOREIGN], n=1)
-            problems.append(f"Unknown key {shown_name(key)}." + (f" Did you mean {close[0]}?" if close else ""))
-    notices += [changes_nothing(keys, reason) for reason, keys in idle.items()]
-    for key, name in names.items():
+                self._idle_keys[reason].append(key)
+        elif key not in ("max_length", "local_rank"):  # Launchers add the second, and the environment says the same.
+            close = difflib.get_close_matches(key, [*self._known, *FOREIGN], n=1)
+            hint = f" Did you mean {close[0]}?" if close else ""
+            self.problems.append(f"Unknown key {shown_name(key)}.{hint}")
+
+    def _add_known(self, key: str, name: str, value: Any) -> None:
+        if value is None and key in self._written_as:
+            return
+        if self.values.get(key) is not None:
+            self.notices.append(f"{self._written_as[key]} changes nothing: {name} is the same key, and comes later.")
+        self._written_as[key] = name
+        self.values[key] = value
+        if same := SAME_VALUES.get(key, {}).get(str(value)):
+            self.values[key] = same
+            self.notices.append(f"{key} {value} runs as {same}, which computes the same.")
+
+    def _check_refused(self, key: str, value: Any) -> None:
+        harmless = _REFUSED[key].values
+        template = TEMPLATES.get(str(self._stated.get("template")))
+        if key == "tool_format" and template:
+            harmless = ["qwen3_5" if template.xml else "qwen"]
+        if not _asks_for_nothing(value, harmless):
+            self.problems.append(_refusal(key, value, _REFUSED[key]))
+
+    def _check_resolution(self, name: str, value: Any) -> None:
+        """Early versions of LLaMA-Factory took it for a picture's longer side, and later ones for its area."""
         try:
-            notices += _check_resolution(name, own[key]) if name in ("image_resolution", "video_resolution") else []
-        except UserError as error:
-            problems.append(str(error))
-        if own[key] is None and key in _OFF_IF_NULL:
-            notices.append(f"{key} is null, so it has its default. To turn it off, write {_OFF_IF_NULL[key]}.")
-    own = {key: value for key, value in own.items() if value is not None or key in _NULL_IS_A_VALUE}
-    if max_length is not None:
-        _read_max_length(max_length, own, notices, problems)
-    return Translation(own, notices, problems)
+            number = int(float(value))
+        except (TypeError, ValueError, OverflowError):
+            return  # The key's own check names it.
+        advice = f"For a side of {number} pixels, write {ALIASES[name]}: {number**2}."
+        if 0 < number < LEAST_AREA:
+            self.problems.append(
+                f"{name} is {number}. Older versions of LLaMA-Factory read that as the length of a side, but it is now "
+                f"an area, which would leave a picture fewer than four tokens. {advice}"
+            )
+        elif number <= _LONGEST_SIDE:
+            self.notices.append(f"{name} is read as an area, and not as a side. {advice}")
+
+    def _read_null(self, key: str) -> None:
+        if key in _OFF_IF_NULL:
+            self.notices.append(f"{key} is null, so it has its default. To turn it off, write {_OFF_IF_NULL[key]}.")
+        if key not in _NULL_IS_A_VALUE:
+            del self.values[key]
+
+    def _read_max_length(self, value: Any) -> None:
+        """ms-swift's `max_length` is the limit of a sample, and LLaMA-Factory's is that of a generated sequence."""
+        if "cutoff_len" not in self.values:
+            self.values["cutoff_len"] = value
+            self.notices.append(
+                f"max_length {value} is read as cutoff_len, as in ms-swift. max_new_tokens limits an answer."
+            )
+            return
+        cutoff_len = self.values["cutoff_len"]
+        with suppress(TypeError, ValueError):  # The check of `cutoff_len` names a bad value of its own.
+            if float(value) > float(cutoff_len):
+                self.problems.append(
+                    f"max_length is {value} and cutoff_len is {cutoff_len}, and either may be meant to limit a "
+                    "sample. Remove max_length, and give that limit as cutoff_len. max_new_tokens limits an answer."
+                )
+                return
+        self.notices.append("max_length changes nothing: cutoff_len limits a sample, and max_new_tokens an answer.")

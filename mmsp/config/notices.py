@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable, Iterator
+from itertools import chain
 from typing import TYPE_CHECKING, Any
 
 from mmsp.config.compatibility import LEAST_AREA, VARIABLES, changes_nothing
@@ -11,7 +12,7 @@ from mmsp_processors.text.templates import TEMPLATES, WITHOUT_BLOCK
 if TYPE_CHECKING:
     from mmsp.config.settings import Config
 
-_Rule = tuple[str, Any, str]  # Keys, whether they are idle, and why.
+_Rule = tuple[str, Any, str]  # It holds keys between spaces, whether they have no effect, and the reason.
 _LORA_SHAPE = "lora_rank lora_alpha lora_target use_rslora use_dora additional_target"
 _REFERENCE = "ref_model ref_model_adapters ref_model_quantization_bit"
 _ADAM = "adam_beta1 adam_beta2 adam_epsilon"
@@ -24,8 +25,10 @@ _SWANLAB = "swanlab_project swanlab_workspace swanlab_run_name swanlab_mode swan
 
 
 def _method_rules(config: "Config") -> Iterator[_Rule]:
-    stage, is_dpo = f"stage is {config.stage}", config.stage == "dpo"
-    kind, is_lora = f"finetuning_type is {config.finetuning_type}", config.finetuning_type == "lora"
+    is_dpo = config.stage == "dpo"
+    is_lora = config.finetuning_type == "lora"
+    stage = f"stage is {config.stage}"
+    kind = f"finetuning_type is {config.finetuning_type}"
     yield f"{_LORA_SHAPE} lora_dropout loraplus_lr_ratio", not is_lora, kind
     layers = "freeze_trainable_layers freeze_trainable_modules freeze_extra_modules"
     yield layers, config.finetuning_type != "freeze", kind
@@ -51,7 +54,8 @@ def _method_rules(config: "Config") -> Iterator[_Rule]:
 def _data_rules(config: "Config") -> Iterator[_Rule]:
     yield "default_system enable_thinking", config.stage == "pt", "stage pt trains text without a chat template"
     yield "mask_history", config.stage != "sft", f"stage is {config.stage}"
-    if (named := TEMPLATES.get(config.template or "")) and not named.thinks:
+    template = TEMPLATES.get(config.template or "")
+    if template and not template.thinks:
         has = "always has an empty" if config.template in WITHOUT_BLOCK else "has no"
         yield "enable_thinking", True, f"the template {config.template} {has} thinking block"
     wants_packs = config.packing or config.neat_packing
@@ -81,7 +85,8 @@ def _optimiser_rules(config: "Config") -> Iterator[_Rule]:
 
 
 def _run_rules(config: "Config") -> Iterator[_Rule]:
-    mode, is_whole = config.mode(), config.sp_size == 1
+    mode = config.mode()
+    is_whole = config.sp_size == 1
     usp_keys = "sequence_parallel_ulysses_degree sequence_parallel_ring_degree"
     yield usp_keys, not mode.takes_ulysses_size, "sequence_parallel_mode is not usp"
     yield "sequence_parallel_mode vision_scope", is_whole and mode.shares_prefixes, "sequence_parallel_size is 1"
@@ -112,6 +117,9 @@ def _score_rules(config: "Config") -> Iterator[_Rule]:
     yield "val_by_media", not config.val_size, "val_size is not set"
     yield "greater_is_better", not config.chooses, "metric_for_best_model is not set"
     yield f"{' '.join(BestKeys.model_fields)} eval_on_start", not config.do_train, "do_train is false"
+
+
+def _sampling_rules(config: "Config") -> Iterator[_Rule]:
     yield "temperature top_p top_k", config.do_sample is False, "do_sample is false"
     yield "top_p top_k", not config.temperature, "temperature is 0"
 
@@ -120,93 +128,90 @@ def _sentences(config: "Config", rules: Iterable[_Rule]) -> Iterator[str]:
     """Each key is named once, with the first reason that applies."""
     unnamed = set(config.model_fields_set)
     for keys, is_idle, reason in rules:
-        if is_idle and (named := [key for key in keys.split() if key in unnamed]):
+        named = [key for key in keys.split() if key in unnamed]
+        if is_idle and named:
             unnamed -= set(named)
             yield changes_nothing(named, reason)
 
 
 def find_notices(config: "Config") -> Iterator[str]:
-    """Those that the config and the environment alone decide."""
+    """Yields the notices that the config and the environment alone decide."""
     if config.share_prefix and not config.shares and (config.stage in ("dpo", "rm") or config.group_by_media):
         yield f"{config.sequence_parallel_mode} cannot share prefixes, so each answer is computed with its own prompt."
     if config.streaming:
-        yield (
+        notice = (
             "With streaming, the rows are still preprocessed first, and all of them are shuffled. Of a Hub dataset, "
             "only as many are read as max_steps needs."
-            + " With packing that is an estimate, so set max_samples if the log shows a second epoch."
-            * (config.packs and not config.max_samples)
         )
+        if config.packs and not config.max_samples:
+            notice += " With packing that is an estimate, so set max_samples if the log shows a second epoch."
+        yield notice
     if config.optim.startswith("paged"):
         yield f"optim {config.optim} runs as adamw_8bit, which computes the same and keeps its state on the GPU."
     if config.group_by_media and not config.share_prefix:
         yield "group_by_media shares nothing while share_prefix is false."
-    if (plain := WITHOUT_BLOCK.get(config.template or "")) and config.stage != "pt":
+    plain = WITHOUT_BLOCK.get(config.template or "")
+    if plain and config.stage != "pt":
         yield (
             f"With the template {config.template}, each prompt ends in an empty thinking block, as it does at "
             f"inference with thinking off. LLaMA-Factory writes no block, as the template {plain} does."
         )
-    rules = [*_method_rules(config), *_data_rules(config), *_optimiser_rules(config), *_run_rules(config)]
-    yield from _sentences(config, [*rules, *_score_rules(config)])
+    groups = (_method_rules, _data_rules, _optimiser_rules, _run_rules, _score_rules, _sampling_rules)
+    yield from _sentences(config, chain.from_iterable(group(config) for group in groups))
     for key in ("image_max_pixels", "video_max_pixels"):
-        if (area := getattr(config, key)) < LEAST_AREA:
+        area = getattr(config, key)
+        if area < LEAST_AREA:
             yield f"{key} is an area, and {area} gives fewer than four tokens. For a side that long, write {area**2}."
+    yield from _about_variables()
+
+
+def _about_variables() -> Iterator[str]:
     for names, advice in VARIABLES.items():
-        for name in (name for name in names.split() if os.environ.get(name, "").lower() not in ("", "0", "false")):
-            yield f"The environment variable {name} changes nothing: {advice}."
+        for name in names.split():
+            if os.environ.get(name, "").lower() not in ("", "0", "false"):
+                yield f"The environment variable {name} changes nothing: {advice}."
+
+
+def _answering_rules(config: "Config", is_chat: bool) -> Iterator[_Rule]:
+    yield from _sampling_rules(config)
+    yield "video", not is_chat, "only mmsp chat reads it"
+    limits_training = config.dataset and (config.eval_dataset or config.val_size)
+    reason = "it is a limit for training, and max_predict_samples is the one for a prediction"
+    yield "max_samples", limits_training and not is_chat, reason
+    yield "predict_dir generation_batch_size max_predict_samples", is_chat, "only mmsp predict reads it"
+    yield "deepspeed", config.deepspeed, "generation alone needs no DeepSpeed"
+    reason = "generation divides the weights only by FSDP and expert_parallel_size"
+    yield "tensor_parallel_size pipeline_parallel_size", config.parallel_sizes.per_model > 1, reason
+    yield "compute_accuracy", not is_chat, "it scores evaluations, and predictions have exact_match"
 
 
 def answering_notices(config: "Config", is_chat: bool) -> Iterator[str]:
-    """For `mmsp predict` and `mmsp chat`, which take a training config and say nothing of its keys for training."""
-    rules = [
-        ("temperature top_p top_k", config.do_sample is False, "do_sample is false"),
-        ("top_p top_k", not config.temperature, "temperature is 0"),
-        ("video", not is_chat, "only mmsp chat reads it"),
-        (
-            "max_samples",
-            not is_chat and config.dataset and (config.eval_dataset or config.val_size),
-            "it is a limit for training, and max_predict_samples is the one for a prediction",
-        ),
-        ("predict_dir generation_batch_size max_predict_samples", is_chat, "only mmsp predict reads it"),
-        ("deepspeed", config.deepspeed, "generation alone needs no DeepSpeed"),
-        (
-            "tensor_parallel_size pipeline_parallel_size",
-            config.parallel_sizes.per_model > 1,
-            "generation divides the weights only by FSDP and expert_parallel_size",
-        ),
-        ("compute_accuracy", not is_chat, "it scores evaluations, and predictions have exact_match"),
-    ]
-    return _sentences(config, rules)
+    """Yields the notices of `mmsp predict` and `mmsp chat`, which say nothing of a config's keys for training."""
+    return _sentences(config, _answering_rules(config, is_chat))
+
+
+def _training_rules(config: "Config") -> Iterator[_Rule]:
+    yield "world_size node_size", True, "training takes its ranks from the launcher, NNODES and NPROC_PER_NODE"
+    yield "gpu_memory_gib host_memory_gib", True, "training measures the memory that it has"
+    reason = "training does not export, so run mmsp export afterwards"
+    yield "export_dir export_adapter export_legacy_format", True, reason
+    yield "video", True, "only mmsp chat reads it"
+    evaluates = config.eval_dataset or config.val_size or config.tokenized_path
+    reason = "there is no eval_dataset or val_size"
+    yield "compute_accuracy eval_on_each_dataset predict_with_generate", not evaluates, reason
+    generates = config.do_predict or config.predict_with_generate
+    reason = "training generates only with predict_with_generate or do_predict"
+    yield f"{' '.join(GenerationKeys.model_fields)} score_by", not generates, reason
 
 
 def training_notices(
     config: "Config", sees_media: bool, has_experts: bool = False, reference_has_experts: bool = False
 ) -> Iterator[str]:
-    """Those that hold only for training, or need to know the model."""
-    rules = [
+    """Yields the notices that hold only for training, or that need to know the model."""
+    any_has_experts = has_experts or reference_has_experts
+    about_the_model = [
         (_VISION, not sees_media, "the model reads only text"),
         ("moe_aux_loss_coef", reference_has_experts and not has_experts, "only ref_model has experts"),
-        (
-            "expert_parallel_size moe_aux_loss_coef",
-            not (has_experts or reference_has_experts),
-            "the model has no experts",
-        ),
-        ("world_size node_size", True, "training takes its ranks from the launcher, NNODES and NPROC_PER_NODE"),
-        ("gpu_memory_gib host_memory_gib", True, "training measures the memory that it has"),
-        (
-            "export_dir export_adapter export_legacy_format",
-            True,
-            "training does not export, so run mmsp export afterwards",
-        ),
-        ("video", True, "only mmsp chat reads it"),
-        (
-            "compute_accuracy eval_on_each_dataset predict_with_generate",
-            not (config.eval_dataset or config.val_size or config.tokenized_path),
-            "there is no eval_dataset or val_size",
-        ),
-        (
-            f"{' '.join(GenerationKeys.model_fields)} score_by",
-            not (config.do_predict or config.predict_with_generate),
-            "training generates only with predict_with_generate or do_predict",
-        ),
+        ("expert_parallel_size moe_aux_loss_coef", not any_has_experts, "the model has no experts"),
     ]
-    return _sentences(config, rules)
+    return _sentences(config, chain(about_the_model, _training_rules(config)))

@@ -1,4 +1,4 @@
-"""From a YAML file and a command line to a `Config`."""
+"""Turns a YAML file and a command line into a `Config`."""
 
 import os
 from collections import Counter
@@ -10,7 +10,7 @@ from typing import Any
 import yaml
 from pydantic import ValidationError
 
-from mmsp.config.compatibility import FOREIGN, is_foreign, refused_value, translate
+from mmsp.config.compatibility import FOREIGN, Translation, is_foreign, refused_value
 from mmsp.config.keys import MethodKeys
 from mmsp.config.settings import Config
 from mmsp.config.typos import describe_yaml_error, shown_name, shown_value, swallowed_secret
@@ -24,7 +24,7 @@ _TRUTH_VALUES = ("true", "false", "yes", "no", "t", "f", "y", "n", "1", "0")
 
 
 def load_config(path: str | PathLike[str] | None = None, /, **overrides: Any) -> Config:
-    """The keys of the YAML file at `path`, if any, with `overrides` on top."""
+    """Returns the keys of the YAML file at `path`, if any, with `overrides` on top."""
     return _load(path, overrides, [])
 
 
@@ -33,35 +33,43 @@ def _load(path: str | PathLike[str] | None, overrides: Mapping[str, Any], notice
     for key, value in overrides.items():
         outer, _, inner = key.partition(".")
         if inner and outer in _MAPPINGS:  # As in lr_scheduler_kwargs.min_lr=1e-6.
-            key, value = outer, (earlier if isinstance(earlier := stated.get(outer), dict) else {}) | {inner: value}
+            earlier = stated.get(outer)
+            mapping = earlier if isinstance(earlier, dict) else {}
+            key = outer
+            value = mapping | {inner: value}
         stated.pop(key, None)  # Overrides come last, so that they also win over a key's other name.
         stated[key] = value
-    values, foreign, problems = translate(stated, Config.model_fields)
-    config = _validate(values, problems)
+    translation = Translation(stated, Config.model_fields)
+    problems = translation.problems
+    config = _validate(translation.values, problems)
     if problems or not config:
         raise Problems(*problems)
-    config._notices = (*notices, *foreign)
+    config._notices = (*notices, *translation.notices)
     return config
 
 
 def _validate(values: dict[str, Any], problems: list[str]) -> Config | None:
     """Adds to `problems`. Keys with a bad value are left out, so that the others are still held against each other."""
     try:
-        method = MethodKeys(do_predict=values.get("do_predict", False))
-        if method.do_predict and not (values.get("dataset") and (values.get("eval_dataset") or values.get("val_size"))):
+        predicts = MethodKeys(do_predict=values.get("do_predict", False)).do_predict
+        has_both_kinds_of_data = values.get("dataset") and (values.get("eval_dataset") or values.get("val_size"))
+        if predicts and not has_both_kinds_of_data:
             values.setdefault("do_train", False)  # LLaMA-Factory's configs for predicting leave it out.
         return Config(**values)
     except ValidationError as error:
-        by_key = {str(found["loc"][0]) if found["loc"] else "": found for found in reversed(error.errors())}
-    for key, found in reversed(by_key.items()):
-        message, value = found["msg"].removeprefix("Value error, "), found["input"]
-        lines = (
-            [refused_value(key, value) or f"{key} is {shown_value(key, value)}: {message}."]
-            if key
-            else message.splitlines()
-        )
-        problems += lines
-    return None if "" in by_key else _validate({key: values[key] for key in values if key not in by_key}, problems)
+        errors = error.errors()
+    bad_keys = set()
+    for found in errors:
+        message = found["msg"].removeprefix("Value error, ")
+        if not found["loc"]:  # The keys are each valid, and do not go together.
+            problems += message.splitlines()
+            return None
+        key = str(found["loc"][0])
+        if key not in bad_keys:
+            value = found["input"]
+            problems.append(refused_value(key, value) or f"{key} is {shown_value(key, value)}: {message}.")
+            bad_keys.add(key)
+    return _validate({key: value for key, value in values.items() if key not in bad_keys}, problems)
 
 
 class _Loader(yaml.SafeLoader):
@@ -95,10 +103,9 @@ def _parse_yaml(text: str | bytes, where: str, notices: list[str]) -> Any:
 def _read(path: Path, notices: list[str]) -> dict[str, Any]:
     try:
         text = path.read_bytes()
-        # JSON is YAML, except for the tabs that may indent it.
-        values = _parse_yaml(
-            text.replace(b"\t", b" ") if path.suffix == ".json" else text, f"The config {path}", notices
-        )
+        if path.suffix == ".json":  # JSON is YAML, except for the tabs that may indent it.
+            text = text.replace(b"\t", b" ")
+        values = _parse_yaml(text, f"The config {path}", notices)
     except OSError as error:
         raise UserError(f"Cannot read the config {path}: {error.strerror}.") from None
     except yaml.YAMLError as error:
@@ -109,18 +116,21 @@ def _read(path: Path, notices: list[str]) -> dict[str, Any]:
 
 
 def parse_arguments(arguments: Sequence[str]) -> Config:
-    """An optional config file, and any mix of `key=value`, `--key value`, `--key=value` and `--flag`."""
-    path, waiting = None, list(arguments)
+    """Reads an optional config file, and any mix of `key=value`, `--key value`, `--key=value` and `--flag`."""
+    path = None
+    waiting = list(arguments)
     pairs: list[tuple[str, Any]] = []
     notices: list[str] = []
     while waiting:
         argument = waiting.pop(0)
+        is_flag = argument.startswith("--")
         key, equals, text = argument.removeprefix("--").partition("=")
         key = key.replace("-", "_")
-        if equals and (argument.startswith("--") or key.isidentifier() or key.partition(".")[0] in _MAPPINGS):
-            key = _completed(key) if argument.startswith("--") else key
+        is_key = key.isidentifier() or key.partition(".")[0] in _MAPPINGS
+        if equals and (is_flag or is_key):
+            key = _completed(key) if is_flag else key
             pairs.append((key, _value(key, text, notices)))
-        elif argument.startswith("--"):
+        elif is_flag:
             pairs.append(_flag(key, waiting, notices))
         elif path is None and _may_be_config(argument):
             path = argument
@@ -149,11 +159,13 @@ def _unexpected(argument: str, number: int) -> UserError:
 
 
 def _flag(name: str, waiting: list[str], notices: list[str]) -> tuple[str, Any]:
-    """The key and the value of `--name`, as `HfArgumentParser` reads them. It takes that value out of `waiting`."""
-    if not _is_known(name) and name.startswith("no_") and _is_known(name[3:]):
-        return name[3:], False
-    key, count = _completed(name), next((n for n, text in enumerate(waiting) if text.startswith("--")), len(waiting))
-    if not count or (_is_switch(key) and waiting[0].lower() not in _TRUTH_VALUES):
+    """Returns the key and the value of `--name` as `HfArgumentParser` reads them. It takes that out of `waiting`."""
+    negated = name.removeprefix("no_")
+    if not _is_known(name) and _is_known(negated):
+        return negated, False
+    key = _completed(name)
+    has_value = bool(waiting) and not waiting[0].startswith("--")
+    if not has_value or (_is_switch(key) and waiting[0].lower() not in _TRUTH_VALUES):
         return key, True
     texts = [waiting.pop(0)]
     while key == "report_to" and waiting and waiting[0].isidentifier():

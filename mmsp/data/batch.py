@@ -23,7 +23,7 @@ class Batch:
     counts: np.ndarray  # [rows, answers in a row]: the supervised tokens.
     plan: Plan
     work: Workload  # It is the sum over all samples.
-    side: "Batch | None" = None  # Rows that the method wants scored first, without gradients.
+    side: "Batch | None" = None  # It has the rows that the method wants scored first, without gradients.
     epoch: float = 0.0
 
     @property

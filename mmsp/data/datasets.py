@@ -1,4 +1,4 @@
-"""Which of the stored rows a run trains on, and which it evaluates on: mixing, repeating and holding out."""
+"""Chooses the stored rows that a run trains on and those that it evaluates on, by mixing, repeating and holding out."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -13,7 +13,7 @@ from mmsp_processors.samples.stream import Record
 from mmsp_processors.store.reading import Store
 from mmsp_processors.store.tables import Medium, media_by_record
 
-RowNumbers = dict[str, list[int]]  # Places in the files of each dataset, from 0.
+RowNumbers = dict[str, list[int]]  # It holds places in the files of each dataset, counted from 0.
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,7 +22,7 @@ class Rows:
 
     store: Store
     numbers: np.ndarray
-    datasets: Sequence[str]  # Those that they come from.
+    datasets: Sequence[str]  # The records come from these datasets.
 
     @classmethod
     def whole(cls, store: Store) -> "Rows":
@@ -44,22 +44,25 @@ class Rows:
         return self.store.prefix_keys[self.numbers].tolist()
 
     def by_dataset(self) -> RowNumbers:
-        """Where the records stand in their datasets' files."""
-        names, found = self.store.table["dataset"].take(self.numbers).to_numpy(), self.store.rows[self.numbers]
-        return {name: np.unique(found[names == name]).tolist() for name in dict.fromkeys(names)}
+        """Returns where the records stand in their datasets' files."""
+        names = self.store.table["dataset"].take(self.numbers).to_numpy()
+        places = self.store.rows[self.numbers]
+        return {name: np.unique(places[names == name]).tolist() for name in dict.fromkeys(names)}
 
     def media(self) -> Iterator[list[Medium]]:
-        """Of each record."""
+        """Yields the media of each record."""
         return media_by_record(self.store.table.select(["media"]).take(self.numbers))
 
     def longest(self, share: bool) -> tuple[int, str]:
-        """The tokens and the name of the longest row, with its prefix counted once if it is shared."""
-        longest, lengths = (0, ""), self.lengths
+        """Returns the tokens and the name of the longest row. With `share`, its prefix counts once."""
+        lengths = self.lengths
+        longest = (0, "")
         for row in np.argsort(-lengths, kind="stable").tolist():
-            if lengths[row] <= longest[0]:
+            if lengths[row] <= longest[0]:  # Sharing only ever shortens a row.
                 break
             record = self[row]
-            longest = max(longest, (record.shared_length if share else int(lengths[row]), record.name))
+            tokens = record.shared_length if share else int(lengths[row])
+            longest = max(longest, (tokens, record.name))
         return longest
 
 
@@ -79,25 +82,37 @@ def select_rows(
     """
     random = np.random.RandomState(seed)
 
-    def numbers(store: Store, name: str) -> np.ndarray:
-        if not len(found := store.numbers(name)):
-            raise UserError(f"The dataset {name} has no usable rows.")
-        if not (size := sizes.get(name)):
-            return found
-        return np.resize(random.permutation(found), size)[: store.manifest["max_samples"]]
-
-    eval_names = keys.eval_dataset or (() if keys.dataset or keys.val_size else store.manifest["evaluation"])
-    only_evaluated = {*eval_names, *store.manifest["evaluation"]}
+    stored_for_evaluation = store.manifest["evaluation"]
+    eval_names = keys.eval_dataset
+    if not (keys.eval_dataset or keys.dataset or keys.val_size):  # The store stands for the config that built it.
+        eval_names = stored_for_evaluation
+    only_evaluated = {*eval_names, *stored_for_evaluation}
     names = keys.dataset or [name for name in store.manifest["datasets"] if name not in only_evaluated]
-    parts = [numbers(store, name) for name in names]
-    evaluation = np.concatenate([np.empty(0, np.int64), *(numbers(eval_store, name) for name in eval_names)])
-    training = np.concatenate([np.empty(0, np.int64), *parts])
-    if keys.mix_strategy != "concat" and parts:
+
+    parts = [_draw(store, name, sizes.get(name), random) for name in names]
+    evaluation = _joined([_draw(eval_store, name, sizes.get(name), random) for name in eval_names])
+    if keys.mix_strategy == "concat" or not parts:
+        training = _joined(parts)
+    else:
         training = _interleave(parts, keys.interleave_probs, keys.mix_strategy == "interleave_over", random)
     if keys.val_size:
         evaluation = _hold_out(store, training, keys, held_out or {}, random, by_path)
         training = training[~np.isin(training, evaluation)]
     return Rows(store, training, names), Rows(eval_store, evaluation, eval_names)
+
+
+def _joined(parts: Sequence[np.ndarray]) -> np.ndarray:
+    return np.concatenate([np.empty(0, np.int64), *parts])
+
+
+def _draw(store: Store, name: str, num_samples: int | None, random: np.random.RandomState) -> np.ndarray:
+    """Returns a dataset's records, or as many as its `num_samples` asks for, in which they may repeat."""
+    records = store.numbers(name)
+    if not len(records):
+        raise UserError(f"The dataset {name} has no usable rows.")
+    if not num_samples:
+        return records
+    return np.resize(random.permutation(records), num_samples)[: store.manifest["max_samples"]]
 
 
 def _hold_out(
@@ -112,7 +127,7 @@ def _hold_out(
     else:
         count = math.ceil(keys.val_size * len(shuffled))
     chosen = choose_held_out(store, shuffled, count, by_path) if keys.val_by_media else shuffled[:count]
-    evaluation = np.union1d(_records_of(store, unseen), chosen)
+    evaluation = np.union1d(records_of(store, unseen), chosen)
     if unseen and not len(evaluation):
         raise UserError(
             "max_samples leaves out all rows that the model's run held out, so val_size would score rows that it was "
@@ -121,27 +136,36 @@ def _hold_out(
     return evaluation
 
 
-def _records_of(store: Store, rows: RowNumbers) -> np.ndarray:
-    found = [np.empty(0, np.int64)]
-    for name, numbers in rows.items():
+def records_of(store: Store, rows: RowNumbers) -> np.ndarray:
+    """Returns the numbers of the records that were made from these rows."""
+    parts = []
+    for name, places in rows.items():
         records = store.numbers(name)
-        found.append(records[np.isin(store.rows[records], numbers)])
-    return np.sort(np.concatenate(found))
+        parts.append(records[np.isin(store.rows[records], places)])
+    return np.sort(_joined(parts))
 
 
 def _interleave(
     parts: Sequence[np.ndarray], chances: Sequence[float], over: bool, random: np.random.RandomState
 ) -> np.ndarray:
     """Draws until the first dataset is used up, or with `over` until the last is. With no chances they take turns."""
-    lengths = [len(part) for part in parts]
+    lengths = np.array([len(part) for part in parts])
     if not chances:
-        return np.stack([np.resize(part, max(lengths) if over else min(lengths)) for part in parts], axis=1).ravel()
-    draws = np.empty(0, np.int64)
-    while not (all if over else any)(np.bincount(draws, minlength=len(parts)) >= lengths):
-        draws = np.append(draws, random.choice(len(parts), sum(lengths), p=np.array(chances) / sum(chances)))
-    places = [np.flatnonzero(draws == number) for number in range(len(parts))]
-    used_up = [at[length - 1] for at, length in zip(places, lengths, strict=True) if len(at) >= length]
-    end = 1 + (max if over else min)(used_up)
-    for at, part in zip(places, parts, strict=True):
-        draws[at] = np.resize(part, len(at))
-    return draws[:end]
+        rounds = lengths.max() if over else lengths.min()
+        return np.stack([np.resize(part, rounds) for part in parts], axis=1).ravel()
+
+    probabilities = np.array(chances) / sum(chances)
+    datasets = np.empty(0, np.int64)  # It says which dataset each draw is from.
+    is_used_up = np.zeros(len(parts), dtype=bool)
+    while not (is_used_up.all() if over else is_used_up.any()):
+        datasets = np.append(datasets, random.choice(len(parts), lengths.sum(), p=probabilities))
+        is_used_up = np.bincount(datasets, minlength=len(parts)) >= lengths
+
+    records = np.empty_like(datasets)
+    ends = []
+    for number, part in enumerate(parts):
+        places = np.flatnonzero(datasets == number)
+        records[places] = np.resize(part, len(places))
+        if is_used_up[number]:
+            ends.append(places[len(part) - 1] + 1)
+    return records[: max(ends) if over else min(ends)]

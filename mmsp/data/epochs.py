@@ -1,13 +1,14 @@
-"""Which rows make each step's global batch. It depends on nothing about the ranks."""
+"""Decides which rows make each step's global batch. It depends on nothing about the ranks."""
 
 import bisect
 import math
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
+from typing import NamedTuple
 
 import numpy as np
 
-Bundle = Sequence[int]  # Rows that go into one step together.
+Bundle = Sequence[int]  # These rows go into one step together.
 _PACKING_WINDOW = 2000
 
 
@@ -19,19 +20,32 @@ def bundle_by_media(prefix_keys: Sequence[str]) -> list[Bundle]:
 
 
 def bundle_into_packs(bundles: Sequence[Bundle], lengths: np.ndarray, cutoff: int) -> list[Bundle]:
-    """Longest first, each into the fullest pack with room. It looks at a window of rows at a time, to stay linear."""
+    """Puts the longest bundle first, each into the fullest pack with room. It takes a window at a time, to be quick."""
     packs: list[list[int]] = []
     for start in range(0, len(bundles), _PACKING_WINDOW):
-        sized = [(int(lengths[list(rows)].sum()), rows) for rows in bundles[start : start + _PACKING_WINDOW]]
-        rooms: list[tuple[int, int]] = []
+        window = bundles[start : start + _PACKING_WINDOW]
+        sized = [(int(lengths[list(rows)].sum()), rows) for rows in window]
+        rooms: list[tuple[int, int]] = []  # It holds each pack's free tokens and its number, in sorted order.
         for length, rows in sorted(sized, key=lambda item: -item[0]):
             place = bisect.bisect_left(rooms, (length, 0))
-            room, number = rooms.pop(place) if place < len(rooms) else (cutoff, len(packs))
-            if number == len(packs):
+            if place < len(rooms):
+                room, number = rooms.pop(place)
+            else:
+                room = cutoff
+                number = len(packs)
                 packs.append([])
             packs[number].extend(rows)
             bisect.insort(rooms, (room - length, number))
     return list(packs)
+
+
+class _Epoch(NamedTuple):
+    bundles: np.ndarray  # Their numbers, in the epoch's order.
+    bounds: list[int]  # Step n takes `bundles[bounds[n] : bounds[n + 1]]`.
+
+    @property
+    def steps(self) -> int:
+        return len(self.bounds) - 1
 
 
 class Order:
@@ -41,37 +55,44 @@ class Order:
         self, bundles: Sequence[Bundle], batch_size: int, seed: int | None, packs: bool = False, drop_last: bool = False
     ) -> None:
         """With `packs` a bundle counts as one row. A seed of None keeps the order of the files."""
-        self._bundles, self._batch_size, self._seed = bundles, batch_size, seed
-        self._sizes = np.ones(len(bundles), dtype=np.int64) if packs else np.fromiter(map(len, bundles), np.int64)
+        self._bundles = bundles
+        self._batch_size = batch_size
+        self._seed = seed
         self._drop_last = drop_last
+        self._sizes = np.ones(len(bundles), dtype=np.int64) if packs else np.fromiter(map(len, bundles), np.int64)
         self._epoch = lru_cache(maxsize=1)(self._make_epoch)
 
-    def _make_epoch(self, epoch: int) -> tuple[np.ndarray, list[int]]:
-        """The bundles in order, and where each step starts and the last one ends."""
+    def _make_epoch(self, number: int) -> _Epoch:
         order = np.arange(len(self._bundles))
         if self._seed is not None:
-            # RandomState, whose stream NumPy promises never to change.
-            np.random.RandomState([self._seed, epoch]).shuffle(order)
-        ends, bounds = np.cumsum([0, *self._sizes[order]]), [0]
+            # NumPy promises never to change the stream of RandomState.
+            np.random.RandomState([self._seed, number]).shuffle(order)
+        rows_before = np.cumsum([0, *self._sizes[order]])
+        bounds = [0]
         while bounds[-1] < len(order):
-            fitting = int(np.searchsorted(ends, ends[bounds[-1]] + self._batch_size, side="right")) - 1
-            bounds.append(max(fitting, bounds[-1] + 1))
-        short = len(bounds) > 2 and ends[-1] - ends[bounds[-2]] < self._batch_size
-        return order, bounds[:-1] if short and self._drop_last else bounds
-
-    def _steps_in(self, epoch: int) -> int:
-        return len(self._epoch(epoch)[1]) - 1
+            start = bounds[-1]
+            fitting = int(np.searchsorted(rows_before, rows_before[start] + self._batch_size, side="right")) - 1
+            bounds.append(max(fitting, start + 1))
+        if self._drop_last and len(bounds) > 2:  # An epoch's only step is never dropped.
+            rows_of_last_step = rows_before[-1] - rows_before[bounds[-2]]
+            if rows_of_last_step < self._batch_size:
+                bounds.pop()
+        return _Epoch(order, bounds)
 
     def count_steps(self, epochs: float) -> int:
         whole = int(epochs)
-        return sum(map(self._steps_in, range(whole))) + math.ceil((epochs - whole) * self._steps_in(whole))
+        in_whole_epochs = sum(self._epoch(number).steps for number in range(whole))
+        return in_whole_epochs + math.ceil((epochs - whole) * self._epoch(whole).steps)
 
     def batches(self, start: int, stop: int) -> Iterator[tuple[list[int], float]]:
-        """For each of steps [start, stop): its rows, and the epochs that are done after it."""
-        epoch = first = 0
-        while first < stop:
-            (order, bounds), steps = self._epoch(epoch), self._steps_in(epoch)
-            for place in range(max(0, start - first), min(steps, stop - first)):
-                chosen = order[bounds[place] : bounds[place + 1]].tolist()
-                yield [row for number in chosen for row in self._bundles[number]], epoch + (place + 1) / steps
-            epoch, first = epoch + 1, first + steps
+        """Yields the rows of each step from `start` up to `stop`, and the epochs that are done after it."""
+        number = 0
+        first_step = 0
+        while first_step < stop:
+            epoch = self._epoch(number)
+            for step in range(max(0, start - first_step), min(epoch.steps, stop - first_step)):
+                chosen = epoch.bundles[epoch.bounds[step] : epoch.bounds[step + 1]].tolist()
+                rows = [row for bundle in chosen for row in self._bundles[bundle]]
+                yield rows, number + (step + 1) / epoch.steps
+            number += 1
+            first_step += epoch.steps

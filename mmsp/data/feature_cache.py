@@ -1,4 +1,4 @@
-"""A frozen tower's features on disk, so that frames which a run meets again are not decoded and encoded again."""
+"""Keeps a frozen tower's features on disk, so that a run need not decode and encode the same frames again."""
 
 import os
 import shutil
@@ -18,16 +18,18 @@ FramePairs = Sequence[tuple[Media, Sequence[int]]]
 
 
 class FeatureCache:
-    """Lives as long as one run. Ranks that see the same folder read each other's files."""
+    """The cache lives as long as one run. Ranks that see the same folder read each other's files."""
 
     def __init__(self, folder: Path, budget_bytes: float, dtype: torch.dtype) -> None:
-        self._folder, self._budget, self._dtype = folder, budget_bytes, dtype
+        self._folder = folder
+        self._budget = budget_bytes
+        self._dtype = dtype
         self._used = 0
         self._writer = ThreadPoolExecutor(1)
         self._writes: deque[Future[None]] = deque()
 
     def read(self, media: Media, frame_pair: int) -> torch.Tensor | None:
-        """[tokens of a frame pair, feature width]"""
+        """Returns [tokens of a frame pair, feature width], or None if the cache lacks them."""
         try:
             data = bytearray((self._folder / media.key / str(frame_pair)).read_bytes())
         except OSError:
@@ -35,7 +37,7 @@ class FeatureCache:
         return torch.frombuffer(data, dtype=self._dtype).view(media.frame_pair_tokens, -1)
 
     def write(self, frame_pairs: FramePairs, features: torch.Tensor) -> None:
-        """Starts their copy to the host and then to the disk, and waits for neither."""
+        """Starts the features' copy to the host and then to the disk, and waits for neither."""
         self.wait(pending=1)  # So that a slow disk cannot fill the host's memory.
         if self._used < self._budget:
             copy = features.to("cpu", self._dtype, non_blocking=True)
@@ -46,7 +48,7 @@ class FeatureCache:
             self._writes.append(self._writer.submit(self._write, frame_pairs, copy, arrival))
 
     def wait(self, pending: int = 0) -> None:
-        """Until at most that many writes are unfinished."""
+        """Waits until at most `pending` writes are unfinished."""
         while len(self._writes) > pending:
             self._writes.popleft().result()
 
@@ -61,16 +63,18 @@ class FeatureCache:
         self._writer.shutdown(cancel_futures=True)
 
     def _write(self, frame_pairs: FramePairs, features: torch.Tensor, arrival: Any) -> None:
-        """It stops for good once the budget or the disk is full; the rest is computed each time."""
+        """Stops for good once the budget or the disk is full. The rest is computed each time."""
         if arrival is not None:
             arrival.synchronize()
         start = 0
         for media, chosen in frame_pairs:
             for frame_pair in chosen:
-                part, start = features[start : start + media.frame_pair_tokens], start + media.frame_pair_tokens
+                part = features[start : start + media.frame_pair_tokens]
+                start += media.frame_pair_tokens
                 self._used += part.nbytes
                 if self._used > self._budget:
                     return
+                # Several ranks may write the same frame pair at once, so each has a name of its own for it.
                 partial = self._folder / media.key / f"{frame_pair}.{os.urandom(8).hex()}"
                 try:
                     partial.parent.mkdir(parents=True, exist_ok=True)

@@ -1,4 +1,4 @@
-"""The tower's input for a rank's frame pairs: features where the cache has them, and decoded frames where not."""
+"""Loads a rank's frame pairs: as features where the cache has them, and as decoded frames where not."""
 
 import os
 import sys
@@ -21,10 +21,10 @@ from mmsp_processors.media.rules import FRAMES_PER_PAIR, VisionRules
 
 @dataclass(frozen=True, eq=False)
 class Frames:
-    fresh: FramePairs  # The frame pairs to encode,
-    patches: torch.Tensor  # and their pixels.
-    cached: torch.Tensor | None  # The features of the others.
-    rows: np.ndarray  # For each token of all frame pairs, its row in the fresh features followed by the cached ones.
+    fresh: FramePairs  # The tower has to encode these frame pairs.
+    patches: torch.Tensor  # These are the pixels of the fresh frame pairs.
+    cached: torch.Tensor | None  # These are the features of the others.
+    rows: np.ndarray  # It gives each token's row in the fresh features followed by the cached ones.
 
 
 def load_frames(
@@ -36,17 +36,28 @@ def load_frames(
     pinned: bool = False,
 ) -> Frames:
     """With `pinned`, the tensors are in pinned memory, from which a GPU copies while the host goes on."""
-    fresh, cached, is_cached, sizes = [], [], [], []
+    fresh = []
+    cached = []
+    is_cached = []
+    token_counts = []
     for media, chosen in frame_pairs:
-        found = [cache.read(media, frame_pair) if cache else None for frame_pair in chosen]
-        if missing := [frame_pair for frame_pair, features in zip(chosen, found, strict=True) if features is None]:
+        missing = []
+        for frame_pair in chosen:
+            features = cache.read(media, frame_pair) if cache else None
+            if features is None:
+                missing.append(frame_pair)
+            else:
+                cached.append(features)
+            is_cached.append(features is not None)
+            token_counts.append(media.frame_pair_tokens)
+        if missing:
             fresh.append((media, missing))
-        cached += [features for features in found if features is not None]
-        is_cached += [features is not None for features in found]
-        sizes += [media.frame_pair_tokens] * len(chosen)
-    rows = np.argsort(np.argsort(np.repeat(is_cached, sizes) if sizes else [], kind="stable"))
-    patches = _decode(fresh, rules, how, threads, pinned) if fresh and rules else torch.empty(0, dtype=torch.uint8)
-    return Frames(fresh, patches, _joined(cached, pinned) if cached else None, rows)
+    token_is_cached = np.repeat(np.array(is_cached, dtype=bool), np.array(token_counts, dtype=np.int64))
+    fresh_first = np.argsort(token_is_cached, kind="stable")
+    patches = torch.empty(0, dtype=torch.uint8)
+    if fresh and rules:
+        patches = _decode(fresh, rules, how, threads, pinned)
+    return Frames(fresh, patches, _joined(cached, pinned) if cached else None, rows=np.argsort(fresh_first))
 
 
 def _joined(features: list[torch.Tensor], pinned: bool) -> torch.Tensor:
@@ -60,35 +71,38 @@ def _decode(frame_pairs: FramePairs, rules: VisionRules, how: Decoding, threads:
     patches = empty_patches(sum(tokens), rules, pinned)
     parts = patches.split([count * rules.merge_size**2 for count in tokens])
     # Threads that no job is left for go to the codecs, which use them less well.
-    each = max(1, threads // len(jobs))
-    steps = [fill_patches(part, *job, rules, how, each) for job, part in zip(jobs, parts, strict=True)]
+    codec_threads = max(1, threads // len(jobs))
+    steps = [fill_patches(part, *job, rules, how, codec_threads) for job, part in zip(jobs, parts, strict=True)]
     sizes = [(len(chosen), _frames_spanned(media)) for media, chosen in jobs]
     _finish_together(steps, sizes, min(threads, len(jobs)))
     return patches
 
 
 def _frames_spanned(media: Media) -> float:
-    """How many of the file's frames a frame pair spans, as a measure of the work of decoding it."""
+    """Returns how many of the file's frames a frame pair spans, which measures the work of decoding it."""
     if not media.from_video_file:
         return 1
     return (media.frames[-1].number - media.frames[0].number + 1) / media.frame_pairs
 
 
 def split_frame_pairs(frame_pairs: FramePairs, threads: int) -> FramePairs:
-    """The same frame pairs in the same order, as jobs of about half a thread's share where a file allows it.
+    """Cuts the frame pairs, in their order, into jobs of about half a thread's share where a file allows it.
 
     A video is cut only at keyframes, since a job that began between two would decode again all frames since the first.
     """
     if threads == 1:
         return frame_pairs
-    most = sum(len(chosen) * _frames_spanned(media) for media, chosen in frame_pairs) / (2 * threads)
-    jobs: list[tuple[Media, list[int]]] = []
+    all_work = sum(len(chosen) * _frames_spanned(media) for media, chosen in frame_pairs)
+    most_work = all_work / (2 * threads)
+    jobs = []
     for media, chosen in frame_pairs:
-        jobs.append((media, []))
+        job: list[int] = []
         for run in _by_keyframe(media, chosen):
-            if jobs[-1][1] and (len(jobs[-1][1]) + len(run)) * _frames_spanned(media) > most:
-                jobs.append((media, []))
-            jobs[-1][1].extend(run)
+            if job and (len(job) + len(run)) * _frames_spanned(media) > most_work:
+                jobs.append((media, job))
+                job = []
+            job += run
+        jobs.append((media, job))
     return jobs
 
 
@@ -104,7 +118,9 @@ def _finish_together(jobs: Sequence[Iterator[None]], sizes: Sequence[tuple[int, 
     The last few take turns, so that no thread idles while another ends a job alone. Until then a job is run to its end,
     since each that has begun holds an open decoder.
     """
-    waiting: PriorityQueue[tuple[float, int]] = PriorityQueue()  # Minus the cost that is left, and the job's number.
+    waiting: PriorityQueue[tuple[float, int]] = (
+        PriorityQueue()
+    )  # It holds minus a job's remaining cost, and its number.
     for number, (steps, cost) in enumerate(sizes):
         waiting.put((-steps * cost, number))
     failed = Event()

@@ -1,4 +1,4 @@
-"""The rows of each step of a run, and of each evaluation batch."""
+"""Gives the rows of each step of a run, and of each evaluation batch."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -16,16 +16,20 @@ class Sampler:
     def __init__(self, rows: tuple[Rows, Rows], keys: BatchKeys, data: DataKeys, batch_size: int, packs: bool) -> None:
         self.training, self.evaluation = rows
         self.stores = list(dict.fromkeys(part.store for part in rows))  # The one to train on comes first.
-        self.skips, self.batch_size, self.packs = Skips(data, self.stores), batch_size, packs
+        self.skips = Skips(data, self.stores)
+        self.batch_size = batch_size
+        self.packs = packs
 
         def bundles(rows: Rows) -> list[Bundle]:
-            singles: Any = np.arange(len(rows))[:, None]
-            bundles = bundle_by_media(rows.prefix_keys) if keys.group_by_media else singles
-            return bundle_into_packs(bundles, rows.lengths, data.cutoff_len) if packs else bundles
+            singles: Any = np.arange(len(rows))[:, None]  # An array is far smaller than a list for each row.
+            groups = bundle_by_media(rows.prefix_keys) if keys.group_by_media else singles
+            return bundle_into_packs(groups, rows.lengths, data.cutoff_len) if packs else groups
 
-        seed = None if keys.disable_shuffling else keys.seed if keys.data_seed is None else keys.data_seed
+        seed: int | None = keys.seed if keys.data_seed is None else keys.data_seed
+        if keys.disable_shuffling:
+            seed = None
         self.order = Order(bundles(self.training), batch_size, seed, packs, keys.dataloader_drop_last)
-        self._evaluation_order = Order(bundles(self.evaluation), batch_size, None, packs)
+        self._evaluation_order = Order(bundles(self.evaluation), batch_size, seed=None, packs=packs)
         self.steps = keys.max_steps if keys.max_steps > 0 else self.order.count_steps(keys.num_train_epochs)
 
     def longest(self, share: bool) -> tuple[int, str]:
@@ -37,14 +41,16 @@ class Sampler:
         return epochs * float(self.training.lengths.sum())
 
     def training_rows(self, first_step: int = 0) -> Iterator[tuple[list[Record], float]]:
-        """Each step's records, and the epochs that are done after it."""
+        """Yields each step's records, and the epochs that are done after it."""
         for rows, epoch in self.order.batches(first_step, self.steps):
             yield self._unskipped(self.training, rows), epoch
 
     def evaluation_rows(self) -> Iterator[list[Record]]:
-        for rows, _ in self._evaluation_order.batches(0, self._evaluation_order.count_steps(1)):
+        steps = self._evaluation_order.count_steps(1)
+        for rows, _ in self._evaluation_order.batches(0, steps):
             if records := self._unskipped(self.evaluation, rows):
                 yield records
 
     def _unskipped(self, source: Rows, rows: list[int]) -> list[Record]:
-        return [record for row in rows if (record := source[row]) not in self.skips]
+        records = [source[row] for row in rows]
+        return [record for record in records if record not in self.skips]

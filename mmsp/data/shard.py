@@ -26,11 +26,11 @@ class HostShard:
     ranks: Sequence[int]
     selection: Selection
     frames: Frames
-    error: Exception | None = None  # Why it has no frames.
+    error: Exception | None = None  # It says why the shard has no frames.
 
     @property
     def fresh_tokens(self) -> int:
-        """Those that the rank's tower makes, of which some may be other ranks'."""
+        """The tokens that this rank's tower makes, some of which may belong to other ranks."""
         return sum(media.frame_pair_tokens * len(frame_pairs) for media, frame_pairs in self.frames.fresh)
 
     @property
@@ -46,7 +46,9 @@ class Shard:
         def moved(array: np.ndarray) -> torch.Tensor:
             return to_device(torch.from_numpy(array), device)
 
-        sample, selection, frames = host.sample, host.selection, host.frames
+        sample = host.sample
+        selection = host.selection
+        frames = host.frames
         self.answer_count = answer_count  # It counts the answers of the whole batch.
 
         # These describe all of the group's tokens, and stay on the host.
@@ -80,25 +82,29 @@ class Shard:
 @dataclass(frozen=True)
 class Sharder:
     world: World
-    deal: Callable[[Sequence[SegmentLike], int], Layout]  # To a group of that size.
+    deal: Callable[[Sequence[SegmentLike], int], Layout]  # It deals the segments to a group of that size.
     load_frames: Callable[[FramePairs], Frames]
     stores: Sequence[Store]  # They know each media file as it was when its row was preprocessed.
     all_media: bool  # Whether a rank encodes all frames of its group, and not just its own.
 
     def decode(self, samples: Sequence[Sample], groups: MicroBatch, without_frames: bool = False) -> HostShard:
-        """Host work only, so it can run ahead in another thread."""
-        rank, everyone = self.world.rank, self.world.ranks
-        group = next(group for group in groups if everyone.index(rank) in group.ranks)
-        sample, ranks = pack([samples[number] for number in group.samples]), [everyone[n] for n in group.ranks]
+        """Does the host's part of the work, so it can run ahead in another thread."""
+        rank = self.world.rank
+        planned_ranks = self.world.ranks  # A plan numbers them from 0.
+        group = next(group for group in groups if planned_ranks.index(rank) in group.ranks)
+        ranks = [planned_ranks[place] for place in group.ranks]
+        sample = pack([samples[number] for number in group.samples])
         layout = self.deal(sample.segments, len(ranks))
         selection = select_tokens(sample, layout[ranks.index(rank)], self.all_media)
+        tensor_group = self.world.tensor_group
         if self.world.stage or without_frames:
             selection = selection.without_frames()
-        elif (tensor_group := self.world.tensor_group).size > 1:
+        elif tensor_group.size > 1:
             selection = selection.with_frames_of(tensor_group.place, tensor_group.size)
         frames = self.load_frames(selection.frame_pairs)
-        # Afterwards, so that a file which changed while it was read is noticed too.
-        for path in (path for media, _ in frames.fresh for path in media.sources):
+        # The check comes afterwards, so that it also notices a file that changed while it was read.
+        paths = [path for media, _ in frames.fresh for path in media.sources]
+        for path in paths:
             for store in self.stores:
                 store.files.require_unchanged(path)
         return HostShard(sample, layout, ranks, selection, frames)

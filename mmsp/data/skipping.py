@@ -1,4 +1,4 @@
-"""`skip_rows` and `skip_media`. A skipped row leaves its batch and moves no other, so a run can resume with more."""
+"""Applies `skip_rows` and `skip_media`. A skipped row moves no other from its step, so a run can resume with more."""
 
 import os
 from collections.abc import Sequence
@@ -15,12 +15,12 @@ from mmsp_processors.store.reading import MEDIA, Store
 
 
 def downloads_folder() -> Path:
-    """Where the stores in the cache keep their files from URLs."""
+    """Returns where the stores in the cache keep their files from URLs."""
     return (cache_home() / "downloads").resolve()
 
 
 def named_files(name: str, roots: Sequence[Path]) -> list[str]:
-    """What an entry of `skip_media` may stand for: as a row would spell it, or from the current folder."""
+    """Returns the paths that an entry of `skip_media` may stand for, read as a row's or from the current folder."""
     return places_of(name, [*roots, Path.cwd()])
 
 
@@ -28,18 +28,25 @@ class Skips:
     def __init__(self, keys: DataKeys, stores: Sequence[Store]) -> None:
         roots = [Path(keys.media_dir or keys.dataset_dir).resolve()]
         roots += [Path(root) for store in stores for root in store.manifest["media_roots"]]
-        self._stores, self._rows = stores, dict.fromkeys(keys.skip_rows)
-        kept = [downloads_folder(), *(store.home / MEDIA for store in stores)]
-        self._entries = {
-            name: {*named_files(name, roots), *(str(folder / url_file_name(name)) for folder in kept)}
-            for name in keys.skip_media
-        }
-        self._files: set[str] = set().union(*self._entries.values())
+        download_folders = [downloads_folder(), *(store.home / MEDIA for store in stores)]
+        self._stores = stores
+        self._rows = dict.fromkeys(keys.skip_rows)
+        self._paths_by_entry: dict[str, set[str]] = {}
+        for name in keys.skip_media:
+            downloads = [str(folder / url_file_name(name)) for folder in download_folders]
+            self._paths_by_entry[name] = {*named_files(name, roots), *downloads}
+        self._files: set[str] = set().union(*self._paths_by_entry.values())
 
     def __contains__(self, record: Record) -> bool:
-        uses_file = any(self._files.intersection(media.sources) for media in record.media)
-        folders = (os.path.dirname(item.sources[0]) for item in record.media if len(item.sources) > 1)
-        return uses_file or not self._files.isdisjoint(folders) or f"{record.dataset}:{record.row}" in self._rows
+        if f"{record.dataset}:{record.row}" in self._rows:
+            return True
+        for media in record.media:
+            is_folder_of_frames = len(media.sources) > 1
+            if is_folder_of_frames and os.path.dirname(media.sources[0]) in self._files:
+                return True
+            if not self._files.isdisjoint(media.sources):
+                return True
+        return False
 
     def covers(self, bad_row: dict[str, Any]) -> bool:
         """Whether a row that preprocessing could not read is one that the user has asked to skip."""
@@ -47,18 +54,18 @@ class Skips:
         return named or any(f" {path} " in f"{bad_row['reason']} " for path in self._files)
 
     def warnings(self) -> list[str]:
-        """About entries that match nothing."""
-        lines = [
-            f"Warning: skip_media lists {name}, which no row uses. Spell it as its row does, or give its full path."
-            for name, paths in self._entries.items()
-            if not any(self._is_used(path, store) for path in paths for store in self._stores)
-        ]
+        """Returns a line for each entry that matches nothing."""
+        lines = []
+        for name, paths in self._paths_by_entry.items():
+            if not any(self._is_used(path, store) for path in paths for store in self._stores):
+                advice = "Spell it as its row does, or give its full path."
+                lines.append(f"Warning: skip_media lists {name}, which no row uses. {advice}")
         datasets = ", ".join(name for store in self._stores for name in store.manifest["datasets"])
-        return lines + [
-            f"Warning: skip_rows lists {name}, which is no row of {datasets}. Write DATASET:ROW; rows count from 0."
-            for name in self._rows
-            if not any(self._is_row(name, store) for store in self._stores)
-        ]
+        for name in self._rows:
+            if not any(self._is_row(name, store) for store in self._stores):
+                advice = "Write DATASET:ROW; rows count from 0."
+                lines.append(f"Warning: skip_rows lists {name}, which is no row of {datasets}. {advice}")
+        return lines
 
     @staticmethod
     def _is_used(path: str, store: Store) -> bool:

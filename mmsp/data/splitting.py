@@ -3,7 +3,6 @@
 import hashlib
 import math
 from collections.abc import Hashable, Iterable, Iterator
-from typing import Any
 
 import numpy as np
 from scipy.sparse import coo_array
@@ -13,12 +12,7 @@ from mmsp_processors.store.reading import Store
 from mmsp_processors.store.tables import media_by_record
 
 _MOST_EXCESS = 2  # Whole groups may hold out up to this many times `val_size`.
-Traits = Iterable[Iterable[Hashable]]  # For each record, the things that it may have in common with others.
-
-
-def holds_out_by_path(run: dict[str, Any]) -> bool:
-    """Whether the run with this record began in release 0.1, and so must keep that release's way of grouping rows."""
-    return run.get("holds_out_by_path", bool(run))
+Traits = Iterable[Iterable[Hashable]]  # It lists for each record what that may have in common with others.
 
 
 def choose_held_out(store: Store, shuffled: np.ndarray, count: int, by_path: bool) -> np.ndarray:
@@ -76,7 +70,10 @@ def _text_content(store: Store, number: int) -> bytes:
 def _groups(traits: Traits, count: int) -> np.ndarray:
     """Returns for each record the first one that it shares a trait with, directly or through others."""
     first: dict[Hashable, int] = {}
-    links = [(place, first.setdefault(trait, place)) for place, own in enumerate(traits) for trait in own]
+    links = []
+    for place, of_record in enumerate(traits):
+        for trait in of_record:
+            links.append((place, first.setdefault(trait, place)))
     ends = np.array(links, dtype=np.int64).reshape(-1, 2).T
     graph = coo_array((np.ones(len(links)), ends), (count, count))
     _, labels = connected_components(graph, directed=False)

@@ -3,15 +3,14 @@
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
-from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from mmsp.config.keys import DataKeys, MediaKeys
-from mmsp.console import counted, say
-from mmsp.data.datasets import RowNumbers, Rows, select_rows
+from mmsp.console import say
+from mmsp.data.datasets import RowNumbers
 from mmsp.data.skipping import Skips, downloads_folder, named_files
 from mmsp.distributed.cores import usable_cores
 from mmsp.errors import UserError, require_extra
@@ -20,9 +19,7 @@ from mmsp_models.weights.digests import cache_home
 from mmsp_models.weights.source import Source
 from mmsp_processors.conversation import RowKind
 from mmsp_processors.errors import DataError
-from mmsp_processors.formats.catalogue import USUAL_COLUMNS, Dataset, find_dataset
-from mmsp_processors.formats.readers import realise
-from mmsp_processors.formats.rows import is_marked_undesirable
+from mmsp_processors.formats.catalogue import Dataset, find_dataset
 from mmsp_processors.media.description import MediaLimits
 from mmsp_processors.media.pixels import Decoding
 from mmsp_processors.media.rules import VisionRules
@@ -32,6 +29,8 @@ from mmsp_processors.store.recipe import Chunk, Recipe, digest
 from mmsp_processors.store.survey import Surveys
 from mmsp_processors.store.tables import read_table, sources_by_record
 from mmsp_processors.text.encoder import EncodingSettings
+
+_MOST_WORKERS = 32
 
 
 def decoding(keys: MediaKeys) -> Decoding:
@@ -48,8 +47,16 @@ def describe_row(entry: dict[str, object]) -> str:
     return f"{entry['dataset']} row {entry['row']}: {entry['reason']}"
 
 
+class RunStores(NamedTuple):
+    training: Store
+    evaluation: Store  # It is usually the same store.
+    num_samples: dict[str, int]  # It has the datasets whose entry states that option.
+
+
 @dataclass(frozen=True)
 class Preprocessor:
+    """Holds all that decides how a config's datasets become samples."""
+
     keys: DataKeys
     media: MediaKeys
     source: Source
@@ -61,7 +68,7 @@ class Preprocessor:
     is_held_out: bool = False  # Whether `only_rows` were held out of the data to train on.
     streamed_rows: int | None = None  # If set, a hub's dataset for training is streamed, up to this many rows.
     group_by_media: bool = False
-    home: Path | None = None  # For stores that the cache does not have yet, if they are not to stay there.
+    home: Path | None = None  # If set, a store that the cache does not have yet is built here.
 
     def settings(self) -> EncodingSettings:
         stated = self.keys.model_dump(include=set(EncodingSettings.__annotations__))
@@ -72,145 +79,119 @@ class Preprocessor:
         rows = None if name in self.keys.eval_dataset else self.streamed_rows
         return find_dataset(name, Path(self.keys.dataset_dir), self.source.cache_dir, rows)
 
+    def with_keys(self, **values: Any) -> "Preprocessor":
+        return replace(self, keys=self.keys.with_values(values))
+
     def recipe(self) -> Recipe:
-        keys, media = self.keys, self.media
+        keys = self.keys
         names = dict.fromkeys(keys.dataset + keys.eval_dataset)
-        datasets = tuple(map(self.dataset, names))
-        how, media_dir = decoding(media), Path(keys.media_dir or keys.dataset_dir).resolve()
-        reading = media_dir, keys.max_samples, media.allow_urls, how if media.check_media else None
+        how_to_decode = decoding(self.media)
+        read_elsewhere = {name.lower() for name in self.read_elsewhere}
+        if self.kind == "question":
+            read_elsewhere.add("id")
         recipe = Recipe(
-            datasets, self.source.tokenizer, self.rules, self.settings(), *reading, group_by_media=self.group_by_media
+            datasets=tuple(self.dataset(name) for name in names),
+            tokenizer=self.source.tokenizer,
+            rules=self.rules,
+            settings=self.settings(),
+            media_dir=Path(keys.media_dir or keys.dataset_dir).resolve(),
+            max_samples=keys.max_samples,
+            allow_urls=self.media.allow_urls,
+            check=how_to_decode if self.media.check_media else None,
+            only_rows=self.only_rows,
+            read_elsewhere=frozenset(read_elsewhere),
+            # Without a tokenized_path, each change of a key starts a new store, which must not download again.
+            downloads=None if keys.tokenized_path else downloads_folder(),
+            group_by_media=self.group_by_media,
+            surveys=Surveys(is_training_data=self.is_held_out or bool(keys.val_size)),
         )
-        roots = [media_dir, *(root for dataset in datasets for root in recipe.parser(dataset, media_dir).locate.roots)]
+        return replace(recipe, unwatched=self._skipped_files(recipe))
+
+    def _skipped_files(self, recipe: Recipe) -> frozenset[str]:
+        """Returns every path that an entry of `skip_media` may stand for."""
+        keys = self.keys
+        roots = [recipe.media_dir]
+        for dataset in recipe.datasets:
+            roots += recipe.parser(dataset, recipe.media_dir).locate.roots
         if keys.tokenized_path and keys.skip_media:
             with suppress(OSError, ValueError, KeyError):  # Opening the store says what is wrong with it.
-                roots += map(Path, read_manifest(Path(keys.tokenized_path))["media_roots"])
-        skipped = frozenset(path for name in keys.skip_media for path in named_files(name, roots))
-        columns = frozenset(name.lower() for name in self.read_elsewhere)
-        if self.kind == "question":
-            columns |= {"id"}
-        # Without a tokenized_path, each change of a key starts a new store, which must not download the files again.
-        downloads = None if keys.tokenized_path else downloads_folder()
-        recipe = replace(recipe, surveys=Surveys(is_training_data=self.is_held_out or bool(keys.val_size)))
-        return replace(recipe, unwatched=skipped, only_rows=self.only_rows, read_elsewhere=columns, downloads=downloads)
+                roots += [Path(root) for root in read_manifest(Path(keys.tokenized_path))["media_roots"]]
+        return frozenset(path for name in keys.skip_media for path in named_files(name, roots))
 
     def _folder(self, recipe: Recipe) -> Path:
         if self.keys.tokenized_path:
             return Path(self.keys.tokenized_path).resolve()
         places = [[dataset.name, dataset.file_name] for dataset in recipe.datasets]
         parts: list[Any] = [places, recipe.max_samples, recipe.media_dir, asdict(recipe.settings), self.source.name]
-        parts += [self.only_rows, list(self.read_elsewhere), self.is_held_out] if self.kind == "question" else []
+        if self.kind == "question":
+            parts += [self.only_rows, list(self.read_elsewhere), self.is_held_out]
         cached = (cache_home() / digest(parts)).resolve()
-        return cached if self.home is None or cached.exists() else self.home.resolve() / cached.name
+        if self.home is None or cached.exists():
+            return cached
+        return self.home.resolve() / cached.name
 
     def store(self, recipe: Recipe, run: Path | None = None, earlier: dict[str, Any] | None = None) -> Store:
-        """`run` is the `output_dir` that will depend on it, and `earlier` the record of the run that is resumed."""
-        keys, folder = self.keys, self._folder(recipe)
-        recorded = earlier.get("store", {}) if earlier else {}
-        for place in dict.fromkeys([folder, Path(recorded.get("folder", folder))]) if earlier else ():
-            if (store := StoreFolder(place, run, say).resumed(recipe, keys.dataset, recorded.get("build"))) is not None:
+        """Opens the recipe's store, and builds it if need be.
+
+        `run` is the `output_dir` that will depend on it, and `earlier` is the record of the run that is resumed.
+        """
+        store = self._resumed(recipe, run, earlier.get("store", {})) if earlier else None
+        if store is None:
+            store = self._current(StoreFolder(self._folder(recipe), run, say), recipe)
+        return store
+
+    def _resumed(self, recipe: Recipe, run: Path | None, recorded: dict[str, Any]) -> Store | None:
+        """Opens the build that a run began with: where the keys put it, where it was, or from the run's own copy."""
+        folder = self._folder(recipe)
+        build = recorded.get("build")
+        for place in dict.fromkeys([folder, Path(recorded.get("folder", folder))]):
+            store = StoreFolder(place, run, say).resumed(recipe, self.keys.dataset, build)
+            if store is not None:
                 return store
+        copy = _find_copy(recorded, run)
+        if not copy:
+            return None
         home = StoreFolder(folder, run, say)
-        if copy := _find_copy(recorded, run):
-            if _needs_cached_media(copy):
-                self._current(home, recipe)  # It extracts or downloads them again.
-            home.copy_in(copy)
-            if (store := home.resumed(recipe, keys.dataset, recorded["build"])) is not None:
-                return store
-        return self._current(home, recipe)
+        if _needs_cached_media(copy):
+            self._current(home, recipe)  # It extracts or downloads them again.
+        home.copy_in(copy)
+        return home.resumed(recipe, self.keys.dataset, build)
 
     def _current(self, home: StoreFolder, recipe: Recipe) -> Store:
         keys = self.keys
         evaluation = [name for name in keys.eval_dataset if name not in keys.dataset]
-        workers = keys.preprocessing_num_workers or min(32, usable_cores())
+        workers = keys.preprocessing_num_workers or min(_MOST_WORKERS, usable_cores())
         with working("Preparing the data"):
             return home.current(recipe, evaluation, workers, keys.overwrite_cache, _with_progress)
 
-    def stores(
-        self, trains: bool, run: Path | None, earlier: dict[str, Any] | None
-    ) -> tuple[Store, Store, dict[str, int]]:
-        """The store to train on, the one to evaluate on, and each dataset's `num_samples`."""
-
-        def opened(preprocessor: Preprocessor, earlier: dict[str, Any] | None) -> tuple[Store, Recipe]:
-            recipe = preprocessor.recipe()
-            store = preprocessor.store(recipe, run, earlier)
-            if store.manifest["build"] != (earlier or {}).get("store", {}).get("build"):  # A run checks a build once.
-                check_skipped(self.keys, store)
-            return store, recipe
-
-        keys, wanted = self.keys, set(self.keys.eval_dataset)
+    def stores(self, trains: bool, run: Path | None, earlier: dict[str, Any] | None) -> RunStores:
+        """Opens all that a run needs. The evaluation data gets a store of its own if the first one cannot take it."""
+        keys = self.keys
         is_stored = keys.tokenized_path and (trains or (Path(keys.tokenized_path) / MANIFEST).exists())
         # Such a store stands for the datasets to train on, which are not at hand to build it again with others added.
-        is_alone = is_stored and not keys.dataset
-        store, recipe = opened(self._with(eval_dataset=()) if is_alone else self, earlier)
-        sizes = store.manifest["num_samples"] if is_alone else stated_sizes(recipe)
-        if not wanted or not (is_alone or earlier) or wanted <= set(store.held(recipe) or ()):
-            return store, store, sizes
-        apart = self._with(dataset=(), tokenized_path=None)
+        stands_alone = is_stored and not keys.dataset
+        first = self.with_keys(eval_dataset=()) if stands_alone else self
+        recipe = first.recipe()
+        store = first.store(recipe, run, earlier)
+        resumed_build = earlier.get("store", {}).get("build") if earlier else None
+        if store.manifest["build"] != resumed_build:  # A run checks its build once, under the rule of that time.
+            check_skipped(keys, store)
+        sizes = store.manifest["num_samples"] if stands_alone else stated_sizes(recipe)
+
+        wanted = set(keys.eval_dataset)
+        may_lack_them = wanted and (stands_alone or earlier)
+        if not may_lack_them or wanted <= set(store.held(recipe) or ()):
+            return RunStores(store, store, sizes)
+        second = self.with_keys(dataset=(), tokenized_path=None)
         try:
-            apart.recipe()
+            eval_recipe = second.recipe()
         except DataError:  # The evaluation data's files are gone too, and the store may hold it.
             if not wanted <= set(store.manifest["datasets"]):
                 raise
-            return store, store, sizes
-        eval_store, recipe = opened(apart, None)
-        return store, eval_store, sizes | stated_sizes(recipe)
-
-    def for_questions(self, only: RowNumbers | None, limit: int | None) -> "Preprocessor":
-        """Returns one that reads `only` these rows, or else those of `eval_dataset` or `dataset`, as questions.
-
-        It takes at most `limit` rows of each dataset.
-        """
-        names = self.keys.eval_dataset or self.keys.dataset
-        if only is not None:
-            only = {name: rows[:limit] for name, rows in only.items()}
-            names = tuple(only)
-        reading = {"dataset": names, "eval_dataset": (), "tokenized_path": None, "max_samples": limit}
-        own = self._with(**reading, val_size=0, mix_strategy="concat")
-        streamed_rows = None if self.keys.eval_dataset else self.streamed_rows
-        if streamed_rows and only:  # A resumed run may have read more than its keys now ask for.
-            streamed_rows = 1 + max(map(max, only.values()))
-        labels = USUAL_COLUMNS["kto_tag"] if self.kind == "verdict" else ()
-        return replace(
-            own,
-            kind="question",
-            only_rows=only,
-            is_held_out=only is not None and not self.keys.eval_dataset,
-            streamed_rows=streamed_rows,
-            read_elsewhere=(*self.read_elsewhere, *labels),
-        )
-
-    def questions(self) -> Rows:
-        """Returns the rows of a preprocessor that `for_questions` has made."""
-        recipe = self.recipe()
-        store = self.store(recipe)
-        check_skipped(self.keys, store)
-        drawn, _ = select_rows(self.keys, store, store, {} if self.only_rows else stated_sizes(recipe), 0)
-        return replace(drawn, numbers=np.unique(drawn.numbers))
-
-    def without_undesirable(self, questions: Rows) -> Rows:
-        """Leaves out the questions whose answer KTO's label marks as bad, since that is nothing to score against."""
-        if self.kind != "verdict":
-            return questions
-        is_kept = np.ones(len(questions), dtype=bool)
-        store = questions.store
-        for name, numbers in questions.by_dataset().items():
-            dataset = self.dataset(name)
-            bad = [number for number, row in dataset.rows_at(numbers) if is_marked_undesirable(dataset, realise(row))]
-            records = store.numbers(name)
-            is_kept &= ~np.isin(questions.numbers, records[np.isin(store.rows[records], bad)])
-        if not is_kept.any():
-            raise UserError("The KTO label of every row is false, so there is no answer to score against.")
-        if not is_kept.all():
-            say(f"Leaving out {counted(int((~is_kept).sum()), 'row')} whose KTO label is false.")
-        return replace(questions, numbers=questions.numbers[is_kept])
-
-    def count_beyond(self, names: Iterable[str], limit: int) -> int:
-        """Returns how many rows of the named datasets come after the first `limit` of each."""
-        return sum(1 for name in names for _ in islice(self.dataset(name).rows(), limit, None))
-
-    def _with(self, **changes: Any) -> "Preprocessor":
-        return replace(self, keys=self.keys.model_copy(update=changes))
+            return RunStores(store, store, sizes)
+        eval_store = second.store(eval_recipe, run)
+        check_skipped(keys, eval_store)
+        return RunStores(store, eval_store, sizes | stated_sizes(eval_recipe))
 
 
 def _find_copy(recorded: dict[str, Any], run: Path | None) -> Path | None:
@@ -238,16 +219,20 @@ def _with_progress(chunks: Iterable[Chunk], reason: str) -> Iterator[Chunk]:
 
 def check_skipped(keys: DataKeys, store: Store) -> None:
     """Holds each dataset to `max_skipped_ratio` by itself, so that a large one cannot hide a broken small one."""
-    skips, names = Skips(keys, [store]), store.manifest["datasets"]
+    names = store.manifest["datasets"]
     if not (store.report["kept"] or store.report["skipped"]):
         raise UserError(f"The dataset {', '.join(names)} has no rows.")
+    skips = Skips(keys, [store])
     for name in dict.fromkeys(entry["dataset"] for entry in store.report["skipped"]):
         kept = len(np.unique(store.rows[store.numbers(name)]))
         bad = [entry for entry in store.report["skipped"] if entry["dataset"] == name]
-        skipped = [entry for entry in bad if not (kept and skips.covers(entry))]
-        if not kept or len(skipped) > keys.max_skipped_ratio * (kept + len(skipped)):
+        if kept:
+            bad = [entry for entry in bad if not skips.covers(entry)]
+        total = kept + len(bad)
+        if not kept or len(bad) > keys.max_skipped_ratio * total:
+            examples = "; ".join(describe_row(entry) for entry in bad[:3])
             among = f" of {name}" if len(names) > 1 else ""
             raise UserError(
-                f"{'; '.join(map(describe_row, skipped[:3]))}. {len(skipped)} of {kept + len(skipped)} rows{among} are "
-                f"bad, and max_skipped_ratio is {keys.max_skipped_ratio}. {store.folder / REPORT} lists them all."
+                f"{examples}. {len(bad)} of {total} rows{among} are bad, and max_skipped_ratio is "
+                f"{keys.max_skipped_ratio}. {store.folder / REPORT} lists them all."
             )

@@ -4,7 +4,7 @@ import tempfile
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
@@ -37,7 +37,7 @@ def _dataset_has_thoughts(recipe: Recipe, dataset: Dataset) -> bool:
                 with suppress(RowError):  # Preprocessing reports a bad row.
                     row = realise(stored)
                     branches = parser.parse(row).branches if _mentions_thinking(row) else ()
-                    if any(_has_thought(turn) for branch in branches for turn in branch):
+                    if any(_has_thought(turn) for turn in chain.from_iterable(branches)):
                         return "yes"
         return "no"
 
@@ -46,7 +46,7 @@ def _dataset_has_thoughts(recipe: Recipe, dataset: Dataset) -> bool:
 
 
 def _mentions_thinking(value: Any) -> bool:
-    """A quick test that spares most rows their parsing, which looks for their media."""
+    """This quick test spares most rows their parsing, which looks for their media."""
     if isinstance(value, dict):
         return any(value.get(name) for name in _FIELDS) or any(map(_mentions_thinking, value.values()))
     if isinstance(value, list | tuple):

@@ -50,7 +50,7 @@ class Kto(WithReference):
         gain = torch.where(is_desirable, log_ratio - kl, kl - log_ratio)
         weights = torch.where(is_desirable, keys.kto_chosen_weight, keys.kto_rejected_weight)
         losses = weights * torch.sigmoid(-keys.pref_beta * gain)
-        sft_losses = -keys.pref_ftx * is_desirable * log_probability / rows["tokens"][:, 0]
+        sft_losses = torch.where(is_desirable, -keys.pref_ftx * log_probability / rows["tokens"][:, 0], 0)
 
         metrics = {"kl": kl}
         for name, applies in (("chosen", is_desirable), ("rejected", ~is_desirable)):

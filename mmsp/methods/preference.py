@@ -92,7 +92,8 @@ class Preference(WithReference):
         return {"reference": self.reference_sums(records)} if self.needs_reference else {}
 
     def losses(self, rows: RowValues) -> Losses:
-        keys, loss = self.keys, LOSSES[self.keys.pref_loss]
+        keys = self.keys
+        loss = LOSSES[keys.pref_loss]
         divisor = rows["tokens"] if loss.on_means else 1
         log_probabilities = rows["score"] / divisor
         log_ratios = (rows["score"] - rows.get("reference", 0)) / divisor

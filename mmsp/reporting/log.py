@@ -10,9 +10,10 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from mmsp.checkpoints.output_dir import LOG_FILE, LOG_STATE_FILE, write_json
+from mmsp.checkpoints.output_dir import LOG_FILE, LOG_STATE_FILE
 from mmsp.config.keys import LogKeys
 from mmsp.errors import writing
+from mmsp.files import write_json
 from mmsp.progress import report
 from mmsp.reporting.summaries import metrics_of, plot_losses, write_results, write_trainer_state
 from mmsp.reporting.trackers import TrackedRun, Tracker, open_trackers

@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from mmsp.checkpoints.output_dir import PLOT_FILE, STATE_FILE, write_json
+from mmsp.checkpoints.output_dir import PLOT_FILE, STATE_FILE
 from mmsp.errors import writing
+from mmsp.files import write_json
 
 Lines = Sequence[dict[str, Any]]
 _PROGRESS = ("current_steps", "total_steps", "percentage", "elapsed_time", "remaining_time")

@@ -1,8 +1,6 @@
-"""The models of a run, before they have any weights."""
+"""Builds the models of a run, without any weights."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
-from functools import cached_property
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -27,93 +25,139 @@ from mmsp_processors.media.rules import VisionRules
 
 @dataclass(frozen=True)
 class Model:
+    """A model as it is built. An engine later fills and shards `family`, and the other fields describe the whole."""
+
     source: EditedSource
-    family: Family  # The module, whose parameters are empty until it is loaded.
+    family: Family  # It is the module, whose parameters are empty until it is loaded.
     rules: VisionRules | None
     precision: Precision
+    sizes: ModelSizes
+    trained_shapes: list[tuple[str, list[int]]]  # It has the name and the shape of each parameter that trains.
     lora: Lora | None = None
-    given: Given = field(default_factory=dict)  # Starting values that are not the source's.
-    balance: Balance | None = None  # For a model with experts that trains or is evaluated.
+    given: Given = field(default_factory=dict)  # These starting values are not the source's.
+    balance: Balance | None = None  # Only a model with experts that trains or is evaluated has one.
 
-    @cached_property
-    def sizes(self) -> ModelSizes:
-        """It must first be asked for before an engine holds the model."""
-        return self.family.sizes()
+    def frozen(self) -> "Model":
+        """Freezes the module, and returns the model as it then is."""
+        self.family.requires_grad_(False)
+        return replace(self, sizes=self.family.sizes(), trained_shapes=[], balance=None)
 
 
 def vision_rules(source: Source) -> VisionRules | None:
-    """None for a text model."""
+    """Returns None for a text model."""
     if not issubclass(source.family, VisionLanguageFamily):
         return None
-    config, joint = source.config, read_settings(source.folder / "processor_config.json")
-    pixels = joint.get("image_processor") or read_settings(source.folder / "preprocessor_config.json")
-    stated: Any = {name: tuple(pixels[f"image_{name}"]) for name in ("mean", "std") if f"image_{name}" in pixels}
-    sizes = config.vision_config.patch_size, config.vision_config.spatial_merge_size
-    rules = source.family.media_rules(config) | stated
-    return VisionRules(config.image_token_id, config.video_token_id, *sizes, **rules)
+    config = source.config
+    joint = read_settings(source.folder / "processor_config.json")
+    processor = joint.get("image_processor") or read_settings(source.folder / "preprocessor_config.json")
+    rules: Any = dict(source.family.media_rules(config))
+    for name in ("mean", "std"):
+        if f"image_{name}" in processor:
+            rules[name] = tuple(processor[f"image_{name}"])
+    vision = config.vision_config
+    return VisionRules(
+        config.image_token_id, config.video_token_id, vision.patch_size, vision.spatial_merge_size, **rules
+    )
 
 
 def _shapes(family: Family) -> dict[str, list[int]]:
     return {name: list(tensor.shape) for name, tensor in family.model.state_dict().items()}
 
 
-def _choose_weights(family: Family, keys: MethodKeys, vocabulary: Sequence[str]) -> None:
-    only = keys.train_mm_proj_only
-    tower, projector = keys.freeze_vision_tower or only, keys.freeze_multi_modal_projector and not only
-    freeze(family, tower=tower, projector=projector, language_model=keys.freeze_language_model or only)
+def _choose_weights(family: Family, keys: MethodKeys, trains_vocabulary: bool) -> None:
+    if keys.train_mm_proj_only:
+        freeze(family, tower=True, projector=False, language_model=True)
+    else:
+        freeze(
+            family,
+            tower=keys.freeze_vision_tower,
+            projector=keys.freeze_multi_modal_projector,
+            language_model=keys.freeze_language_model,
+        )
     if keys.finetuning_type == "freeze":
         keep_some_layers(family, keys.freeze_trainable_layers, keys.freeze_trainable_modules, keys.freeze_extra_modules)
-    for weight in (family.decoder.embed_tokens.weight, family.head_weight) if vocabulary else ():
-        weight.requires_grad_()
+    if trains_vocabulary:
+        family.decoder.embed_tokens.weight.requires_grad_()
+        family.head_weight.requires_grad_()
 
 
-def _new_lora(family: Family, keys: MethodKeys, vocabulary: Sequence[str], dropout: float) -> Lora:
-    options = {"r": keys.lora_rank, "lora_alpha": keys.lora_alpha or 2 * keys.lora_rank, "lora_dropout": dropout}
-    options |= {"use_rslora": keys.use_rslora, "use_dora": keys.use_dora}
-    return new_lora(family.model, keys.lora_target, [*dict.fromkeys([*keys.additional_target, *vocabulary])], **options)
+def _new_lora(family: Family, keys: MethodKeys, trains_vocabulary: bool, dropout: float) -> Lora:
+    trained_whole = list(keys.additional_target)
+    if trains_vocabulary:
+        trained_whole += ["embed_tokens"] if keys.stage == "rm" else ["embed_tokens", "lm_head"]
+    return new_lora(
+        family.model,
+        keys.lora_target,
+        list(dict.fromkeys(trained_whole)),
+        r=keys.lora_rank,
+        lora_alpha=keys.lora_alpha or 2 * keys.lora_rank,
+        lora_dropout=dropout,
+        use_rslora=keys.use_rslora,
+        use_dora=keys.use_dora,
+    )
+
+
+def _lora(family: Family, source: EditedSource, keys: MethodKeys, adapter: Path | None) -> Lora | None:
+    """Returns the adapter in the folder `adapter`, or a new one if the keys ask for LoRA."""
+    is_lora = keys.finetuning_type == "lora"
+    dropout = keys.lora_dropout if keys.predicts_tokens else 0.0
+    if not adapter:
+        return _new_lora(family, keys, bool(source.new_tokens), dropout) if is_lora else None
+    shapes = _shapes(family)
+    if keys.stage == "rm":
+        shapes |= value_head_shapes(source)
+    lora = lora_to_train(adapter, source, shapes, dropout)
+    has_new_tokens = source.fresh_rows and not source.adapters
+    if is_lora and has_new_tokens and not trains_whole(lora.config, "embed_tokens.weight"):
+        raise UserError(f"{adapter} trains no embedding, so new tokens could not train. Set create_new_adapter.")
+    return lora
 
 
 def build_policy(
     source: EditedSource, keys: MethodKeys, adapter: Path | None, precision: Precision, recompute: bool
 ) -> Model:
-    """The model to train. `adapter` is the folder of a LoRA adapter to go on with."""
+    """Builds the model to train. `adapter` is the folder of a LoRA adapter to go on with."""
     family = build_empty(source, recompute)
-    vocabulary = ["embed_tokens", *["lm_head"] * (keys.stage != "rm")] if source.new_tokens else []
-    _choose_weights(family, keys, vocabulary)
-    lora, dropout = None, keys.lora_dropout if keys.predicts_tokens else 0.0
-    if adapter:
-        shapes = _shapes(family) | (value_head_shapes(source) if keys.stage == "rm" else {})
-        lora = lora_to_train(adapter, source, shapes, dropout)
-        has_new_tokens = source.fresh_rows and not source.adapters
-        if keys.finetuning_type == "lora" and has_new_tokens and not trains_whole(lora.config, "embed_tokens.weight"):
-            raise UserError(f"{adapter} trains no embedding, so new tokens could not train. Set create_new_adapter.")
-    elif keys.finetuning_type == "lora":
-        lora = _new_lora(family, keys, vocabulary, dropout)
+    _choose_weights(family, keys, trains_vocabulary=bool(source.new_tokens))
+    given = {}
+    lora = _lora(family, source, keys, adapter)
     if lora:
         lora.inject(family.model)
-        if any_trains(parameter for module in family.never_trained() for parameter in module.parameters()):
+        if any(any_trains(module.parameters()) for module in family.never_trained()):
             raise UserError("additional_target includes the attention's indexer, which cannot be trained.")
-    given = dict(lora.values) if lora else {}
+        given = dict(lora.values)
     if keys.stage == "rm":
         family.add_value_head()
         given |= read_value_head(adapter) if adapter else source.value_head()
-    if not any(parameter.requires_grad for parameter in family.parameters()):
+    trained_shapes = [(name, list(weight.shape)) for name, weight in family.named_parameters() if weight.requires_grad]
+    if not trained_shapes:
         raise UserError("The freeze_* keys leave nothing to train.")
-    return Model(source, family, vision_rules(source), precision, lora, given, _balance(source, keys))
+    return Model(
+        source=source,
+        family=family,
+        rules=vision_rules(source),
+        precision=precision,
+        sizes=family.sizes(),
+        trained_shapes=trained_shapes,
+        lora=lora,
+        given=given,
+        balance=_balance(source, keys),
+    )
 
 
 def _balance(source: Source, keys: MethodKeys) -> Balance | None:
     """Without the key, the loss is there if the model's config asks `transformers` for it."""
     if not source.experts:
         return None
-    text, weight = source.config.get_text_config(), keys.moe_aux_loss_coef
+    text = source.config.get_text_config()
+    weight = keys.moe_aux_loss_coef
     if weight is None:
         weight = text.router_aux_loss_coef if getattr(text, "output_router_logits", False) else 0.0
     return Balance(source.experts, text.num_experts_per_tok, weight)
 
 
 class Reference(NamedTuple):
-    """What DPO and KTO compare the policy with."""
+    """The frozen model that a method compares the policy with."""
 
     source: EditedSource
     adapter: Path | None = None  # It is not merged, so that a policy which starts from it gives the same scores.
@@ -122,25 +166,33 @@ class Reference(NamedTuple):
         checkpoints = [weights.folder for weights in self.source.checkpoints]
         adapters = [str(folder) for folder in (*self.source.adapters, *checkpoints, self.adapter) if folder]
         named = f"with {' and '.join(adapters)}" if adapters else "without any adapter"
-        return f"{self.source.name}{' in 4 bits' * bool(self.source.quantisation)}, {named}"
+        bits = " in 4 bits" if self.source.quantisation else ""
+        return f"{self.source.name}{bits}, {named}"
+
+    def other_than(self, policy: EditedSource) -> EditedSource | None:
+        """Returns the reference's source, unless that is the policy's own."""
+        return None if self.source is policy else self.source
 
     def has_tower_of(self, other: Source) -> bool:
         adapts_tower = self.adapter and any("visual." in name for name in listed_tensors(self.adapter))
         return not adapts_tower and self.source.has_tower_of(other)
 
     def build(self, policy: Model) -> Model:
-        family, lora = build_empty(self.source, False), None
+        family = build_empty(self.source, recompute=False)
+        lora = None
         if self.adapter:
-            lora = lora_to_train(self.adapter, self.source, _shapes(family), 0.0)
+            lora = lora_to_train(self.adapter, self.source, _shapes(family), dropout=0.0)
             lora.inject(family.model)
+        family.requires_grad_(False)
         given = lora.values if lora else {}
-        return Model(self.source, family.requires_grad_(False), policy.rules, policy.precision, lora, given)
+        return Model(self.source, family, policy.rules, policy.precision, family.sizes(), [], lora, given)
 
 
 def check_reference(policy: Model, reference: EditedSource) -> None:
     source = policy.source
     for adapter in reference.adapters:
-        if reference.quantisation and (reason := why_only_merges(adapter, reference)):
+        reason = why_only_merges(adapter, reference) if reference.quantisation else None
+        if reason:
             raise UserError(
                 f"{adapter} {reason}, so the reference must merge it, and 4 bits would lose most of it. Name the "
                 "reference's base in ref_model, without ref_model_quantization_bit."
@@ -149,7 +201,8 @@ def check_reference(policy: Model, reference: EditedSource) -> None:
         return
     if vision_rules(reference) != policy.rules:
         raise UserError(f"ref_model {reference.name} has other vision settings than {source.name}.")
-    ours, theirs = source.tokenizer.get_vocab(), reference.tokenizer.get_vocab()
+    ours = source.tokenizer.get_vocab()
+    theirs = reference.tokenizer.get_vocab()
     differs = any(theirs.get(token, number) != number for token, number in ours.items())
     if differs or len(ours) > reference.config.get_text_config().vocab_size:
         raise UserError(f"ref_model {reference.name} has another vocabulary than {source.name}.")

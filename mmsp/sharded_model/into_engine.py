@@ -28,7 +28,7 @@ from mmsp_models.model_parallel.stages import keep_layers
 
 @dataclass(frozen=True)
 class ModelLoader:
-    """What the policy and its reference have in common."""
+    """Loads the policy and its reference in the same way."""
 
     world: World
     mode: Mode
@@ -37,24 +37,25 @@ class ModelLoader:
     engine: EngineKeys
     optimizer: OptimizerKeys
     seed: int
-    stages: Sequence[int] = ()  # The policy's layers in each stage of a pipeline.
+    stages: Sequence[int] = ()  # It counts the policy's layers in each stage of a pipeline.
 
     def load(self, model: Model, engine_name: str, cache: FeatureCache | None) -> ShardedModel:
         with working(f"Loading {model.source.name}", unit="tensors") as progress:
             return self._load(model, engine_name, cache, progress)
 
     def _load(self, model: Model, engine_name: str, cache: FeatureCache | None, progress: Task) -> ShardedModel:
-        family, world = model.family, self.world
+        family = model.family
+        world = self.world
         fuse(family, self.kernels.fused)
         with world.raising_on_all_ranks():
             filler = Filler(family, model.source, world.device, model.precision.compute, model.given, self.seed)
             cuts, tied = self._divide(family, filler)
             open_tables(family, model.source)
             set_frozen_tower_aside(family, filler)
-        spread = []
+        spread_experts = []
         if mesh := world.expert_mesh:
-            spread = family.experts()
-            filler.keep_share(nn.ModuleList(spread).parameters(), mesh.get_local_rank("expert"), mesh.size(0))
+            spread_experts = family.experts()
+            filler.keep_share(nn.ModuleList(spread_experts).parameters(), mesh.get_local_rank("expert"), mesh.size(0))
         if model.source.quantisation:
             filler.quantise(family.decoder.layers, model.source.quantisation)
         for module in family.modules():
@@ -71,28 +72,38 @@ class ModelLoader:
                     filler.fill([parameter], trained)
                     progress.advance()
 
-        blueprint = Blueprint(root, layers, head, fill, model.precision, self.optimizer, spread, cuts, tied)
+        blueprint = Blueprint(root, layers, head, fill, model.precision, self.optimizer, spread_experts, cuts, tied)
         engine = make_engine(engine_name, self.engine, blueprint, family.decoder.config.hidden_size, world)
         return ShardedModel(engine, root, world)
 
     def _divide(self, family: Family, filler: Filler) -> tuple[dict[str, Cut], list[str]]:
-        """By name, since a parameter that is held on to would stay whole in memory after an engine has sharded it."""
-        world = self.world
-        filler.keep_cuts(cuts := keep_columns(family, world.tensor_group) if world.tensor_group.size > 1 else {})
-        tied = set(keep_layers(family, self._own_layers(family.stage.all_layers)) if world.stages > 1 else ())
-        named = dict(family.named_parameters("family"))
-        cuts_by_name = {name: cuts[own] for name, own in named.items() if own in cuts}
-        return cuts_by_name, [name for name, own in named.items() if own in tied]
+        """Cuts the model down to this rank's part, and returns the cut parameters and the tied ones.
 
-    def _own_layers(self, layers: int) -> range:
-        """A reference model of another depth is divided evenly."""
+        It gives their names, since a parameter that is held on to would stay whole after an engine has sharded it.
+        """
+        world = self.world
+        cuts = keep_columns(family, world.tensor_group) if world.tensor_group.size > 1 else {}
+        filler.keep_cuts(cuts)
+        tied = set()
+        if world.stages > 1:
+            tied = set(keep_layers(family, self._local_layers(family.stage.all_layers)))
+        parameters = dict(family.named_parameters("family"))
+        cuts_by_name = {name: cuts[parameter] for name, parameter in parameters.items() if parameter in cuts}
+        tied_names = [name for name, parameter in parameters.items() if parameter in tied]
+        return cuts_by_name, tied_names
+
+    def _local_layers(self, layers: int) -> range:
+        """Returns this stage's layers. A reference model of another depth than the policy is divided evenly."""
         stages = self.stages if sum(self.stages) == layers else balance_stages(layers, self.world.stages)
-        return range(sum(stages[: self.world.stage]), sum(stages[: self.world.stage + 1]))
+        first = sum(stages[: self.world.stage])
+        return range(first, first + stages[self.world.stage])
 
     def load_reference(
         self, policy: Model, reference: Reference, engine: str, cache: FeatureCache | None
     ) -> ShardedModel:
-        """It is replicated only beside a policy that is, and no smaller. DeepSpeed needs something to train."""
-        model, is_unpacked = reference.build(policy), policy.source.quantisation and not reference.source.quantisation
+        """The reference is replicated only beside a replicated policy that is as large. DeepSpeed never holds it."""
+        model = reference.build(policy)
+        is_unpacked = policy.source.quantisation and not reference.source.quantisation
         is_larger = is_unpacked or count_weights(model.family) > count_weights(policy.family)
-        return self.load(model, "replicated" if engine == "replicated" and not is_larger else "fsdp", cache)
+        is_replicated = engine == "replicated" and not is_larger
+        return self.load(model, "replicated" if is_replicated else "fsdp", cache)

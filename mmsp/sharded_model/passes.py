@@ -20,7 +20,8 @@ from mmsp.sharded_model.inputs import Scoring
 from mmsp.sharded_model.outputs import StageOutput, TokenScores
 from mmsp.sharded_model.scorer import Scorer
 
-_EARLIER, _LATER = -1, +1
+_EARLIER = -1
+_LATER = +1
 
 
 class _Neighbours:
@@ -132,9 +133,8 @@ class ShardedModel:
         if self.world.stage > 0:
             received = StageOutput(*neighbours.receive(_EARLIER, self.root.buffers_to_receive(work.shard)))
         holds_weights = work.recomputation.weights and torch.is_grad_enabled()
-        return self.engine.forward(
-            Scoring(work.shard, work.recomputation, received, counts_hits), holds_weights
-        ), received
+        output = self.engine.forward(Scoring(work.shard, work.recomputation, received, counts_hits), holds_weights)
+        return output, received
 
     def _backward(self, micro_batch: _Waiting, neighbours: _Neighbours, is_last: bool) -> None:
         loss = micro_batch.loss

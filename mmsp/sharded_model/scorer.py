@@ -72,7 +72,8 @@ class Scorer(nn.Module):
         return StageOutput(hidden, features, router_sums, empty(len(family.decoder.layers), self._balance.experts))
 
     def _score(self, work: Scoring) -> TokenScores | StageOutput:
-        shard, received = work.shard, work.received
+        shard = work.shard
+        received = work.received
         counts = self._router_counts(shard)
         routing = self._routing(shard, counts)
         if received is None:
@@ -88,7 +89,8 @@ class Scorer(nn.Module):
         return self._stage_output(hidden, media, work, counts)
 
     def _token_scores(self, hidden: Tensor, work: Scoring, counts: RouterCounts | None) -> TokenScores:
-        family, shard = self.family, work.shard
+        family = self.family
+        shard = work.shard
         tensor_group = family.tensor_group
         targets = shard.targets - family.first_word
         if family.v_head is None:

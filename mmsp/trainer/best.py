@@ -1,4 +1,4 @@
-"""Which evaluation of a run is the best. It is read off the log, which a resumed run has too."""
+"""Finds a run's best evaluation. It is read off the log, which a resumed run has too."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -20,30 +20,37 @@ class Best(NamedTuple):
 class Chooser:
     keys: BestKeys
     output_dir: Path
-    first_step: int  # The steps that were done before this start,
-    earlier: Mapping[int, Path]  # and those of their checkpoints that are still there.
+    first_step: int  # This many steps were done before this start.
+    earlier: Mapping[int, Path]  # These checkpoints of those steps are still there.
 
     @property
     def metric(self) -> str:
         return "eval_" + (self.keys.metric_for_best_model or "loss").removeprefix("eval_")
 
+    @property
+    def _greater_is_better(self) -> bool:
+        if self.keys.greater_is_better is None:
+            return not self.metric.endswith("loss")
+        return self.keys.greater_is_better
+
     def best(self, log: Sequence[dict[str, Any]]) -> Best | None:
-        """The earliest of equals. The evaluation before the first step does not compete."""
+        """Returns the earliest of equally good ones. The evaluation before the first step does not compete."""
         if not self.keys.chooses:
             return None
-        greater = self.keys.greater_is_better
-        choose = max if (not self.metric.endswith("loss") if greater is None else greater) else min
         values = {line["current_steps"]: line[self.metric] for line in log if self.metric in line}
-        steps = [step for step, value in values.items() if step and not math.isnan(value)]
+        candidates = [step for step, value in values.items() if step > 0 and not math.isnan(value)]
         if self.keys.load_best_model_at_end:
-            steps = [step for step in steps if step > self.first_step or step in self.earlier]
-        if not steps:
+            candidates = [step for step in candidates if step > self.first_step or step in self.earlier]
+        if not candidates:
             return None
-        step = choose(steps, key=values.__getitem__)
+        choose = max if self._greater_is_better else min
+        step = choose(candidates, key=lambda candidate: values[candidate])
         folder = self.earlier.get(step, self.output_dir / f"checkpoint-{step}")
-        return Best(step, values[step], folder, sum(later > step for later in values))
+        later_steps = [later for later in values if later > step]
+        return Best(step, values[step], folder, evaluations_since=len(later_steps))
 
     def stops(self, best: Best | None) -> bool:
-        return bool(
-            best and self.keys.early_stopping_steps and best.evaluations_since >= self.keys.early_stopping_steps
-        )
+        patience = self.keys.early_stopping_steps
+        if not (best and patience):
+            return False
+        return best.evaluations_since >= patience

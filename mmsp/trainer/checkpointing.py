@@ -1,4 +1,4 @@
-"""When a run saves: on its schedule, by the clock, at its end, and when it has to stop."""
+"""Decides when a run saves: on its schedule, by the clock, at its end, and when it has to stop."""
 
 import threading
 import time
@@ -61,13 +61,14 @@ class Checkpointer:
         self._world = saver.world
         self.position = position
         self.keys = saver.keys
-        self._resumable = resumed.folder if resumed else None  # The newest checkpoint that can be resumed,
-        self._resumable_step = position.step  # its step,
-        self._resumable_since = time.monotonic()  # and when it was saved.
-        self._saved: dict[int, CheckpointKind] = {}  # Those in `output_dir` that this run has saved or resumed.
+        # These describe the newest checkpoint that can be resumed.
+        self._resumable = resumed.folder if resumed else None
+        self._resumable_step = position.step
+        self._resumable_since = time.monotonic()
+        self._saved: dict[int, CheckpointKind] = {}  # This run has saved or resumed these checkpoints in `output_dir`.
         if resumed and resumed.folder.resolve() == saver.folder(resumed.step).resolve():
             self._saved[resumed.step] = CheckpointKind(resumable=True, temporary=resumed.is_temporary)
-        # Held while the weights change or are saved, so that a rescue waits for that.
+        # The lock is held while the weights change or are saved, so that a rescue waits for that.
         self._in_use = threading.RLock()
         self._weights_are_whole = True
 
@@ -91,7 +92,8 @@ class Checkpointer:
 
     def save_if_due(self, total_steps: int) -> None:
         """Saves as `save_strategy` asks, or because `save_minutes` have passed."""
-        keys, position = self.keys, self.position
+        keys = self.keys
+        position = self.position
         is_scheduled = is_due(keys.save_strategy, keys.save_steps, position.step, total_steps, position.epoch)
         if is_scheduled or position.best_step == position.step:
             self._save_as_asked()
@@ -101,9 +103,11 @@ class Checkpointer:
 
     def save_at_end(self, model_comes_next: bool) -> None:
         """Saves the last step, so that the run can be ended or trained on from there."""
-        keys, step = self.keys, self.position.step
+        keys = self.keys
+        step = self.position.step
         is_scheduled = is_due(keys.save_strategy, keys.save_steps, step, step, self.position.epoch)
-        is_asked = is_scheduled or keys.save_only_model or {"save_strategy", "save_steps"} & keys.model_fields_set
+        states_a_schedule = not keys.model_fields_set.isdisjoint(("save_strategy", "save_steps"))
+        is_asked = is_scheduled or keys.save_only_model or states_a_schedule
         with self.unless_disk_is_full():
             if is_asked:
                 self._save_as_asked()

@@ -1,4 +1,4 @@
-"""What a run does when one rank fails alone: it saves the last good step, and after running out of memory goes on."""
+"""Saves the last good step when one rank fails alone, and goes on if the cause was a lack of memory."""
 
 import gc
 import math
@@ -141,7 +141,8 @@ class Recovery:
         thread.join(self._keys.ddp_timeout)
 
     def _save_in_thread(self) -> None:
-        world, checkpointer = self._world, self.checkpointer
+        world = self._world
+        checkpointer = self.checkpointer
         try:
             dist.monitored_barrier(world.control, timedelta(seconds=self._keys.rank_timeout))
             signal = checkpointer.position.caught.number if checkpointer else 0

@@ -65,7 +65,8 @@ class Step:
         self, micro_batch: ForwardPass, batch: Batch, constants: dict[str, Tensor], tally: Tally, with_accuracy: bool
     ) -> Tensor:
         """Returns a micro-batch's share of the step's loss. It is the same on all ranks, but its gradient is not."""
-        world, scores = self.model.world, micro_batch.scores
+        world = self.model.world
+        scores = micro_batch.scores
         terms = self.method.terms(scores, constants)
         if with_accuracy:
             terms["hits"] = scores.hits

@@ -86,7 +86,8 @@ class Trainer:
             started = time.perf_counter()
             for batch in feed:
                 self._take_step(batch, feed, started)
-                progress.done, progress.status = position.step, self._log.time_left
+                progress.done = position.step
+                progress.status = self._log.time_left
                 if position.step < self._total:
                     self._between_steps()
                 if self._stops_early:
@@ -104,7 +105,8 @@ class Trainer:
         number = position.step + 1
         if not batch.records:  # All of a step's rows may be listed to be skipped.
             with self._checkpointer.holding_weights():
-                position.step, position.epoch = number, batch.epoch
+                position.step = number
+                position.epoch = batch.epoch
             return
         budget = self._batches.feeder.budget
         budget.begin_step()
@@ -113,7 +115,8 @@ class Trainer:
             with self._checkpointer.changing_weights():
                 grad_norm = self._step.update(number)
             self._step.require_finite(grad_norm, batch)
-            position.step, position.epoch = number, batch.epoch
+            position.step = number
+            position.epoch = batch.epoch
             latest = {"lr": self._step.schedule(number - 1)}
             if math.isfinite(grad_norm):
                 position.updates += 1
@@ -130,11 +133,14 @@ class Trainer:
         return self._throughput.of_step(batch.work, encoded_tokens, time.perf_counter() - started, max(waits))
 
     def _evaluate_if_due(self) -> None:
-        keys, position = self._log.keys, self._position
+        keys = self._log.keys
+        position = self._position
         every = keys.eval_steps or keys.logging_steps
         is_last = position.step == self._total
         is_asked = is_last or is_due(keys.eval_schedule, every, position.step, self._total, position.epoch)
-        if is_asked and not self._log.has_evaluation(position.step) and self._evaluate():
+        if not is_asked or self._log.has_evaluation(position.step):
+            return
+        if self._evaluate():
             self._checkpointer.add_evaluation()
             self._checkpointer.save_if_due(self._total)  # The step may be the best now, and time has passed.
 
@@ -148,7 +154,8 @@ class Trainer:
         return bool(metrics)
 
     def _choose(self) -> None:
-        self._best = best = self._chooser.best(self._log.history)
+        best = self._chooser.best(self._log.history)
+        self._best = best
         self._stops_early = self._position.step < self._total and self._chooser.stops(best)
         if best:
             self._position.best_step = best.step
@@ -169,7 +176,8 @@ class Trainer:
             self._save_model()
         with self._checkpointer.unless_disk_is_full():
             self._evaluate_if_due()
-        best, metric = self._best, self._chooser.metric
+        best = self._best
+        metric = self._chooser.metric
         if best and self._stops_early:
             since = counted(best.evaluations_since, "evaluation")
             say(f"Stopping early at step {self._position.step}, after {since} without a better {metric}.")
@@ -190,7 +198,8 @@ class Trainer:
         say(f"Saved the model{which} to {self._checkpointer.keys.output_dir}.")
 
     def _stop_if_asked(self) -> None:
-        if number := int(self._world.max_over_ranks(self._position.caught.number)):
+        number = int(self._world.max_over_ranks(self._position.caught.number))
+        if number:
             raise Interrupted(number, f"Stopped by {signal.Signals(number).name}. {self._save_for_resuming()}")
 
     def _save_for_resuming(self) -> str:

@@ -15,8 +15,7 @@ from transformers import AutoTokenizer
 from mmsp import preprocess
 from mmsp.checkpoints.format import read_checkpoint
 from mmsp.checkpoints.output_dir import read_run
-from mmsp.config import Config, load_config
-from mmsp.config.effects import KEYS
+from mmsp.config import load_config
 from mmsp.errors import UserError
 from mmsp.export import export
 from mmsp_processors.media.synthetic import write_video
@@ -29,10 +28,6 @@ from support.runs import flags, train
 VL = "qwen2_5_vl"
 STEPS = {"optim": "adamw_torch", "learning_rate": 1e-3, "max_steps": 4, "save_steps": 2, "global_batch_size": 1}
 STEPS |= {"disable_shuffling": True, "watch": watchers.said}
-
-
-def test_every_key_has_exactly_one_effect():
-    assert sorted(key for keys in KEYS.values() for key in keys) == sorted(Config.model_fields)
 
 
 @pytest.fixture

@@ -34,7 +34,7 @@ class _Placed(NamedTuple):
 
 
 def find_budget(rows: Rows, limits: MediaLimits, cutoff_len: int, token_side: int) -> Budget:
-    """`rows` are those of training. Their largest pictures keep the frames and the size that they trained with."""
+    """Returns limits under which the largest pictures of the training `rows` keep their frames and their size."""
     found = [_Placed(medium, place) for place, media in enumerate(rows.media()) for medium in media]
     images = [each for each in found if not each.pairs]
     videos = [each for each in found if each.pairs]

@@ -13,15 +13,17 @@ from mmsp_models.weights.source import Source
 from mmsp_processors.text.rendering import Renderer
 from mmsp_processors.text.templates import TEMPLATES, Named, own_template
 
-Settings = dict[str, dict[str, Any]]  # By file name, and empty for a file that does not exist.
+Settings = dict[str, dict[str, Any]]  # It maps a file's name to its content, which is empty for a missing file.
 
 _PROCESSORS_FILES = ("chat_template.json", "chat_template.jinja", "processor_config.json")
 # A default is one marked line before the template, so that a later run on the result can take it off again.
-_SYSTEM_MARK, _THINKING_MARK = "{# mmsp: default_system #}", "{# mmsp: enable_thinking #}"
-_QUESTION, _ANSWER = {"role": "user", "content": "Question?"}, {"role": "assistant", "content": "Answer."}
+_SYSTEM_MARK = "{# mmsp: default_system #}"
+_THINKING_MARK = "{# mmsp: enable_thinking #}"
+_QUESTION = {"role": "user", "content": "Question?"}
+_ANSWER = {"role": "assistant", "content": "Answer."}
 _DIALOGUES: list[list[Any]] = [[_QUESTION], [{"role": "system", "content": "System."}, _QUESTION, _ANSWER, _QUESTION]]
 _WITH_MEDIA = [{"role": "user", "content": [{"type": "image"}, {"type": "video"}, {"type": "text", "text": "Both?"}]}]
-# What the templates with XML calls differ in: thinking in earlier answers, and the spelling of true and null.
+# The templates with XML calls differ in the thinking of earlier answers, and in the spelling of true and null.
 _CALL = {"type": "function", "function": {"name": "look", "arguments": {"at": "this", "twice": True, "for": None}}}
 _CALLING = _ANSWER | {"reasoning_content": "Thought.", "tool_calls": [_CALL]}
 _WITH_CALLS = [_QUESTION, _CALLING, _QUESTION, _CALLING, {"role": "tool", "content": "Result."}]
@@ -30,7 +32,7 @@ _TOOLS = [{"type": "function", "function": {"name": "look"}}]
 
 @dataclass(frozen=True)
 class Prompting:
-    """The keys of these names, and whether any training row had tools."""
+    """Holds the keys of these names, and whether any training row had tools."""
 
     template: str | None
     default_system: str | None
@@ -58,44 +60,65 @@ def adapt_chat(files: Settings, source: Source, prompting: Prompting) -> None:
 
 
 def _templates(files: Settings) -> Iterator[tuple[str, dict[str, Any], str]]:
-    """Each template's file, and the object and key that hold it. The one that training reads comes first."""
+    """Yields each template's file, and the object and key that hold it. The one that training reads comes first."""
     for name in (*_PROCESSORS_FILES, "tokenizer_config.json"):
-        if isinstance(found := files[name].get("chat_template"), list):
-            yield from ((name, entry, "template") for entry in found)
+        found = files[name].get("chat_template")
+        if isinstance(found, list):
+            for entry in found:
+                yield name, entry, "template"
         elif isinstance(found, str):
             yield name, files[name], "chat_template"
 
 
 def _jinja(named: Named) -> str:
-    return named.xml.jinja() if named.xml else (resources(__package__) / "chatml.jinja").read_text(encoding="utf-8")
+    if named.xml:
+        return named.xml.jinja()
+    return (resources(__package__) / "chatml.jinja").read_text(encoding="utf-8")
 
 
-def _adapted(own: str, prompting: Prompting, tokenizer: Any, dialogues: list[list[Any]]) -> str:
-    """The model's own template behind the run's defaults, unless it differs from the named one of the run."""
+def _adapted(original: str, prompting: Prompting, tokenizer: Any, dialogues: list[list[Any]]) -> str:
+    """Returns the model's template behind the run's defaults, or the run's named template if its prompts differ."""
     named = TEMPLATES[prompting.template] if prompting.template else None
-    system = named.system if named and prompting.default_system is None else prompting.default_system
-    own = _without(_SYSTEM_MARK, own) if named or system else own
-    thinking = named.thinking(prompting.enable_thinking) if named else prompting.enable_thinking
-    own = own if thinking is None else _without(_THINKING_MARK, own)
+    system = prompting.default_system
+    thinking = prompting.enable_thinking
+    if named:
+        system = named.system if system is None else system
+        thinking = named.thinking(thinking)
+    if named or system:
+        original = _without(_SYSTEM_MARK, original)
+    if thinking is not None:
+        original = _without(_THINKING_MARK, original)
     system_line = _SYSTEM_MARK + _system_line(system) if system else ""
     if not named:
-        own = _with_tools(own, tokenizer) if prompting.has_tools else own
-        return system_line + _with_thinking(own, thinking, tokenizer)
-    thinking = thinking if named.thinks or named.xml else None
+        if prompting.has_tools:
+            original = _with_tools(original, tokenizer)
+        return system_line + _with_thinking(original, thinking, tokenizer)
+
+    if not (named.thinks or named.xml):
+        thinking = None
     trained = system_line + _with_thinking(_jinja(named), thinking, tokenizer)
-    if Renderer(own, tokenizer).is_xml() != bool(named.xml):
+    if Renderer(original, tokenizer).is_xml() != bool(named.xml):
         return trained
+    trained_prompts = _prompts(trained, tokenizer, dialogues, named, thinking)
+    for candidate in (original, system_line + _with_thinking(original, thinking, tokenizer)):
+        if _prompts(candidate, tokenizer, dialogues, named, thinking) == trained_prompts:
+            return candidate
+    return trained
+
+
+def _prompts(
+    template: str, tokenizer: Any, dialogues: list[list[Any]], named: Named, thinking: bool | None
+) -> list[str]:
+    """Renders the dialogues in each way in which a caller may ask for them."""
     ways: list[dict[str, Any]] = [{}]
     if named.xml and thinking is None:  # Either default is right, so both are compared with thinking on and off.
         ways = [{"enable_thinking": True}, {"enable_thinking": False}]
-    cases = [(messages, way) for messages in dialogues for way in ways]
-    cases += [(_WITH_CALLS, {"tools": _TOOLS, **way}) for way in ways if named.xml]
-
-    def prompts(template: str) -> list[str]:
-        return [_render(template, tokenizer, messages, prompt=True, **options) for messages, options in cases]
-
-    candidates = (own, system_line + _with_thinking(own, thinking, tokenizer))
-    return next((text for text in candidates if prompts(text) == prompts(trained)), trained)
+    prompts = []
+    for options in ways:
+        prompts += [_render(template, tokenizer, messages, prompt=True, **options) for messages in dialogues]
+        if named.xml:
+            prompts.append(_render(template, tokenizer, _WITH_CALLS, prompt=True, tools=_TOOLS, **options))
+    return prompts
 
 
 def thinks_by_default(tokenizer: Any) -> bool:
@@ -106,7 +129,7 @@ def thinks_by_default(tokenizer: Any) -> bool:
 
 
 def _with_thinking(template: str, thinking: bool | None, tokenizer: Any) -> str:
-    """The template with that default for `enable_thinking`. The small Qwen3.5 models' own default is false."""
+    """Returns the template with that default for `enable_thinking`. The small Qwen3.5 models' own default is false."""
     if thinking is None:
         return template
     by_default = _render(template, tokenizer, [_QUESTION], prompt=True)
@@ -116,16 +139,16 @@ def _with_thinking(template: str, thinking: bool | None, tokenizer: Any) -> str:
     return f"{_THINKING_MARK}{{% if enable_thinking is not defined %}}{default}{{% endif %}}\n{template}"
 
 
-def _with_tools(own: str, tokenizer: Any) -> str:
+def _with_tools(template: str, tokenizer: Any) -> str:
     """Qwen-VL's templates ignore tools, which training has written itself. So mmsp's template takes those dialogues."""
-    prompt = _render(own, tokenizer, [_QUESTION], prompt=True)
-    if not prompt.startswith("<|im_start|>") or prompt != _render(
-        own, tokenizer, [_QUESTION], prompt=True, tools=_TOOLS
-    ):
-        return own
-    own_system = re.match(r"<\|im_start\|>system\n(.*?)<\|im_end\|>", prompt, re.DOTALL)
-    for_tools = (_system_line(own_system[1]) if own_system else "") + _jinja(Named())
-    without_end = own.removesuffix("\n")  # Jinja drops a template's last newline.
+    prompt = _render(template, tokenizer, [_QUESTION], prompt=True)
+    prompt_with_tools = _render(template, tokenizer, [_QUESTION], prompt=True, tools=_TOOLS)
+    if not prompt.startswith("<|im_start|>") or prompt != prompt_with_tools:
+        return template
+    for_tools = _jinja(Named())
+    if system := re.match(r"<\|im_start\|>system\n(.*?)<\|im_end\|>", prompt, re.DOTALL):
+        for_tools = _system_line(system[1]) + for_tools
+    without_end = template.removesuffix("\n")  # Jinja drops a template's last newline.
     return f"{{% if tools %}}\n{for_tools}{{% else %}}\n{without_end}{{% endif %}}"
 
 
@@ -142,7 +165,7 @@ def _system_line(system: str) -> str:
 
 
 def _render(template: str, tokenizer: Any, messages: list[Any], prompt: bool, **options: Any) -> str:
-    """Empty if the template cannot render them."""
+    """Returns an empty text if the template cannot render the messages."""
     try:
         options |= {"chat_template": template, "add_generation_prompt": prompt, "tokenize": False}
         return tokenizer.apply_chat_template(messages, **options)
@@ -151,14 +174,15 @@ def _render(template: str, tokenizer: Any, messages: list[Any], prompt: bool, **
 
 
 def _end_token(template: str, tokenizer: Any) -> str | None:
-    """The control token that follows an answer."""
-    after = _render(template, tokenizer, [_QUESTION, _ANSWER], prompt=False).partition(_ANSWER["content"])[2]
-    found = [token for token in tokenizer.get_added_vocab() if token.strip() and after.lstrip().startswith(token)]
+    """Returns the control token that follows an answer."""
+    dialogue = _render(template, tokenizer, [_QUESTION, _ANSWER], prompt=False)
+    after = dialogue.partition(_ANSWER["content"])[2].lstrip()
+    found = [token for token in tokenizer.get_added_vocab() if token.strip() and after.startswith(token)]
     return max(found, key=len, default=None)
 
 
 def _stop_at(end: str, files: Settings, source: Source) -> None:
-    """The former end tokens still stop generation."""
+    """Makes generation stop at the token `end`. The former end tokens still stop it too."""
     tokenizer = source.tokenizer
     if tokenizer.eos_token != end:
         files["tokenizer_config.json"].setdefault("eos_token", None)
@@ -166,11 +190,17 @@ def _stop_at(end: str, files: Settings, source: Source) -> None:
             if "eos_token" in settings:
                 former = settings["eos_token"]
                 settings["eos_token"] = former | {"content": end} if isinstance(former, dict) else end
-    text, generation = source.config.get_text_config(), files["generation_config.json"]
-    ids = {key: getattr(text, key, None) for key in ("bos_token_id", "eos_token_id", "pad_token_id")}
-    former = (generation or ids).get("eos_token_id")
-    stops = former if isinstance(former, list) else [] if former is None else [former]
-    if (number := tokenizer.convert_tokens_to_ids(end)) not in stops:
-        generation |= {} if generation else {key: value for key, value in ids.items() if value is not None}
-        generation["eos_token_id"] = [number, *stops]
-        generation.pop("_from_model_config", None)  # With it, `transformers` may go back to config.json's.
+
+    generation = files["generation_config.json"]
+    text_config = source.config.get_text_config()
+    of_model = {key: getattr(text_config, key, None) for key in ("bos_token_id", "eos_token_id", "pad_token_id")}
+    stops = (generation or of_model).get("eos_token_id")
+    if not isinstance(stops, list):
+        stops = [] if stops is None else [stops]
+    end_id = tokenizer.convert_tokens_to_ids(end)
+    if end_id in stops:
+        return
+    if not generation:
+        generation |= {key: value for key, value in of_model.items() if value is not None}
+    generation["eos_token_id"] = [end_id, *stops]
+    generation.pop("_from_model_config", None)  # With it, `transformers` may go back to config.json's.

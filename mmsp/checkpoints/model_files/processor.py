@@ -11,7 +11,8 @@ from mmsp_models.weights.source import read_settings
 from mmsp_processors.media.description import MediaLimits
 from mmsp_processors.media.rules import FRAMES_PER_PAIR
 
-_IMAGE_FILE, _VIDEO_FILE = "preprocessor_config.json", "video_preprocessor_config.json"
+_IMAGE_FILE = "preprocessor_config.json"
+_VIDEO_FILE = "video_preprocessor_config.json"
 _JOINT_FILE = "processor_config.json"
 _IMAGES_ONLY = ("image_processor_type", "min_pixels", "max_pixels")
 _MIN_FRAMES = 4
@@ -19,8 +20,10 @@ _SHARE_FOR_VIDEO = 0.9  # Qwen2-VL's processor gives a video this much of `max_v
 
 
 def _parts(files: Settings, kind: str) -> list[dict[str, Any]]:
-    own = files[_IMAGE_FILE if kind == "image" else _VIDEO_FILE]
-    return [part for part in (files[_JOINT_FILE].get(f"{kind}_processor"), own) if part]
+    """Returns the settings of the image or the video processor in each file that has them."""
+    joint = files[_JOINT_FILE].get(f"{kind}_processor")
+    separate = files[_IMAGE_FILE if kind == "image" else _VIDEO_FILE]
+    return [part for part in (joint, separate) if part]
 
 
 def name_processors(files: Settings, family: type[VisionLanguageFamily]) -> None:
@@ -29,7 +32,8 @@ def name_processors(files: Settings, family: type[VisionLanguageFamily]) -> None
         # Published fine-tunes name a class that has since been merged into this one.
         if part.get("image_processor_type", "Qwen2_5_VL").startswith("Qwen2_5_VL"):
             part["image_processor_type"] = "Qwen2VLImageProcessor"
-    if (first := files[_JOINT_FILE] or files[_IMAGE_FILE]) and not first.get("processor_class"):
+    first = files[_JOINT_FILE] or files[_IMAGE_FILE]
+    if first and not first.get("processor_class"):
         first["processor_class"] = family.processor_class
 
 
@@ -73,7 +77,8 @@ def _token_pixels(config: Any) -> int:
 def read_limits(folder: Path, family: type[VisionLanguageFamily], config: Any) -> dict[str, Any]:
     """Returns the media keys that `set_limits` wrote into a folder, and none for a processor that it never edited."""
     files = {name: read_settings(folder / name) for name in (_JOINT_FILE, _IMAGE_FILE, _VIDEO_FILE)}
-    image, video = (next(iter(_parts(files, kind)), {}) for kind in ("image", "video"))
+    image = next(iter(_parts(files, "image")), {})
+    video = next(iter(_parts(files, "video")), {})
     has_our_keys = video.get("do_sample_frames") and video.get("cap_pixels_per_frame") is family.limits_whole_video
     if not (has_our_keys and video.get("fps") and video.get("max_frames") and image.get("size")):
         return {}
@@ -96,6 +101,9 @@ def _set_size(part: dict[str, Any], least: int, most: int) -> None:
     least = min(least, most)
     part["size"] = {"shortest_edge": least, "longest_edge": most}
     # These override the size, and are all that older releases read.
-    part |= {key: value for key, value in (("min_pixels", least), ("max_pixels", most)) if key in part}
+    if "min_pixels" in part:
+        part["min_pixels"] = least
+    if "max_pixels" in part:
+        part["max_pixels"] = most
     if "do_resize" in part:
         part["do_resize"] = True

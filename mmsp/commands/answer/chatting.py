@@ -1,6 +1,7 @@
-"""One rank's part in `mmsp chat`. All ranks form one group, and the first reads the terminal."""
+"""Does one rank's part in `mmsp chat`. All ranks form one group, and the first reads the terminal."""
 
 import time
+from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -12,13 +13,13 @@ from transformers import TextStreamer
 from mmsp.commands import assembly
 from mmsp.commands.answer.loading import AnsweringModel
 from mmsp.commands.answer.parts import make_answerer
+from mmsp.commands.joining import joining
 from mmsp.commands.results.finding import about_inheritance, find_answering
 from mmsp.config import Config
-from mmsp.config.keys import MediaKeys
+from mmsp.config.keys import MediaKeys, ParallelKeys
 from mmsp.config.notices import answering_notices
 from mmsp.console import counted, printable, say
-from mmsp.distributed.watchdog import Watchdog
-from mmsp.distributed.world import World, join_world
+from mmsp.distributed.world import World
 from mmsp.errors import UserError
 from mmsp.generation.prompts import make_prompt
 from mmsp.generation.scores import without_thinking
@@ -27,7 +28,7 @@ from mmsp.reporting.frame_rate import about_frame_rate, videos_of_record
 from mmsp_models.weights.source import Source
 from mmsp_processors.conversation import NO_ANSWER, Conversation, MediaFile, Turn
 from mmsp_processors.errors import RowError
-from mmsp_processors.samples.stream import Record
+from mmsp_processors.samples.stream import Record, Stream
 from mmsp_processors.text.encoder import Encoder
 
 _WAIT_SECONDS = 14 * 24 * 3600  # The other ranks wait for the user in a collective.
@@ -36,7 +37,7 @@ _WAIT_SECONDS = 14 * 24 * 3600  # The other ranks wait for the user in a collect
 class _Streamer(TextStreamer):
     def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
         lines = (printable(line.expandtabs(4)) for line in text.split("\n"))
-        print("\n".join(lines), end="\n" * stream_end, flush=True)
+        print("\n".join(lines), end="\n" if stream_end else "", flush=True)
 
 
 class _Dialogue:
@@ -44,31 +45,40 @@ class _Dialogue:
 
     def __init__(self, config: Config, source: Source) -> None:
         preprocessor = replace(assembly.make_preprocessor(config, source), kind="question")
-        settings, rules = preprocessor.settings(), preprocessor.rules
-        if config.video and not Path(config.video).is_file():
-            raise UserError(f"The video {config.video} is not a file.")
-        self._media = (MediaFile("video", str(Path(config.video).resolve())),) if config.video else ()
-        self.texts: list[str] = []  # Questions and answers in turn.
+        settings = preprocessor.settings()
+        rules = preprocessor.rules
+        self._media: tuple[MediaFile, ...] = ()
+        if config.video:
+            if not Path(config.video).is_file():
+                raise UserError(f"The video {config.video} is not a file.")
+            self._media = (MediaFile("video", str(Path(config.video).resolve())),)
+        self.turns: list[Turn] = []  # These are the earlier questions and their answers.
         try:
             record = self._encode(Encoder(source.tokenizer, rules, settings), "?")
         except RowError as error:
             raise UserError(f"Cannot ask about {config.video}: {error}.") from None
         (stream,) = record.streams
-        self.cached = replace(record, streams=(stream.first(stream.media_spans[-1].stop if self._media else 1),))
+        self.opening = stream.first(self._opening_length(stream))
+        self.cached = replace(record, streams=(self.opening,))
         # `cutoff_len` has chosen the frames. What follows them is the same for any choice, and is never cut.
         self._encoder = Encoder(source.tokenizer, rules, replace(settings, cutoff_len=2**31))
 
+    def _opening_length(self, stream: Stream) -> int:
+        return stream.media_spans[-1].stop if self._media else 1
+
     def _encode(self, encoder: Encoder, question: str) -> Record:
-        turns = [Turn("assistant" if n % 2 else "user", (text,)) for n, text in enumerate([*self.texts, question])]
-        turns[0] = replace(turns[0], parts=(*self._media, *turns[0].parts))
-        return encoder.encode(Conversation(((*turns, NO_ANSWER),)), "chat", 0)[0]
+        first, *later = [*self.turns, Turn("user", (question,))]
+        first = replace(first, parts=(*self._media, *first.parts))
+        conversation = Conversation(((first, *later, NO_ANSWER),))
+        return encoder.encode(conversation, "chat", 0)[0]
 
     def ask(self, question: str) -> Record:
-        """The cached tokens, and then all that follows them."""
-        (whole,), (cached,) = self._encode(self._encoder, question).streams, self.cached.streams
-        after = len(whole) - (whole.media_spans[-1].stop if self._media else 1)
-        ids = np.concatenate([cached.text_ids, whole.text_ids[-after:]])
-        return replace(self.cached, streams=(replace(cached, text_ids=ids, supervised=np.zeros(len(ids), dtype=bool)),))
+        """Returns a prompt of the cached tokens, and then all that follows them."""
+        (whole,) = self._encode(self._encoder, question).streams
+        new_tokens = len(whole) - self._opening_length(whole)
+        ids = np.concatenate([self.opening.text_ids, whole.text_ids[-new_tokens:]])
+        stream = replace(self.opening, text_ids=ids, supervised=np.zeros(len(ids), dtype=bool))
+        return replace(self.cached, streams=(stream,))
 
 
 def _typed(world: World) -> str:
@@ -82,40 +92,35 @@ def _typed(world: World) -> str:
 
 
 def run(stated: Config) -> None:
-    sizes = stated.undivided_sizes._replace(sequence=None)
-    with join_world(_WAIT_SECONDS, sizes) as world, Watchdog(world, stated.rank_timeout):
+    keys = stated.part(ParallelKeys).with_values({"ddp_timeout": _WAIT_SECONDS})
+    with joining(keys, stated.undivided_sizes._replace(sequence=None)) as (world, _):
         with world.raising_on_all_ranks():
-            trained = find_answering(
-                stated.with_values({"sequence_parallel_size": world.size}), refuses_other_base=False
-            )
+            as_one_group = stated.with_values({"sequence_parallel_size": world.size})
+            trained = find_answering(as_one_group, refuses_other_base=False)
             assembly.check_installed(trained.config)
             dialogue = _Dialogue(trained.config, assembly.open_source(trained.config))
         for notice in (*stated.foreign_notices, *answering_notices(stated, is_chat=True), *about_inheritance(trained)):
             say(notice)
         say(f"Loading {trained}.")
-        loading = AnsweringModel.of(trained, world, len(dialogue.cached.streams[0]))
-        _chat(loading, dialogue)
+        _chat(AnsweringModel.of(trained, world, len(dialogue.opening)), dialogue)
 
 
-def _chat(loading: AnsweringModel, dialogue: _Dialogue) -> None:
-    config, world, model, (cached,) = loading.config, loading.world, loading.model, dialogue.cached.streams
-    answerer, started = make_answerer(config, model, loading.load(), loading.planner, world, []), time.monotonic()
+def _chat(loaded: AnsweringModel, dialogue: _Dialogue) -> None:
+    config = loaded.config
+    world = loaded.world
+    model = loaded.model
+    tokenizer: Any = model.source.tokenizer
+    answerer = make_answerer(config, model, loaded.load(), loaded.planner, world, stores=[])
+    started = time.monotonic()
     batches = [answerer.batcher.batch([dialogue.cached])]
     with answerer.feeder.feeding(batches) as feed, working("Reading the video"):
         batch = next(iter(feed))
         ((cache, rows),) = [answerer.generator.read(work) for work in feed.micro_batches(batch)]
-    for media in dialogue.cached.media:
-        size = f"{counted(len(media.frames), 'frame')}, {counted(len(cached), 'token')}"
-        say(f"Read the video in {time.monotonic() - started:.1f} s: {size}, on {counted(world.size, 'rank')}.")
-    if dialogue.cached.shortened:
-        say(f"To fit cutoff_len {config.cutoff_len}, it has {dialogue.cached.shortened}.")
-    for line in about_frame_rate(videos_of_record(dialogue.cached), config.part(MediaKeys)):
-        say(line)
-    say("Type a question. Type clear to forget the earlier questions, and exit to end.")
-    tokenizer: Any = model.source.tokenizer
+    _introduce(dialogue, config, world, seconds=time.monotonic() - started)
+
     while (question := _typed(world)) != "exit":
         if question == "clear":
-            dialogue.texts.clear()
+            dialogue.turns.clear()
             say("The earlier questions are forgotten.")
         if question in ("", "clear"):
             continue
@@ -124,15 +129,33 @@ def _chat(loading: AnsweringModel, dialogue: _Dialogue) -> None:
         except RowError as error:
             say(f"Cannot ask that: {error}.")
             continue
-        prompt, answer = make_prompt(record, cached, model.rules, config.seed), []
-        streamer = _Streamer(tokenizer, skip_special_tokens=config.skip_special_tokens) if world.rank == 0 else None
-        if streamer:
-            print("Assistant: ", end="", flush=True)
-        for chosen in answerer.generator.tokens(cache, rows, {0: prompt}):
-            answer.append(chosen[0])
-            if streamer:
-                streamer.put(torch.tensor(answer[-1:]))
-        if streamer:
-            streamer.end()
-        texts = (tokenizer.decode(ids, skip_special_tokens=True) for ids in (prompt.rest, answer))
-        dialogue.texts += [question, without_thinking(*texts)]
+        prompt = make_prompt(record, dialogue.opening, model.rules, config.seed)
+        tokens = (chosen[0] for chosen in answerer.generator.tokens(cache, rows, {0: prompt}))
+        answer = _printed(tokens, tokenizer, config.skip_special_tokens) if world.rank == 0 else list(tokens)
+        prompt_text = tokenizer.decode(prompt.rest, skip_special_tokens=True)
+        answer_text = without_thinking(prompt_text, tokenizer.decode(answer, skip_special_tokens=True))
+        dialogue.turns += [Turn("user", (question,)), Turn("assistant", (answer_text,))]
+
+
+def _introduce(dialogue: _Dialogue, config: Config, world: World, seconds: float) -> None:
+    record = dialogue.cached
+    for media in record.media:
+        size = f"{counted(len(media.frames), 'frame')}, {counted(len(dialogue.opening), 'token')}"
+        say(f"Read the video in {seconds:.1f} s: {size}, on {counted(world.size, 'rank')}.")
+    if record.shortened:
+        say(f"To fit cutoff_len {config.cutoff_len}, it has {record.shortened}.")
+    for line in about_frame_rate(videos_of_record(record), config.part(MediaKeys)):
+        say(line)
+    say("Type a question. Type clear to forget the earlier questions, and exit to end.")
+
+
+def _printed(tokens: Iterable[int], tokenizer: Any, skip_special_tokens: bool) -> list[int]:
+    """Prints an answer while it is generated, and returns its tokens."""
+    streamer = _Streamer(tokenizer, skip_special_tokens=skip_special_tokens)
+    print("Assistant: ", end="", flush=True)
+    answer = []
+    for token in tokens:
+        answer.append(token)
+        streamer.put(torch.tensor([token]))
+    streamer.end()
+    return answer

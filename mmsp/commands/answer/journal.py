@@ -1,4 +1,4 @@
-"""`mmsp_answers.jsonl`: each answer as soon as it is finished, so that a prediction can go on where it stopped."""
+"""Writes each finished answer to `mmsp_answers.jsonl`, so that a prediction can go on where it stopped."""
 
 import json
 import os
@@ -9,6 +9,7 @@ from typing import Any
 
 from mmsp.checkpoints.output_dir import ANSWERS_FILE, PREDICTION_FILES
 from mmsp.errors import UserError, writing
+from mmsp.files import replacing
 
 FORMAT_VERSION = 1
 RowName = tuple[str, int]
@@ -80,14 +81,12 @@ class Journal:
         return {(line["dataset"], line["row"]): line["tokens"] for line in self._lines}
 
     def begin(self) -> None:
-        """Once the model has loaded. Results go, since they may be those of other answers."""
+        """Call it once the model has loaded. It removes the results, which may be those of other answers."""
         lines = [{"version": FORMAT_VERSION, "settings": self._settings}, *self._lines]
-        with writing(self._path):
-            partial = self._path.with_suffix(".partial")
+        with replacing(self._path) as partial:
             partial.write_text("".join(json.dumps(line) + "\n" for line in lines))
-            partial.replace(self._path)
-            for name in PREDICTION_FILES:
-                (self._path.parent / name).unlink(missing_ok=True)
+        for name in PREDICTION_FILES:
+            (self._path.parent / name).unlink(missing_ok=True)
 
     def add(self, answers: Mapping[RowName, list[int]]) -> None:
         lines = [{"dataset": dataset, "row": row, "tokens": tokens} for (dataset, row), tokens in answers.items()]

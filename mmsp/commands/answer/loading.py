@@ -1,6 +1,6 @@
 """Loads a frozen model onto the ranks, to answer with."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -21,7 +21,7 @@ from mmsp.planning.types import Cluster
 from mmsp.sharded_model.building import Model, build_policy
 from mmsp_models.adapters.lora import identify_adapter
 
-_MOST_FOR_WEIGHTS = 0.6  # Of a device's memory, if each rank is to hold them all.
+_MOST_FOR_WEIGHTS = 0.6  # Each rank holds all the weights if they take at most this share of its memory.
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class AnsweringModel:
     config: Config
     model: Model
     planner: Planner
-    identity: dict[str, Any]  # Of all that the logits depend on.
+    identity: dict[str, Any]  # It covers all that the logits depend on.
     world: World
 
     @classmethod
@@ -40,14 +40,14 @@ class AnsweringModel:
         require_whole(found.folder, partial(read_on_all_ranks, world=world))
         profile = assembly.local_profile(config.cost_profile, world)
         with world.raising_on_all_ranks():
-            source, adapter = assembly.open_source(config), assembly.find_adapter(config)
+            source = assembly.open_source(config)
+            adapter = assembly.find_adapter(config)
             assembly.check_experts(config, source)
             precision = choose_precision(config.part(EngineKeys))
-            model = build_policy(source, MethodKeys(finetuning_type="full"), adapter, precision, False)
-            model.family.requires_grad_(False)
-            model = replace(model, balance=None)
-            config = config.model_copy(update={"deepspeed": None})
-            config = config.model_copy(update={"engine": _engine(config, model, profile.memory_bytes)})
+            keys = MethodKeys(finetuning_type="full")
+            model = build_policy(source, keys, adapter, precision, recompute=False).frozen()
+            config = config.with_values({"deepspeed": None})
+            config = config.with_values({"engine": _engine(config, model, profile.memory_bytes)})
             planner = assembly.make_planner(config, model, Cluster(world.size, world.node_size), profile, longest)
             identity = identify_source(source) | {
                 "the adapter": adapter and identify_adapter(adapter),
@@ -59,7 +59,9 @@ class AnsweringModel:
         return cls(config, model, planner, identity, world)
 
     def load(self) -> Engine:
-        config, model, world = self.config, self.model, self.world
+        config = self.config
+        model = self.model
+        world = self.world
         kernels = choose_kernels(
             config.part(ComputeKeys), model.source, model.precision.compute, world, gradients=False
         )

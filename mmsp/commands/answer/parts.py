@@ -11,6 +11,7 @@ from mmsp.config.keys import DataKeys, GenerationKeys
 from mmsp.console import say
 from mmsp.data.datasets import RowNumbers, select_rows
 from mmsp.data.feature_cache import FeatureCache
+from mmsp.data.question_rows import count_beyond, for_questions, read_questions, without_undesirable
 from mmsp.data.skipping import Skips
 from mmsp.distributed.world import World
 from mmsp.engines.base import Engine
@@ -46,8 +47,7 @@ def _held_out(found: Found, source: Source) -> RowNumbers:
         return held_out
     say(f"{found.folder} records no training on {', '.join(new) or 'these rows'}, so val_size makes a new split.")
     if "stage" in found.inherited:  # The rows need not suit the stage that the model came from.
-        keys = preprocessor.keys.model_copy(update={"tokenized_path": None})
-        preprocessor = replace(preprocessor, keys=keys, kind="question")
+        preprocessor = replace(preprocessor.with_keys(tokenized_path=None), kind="question")
     stores = preprocessor.stores(trains=False, run=None, earlier=None)
     _, evaluation = select_rows(preprocessor.keys, *stores, config.seed, unseen)
     return evaluation.by_dataset() | held_out
@@ -63,7 +63,7 @@ def load_test_set(config: Config, source: Source, held_out: RowNumbers | None) -
     if held_out:
         beyond_limit = sum(len(rows[limit:]) for rows in held_out.values())
     else:
-        beyond_limit = assembly.make_preprocessor(config, source).count_beyond(questions.rows.datasets, limit)
+        beyond_limit = count_beyond(assembly.make_preprocessor(config, source), questions.rows.datasets, limit)
     return replace(questions, beyond_limit=beyond_limit)
 
 
@@ -72,13 +72,14 @@ def load_questions(config: Config, source: Source, only: RowNumbers | None, limi
     if only is not None and not only:
         raise UserError("There are no rows to answer. Set eval_dataset or val_size.")
     of_training = assembly.make_preprocessor(config, source)
-    preprocessor = of_training.for_questions(only, limit)
-    rows = preprocessor.questions()
+    preprocessor = for_questions(of_training, only, limit)
+    rows = read_questions(preprocessor)
     asked_for = len(rows) + len(rows.store.report["skipped"])
-    rows = of_training.without_undesirable(rows)
+    rows = without_undesirable(rows, of_training)
     if config.skip_rows or config.skip_media:
         skips = Skips(config.part(DataKeys), [rows.store])
-        rows = replace(rows, numbers=rows.numbers[[rows[place] not in skips for place in range(len(rows))]])
+        is_kept = [rows[place] not in skips for place in range(len(rows))]
+        rows = replace(rows, numbers=rows.numbers[is_kept])
         if not len(rows):
             raise UserError("skip_rows and skip_media leave no row to answer.")
     assembly.check_vocabulary(source, [rows.store])

@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from mmsp.checkpoints.format import MANIFEST
+from mmsp.checkpoints.migrations import has_model_record, listed_held_out
 from mmsp.checkpoints.model_record import HeldOut, ModelRecord
 from mmsp.checkpoints.output_dir import HELD_OUT_FILE, read_run
 from mmsp.commands.results.finding import Found
@@ -129,16 +130,11 @@ def _of_earlier_release(folder: Path, visited: tuple[Path, ...]) -> Entries:
     run = read_run(folder)
     if not run or not run["config"]["do_train"] or folder.resolve() in visited:
         return {}
-    if "model" in run:
+    if has_model_record(run):
         return ModelRecord.model_validate(run["model"]).held_out
     config = run["config"]
-    held_out: RowNumbers = {name: [] for name in config["dataset"]}
     run_folder = folder.parent if (folder / MANIFEST).exists() else folder
-    listed = run_folder / HELD_OUT_FILE
-    if config["val_size"] and listed.is_file():
-        for line in listed.read_text().splitlines():
-            entry = json.loads(line)
-            held_out.setdefault(entry["dataset"], []).append(entry["row"])
+    held_out = listed_held_out(run, run_folder / HELD_OUT_FILE)
     start = ModelKeys.model_construct(**config)
     started_from = Path([start.model_name_or_path, *start.adapters][-1])
     before = _of_earlier_release(started_from, (*visited, folder.resolve()))

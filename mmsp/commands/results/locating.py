@@ -1,4 +1,4 @@
-"""From the names of a model and its adapters to all the folders that make up that model."""
+"""Finds all the folders that make up a model, from the names that the user has given."""
 
 import shlex
 from collections.abc import Iterator, Sequence

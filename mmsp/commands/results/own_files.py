@@ -1,4 +1,4 @@
-"""The settings of a trained model that has no record, as far as its other files tell them."""
+"""Reads the settings of a trained model that has no record, as far as its other files tell them."""
 
 import re
 from pathlib import Path

@@ -9,7 +9,6 @@ from mmsp.checkpoints.output_dir import read_run
 from mmsp.checkpoints.stacking import identify_weights, is_whole_model
 from mmsp.commands.results.locating import Stack, is_same_place, locate, named_model, saved_model, sits_on_a_base
 from mmsp.config import Config
-from mmsp.config.effects import completed
 from mmsp.config.keys import ModelKeys
 from mmsp.errors import UserError
 from mmsp_models.errors import ModelError
@@ -23,7 +22,7 @@ def run_of(config: Config, refuses_other_base: bool) -> Path | None:
         return _result_in(folder, config, refuses_other_base)
     if not (run and run["config"]["do_train"]):
         return None
-    began = ModelKeys.model_construct(**completed(run["config"]))
+    began = ModelKeys.model_construct(**run["config"])
     if _has_same_places(config.model_name_or_path, config.adapters, began):  # They need not exist any more.
         return saved_model(folder)
     named = locate(named_model(config), config.adapters)

@@ -43,7 +43,9 @@ def about_keys(stated: Config, inputs: Inputs, setup: Setup) -> Iterator[str]:
 
 
 def about_run(inputs: Inputs, setup: Setup, world: World) -> Iterator[str]:
-    config, policy, planner = setup.config, setup.policy, setup.planner
+    config = setup.config
+    policy = setup.policy
+    planner = setup.planner
     if config.engine != inputs.start.config.engine:
         yield "Using engine fsdp, since a whole copy of the model on each rank would not leave enough memory."
     if policy.family.selects_keys and not config.mode().serves_selection:
@@ -73,7 +75,8 @@ def _batch_size(setup: Setup) -> int:
 
 
 def _about_data(inputs: Inputs, setup: Setup, world: World) -> Iterator[str]:
-    config, sampler = setup.config, setup.sampler
+    config = setup.config
+    sampler = setup.sampler
     yield from about_stores(sampler.stores, sampler.skips, config.part(MediaKeys))
     if config.do_train:
         yield from setup.method.warnings(_batch_size(setup))
@@ -85,7 +88,8 @@ def _about_data(inputs: Inputs, setup: Setup, world: World) -> Iterator[str]:
 
 
 def _about_size(setup: Setup, world: World) -> str:
-    config, sampler = setup.config, setup.sampler
+    config = setup.config
+    sampler = setup.sampler
     ranks = [counted(world.size, "rank"), f"sequence_parallel_size {config.sequence_parallel_size}"]
     if setup.policy.balance:
         ranks.append(f"expert_parallel_size {config.expert_parallel_size}")

@@ -7,6 +7,7 @@ from typing import Any
 
 from mmsp.checkpoints.format import Checkpoint, read_on_all_ranks, require_whole
 from mmsp.checkpoints.identity import identify_data, identify_models
+from mmsp.checkpoints.migrations import coarse_digests
 from mmsp.checkpoints.model_files.editing import ModelFiles
 from mmsp.checkpoints.model_record import ModelRecord
 from mmsp.commands import assembly
@@ -14,6 +15,7 @@ from mmsp.commands.answer.parts import longest_prompt
 from mmsp.commands.results.describing import describe_run
 from mmsp.commands.results.locating import check_bases
 from mmsp.commands.train import resuming
+from mmsp.commands.train.comparing import check_resumable, finished_without_checkpoint
 from mmsp.commands.train.inputs import Inputs
 from mmsp.config import Config
 from mmsp.config.effects import Change
@@ -91,8 +93,9 @@ def _check_alone(
     identity |= identify_data(sampler.training, config.packs)
     changes: list[Change] | None = []
     if checkpoint:
-        changes = resuming.check_resumable(checkpoint, identity, config, sampler)
-    elif world.rank == 0 and resuming.finished_without_checkpoint(config, identity):
+        coarse = coarse_digests(checkpoint.manifest["identity"], policy.source, reference.other_than(policy.source))
+        changes = check_resumable(checkpoint, identity | coarse, config, sampler)
+    elif world.rank == 0 and finished_without_checkpoint(config, identity):
         changes = None
     else:
         check_bases(inputs.start.stack)

@@ -12,6 +12,7 @@ from mmsp.commands.train.resuming import find_run
 from mmsp.config import Config
 from mmsp.console import counted
 from mmsp.data.datasets import Rows
+from mmsp.data.question_rows import count_beyond
 from mmsp.generation.questions import Questions
 from mmsp_processors.errors import DataError
 
@@ -48,7 +49,7 @@ def read_inputs(stated: Config) -> Inputs:
     beyond_limit = 0
     if config.max_samples:
         with suppress(DataError):  # A resumed run needs the datasets' files no more.
-            beyond_limit = preprocessor.count_beyond(config.eval_dataset, config.max_samples)
+            beyond_limit = count_beyond(preprocessor, config.eval_dataset, config.max_samples)
     warnings = list(about_seen_rows(start, preprocessor, evaluated))
     if beyond_limit:
         warnings.append(f"max_samples leaves {counted(beyond_limit, 'row')} of eval_dataset out of each evaluation.")

@@ -15,13 +15,13 @@ from mmsp.commands.results.describing import absolute
 from mmsp.commands.train import resuming
 from mmsp.commands.train.announcing import about_keys, about_resuming, about_run
 from mmsp.commands.train.checking import Setup, check_run
+from mmsp.commands.train.comparing import about_finished_run, state_kinds
 from mmsp.commands.train.inputs import Inputs
 from mmsp.commands.train.services import Services
 from mmsp.config import Config
 from mmsp.config.keys import ComputeKeys, EngineKeys, LogKeys, OutputKeys, ScoreKeys
 from mmsp.console import say
 from mmsp.data.feature_cache import FeatureCache, open_cache
-from mmsp.data.splitting import holds_out_by_path
 from mmsp.distributed.cores import decoding_threads
 from mmsp.distributed.device import device_name, is_gpu
 from mmsp.distributed.environment import return_freed_tensors
@@ -72,7 +72,7 @@ def prepare_and_train(config: Config, inputs: Inputs, launch: Launch, stack: Exi
     config = setup.config
     launch.recovery.options = _memory_options(setup, world)
     if any(world.all_gather(setup.changes is None)):
-        say(resuming.about_finished_run(Path(config.output_dir)))
+        say(about_finished_run(Path(config.output_dir)))
         return
 
     position = resuming.find_position(setup.checkpoint, setup.sampler)
@@ -140,7 +140,9 @@ def _choose_kernels(setup: Setup, position: Position, world: World) -> Kernels:
 
 def _begin_record(setup: Setup, inputs: Inputs, launch: Launch) -> RunRecord | None:
     """All ranks call it, and only the first gets a record."""
-    config, sampler, checkpoint = setup.config, setup.sampler, setup.checkpoint
+    config = setup.config
+    sampler = setup.sampler
+    checkpoint = setup.checkpoint
     facts = _facts(setup, inputs, launch)
     record = None
     with launch.world.raising_on_all_ranks():
@@ -157,7 +159,8 @@ def _begin_record(setup: Setup, inputs: Inputs, launch: Launch) -> RunRecord | N
 
 def _facts(setup: Setup, inputs: Inputs, launch: Launch) -> dict[str, Any]:
     """Returns what the run's record says about the run. All ranks call it."""
-    config, source = setup.config, setup.policy.source
+    config = setup.config
+    source = setup.policy.source
     keys = config.model_dump(mode="json")
     keys["resume_from_checkpoint"] = launch.stated.resume_from_checkpoint
     keys["model_name_or_path"] = absolute(source.name)
@@ -167,7 +170,7 @@ def _facts(setup: Setup, inputs: Inputs, launch: Launch) -> dict[str, Any]:
         "base": identify_source(source),
         "identity": setup.identity,
         "schedule": stated_schedule(config.part(EngineKeys)),
-        "holds_out_by_path": holds_out_by_path(inputs.earlier),
+        "holds_out_by_path": inputs.earlier.get("holds_out_by_path", False),
         **resuming.launch_facts(launch.world),
     }
     if setup.model_record:
@@ -177,7 +180,8 @@ def _facts(setup: Setup, inputs: Inputs, launch: Launch) -> dict[str, Any]:
 
 def _open_feature_cache(setup: Setup, world: World, stack: ExitStack) -> FeatureCache | None:
     """A frozen tower's features are kept only if the run will meet the same media again."""
-    sampler, config = setup.sampler, setup.config
+    sampler = setup.sampler
+    config = setup.config
     has_second_epoch = sampler.steps > sampler.order.count_steps(1)
     if not setup.planner.sizes.cached_bytes or not (setup.method.needs_reference or has_second_epoch):
         return None
@@ -204,7 +208,7 @@ def _make_saver(setup: Setup, model: ShardedModel, cache: FeatureCache | None, r
         engine=model.engine,
         world=model.world,
         identity=setup.identity,
-        kinds=resuming.state_kinds(setup.config),
+        kinds=state_kinds(setup.config),
         save_method=setup.method.save,
         cache=cache,
         model_files=setup.model_files,
@@ -215,7 +219,10 @@ def _make_saver(setup: Setup, model: ShardedModel, cache: FeatureCache | None, r
 def _make_trainer(
     setup: Setup, inputs: Inputs, model: ShardedModel, cache: FeatureCache | None, log: Log, checkpointer: Checkpointer
 ) -> Trainer:
-    config, policy, planner, world = setup.config, setup.policy, setup.planner, model.world
+    config = setup.config
+    policy = setup.policy
+    planner = setup.planner
+    world = model.world
     step = Step(model, setup.method, setup.schedule, config.seed, config.fp16, policy.balance)
     solves = config.sp_size is None and config.plan_solver == "milp"
     batches = Batches(

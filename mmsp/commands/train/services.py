@@ -48,7 +48,9 @@ class Services:
 
     def identify_reference(self) -> str:
         """The digest is stored with the reference's sums, so its parts and their order must stay as they are."""
-        policy, reference, sampler = self.setup.policy, self.setup.reference, self.setup.sampler
+        policy = self.setup.policy
+        reference = self.setup.reference
+        sampler = self.setup.sampler
         source = reference.source
         rope = source.config.get_text_config().rope_parameters
         model: list[object] = [source.weights_digest, source.config_digest(), rope, policy.precision.compute]
@@ -85,7 +87,8 @@ class Services:
 
     def _reference_loader(self) -> ModelLoader:
         """A reference of another family may need other kernels."""
-        policy, source = self.setup.policy, self.setup.reference.source
+        policy = self.setup.policy
+        source = self.setup.reference.source
         if source.family is policy.source.family:
             return self.loader
         keys = self.setup.config.part(ComputeKeys)

@@ -2,13 +2,16 @@
 
 import gc
 import os
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 
 from mmsp.checkpoints import output_dir
 from mmsp.commands import assembly
 from mmsp.commands.answer.journal import check_own_predictions
 from mmsp.commands.answer.predicting import predict
+from mmsp.commands.joining import agree_on, attempt, joining
 from mmsp.commands.results.finding import find_answering
 from mmsp.commands.train import resuming
 from mmsp.commands.train.inputs import Inputs, read_inputs
@@ -17,9 +20,9 @@ from mmsp.config import Config
 from mmsp.config.keys import LogKeys, OutputKeys, ParallelKeys
 from mmsp.distributed.device import release_cached_memory
 from mmsp.distributed.restart import Restart
-from mmsp.distributed.watchdog import Watchdog
-from mmsp.distributed.world import join_world
-from mmsp.errors import USER_ERRORS, require_extra
+from mmsp.distributed.world import World
+from mmsp.errors import require_extra
+from mmsp.generation.questions import Questions
 from mmsp.progress import working
 from mmsp.reporting.trackers import check_trackers
 from mmsp.trainer.checkpointing import condition_for_resuming
@@ -37,45 +40,54 @@ def run(
     with ExitStack() as stack:
         starting = stack.enter_context(ExitStack())
         starting.enter_context(working("Starting the run"))
-        # Before the ranks meet: preprocessing may outlast their timeout, and it forks.
-        inputs: Inputs | Exception
-        config, goes_on = stated, has_saved
-        try:
-            _check_packages(config)
-            goes_on = has_saved or resuming.is_restart(config) or resuming.repeats_named_resume(config)
-            inputs = read_inputs(resuming.going_on(config) if goes_on else config)
-            config = inputs.start.config
-        except USER_ERRORS as error:
-            inputs = error
-        with working("Waiting for the other ranks"):
-            world = stack.enter_context(join_world(config.ddp_timeout, config.parallel_sizes))
+        read = attempt(partial(_read, stated, has_saved))
         claimed = stack.enter_context(ExitStack())  # It outlasts the watchdog, whose rescue writes to the folder.
-        recovery = Recovery(world, config.part(ParallelKeys), restart)
-        stack.enter_context(Watchdog(world, config.rank_timeout, recovery))
+        keys = stated.part(ParallelKeys)
+        make_recovery = partial(Recovery, keys=keys, restart=restart)
+        world, recovery = stack.enter_context(joining(keys, keys.parallel_sizes, make_recovery))
         stack.enter_context(recovery.of_lone_rank())
+        inputs, goes_on = agree_on(read, world)
+        config = inputs.start.config
         if any(world.all_gather(goes_on)):  # A node that has taken a lost one's place cannot tell.
             config = resuming.going_on(config)
             recovery.has_saved = True
         with world.raising_on_all_ranks():
-            if isinstance(inputs, Exception):
-                raise inputs
             if world.rank == 0:
-                claimed.enter_context(output_dir.claim(config.part(OutputKeys), config.do_train, _models_read(config)))
-                check_own_predictions(Path(config.output_dir))
-                if config.do_predict and config.predict_dir:
-                    check_own_predictions(Path(config.predict_dir))
+                claimed.enter_context(_claiming_folders(config))
         launch = Launch(world, recovery, overrides or Overrides(), stated, starting)
         with ExitStack() as parts:
             prepare_and_train(config, inputs, launch, parts)
         starting.close()
         recovery.release_engine()
         if inputs.test_set:
-            gc.collect()
-            release_cached_memory(world.device)
-            with world.raising_on_all_ranks():
-                trained = find_answering(config.with_values({"resume_from_checkpoint": None}), refuses_other_base=False)
-            condition = condition_for_resuming(stated.part(OutputKeys)) if config.do_train else ""
-            predict(trained, inputs.test_set, world, config.do_train or config.overwrite_output_dir, condition)
+            _predict(config, stated, inputs.test_set, world)
+
+
+def _read(stated: Config, has_saved: bool) -> tuple[Inputs, bool]:
+    """Returns the run's inputs, and whether it goes on from its newest checkpoint whatever the config says."""
+    _check_packages(stated)
+    goes_on = has_saved or resuming.is_restart(stated) or resuming.repeats_named_resume(stated)
+    return read_inputs(resuming.going_on(stated) if goes_on else stated), goes_on
+
+
+@contextmanager
+def _claiming_folders(config: Config) -> Iterator[None]:
+    with output_dir.claim(config.part(OutputKeys), config.do_train, _models_read(config)):
+        check_own_predictions(Path(config.output_dir))
+        if config.do_predict and config.predict_dir:
+            check_own_predictions(Path(config.predict_dir))
+        yield
+
+
+def _predict(config: Config, stated: Config, questions: Questions, world: World) -> None:
+    """Loads the saved model as `mmsp predict` would, once the memory of training is free."""
+    gc.collect()
+    release_cached_memory(world.device)
+    with world.raising_on_all_ranks():
+        trained = find_answering(config.with_values({"resume_from_checkpoint": None}), refuses_other_base=False)
+    condition = condition_for_resuming(stated.part(OutputKeys)) if config.do_train else ""
+    may_replace = config.do_train or config.overwrite_output_dir
+    predict(trained, questions, world, may_replace, condition)
 
 
 def _check_packages(config: Config) -> None:

@@ -1,0 +1,103 @@
+"""Makes a config's preprocessor, its rows and its sampler."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from mmsp.checkpoints.model_files.chat_template import thinks_by_default
+from mmsp.commands.assembly.models import make_method
+from mmsp.config import Config, keys
+from mmsp.data.datasets import RowNumbers, Rows, select_rows
+from mmsp.data.sampler import Sampler
+from mmsp.data.stores import Preprocessor
+from mmsp.data.thinking import data_has_thoughts, stored_thinking
+from mmsp.errors import UserError
+from mmsp.sharded_model.building import vision_rules
+from mmsp_models.weights.source import Source
+from mmsp_processors.store.reading import Store
+from mmsp_processors.text.templates import can_think
+
+
+def settle_thinking(config: Config, source: Source) -> Config:
+    """Returns the config with a value in place of `enable_thinking: auto`."""
+    if config.enable_thinking != "auto":
+        return config
+    thinking = config.with_values({"enable_thinking": True})
+    if config.stage == "pt" or not can_think(source.tokenizer, config.template):
+        return thinking
+    if config.do_train and config.dataset:
+        thinks = data_has_thoughts(make_preprocessor(thinking, source).recipe(), config.dataset)
+    elif config.do_train and config.tokenized_path:
+        thinks = stored_thinking(make_preprocessor(thinking, source).recipe(), Path(config.tokenized_path))
+    else:
+        thinks = bool(config.template) or thinks_by_default(source.tokenizer)
+    return config.with_values({"enable_thinking": thinks})
+
+
+def make_preprocessor(config: Config, source: Source) -> Preprocessor:
+    config = settle_thinking(config, source)
+    # The rows are read before the ranks meet.
+    ranks = int(os.environ.get("WORLD_SIZE", 0)) or config.world_size or config.sp_size or 1
+    return Preprocessor(
+        keys=config.part(keys.DataKeys),
+        media=config.part(keys.MediaKeys),
+        source=source,
+        rules=vision_rules(source),
+        kind=make_method(config).row_kind,
+        packs=config.packs,
+        read_elsewhere=config.score_by,
+        streamed_rows=config.streamed_rows(ranks),
+        group_by_media=config.group_by_media,
+    )
+
+
+def load_rows(
+    config: Config,
+    source: Source,
+    run: Path | None = None,
+    earlier: dict[str, Any] | None = None,
+    home: Path | None = None,
+    held_out: RowNumbers | None = None,
+) -> tuple[Rows, Rows]:
+    """Returns the rows to train on, and those to evaluate on. `Preprocessor` explains `run`, `earlier` and `home`.
+
+    `held_out` takes the place of the rows that `val_size` would choose.
+    """
+    stores = replace(make_preprocessor(config, source), home=home).stores(config.do_train, run, earlier)
+    by_path = bool(earlier and earlier["holds_out_by_path"])
+    training, evaluation = select_rows(config.part(keys.DataKeys), *stores, config.seed, held_out, by_path)
+    if config.do_train and not len(training):
+        if training.datasets and config.val_by_media and len(evaluation) > max(1, config.val_size):
+            raise UserError(
+                "val_size leaves no rows to train on, since they all belong to one video, image or document, and are "
+                "held out together. Set eval_dataset instead, or val_by_media: false to divide them all the same."
+            )
+        if training.datasets:
+            raise UserError(f"val_size {config.val_size} leaves no rows to train on. Lower it.")
+        raise UserError(f"{training.store.home} holds only evaluation data, and no rows to train on. Set dataset.")
+    return training, evaluation
+
+
+def make_sampler(config: Config, source: Source, ranks: int, rows: tuple[Rows, Rows] | None = None) -> Sampler:
+    rows = rows or load_rows(config, source)
+    batch_keys = config.part(keys.BatchKeys)
+    sampler = Sampler(rows, batch_keys, config.part(keys.DataKeys), config.batch_size(ranks), config.packs)
+    if not config.do_train:
+        sampler.steps = 0
+    check_vocabulary(source, sampler.stores)
+    return sampler
+
+
+def check_vocabulary(source: Source, stores: Sequence[Store]) -> None:
+    """A token may have been added to the tokenizer alone."""
+    size = source.config.get_text_config().vocab_size
+    if len(source.tokenizer) <= size:
+        return
+    highest = max(store.highest_token for store in stores)
+    if highest >= size:
+        raise UserError(
+            f"The data holds the token {source.tokenizer.convert_ids_to_tokens(highest)}, whose id is {highest}, and "
+            f"{source.name} has embeddings for only {size} tokens. Set resize_vocab."
+        )
