@@ -171,7 +171,10 @@ def _has_merged(model: Source, adapter: Path) -> bool:
     if is_sharded(adapter) or not Path(model.name).is_dir():
         return False
     recorded = _recorded_base(adapter)
-    folder = local_copy(recorded.name, recorded.revision, model.cache_dir)
+    try:
+        folder = local_copy(_where(recorded.name, adapter, hints=()), recorded.revision, model.cache_dir)
+    except UserError:
+        return False
     if recorded.adapters or not folder or not is_whole_model(folder) or is_same_place(folder, model.name):
         return False
     with suppress(ModelError, KeyError):  # They are different models.
