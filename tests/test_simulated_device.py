@@ -13,7 +13,7 @@ from mmsp.distributed.device import local_device
 from simulated.state import HostWait, no_host_waits
 from stock import reference
 from support import watchers
-from support.data import TEXT_ROWS
+from support.data import REAL_CLIP_ROWS, TEXT_ROWS
 from support.ranks import on_ranks
 from support.runs import command, flags, read_log, train
 
@@ -75,8 +75,9 @@ def test_a_host_wait_in_the_trainer_fails_the_run(tiny, dataset, tmp_path):
         )
 
 
-def test_the_command_trains_qwen3_5_on_real_clips(gpu, tiny, real_clips, tmp_path):
-    rows, keys = real_clips
+def test_the_command_trains_qwen3_5_on_real_clips(gpu, tiny, dataset, real_media, tmp_path):
+    rows = REAL_CLIP_ROWS
+    keys = dataset(rows) | {"media_dir": real_media}
     if gpu == "cuda":
         pytest.importorskip("fla")
         ranks = min(2, torch.cuda.device_count())

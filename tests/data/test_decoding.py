@@ -117,9 +117,9 @@ def test_every_frame_equals_that_of_plain_decoding(name, clips):
     assert_plain(clips(name), 11)
 
 
-@pytest.mark.parametrize("name", ["1.mp4", "2.avi", "3.mp4"])
-def test_every_frame_of_a_real_clip_equals_that_of_plain_decoding(name, cases):
-    assert_plain(str(cases / "mllm_demo_data" / name), 5)
+@pytest.mark.parametrize("name", ["bikes.mp4", "carphone_pristine.mp4", "b.avi"])
+def test_every_frame_of_a_real_clip_equals_that_of_plain_decoding(name, real_media):
+    assert_plain(str(real_media / name), 5)
 
 
 @pytest.mark.parametrize("name", SKIPPED)

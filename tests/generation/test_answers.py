@@ -88,6 +88,7 @@ def test_a_window_a_penalty_and_answers_that_end_at_different_times(tiny, datase
     assert_same_answers(found, expected)
 
 
+@pytest.mark.hub
 def test_real_weights(dataset, tmp_path):
     folder = "HuggingFaceTB/SmolLM2-135M-Instruct"
     rows = [chat("What is the capital of France?", "Paris"), chat("Name a colour.", "Red.", "And another?", "Blue.")]

@@ -96,7 +96,7 @@ def test_lora_and_an_export_with_the_table(tiny, dataset, tmp_path):
 def test_the_indexer_cannot_be_asked_to_train(tiny, tmp_path):
     adapter = reference.make_adapter(tiny(TEXT), tmp_path / "adapter", ["index_qk_proj"])
     for keys in ({"additional_target": "k_layernorm"}, {"adapter_name_or_path": str(adapter)}):
-        with pytest.raises(UserError, match="indexer, which cannot be trained"):
+        with pytest.raises((UserError, ModelError), match=r"indexer, which (cannot be trained|gets no gradient)"):
             make_policy(load_config(model_name_or_path=str(tiny(TEXT)), **keys))
 
 

@@ -26,7 +26,7 @@ from mmsp_processors.formats import locating, readers
 from mmsp_processors.media.pixels import load_patches, normalise
 from mmsp_processors.samples.sample import make_sample
 from stock import reference
-from support.data import MEDIA_ROWS, chat
+from support.data import MEDIA_ROWS, REAL_CLIP_ROWS, REAL_PHOTO_ROWS, chat
 
 VL = "qwen2_5_vl"
 PLAIN = [{"instruction": 'Café, "naïve";\n日本語?', "output": "Oui\tda"}, {"instruction": "Two", "output": "2"}]
@@ -451,14 +451,11 @@ def test_ids_positions_and_pixels_equal_the_processors(family, load, tiny, media
     assert_as_the_processor(tiny(family), MEDIA_ROWS, load(MEDIA_ROWS, family), media)
 
 
-@pytest.mark.parametrize(
-    ("family", "name"),
-    [(f, n) for f in ("qwen2_vl", VL, "qwen3_vl") for n in ("mllm_demo", "mllm_video_demo")]
-    + [("qwen3", "kto_en_demo")],
-)
-def test_the_same_on_real_files(family, name, load, tiny, cases):
-    records = load(name, family, dataset_dir=str(cases), media_dir=None, cutoff_len=100_000)
-    assert_as_the_processor(tiny(family), json.loads((cases / f"{name}.json").read_text()), records, cases)
+@pytest.mark.parametrize("family", ["qwen2_vl", VL, "qwen3_vl"])
+def test_the_same_on_real_photos_and_clips(family, load, tiny, real_media):
+    rows = [*REAL_PHOTO_ROWS, *REAL_CLIP_ROWS]
+    records = load(rows, family, media_dir=str(real_media), cutoff_len=100_000)
+    assert_as_the_processor(tiny(family), rows, records, real_media)
 
 
 def test_every_real_dataset_preprocesses(load, cases):

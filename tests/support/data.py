@@ -55,3 +55,16 @@ MEDIA_ROWS = [
     chat("Before <video> after", "A short clip.", videos=["short.mkv"]),
     TEXT_ROWS[1],
 ]
+
+
+# These rows are about the files in the fixture `real_media`. Its carphone clip is left out, since its pixels are not
+# square, which stock processors ignore.
+REAL_CLIP_ROWS = [
+    chat("<video>What is shown?", "A rabbit leaves its burrow.", videos=["bigbuckbunny.mp4"]),
+    chat("<video>What is shown?", "Bicycles in a street.", videos=["bikes.mp4"]),
+]
+REAL_PHOTO_ROWS = [
+    chat("<image>What does she wear?", "A uniform.", images=["grace_hopper.jpg"]),
+    chat("<image>Which animal is this?", "A cheetah.", "Is it fast?", "Yes.", images=["cheetah1.jpg"]),
+    chat("<image><image>Which shows a person?", "The second.", images=["cheetah1.jpg", "grace_hopper.jpg"]),
+]
