@@ -1,4 +1,4 @@
-"""The common form into which a row of any dataset format is converted."""
+"""Defines the common form into which a row of any dataset format is converted."""
 
 import re
 from dataclasses import dataclass
@@ -8,18 +8,20 @@ Role = Literal["system", "user", "assistant"]
 MediaKind = Literal["image", "video"]
 # What a stage reads from a row: a dialogue (sft), a preference pair (dpo, rm), a labelled answer (kto), or text (pt).
 # Generation reads a question: a dialogue whose last answer is only its label, and may be missing.
+# The values are a part of each store's fingerprint, so KTO's keeps the name "verdict".
 RowKind = Literal["dialogue", "pair", "verdict", "text", "question"]
 # What the numbers of a box or a point refer to: the file's pixels, 0 to 1000, 0 to 1, or already the model's own.
 BoxUnits = Literal["pixels", "norm1000", "norm1", "as_typed"]
 BoxFormat = Literal["legacy", "new"]  # ms-swift's names for a box in Qwen's markers, and for a plain list.
 NAME_TAG = re.compile("<ref-object>")
 BOX_TAG = re.compile("<bbox>(?![^<]*</bbox>)")
-RESULT_START, RESULT_END = "<tool_response>\n", "\n</tool_response>"
+RESULT_START = "<tool_response>\n"
+RESULT_END = "\n</tool_response>"
 
 
 @dataclass(frozen=True)
 class MediaOptions:
-    """What a row or its dataset states about one image or video, under the names of qwen-vl-utils."""
+    """The options that a row or its dataset states for one image or video, under the names of qwen-vl-utils."""
 
     video_start: float | None = None
     video_end: float | None = None
@@ -58,7 +60,7 @@ class Answer:
 
 @dataclass(frozen=True)
 class Turn:
-    """`parts` hold the whole turn, with thinking, tool calls and results in the markup of Qwen2.5 and Qwen3."""
+    """One message. `parts` hold all of it, with thinking, calls and results in the markup of Qwen2.5 and Qwen3."""
 
     role: Role
     parts: tuple[str | MediaFile, ...]
@@ -66,8 +68,16 @@ class Turn:
     answer: Answer | None = None  # Set for an answer that has fields beside its text.
     is_result: bool = False  # True for tools' results, which take the user's turn.
 
+    @property
+    def texts(self) -> list[str]:
+        return [part for part in self.parts if isinstance(part, str)]
 
-# Ends a question that has no answer, so that a template writes the prompt exactly as it does in training.
+    @property
+    def files(self) -> list[MediaFile]:
+        return [part for part in self.parts if isinstance(part, MediaFile)]
+
+
+# This turn ends a question that has no answer, so that a template writes the prompt exactly as in training.
 NO_ANSWER = Turn("assistant", (".",), trained=False)
 
 
@@ -80,7 +90,7 @@ class Box:
 
 @dataclass(frozen=True)
 class Objects:
-    """What stands for each <ref-object> and each <bbox> of a dialogue, in order."""
+    """The names and boxes that fill each <ref-object> and each <bbox> of a dialogue, in order."""
 
     names: tuple[str, ...] = ()
     boxes: tuple[Box, ...] = ()
@@ -91,13 +101,13 @@ class Objects:
 
 @dataclass(frozen=True)
 class Conversation:
-    """Each branch is a whole dialogue that ends in an answer to score. A pair's chosen one comes first."""
+    """A row. Each branch is a whole dialogue that ends in an answer to score, and a pair's chosen one comes first."""
 
     branches: tuple[tuple[Turn, ...], ...] = ()
     tools: tuple[str, ...] = ()  # The description of each tool, as JSON.
     desirable: bool = True  # KTO's label.
     document: tuple[str | MediaFile, ...] = ()  # Text to pre-train on, with any media in it. It has no branches.
-    objects: tuple[Objects, ...] = ()  # Those of each of `dialogues`.
+    objects: tuple[Objects, ...] = ()  # There is one for each of `dialogues`.
 
     @property
     def dialogues(self) -> tuple[tuple[Turn, ...], ...]:

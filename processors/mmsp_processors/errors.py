@@ -1,4 +1,4 @@
-"""The errors that a user's data can cause."""
+"""Defines the errors that a user's data can cause."""
 
 
 class DataError(Exception):

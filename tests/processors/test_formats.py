@@ -22,7 +22,7 @@ from mmsp.data.skipping import Skips
 from mmsp.errors import USER_ERRORS
 from mmsp.sharded_model.building import vision_rules
 from mmsp_processors.errors import RowError
-from mmsp_processors.formats import locating, readers
+from mmsp_processors.formats import csv_files, json_files, locating, readers, text_files
 from mmsp_processors.media.pixels import load_patches, normalise
 from mmsp_processors.samples.sample import make_sample
 from stock import reference
@@ -173,7 +173,8 @@ def test_a_bad_file_is_named_with_its_cause(name, content, message, load, tmp_pa
 
 
 def test_an_oversized_row_is_refused_and_the_next_is_read(load, monkeypatch):
-    monkeypatch.setattr(readers, "MAX_ROW_CHARACTERS", 200)
+    for module in (text_files, json_files, csv_files):
+        monkeypatch.setattr(module, "MAX_ROW_CHARACTERS", 200)
     rows = load([chat("a" * 999, "b"), chat("a", "b")], max_skipped_ratio=0.5)
     assert [record.row for record in rows] == [1]
     assert "longer than" in rows.store.report["skipped"][0]["reason"]

@@ -1,37 +1,50 @@
-"""Turns Arrow tables back into the rows that they were made from."""
+"""Reads Parquet and Arrow files, and turns their tables back into the rows that they were made from."""
 
 import datetime
 from collections.abc import Callable, Collection, Iterator
+from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from mmsp_processors.formats.values import (
-    NOT_JSON,
-    is_compact,
-    read_datasets_cell,
-    read_json_cell,
-    try_json,
-)
+from mmsp_processors.formats.values import NOT_JSON, is_compact, read_datasets_cell, read_json_cell, try_json
 
 Field = tuple[str, ...]  # A column's name, and those of the struct fields that lead to a value in it.
 _Restore = Callable[[Any], Any]
 _LISTS = (pa.ListArray, pa.LargeListArray, pa.FixedSizeListArray, pa.ListViewArray, pa.LargeListViewArray)
-_HOLD_JSON = {
-    "arguments",
-    "tools",
-    "rejected_tools",
-    "objects",
-    "rejected_objects",
-}  # Within these, 12 is a number and not a text.
+# Within these fields, 12 is a number and not a text.
+_HOLD_JSON = {"arguments", "tools", "rejected_tools", "objects", "rejected_objects"}
 _PANDAS_INDEX = "__index_level_"
+_BATCH_ROWS = 64
+
+
+def read_parquet(path: Path) -> Iterator[Any]:
+    with pq.ParquetFile(path) as file:
+        by_datasets = _is_by_datasets(file.schema_arrow)
+        json_fields = _lost_json_fields(file)
+        for batch in file.iter_batches(batch_size=_BATCH_ROWS):
+            yield from table_rows(batch, by_datasets, json_fields)
+
+
+def read_arrow(path: Path) -> Iterator[Any]:
+    """Reads Arrow's file format, or its stream format, which `datasets` writes."""
+    with pa.memory_map(str(path)) as file:
+        has_file_format = file.read(6) == b"ARROW1"
+        file.seek(0)
+        reader = pa.ipc.open_file(file) if has_file_format else pa.ipc.open_stream(file)
+        table = reader.read_all()
+        for batch in table.to_batches(_BATCH_ROWS):
+            yield from table_rows(batch, _is_by_datasets(table.schema))
 
 
 def table_rows(
     table: pa.Table | pa.RecordBatch, by_datasets: bool, json_fields: Collection[Field] = ()
 ) -> list[dict[str, Any]]:
-    """`by_datasets` says whether that library wrote the table. `json_fields` hold JSON although their type is text."""
+    """Returns the table's rows.
+
+    `by_datasets` says whether that library wrote the table. `json_fields` hold JSON although their type is text.
+    """
     rows: list[dict[str, Any]] = [{} for _ in range(table.num_rows)]
     for name, column in zip(table.schema.names, table.columns, strict=True):
         if name.startswith(_PANDAS_INDEX):
@@ -43,7 +56,7 @@ def table_rows(
     return rows
 
 
-def is_by_datasets(schema: pa.Schema) -> bool:
+def _is_by_datasets(schema: pa.Schema) -> bool:
     return b"huggingface" in (schema.metadata or {})
 
 
@@ -53,16 +66,19 @@ def _apply(restore: _Restore | None, value: Any) -> Any:
 
 def _restorer(array: pa.Array, field: Field, by_datasets: bool, json_fields: Collection[Field]) -> _Restore | None:
     """Returns the function that restores one of the array's values, or None if they are right as they are."""
-    is_listed = field in json_fields and not pa.types.is_nested(array.type)
-    if is_listed or getattr(array.type, "extension_name", "") == "arrow.json":
-        may_be_text = (by_datasets or is_listed) and not _HOLD_JSON.intersection(field)
+    has_json_type = getattr(array.type, "extension_name", "") == "arrow.json"
+    has_lost_json_type = field in json_fields and not pa.types.is_nested(array.type)
+    if has_json_type or has_lost_json_type:
+        may_be_text = (by_datasets or has_lost_json_type) and not _HOLD_JSON.intersection(field)
         return read_datasets_cell if may_be_text else read_json_cell
     if isinstance(array, pa.MapArray):
         inner = _restorer(array.items, field, by_datasets, json_fields)
         return lambda pairs: {key: _apply(inner, item) for key, item in pairs}
     if isinstance(array, _LISTS):
         inner = _restorer(array.flatten(), field, by_datasets, json_fields)
-        return inner and (lambda items: [_apply(inner, item) for item in items])
+        if inner is None:
+            return None
+        return lambda items: [_apply(inner, item) for item in items]
     if isinstance(array, pa.StructArray):
         children = dict(zip(array.type.names, array.flatten(), strict=True))
         inners = {name: _restorer(child, (*field, name), by_datasets, json_fields) for name, child in children.items()}
@@ -78,26 +94,27 @@ def _restorer(array: pa.Array, field: Field, by_datasets: bool, json_fields: Col
 
 
 def _time_as_text(value: Any) -> str:
-    """Arrow's JSON reader takes a text such as 2024-05-01 for a timestamp."""
+    """Turns a time back into text, since Arrow's JSON reader takes a text such as 2024-05-01 for a timestamp."""
     if not isinstance(value, datetime.datetime):
         return str(value)
     return value.date().isoformat() if value.time() == datetime.time() else value.isoformat()
 
 
-def lost_json_fields(file: pq.ParquetFile) -> set[Field]:
+def _lost_json_fields(file: pq.ParquetFile) -> set[Field]:
     """Finds the fields that had the JSON type until pandas read them and wrote them again, as text."""
     if b"pandas" not in (file.schema_arrow.metadata or {}):
         return set()
-    found = set()
+    fields = set()
     for column in file.schema:
         if column.logical_type.type == "STRING" and _were_json_cells(_texts(file, column.path)):
             path = column.path.replace(".list.element", "").replace(".list.item", "")
-            found.add(tuple(path.split(".")))
-    return found
+            fields.add(tuple(path.split(".")))
+    return fields
 
 
 def _texts(file: pq.ParquetFile, path: str) -> Iterator[str]:
-    for batch in file.iter_batches(batch_size=64, columns=[path]):
+    """Yields the texts of one leaf column, however deeply it is nested. A leaf within a map yields none."""
+    for batch in file.iter_batches(batch_size=_BATCH_ROWS, columns=[path]):
         array = batch.column(0)
         while pa.types.is_nested(array.type):
             if isinstance(array, pa.MapArray):
@@ -107,10 +124,11 @@ def _texts(file: pq.ParquetFile, path: str) -> Iterator[str]:
 
 
 def _were_json_cells(texts: Iterator[str]) -> bool:
-    """Such cells are all valid JSON, and hold a compact list or object, or mix quoted texts with other values."""
+    """Whether the texts are all JSON, and either hold a compact list or object, or mix strings with other values."""
     has_nested = has_quoted = has_other = False
     for text in texts:
-        if (value := try_json(text)) is NOT_JSON:
+        value = try_json(text)
+        if value is NOT_JSON:
             return False
         if isinstance(value, str):
             has_quoted = True

@@ -13,6 +13,7 @@ from urllib.parse import quote, unquote
 import requests
 from requests.adapters import HTTPAdapter, Retry
 
+from mmsp_processors.atomic import written_atomically
 from mmsp_processors.errors import RowError
 from mmsp_processors.media.secrets import HIDDEN, without_url_secrets
 
@@ -25,8 +26,9 @@ _RETRY = Retry(2, backoff_factor=0.5, status_forcelist=(429, 500, 502, 503, 504)
 
 
 def places_of(name: str, roots: Sequence[Path]) -> list[str]:
-    """The absolute paths that a row's path may stand for, the likeliest first."""
-    name = unquote(name[7:]) if name.startswith("file://") else name
+    """Returns the absolute paths that a row's path may stand for, the likeliest first."""
+    if name.startswith("file://"):
+        name = unquote(name.removeprefix("file://"))
     # Lists made on Windows use backslashes, and macOS spells accents in two characters.
     plain = os.path.expanduser(name.replace("\\", "/"))
     spellings = dict.fromkeys([name, plain, unicodedata.normalize("NFC", plain), unicodedata.normalize("NFD", plain)])
@@ -34,7 +36,7 @@ def places_of(name: str, roots: Sequence[Path]) -> list[str]:
 
 
 def url_file_name(url: str) -> str:
-    """A URL and its `public_url` give the same name."""
+    """Returns the name of a URL's download. A URL and its `public_url` give the same name."""
     if public := _PUBLIC_URL.fullmatch(url):
         return public[1]
     return hashlib.sha256(url.encode(errors="replace")).hexdigest()
@@ -50,7 +52,10 @@ def public_url(url: str) -> str:
 
 
 def _cause(error: Exception, url: str) -> str:
-    """An HTTP library's message may quote any piece of the URL, or of the signed URL that it was redirected to."""
+    """Says why a download failed, without secrets.
+
+    An HTTP library's message may quote any piece of the URL, or of the signed URL that it was redirected to.
+    """
     if public_url(url) == url:
         return without_url_secrets(str(error))
     if isinstance(error, requests.HTTPError) and error.response is not None:
@@ -59,10 +64,11 @@ def _cause(error: Exception, url: str) -> str:
 
 
 def _fetch(url: str) -> Iterator[bytes]:
-    """Sends no request until the first part is asked for."""
+    """Yields a URL's content in parts. It sends no request until the first part is asked for."""
     try:
         with requests.Session() as session:
-            session.adapters.update(dict.fromkeys(session.adapters, HTTPAdapter(max_retries=_RETRY)))
+            for scheme in ("http://", "https://"):
+                session.mount(scheme, HTTPAdapter(max_retries=_RETRY))
             with session.get(url, stream=True, timeout=_DOWNLOAD_TIMEOUT_SECONDS) as response:
                 response.raise_for_status()
                 yield from response.iter_content(2**20)
@@ -74,12 +80,16 @@ def _fetch(url: str) -> Iterator[bytes]:
 class Locator:
     def __init__(self, roots: Sequence[Path], folder: Path, allow_urls: bool, downloads: Path | None = None) -> None:
         """A relative path is tried under each of `roots`. Bytes become files in `folder`, as do URLs by default."""
-        self.roots, self._folder, self._allow_urls, self._downloads = roots, folder, allow_urls, downloads or folder
+        self.roots = roots
+        self._folder = folder
+        self._allow_urls = allow_urls
+        self._downloads = downloads or folder
         self.consulted: set[str] = set()  # Every path that was tried. A change to one outdates the store.
 
     def __call__(self, value: Any) -> str:
+        """Returns the path of a local file with the content that a media column's value stands for."""
         if isinstance(value, bytes):
-            return _keep(self._folder / hashlib.sha256(value).hexdigest(), [value])
+            return _save_once(self._folder / hashlib.sha256(value).hexdigest(), [value])
         if not isinstance(value, str) or not value or "\0" in value:
             shown = without_url_secrets(str(value))[:40]
             raise RowError(f"one of its images or videos is {shown!r}, which is not a path or a URL")
@@ -93,19 +103,23 @@ class Locator:
         return self._find(value)
 
     def video(self, value: Any) -> str | tuple[str, ...]:
-        """A file, or the pictures of a folder in the order of the numbers in their names."""
+        """Returns a video's file, or the pictures of a folder in the order of the numbers in their names."""
         is_path = isinstance(value, str) and value and not value.startswith("data:")
-        folder = next(filter(os.path.exists, places_of(value, self.roots)), "") if is_path else ""
-        if not os.path.isdir(folder):
-            return self(value)
+        path = _first_existing(places_of(value, self.roots)) if is_path else None
+        if path and os.path.isdir(path):
+            return self._frames_in(path)
+        return self(value)
+
+    def _frames_in(self, folder: str) -> tuple[str, ...]:
         self.consulted.add(folder)
         try:
-            names = [name for name in os.listdir(folder) if name[0] != "." and name.lower().endswith(PICTURE_SUFFIXES)]
+            names = sorted(os.listdir(folder))
         except OSError as error:
             raise RowError(f"the folder {folder} cannot be read: {error.strerror}") from None
-        if not names:
+        frames = [name for name in names if not name.startswith(".") and name.lower().endswith(PICTURE_SUFFIXES)]
+        if not frames:
             raise RowError(f"the folder {folder} holds no frames, which are files such as 1.jpg or 1.png")
-        return tuple(self._find(os.path.join(folder, name)) for name in sorted(sorted(names), key=_by_numbers))
+        return tuple(self._find(os.path.join(folder, name)) for name in sorted(frames, key=_by_numbers))
 
     def _find(self, name: str) -> str:
         paths = places_of(name, self.roots)
@@ -116,9 +130,10 @@ class Locator:
             self.consulted.add(path)
             if os.path.isfile(path):
                 return path
-        if other := next(filter(os.path.exists, paths), None):
+        if other := _first_existing(paths):
             raise RowError(f"the file {other} is not a plain file")
-        if len(tried := dict.fromkeys(paths)) == 1:
+        tried = dict.fromkeys(paths)
+        if len(tried) == 1:
             raise RowError(f"the file {paths[0]} does not exist")
         raise RowError(f"the file {name} does not exist: mmsp tried {' and '.join(tried)}")
 
@@ -126,24 +141,27 @@ class Locator:
         if not self._allow_urls:
             raise RowError(f"it names the URL {public_url(url)}; set allow_urls: true to download URLs")
         self._downloads.mkdir(parents=True, exist_ok=True)
-        return _keep(self._downloads / url_file_name(url), _fetch(url))
+        return _save_once(self._downloads / url_file_name(url), _fetch(url))
+
+
+def _first_existing(paths: Iterable[str]) -> str | None:
+    return next((path for path in paths if os.path.exists(path)), None)
 
 
 def _by_numbers(name: str) -> list[Any]:
-    """Puts 2.jpg before 10.jpg, and 1.25.jpg before 1.5.jpg."""
-    return [float(part) if place % 2 else part for place, part in enumerate(re.split(r"(\d+(?:\.\d+)?)", name))]
+    """Returns a key for sorting that puts 2.jpg before 10.jpg, and 1.25.jpg before 1.5.jpg."""
+    parts: list[Any] = re.split(r"(\d+(?:\.\d+)?)", name)
+    parts[1::2] = [float(number) for number in parts[1::2]]
+    return parts
 
 
-def _keep(path: Path, parts: Iterable[bytes]) -> str:
-    if path.exists():  # It is not replaced, since a run may be reading it.
+def _save_once(path: Path, parts: Iterable[bytes]) -> str:
+    """Writes the parts into a file, and returns its path. An existing file stays, since a run may be reading it."""
+    if path.exists():
         return str(path)
-    partial = path.with_suffix(f".{os.urandom(8).hex()}")
-    try:
-        with partial.open("wb") as file:
-            for part in parts:
-                if file.tell() + len(part) > MAX_DOWNLOAD_BYTES:
-                    raise RowError(f"one of its files is larger than {MAX_DOWNLOAD_BYTES:,} bytes")
-                file.write(part)
-        return str(partial.replace(path))
-    finally:
-        partial.unlink(missing_ok=True)
+    with written_atomically(path) as temporary, temporary.open("wb") as file:
+        for part in parts:
+            if file.tell() + len(part) > MAX_DOWNLOAD_BYTES:
+                raise RowError(f"one of its files is larger than {MAX_DOWNLOAD_BYTES:,} bytes")
+            file.write(part)
+    return str(path)

@@ -31,12 +31,11 @@ def check_markup(text: str, stands_for_media: bool, has_objects: bool, has_entry
         if tag == "<bbox>" and "</bbox>" in text:
             continue
         if tag == "<bbox>":
-            notes.add(Note("the tag {} is plain text", tag, "Give its box in the column objects, or write it there."))
+            advice = "Give its box in the column objects, or write it there."
         elif tag in ("<image>", "<video>", "<audio>") and not stands_for_media:
             advice = "The row has no file for it, or the model reads only text."
-            notes.add(Note("the tag {} is plain text", tag, advice))
         elif has_entry and not has_objects and tag != "<audio>":
             advice = "If it is ms-swift's or Qwen-VL's markup, write what it stands for in its place."
-            notes.add(Note("the tag {} is plain text", tag, advice))
         else:
             raise RowError(f"its text holds {tag}, which {_REFUSED[tag]}")
+        notes.add(Note("the tag {} is plain text", tag, advice))

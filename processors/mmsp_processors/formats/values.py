@@ -7,13 +7,14 @@ import warnings
 from typing import Any
 
 from mmsp_processors.errors import RowError
-from mmsp_processors.nesting import MAX_NESTING, is_too_deep
+from mmsp_processors.nesting import TOO_DEEP, is_too_deep, may_be_too_deep
 
 _PART_TYPES = ("text", "image", "image_url", "video", "video_url", "audio", "input_audio")
 _JSON_STRING = re.compile(r'"(?:[^"\\]++|\\.)*+"')
 _PRINTED_DIALOGUE = re.compile(r"\[?\{'(role|from|content|value)': .*\barray\(|\[\{'(role|from|content|value)': ", re.S)
 _CALL_FIELDS = ("tool_calls", "function_call", "arguments")
 _LARGEST_EXACT_FLOAT = 2**53
+_FLAGS = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
 NOT_JSON = object()
 
 
@@ -42,15 +43,24 @@ def prefer_text(value: Any) -> Any:
 
 def is_dialogue(value: Any) -> bool:
     """Whether the value is a message, or a list of messages or of content parts."""
-    for item in value if isinstance(value, list) else [value]:
-        if not isinstance(item, dict):
-            continue
-        is_message = item.keys() & {"role", "from"} and item.keys() & {"content", "value", *_CALL_FIELDS}
-        is_part = item.get("type") in _PART_TYPES and (len(item) == 1 or item.keys() & {item["type"], "path", "url"})
-        is_untyped_part = len(item) == 1 and item.keys() & {"image", "video"}
-        if is_message or (isinstance(value, list) and (is_part or is_untyped_part)):
-            return True
-    return False
+    if isinstance(value, list):
+        return any(_is_message(item) or _is_content_part(item) for item in value)
+    return _is_message(value)
+
+
+def _is_message(value: Any) -> bool:
+    if not isinstance(value, dict):
+        return False
+    has_role = "role" in value or "from" in value
+    return has_role and any(name in value for name in ("content", "value", *_CALL_FIELDS))
+
+
+def _is_content_part(value: Any) -> bool:
+    if not isinstance(value, dict):
+        return False
+    if value.get("type") in _PART_TYPES:
+        return len(value) == 1 or any(name in value for name in (value["type"], "path", "url"))
+    return len(value) == 1 and ("image" in value or "video" in value)
 
 
 def try_json(text: str) -> Any:
@@ -59,8 +69,28 @@ def try_json(text: str) -> Any:
         value = json.loads(text)
     except (ValueError, RecursionError):
         return NOT_JSON
-    may_be_deep = text.count("[") + text.count("{") > MAX_NESTING
-    return NOT_JSON if may_be_deep and is_too_deep(value) else value
+    return NOT_JSON if may_be_too_deep(text) and is_too_deep(value) else value
+
+
+def parse_json(text: Any, what: str, **options: Any) -> Any:
+    """Parses a string, and returns any other value as it is. `what` is the subject of the error message."""
+    if not isinstance(text, str):
+        return text
+    try:
+        value = json.loads(text, **options)
+    except RecursionError:
+        raise RowError(f"{what} {TOO_DEEP}") from None
+    except ValueError as error:
+        reason = str(error) if "\n" in text else str(error).replace("line 1 ", "")
+        raise RowError(f"{what} is not valid JSON: {reason}") from None
+    if may_be_too_deep(text) and is_too_deep(value):
+        raise RowError(f"{what} {TOO_DEEP}")
+    return value
+
+
+def read_flag(value: Any) -> bool | None:
+    """Returns the truth value that a cell spells, or None if it spells none."""
+    return _FLAGS.get(str(value).lower())
 
 
 def is_compact(text: str) -> bool:
@@ -90,7 +120,8 @@ def read_csv_cell(text: str) -> Any:
         return None  # A table cannot tell an empty text from a missing one.
     if text[0] + text[-1] not in ("[]", "{}"):
         return text
-    if (value := try_json(text)) is not NOT_JSON:
+    value = try_json(text)
+    if value is not NOT_JSON:
         return value if is_dialogue(value) else text
     value = _try_python(text)
     if isinstance(value, list | dict):
