@@ -24,7 +24,7 @@ from mmsp.sharded_model.building import vision_rules
 from mmsp.sharding.layout import deal
 from mmsp.sharding.selection import select_tokens
 from mmsp_models.tiny import Shape, make_checkpoint
-from mmsp_processors.media import video
+from mmsp_processors.media import video_decoding
 from mmsp_processors.media.pixels import decode_frame_pairs
 from mmsp_processors.samples.sample import make_sample
 
@@ -86,14 +86,18 @@ def decoded_share(model: str, folder: Path) -> float:
     )
     source = open_source(config)
     rules = vision_rules(source)
-    sample, decoded, counts = make_sample(load_rows(config, source)[0][0].streams[0], 0, rules), video._decoded, []
+    sample, decoded, counts = (
+        make_sample(load_rows(config, source)[0][0].streams[0], 0, rules),
+        video_decoding._decoded,
+        [],
+    )
 
     def counting(*arguments):
         for frame in decoded(*arguments):
             counts[-1] += 1
             yield frame
 
-    video._decoded = counting
+    video_decoding._decoded = counting
     for spans in deal(sample.segments, 8):
         counts.append(0)
         for media, frame_pairs in select_tokens(sample, spans).frame_pairs:

@@ -19,12 +19,13 @@ from mmsp.data.frames import load_frames, split_frame_pairs
 from mmsp.distributed import cores
 from mmsp_processors.conversation import MediaFile
 from mmsp_processors.errors import RowError
-from mmsp_processors.media import video
+from mmsp_processors.media import video, video_decoding
 from mmsp_processors.media.description import MediaLimits, lay_out, probe
 from mmsp_processors.media.pixels import Decoding, load_patches
 from mmsp_processors.media.rules import VisionRules
 from mmsp_processors.media.synthetic import write_video
-from mmsp_processors.media.video import decode_video, probe_video
+from mmsp_processors.media.video import probe_video
+from mmsp_processors.media.video_decoding import decode_video
 from stock.reference import all_frames
 from support.footage import footage
 from support.ranks import on_ranks
@@ -87,14 +88,14 @@ def clips(tmp_path_factory):
 @pytest.fixture
 def decoded(monkeypatch):
     """Fills with the timestamp of each frame that comes out of a decoder."""
-    seen, original = [], video._decoded
+    seen, original = [], video_decoding._decoded
 
     def watched(*arguments):
         for frame in original(*arguments):
             seen.append(frame.pts)
             yield frame
 
-    monkeypatch.setattr(video, "_decoded", watched)
+    monkeypatch.setattr(video_decoding, "_decoded", watched)
     return seen
 
 

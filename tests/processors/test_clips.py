@@ -12,7 +12,7 @@ from qwen_vl_utils import vision_process
 from mmsp.commands.assembly import load_rows, open_source
 from mmsp.config import load_config
 from mmsp.sharded_model.building import vision_rules
-from mmsp_processors.media import description, video
+from mmsp_processors.media import description, video_decoding
 from mmsp_processors.media.pixels import decode_frame_pairs
 from mmsp_processors.media.synthetic import write_video
 from mmsp_processors.samples.prefix_tree import merge
@@ -176,11 +176,11 @@ def test_an_option_that_is_followed_in_part_is_reported(build):
 
 
 def test_only_the_range_is_decoded_and_the_file_is_probed_once(build, sources, media, monkeypatch):
-    probed, seen, probe, decoded = [], [], description.probe_video, video._decoded
+    probed, seen, probe, decoded = [], [], description.probe_video, video_decoding._decoded
     monkeypatch.setattr(description, "probe_video", lambda path: probed.append(path) or probe(path))
-    monkeypatch.setattr(video, "_decoded", lambda *given: (seen.append(f.time) or f for f in decoded(*given)))
+    monkeypatch.setattr(video_decoding, "_decoded", lambda *given: (seen.append(f.time) or f for f in decoded(*given)))
     item = build([clip(start=4, end=5), clip(start=1)]).media[0]
-    ours = list(video.decode_video(item.sources[0], item.frames, 60))
+    ours = list(video_decoding.decode_video(item.sources[0], item.frames, 60))
     assert np.array_equal(ours, np.stack(reference.all_frames(media / "long.mp4")[0])[[40, 43, 47, 50]])
     assert len(probed) == 1 and 4 - 1.2 < min(seen) <= max(seen) <= 5.4  # A keyframe comes every 1.2 s.
 

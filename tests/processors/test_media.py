@@ -12,13 +12,14 @@ from PIL import Image, ImageCms
 
 from mmsp_processors.conversation import MediaFile
 from mmsp_processors.errors import RowError
-from mmsp_processors.media import images, pixels, video
+from mmsp_processors.media import images, pixels, video, video_decoding
 from mmsp_processors.media.description import MediaLimits, lay_out, probe
 from mmsp_processors.media.images import decode_image, probe_image
 from mmsp_processors.media.pixels import Decoding
 from mmsp_processors.media.rules import VisionRules
 from mmsp_processors.media.synthetic import write_video
-from mmsp_processors.media.video import decode_video, probe_video
+from mmsp_processors.media.video import probe_video
+from mmsp_processors.media.video_decoding import decode_video
 from stock.reference import all_frames
 from support.data import pictures
 from support.footage import footage
@@ -87,7 +88,7 @@ def test_probing_decodes_nothing(clip, monkeypatch):
             for name in ("demux", "format", "streams", "start_time"):
                 setattr(self, name, getattr(container, name))
 
-    opened = video._opened
+    opened = video.open_video
 
     @video.contextmanager
     def watched(path):
@@ -95,7 +96,7 @@ def test_probing_decodes_nothing(clip, monkeypatch):
             yield PacketsOnly(container)
             assert not container.streams.video[0].codec_context.is_open
 
-    monkeypatch.setattr(video, "_opened", watched)
+    monkeypatch.setattr(video, "open_video", watched)
     assert probe_video(clip).count > 100
 
 
@@ -133,7 +134,7 @@ def test_a_file_that_is_no_video_is_named(content, tmp_path):
 
 def test_decoding_has_a_time_limit(media, monkeypatch):
     clock = iter(range(0, 10**6, 100))
-    monkeypatch.setattr(video, "time", type("Clock", (), {"monotonic": lambda: next(clock)}))
+    monkeypatch.setattr(video_decoding, "time", type("Clock", (), {"monotonic": lambda: next(clock)}))
     with pytest.raises(RowError, match=r"long\.mp4.*decode_timeout"):
         decode_frame_pairs(media_of(media / "long.mp4"), [3], RULES, Decoding(seconds=50))
 

@@ -16,7 +16,7 @@ from mmsp_processors.media.view import View
 
 # TGA has no signature, so a raw video stream can pass for it.
 _SIGNED_FORMATS = tuple(name for name in FORMATS if name != "TGA")
-# FFmpeg cannot decode the first, loses the second's alpha, and follows the colour profile of none.
+# FFmpeg cannot decode an animated WebP, loses an AVIF's alpha, and follows the colour profile of none of these.
 _ANIMATED_FORMATS = ("WEBP", "AVIF", "PNG")
 _MOTION_JPEG = (".mjpeg", ".mjpg")  # Such a stream begins as one JPEG does.
 _MILLISECOND = Fraction(1, 1000)
@@ -26,7 +26,7 @@ _USUAL_MILLISECONDS = 100
 
 
 def identify(path: str) -> Literal["still", "animation", "video"]:
-    """What the file holds, by its content. A video is whatever is left to FFmpeg, which also names any fault in it."""
+    """Tells what a file holds by its content. A video is whatever is left to FFmpeg, which also names any fault."""
     if path.lower().endswith(_MOTION_JPEG):
         return "video"
     try:
@@ -46,7 +46,7 @@ def identify(path: str) -> Literal["still", "animation", "video"]:
 
 
 def probe_animation(path: str) -> VideoIndex:
-    """Decodes every frame, since Pillow learns a frame's duration only then."""
+    """Indexes an animation. It decodes every frame, since Pillow learns a frame's duration only then."""
     height, width = probe_image(path)
     durations = []
     with open_image(path) as image:
@@ -58,8 +58,7 @@ def probe_animation(path: str) -> VideoIndex:
     durations = durations[first:]
     starts = np.cumsum([0, *durations[:-1]]).round().astype(int)
     timing = read_timing([starts], _MILLISECOND, stated_rate=1000 * len(durations) / sum(durations))
-    view = View(is_animation=True)
-    return VideoIndex(height, width, len(durations), timing.rate, None, None, times=timing.times, view=view)
+    return VideoIndex(height, width, len(durations), timing.rate, times=timing.times, view=View(is_animation=True))
 
 
 def decode_animation(path: str, frames: Sequence[Frame]) -> Iterator[np.ndarray]:
@@ -75,5 +74,5 @@ def decode_animation(path: str, frames: Sequence[Frame]) -> Iterator[np.ndarray]
 
 
 def _first_frame(image: Image.Image) -> int:
-    """An animated PNG may begin with a picture that only viewers without animation show."""
+    """Returns the number of the first frame. A PNG may begin with a picture for viewers without animation."""
     return 1 if image.info.get("default_image") else 0

@@ -13,9 +13,12 @@ BT709 = 1
 _PQ = 16
 _HLG = 18
 _BT2020 = 9
+_DCI_P3 = 11
+_DISPLAY_P3 = 12
+# These matrices act on linear light.
 _P3_TO_BT709 = ((1.2249, -0.2249, 0.0), (-0.0421, 1.0421, 0.0), (-0.0196, -0.0786, 1.0982))
 _BT2020_TO_BT709 = ((1.6605, -0.5876, -0.0729), (-0.1246, 1.1329, -0.0083), (-0.0182, -0.1006, 1.1188))
-_WIDE_GAMUTS = {_BT2020: _BT2020_TO_BT709, 11: _P3_TO_BT709, 12: _P3_TO_BT709}  # The matrices act on linear light.
+_WIDE_GAMUTS = {_BT2020: _BT2020_TO_BT709, _DCI_P3: _P3_TO_BT709, _DISPLAY_P3: _P3_TO_BT709}
 _UNSPECIFIED = 2
 _GAMMA = 2.4  # An ordinary screen's, by BT.1886.
 _WHITE_NITS = 203  # The brightness of white paper in HDR, by BT.2408.
@@ -28,7 +31,9 @@ _PQ_C1 = 3424 / 4096
 _PQ_C2 = 2413 / 128
 _PQ_C3 = 2392 / 128
 _PQ_NITS = 10_000
-_HLG_A, _HLG_B, _HLG_C = 0.17883277, 0.28466892, 0.55991073
+_HLG_A = 0.17883277
+_HLG_B = 0.28466892
+_HLG_C = 0.55991073
 _HLG_GAMMA = 1.2
 _LUMINANCE = (0.2627, 0.6780, 0.0593)
 
@@ -64,7 +69,7 @@ def _table(transfer: int, primaries: int) -> ImageFilter.Color3DLUT:
 
 
 def _light(signal: np.ndarray, transfer: int) -> np.ndarray:
-    """The linear light, with white paper at 1, that a screen gives for signals [..., 3] from 0 to 1."""
+    """Returns the linear light, with white paper at 1, that a screen gives for signals [..., 3] from 0 to 1."""
     if transfer == _PQ:
         return _pq_to_nits(signal) / _WHITE_NITS
     if transfer == _HLG:
@@ -75,7 +80,7 @@ def _light(signal: np.ndarray, transfer: int) -> np.ndarray:
 
 
 def _roll_off(nits: np.ndarray) -> np.ndarray:
-    """The curve of BT.2390, which keeps shadows and midtones, and bends the highlights so that the peak is white."""
+    """Applies the curve of BT.2390. It keeps shadows and midtones, and bends highlights so that the peak is white."""
     peak = _nits_to_pq(np.array(_PEAK_NITS))
     white = _nits_to_pq(np.array(_WHITE_NITS))
     knee = 1.5 * white - 0.5 * peak

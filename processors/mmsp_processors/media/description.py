@@ -7,7 +7,7 @@ from functools import cached_property
 
 from qwen_vl_utils.vision_process import IMAGE_MIN_TOKEN_NUM, MAX_RATIO, ceil_by_factor, round_by_factor, smart_resize
 
-from mmsp_processors.conversation import MediaFile, MediaKind
+from mmsp_processors.conversation import MediaFile, MediaKind, MediaOptions
 from mmsp_processors.errors import RowError
 from mmsp_processors.media.animation import identify, probe_animation
 from mmsp_processors.media.images import MAX_PIXELS, image_notes, probe_image
@@ -17,9 +17,13 @@ from mmsp_processors.media.video import Frame, VideoIndex, probe_video
 from mmsp_processors.media.view import ORDINARY, View
 from mmsp_processors.notes import Note
 
+_LEAST_PIXELS_MARGIN = 1.05  # As in qwen-vl-utils, `total_pixels` leaves a frame this much more than its minimum.
+
 
 @dataclass(frozen=True)
 class MediaLimits:
+    """The config's limits on pixels and frames. The names of its fields are a part of each store's fingerprint."""
+
     image_max_pixels: int = 768 * 768
     image_min_pixels: int = 32 * 32
     video_max_pixels: int = 256 * 256
@@ -43,7 +47,7 @@ class Media:
     seconds_per_unit: float = 0.0  # Seconds per frame pair. It keeps this name because it is stored.
     from_video_file: bool = False
     plain: bool = False  # Whether decord decodes the same frames from this file as PyAV.
-    # None for an ordinary file, and in the records of release 0.1.0, which decode as they did then.
+    # It is None for an ordinary file, and in the records of release 0.1.0, which decode as they did then.
     view: View | None = field(default=None, repr=False)
 
     @property
@@ -83,77 +87,113 @@ class Probe:
 
 
 def probe(file: MediaFile) -> Probe:
-    """A video is taken for what its file holds. That is also true of a list of frames with one file in it."""
-    path, *others = file.source if isinstance(file.source, tuple) else (file.source,)
-    if others:
-        sizes = [probe_image(frame) for frame in file.source]
-        return Probe(file, *sizes[0], notes=image_notes(path))
-    content = "still" if file.kind == "image" else identify(path)
+    """Reads a file's size. A video is taken for what its file holds, and so is a list of frames with only one."""
+    paths = _paths(file)
+    first = paths[0]
+    if len(paths) > 1:
+        sizes = [probe_image(path) for path in paths]  # Each is opened, so that a bad one is found now.
+        height, width = sizes[0]
+        return Probe(file, height, width, notes=image_notes(first))
+    content = "still" if file.kind == "image" else identify(first)
     if content == "still":
-        return Probe(file, *probe_image(path), notes=image_notes(path), is_still=True)
-    video = probe_animation(path) if content == "animation" else probe_video(path)
+        height, width = probe_image(first)
+        return Probe(file, height, width, notes=image_notes(first), is_still=True)
+    video = probe_animation(first) if content == "animation" else probe_video(first)
     return Probe(file, video.height, video.width, video, video.notes)
 
 
-def own_limits(file: MediaFile, limits: MediaLimits) -> MediaLimits:
-    """The config's `limits`, with what the row or its dataset states about this file in their place."""
+def _paths(file: MediaFile) -> tuple[str, ...]:
+    return file.source if isinstance(file.source, tuple) else (file.source,)
+
+
+def file_limits(file: MediaFile, limits: MediaLimits) -> MediaLimits:
+    """Returns the config's `limits`, with what the row or its dataset states about this file in their place."""
     options = file.options
-    least = options.min_pixels or getattr(limits, f"{file.kind}_min_pixels")
-    most = options.max_pixels or max(getattr(limits, f"{file.kind}_max_pixels"), options.min_pixels or 0)
-    if options.resized_height:
-        most = MAX_PIXELS
     if file.kind == "image":
-        return replace(limits, image_min_pixels=least, image_max_pixels=most)
-    frames = options.max_frames or max(limits.video_maxlen, ceil_by_factor(options.min_frames or 0, FRAMES_PER_PAIR))
+        min_pixels, max_pixels = _pixel_bounds(options, limits.image_min_pixels, limits.image_max_pixels)
+        return replace(limits, image_min_pixels=min_pixels, image_max_pixels=max_pixels)
+    min_pixels, max_pixels = _pixel_bounds(options, limits.video_min_pixels, limits.video_max_pixels)
     if options.nframes:
-        frames = round_by_factor(options.nframes, FRAMES_PER_PAIR)
-    rate = options.fps or limits.video_fps
-    return replace(limits, video_min_pixels=least, video_max_pixels=most, video_fps=rate, video_maxlen=frames)
-
-
-def _grid(found: Probe, min_pixels: int, max_pixels: int, side: int) -> tuple[int, int]:
-    options = found.file.options
-    height, width = options.resized_height or found.height, options.resized_width or found.width
-    # qwen-vl-utils refuses a very thin picture, and can round its short side down to nothing.
-    height, width = min(height, width * MAX_RATIO), min(width, height * MAX_RATIO)
-    least = IMAGE_MIN_TOKEN_NUM * side**2 if options.resized_height else min_pixels
-    height, width = smart_resize(height, width, side, min(least, max_pixels), max_pixels)
-    return max(1, height // side), max(1, width // side)
-
-
-def lay_out(found: Probe, limits: MediaLimits, rules: VisionRules, ceiling: MediaLimits | None = None) -> Media:
-    """Chooses the frames and the size. The maxima of `ceiling` hold whatever the file's own options say."""
-    source, options, limits = found.file.source, found.file.options, own_limits(found.shown, limits)
-    ceiling, sources = ceiling or limits, source if isinstance(source, tuple) else (source,)
-    if found.shown.kind == "image":
-        most = min(limits.image_max_pixels, ceiling.image_max_pixels)
-        return Media("image", sources, *_grid(found, limits.image_min_pixels, most, rules.token_side))
-    rate, most_frames = limits.video_fps, min(limits.video_maxlen, ceiling.video_maxlen)
-    if found.video is None:
-        if options.has_range:
-            raise RowError(f"a video of frames, from {sources[0]} on, has a time range; list only the range's frames")
-        frames, seconds = choose_listed(len(sources), rate, most_frames, rules.timestamps)
-        sources = tuple(sources[frame.number] for frame in frames)
+        max_frames = round_by_factor(options.nframes, FRAMES_PER_PAIR)
     else:
-        frames, seconds = choose_from_file(sources[0], found.video, options, rate, most_frames)
-    least, most = limits.video_min_pixels, min(limits.video_max_pixels, ceiling.video_max_pixels)
+        min_frames = ceil_by_factor(options.min_frames or 0, FRAMES_PER_PAIR)
+        max_frames = options.max_frames or max(limits.video_maxlen, min_frames)
+    return replace(
+        limits,
+        video_min_pixels=min_pixels,
+        video_max_pixels=max_pixels,
+        video_fps=options.fps or limits.video_fps,
+        video_maxlen=max_frames,
+    )
+
+
+def _pixel_bounds(options: MediaOptions, default_min: int, default_max: int) -> tuple[int, int]:
+    min_pixels = options.min_pixels or default_min
+    if options.resized_height:
+        return min_pixels, MAX_PIXELS
+    return min_pixels, options.max_pixels or max(default_max, options.min_pixels or 0)
+
+
+def lay_out(probed: Probe, limits: MediaLimits, rules: VisionRules, ceiling: MediaLimits | None = None) -> Media:
+    """Chooses the frames and the size. The maxima of `ceiling` hold whatever the file's own options say."""
+    file = probed.shown
+    limits = file_limits(file, limits)
+    ceiling = ceiling or limits
+    if file.kind == "video":
+        return _lay_out_video(probed, limits, rules, ceiling)
+    max_pixels = min(limits.image_max_pixels, ceiling.image_max_pixels)
+    rows, columns = _grid(probed, limits.image_min_pixels, max_pixels, rules.token_side)
+    return Media("image", _paths(file), rows, columns)
+
+
+def _lay_out_video(probed: Probe, limits: MediaLimits, rules: VisionRules, ceiling: MediaLimits) -> Media:
+    options = probed.file.options
+    sources = _paths(probed.file)
+    video = probed.video
+    max_frames = min(limits.video_maxlen, ceiling.video_maxlen)
+    if video is not None:
+        frames, seconds = choose_from_file(sources[0], video, options, limits.video_fps, max_frames)
+    elif options.has_range:
+        raise RowError(f"a video of frames, from {sources[0]} on, has a time range; list only the range's frames")
+    else:
+        frames, seconds = choose_listed(len(sources), limits.video_fps, max_frames, rules.timestamps)
+        sources = tuple(sources[frame.number] for frame in frames)
+
+    max_pixels = min(limits.video_max_pixels, ceiling.video_max_pixels)
     if options.total_pixels and not options.resized_height:
-        most = min(most, max(options.total_pixels * FRAMES_PER_PAIR // len(frames), int(least * 1.05)))
-    grid = _grid(found, least, most, rules.token_side)
-    media = Media("video", sources, *grid, frames, seconds * FRAMES_PER_PAIR / len(frames))
-    if found.video is None:
+        pixels_per_pair = options.total_pixels * FRAMES_PER_PAIR // len(frames)
+        least_pixels = int(limits.video_min_pixels * _LEAST_PIXELS_MARGIN)
+        max_pixels = min(max_pixels, max(pixels_per_pair, least_pixels))
+    rows, columns = _grid(probed, limits.video_min_pixels, max_pixels, rules.token_side)
+    media = Media("video", sources, rows, columns, frames, seconds_per_unit=seconds * FRAMES_PER_PAIR / len(frames))
+    if video is None:
         return media
-    view = None if found.video.view == ORDINARY else found.video.view
-    return replace(media, from_video_file=True, plain=found.video.plain, view=view)
+    view = None if video.view == ORDINARY else video.view
+    return replace(media, from_video_file=True, plain=video.plain, view=view)
 
 
-def notes_on(found: Probe, media: Media) -> Iterator[Note]:
-    """What is unusual about the file, and which of its options `media` does not follow."""
-    options = found.file.options
-    yield from found.notes
+def _grid(probed: Probe, min_pixels: int, max_pixels: int, token_side: int) -> tuple[int, int]:
+    """Returns the rows and columns of tokens that a picture is resized to."""
+    options = probed.file.options
+    height = options.resized_height or probed.height
+    width = options.resized_width or probed.width
+    # qwen-vl-utils refuses a very thin picture, and can round its short side down to nothing.
+    longest_side = min(height, width) * MAX_RATIO
+    height = min(height, longest_side)
+    width = min(width, longest_side)
+    if options.resized_height:
+        min_pixels = IMAGE_MIN_TOKEN_NUM * token_side**2
+    height, width = smart_resize(height, width, token_side, min(min_pixels, max_pixels), max_pixels)
+    return max(1, height // token_side), max(1, width // token_side)
+
+
+def notes_on(probed: Probe, media: Media) -> Iterator[Note]:
+    """Yields what is unusual about the file, and which of its options `media` does not follow."""
+    options = probed.file.options
+    yield from probed.notes
     if options.nframes and 0 < len(media.frames) < round_by_factor(options.nframes, FRAMES_PER_PAIR):
         yield Note("{} gives all that it has", "a video with fewer frames than nframes")
-    if found.video and options.nframes and options.fps:
+    if probed.video and options.nframes and options.fps:
         yield Note("{} is not used beside nframes", "a video's fps")
-    if found.video and (options.video_end or 0) > found.video.end + 1:
+    if probed.video and (options.video_end or 0) > probed.video.end + 1:
         yield Note("{} ends with its video", "a range that is too long", "video_start and video_end are in seconds.")

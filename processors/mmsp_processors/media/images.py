@@ -1,6 +1,7 @@
 """Reads the size of an image file, and decodes it as an image viewer would show it."""
 
 import io
+import math
 import struct
 import warnings
 from collections.abc import Iterator, Sequence
@@ -26,9 +27,10 @@ _WHOLE_PIXELS = 2**26  # A larger picture is averaged down as it is read.
 _REDUCING_GAP = 3  # Averaging stops at this multiple of the final size, so that it does not show in the result.
 _HEADER_BYTES = 4096  # An AVIF file states its colours within these.
 _SRGB_TOLERANCE = 2  # The many profiles of sRGB differ by up to this many levels.
+_SIDEWAYS = (5, 6, 7, 8)  # These EXIF orientations swap a picture's height and width.
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
 register_heif_opener()
-# Not EPS, which Pillow would hand to Ghostscript as a program.
+# EPS is left out, since Pillow would hand it to Ghostscript as a program.
 FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "HEIF", "JPEG2000", "PPM", "PSD", "ICO", "TGA")
 
 
@@ -48,20 +50,25 @@ def open_image(path: str) -> Iterator[Image.Image]:
 def _orientation(image: Image.Image) -> int:
     if image.format == "TIFF":  # Pillow turns these itself.
         return 1
-    # The base class's method, since PNG's own decodes the picture to look for EXIF behind it.
+    # This is the base class's method, since PNG's own decodes the picture to look for EXIF behind it.
     return Image.Image.getexif(image).get(ExifTags.Base.Orientation, 1)
 
 
 def probe_image(path: str) -> tuple[int, int]:
-    """Height and width once the image is upright."""
+    """Returns the height and the width that the image has once it is upright."""
     with open_image(path) as image:
         if image.width * image.height > MAX_PIXELS:
             raise Image.DecompressionBombError
-        return (image.width, image.height) if _orientation(image) in (5, 6, 7, 8) else (image.height, image.width)
+        if _orientation(image) in _SIDEWAYS:
+            return image.width, image.height
+        return image.height, image.width
 
 
 def image_notes(path: str) -> tuple[Note, ...]:
-    """Only a 16-bit grey image is decoded for this. It is not brightened, since its values may be measurements."""
+    """Notes a 16-bit grey image that is nearly black. No other kind of image is decoded for this.
+
+    It is not brightened, since its values may be measurements.
+    """
     with open_image(path) as image:
         if image.mode.startswith("I;16") and 4 * _brightest(image) < (_white_level(image) or 0):
             advice = "It uses under a quarter of its range, as a 12-bit scan does. Save it with 8 bits."
@@ -70,27 +77,36 @@ def image_notes(path: str) -> tuple[Note, ...]:
 
 
 def decode_image(path: str, size: Sequence[int] | None = None) -> np.ndarray:
-    """uint8 sRGB [height, width, 3] of the first frame, upright, with transparency laid over white.
+    """Returns uint8 sRGB [height, width, 3] of the first frame, upright, with transparency laid over white.
 
     Given the `size` that it will be scaled to, a huge picture comes out smaller than it is.
     """
     with open_image(path) as image:
         factor = 1
         if size and image.width * image.height > _WHOLE_PIXELS:
-            least = [_REDUCING_GAP * side for side in (size if _orientation(image) in (5, 6, 7, 8) else size[::-1])]
-            image.draft(None, (least[0], least[1]))  # JPEG can be decoded at a fraction of its size.
-            factor = max(1, min(image.width // least[0], image.height // least[1]))
-        page = render_image(image, factor)
+            factor = _prepare_reduction(image, size)
+        picture = render_image(image, factor)
         image.close()
-        return np.array(page)
+        return np.array(picture)
+
+
+def _prepare_reduction(image: Image.Image, size: Sequence[int]) -> int:
+    """Lets the decoder shrink the image towards the (height, width) in `size`. Returns the factor that is left."""
+    height, width = size
+    if _orientation(image) in _SIDEWAYS:
+        height, width = width, height
+    least_height = _REDUCING_GAP * height
+    least_width = _REDUCING_GAP * width
+    image.draft(None, (least_width, least_height))  # JPEG can be decoded at a fraction of its size.
+    return max(1, min(image.width // least_width, image.height // least_height))
 
 
 def render_image(image: Image.Image, factor: int = 1) -> Image.Image:
-    """The open file's current frame as an upright sRGB picture, with each side divided by `factor`."""
+    """Returns the open file's current frame as an upright sRGB picture, with each side divided by `factor`."""
     orientation = _orientation(image)
     _scale_transparent_colour(image)
     image.load()
-    page = Image.new("RGB", (-(-image.width // factor), -(-image.height // factor)))
+    picture = Image.new("RGB", (math.ceil(image.width / factor), math.ceil(image.height / factor)))
     white = _white_level(image)
     is_negative = _is_negative(image)
     profile = image.info.get("icc_profile")
@@ -98,17 +114,17 @@ def render_image(image: Image.Image, factor: int = 1) -> Image.Image:
     for top, strip in _strips(image, factor):
         if white:
             strip = _eight_bit_grey(strip, white, is_negative)
-        seen = to_standard_colours(_srgb(strip, profile), transfer, primaries)
+        colours = to_standard_colours(_srgb(strip, profile), transfer, primaries)
         if strip.has_transparency_data:
-            seen = over_white(seen, strip.convert("RGBA").getchannel("A"))
-        page.paste(seen.reduce(factor), (0, top // factor))
-    page.getexif()[ExifTags.Base.Orientation] = orientation
-    ImageOps.exif_transpose(page, in_place=True)
-    return page
+            colours = over_white(colours, strip.convert("RGBA").getchannel("A"))
+        picture.paste(colours.reduce(factor), (0, top // factor))
+    picture.getexif()[ExifTags.Base.Orientation] = orientation
+    ImageOps.exif_transpose(picture, in_place=True)
+    return picture
 
 
 def _scale_transparent_colour(image: Image.Image) -> None:
-    """Pillow scales a PNG's pixels to 8 bits as it loads them, but not the colour that stands for transparency."""
+    """Scales a PNG's transparent colour to 8 bits. Pillow does that only to its pixels, as it loads them."""
     if not isinstance(image, PngImageFile) or not image.tile or image.tell() or "transparency" not in image.info:
         return
     stored_mode = image.tile[0].args
@@ -121,7 +137,7 @@ def _scale_transparent_colour(image: Image.Image) -> None:
 
 
 def _coded_colours(image: Image.Image) -> tuple[int, int]:
-    """The transfer function and the primaries that HEIC and AVIF state by number, as a video does."""
+    """Returns the transfer function and the primaries that HEIC and AVIF state by number, as a video does."""
     if stated := image.info.get("nclx_profile"):
         return stated["transfer_characteristics"], stated["color_primaries"]
     if isinstance(image, AvifImageFile):  # Pillow does not report them.
@@ -134,9 +150,14 @@ def _coded_colours(image: Image.Image) -> tuple[int, int]:
 
 
 def _strips(image: Image.Image, multiple: int = 1) -> Iterator[tuple[int, Image.Image]]:
+    """Yields each horizontal strip with its first row. The height of all but the last is a multiple of `multiple`."""
     rows = max(1, _STRIP_PIXELS // (image.width * multiple)) * multiple
+    if rows >= image.height:
+        yield 0, image
+        return
     for top in range(0, image.height, rows):
-        yield top, image if rows >= image.height else image.crop((0, top, image.width, min(top + rows, image.height)))
+        bottom = min(top + rows, image.height)
+        yield top, image.crop((0, top, image.width, bottom))
 
 
 def _greys(image: Image.Image) -> np.ndarray:
@@ -148,13 +169,14 @@ def _brightest(image: Image.Image) -> float:
 
 
 def _white_level(image: Image.Image) -> float | None:
-    """The value of white in a 16- or 32-bit grey image. Pillow clips these at 255, which turns a scan white."""
+    """Returns the value of white in a 16- or 32-bit grey image. Pillow would clip at 255, and turn a scan white."""
     if not image.mode.startswith(("I", "F")):
         return None
     if image.mode.startswith("I;16"):
         tags = getattr(image, "tag_v2", {})  # A TIFF may say that it holds fewer bits.
         bits = tags.get(ExifTags.Base.BitsPerSample, (16,))[0]
-        return tags.get(ExifTags.Base.MaxSampleValue, (0,))[0] or 2**bits - 1
+        stated_white = tags.get(ExifTags.Base.MaxSampleValue, (0,))[0]
+        return stated_white or 2**bits - 1
     brightest = _brightest(image)
     return next((level for level in (1, 255, 65535) if brightest <= level), brightest)
 
@@ -175,7 +197,7 @@ def _eight_bit_grey(image: Image.Image, white: float, is_negative: bool) -> Imag
 
 
 def _srgb(image: Image.Image, profile: bytes | None) -> Image.Image:
-    """The picture's colours as RGB, without its transparency."""
+    """Returns the picture's colours as RGB, without its transparency."""
     mode = {"L": "L", "LA": "L", "CMYK": "CMYK"}.get(image.mode, "RGB")
     if image.mode == "P" and image.has_transparency_data:
         image = image.convert("RGBA")  # Pillow warns if a palette's alpha is dropped in one step.
@@ -186,7 +208,7 @@ def _srgb(image: Image.Image, profile: bytes | None) -> Image.Image:
 
 @lru_cache(maxsize=16)
 def _transform(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform | None:
-    """The conversion from the profile to sRGB, or None if the picture's plain values are the ones to show."""
+    """Returns the conversion from the profile to sRGB, or None if the picture's plain values are the ones to show."""
     try:
         source = ImageCms.ImageCmsProfile(io.BytesIO(profile))
         # Decoding threads share the transform, so it must not remember its last pixel.

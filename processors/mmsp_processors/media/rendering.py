@@ -40,7 +40,7 @@ def _deinterlaced(frame: av.VideoFrame) -> av.VideoFrame:
 
 
 def _rgb(frame: av.VideoFrame, view: View, reformatter: VideoReformatter) -> np.ndarray:
-    # One thread: more deadlock in a forked worker, and callers decode several clips at once.
+    # swscale gets one thread, since more would deadlock in a forked worker, and callers decode several clips at once.
     if not view.has_alpha and not needs_conversion(view.transfer, view.primaries):
         return reformatter.reformat(frame, format="rgb24", threads=1).to_ndarray()
     rgba = Image.fromarray(reformatter.reformat(frame, format="rgba", interpolation=_ACCURATE, threads=1).to_ndarray())
@@ -51,9 +51,14 @@ def _rgb(frame: av.VideoFrame, view: View, reformatter: VideoReformatter) -> np.
 
 
 def _upright(picture: np.ndarray, matrix: Matrix) -> np.ndarray:
+    """Rotates and mirrors a picture as its display matrix says."""
     a, b, c, d = matrix
     pixels = picture.view("V3")  # A pixel moves as one item, which is twice as fast.
     if swaps_sides(matrix):
         pixels = pixels.swapaxes(0, 1)
         a, d = c, b
-    return np.ascontiguousarray(pixels[:: -1 if d < 0 else 1, :: -1 if a < 0 else 1]).view(np.uint8)
+    if d < 0:
+        pixels = pixels[::-1]
+    if a < 0:
+        pixels = pixels[:, ::-1]
+    return np.ascontiguousarray(pixels).view(np.uint8)

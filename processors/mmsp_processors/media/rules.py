@@ -1,4 +1,4 @@
-"""How a model family turns pictures into tokens. The defaults are those of Qwen2-VL."""
+"""Says how a model family turns pictures into tokens. The defaults are those of Qwen2-VL."""
 
 from dataclasses import dataclass, field
 
@@ -16,7 +16,7 @@ class VisionRules:
     steps_per_second: float | None = None  # Rope steps per second of video; None gives one step per frame pair.
     mean: tuple[float, ...] = _CLIP_MEAN
     std: tuple[float, ...] = _CLIP_STD
-    timestamps: bool = False  # Each frame pair stands alone, after its time as text.
+    timestamps: bool = False  # Whether each frame pair stands alone, after its time as text.
     # Whether boxes count pixels of the resized picture, and not 0 to 1000. Stored digests of the rules leave it out.
     pixel_boxes: bool = field(default=False, repr=False)
 

@@ -18,18 +18,23 @@ def write_video(
     rotation: int = 0,
     ticks: list[int] | None = None,
 ) -> Path:
-    """`pictures` are uint8 [height, width, 3]. `ticks` are their times in steps of 1 / rate, for a variable rate."""
+    """Writes `pictures`, which are uint8 [height, width, 3], and returns the path.
+
+    For a variable frame rate, `ticks` are their times in steps of 1 / rate.
+    """
     with av.open(f"file:{path}", "w", options=container_options or {}) as container:
         stream = container.add_stream(codec, rate, options)
         assert isinstance(stream, av.VideoStream)
         for number, picture in enumerate(pictures):
             if number == 0:
                 encoder = stream.codec_context
-                encoder.height, encoder.width, encoder.pix_fmt = *picture.shape[:2], "yuv420p"
+                encoder.height, encoder.width, _ = picture.shape
+                encoder.pix_fmt = "yuv420p"
                 if rotation:
                     stream.set_display_rotation(rotation)
             frame = av.VideoFrame.from_ndarray(picture, format="rgb24").reformat(format="yuv420p", threads=1)
-            frame.pts, frame.time_base = ticks[number] if ticks else number, Fraction(1, rate)
+            frame.pts = ticks[number] if ticks else number
+            frame.time_base = Fraction(1, rate)
             container.mux(stream.encode(frame))
         container.mux(stream.encode())
     return path

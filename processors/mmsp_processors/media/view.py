@@ -19,7 +19,7 @@ ALPHA_DECODERS = {"vp8": "libvpx", "vp9": "libvpx-vp9"}
 
 
 class View(NamedTuple):
-    """What a player does to a file, beyond rotating its first video stream. The fields are stored in this order."""
+    """Says what a player does to a file, beyond rotating its first video stream. Fields are stored in this order."""
 
     stream: int | None = None  # The stream's index in the file, unless it is the first video stream.
     top: int = 0  # The pixels that are cropped from each edge, before any rotation.
@@ -37,7 +37,7 @@ ORDINARY = View()
 
 
 def video_streams(container: av.container.InputContainer) -> list[av.VideoStream]:
-    """The file's video streams, without those that are marked as covers."""
+    """Returns the file's video streams, without those that are marked as covers."""
     return [stream for stream in container.streams.video if not stream.disposition & Disposition.attached_pic]
 
 
@@ -65,7 +65,7 @@ def read_view(container: av.container.InputContainer, stream: av.VideoStream) ->
 
 
 def shown_size(stream: av.VideoStream, view: View, matrix: Matrix) -> tuple[int, int]:
-    """The height and width on screen, once the frame is cropped, stretched to square pixels and rotated."""
+    """Returns the height and width on screen, once the frame is cropped, stretched to square pixels and rotated."""
     height = stream.codec_context.height - view.top - view.bottom
     width = stream.codec_context.width - view.left - view.right
     pixel_shape = float(stream.sample_aspect_ratio or 1)
@@ -80,31 +80,33 @@ def swaps_sides(matrix: Matrix) -> bool:
 
 
 def display_matrix(stream: av.VideoStream) -> Matrix:
-    """The rotation and mirroring that a player applies."""
+    """Returns the rotation and mirroring that a player applies."""
     header = _mp4_header(stream)
     if not header:
         return 1, 0, 0, 1
-    box = header.find(b"tkhd") + 4
-    a, b, _, c, d = struct.unpack_from(">5i", header, box + (52 if header[box] else 40))
+    track_header = header.find(b"tkhd") + 4
+    version = header[track_header]
+    matrix_offset = 52 if version else 40  # From version 1 on, the times before the matrix have 64 bits.
+    a, b, _, c, d = struct.unpack_from(">5i", header, track_header + matrix_offset)
     return a, b, c, d
 
 
 def _crop(stream: av.VideoStream) -> tuple[int, int, int, int]:
-    """The pixels that the container hides at the top, bottom, left and right, beyond the codec's own crop."""
-    _, found, box = _mp4_header(stream).partition(b"\0\0\0\x28clap")
-    if not found:
+    """Returns the pixels that the container hides at the top, bottom, left and right, beyond the codec's own crop."""
+    _, marker, box = _mp4_header(stream).partition(b"\0\0\0\x28clap")  # The box of the clean aperture.
+    if not marker:
         return 0, 0, 0, 0
     fractions = struct.iter_unpack(">2i", box[:32])
     width, height, centre_right, centre_down = (numerator / denominator for numerator, denominator in fractions)
-    rows = stream.codec_context.height - height
-    columns = stream.codec_context.width - width
-    top = round(rows / 2 + centre_down)
-    left = round(columns / 2 + centre_right)
-    return top, round(rows) - top, left, round(columns) - left
+    hidden_rows = stream.codec_context.height - height
+    hidden_columns = stream.codec_context.width - width
+    top = round(hidden_rows / 2 + centre_down)
+    left = round(hidden_columns / 2 + centre_right)
+    return top, round(hidden_rows) - top, left, round(hidden_columns) - left
 
 
 def _mp4_header(stream: av.VideoStream) -> bytes:
-    """The header of an MP4 made from the stream, or nothing if MP4 cannot hold its codec.
+    """Returns the header of an MP4 made from the stream, or nothing if MP4 cannot hold its codec.
 
     PyAV reports neither a stream's display matrix nor its crop, but copies both into that header.
     """

@@ -1,1 +1,1 @@
-"""Tokenised rows, and the training samples with targets and rope positions that are made from them."""
+"""Defines tokenised rows, and makes training samples with targets and rope positions from them."""

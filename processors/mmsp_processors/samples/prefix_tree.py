@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,51 +12,83 @@ from mmsp_processors.samples.sample import NO_TARGET, Sample, Segment, pack
 _LEAST_SHARED = 8
 
 
-def _shareable(sample: Sample, media_numbers: dict[str, int]) -> np.ndarray:
-    """The ids before the first token with a target, with a negative id of its own for each image or video."""
-    ids = sample.ids[: np.argmax(sample.targets != NO_TARGET)].copy()
-    for span in sample.media_spans:
-        ids[span.start : span.stop] = media_numbers.setdefault(span.media.key, -1 - len(media_numbers))
-    return ids
+class _Subtree(NamedTuple):
+    """Samples that are still to be placed under one parent."""
 
-
-def _common_length(prefixes: Sequence[np.ndarray], known: int) -> int:
-    length = min(map(len, prefixes))
-    for other in prefixes[1:]:
-        differences = np.flatnonzero(prefixes[0][known:length] != other[known:length])
-        length = known + int(differences[0]) if len(differences) else length
-    return length
+    members: list[int]  # Their indices.
+    start: int  # Their first token that no segment holds yet.
+    known_common: int  # They are known to share this many tokens.
+    parent: int | None
 
 
 def merge(samples: Sequence[Sample]) -> Sample:
-    """`samples` have one segment each. Equal ids and media give equal positions, so those need no comparing."""
-    media_numbers: dict[str, int] = {}
-    prefixes = [_shareable(sample, media_numbers) for sample in samples]
+    """Merges samples of one segment each into a tree.
+
+    Equal ids and media give equal positions, so those need no comparing.
+    """
+    media_ids: dict[str, int] = {}
+    prefixes = [_shareable_prefix(sample, media_ids) for sample in samples]
     pieces: list[Sample] = []
     segments: list[Segment] = []
 
-    def add(sample: Sample, start: int, stop: int, parent: int | None, answer: int | None) -> int:
-        place = segments[-1].stop if segments else 0
-        cut = slice(start, stop)
-        spans = tuple(part.moved(-start) for span in sample.media_spans if (part := span.within(start, stop)))
-        pieces.append(Sample(sample.ids[cut], sample.targets[cut], sample.positions[:, cut], spans, ()))
-        segments.append(Segment(place, place + stop - start, parent, answer))
+    def add_segment(piece: Sample, parent: int | None, answer: int | None) -> int:
+        start = segments[-1].stop if segments else 0
+        pieces.append(piece)
+        segments.append(Segment(start, start + len(piece), parent, answer))
         return len(segments) - 1
 
-    # Each entry has some samples, their first token not yet placed, the length they are known to share, and a parent.
-    waiting: list[tuple[list[int], int, int, int | None]] = [(list(range(len(samples))), 0, 0, None)]
-    while waiting:
-        members, start, known, parent = waiting.pop()
+    stack = [_Subtree(list(range(len(samples))), start=0, known_common=0, parent=None)]
+    while stack:
+        members, start, known_common, parent = stack.pop()
         first = samples[members[0]]
         if len(members) == 1:
-            add(first, start, len(first), parent, first.segments[0].answer)
+            add_segment(_piece(first, start, len(first)), parent, first.segments[0].answer)
             continue
-        common = _common_length([prefixes[member] for member in members], known)
-        if common - start >= (1 if parent is None else _LEAST_SHARED):
-            start, parent = common, add(first, start, common, parent, None)
-        branches: dict[object, list[int]] = {}
-        for member in members:
-            following = prefixes[member][common] if common < len(prefixes[member]) else ("alone", member)
-            branches.setdefault(following, []).append(member)
-        waiting += [(branch, start, common, parent) for branch in reversed(branches.values())]
+        common = _common_length([prefixes[member] for member in members], known_common)
+        least_shared = 1 if parent is None else _LEAST_SHARED
+        if common - start >= least_shared:
+            parent = add_segment(_piece(first, start, common), parent, answer=None)
+            start = common
+        # The first branch goes on top, so that the segments come in depth-first order.
+        for branch in reversed(_branches(members, prefixes, common)):
+            stack.append(_Subtree(branch, start, common, parent))
     return replace(pack(pieces), segments=tuple(segments))
+
+
+def _shareable_prefix(sample: Sample, media_ids: dict[str, int]) -> np.ndarray:
+    """Returns the ids before the first token with a target. Each image or video gets a negative id of its own."""
+    first_target = np.argmax(sample.targets != NO_TARGET)
+    ids = sample.ids[:first_target].copy()
+    for span in sample.media_spans:
+        ids[span.start : span.stop] = media_ids.setdefault(span.media.key, -1 - len(media_ids))
+    return ids
+
+
+def _common_length(prefixes: Sequence[np.ndarray], known_common: int) -> int:
+    first, *others = prefixes
+    length = min(map(len, prefixes))
+    for other in others:
+        differences = np.flatnonzero(first[known_common:length] != other[known_common:length])
+        if len(differences):
+            length = known_common + int(differences[0])
+    return length
+
+
+def _branches(members: list[int], prefixes: Sequence[np.ndarray], common: int) -> list[list[int]]:
+    """Groups samples by the token after their `common` ones. A sample with nothing more to share stands alone."""
+    by_next_token: dict[object, list[int]] = {}
+    for member in members:
+        prefix = prefixes[member]
+        key = prefix[common] if common < len(prefix) else ("alone", member)
+        by_next_token.setdefault(key, []).append(member)
+    return list(by_next_token.values())
+
+
+def _piece(sample: Sample, start: int, stop: int) -> Sample:
+    """Returns the tokens [start, stop) of a sample, without any segment."""
+    spans = []
+    for span in sample.media_spans:
+        if part := span.within(start, stop):
+            spans.append(part.moved(-start))
+    tokens = slice(start, stop)
+    return Sample(sample.ids[tokens], sample.targets[tokens], sample.positions[:, tokens], tuple(spans), segments=())

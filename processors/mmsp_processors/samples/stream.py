@@ -1,4 +1,4 @@
-"""A tokenised row in the compact form that is stored: its text ids, and spans in place of its media tokens."""
+"""Defines a tokenised row in the compact form that is stored: text ids, and spans in place of media tokens."""
 
 import hashlib
 from collections.abc import Mapping, Sequence
@@ -23,14 +23,19 @@ class MediaSpan:
         return replace(self, start=self.start + by, stop=self.stop + by)
 
     def within(self, start: int, stop: int) -> "MediaSpan | None":
-        start, stop = max(start, self.start), min(stop, self.stop)
-        return MediaSpan(start, stop, self.media, self.offset + start - self.start) if start < stop else None
+        """Returns the part of the span that lies in [start, stop), if there is any."""
+        start = max(start, self.start)
+        stop = min(stop, self.stop)
+        if start >= stop:
+            return None
+        return MediaSpan(start, stop, self.media, self.offset + start - self.start)
 
     @property
     def frame_pairs(self) -> range:
         """The frame pairs of the media that these tokens touch."""
         size = self.media.frame_pair_tokens
-        return range(self.offset // size, (self.offset + self.stop - self.start - 1) // size + 1)
+        last_token = self.offset + self.stop - self.start - 1
+        return range(self.offset // size, last_token // size + 1)
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,7 +43,7 @@ class Stream:
     """One branch of a conversation. Only text tokens are listed; the spans say where media tokens stand among them."""
 
     text_ids: np.ndarray
-    supervised: np.ndarray  # Per text token: whether the model is to predict it.
+    supervised: np.ndarray  # Whether the model is to predict each text token.
     media_spans: tuple[MediaSpan, ...] = ()
 
     def __len__(self) -> int:
@@ -46,7 +51,7 @@ class Stream:
 
     @property
     def targets(self) -> int:
-        """How many tokens are predicted. The first cannot be."""
+        """The number of tokens that are predicted. The first token cannot be."""
         return int(np.count_nonzero(self.supervised[1:]))
 
     @property
@@ -56,21 +61,22 @@ class Stream:
         return hashlib.sha256(self.text_ids.astype("<i4").tobytes() + self.supervised.tobytes() + spans).digest()[:16]
 
     def first(self, tokens: int) -> "Stream":
-        """All of its media must lie within those tokens."""
-        text = len(self.text_ids) - (len(self) - tokens)
-        return Stream(self.text_ids[:text], self.supervised[:text], self.media_spans)
+        """Returns the stream's first `tokens`, within which all of its media must lie."""
+        dropped = len(self) - tokens
+        text_length = len(self.text_ids) - dropped
+        return Stream(self.text_ids[:text_length], self.supervised[:text_length], self.media_spans)
 
 
 class Fit(NamedTuple):
-    """How a row's first image or video was made to fit `cutoff_len`."""
+    """Says how a row's first image or video was made to fit `cutoff_len`."""
 
-    group: str  # Equal for the rows that should share it.
-    media: str  # Its `Media.key`.
-    ceiling: MediaLimits | None  # None if it is whole.
+    group: str  # It is equal for the rows that should share that image or video.
+    media: str  # The `Media.key` of the result.
+    ceiling: MediaLimits | None  # It is None if nothing had to shrink.
 
 
 class BoxScale(NamedTuple):
-    """How the boxes in an answer to a question map back to the coordinates of its dataset."""
+    """Says how the boxes in an answer map back to its dataset's coordinates. The fields are stored in this order."""
 
     factors: Sequence[float]  # For x and for y.
     decimals: int
@@ -97,22 +103,28 @@ class Record:
     @property
     def media(self) -> list[Media]:
         """The row's images and videos, without repeats."""
-        return list({span.media.key: span.media for stream in self.streams for span in stream.media_spans}.values())
+        by_key = {span.media.key: span.media for stream in self.streams for span in stream.media_spans}
+        return list(by_key.values())
 
     @property
     def shared_length(self) -> int:
         """An upper bound on the row's tokens when a pair shares its prompt. Prompts that differ both count in full."""
-        total, first, last = sum(map(len, self.streams)), self.streams[0], self.streams[-1]
-        prompts = [stream.text_ids[~stream.supervised] for stream in (first, last)]
-        if first is last or first.media_spans != last.media_spans or not np.array_equal(*prompts):
+        total = sum(map(len, self.streams))
+        first = self.streams[0]
+        last = self.streams[-1]
+        if first is last or first.media_spans != last.media_spans:
             return total
-        return total - (len(first) - int(first.supervised.sum()) - 1)
+        if not np.array_equal(first.text_ids[~first.supervised], last.text_ids[~last.supervised]):
+            return total
+        prompt_length = len(first) - int(first.supervised.sum())
+        return total - (prompt_length - 1)  # The prompt's last token has a target, so it stands in each answer.
 
     @property
     def prefix_key(self) -> str:
-        """A digest that is equal for rows with a shared prefix through their first image or video. Empty for text."""
+        """A digest that is equal for rows that agree through their first image or video. It is empty for text."""
         stream = self.streams[0]
         if not stream.media_spans:
             return ""
-        before = stream.text_ids[: stream.media_spans[0].start].astype("<i4").tobytes()
-        return hashlib.sha256(before + stream.media_spans[0].media.key.encode()).hexdigest()[:32]
+        span = stream.media_spans[0]
+        text_before = stream.text_ids[: span.start].astype("<i4").tobytes()
+        return hashlib.sha256(text_before + span.media.key.encode()).hexdigest()[:32]

@@ -10,7 +10,7 @@ import numpy as np
 
 from mmsp_processors.conversation import NO_ANSWER, Answer, Conversation, MediaFile, Objects, RowKind, Turn
 from mmsp_processors.errors import RowError
-from mmsp_processors.media.description import Media, MediaLimits, Probe, lay_out, notes_on, own_limits, probe
+from mmsp_processors.media.description import Media, MediaLimits, Probe, file_limits, lay_out, notes_on, probe
 from mmsp_processors.media.rules import VisionRules
 from mmsp_processors.notes import Note
 from mmsp_processors.samples.stream import Fit, MediaSpan, Record, Stream
@@ -192,7 +192,7 @@ class Encoder:
         files = [file for branch in branches for file in _files(branch.turns)]
         # Without its options, so that all ranges of a video share one reading of its packets.
         probes = {file: replace(self._probe(MediaFile(file.kind, file.source)), file=file) for file in files}
-        widest_limits = widest([own_limits(found.shown, limits) for found in probes.values()])
+        widest_limits = widest([file_limits(found.shown, limits) for found in probes.values()])
         is_question = self._settings.kind == "question"
 
         def laid_out(ceiling: MediaLimits, first: MediaLimits | None) -> dict[MediaFile, Media]:
