@@ -106,28 +106,13 @@ def as_before_revision_1(store):
     (store / "store.json").write_text(json.dumps(manifest | {"build": "old"}))
 
 
-@pytest.mark.parametrize(
-    ("published", "more", "answer", "is_corrected"),
-    [
-        ("qwen3", {}, "A", False),
-        ("qwen3", {"enable_thinking": False}, "A", False),
-        ("qwen3", {"template": "qwen3"}, "A", False),
-        ("qwen2_5", {"enable_thinking": False}, "A", False),
-        ("qwen2_5", {}, "<think>T</think>\n\n\n<tool_call>\n{}\n</tool_call>", True),
-        ("qwen3_instruct_2507_v2", {"enable_thinking": None}, "A", True),
-        ("qwen3_thinking_2507", {}, "A", True),
-    ],
-)
-def test_an_earlier_revision_is_rebuilt_for_a_new_run_or_named_if_its_rows_may_differ(
-    published, more, answer, is_corrected, with_template, tmp_path, capsys
-):
-    (tmp_path / "rows.json").write_text(json.dumps([chat("Q", answer)]))
-    keys = more | {"dataset": str(tmp_path / "rows.json"), "tokenized_path": str(tmp_path / "store")}
-    keys["model_name_or_path"] = str(with_template("qwen3", published))
+def test_an_earlier_revision_is_rebuilt_for_a_new_run_or_else_named(keys, tmp_path, capsys):
     rows_of(keys)
+    rows_of(keys, dataset=None)
+    assert "has since corrected" not in " ".join(capsys.readouterr().err.split())
     as_before_revision_1(tmp_path / "store")
     assert rows_of(keys, dataset=None).store.manifest["build"] == "old"
-    assert ("has since corrected" in " ".join(capsys.readouterr().err.split())) == is_corrected
+    assert "has since corrected" in " ".join(capsys.readouterr().err.split())
     config, run = load_config(**keys), tmp_path / "out"
     run.mkdir()
 

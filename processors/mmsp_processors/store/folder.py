@@ -28,7 +28,7 @@ _LOCK, _BUILDING, _PINS, _KEEP = "store.lock", "building.tmp", "runs", "keep"
 _DAMAGE = (OSError, ValueError, KeyError, TypeError)
 _PIN_SECONDS = 7 * 24 * 3600  # A pin outlives its run's folder by this long, since the folder may only have moved.
 _UNCORRECTED = (
-    "The data in {} is used as it is, although mmsp has since corrected how it writes thinking blocks. "
+    "The data in {} is used as it is, although mmsp has since corrected how it reads some rows. "
     "To preprocess it again, set dataset, and a tokenized_path that is not read-only."
 )
 _UNEQUAL = "rows that share a video or an image must be shrunk alike"
@@ -77,7 +77,7 @@ class StoreFolder:
                 elif rebuild and stamp(str(self._folder / MANIFEST)) == before:  # Otherwise another rank just did it.
                     reason = reason or "overwrite_cache is set"
             if store is not None and not reason:
-                if store.needs_correction(recipe):
+                if store.manifest.get("revision", 0) < REVISION:
                     self._say(_UNCORRECTED.format(self._folder))
                 return self._pinned(store)
             if not can_build:

@@ -98,14 +98,6 @@ class Store:
         listed = [dataset for dataset in recipe.datasets if dataset.name in inputs]
         return [dataset.name for dataset in listed if is_same or recipe.digest_input(dataset) == inputs[dataset.name]]
 
-    def needs_correction(self, recipe: Recipe) -> bool:
-        """Whether it may hold rows with thinking blocks as they were written before revision 1."""
-        if self.manifest.get("revision", 0) >= 1:
-            return False
-        runs = [np.array(ids, dtype=np.int32).tobytes() for ids in recipe.encoder.corrected_ids()]
-        stored = (batch["text_ids"].flatten().flatten().to_numpy().tobytes() for batch in self._batches if runs)
-        return any(run in ids for ids in stored for run in runs)
-
     def outdated(self, recipe: Recipe, can_build: bool) -> str | None:
         """Why a new run cannot use this build, or None. A recipe without datasets accepts the stored ones."""
         for name in self._differing(recipe):

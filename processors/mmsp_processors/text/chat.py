@@ -58,10 +58,6 @@ class Chat(ABC):
         self, messages: Sequence[Message], tools: Sequence[str], last_only: bool, notes: set[Note]
     ) -> list[Exchange]: ...
 
-    def corrected_texts(self) -> list[str]:
-        """A store from before revision 1 may differ from a new one only if it holds one of these."""
-        return [_THIRD_NEWLINE]
-
 
 class _FactoryChat(Chat):
     """ChatML with LLaMA-Factory's rule for thinking: every trained answer has a block, or none gets one."""
@@ -135,14 +131,6 @@ class _JinjaChat(Chat):
                 done = whole
         return exchanges
 
-    def corrected_texts(self) -> list[str]:
-        # Before revision 1, a prompt took an empty block unless `enable_thinking` was true, and never anything else.
-        former = set() if self._enable_thinking else {_EMPTY_THOUGHT}
-        return [
-            _THIRD_NEWLINE,
-            *(text if text == _EMPTY_THOUGHT else "<think>" for text in former ^ set(self._openings)),
-        ]
-
 
 class _XmlChat(_JinjaChat):
     """A template in Qwen3.5's format, which writes the thinking, the tools and the calls itself."""
@@ -163,9 +151,6 @@ class _XmlChat(_JinjaChat):
             if answer["reasoning_content"] and not text.startswith("<think>"):
                 notes.add(_EARLIER_THINKING)
         return self._opened(exchanges, last_only)
-
-    def corrected_texts(self) -> list[str]:
-        return ["<think>"]
 
 
 def open_chat(tokenizer: Any, name: str | None, default_system: str | None, enable_thinking: bool | None) -> Chat:

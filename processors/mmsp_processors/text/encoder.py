@@ -93,10 +93,6 @@ class Encoder:
             branches.append(Branch(escaped, objects, boxes, is_strict=is_wanted))
         return branches
 
-    def corrected_ids(self) -> list[list[int]]:
-        """A store from before revision 1 may differ from a new one only if it holds one of these runs of ids."""
-        return [] if self._settings.kind == "text" else list(map(self._tokenizer.encode, self._chat.corrected_texts()))
-
     def _check_size(self, branches: Sequence[Sequence[Turn]], tools: Sequence[str]) -> None:
         most = max(MAX_DIALOGUE_CHARACTERS, 16 * self._settings.cutoff_len)
         for branch in branches:
