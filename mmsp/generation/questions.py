@@ -14,7 +14,7 @@ from mmsp_processors.formats.catalogue import Dataset
 from mmsp_processors.formats.readers import realise
 from mmsp_processors.notes import is_filled
 from mmsp_processors.samples.stream import BoxScale
-from mmsp_processors.text.grounding import in_own_coordinates
+from mmsp_processors.text.grounding import in_dataset_coordinates
 
 _MOST_VALUES = 100  # A column in `score_by` may have this many different values.
 Groups = dict[tuple[str, str], list[int]]  # Places in the rows, by the prefix and the suffix of their scores' names.
@@ -109,7 +109,7 @@ class Questions:
     def _in_dataset_coordinates(self, tokens: list[int], scale: BoxScale, is_label: bool) -> list[int]:
         """Maps boxes back to the dataset's coordinates. It works on tokens, since special ones may mark the boxes."""
         text = self.tokenizer.decode(tokens)
-        mapped = in_own_coordinates(text, scale, is_label)
+        mapped = in_dataset_coordinates(text, scale, is_label)
         return tokens if mapped == text else self.tokenizer.encode(mapped, add_special_tokens=False)
 
 

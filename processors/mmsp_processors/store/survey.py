@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import lru_cache
@@ -52,7 +52,7 @@ class _TypedBox(NamedTuple):
 
 @dataclass
 class _Evidence:
-    """What a dataset's rows show about its boxes."""
+    """The facts that a dataset's rows show about its boxes."""
 
     typed: list[_TypedBox] = field(default_factory=list)
     has_objects: bool = False  # Whether the column `objects` fills any <ref-object> or <bbox>.
@@ -175,13 +175,9 @@ def _note_objects(evidence: _Evidence, conversation: Conversation, turns: Sequen
         return False
     evidence.has_objects = True
     evidence.object_units = evidence.object_units or objects.boxes[0].units
-    if any(_AS_JSON_VALUE.search(text) for text in _texts(turns)):
+    if any(_AS_JSON_VALUE.search(text) for turn in turns for text in turn.texts):
         evidence.has_box_in_json = True
     return True
-
-
-def _texts(turns: Sequence[Turn]) -> Iterator[str]:
-    return (part for turn in turns for part in turn.parts if isinstance(part, str))
 
 
 def _picture_size(file: MediaFile) -> Size:

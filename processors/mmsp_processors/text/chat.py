@@ -15,12 +15,12 @@ from mmsp_processors.text.tokenizer import sealed
 
 Exchange = tuple[str, str]  # The text since the last answer, and the next answer through its end marker.
 
-# Lazy `.*?` would test for the end marker at every character.
+# A lazy `.*?` would test for the end marker at every character.
 _ANSWER = re.compile(r"(?<=<\|im_start\|>assistant\n)([^<]*+(?:<(?!\|im_end\|>)[^<]*+)*+<\|im_end\|>\n?)")
 _SYSTEM = re.compile(r"<\|im_start\|>system\n(.*?)<\|im_end\|>\n", re.DOTALL)
 _THOUGHT = re.compile(r"<think>.*?</think>\n*", re.DOTALL)
 _EMPTY_THOUGHT = "<think>\n\n</think>\n\n"
-_THIRD_NEWLINE = "</think>\n\n\n"
+_OPEN_EMPTY_THOUGHT = "<think>\n\n"
 # The wording that Qwen's models were trained on.
 _TOOLS = (
     "# Tools\n\nYou may call one or more functions to assist with the user query.\n\n"
@@ -39,17 +39,24 @@ _EARLIER_THINKING = Note(
 
 
 class Chat(ABC):
+    """A chat template, with the system message for rows that have none."""
+
     def __init__(self, system: str | None, enable_thinking: bool | None) -> None:
-        self._system, self._enable_thinking = system, enable_thinking
+        self._system = system
+        self._enable_thinking = enable_thinking
 
     def render(
         self, messages: Sequence[Message], tools: Sequence[str], last_only: bool, notes: set[Note]
     ) -> list[Exchange]:
-        """`messages` end with an answer. With `last_only`, the earlier answers are only a part of its prompt."""
+        """Returns an exchange for each answer in `messages`, which must end with one.
+
+        With `last_only`, the earlier answers are written as a part of the last one's prompt.
+        """
         if self._system and messages[0].role != "system":
             messages = [Message("system", self._system), *messages]
         exchanges = self._exchanges(messages, tools, last_only, notes)
-        if len(exchanges) != [message.role for message in messages].count("assistant"):
+        roles = [message.role for message in messages]
+        if len(exchanges) != roles.count("assistant"):
             raise RowError("the model's chat template drops or adds an answer; set the key template to use another")
         return exchanges
 
@@ -77,15 +84,20 @@ class _FactoryChat(Chat):
         exchanges = _split(_with_tools(text, tools))
         if not self._thinks:
             return exchanges
-        history = [(prompt, _without_thoughts(answer)) for prompt, answer in exchanges[:-1]] if last_only else []
-        return history + [self._with_block(*exchange) for exchange in exchanges[len(history) :]]
+        history = exchanges[:-1] if last_only else []
+        trained = exchanges[len(history) :]
+        history = [(prompt, _without_thoughts(answer)) for prompt, answer in history]
+        return history + [self._with_block(prompt, answer) for prompt, answer in trained]
 
     def _with_block(self, prompt: str, answer: str) -> Exchange:
+        """Gives an exchange its thinking block. An empty one is trained only if `enable_thinking` is true."""
         if self._enable_thinking is False:
             return prompt + _EMPTY_THOUGHT, _without_thoughts(answer)
         if "<think>" in answer or "</think>" in answer:
-            return prompt, answer.replace(f"{_THIRD_NEWLINE}<tool_call>\n", "</think>\n\n<tool_call>\n")
-        return (prompt, _EMPTY_THOUGHT + answer) if self._enable_thinking else (prompt + _EMPTY_THOUGHT, answer)
+            return prompt, answer.replace("</think>\n\n\n<tool_call>\n", "</think>\n\n<tool_call>\n")
+        if self._enable_thinking:
+            return prompt, _EMPTY_THOUGHT + answer
+        return prompt + _EMPTY_THOUGHT, answer
 
 
 class _JinjaChat(Chat):
@@ -94,41 +106,56 @@ class _JinjaChat(Chat):
     def __init__(self, renderer: Renderer, system: str | None, enable_thinking: bool | None) -> None:
         super().__init__(system, enable_thinking)
         self._renderer = renderer
-        ways = (False, True) if enable_thinking is None else (enable_thinking,)
-        self._openings = [opening for thinks in ways if (opening := renderer.opening(thinks))]
+        thinking_modes = (False, True) if enable_thinking is None else (enable_thinking,)
+        openings = [renderer.opening(thinks) for thinks in thinking_modes]
+        # These are the parts of a thinking block that the generation prompt may end with.
+        self._openings = [opening for opening in openings if opening]
 
     def _exchanges(
         self, messages: Sequence[Message], tools: Sequence[str], last_only: bool, notes: set[Note]
     ) -> list[Exchange]:
-        listed = [{"role": message.role, "content": message.text} for message in messages]
+        fields = [{"role": message.role, "content": message.text} for message in messages]
         thinks = self._enable_thinking is not False
-        exchanges = _split(_with_tools(self._renderer.render(listed, thinks), tools))
-        return self._opened(exchanges or self._by_prefixes(listed, thinks), last_only)
+        exchanges = _split(_with_tools(self._renderer.render(fields, thinks), tools))
+        if not exchanges:
+            exchanges = self._by_prefixes(fields, thinks)
+        return self._with_openings_in_prompts(exchanges, last_only)
 
-    def _opened(self, exchanges: list[Exchange], last_only: bool) -> list[Exchange]:
-        """Moves what the generation prompt holds of a thinking block from each answer to its prompt."""
-        for place, (prompt, answer) in enumerate(exchanges if self._openings else ()):
-            is_last = place == len(exchanges) - 1
-            if (is_last or not last_only) and (opening := next(filter(answer.startswith, self._openings), "")):
-                # In a later prompt, the two newlines of an empty block are one token.
-                if not is_last and answer.startswith(_EMPTY_THOUGHT):
-                    opening = max(opening, "<think>\n\n", key=len)
-                exchanges[place] = prompt + opening, answer.removeprefix(opening)
-            elif is_last and _EMPTY_THOUGHT in self._openings and "</think>" not in answer:
-                # Some templates write the empty block only in the generation prompt, which the answer must follow.
-                exchanges[place] = prompt + _EMPTY_THOUGHT, answer
-        return exchanges
+    def _with_openings_in_prompts(self, exchanges: list[Exchange], last_only: bool) -> list[Exchange]:
+        """Moves what the generation prompt holds of a thinking block from each trained answer to its prompt."""
+        if not self._openings or not exchanges:
+            return exchanges
+        *earlier, last = exchanges
+        if not last_only:
+            earlier = [self._move_opening(exchange, is_last=False) for exchange in earlier]
+        return [*earlier, self._move_opening(last, is_last=True)]
+
+    def _move_opening(self, exchange: Exchange, is_last: bool) -> Exchange:
+        prompt, answer = exchange
+        opening = next((opening for opening in self._openings if answer.startswith(opening)), "")
+        if opening:
+            # In a later prompt, the two newlines of an empty block are one token.
+            if not is_last and answer.startswith(_EMPTY_THOUGHT):
+                opening = max(opening, _OPEN_EMPTY_THOUGHT, key=len)
+            return prompt + opening, answer.removeprefix(opening)
+        if is_last and _EMPTY_THOUGHT in self._openings and "</think>" not in answer:
+            # Some templates write the empty block only in the generation prompt, which the answer must follow.
+            return prompt + _EMPTY_THOUGHT, answer
+        return exchange
 
     def _by_prefixes(self, messages: list[dict[str, str]], thinks: bool) -> list[Exchange]:
         """Finds the answers in a template without Qwen's markers, as the text that follows each generation prompt."""
-        exchanges, done, render = [], "", self._renderer.render
-        for place, message in enumerate(messages):
-            if message["role"] == "assistant":
-                prompt, whole = render(messages[:place], thinks, prompt=True), render(messages[: place + 1], thinks)
-                if not (prompt.startswith(done) and whole.startswith(prompt)):
-                    raise RowError("the model's chat template rewrites earlier turns, so its answers cannot be found")
-                exchanges.append((prompt[len(done) :], whole[len(prompt) :]))
-                done = whole
+        exchanges = []
+        earlier_text = ""
+        for index, message in enumerate(messages):
+            if message["role"] != "assistant":
+                continue
+            prompt = self._renderer.render(messages[:index], thinks, prompt=True)
+            answered = self._renderer.render(messages[: index + 1], thinks)
+            if not (prompt.startswith(earlier_text) and answered.startswith(prompt)):
+                raise RowError("the model's chat template rewrites earlier turns, so its answers cannot be found")
+            exchanges.append((prompt.removeprefix(earlier_text), answered.removeprefix(prompt)))
+            earlier_text = answered
         return exchanges
 
 
@@ -138,47 +165,55 @@ class _XmlChat(_JinjaChat):
     def _exchanges(
         self, messages: Sequence[Message], tools: Sequence[str], last_only: bool, notes: set[Note]
     ) -> list[Exchange]:
-        listed = list(as_fields(messages))
-        answers = [message for message in listed if message["role"] == "assistant"]
-        for answer in answers if self._enable_thinking is False else ():
-            if answer["reasoning_content"]:
-                answer["reasoning_content"] = ""
-                notes.add(_THINKING_OFF)
+        fields = list(as_fields(messages))
+        answers = [message for message in fields if message["role"] == "assistant"]
+        if self._enable_thinking is False:
+            for answer in answers:
+                if answer["reasoning_content"]:
+                    answer["reasoning_content"] = ""
+                    notes.add(_THINKING_OFF)
         # Qwen3.8's system message depends on this, so with null it must suit the last answer.
         thinks = self._enable_thinking or bool(answers[-1]["reasoning_content"])
-        exchanges = _split(self._renderer.render(listed, thinks, list(map(json.loads, tools))))
-        for answer, (_, text) in zip(() if last_only else answers, exchanges, strict=False):
-            if answer["reasoning_content"] and not text.startswith("<think>"):
-                notes.add(_EARLIER_THINKING)
-        return self._opened(exchanges, last_only)
+        exchanges = _split(self._renderer.render(fields, thinks, tools=[json.loads(tool) for tool in tools]))
+        if not last_only:
+            for answer, (_, rendered) in zip(answers, exchanges, strict=False):
+                if answer["reasoning_content"] and not rendered.startswith("<think>"):
+                    notes.add(_EARLIER_THINKING)
+        return self._with_openings_in_prompts(exchanges, last_only)
 
 
 def open_chat(tokenizer: Any, name: str | None, default_system: str | None, enable_thinking: bool | None) -> Chat:
-    """The template of that name, or else the checkpoint's own."""
+    """Returns the template of that name, or without a name the checkpoint's own."""
     if name is None:
         renderer = Renderer(own_template(tokenizer), tokenizer)
-        return (_XmlChat if renderer.is_xml() else _JinjaChat)(renderer, default_system, enable_thinking)
-    if (named := TEMPLATES.get(name)) is None:
+        chat_class = _XmlChat if renderer.is_xml() else _JinjaChat
+        return chat_class(renderer, default_system, enable_thinking)
+    if name not in TEMPLATES:
         raise DataError(f"template: {name} is not one of {', '.join(TEMPLATES)}. Omit it to use the model's own.")
     if "<|im_start|>" not in tokenizer.get_added_vocab():
         raise DataError(f"template: {name} needs the token <|im_start|>, which this model lacks. Omit the key.")
-    system = named.system if default_system is None else default_system
-    if named.xml:
-        return _XmlChat(Renderer(named.xml.jinja(), tokenizer), system, named.thinking(enable_thinking))
-    return _FactoryChat(named.thinks, system, enable_thinking)
+    template = TEMPLATES[name]
+    system = template.system if default_system is None else default_system
+    if template.xml:
+        return _XmlChat(Renderer(template.xml.jinja(), tokenizer), system, template.thinking(enable_thinking))
+    return _FactoryChat(template.thinks, system, enable_thinking)
 
 
 def _split(text: str) -> list[Exchange]:
+    """Splits text in Qwen's format at its answers. Text in any other format gives no exchange."""
     pieces = _ANSWER.split(text)
     return list(zip(pieces[::2], pieces[1::2], strict=False))
 
 
 def _with_opening_tag(message: Message) -> Message:
-    """A model whose prompt opens the thinking writes only the closing tag, and datasets keep its answers that way."""
-    thought, closed, said = message.text.partition("</think>")
-    if message.role != "assistant" or not closed or "<think>" in thought:
+    """Adds a missing <think>.
+
+    A model whose prompt opens the thinking writes only the closing tag, and datasets keep its answers that way.
+    """
+    thought, closing_tag, reply = message.text.partition("</think>")
+    if message.role != "assistant" or not closing_tag or "<think>" in thought:
         return message
-    return message._replace(text="<think>\n" + thought.strip("\n") + "\n</think>\n\n" + said.lstrip("\n"))
+    return message._replace(text="<think>\n" + thought.strip("\n") + "\n</think>\n\n" + reply.lstrip("\n"))
 
 
 def _without_thoughts(answer: str) -> str:
@@ -191,6 +226,8 @@ def _with_tools(text: str, tools: Sequence[str]) -> str:
         return text
     if not text.startswith("<|im_start|>"):
         raise RowError("it has tools, and the model's chat template does not use Qwen's <|im_start|> format")
-    system = _SYSTEM.match(text)
-    content = (f"{system[1]}\n\n" if system else "") + _TOOLS % "\n".join(tools)
-    return f"<|im_start|>system\n{content}<|im_end|>\n{text[system.end() if system else 0 :]}"
+    content = _TOOLS % "\n".join(tools)
+    if system := _SYSTEM.match(text):
+        content = f"{system[1]}\n\n{content}"
+        text = text[system.end() :]
+    return f"<|im_start|>system\n{content}<|im_end|>\n{text}"

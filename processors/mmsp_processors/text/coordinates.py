@@ -6,7 +6,7 @@ from typing import Literal
 
 # Which lists of numbers count as coordinates although no key or tag marks them: none, those of four, or also pairs.
 Unmarked = Literal["none", "boxes", "all"]
-# It gets the numbers of a box, of a point or of a list of them as x and y in turn, and returns those to write.
+# A rewrite gets the numbers of a box, of a point or of a list of them as x and y in turn, and returns new ones.
 Rewrite = Callable[[Sequence[str]], Sequence[str]]
 
 _NUMBER = r"-?\d{1,9}(?:\.\d+)?(?:e-\d\d)?"
@@ -14,14 +14,15 @@ _NUMBERS = re.compile(rf"(?<![\w.]){_NUMBER}(?!\d)")
 _FLAT = r"[-\d\s.,e]"
 _LIST = rf"\[(?:{_FLAT}|\[{_FLAT}*+\]|\({_FLAT}*+\))*+\]|\({_FLAT}*+\)(?:,\s?\({_FLAT}*+\))?"
 _QUOTE = r"""\\?["']"""
-_OWN_KEYS = "bbox_2d|point_2d|start_box|end_box"
+_QWEN_KEYS = "bbox_2d|point_2d|start_box|end_box"
 # These are ordinary words too, so they count only as the key of an object or the name of an argument.
 _COMMON_KEYS = "bbox|bboxes|box|boxes|bounding_box|point|coordinate|coordinate2"
 _KEY = (
-    rf"(?:\b(?:{_OWN_KEYS})(?:{_QUOTE})?|{_QUOTE}(?:{_COMMON_KEYS}){_QUOTE})\s*+[:=]"
-    rf"|<parameter=(?:{_OWN_KEYS}|{_COMMON_KEYS})>"
+    rf"(?:\b(?:{_QWEN_KEYS})(?:{_QUOTE})?|{_QUOTE}(?:{_COMMON_KEYS}){_QUOTE})\s*+[:=]"
+    rf"|<parameter=(?:{_QWEN_KEYS}|{_COMMON_KEYS})>"
 )
 _TAG = r"<\|(?:box|quad)_start\|>|<(?:box|bbox|point|quad)>"
+# Each of these four forms has one group, which holds its numbers.
 _MARKED = re.compile(
     rf"(?:{_KEY})\s*+(?:{_QUOTE})?({_LIST})"
     rf"|(?:{_TAG})((?:{_FLAT}|[()\[\]])++)(?=</|<\|(?:box|quad)_end)"
@@ -39,26 +40,27 @@ _SIGNS = re.compile(
 
 
 def asks_for_boxes(prompt: str) -> bool:
-    return ("box" in prompt.lower() or "框" in prompt) and bool(_ASKS_FOR_BOXES.search(prompt))
+    may_ask = "box" in prompt.lower() or "框" in prompt  # This is far quicker than the pattern.
+    return may_ask and bool(_ASKS_FOR_BOXES.search(prompt))
 
 
 def may_hold_boxes(row_as_json: str) -> bool:
-    """A test that spares parsing most rows that have no box."""
+    """Rules out most rows that have no box, without parsing them."""
     return bool(_SIGNS.search(row_as_json))
 
 
 def rewrite_coordinates(text: str, rewrite: Rewrite, unmarked: Unmarked) -> str:
-    """Changes only the numbers. In a text that marks some coordinates, unmarked lists are something else."""
+    """Rewrites the numbers of each box and point. In a text that marks some, unmarked lists are something else."""
 
-    def rewritten(found: re.Match[str]) -> str:
-        start, stop = found.span(found.lastindex or 0)
+    def rewritten(match: re.Match[str]) -> str:
+        start, stop = match.span(match.lastindex or 0)
         numbers = _NUMBERS.findall(text[start:stop])
         is_absent = all(number.startswith("-") for number in numbers)  # Some datasets write [-1, -1] for no point.
         if is_absent or len(numbers) % 2:
-            return found[0]
-        new = iter(rewrite(numbers))
-        inner = _NUMBERS.sub(lambda _: next(new), text[start:stop])
-        return text[found.start() : start] + inner + text[stop : found.end()]
+            return match[0]
+        new_numbers = iter(rewrite(numbers))
+        coordinates = _NUMBERS.sub(lambda _: next(new_numbers), text[start:stop])
+        return text[match.start() : start] + coordinates + text[stop : match.end()]
 
     if any(stem in text for stem in _STEMS) and _MARKED.search(text):
         return _MARKED.sub(rewritten, text)
@@ -66,11 +68,12 @@ def rewrite_coordinates(text: str, rewrite: Rewrite, unmarked: Unmarked) -> str:
 
 
 def find_coordinates(text: str, unmarked: Unmarked) -> list[tuple[float, ...]]:
-    found = []
+    """Returns the numbers of each box, point or list of them that `rewrite_coordinates` would change."""
+    coordinates = []
 
-    def note(numbers: Sequence[str]) -> Sequence[str]:
-        found.append(tuple(map(float, numbers)))
+    def collect(numbers: Sequence[str]) -> Sequence[str]:
+        coordinates.append(tuple(map(float, numbers)))
         return numbers
 
-    rewrite_coordinates(text, note, unmarked)
-    return found
+    rewrite_coordinates(text, collect, unmarked)
+    return coordinates

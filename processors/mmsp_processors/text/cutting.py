@@ -14,7 +14,7 @@ from mmsp_processors.text.truncation import share_budget, share_evenly
 _LONGEST_HEADER = 12  # The tokens from a control token to the end of its line, such as "assistant\n" in bytes.
 _LONGEST_OPENING = 40  # The tokens after a prompt's last control token, with an empty thinking block in bytes.
 _LEAST_TEXT = 8  # No message is cut to fewer tokens.
-_PROTECTED_SHARE = 4  # A long prompt keeps this part of the budget before any of it goes to other messages.
+_PROTECTED_SHARE = 4  # A long prompt keeps one in this many of the budget's tokens before any go to other messages.
 
 
 class Piece(NamedTuple):
@@ -37,98 +37,110 @@ class _Part:
 
     @property
     def least(self) -> int:
+        """The length of the piece when all its texts are cut as short as they may be."""
         return len(self) - sum(max(0, len(text) - _LEAST_TEXT) for text in self.texts)
 
     def cut_to(self, lengths: Sequence[int]) -> Piece:
         """Removes the middle of each text, so that it has the given length."""
-        ids, kept, done = self.piece.ids, [], 0
+        ids = self.piece.ids
+        remaining = []
+        resume_at = 0
         for text, length in zip(self.texts, lengths, strict=True):
             head = length // 2
-            kept += ids[done : text.start + head]
-            done = text.stop - (length - head)
-        return self.piece._replace(ids=kept + ids[done:])
+            tail = length - head
+            remaining += ids[resume_at : text.start + head]
+            resume_at = text.stop - tail
+        return self.piece._replace(ids=remaining + ids[resume_at:])
 
 
 @dataclass(frozen=True)
 class _Prompt:
-    """All that stands between two supervised answers. `history` lists the places of the exchanges that may go."""
+    """All that stands between two supervised answers."""
 
     parts: list[_Part]
-    history: list[tuple[int, int]]
+    history: list[tuple[int, int]]  # The indices of the prompt and the answer of each exchange that may be dropped.
 
     @property
-    def _essential_places(self) -> list[int]:
+    def _essential_indices(self) -> list[int]:
         optional = set(chain(*self.history))
-        return [place for place in range(len(self.parts)) if place not in optional]
+        return [index for index in range(len(self.parts)) if index not in optional]
 
     @property
     def essential(self) -> list[_Part]:
         """The system message, the user's last message, and what directly precedes the answer."""
-        return [self.parts[place] for place in self._essential_places]
+        return [self.parts[index] for index in self._essential_indices]
 
     def shortened(self, budget: int) -> list[Piece]:
         essential = self.essential
-        room = budget - _length(essential)
-        if room >= 0:
-            kept = self._history_within(room, partial(_wish, floor=min(room, budget // _PROTECTED_SHARE)))
+        protected = budget // _PROTECTED_SHARE
+        history_budget = budget - _length(essential)
+        if history_budget >= 0:
+            size_of = partial(_protected_length, floor=min(history_budget, protected))
+            history_indices = self._history_within(history_budget, size_of)
         else:  # The question loses its middle in any case, so it can spare a little for short exchanges before it.
-            room = min(budget // _PROTECTED_SHARE, budget - _least(essential))
-            kept = self._history_within(room, _length)
-        history = _cut_evenly([self.parts[place] for place in kept], room)
-        rest = _cut_evenly(essential, budget - sum(len(piece.ids) for piece in history))
-        pieces = dict(zip([*kept, *self._essential_places], [*history, *rest], strict=True))
-        return [pieces[place] for place in sorted(pieces)]
+            history_budget = min(protected, budget - _least(essential))
+            history_indices = self._history_within(history_budget, size_of=_length)
+        history = _cut_evenly([self.parts[index] for index in history_indices], history_budget)
+        rest = _cut_evenly(essential, budget - count_tokens(history))
+        pieces = dict(zip(history_indices + self._essential_indices, history + rest, strict=True))
+        return [pieces[index] for index in sorted(pieces)]
 
-    def _history_within(self, room: int, wish: Callable[[Sequence[_Part]], int]) -> list[int]:
-        """Drops the oldest exchanges until the others fit. The first goes last, since it often sets the task."""
-        wishes = {places: wish([self.parts[place] for place in places]) for places in self.history}
-        wished = sum(wishes.values())
-        for places in (*self.history[1:], *self.history[:1]):
-            if wished > room:
-                wished -= wishes.pop(places)
-        return list(chain(*wishes))
+    def _history_within(self, budget: int, size_of: Callable[[Sequence[_Part]], int]) -> list[int]:
+        """Drops the oldest exchanges until the others fit, and returns the indices of their parts.
+
+        The first exchange goes last, since it often sets the task.
+        """
+        sizes = {exchange: size_of([self.parts[index] for index in exchange]) for exchange in self.history}
+        total = sum(sizes.values())
+        for exchange in self.history[1:] + self.history[:1]:
+            if total > budget:
+                total -= sizes.pop(exchange)
+        return list(chain(*sizes))
 
 
 class _Size(NamedTuple):
-    """The tokens of an exchange: its whole prompt, the essential part of that, the least to keep, and its answer."""
+    """The tokens of an exchange."""
 
     prompt: int
-    essential: int
-    wish: int
+    essential: int  # The prompt without its history.
+    protected: int  # The part of the prompt that is not cut to make room for others.
     answer: int
 
 
 class Cutter:
-    """Each branch is a list of prompts and answers in turn. No cut touches the markers that open and close a turn."""
+    """Cuts lists of prompts and answers in turn. No cut touches the markers that open and close a turn."""
 
     def __init__(self, tokenizer: Any, control_ids: Collection[int], cutoff: int) -> None:
-        self._tokenizer, self._control_ids, self._cutoff = tokenizer, list(control_ids), cutoff
+        self._tokenizer = tokenizer
+        self._control_ids = list(control_ids)
+        self._cutoff = cutoff
         self._ends_line = cache(lambda token: "\n" in tokenizer.decode([token]))
 
-    def cut_question(self, prompt: Sequence[Piece]) -> list[Piece]:
+    def cut_question(self, pieces: Sequence[Piece]) -> list[Piece]:
         """Gives the whole budget to a prompt that has no answer yet."""
-        parsed = self._prompt(prompt)
-        self._require_room(_least(parsed.essential))
-        return parsed.shortened(self._cutoff)
+        prompt = self._prompt(pieces)
+        self._require_room(_least(prompt.essential))
+        return prompt.shortened(self._cutoff)
 
     def cut(self, branches: Sequence[Sequence[Piece]]) -> list[list[Piece]]:
-        """Cuts a pair by its longer side, so that both sides keep the same prompt."""
-        exchanges = [self._exchanges(branch) for branch in branches]
+        """Cuts each branch. A pair is cut by its longer side, so that both sides keep the same prompt."""
+        exchanges_by_branch = [self._exchanges(branch) for branch in branches]
         sizes = []
-        for sides in zip(*exchanges, strict=True):
-            of_sides = [self._size(prompt, answer) for prompt, answer in sides]
-            sizes.append(_Size(*np.max(of_sides, axis=0).tolist()))
-        self._require_room(sizes[0].wish + 1)
+        for sides in zip(*exchanges_by_branch, strict=True):
+            sizes_of_sides = [self._size(prompt, answer) for prompt, answer in sides]
+            sizes.append(_Size(*np.max(sizes_of_sides, axis=0).tolist()))
+        self._require_room(sizes[0].protected + 1)
         budgets = _prompt_budgets(sizes, self._cutoff)
-        return [self._cut_branch(branch, budgets) for branch in exchanges]
+        return [self._cut_branch(exchanges, budgets) for exchanges in exchanges_by_branch]
 
     def _cut_branch(self, exchanges: Sequence[tuple[_Prompt, Piece]], budgets: Sequence[int]) -> list[Piece]:
+        """Drops the exchanges that have no budget, and cuts the end of the last answer that is left."""
         pieces: list[Piece] = []
         for (prompt, answer), budget in zip(exchanges, budgets, strict=False):
             pieces += [*prompt.shortened(budget), answer]
-        last = pieces.pop()
-        room = self._cutoff - sum(len(piece.ids) for piece in pieces)
-        return [*pieces, last._replace(ids=last.ids[:room])]
+        last_answer = pieces.pop()
+        room = self._cutoff - count_tokens(pieces)
+        return [*pieces, last_answer._replace(ids=last_answer.ids[:room])]
 
     def _require_room(self, tokens: int) -> None:
         if tokens > self._cutoff:
@@ -137,62 +149,90 @@ class Cutter:
 
     def _size(self, prompt: _Prompt, answer: Piece) -> _Size:
         essential = prompt.essential
-        wish = _wish(essential, self._cutoff // _PROTECTED_SHARE)
-        return _Size(_length(prompt.parts), _length(essential), wish, len(answer.ids))
+        return _Size(
+            prompt=_length(prompt.parts),
+            essential=_length(essential),
+            protected=_protected_length(essential, floor=self._cutoff // _PROTECTED_SHARE),
+            answer=len(answer.ids),
+        )
 
     def _exchanges(self, pieces: Sequence[Piece]) -> list[tuple[_Prompt, Piece]]:
         """Pairs each supervised answer with its prompt, which takes in the answers that are not supervised."""
-        supervised = [place for place in range(1, len(pieces), 2) if pieces[place].supervised]
-        exchanges, start = [], 0
-        for place in supervised or [len(pieces) - 1]:
-            exchanges.append((self._prompt(pieces[start:place]), pieces[place]))
-            start = place + 1
+        answer_indices = [index for index in range(1, len(pieces), 2) if pieces[index].supervised]
+        if not answer_indices:
+            answer_indices = [len(pieces) - 1]
+        exchanges = []
+        start = 0
+        for index in answer_indices:
+            exchanges.append((self._prompt(pieces[start:index]), pieces[index]))
+            start = index + 1
         return exchanges
 
     def _prompt(self, pieces: Sequence[Piece]) -> _Prompt:
-        first, size = pieces[0], self._system_length(pieces[0].ids)
-        apart = [first._replace(ids=first.ids[:size]), first._replace(ids=first.ids[size:]), *pieces[1:]]
-        parts = [self._part(piece, is_prompt=place % 2 == 1) for place, piece in enumerate(apart)]
-        prompts = range(1, len(apart), 2)
-        question = max((place for place in prompts if not apart[place].is_result), default=None)
-        return _Prompt(parts, [(place, place + 1) for place in prompts[:-1] if place != question])
+        """Splits the system turn off the first piece, so that the prompts get the odd indices."""
+        first, *later = pieces
+        system_length = self._system_length(first.ids)
+        system = first._replace(ids=first.ids[:system_length])
+        first_prompt = first._replace(ids=first.ids[system_length:])
+        pieces = [system, first_prompt, *later]
+        prompt_indices = range(1, len(pieces), 2)
+        parts = [self._part(piece, is_prompt=index in prompt_indices) for index, piece in enumerate(pieces)]
+        last_question = max((index for index in prompt_indices if not pieces[index].is_result), default=None)
+        history = [(index, index + 1) for index in prompt_indices[:-1] if index != last_question]
+        return _Prompt(parts, history)
 
     def _system_length(self, ids: list[int]) -> int:
         """Counts the tokens of the system turn that opens a prompt in Qwen's format, or of another format's BOS."""
         if self._tokenizer.decode(ids[:_LONGEST_HEADER]).startswith("<|im_start|>system\n"):
-            return ids.index(ids[0], 1)
+            return ids.index(ids[0], 1)  # The next <|im_start|> ends it.
         return 1 if ids[:1] == [self._tokenizer.bos_token_id] else 0
 
     def _part(self, piece: Piece, is_prompt: bool) -> _Part:
-        ids, texts, start = piece.ids, [], 0
+        """Finds a piece's texts. They lie between its control tokens, each of which has the rest of its line."""
+        ids = piece.ids
         controls = np.flatnonzero(np.isin(ids, self._control_ids)).tolist()
-        for place in controls:
-            if place > start:
-                texts.append(range(start, place))
-            line = range(place + 1, min(place + 1 + _LONGEST_HEADER, len(ids)))
-            header_end = next((at for at in line if self._ends_line(ids[at])), place)
-            start = max(start, header_end + 1)
+        texts = []
+        text_start = 0
+        for control in controls:
+            if control > text_start:
+                texts.append(range(text_start, control))
+            text_start = max(text_start, self._header_stop(ids, control))
         opens_answer = is_prompt and bool(controls) and len(ids) - controls[-1] <= _LONGEST_OPENING
-        if start < len(ids) and not opens_answer:
-            texts.append(range(start, len(ids)))
+        if text_start < len(ids) and not opens_answer:
+            texts.append(range(text_start, len(ids)))
         return _Part(piece, texts)
 
+    def _header_stop(self, ids: list[int], control: int) -> int:
+        """Returns where a control token's line ends. If it does not end soon, the token has no header."""
+        first = control + 1
+        for index in range(first, min(first + _LONGEST_HEADER, len(ids))):
+            if self._ends_line(ids[index]):
+                return index + 1
+        return first
 
-def _prompt_budgets(sizes: Sequence[_Size], cutoff: int) -> list[int]:
+
+def count_tokens(pieces: Iterable[Piece]) -> int:
+    return sum(len(piece.ids) for piece in pieces)
+
+
+def _prompt_budgets(all_sizes: Sequence[_Size], cutoff: int) -> list[int]:
     """Returns the tokens for the prompt of each exchange that stays. Only the last of their answers may be cut."""
-    kept, used = [], 0
-    for size in sizes:
-        if used + size.wish >= cutoff:
+    sizes = []
+    used = 0
+    for size in all_sizes:
+        if used + size.protected >= cutoff:
             break
-        kept.append(size)
-        used += size.wish + size.answer
-    wished = sum(size.wish for size in kept)
-    answers = sum(size.answer for size in kept)
-    _, for_answers = share_budget(sum(size.essential for size in kept), answers, cutoff)
-    earlier_answers = answers - kept[-1].answer
-    for_answers = min(max(for_answers, earlier_answers + 1), cutoff - wished)
-    more = share_evenly([size.prompt - size.wish for size in kept], cutoff - for_answers - wished)
-    return [size.wish + extra for size, extra in zip(kept, more, strict=True)]
+        sizes.append(size)
+        used += size.protected + size.answer
+
+    protected = sum(size.protected for size in sizes)
+    answers = sum(size.answer for size in sizes)
+    _, answer_budget = share_budget(sum(size.essential for size in sizes), answers, cutoff)
+    earlier_answers = answers - sizes[-1].answer
+    answer_budget = max(answer_budget, earlier_answers + 1)
+    answer_budget = min(answer_budget, cutoff - protected)
+    extras = share_evenly([size.prompt - size.protected for size in sizes], cutoff - answer_budget - protected)
+    return [size.protected + extra for size, extra in zip(sizes, extras, strict=True)]
 
 
 def _cut_evenly(parts: Sequence[_Part], budget: int) -> list[Piece]:
@@ -203,8 +243,8 @@ def _cut_evenly(parts: Sequence[_Part], budget: int) -> list[Piece]:
     return [part.cut_to([next(shares) for _ in part.texts]) for part in parts]
 
 
-def _wish(parts: Sequence[_Part], floor: int) -> int:
-    """The length below which these parts are not cut to make room for others."""
+def _protected_length(parts: Sequence[_Part], floor: int) -> int:
+    """Returns the length below which these parts are not cut to make room for others."""
     return min(_length(parts), max(floor, _least(parts)))
 
 

@@ -1,33 +1,34 @@
 """Encodes a conversation as token streams with supervision and media spans, within `cutoff_len`."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache, partial
 from itertools import chain, groupby, islice, pairwise
 from typing import Any
 
-import numpy as np
-
 from mmsp_processors.conversation import NO_ANSWER, Answer, Conversation, MediaFile, Objects, RowKind, Turn
 from mmsp_processors.errors import RowError
-from mmsp_processors.media.description import Media, MediaLimits, Probe, file_limits, lay_out, notes_on, probe
+from mmsp_processors.media.description import MediaLimits, probe
 from mmsp_processors.media.rules import VisionRules
 from mmsp_processors.notes import Note
-from mmsp_processors.samples.stream import Fit, MediaSpan, Record, Stream
-from mmsp_processors.text.chat import open_chat
-from mmsp_processors.text.cutting import Cutter, Piece
+from mmsp_processors.samples.stream import Record
+from mmsp_processors.text.chat import Exchange, open_chat
+from mmsp_processors.text.cutting import Cutter, Piece, count_tokens
 from mmsp_processors.text.fields import Message
-from mmsp_processors.text.grounding import THOUSAND, BoxStyle, Branch, Picture, Size, with_names
+from mmsp_processors.text.fitting import Marks, MediaRow, Tokenise, fit_media
+from mmsp_processors.text.grounding import BoxStyle, Branch, with_names
+from mmsp_processors.text.streams import text_stream
 from mmsp_processors.text.tokenizer import Tokenizer
-from mmsp_processors.text.truncation import fit_limits, narrowest, widest
 
-_Marks = Mapping[MediaFile, str]  # The text that stands for each file.
 # A dialogue is tokenised whole before it is cut, so this bounds the memory that one takes.
 MAX_DIALOGUE_CHARACTERS = 2**24
+_CHARACTERS_PER_TOKEN = 16  # A long `cutoff_len` raises that limit by this much for each token.
 
 
 @dataclass(frozen=True)
 class EncodingSettings:
+    """The keys that decide a row's tokens. The names of its fields are a part of each store's fingerprint."""
+
     kind: RowKind = "dialogue"
     template: str | None = None
     default_system: str | None = None
@@ -41,11 +42,12 @@ class EncodingSettings:
 
 class Encoder:
     def __init__(self, tokenizer: Any, rules: VisionRules | None, settings: EncodingSettings) -> None:
-        self._rules, self._settings = rules, settings
+        self._rules = rules
+        self._settings = settings
         self._tokenizer = Tokenizer(tokenizer)
         if settings.kind == "text":
-            self._start = [tokenizer.bos_token_id] if getattr(tokenizer, "add_bos_token", False) else []
-            self._end = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
+            self._bos = [tokenizer.bos_token_id] if getattr(tokenizer, "add_bos_token", False) else []
+            self._eos = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
         else:
             self._chat = open_chat(tokenizer, settings.template, settings.default_system, settings.enable_thinking)
         self._cutter = Cutter(tokenizer, self._tokenizer.control_ids, settings.cutoff_len)
@@ -66,211 +68,166 @@ class Encoder:
         """
         notes = set() if notes is None else notes
         has_media = conversation.has_media
-        if has_media or not conversation.document:
-            self._check_size(conversation.dialogues, conversation.tools)
+        is_plain_document = bool(conversation.document) and not has_media
+        if not is_plain_document:
+            self._check_size(conversation)
         tools = [self._tokenizer.escape(tool, notes) for tool in conversation.tools]
         branches = self._branches(conversation, boxes, notes)
+        if is_plain_document:
+            (turn,) = branches[0].placed(pictures={})
+            return self._split_document("".join(turn.texts), dataset, row)
+
+        tokenise: Tokenise = partial(self._tokenise_dialogue, tools, notes)
+        if conversation.document:
+            tokenise = self._tokenise_illustrated_document
+        record = Record(dataset, row, streams=(), desirable=conversation.desirable)
         if has_media:
-            record = Record(dataset, row, (), desirable=conversation.desirable)
-            pieces = self._illustrated if conversation.document else partial(self._pieces, tools, notes)
-            record = self._fit_media(record, branches, pieces, shared, notes)
-        elif conversation.document:
-            return self._document(_text(branches[0].placed({})[0], {}), dataset, row)
+            record = fit_media(record, self._media_row(branches, tokenise), self._settings.cutoff_len, shared, notes)
         else:
-            streams, shortened = self._fit_text([self._pieces(tools, notes, each.placed({}), {}) for each in branches])
-            record = Record(dataset, row, streams, shortened, conversation.desirable)
+            record = self._fit_text(record, [tokenise(branch.placed(pictures={}), {}) for branch in branches])
         if self._settings.kind != "question" and not all(stream.targets for stream in record.streams):
             raise RowError("an answer has no supervised token")
         return [record]
 
+    def _check_size(self, conversation: Conversation) -> None:
+        limit = max(MAX_DIALOGUE_CHARACTERS, _CHARACTERS_PER_TOKEN * self._settings.cutoff_len)
+        tools_size = sum(map(len, conversation.tools))
+        for turns in conversation.dialogues:
+            size = tools_size + sum(len(text) for turn in turns for text in turn.texts)
+            if size > limit:
+                raise RowError(f"its text has {size:,} characters, and the limit is {limit:,}; shorten it or split it")
+
     def _branches(self, conversation: Conversation, boxes: BoxStyle | None, notes: set[Note]) -> list[Branch]:
+        """Fills in the objects' names and escapes the text. The boxes wait until the pictures' sizes are chosen."""
         branches = []
-        for place, turns in enumerate(conversation.dialogues):
-            objects = conversation.objects[place] if conversation.objects else Objects()
+        for index, turns in enumerate(conversation.dialogues):
+            objects = conversation.objects[index] if conversation.objects else Objects()
             named = with_names(turns, objects, boxes.format) if boxes else turns
             escaped = [self._escaped(turn, notes) for turn in named]
-            is_wanted = place == 0 and conversation.desirable
-            branches.append(Branch(escaped, objects, boxes, is_strict=is_wanted))
+            is_good_answer = index == 0 and conversation.desirable
+            branches.append(Branch(escaped, objects, boxes, is_strict=is_good_answer))
         return branches
 
-    def _check_size(self, branches: Sequence[Sequence[Turn]], tools: Sequence[str]) -> None:
-        most = max(MAX_DIALOGUE_CHARACTERS, 16 * self._settings.cutoff_len)
-        for branch in branches:
-            size = sum([len(part) for turn in branch for part in turn.parts if isinstance(part, str)])
-            if (size := size + sum(map(len, tools))) > most:
-                raise RowError(f"its text has {size:,} characters, and the limit is {most:,}; shorten it or split it")
-
     def _escaped(self, turn: Turn, notes: set[Note]) -> Turn:
-        if answer := turn.answer:
-            said, thought, *calls = (
-                self._tokenizer.escape(text, notes) for text in (answer.text, answer.thought, *answer.calls)
+        escape = self._tokenizer.escape
+        if turn.answer:
+            answer = Answer(
+                text=escape(turn.answer.text, notes),
+                thought=escape(turn.answer.thought, notes),
+                calls=tuple(escape(call, notes) for call in turn.answer.calls),
             )
-            turn = replace(turn, answer=Answer(said, thought, tuple(calls)))
-        if len(turn.parts) == 1 and isinstance(text := turn.parts[0], str):
-            escaped = self._tokenizer.escape(text, notes)
-            return turn if escaped is text else replace(turn, parts=(escaped,))
+            turn = replace(turn, answer=answer)
+        if len(turn.parts) == 1 and isinstance(turn.parts[0], str):  # Most turns are one text that needs no copy.
+            escaped = escape(turn.parts[0], notes)
+            return turn if escaped is turn.parts[0] else replace(turn, parts=(escaped,))
         parts: list[str | MediaFile] = []
-        # Neighbouring texts are escaped as one, or their ends could join into a control token.
-        for is_text, group in groupby(turn.parts, key=lambda part: isinstance(part, str)):
-            run = list(group)
-            parts += [self._tokenizer.escape("".join(map(str, run)), notes)] if is_text else run
+        for is_text, run in groupby(turn.parts, key=lambda part: isinstance(part, str)):
+            if is_text:
+                # Neighbouring texts are escaped as one, or their ends could join into a control token.
+                parts.append(escape("".join(map(str, run)), notes))
+            else:
+                parts += run
         return replace(turn, parts=tuple(parts))
 
-    def _document(self, text: str, dataset: str, row: int) -> list[Record]:
+    def _split_document(self, text: str, dataset: str, row: int) -> list[Record]:
         """Splits or cuts a text at `cutoff_len`. Ids that are cut off are counted, but never held in memory at once."""
-        ids = chain(self._start, chain.from_iterable(self._tokenizer.encode_blocks(text)), self._end)
-        cutoff, records = self._settings.cutoff_len, []
-        while len(piece := list(islice(ids, cutoff))) > 1:  # A last piece of one token would predict nothing.
+        cutoff = self._settings.cutoff_len
+        ids = chain(self._bos, chain.from_iterable(self._tokenizer.encode_blocks(text)), self._eos)
+        records: list[Record] = []
+        while True:
+            piece = list(islice(ids, cutoff))
+            if len(piece) < 2:  # A last piece of one token would predict nothing.
+                return records
             lost = 0 if self._settings.split_documents else sum(1 for _ in ids)
             shortened = f"text cut from {cutoff + lost} tokens" if lost else ""
-            records.append(Record(dataset, row, (self._stream([Piece(piece, True)]),), shortened))
-        return records
+            stream = text_stream([Piece(piece, supervised=True)])
+            records.append(Record(dataset, row, (stream,), shortened))
 
-    def _illustrated(self, turns: Sequence[Turn], marks: _Marks) -> list[Piece]:
+    def _tokenise_illustrated_document(self, turns: Sequence[Turn], marks: Marks) -> list[Piece]:
         """Tokenises a pre-training document with media. Its text is supervised, and the media's markers are not."""
-        pieces, text, encode = [Piece(self._start, True)], "", self._tokenizer.encode
+        encode = self._tokenizer.encode
+        pieces = [Piece(self._bos, supervised=True)]
+        text = ""
         for part in turns[0].parts:
             if isinstance(part, str):
                 text += part
                 continue
-            # The bracket that opens a frame's time can share a token with the text before it.
-            shared = 0 if marks[part].startswith("<|") else 1
-            before, mark = encode(text + marks[part][:shared]), encode(marks[part][shared:])
-            pieces += [Piece(before[: len(before) - shared], True), Piece(before[len(before) - shared :] + mark, False)]
+            mark = marks[part]
+            if mark.startswith("<|"):
+                text_ids = encode(text)
+                mark_ids = encode(mark)
+            else:  # The bracket that opens a frame's time can share a token with the text before it.
+                *text_ids, bracket_id = encode(text + mark[0])
+                mark_ids = [bracket_id, *encode(mark[1:])]
+            pieces += [Piece(text_ids, supervised=True), Piece(mark_ids, supervised=False)]
             text = ""
-        return [*pieces, Piece(encode(text) + self._end, True)]
+        return [*pieces, Piece(encode(text) + self._eos, supervised=True)]
 
-    def _pieces(self, tools: Sequence[str], notes: set[Note], turns: Sequence[Turn], marks: _Marks) -> list[Piece]:
+    def _tokenise_dialogue(
+        self, tools: Sequence[str], notes: set[Note], turns: Sequence[Turn], marks: Marks
+    ) -> list[Piece]:
         """Returns prompts and answers in turn. They are tokenised separately, as they are at inference."""
-        settings, encode = self._settings, self._tokenizer.encode
-        last_only = settings.kind != "dialogue"
+        settings = self._settings
+        is_sft = settings.kind == "dialogue"
+        last_only = settings.mask_history or not is_sft
+        trains_prompt = settings.train_on_prompt and is_sft
         messages = [Message(turn.role, _text(turn, marks), turn.answer, turn.is_result) for turn in turns]
-        exchanges = self._chat.render(messages, tools, last_only or settings.mask_history, notes)
-        trained = [turn.trained for turn in turns if turn.role == "assistant"]
+        exchanges = self._chat.render(messages, tools, last_only, notes)
         if settings.kind == "question":
-            label = exchanges[-1][1] if trained[-1] else ""
-            # Whether a label has thoughts can change how a template ends the prompt, so the prompt never sees it.
-            unlabelled = [*messages[:-1], Message(NO_ANSWER.role, _text(NO_ANSWER, marks))]
-            exchanges = self._chat.render(unlabelled, tools, True, set())
-            exchanges[-1] = exchanges[-1][0], label
-        if last_only or settings.mask_history:
-            trained[:-1] = [False] * (len(trained) - 1)
-        trains_prompt = settings.train_on_prompt and not last_only
-        after_result = [before.is_result for before, turn in pairwise(turns) if turn.role == "assistant"]
+            _, label = exchanges[-1]
+            exchanges = self._question_exchanges(messages, tools, label if turns[-1].trained else "")
+
+        # Each answer comes with the turn before it, which says whether its prompt is a tool's result.
+        answers = [(before, turn) for before, turn in pairwise(turns) if turn.role == "assistant"]
+        encode = self._tokenizer.encode
         pieces: list[Piece] = []
-        for (prompt, answer), is_trained, is_result in zip(exchanges, trained, after_result, strict=True):
-            pieces += [Piece(encode(prompt), trains_prompt, is_result), Piece(encode(answer), is_trained)]
+        for number, ((prompt, answer), (before, turn)) in enumerate(zip(exchanges, answers, strict=True), start=1):
+            is_masked = last_only and number < len(answers)
+            pieces.append(Piece(encode(prompt), supervised=trains_prompt, is_result=before.is_result))
+            pieces.append(Piece(encode(answer), supervised=turn.trained and not is_masked))
         return pieces
 
-    def _fit_text(self, branches: list[list[Piece]]) -> tuple[tuple[Stream, ...], str]:
-        longest = max(map(_length, branches))
-        if longest <= self._settings.cutoff_len:
-            return tuple(map(self._stream, branches)), ""
-        if self._settings.kind != "question":
-            return tuple(map(self._stream, self._cutter.cut(branches))), f"text cut from {longest} tokens"
-        *prompt, label = branches[0]
-        kept = self._cutter.cut_question(prompt) if _length(prompt) > self._settings.cutoff_len else prompt
-        lost = _length(prompt) - _length(kept)
-        return (self._stream([*kept, label]),), f"{lost} tokens cut from the middle of its prompt" if lost else ""
+    def _question_exchanges(self, messages: Sequence[Message], tools: Sequence[str], label: str) -> list[Exchange]:
+        """Renders a question without its label, whose thoughts could change how the template ends the prompt."""
+        unlabelled = [*messages[:-1], Message(NO_ANSWER.role, "".join(NO_ANSWER.texts))]
+        *history, (prompt, _) = self._chat.render(unlabelled, tools, last_only=True, notes=set())
+        return [*history, (prompt, label)]
 
-    def _fit_media(
-        self,
-        record: Record,
-        branches: Sequence[Branch],
-        pieces: Callable[[Sequence[Turn], _Marks], list[Piece]],
-        shared: MediaLimits | None,
-        notes: set[Note],
-    ) -> Record:
-        """Gives the record its streams."""
-        rules, cutoff, limits = self._rules, self._settings.cutoff_len, self._settings.limits
-        if rules is None:
+    def _fit_text(self, record: Record, branches: list[list[Piece]]) -> Record:
+        """Returns the record with a stream for each branch, cut to `cutoff_len`."""
+        cutoff = self._settings.cutoff_len
+        shortened = ""
+        if self._settings.kind == "question":
+            *prompt, label = branches[0]
+            prompt_length = count_tokens(prompt)
+            if prompt_length > cutoff:
+                prompt = self._cutter.cut_question(prompt)
+                branches = [[*prompt, label]]
+                shortened = f"{prompt_length - count_tokens(prompt)} tokens cut from the middle of its prompt"
+        else:
+            longest = max(map(count_tokens, branches))
+            if longest > cutoff:
+                branches = self._cutter.cut(branches)
+                shortened = f"text cut from {longest} tokens"
+        return Record(record.dataset, record.row, tuple(map(text_stream, branches)), shortened, record.desirable)
+
+    def _media_row(self, branches: Sequence[Branch], tokenise: Tokenise) -> MediaRow:
+        if self._rules is None:
             raise RowError("it has images or videos, and the model reads only text; use a Qwen-VL model")
-        files = [file for branch in branches for file in _files(branch.turns)]
-        # Without its options, so that all ranges of a video share one reading of its packets.
-        probes = {file: replace(self._probe(MediaFile(file.kind, file.source)), file=file) for file in files}
-        widest_limits = widest([file_limits(found.shown, limits) for found in probes.values()])
-        is_question = self._settings.kind == "question"
-
-        def laid_out(ceiling: MediaLimits, first: MediaLimits | None) -> dict[MediaFile, Media]:
-            ceilings = {files[0]: narrowest([ceiling, first])} if first else {}
-            return {file: lay_out(found, limits, rules, ceilings.get(file, ceiling)) for file, found in probes.items()}
-
-        def pictures(media: Mapping[MediaFile, Media]) -> dict[MediaFile, Picture]:
-            return {file: _picture(probes[file], item, rules) for file, item in media.items()}
-
-        def streams(media: Mapping[MediaFile, Media]) -> tuple[Stream, ...]:
-            spelt = {file: _spell(item, rules) for file, item in media.items()}
-            marks = {file: text for file, (text, _) in spelt.items()}
-            made = []
-            for branch in branches:
-                spans = [span for file in _files(branch.turns) for span in spelt[file][1]]
-                made.append(self._stream(pieces(branch.placed(pictures(media)), marks), spans))
-            return tuple(made)
-
-        def length(found: Sequence[Stream]) -> int:
-            """A question's label is hidden from the model, so it takes no room from the frames."""
-            return max(len(stream) - stream.targets if is_question else len(stream) for stream in found)
-
-        whole = laid_out(widest_limits, None)
-        notes.update(note for file, found in probes.items() for note in notes_on(found, whole[file]))
-        record = replace(record, streams=streams(whole))
-        asked, group, fitting = length(record.streams), record.prefix_key, None
-        if asked > cutoff:
-            fitting = fit_limits(widest_limits, lambda ceiling: length(streams(laid_out(ceiling, shared))) <= cutoff)
-            if fitting is None:
-                problem = f"it exceeds cutoff_len {cutoff} even with its media at their smallest"
-                raise RowError(f"{problem}; raise cutoff_len")
-        media = laid_out(fitting or widest_limits, shared) if fitting or shared else whole
-        if media != whole:
-            is_smaller = any(item.frame_pair_tokens < whole[file].frame_pair_tokens for file, item in media.items())
-            how = f"{'smaller pictures' if is_smaller else 'fewer frames'}, from {asked} tokens"
-            if shared:
-                how += f", as for the other rows on its {media[files[0]].kind}"
-            record = replace(record, streams=streams(media), shortened=how)
-        first = media[files[0]]
-        if first.frames and first.frame_pair_tokens < whole[files[0]].frame_pair_tokens:
-            group += " at its least"  # A row with room for only one small frame pair must not take that from others.
-        box_scale = branches[0].way_back(pictures(media), rules.pixel_boxes) if is_question else None
-        return replace(record, box_scale=box_scale, fit=Fit(group, first.key, fitting))
-
-    def _stream(self, pieces: list[Piece], media: Sequence[MediaSpan] = ()) -> Stream:
-        ids = np.fromiter(chain.from_iterable(piece.ids for piece in pieces), dtype=np.int32)
-        supervised = np.frombuffer(b"".join(bytes([piece.supervised]) * len(piece.ids) for piece in pieces), dtype=bool)
-        if not media or self._rules is None:
-            return Stream(ids, supervised)
-        is_media = (ids == self._rules.image_token_id) | (ids == self._rules.video_token_id)
-        if is_media.sum() != len(media):
-            raise RowError("the chat template drops or repeats one of its images or videos")
-        spans, added = [], 0
-        for place, span in zip(np.flatnonzero(is_media).tolist(), media, strict=True):
-            spans.append(span.moved(place + added))
-            added += span.stop - 1
-        return Stream(ids[~is_media], supervised[~is_media], tuple(spans))
+        probes = {}
+        for branch in branches:
+            for file in branch.files:
+                # Without the file's options, all ranges of a video share one reading of its packets.
+                probes[file] = replace(self._probe(MediaFile(file.kind, file.source)), file=file)
+        return MediaRow(
+            branches=branches,
+            tokenise=tokenise,
+            probes=probes,
+            rules=self._rules,
+            limits=self._settings.limits,
+            is_question=self._settings.kind == "question",
+        )
 
 
-def _picture(found: Probe, media: Media, rules: VisionRules) -> Picture:
-    resized = Size(media.columns * rules.token_side, media.rows * rules.token_side)
-    return Picture(Size(found.width, found.height), resized if rules.pixel_boxes else THOUSAND)
-
-
-def _spell(media: Media, rules: VisionRules) -> tuple[str, list[MediaSpan]]:
-    """Returns the text that marks the media in a prompt, and a span from 0 for each pad token in that text."""
-    mark = f"<|vision_start|><|{media.kind}_pad|><|vision_end|>"
-    if not (rules.timestamps and media.frames):
-        return mark, [MediaSpan(0, media.tokens, media)]
-    pairs = zip(media.frames[::2], media.frames[1::2], strict=True)
-    text = "".join(f"<{(first.seconds + second.seconds) / 2:.1f} seconds>{mark}" for first, second in pairs)
-    size = media.frame_pair_tokens
-    return text, [MediaSpan(0, size, media, number * size) for number in range(media.frame_pairs)]
-
-
-def _text(turn: Turn, marks: _Marks) -> str:
+def _text(turn: Turn, marks: Marks) -> str:
     return "".join([part if isinstance(part, str) else marks[part] for part in turn.parts])
-
-
-def _files(turns: Sequence[Turn]) -> list[MediaFile]:
-    return [part for turn in turns for part in turn.parts if isinstance(part, MediaFile)]
-
-
-def _length(pieces: Sequence[Piece]) -> int:
-    return sum(len(piece.ids) for piece in pieces)

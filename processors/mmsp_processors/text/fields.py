@@ -24,8 +24,9 @@ class Message(NamedTuple):
 def as_fields(messages: Sequence[Message]) -> Iterator[dict[str, Any]]:
     for role, text, answer, is_result in messages:
         if is_result:
-            results = text.removeprefix(RESULT_START).removesuffix(RESULT_END).split(f"{RESULT_END}\n{RESULT_START}")
-            yield from ({"role": "tool", "content": result} for result in results)
+            results = text.removeprefix(RESULT_START).removesuffix(RESULT_END)
+            for result in results.split(f"{RESULT_END}\n{RESULT_START}"):
+                yield {"role": "tool", "content": result}
         elif role == "assistant":
             yield _answer(answer or Answer(text))
         else:
@@ -33,8 +34,9 @@ def as_fields(messages: Sequence[Message]) -> Iterator[dict[str, Any]]:
 
 
 def _answer(answer: Answer) -> dict[str, Any]:
-    """All thinking moves to `reasoning_content`, since Qwen3.8 would write an empty block before one in the text."""
-    text, thoughts = answer.text, [answer.thought]
+    """Moves all thinking to `reasoning_content`, since Qwen3.8 would write an empty block before one in the text."""
+    text = answer.text
+    thoughts = [answer.thought]
     if not answer.thought and "</think>" in text and "<think>" not in text:
         text = f"<think>{text}"  # These models write no opening tag, since their prompt holds it.
     while block := _BLOCK.match(text):
@@ -42,15 +44,17 @@ def _answer(answer: Answer) -> dict[str, Any]:
         text = text[block.end() :]
     if text.lstrip().startswith("<think>"):
         raise RowError("an answer opens <think> and never closes it; add </think> where the thinking ends")
-    thought = "\n\n".join(dict.fromkeys(filter(None, map(str.strip, thoughts))))
-    fields = {"role": "assistant", "content": text, "reasoning_content": thought}
-    return fields | {"tool_calls": list(map(_call, answer.calls))} if answer.calls else fields
+    distinct = dict.fromkeys(thought.strip() for thought in thoughts if thought.strip())
+    fields: dict[str, Any] = {"role": "assistant", "content": text, "reasoning_content": "\n\n".join(distinct)}
+    if answer.calls:
+        fields["tool_calls"] = [_call(call) for call in answer.calls]
+    return fields
 
 
 def _call(text: str) -> dict[str, Any]:
     call = json.loads(text)
     if not isinstance(call["arguments"], dict):
         raise RowError("a call's arguments are not an object, and the chat template needs a name for each")
-    # The template writes > after each name.
+    # The template writes > after each name, which must not complete a control token.
     arguments = {sealed(name): value for name, value in call["arguments"].items()}
     return {"type": "function", "function": {"name": sealed(str(call["name"])), "arguments": arguments}}

@@ -22,23 +22,25 @@ class Renderer:
         self._tokens = {name: token for name, token in tokenizer.special_tokens_map.items() if name in template}
 
     def render(self, messages: list[Any], thinks: bool, tools: Sequence[Any] = (), prompt: bool = False) -> str:
+        """Returns the messages as text. With `prompt`, it ends with the generation prompt."""
         options = {"add_generation_prompt": prompt, "enable_thinking": thinks, **self._tokens}
         try:
-            return render_jinja_template([messages], tools or None, chat_template=self._template, **options)[0][0]
+            (text,), _ = render_jinja_template([messages], tools or None, chat_template=self._template, **options)
         except TemplateError as error:
             raise RowError(f"the model's chat template refuses it: {error}") from None
+        return text
 
     def opening(self, thinks: bool) -> str:
-        """The part of a thinking block that the generation prompt holds: none, its start, or all of an empty one."""
-        found = _OPENING.search(self._tried([_QUESTION], thinks, prompt=True))
-        return found[0] if found else ""
+        """Returns what the generation prompt holds of a thinking block: nothing, its start, or a whole empty one."""
+        match = _OPENING.search(self._try_render([_QUESTION], thinks, prompt=True))
+        return match[0] if match else ""
 
     def is_xml(self) -> bool:
-        """Whether it has the format of Qwen3.5, which it writes from `reasoning_content` and `tool_calls`."""
-        text = self._tried([_QUESTION, _ANSWER], thinks=True, prompt=False)
+        """Whether the template has the format of Qwen3.5, which it writes from `reasoning_content` and `tool_calls`."""
+        text = self._try_render([_QUESTION, _ANSWER], thinks=True, prompt=False)
         return all(sign in text for sign in ("<|im_start|>assistant\n", "Thought.", "<function=probe>"))
 
-    def _tried(self, messages: list[Any], thinks: bool, prompt: bool) -> str:
+    def _try_render(self, messages: list[Any], thinks: bool, prompt: bool) -> str:
         try:
             return self.render(messages, thinks, prompt=prompt)
         except (RowError, TypeError):  # A template for other models may expect other fields.

@@ -1,4 +1,4 @@
-"""The values of the key `template`, which are LLaMA-Factory's names, and where a model keeps its own template."""
+"""Lists the values of the key `template`, which are LLaMA-Factory's names, and finds a model's own template."""
 
 import json
 from dataclasses import asdict, dataclass
@@ -25,12 +25,14 @@ class XmlFormat:
 
 @dataclass(frozen=True)
 class Named:
+    """A chat template that the key `template` can name."""
+
     system: str = ""
     thinks: bool = False  # Whether `enable_thinking` has an effect.
     xml: XmlFormat | None = None  # Without it, the format is ChatML with tool calls in JSON.
 
     def thinking(self, enable_thinking: bool | None) -> bool | None:
-        """The value of `enable_thinking` that applies. The XML format has a thinking block even if it never thinks."""
+        """Returns the `enable_thinking` that applies. The XML format has a thinking block even if it never thinks."""
         return False if self.xml and not self.thinks else enable_thinking
 
 
@@ -53,7 +55,7 @@ TEMPLATES = {
     "qwen3_8": Named(thinks=True, xml=XmlFormat(json_values=True, keeps_thoughts=True, effort_text=_EFFORT)),
 }
 
-# What LLaMA-Factory's own template of each of these names writes.
+# LLaMA-Factory's own template of each of these names writes no thinking block, as the one beside it here does.
 WITHOUT_BLOCK = {"qwen3_5_nothink": "qwen3_5_plain"}
 
 
@@ -66,9 +68,9 @@ def can_think(tokenizer: Any, name: str | None) -> bool:
 
 def own_template(tokenizer: Any) -> str:
     # Published VL checkpoints keep the template that inference uses in the processor's file.
-    processors = Path(tokenizer.name_or_path) / "chat_template.json"
-    if processors.is_file():
-        return json.loads(processors.read_bytes())["chat_template"]
+    processor_file = Path(tokenizer.name_or_path) / "chat_template.json"
+    if processor_file.is_file():
+        return json.loads(processor_file.read_bytes())["chat_template"]
     if not tokenizer.chat_template:
         raise DataError(f"The model has no chat template. Set template to one of {', '.join(TEMPLATES)}.")
     return tokenizer.get_chat_template()

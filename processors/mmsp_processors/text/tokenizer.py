@@ -14,7 +14,7 @@ from jinja2 import TemplateError
 from mmsp_processors.errors import RowError
 from mmsp_processors.notes import Note
 
-# A lone surrogate: valid text never holds one, so it can mark escaped text without being forged.
+# Valid text never holds a lone surrogate, so one can mark escaped text without being forged.
 _ESCAPE = "\ud800"
 _QWEN_CONTROL = re.compile(
     r"<\|(im_start|im_end|endoftext|vision_start|vision_end|vision_pad|image_pad|video_pad)\|>|<(image|video|audio)>"
@@ -27,16 +27,17 @@ _TYPED = "The chat template and the media place those tokens, so remove them fro
 _BLOCK_CHARACTERS = 2**20
 _LAST_WORD_START = re.compile(r".*(?:\S(?= )|\n(?=\S))", re.DOTALL)
 
-# Cuts before each space that follows a character which is not white space.
+# This pattern cuts before each space that follows a character which is not white space.
 _WORD = re.compile(r".[^ ]*(?:(?<=\s) [^ ]*)*", re.DOTALL)
 _SPLIT = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?%s+|\p{N}| ?[^\s%s\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 # From Qwen3.5 on, combining marks count as letters.
 _QWEN_SPLITS = (_SPLIT % (r"\p{L}", r"\p{L}"), _SPLIT % (r"[\p{L}\p{M}]", r"\p{L}\p{M}"))
-_CACHED_WORDS, _LONGEST_CACHED_WORD = 200_000, 100
+_CACHED_WORDS = 200_000
+_LONGEST_CACHED_WORD = 100
 
 
 def sealed(text: str) -> str:
-    """Escaped text whose end cannot join what follows it into a control token."""
+    """Marks the end of an escaped text, so that it cannot join what follows it into a control token."""
     return text + _ESCAPE if _UNFINISHED.search(text) else text
 
 
@@ -58,25 +59,32 @@ def _encodes_words_apart(tokenizer: Any) -> bool:
 
 
 def _control_tokens(tokenizer: Any, special: dict[str, int]) -> set[str]:
-    """The special tokens that mark turns, media or the ends of a text. Rows may use any other special token."""
+    """Returns the special tokens that mark turns, media or the ends of a text. Rows may use any other."""
+    template_text = "".join(re.findall(r"<\|[^<>\s]+\|>", str(tokenizer.chat_template)))
     # Rendering finds the tokens that a template puts together from a role's name.
-    written = "".join(re.findall(r"<\|[^<>\s]+\|>", str(tokenizer.chat_template)))
-    dialogue = [{"role": role, "content": "."} for role in ("system", "user", "assistant", "user")]
-    for messages in (dialogue, dialogue[1:]) if tokenizer.chat_template else ():
-        with suppress(TemplateError, TypeError, ValueError):  # Some templates refuse a system message.
-            written += tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
-            break
+    template_text += _render_example(tokenizer)
     ends = (tokenizer.bos_token, tokenizer.eos_token, tokenizer.pad_token, tokenizer.unk_token)
-    by_template = {token for token in special if token in written and not _CONTENT.fullmatch(token)}
+    by_template = {token for token in special if token in template_text and not _CONTENT.fullmatch(token)}
     return by_template | {token for token in special if token in ends or _QWEN_CONTROL.fullmatch(token)}
+
+
+def _render_example(tokenizer: Any) -> str:
+    if not tokenizer.chat_template:
+        return ""
+    dialogue = [{"role": role, "content": "."} for role in ("system", "user", "assistant", "user")]
+    for messages in (dialogue, dialogue[1:]):
+        with suppress(TemplateError, TypeError, ValueError):  # Some templates refuse a system message.
+            return tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
+    return ""
 
 
 def _blocks(text: str) -> Iterator[str]:
     """Cuts long text where a word or a line starts, which changes no id. A block with neither is cut at its limit."""
     start = 0
     while len(text) - start > _BLOCK_CHARACTERS:
-        found = _LAST_WORD_START.match(text, start, start + _BLOCK_CHARACTERS)
-        stop = found.end() if found else start + _BLOCK_CHARACTERS
+        limit = start + _BLOCK_CHARACTERS
+        match = _LAST_WORD_START.match(text, start, limit)
+        stop = match.end() if match else limit
         yield text[start:stop]
         start = stop
     yield text[start:]
@@ -95,7 +103,8 @@ class Tokenizer:
         self._control = _control_tokens(tokenizer, self.special)
         self.control_ids = [self.special[token] for token in self._control]
         longest_first = sorted(self.special, key=len, reverse=True)
-        self._pattern = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
+        any_special = "|".join(map(re.escape, longest_first)) or "(?!)"  # The latter matches nothing.
+        self._special_pattern = re.compile(f"({any_special})")
         # A token that a user adds may be set to take in the white space beside it.
         words = [token for token in added.values() if token.special and token.content not in self._control]
         self._strips_left = {token.content for token in words if token.lstrip}
@@ -106,40 +115,47 @@ class Tokenizer:
         self._by_words = _encodes_words_apart(self._plain)
 
     def escape(self, text: str, notes: set[Note]) -> str:
+        """Breaks up each control token in a row's text with marks that `encode` removes again."""
         try:
             text.encode()
         except UnicodeEncodeError:
             advice = "if the file is in another encoding, save it as UTF-8"
             raise RowError(f"its text is not valid Unicode; {advice}") from None
 
-        def escaped(found: re.Match[str]) -> str:
-            if found[0] not in self._control:
-                return found[0]
-            notes.add(Note("the typed control token {} is plain text", found[0], _TYPED))
-            return _ESCAPE.join(found[0])
+        def escaped(match: re.Match[str]) -> str:
+            token = match[0]
+            if token not in self._control:
+                return token
+            notes.add(Note("the typed control token {} is plain text", token, _TYPED))
+            return _ESCAPE.join(token)
 
-        return self._pattern.sub(escaped, text)
+        return self._special_pattern.sub(escaped, text)
 
     def encode(self, text: str) -> list[int]:
         return list(chain.from_iterable(self.encode_blocks(text)))
 
     def encode_blocks(self, text: str) -> Iterator[Iterable[int]]:
-        """The ids of `encode`, a bounded number at a time."""
-        pieces = self._pattern.split(text)
-        for place in range(1, len(pieces), 2) if self._strips_left or self._strips_right else ():
-            if pieces[place] in self._strips_left:
-                pieces[place - 1] = pieces[place - 1].rstrip()
-            if pieces[place] in self._strips_right:
-                pieces[place + 1] = pieces[place + 1].lstrip()
-        for place, piece in enumerate(pieces):
-            if place % 2:
+        """Yields the ids of `encode`, a bounded number at a time."""
+        pieces = self._special_pattern.split(text)  # The special tokens get the odd indices.
+        if self._strips_left or self._strips_right:
+            self._strip_beside_tokens(pieces)
+        for index, piece in enumerate(pieces):
+            if index % 2:
                 yield (self.special[piece],)
             elif piece:
                 yield from map(self._encode_block, _blocks(piece))
 
+    def _strip_beside_tokens(self, pieces: list[str]) -> None:
+        for index in range(1, len(pieces), 2):
+            if pieces[index] in self._strips_left:
+                pieces[index - 1] = pieces[index - 1].rstrip()
+            if pieces[index] in self._strips_right:
+                pieces[index + 1] = pieces[index + 1].lstrip()
+
     def _encode_block(self, text: str) -> list[int]:
+        words = _WORD.findall(text) if self._by_words else [text]
         ids: list[int] = []
-        for word in _WORD.findall(text) if self._by_words else [text]:
+        for word in words:
             ids += self._encode_cached(word) if len(word) < _LONGEST_CACHED_WORD else self._encode_plain(word)
         return ids
 

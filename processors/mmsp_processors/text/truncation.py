@@ -3,55 +3,71 @@
 import bisect
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import Any
 
 from mmsp_processors.media.description import MediaLimits
 from mmsp_processors.media.rules import FRAMES_PER_PAIR
 
 
 def share_budget(prompt: int, answer: int, budget: int) -> tuple[int, int]:
-    """The prompt and answer tokens to keep. A side under half the budget stays whole, or else both shrink alike."""
+    """Returns the prompt and answer tokens to keep. A side under half the budget stays whole, or else both shrink."""
     if prompt + answer <= budget:
         return prompt, answer
     if 2 * answer < budget:
-        kept = answer
+        answer_budget = answer
     elif 2 * prompt < budget:
-        kept = budget - prompt
+        answer_budget = budget - prompt
     else:
-        kept = int(budget * (answer / (prompt + answer)))
-    return min(prompt, budget - kept), kept
+        answer_budget = int(budget * (answer / (prompt + answer)))
+    return min(prompt, budget - answer_budget), answer_budget
 
 
 def share_evenly(lengths: Sequence[int], budget: int) -> list[int]:
-    """The tokens to keep of each length. Short ones stay whole, and the others get equal parts of what is left."""
+    """Returns the tokens to keep of each length. Short ones stay whole, and the others share the rest equally."""
     shares = list(lengths)
-    shortest_first = sorted(range(len(lengths)), key=lengths.__getitem__)
-    for done, place in enumerate(shortest_first):
-        shares[place] = min(lengths[place], budget // (len(lengths) - done))
-        budget -= shares[place]
+    remaining = len(lengths)
+    for index in sorted(range(len(lengths)), key=lambda index: lengths[index]):
+        shares[index] = min(lengths[index], budget // remaining)
+        budget -= shares[index]
+        remaining -= 1
     return shares
 
 
 def widest(limits: Sequence[MediaLimits]) -> MediaLimits:
-    return MediaLimits(**{name: max(getattr(each, name) for each in limits) for name in vars(limits[0])})
+    return _combined(limits, max)
 
 
 def narrowest(limits: Sequence[MediaLimits]) -> MediaLimits:
-    return MediaLimits(**{name: min(getattr(each, name) for each in limits) for name in vars(limits[0])})
+    return _combined(limits, min)
+
+
+def _combined(all_limits: Sequence[MediaLimits], choose: Callable[[list[Any]], Any]) -> MediaLimits:
+    values = {}
+    for name in vars(all_limits[0]):
+        values[name] = choose([getattr(limits, name) for limits in all_limits])
+    return MediaLimits(**values)
 
 
 def fit_limits(limits: MediaLimits, fits: Callable[[MediaLimits], bool]) -> MediaLimits | None:
-    """The most generous limits that fit: fewer frames first, then smaller pictures. None if nothing does."""
+    """Returns the most generous limits that fit, or None. It tries fewer frames first, and then smaller pictures."""
 
     def with_frame_pairs(frame_pairs: int) -> MediaLimits:
         return replace(limits, video_maxlen=frame_pairs * FRAMES_PER_PAIR)
 
     def with_pixels(pixels: int) -> MediaLimits:
-        images, videos = min(pixels, limits.image_max_pixels), min(pixels, limits.video_max_pixels)
-        return replace(with_frame_pairs(1), image_max_pixels=images, video_max_pixels=videos)
+        return replace(
+            with_frame_pairs(1),
+            image_max_pixels=min(pixels, limits.image_max_pixels),
+            video_max_pixels=min(pixels, limits.video_max_pixels),
+        )
 
-    def largest(narrowed: Callable[[int], MediaLimits], most: int) -> MediaLimits | None:
-        value = bisect.bisect_left(range(1, most + 1), True, key=lambda value: not fits(narrowed(value)))
-        return narrowed(value) if value else None
+    frame_pairs = _largest(limits.video_maxlen // FRAMES_PER_PAIR, lambda count: fits(with_frame_pairs(count)))
+    if frame_pairs:
+        return with_frame_pairs(frame_pairs)
+    pixels = _largest(max(limits.image_max_pixels, limits.video_max_pixels), lambda count: fits(with_pixels(count)))
+    return with_pixels(pixels) if pixels else None
 
-    most_pixels = max(limits.image_max_pixels, limits.video_max_pixels)
-    return largest(with_frame_pairs, limits.video_maxlen // FRAMES_PER_PAIR) or largest(with_pixels, most_pixels)
+
+def _largest(most: int, fits: Callable[[int], bool]) -> int:
+    """Returns the largest value from 1 to `most` that fits, by bisection, or 0 if none does."""
+    return bisect.bisect_left(range(1, most + 1), True, key=lambda value: not fits(value))
