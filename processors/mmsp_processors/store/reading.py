@@ -12,35 +12,36 @@ import pyarrow.compute as pc
 
 from mmsp_processors.errors import DataError
 from mmsp_processors.samples.stream import Record
+from mmsp_processors.store import migrations
 from mmsp_processors.store.media_files import WatchedFiles
-from mmsp_processors.store.recipe import Recipe, digest
+from mmsp_processors.store.recipe import Recipe
 from mmsp_processors.store.tables import RECORDS, from_batch, read_table
 
 FORMAT_VERSION = 2
-# Counts corrections to what rows become. It is no part of the fingerprints, so that a resumed run keeps its build.
-REVISION = 3
-MANIFEST, REPORT, WATCHED = "store.json", "report.json", "media_files.json"
-BUILD_FILES = (RECORDS, REPORT, WATCHED, MANIFEST)
-MEDIA, EARLIER = "media", "earlier"
+MANIFEST = "store.json"
+REPORT = "report.json"
+WATCHED = "media_files.json"
+BUILD_FILES = (RECORDS, REPORT, WATCHED, MANIFEST)  # They are written in this order.
+MEDIA = "media"
+EARLIER = "earlier"
 
 
 def home_of(folder: Path) -> Path:
-    """The `tokenized_path` that a build's folder is, or lies in."""
-    return folder.parents[1] if folder.parent.name == EARLIER and (folder.parents[1] / MEDIA).is_dir() else folder
+    """Returns the `tokenized_path` that a build's folder is, or lies in."""
+    is_earlier_build = folder.parent.name == EARLIER and (folder.parents[1] / MEDIA).is_dir()
+    return folder.parents[1] if is_earlier_build else folder
 
 
 def read_manifest(folder: Path) -> dict[str, Any]:
     manifest = json.loads((folder / MANIFEST).read_bytes())
-    if (version := manifest["version"]) > FORMAT_VERSION:
-        problem = f"{folder} has format version {version}, and this mmsp reads up to {FORMAT_VERSION}"
+    if manifest["version"] > FORMAT_VERSION:
+        problem = f"{folder} has format version {manifest['version']}, and this mmsp reads up to {FORMAT_VERSION}"
         raise DataError(f"{problem}. Upgrade mmsp.")
-    if version == 1:
-        later: dict[str, Any] = {"evaluation": [], "media_roots": [], "num_samples": {}, "max_samples": None}
-        return later | {"build": f"format-1-{digest(manifest)}"} | manifest
-    return manifest
+    return migrations.upgraded(manifest)
 
 
 def stated_sizes(recipe: Recipe) -> dict[str, int]:
+    """Returns the `num_samples` of each dataset whose entry states it."""
     return {dataset.name: dataset.num_samples for dataset in recipe.datasets if dataset.num_samples}
 
 
@@ -51,7 +52,9 @@ class Store:
     """
 
     def __init__(self, folder: Path) -> None:
-        self.folder, self.home, self.manifest = folder, home_of(folder), read_manifest(folder)
+        self.folder = folder
+        self.home = home_of(folder)
+        self.manifest = read_manifest(folder)
         self.report: dict[str, Any] = json.loads((folder / REPORT).read_bytes())
         self.files = WatchedFiles(json.loads((folder / WATCHED).read_bytes()))
         self.table = read_table(folder)
@@ -62,11 +65,12 @@ class Store:
         return self._starts[-1]
 
     def __getitem__(self, number: int) -> Record:
-        place = bisect_right(self._starts, number) - 1
-        return from_batch(self._batches[place], number - self._starts[place], self.home / MEDIA)
+        batch = bisect_right(self._starts, number) - 1
+        return from_batch(self._batches[batch], number - self._starts[batch], self.home / MEDIA)
 
     @cached_property
     def lengths(self) -> np.ndarray:
+        """The tokens of each record's streams together."""
         return self.table["length"].to_numpy()
 
     @cached_property
@@ -75,6 +79,7 @@ class Store:
 
     @cached_property
     def rows(self) -> np.ndarray:
+        """The number of each record's row in its dataset's files."""
         return self.table["row"].to_numpy()
 
     @cached_property
@@ -82,30 +87,39 @@ class Store:
         return pc.max(pc.list_flatten(self.table["text_ids"], recursive=True)).as_py() or 0
 
     def numbers(self, dataset: str) -> np.ndarray:
+        """Returns the numbers of a dataset's records in this store."""
         return np.flatnonzero(pc.equal(self.table["dataset"], dataset).to_numpy())
 
-    def _differing(self, recipe: Recipe) -> list[str]:
-        return [name for name, value in recipe.fingerprints().items() if value != self.manifest["fingerprints"][name]]
-
     def held(self, recipe: Recipe) -> list[str] | None:
-        """The recipe's datasets that are stored unchanged, media aside. None if the tokenizer or a setting differs."""
-        differing, inputs = self._differing(recipe), self.manifest.get("inputs")
+        """Returns the recipe's datasets that are stored unchanged, apart from their media.
+
+        It returns None if the tokenizer or a setting differs.
+        """
+        differing = self._differing_fingerprints(recipe)
         if set(differing) - {"data"}:
             return None
-        if inputs is None:  # Format version 1 knows only all of its datasets together.
-            return [] if differing else [dataset.name for dataset in recipe.datasets]
-        is_same = not differing and stated_sizes(recipe) == self.manifest["num_samples"]
-        listed = [dataset for dataset in recipe.datasets if dataset.name in inputs]
-        return [dataset.name for dataset in listed if is_same or recipe.digest_input(dataset) == inputs[dataset.name]]
+        if migrations.is_format_1(self.manifest):
+            return migrations.datasets_in_format_1(recipe, has_same_data=not differing)
+        digests = self.manifest["inputs"]
+        stored = [dataset for dataset in recipe.datasets if dataset.name in digests]
+        if not differing and stated_sizes(recipe) == self.manifest["num_samples"]:
+            return [dataset.name for dataset in stored]  # Their files need not be read.
+        return [dataset.name for dataset in stored if recipe.digest_input(dataset) == digests[dataset.name]]
 
     def outdated(self, recipe: Recipe, can_build: bool) -> str | None:
-        """Why a new run cannot use this build, or None. A recipe without datasets accepts the stored ones."""
-        for name in self._differing(recipe):
+        """Says why a new run cannot use this build, or None. A recipe without datasets accepts the stored ones."""
+        for name in self._differing_fingerprints(recipe):
             if recipe.datasets or name != "data":
                 return f"the {name} changed"
-        if recipe.datasets and self.manifest["version"] > 1 and stated_sizes(recipe) != self.manifest["num_samples"]:
+        knows_sizes = not migrations.is_format_1(self.manifest)
+        if recipe.datasets and knows_sizes and stated_sizes(recipe) != self.manifest["num_samples"]:
             return "num_samples changed"
         for path in self.files.touched(recipe.unwatched):
             if can_build or self.files.has_changed(path):  # After a rebuild, later starts need not read the file.
                 return f"the media file {path} changed"
-        return "check_media is set" if recipe.check and not self.manifest["checked"] else None
+        if recipe.check and not self.manifest["checked"]:
+            return "check_media is set"
+        return None
+
+    def _differing_fingerprints(self, recipe: Recipe) -> list[str]:
+        return [name for name, value in recipe.fingerprints().items() if value != self.manifest["fingerprints"][name]]

@@ -1,9 +1,8 @@
-"""The inputs of preprocessing (datasets, tokenizer and settings), and how they turn a chunk of rows into records."""
+"""Holds the inputs of preprocessing (datasets, tokenizer and settings), and turns a chunk of rows into records."""
 
 import hashlib
 import json
 import os
-from collections import deque
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
@@ -27,8 +26,15 @@ from mmsp_processors.store.survey import Surveys
 from mmsp_processors.store.tables import to_batch
 from mmsp_processors.text.encoder import Encoder, EncodingSettings
 
-_TOKENIZER_FILES = ["tokenizer*", "vocab.json", "merges.txt", "added_tokens.json", "special_tokens_map.json"]
-_TOKENIZER_FILES += ["chat_template.*"]
+_TOKENIZER_FILES = (
+    "tokenizer*",
+    "vocab.json",
+    "merges.txt",
+    "added_tokens.json",
+    "special_tokens_map.json",
+    "chat_template.*",
+)
+_LONGEST_REASON = 1000  # The report keeps this many characters of a bad row's error.
 
 
 def digest(value: Any) -> str:
@@ -42,15 +48,19 @@ def _digest_file(path: Path) -> str:
 
 @dataclass(frozen=True)
 class Chunk:
+    """The result of preprocessing some consecutive rows of one dataset."""
+
     batch: pa.RecordBatch
     report: Report
-    consulted: set[str]
+    consulted: set[str]  # Every path at which a media file was looked for.
     content: bytes  # A digest of the records that ignores where their media lie and what they hold.
-    fits: list[RowFit]  # Empty without `group_by_media`.
+    fits: list[RowFit]  # It is empty without `group_by_media`.
 
 
 @dataclass(frozen=True)
 class Recipe:
+    """Everything that decides which records a build holds."""
+
     datasets: tuple[Dataset, ...]
     tokenizer: Any
     rules: VisionRules | None
@@ -60,7 +70,7 @@ class Recipe:
     allow_urls: bool = False
     check: Decoding | None = None  # If given, every chosen frame is decoded.
     unwatched: frozenset[str] = frozenset()  # Media files whose changes do not outdate a store.
-    only_rows: Mapping[str, Sequence[int]] | None = None  # By dataset. They take the place of `max_samples`.
+    only_rows: Mapping[str, Sequence[int]] | None = None  # Row numbers by dataset, in place of `max_samples`.
     read_elsewhere: frozenset[str] = frozenset()  # Columns that need no notice, in lower case.
     downloads: Path | None = None  # The folder for files from URLs, if it is not the store's own.
     group_by_media: bool = False  # It is no part of the fingerprints, so that a run from before it resumes.
@@ -76,64 +86,104 @@ class Recipe:
         return {dataset.name: dataset.notices(self.settings.kind) for dataset in self.datasets}
 
     def fingerprints(self) -> dict[str, str]:
-        files = sorted(file for pattern in _TOKENIZER_FILES for file in Path(self.tokenizer.name_or_path).glob(pattern))
-        tokenizer = [[file.name, _digest_file(file)] for file in files if file.is_file()]
-        rules = self.rules and {key: value for key, value in asdict(self.rules).items() if value is not False}
-        if rules:
-            rules.pop("pixel_boxes", None)  # The other rules imply it, and stores from before it must still match.
-        settings = [asdict(self.settings), rules]
-        data = [[dataset.stamp() for dataset in self.datasets], self.media_dir, self.max_samples, self.allow_urls]
-        data += [self.only_rows] if self.only_rows else []
-        data += [hub.streamed_rows for dataset in self.datasets if (hub := dataset.hub) and hub.streamed_rows]
-        return {"tokenizer": digest(tokenizer), "settings": digest(settings), "data": digest(data)}
+        """Returns digests of the tokenizer, the settings and the data. Existing stores hold them, so they must stay."""
+        return {
+            "tokenizer": digest(self._stored_tokenizer()),
+            "settings": digest([asdict(self.settings), self._stored_rules()]),
+            "data": digest(self._stored_data()),
+        }
+
+    def _stored_tokenizer(self) -> list[list[str]]:
+        folder = Path(self.tokenizer.name_or_path)
+        files = sorted(file for pattern in _TOKENIZER_FILES for file in folder.glob(pattern))
+        return [[file.name, _digest_file(file)] for file in files if file.is_file()]
+
+    def _stored_rules(self) -> dict[str, Any] | None:
+        if self.rules is None:
+            return None
+        rules = {key: value for key, value in asdict(self.rules).items() if value is not False}
+        rules.pop("pixel_boxes", None)  # The other rules imply it, and stores from before it must still match.
+        return rules
+
+    def _stored_data(self) -> list[Any]:
+        stamps = [dataset.stamp() for dataset in self.datasets]
+        data: list[Any] = [stamps, self.media_dir, self.max_samples, self.allow_urls]
+        if self.only_rows:
+            data.append(self.only_rows)
+        for dataset in self.datasets:
+            if dataset.hub and dataset.hub.streamed_rows:
+                data.append(dataset.hub.streamed_rows)
+        return data
 
     def is_drawn(self, dataset: Dataset) -> bool:
         """Whether `max_samples` keeps a random choice of the dataset's rows, and not its first rows."""
         return bool(dataset.num_samples and self.max_samples)
 
     def digest_input(self, dataset: Dataset) -> str:
-        """A digest of a dataset's entry and the content of its files. Their times and the media do not count."""
+        """Returns a digest of a dataset's entry and its files' content. Their times and the media do not count."""
         entry, *stamps = dataset.stamp()
-        content = stamps if dataset.hub else list(map(_digest_file, data_files(Path(dataset.file_name))))
+        content = stamps if dataset.hub else [_digest_file(file) for file in data_files(Path(dataset.file_name))]
         return digest([entry, content, self.media_dir, self.max_samples, self.is_drawn(dataset)])
 
     def parser(self, dataset: Dataset, folder: Path) -> RowParser:
-        source = Path(dataset.file_name)
-        beside = [] if dataset.described else [source if source.is_dir() else source.parent]
-        locator = Locator([self.media_dir, *beside, Path.cwd()], folder, self.allow_urls, self.downloads)
-        return RowParser(dataset, self.settings.kind, locator, self.rules is not None)
+        """Returns a parser of the dataset's rows. `folder` takes the media that they hold as bytes or URLs."""
+        roots = [self.media_dir]
+        if not dataset.described:
+            source = Path(dataset.file_name)
+            roots.append(source if source.is_dir() else source.parent)
+        roots.append(Path.cwd())
+        locator = Locator(roots, folder, self.allow_urls, self.downloads)
+        return RowParser(dataset, self.settings.kind, locator, sees_media=self.rules is not None)
 
     def records(self, parser: RowParser, number: int, row: Any, notes: set[Note] | None = None) -> list[Record]:
         """Parses and tokenises one row, as a reader yielded it."""
-        name, conversation = parser.dataset.name, parser.parse(realise(row), notes)
+        name = parser.dataset.name
+        conversation = parser.parse(realise(row), notes)
         boxes = self.surveys.style(parser, conversation)
-        records = self.encoder.encode(conversation, name, number, notes, boxes, self.ceilings.get((name, number)))
+        shared = self.ceilings.get((name, number))
+        records = self.encoder.encode(conversation, name, number, notes=notes, boxes=boxes, shared=shared)
         if self.check and self.rules and records:
             for media in records[0].media:
-                deque(decode_frame_pairs(media, range(media.frame_pairs), self.rules, self.check), maxlen=0)
+                for _ in decode_frame_pairs(media, range(media.frame_pairs), self.rules, self.check):
+                    pass  # A frame that cannot be decoded raises.
         return records
 
     def process(self, dataset: Dataset, first: int, rows: Sequence[Any], folder: Path) -> Chunk:
-        parser, report, records = self.parser(dataset, folder), Report(), []
-        report.notices += self._notices.get(dataset.name, [])
+        """Preprocesses consecutive rows, whose numbers start at `first`. A bad row goes into the report."""
+        parser = self.parser(dataset, folder)
+        steps_per_second = self.rules.steps_per_second if self.rules else None
+        report = Report(notices=list(self._notices.get(dataset.name, [])))
+        records = []
         for number, row in enumerate(rows, start=first):
             notes: set[Note] = set()
             try:
-                made = self.records(parser, number, row, notes)
+                row_records = self.records(parser, number, row, notes)
             except RowError as error:
-                reason = str(error).encode(errors="backslashreplace").decode()[:1000]
+                reason = str(error).encode(errors="backslashreplace").decode()[:_LONGEST_REASON]
                 report.skipped.append({"dataset": dataset.name, "row": number, "reason": reason})
-            else:
-                notes = {note for note in notes if not is_unread_column(note, self.read_elsewhere)}
-                report.keep(dataset.name, made, notes, self.rules.steps_per_second if self.rules else None)
-                records += made
-        content = hashlib.sha256()
-        for stream in (stream for record in records for stream in record.streams):
-            content.update(stream.text_ids.tobytes() + stream.supervised.tobytes())
-            content.update(ascii([os.path.basename(span.media.sources[0]) for span in stream.media_spans]).encode())
-        content.update(bytes(record.desirable for record in records))
-        fits = [
-            RowFit(dataset.name, record.row, record.fit) for record in records if record.fit and self.group_by_media
-        ]
+                continue
+            notes = {note for note in notes if not is_unread_column(note, self.read_elsewhere)}
+            report.keep(dataset.name, row_records, notes, steps_per_second)
+            records += row_records
         report.notices += self.surveys.notices(dataset)
-        return Chunk(to_batch(records, folder), report, parser.locate.consulted, content.digest(), fits)
+        fits = []
+        if self.group_by_media:
+            fits = [RowFit(dataset.name, record.row, record.fit) for record in records if record.fit]
+        return Chunk(
+            batch=to_batch(records, folder),
+            report=report,
+            consulted=parser.locate.consulted,
+            content=_digest_content(records),
+            fits=fits,
+        )
+
+
+def _digest_content(records: Sequence[Record]) -> bytes:
+    content = hashlib.sha256()
+    for record in records:
+        for stream in record.streams:
+            file_names = [os.path.basename(span.media.sources[0]) for span in stream.media_spans]
+            content.update(stream.text_ids.tobytes() + stream.supervised.tobytes())
+            content.update(ascii(file_names).encode())
+    content.update(bytes(record.desirable for record in records))
+    return content.digest()

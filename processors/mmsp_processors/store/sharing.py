@@ -8,7 +8,7 @@ from mmsp_processors.media.description import MediaLimits
 from mmsp_processors.samples.stream import Fit
 from mmsp_processors.text.truncation import narrowest
 
-Ceilings = dict[tuple[str, int], MediaLimits]  # By dataset and row, for the row's first image or video.
+Ceilings = dict[tuple[str, int], MediaLimits]  # The limits on a row's first image or video, by dataset and row.
 
 
 class RowFit(NamedTuple):
@@ -21,11 +21,12 @@ def shared_ceilings(rows: Iterable[RowFit], evaluation: Collection[str]) -> Ceil
     """Returns the limits under which all rows of a group fit. The `evaluation` datasets never affect the others."""
     groups = defaultdict(list)
     for row in rows:
-        apart = row.dataset if row.dataset in evaluation else None
-        groups[apart, row.fit.group].append(row)
+        evaluation_dataset = row.dataset if row.dataset in evaluation else None
+        groups[evaluation_dataset, row.fit.group].append(row)
     ceilings: Ceilings = {}
     for group in groups.values():
-        if len({row.fit.media for row in group}) > 1:
+        is_unequal = len({row.fit.media for row in group}) > 1
+        if is_unequal:
             ceiling = narrowest([row.fit.ceiling for row in group if row.fit.ceiling])
             ceilings |= {(row.dataset, row.row): ceiling for row in group}
     return ceilings

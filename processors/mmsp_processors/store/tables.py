@@ -26,11 +26,12 @@ SCHEMA = pa.schema(
         "opening": pa.string(),  # `Record.prefix_key`. The column keeps this name because it is stored.
         "text_ids": pa.list_(pa.list_(pa.int32())),
         "supervised": pa.list_(pa.list_(pa.bool_())),
-        # JSON: the record's media, and for each stream its spans as [start, stop, media number, offset].
+        # This JSON holds the record's media, and for each stream its spans as [start, stop, media number, offset].
         # A question may also have its `BoxScale`.
         "media": pa.large_string(),
     }
 )
+_PLAIN_COLUMNS = ("dataset", "row", "shortened", "desirable")  # They hold the record's fields of the same names.
 
 
 def read_table(folder: Path) -> pa.Table:
@@ -48,65 +49,82 @@ class Medium(NamedTuple):
     seconds_per_pair: float
 
 
-def _medium(item: dict[str, Any]) -> Medium:
-    sources, frames = tuple(item["sources"]), len(item["frames"])
-    return Medium(item["kind"], sources, item["rows"], item["columns"], frames, item["seconds_per_unit"])
-
-
 def media_by_record(table: pa.Table) -> Iterator[list[Medium]]:
     for chunk in table["media"].chunks:
         for text in chunk.to_pylist():
-            yield [_medium(item) for item in json.loads(text)["media"]] if text else []
+            yield [_medium(fields) for fields in json.loads(text)["media"]] if text else []
 
 
 def sources_by_record(table: pa.Table) -> Iterator[list[str]]:
-    return ([path for medium in media for path in medium.sources] for media in media_by_record(table))
+    for media in media_by_record(table):
+        yield [path for medium in media for path in medium.sources]
 
 
-def _describe_media(record: Record, folder: Path) -> str:
-    if not (media := record.media):
-        return ""
-    numbers = {item.key: number for number, item in enumerate(media)}
-    # The store's own files get relative paths, so that its folder can be moved.
-    inside = f"{folder}{os.sep}"
-    listed = [replace(item, sources=tuple(path.removeprefix(inside) for path in item.sources)) for item in media]
-    by_stream = (stream.media_spans for stream in record.streams)
-    spans = [[[span.start, span.stop, numbers[span.media.key], span.offset] for span in each] for each in by_stream]
-    described: dict[str, Any] = {"media": [vars(item) for item in listed], "spans": spans}
-    if record.box_scale:
-        described["box_scale"] = record.box_scale
-    return json.dumps(described, separators=(",", ":"))
+def _medium(fields: dict[str, Any]) -> Medium:
+    return Medium(
+        kind=fields["kind"],
+        sources=tuple(fields["sources"]),
+        rows=fields["rows"],
+        columns=fields["columns"],
+        frames=len(fields["frames"]),
+        seconds_per_pair=fields["seconds_per_unit"],
+    )
 
 
 def to_batch(records: Sequence[Record], folder: Path) -> pa.RecordBatch:
-    names = ("dataset", "row", "shortened", "desirable")
-    columns = {name: [getattr(record, name) for record in records] for name in names}
+    """Converts records to Arrow. `folder` is the store's media folder."""
+    columns = {name: [getattr(record, name) for record in records] for name in _PLAIN_COLUMNS}
     columns["opening"] = [record.prefix_key for record in records]
     columns["length"] = [sum(map(len, record.streams)) for record in records]
     columns["text_ids"] = [[stream.text_ids for stream in record.streams] for record in records]
     # Arrow copies an array of bytes at once, but converts one of booleans item by item.
     flags = [[stream.supervised.view(np.uint8) for stream in record.streams] for record in records]
     columns["supervised"] = pa.array(flags, pa.list_(pa.list_(pa.uint8()))).cast(SCHEMA.field("supervised").type)
-    columns["media"] = [_describe_media(record, folder) for record in records]
+    columns["media"] = [_media_cell(record, folder) for record in records]
     return pa.RecordBatch.from_pydict(columns, SCHEMA)
 
 
+def _media_cell(record: Record, folder: Path) -> str:
+    media = record.media
+    if not media:
+        return ""
+    numbers = {item.key: number for number, item in enumerate(media)}
+    spans_by_stream = []
+    for stream in record.streams:
+        spans = [[span.start, span.stop, numbers[span.media.key], span.offset] for span in stream.media_spans]
+        spans_by_stream.append(spans)
+    cell: dict[str, Any] = {"media": [_media_fields(item, folder) for item in media], "spans": spans_by_stream}
+    if record.box_scale:
+        cell["box_scale"] = record.box_scale
+    return json.dumps(cell, separators=(",", ":"))
+
+
+def _media_fields(media: Media, folder: Path) -> dict[str, Any]:
+    # The store's own files get relative paths, so that its folder can be moved.
+    prefix = f"{folder}{os.sep}"
+    sources = tuple(path.removeprefix(prefix) for path in media.sources)
+    return vars(replace(media, sources=sources))
+
+
 def from_batch(batch: pa.RecordBatch, row: int, folder: Path) -> Record:
+    """Reads one record back. `folder` is the store's media folder."""
     cells = {name: batch[name][row] for name in SCHEMA.names}
-    described = json.loads(cells["media"].as_py() or "null") or {"media": [], "spans": [[]] * len(cells["text_ids"])}
-    for item in described["media"]:
-        item["sources"] = tuple(os.path.join(folder, path) for path in item["sources"])
-        item["frames"] = tuple(Frame(*frame) for frame in item["frames"])
-        item["view"] = View(*item["view"]) if item.get("view") else None
-    media = [Media(**item) for item in described["media"]]
-    streams = tuple(
-        Stream(
-            ids.values.to_numpy(),
-            supervised.values.to_numpy(zero_copy_only=False),
-            tuple(MediaSpan(start, stop, media[number], offset) for start, stop, number, offset in spans),
-        )
-        for ids, supervised, spans in zip(cells["text_ids"], cells["supervised"], described["spans"], strict=True)
-    )
-    plain = {name: cells[name].as_py() for name in ("dataset", "row", "shortened", "desirable")}
-    box_scale = BoxScale(*described["box_scale"]) if "box_scale" in described else None
-    return Record(streams=streams, box_scale=box_scale, **plain)
+    media_text = cells["media"].as_py()
+    media_cell = json.loads(media_text) if media_text else {"media": [], "spans": [[] for _ in cells["text_ids"]]}
+    media = [_read_media(fields, folder) for fields in media_cell["media"]]
+    streams = []
+    for ids, supervised, spans in zip(cells["text_ids"], cells["supervised"], media_cell["spans"], strict=True):
+        media_spans = tuple(MediaSpan(start, stop, media[number], offset) for start, stop, number, offset in spans)
+        streams.append(Stream(ids.values.to_numpy(), supervised.values.to_numpy(zero_copy_only=False), media_spans))
+    box_scale = BoxScale(*media_cell["box_scale"]) if "box_scale" in media_cell else None
+    plain_fields = {name: cells[name].as_py() for name in _PLAIN_COLUMNS}
+    return Record(streams=tuple(streams), box_scale=box_scale, **plain_fields)
+
+
+def _read_media(fields: dict[str, Any], folder: Path) -> Media:
+    restored: dict[str, Any] = {
+        "sources": tuple(os.path.join(folder, path) for path in fields["sources"]),
+        "frames": tuple(Frame(*frame) for frame in fields["frames"]),
+        "view": View(*fields["view"]) if fields.get("view") else None,
+    }
+    return Media(**fields | restored)
