@@ -1,4 +1,4 @@
-"""Regular expressions for the words with which an answer chooses, rejects or corrects an option.
+"""Defines patterns for the words with which an answer chooses, rejects or corrects an option.
 
 They cover English, German, French, Spanish, Portuguese, Italian, Russian, Chinese, Japanese and Korean.
 """

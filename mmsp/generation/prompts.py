@@ -32,7 +32,7 @@ def cached_part(question: Record) -> Record:
 
 
 def make_prompt(question: Record, cached: Stream, rules: VisionRules | None, seed: int) -> Prompt:
-    """`cached` is the start of the question, and must hold all its media."""
+    """Returns the prompt that goes on after `cached`, which is the question's start with all its media."""
     ids = prompt_ids(question.streams[0])
     steps_per_second = rules.steps_per_second if rules else None
     checksum = zlib.crc32(ids.astype("<i4").tobytes())

@@ -111,7 +111,7 @@ def _video_files(rows: Rows) -> Iterator[str]:
 
 
 def about_pipeline(stages: Sequence[int], samples: int) -> Iterator[str]:
-    """`stages` holds each stage's number of layers, and `samples` counts one sequence-parallel group's in a step."""
+    """Lists the stages' layers, and warns of idle stages. `samples` counts those of one pipeline in a step."""
     if len(stages) < 2:
         return
     yield f"The pipeline's stages have {', '.join(map(str, stages[:-1]))} and {stages[-1]} layers."

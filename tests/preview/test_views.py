@@ -38,7 +38,7 @@ def test_a_pair_is_shown_once_and_a_reward_at_its_last_tokens(opened, dataset):
     assert marked(show(stage="rm")) == ["\n", "\n"]
 
 
-def test_a_verdict_and_a_row_that_is_not_used(opened, dataset):
+def test_a_kto_label_and_a_row_that_is_not_used(opened, dataset):
     rows = [row | {"label": number != 1} for number, row in enumerate(TEXT_ROWS)]
     show = opened(**dataset(rows, columns={"kto_tag": "label"}), stage="kto", max_samples=2)
     assert "<b>desirable" in show() and "<b>undesirable" in show(row="1") and "does not use" not in show(row="1")

@@ -45,7 +45,7 @@ def _as_yaml(keys: Facts) -> Iterator[str]:
 
 
 def _time(facts: Facts, needs: Facts) -> str:
-    """`needs` holds the times, either of the config as it is or with the recommended changes."""
+    """Says how long a step and the run take. `needs` holds the times, with or without the recommended changes."""
     step = f"At global batch size {facts['global_batch_size']:,}, a step takes {duration(needs['seconds_per_step'])}."
     if not facts["steps"]:
         return step

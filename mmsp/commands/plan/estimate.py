@@ -19,7 +19,7 @@ class Forecast:
 
 
 def forecast(config: Config, stores_home: Path | None = None) -> Forecast:
-    """`stores_home` is the folder for the preprocessed rows, if they are not to stay in the cache."""
+    """Predicts a run. `stores_home` takes the preprocessed rows, if they are not to stay in the cache."""
     with working("Reading the model's sizes and the data"):
         job = read_job(config, stores_home)
     with working("Planning the config's first steps"):

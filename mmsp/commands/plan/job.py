@@ -143,7 +143,7 @@ class Trial:
 
 
 def read_job(config: Config, stores_home: Path | None = None) -> Job:
-    """`stores_home` is the folder for the preprocessed rows, if they are not to stay in the cache."""
+    """Reads the model's sizes and the data. `stores_home` takes preprocessed rows that are not to stay."""
     cluster = _cluster(config)
     policy = assembly.make_policy(config)
     profile = read_profile(config.cost_profile or "h100")
@@ -165,7 +165,7 @@ def read_job(config: Config, stores_home: Path | None = None) -> Job:
 
 
 def _cluster(config: Config) -> Cluster:
-    """Without `world_size`, the cluster is as many ranks as the parallel sizes can use in the fewest nodes."""
+    """Returns `world_size` ranks, or else as many as the parallel sizes can use in the fewest nodes."""
     ranks = config.world_size
     if not ranks:
         least_ranks = config.parallel_sizes.least_ranks

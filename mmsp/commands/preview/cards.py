@@ -76,7 +76,7 @@ def _frames(view: Inspection, rank: int) -> str:
 
 
 def _gallery(media: Media, frame_pairs: Sequence[int], grids: np.ndarray, rules: VisionRules) -> str:
-    """`grids` has the shape (frame pairs, rows, columns), and says which tokens the rank holds."""
+    """Draws one image or video. `grids` is (frame pairs, rows, columns), and says which tokens the rank holds."""
     shown = _choose_thumbnails(grids)
     shown_pairs = [frame_pairs[index] for index in shown]
     # This is the trainer's own decoding, with tokens of fewer pixels.
@@ -118,7 +118,7 @@ def _times(media: Media, frame_pairs: Sequence[int]) -> str:
 
 
 def _thumbnail(picture: np.ndarray, is_held: np.ndarray, caption: str) -> str:
-    """`is_held` is the picture's grid of tokens. The tokens of other ranks are greyed out."""
+    """Draws a picture with other ranks' tokens greyed out. `is_held` is the picture's grid of tokens."""
     image = Image.fromarray(picture)
     opacity = np.where(is_held, 0, _GREY_OPACITY).astype(np.uint8)
     image.paste("#888888", mask=Image.fromarray(opacity).resize(image.size, Image.Resampling.NEAREST))

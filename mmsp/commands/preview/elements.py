@@ -12,7 +12,7 @@ _CHARACTER_WIDTH = 0.007  # As a share of a lane's width.
 def text(value: object) -> str:
     """Escapes a value for HTML, and also the characters that Gradio's own templates would act on."""
     escaped = html.escape(str(value).encode(errors="replace").decode())
-    return re.sub(r"[${}`]", lambda found: f"&#{ord(found[0])};", escaped)
+    return re.sub(r"[${}`]", lambda match: f"&#{ord(match[0])};", escaped)
 
 
 def colour(number: int) -> str:

@@ -63,7 +63,7 @@ class Binder:
         return tuple(turns)
 
     def _bind_part(self, part: str | Inline, files: _Files, image_means_video: bool, row: Row) -> str | MediaFile:
-        """A placeholder removes the next file of its kind from `files`, and takes it."""
+        """Returns a part as text or as a file. A placeholder removes the next file of its kind from `files`."""
         if isinstance(part, str):
             return part
         if part.value is not None:
@@ -143,16 +143,16 @@ def _missing_placeholders(placeholders: list[MediaKind], files: _Files, row: Row
     """Returns a placeholder for each file that has none, videos first. A placeholder without a file is an error."""
     missing: list[Inline] = []
     for kind in _KINDS:
-        wanted = placeholders.count(kind)
-        given = len(files[kind])
-        if wanted and not given:
+        placeholder_count = placeholders.count(kind)
+        file_count = len(files[kind])
+        if placeholder_count and not file_count:
             raise row.lacks(f"file for its <{kind}>", f"{kind}s")
-        if wanted > given:
-            raise RowError(f"it has {wanted} <{kind}> placeholders and {given} {kind}s")
-        if wanted < given:
+        if placeholder_count > file_count:
+            raise RowError(f"it has {placeholder_count} <{kind}> placeholders and {file_count} {kind}s")
+        if placeholder_count < file_count:
             advice = "Write a placeholder for each file to choose its place."
             row.notes.add(Note("the missing placeholder {} is put before the first prompt", f"<{kind}>", advice))
-            missing = [Inline(kind)] * (given - wanted) + missing
+            missing = [Inline(kind)] * (file_count - placeholder_count) + missing
     return missing
 
 

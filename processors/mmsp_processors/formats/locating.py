@@ -46,7 +46,7 @@ def public_url(url: str) -> str:
     """Spells a URL for messages and records. If it has a login or a query, a digest of the whole stands for those."""
     if "://" not in url or _PUBLIC_URL.fullmatch(url):
         return url
-    escaped = re.sub(r'[\s"<>]', lambda found: quote(found[0]), url.strip())
+    escaped = re.sub(r'[\s"<>]', lambda match: quote(match[0]), url.strip())
     hidden = without_url_secrets(escaped)
     return url if hidden == escaped else f"{hidden.partition('#')[0]}#{url_file_name(url)}"
 
