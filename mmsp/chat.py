@@ -9,14 +9,13 @@ example: python -m mmsp.chat examples/qwen3_5_sft.yaml video=my/clips/dog.mp4
 
 import sys
 
-from mmsp.commands.entry import leave, on_ranks, run_command
+from mmsp.commands.entry import importing, leave, on_ranks, run_command
 from mmsp.config import Config
 from mmsp.distributed.environment import prepare_environment
-from mmsp.progress import working
 
 
 def _run(config: Config) -> None:
-    with working("Importing torch and transformers"):  # Late, so that a mistake in the config answers at once.
+    with importing():
         from mmsp.commands.answer.chatting import run
 
     run(config)

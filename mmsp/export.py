@@ -16,11 +16,10 @@ from functools import partial
 from pathlib import Path
 from typing import NoReturn
 
-from mmsp.commands.entry import run_command
+from mmsp.commands.entry import importing, run_command
 from mmsp.config import Config
 from mmsp.console import say
 from mmsp.errors import Interrupted
-from mmsp.progress import working
 
 
 def export(config: Config) -> Path:
@@ -28,7 +27,7 @@ def export(config: Config) -> Path:
     from mmsp.checkpoints.export_dir import filling_export_dir
 
     with filling_export_dir(Path(config.export_dir or "")) as made:
-        with working("Importing torch and transformers"):  # Late, so that help and a bad export_dir answer at once.
+        with importing():
             from mmsp.commands.results.exporting import export_into
 
         return export_into(config, made)

@@ -17,14 +17,14 @@ import json
 import sys
 from pathlib import Path
 
-from mmsp.commands.entry import leave, on_ranks, run_command
+from mmsp.commands.entry import importing, leave, on_ranks, run_command
 from mmsp.config import Config
 from mmsp.distributed.environment import prepare_environment
 from mmsp.progress import working
 
 
 def _calibrate(config: Config) -> None:
-    with working("Importing torch and transformers"):
+    with importing():
         from mmsp.commands.plan.calibration import calibrate
         from mmsp.commands.results.finding import find_start
 
@@ -36,7 +36,7 @@ def _plan(config: Config) -> int:
         config.require("model_name_or_path")
     if config.calibrate:
         return on_ranks(config, "plan", _calibrate)
-    with working("Importing torch and transformers"):
+    with importing():
         from mmsp.commands.plan.describing import describe
         from mmsp.commands.plan.estimate import forecast
         from mmsp.commands.plan.picture import draw_plan

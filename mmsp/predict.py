@@ -14,14 +14,13 @@ example: python -m mmsp.predict examples/qwen3_5_sft.yaml eval_dataset=my/test.j
 
 import sys
 
-from mmsp.commands.entry import leave, on_ranks, run_command
+from mmsp.commands.entry import importing, leave, on_ranks, run_command
 from mmsp.config import Config
 from mmsp.distributed.environment import prepare_environment
-from mmsp.progress import working
 
 
 def _run(config: Config) -> None:
-    with working("Importing torch and transformers"):  # Late, so that a mistake in the config answers at once.
+    with importing():
         from mmsp.commands.answer.predicting import run
 
     run(config)

@@ -13,10 +13,9 @@ import sys
 from functools import partial
 from typing import Any
 
-from mmsp.commands.entry import run_command
+from mmsp.commands.entry import importing, run_command
 from mmsp.config import Config
 from mmsp.console import printable, say
-from mmsp.progress import working
 from mmsp_processors.media.secrets import without_secrets
 
 _LISTED_ROWS = 10
@@ -50,7 +49,7 @@ def _preprocess(config: Config) -> int:
     for notice in config.notices:
         say(notice)
 
-    with working("Importing torch and transformers"):
+    with importing():
         from mmsp.commands.assembly import make_preprocessor, open_source
         from mmsp.commands.results.finding import about_inheritance, find_start
         from mmsp.data.stores import check_skipped

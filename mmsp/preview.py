@@ -13,7 +13,7 @@ import tempfile
 from functools import partial
 from pathlib import Path
 
-from mmsp.commands.entry import run_command
+from mmsp.commands.entry import importing, run_command
 from mmsp.config import Config
 from mmsp.errors import require_extra
 from mmsp.progress import working
@@ -21,7 +21,7 @@ from mmsp.progress import working
 
 def _preview(config: Config) -> int:
     require_extra("gradio", "preview", "The preview")
-    with working("Importing torch, transformers and Gradio"):
+    with importing("torch, transformers and Gradio"):
         from mmsp.commands.preview.app import serve
         from mmsp.commands.results.finding import find_start
 

@@ -14,17 +14,15 @@ import sys
 from functools import partial
 
 from mmsp import predict
-from mmsp.commands.entry import leave, on_ranks, run_command
+from mmsp.commands.entry import importing, leave, on_ranks, run_command
 from mmsp.config import Config
 from mmsp.distributed.environment import prepare_environment
 from mmsp.distributed.restart import Restart
 from mmsp.errors import UserError
-from mmsp.progress import working
 
 
 def _run(restart: Restart | None, config: Config) -> None:
-    # These imports are late, so that help and a mistake in the config answer at once.
-    with working("Importing torch and transformers"):
+    with importing():
         from mmsp.commands.train.startup import run
         from mmsp.trainer.recovery import StartAgain
 

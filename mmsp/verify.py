@@ -16,14 +16,15 @@ example: python -m mmsp.verify examples/qwen3_5_sft.yaml sequence_parallel_mode=
 import sys
 from functools import partial
 
-from mmsp.commands.entry import run_command
+from mmsp.commands.entry import importing, run_command
 from mmsp.config import Config
 
 
 def _verify(config: Config) -> int:
-    from mmsp.commands.verify.check import check
-
     config.require("dataset")
+    with importing():
+        from mmsp.commands.verify.check import check
+
     verdict = check(config)
     print(verdict)
     return 0 if verdict.passed else 1

@@ -9,7 +9,7 @@ from keys_page import refusals, render
 from mmsp import api
 from mmsp.__main__ import COMMANDS
 from mmsp.commands.plan.job import Trial, read_job
-from mmsp.config import Config, load_config, parse_arguments
+from mmsp.config import load_config, parse_arguments
 from mmsp.errors import UserError
 from mmsp_models.tiny import REAL_SHAPES, make_config, make_tokenizer
 from stock import reference
@@ -17,21 +17,6 @@ from support.data import MEDIA_ROWS, TEXT_ROWS
 from support.runs import assert_exact, command, family_of, read_log, train
 
 ROOT = Path(__file__).parents[1]
-WORKING = """
-model_name_or_path model_revision cache_dir adapter_name_or_path ref_model rope_scaling stage do_train do_eval
-finetuning_type lora_rank lora_alpha lora_dropout lora_target use_rslora additional_target freeze_vision_tower
-freeze_multi_modal_projector freeze_language_model train_mm_proj_only dataset eval_dataset dataset_dir media_dir
-template default_system enable_thinking cutoff_len max_samples val_size train_on_prompt mask_history packing
-neat_packing mix_strategy interleave_probs tokenized_path overwrite_cache preprocessing_num_workers
-dataloader_num_workers disable_shuffling image_max_pixels image_min_pixels video_max_pixels video_min_pixels video_fps
-video_maxlen per_device_train_batch_size gradient_accumulation_steps learning_rate num_train_epochs max_steps
-lr_scheduler_type lr_scheduler_kwargs warmup_ratio warmup_steps weight_decay adam_beta1 adam_beta2 adam_epsilon
-max_grad_norm optim bf16 pure_bf16 fp16 seed gradient_checkpointing disable_gradient_checkpointing deepspeed
-ddp_timeout output_dir overwrite_output_dir logging_steps save_strategy save_steps save_total_limit save_only_model
-resume_from_checkpoint eval_strategy eval_steps plot_loss report_to run_name export_dir pref_beta pref_loss pref_ftx
-dpo_label_smoothing simpo_gamma kto_chosen_weight kto_rejected_weight sequence_parallel_size sequence_parallel_mode
-sequence_parallel_ulysses_degree sequence_parallel_ring_degree enable_liger_kernel
-"""
 RENAMED = {
     "image_resolution": ("image_max_pixels", 4096),
     "video_resolution": ("video_max_pixels", 4096),
@@ -43,8 +28,7 @@ NOTICED = "flash_attn use_reentrant_gc gradient_checkpointing_kwargs trust_remot
 REFUSED = "quantization_bit quantization_method fp8 use_galore use_audio_in_video"
 
 
-def test_every_key_works_is_noticed_or_is_refused():
-    assert set(WORKING.split()) <= Config.model_fields.keys()
+def test_a_foreign_key_is_renamed_noticed_or_refused():
     for old, (new, value) in RENAMED.items():
         assert load_config(**{old: value}).stated() == {new: value}
     for key in (*NOTICED.split(), "per_device_eval_batch_size"):

@@ -15,6 +15,7 @@ from pathlib import Path
 from statistics import median
 from typing import Any, NamedTuple
 
+import numpy as np
 import psutil
 
 from harness.common import ALLOCATOR, baseline_arguments, make_clip, make_dataset, train_arguments
@@ -106,7 +107,12 @@ def _started(contender: Contender) -> Iterator[_Run]:
             run.process.wait()
 
 
-def race(contenders: Mapping[str, Contender], steps: int = len(SECONDS) - 3, same_tokens: bool = True) -> Times:
+def race(
+    contenders: Mapping[str, Contender],
+    steps: int = len(SECONDS) - 3,
+    same_tokens: bool = True,
+    same_losses: bool = False,
+) -> Times:
     """Each one's seconds in each timed step. A step bears its share of a reference pass."""
     with ExitStack() as stack:
         runs, per_second = {}, {}
@@ -119,6 +125,10 @@ def race(contenders: Mapping[str, Contender], steps: int = len(SECONDS) - 3, sam
             for name, run in runs.items():
                 times[name].append(run.step(number) + per_second[name] * SECONDS[number - 1])
         tokens = {name: run.tokens(steps + 1) for name, run in runs.items()}
+        losses = {name: [line["loss"] for line in run.lines()[: steps + 1]] for name, run in runs.items()}
+    first, *others = losses.values()
+    if same_losses and not all(np.allclose(first, other, rtol=1e-5, atol=0) for other in others):
+        raise SystemExit(f"Their losses differ: {losses}")
     for name, seconds in times.items():
         print(f"  {name}: {', '.join(f'{each:.1f}' for each in seconds)} s", flush=True)
     if same_tokens and max(tokens.values()) > 1.01 * min(tokens.values()):

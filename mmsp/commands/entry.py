@@ -1,7 +1,9 @@
 """Does what every command needs: its arguments, its help, its ranks, and how it reports a user's mistake."""
 
+import gc
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import NoReturn
 
 from mmsp.config import Config, parse_arguments
@@ -36,7 +38,7 @@ def on_ranks(config: Config, command: str, work: Callable[[Config], None]) -> in
     """Does `work` here if this process is a rank, or the only one needed. Otherwise starts ranks of `command`."""
     sizes = config.parallel_sizes if command == "train" else config.undivided_sizes
     if not is_rank():
-        with working("Importing torch to count the GPUs"):
+        with importing("torch to count the GPUs"):
             nodes = ranks_to_start(sizes)
         if nodes.world_size > 1:
             for notice in config.foreign_notices:  # The ranks get only the keys that the config keeps.
@@ -44,6 +46,22 @@ def on_ranks(config: Config, command: str, work: Callable[[Config], None]) -> in
             return launch(nodes, command, config.stated())
     work(config)
     return 0
+
+
+@contextmanager
+def importing(what: str = "torch and transformers") -> Iterator[None]:
+    """Wraps a command's heavy imports. They come late, so that help and a mistake in the config answer at once.
+
+    The garbage collector pauses meanwhile, since walking the growing heap again and again takes a fifth of their time.
+    """
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        with working(f"Importing {what}"):
+            yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def leave(status: int) -> NoReturn:
