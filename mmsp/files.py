@@ -1,4 +1,4 @@
-"""Writes a file whole or not at all."""
+"""Writes a run's file whole or not at all, and names it if the disk is full."""
 
 import json
 from collections.abc import Iterator
@@ -7,15 +7,14 @@ from pathlib import Path
 from typing import Any
 
 from mmsp.errors import writing
+from mmsp_processors.atomic import written_atomically
 
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yields a path to write to. That file takes the place of `path` when the body has ended without an error."""
-    partial = path.with_name(f"{path.name}.partial")
-    with writing(path):
+    with writing(path), written_atomically(path) as partial:
         yield partial
-        partial.replace(path)
 
 
 def write_json(path: Path, value: Any) -> None:

@@ -39,6 +39,7 @@ RUN_VERSION = 1
 REPLACED_LOG_FILE = "replaced_trainer_log.jsonl"
 _LIBRARIES = ("mmsp", "torch", "transformers", "peft", "deepspeed", "av", "pillow", "flash-attn")
 _SCRATCH = re.compile(r"(checkpoint-\d+|final|removed|replaced)\.tmp")
+_UNFINISHED_FILE = re.compile(r".+\.[0-9a-f]{16}\.partial")
 
 
 def abandon(checkpoint: Path) -> None:
@@ -121,6 +122,8 @@ class RunRecord:
         for path in self._folder.iterdir():
             if _SCRATCH.fullmatch(path.name):
                 shutil.rmtree(path)
+            elif _UNFINISHED_FILE.fullmatch(path.name):
+                path.unlink()
         named = named_step(self._keys)
         for step, path in checkpoints_in(self._folder).items():
             # Going back abandons the later ones, which the next start would otherwise resume from.

@@ -1,6 +1,5 @@
 """Keeps a frozen tower's features on disk, so that a run need not decode and encode the same frames again."""
 
-import os
 import shutil
 from collections import deque
 from collections.abc import Iterator, Sequence
@@ -12,6 +11,7 @@ from typing import Any
 import torch
 
 from mmsp.distributed.world import World
+from mmsp_processors.atomic import written_atomically
 from mmsp_processors.media.description import Media
 
 FramePairs = Sequence[tuple[Media, Sequence[int]]]
@@ -74,12 +74,11 @@ class FeatureCache:
                 self._used += part.nbytes
                 if self._used > self._budget:
                     return
-                # Several ranks may write the same frame pair at once, so each has a name of its own for it.
-                partial = self._folder / media.key / f"{frame_pair}.{os.urandom(8).hex()}"
+                path = self._folder / media.key / str(frame_pair)
                 try:
-                    partial.parent.mkdir(parents=True, exist_ok=True)
-                    partial.write_bytes(part.view(torch.uint8).numpy().data)
-                    partial.replace(partial.with_suffix(""))
+                    path.parent.mkdir(parents=True, exist_ok=True)
+                    with written_atomically(path) as partial:
+                        partial.write_bytes(part.view(torch.uint8).numpy().data)
                 except OSError:
                     self._budget = 0
 

@@ -50,8 +50,8 @@ class Skips:
 
     def covers(self, bad_row: dict[str, Any]) -> bool:
         """Whether a row that preprocessing could not read is one that the user has asked to skip."""
-        named = f"{bad_row['dataset']}:{bad_row['row']}" in self._rows
-        return named or any(f" {path} " in f"{bad_row['reason']} " for path in self._files)
+        is_named = f"{bad_row['dataset']}:{bad_row['row']}" in self._rows
+        return is_named or not self._files.isdisjoint(bad_row.get("files", ()))
 
     def warnings(self) -> list[str]:
         """Returns a line for each entry that matches nothing."""

@@ -10,7 +10,7 @@ from pathlib import Path
 def written_atomically(path: Path) -> Iterator[Path]:
     """Yields a temporary path to write to, which takes the place of `path` if the block succeeds."""
     # The name is random, since several processes may write the same file at once.
-    temporary = path.with_name(f"{path.name}.{os.urandom(8).hex()}")
+    temporary = path.with_name(f"{path.name}.{os.urandom(8).hex()}.partial")
     try:
         yield temporary
         temporary.replace(path)

@@ -197,6 +197,16 @@ def no_headers():
             },
             ["error: This run's sparse attention", "set sparse_attention_kernel: torch"],
         ),
+        (
+            {
+                "fault": no_compiler,
+                "family": "qwen4_exp_text",
+                "tokens": MANY_TOKENS,
+                "linear_attention_kernel": "torch",
+                "sparse_attention_kernel": "torch",
+            },
+            ["Sparse attention kernel: plain torch (sparse_attention_kernel)"],
+        ),
     ],
 )
 def test_plain_torch_replaces_a_kernel_only_in_a_short_run_or_if_asked(options, expected, choose):

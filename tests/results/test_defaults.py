@@ -53,6 +53,7 @@ def test_a_large_dataset_does_not_hide_a_broken_one(tiny, tmp_path):
     keys = write_dataset(tmp_path, [TEXT_ROWS[1]] * 200) | {"model_name_or_path": tiny(VL), "eval_dataset": "test"}
     with pytest.raises(UserError, match="1 of 2 rows of test are bad"):
         rows_of(**keys)
+    assert len(rows_of(skip_media="gone.png", **keys)[1]) == 1
     line = commands.train(tmp_path / "out", max_skipped_ratio=0.5, max_steps=1, **keys)[-1]
     assert (line["eval_samples"], line["eval_skipped_samples"]) == (1, 1)
 

@@ -66,7 +66,7 @@ def load_rows(
     `held_out` takes the place of the rows that `val_size` would choose.
     """
     stores = replace(make_preprocessor(config, source), home=home).stores(config.do_train, run, earlier)
-    by_path = bool(earlier and earlier["holds_out_by_path"])
+    by_path = bool(earlier and earlier.get("holds_out_by_path"))
     training, evaluation = select_rows(config.part(keys.DataKeys), *stores, config.seed, held_out, by_path)
     if config.do_train and not len(training):
         if training.datasets and config.val_by_media and len(evaluation) > max(1, config.val_size):

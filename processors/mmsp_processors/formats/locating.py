@@ -84,7 +84,13 @@ class Locator:
         self._folder = folder
         self._allow_urls = allow_urls
         self._downloads = downloads or folder
-        self.consulted: set[str] = set()  # Every path that was tried. A change to one outdates the store.
+        self._consulted: set[str] = set()
+
+    def take_consulted(self) -> set[str]:
+        """Returns every path that was tried since the last call. A change to one of them outdates the store."""
+        consulted = self._consulted
+        self._consulted = set()
+        return consulted
 
     def __call__(self, value: Any) -> str:
         """Returns the path of a local file with the content that a media column's value stands for."""
@@ -111,7 +117,7 @@ class Locator:
         return self(value)
 
     def _frames_in(self, folder: str) -> tuple[str, ...]:
-        self.consulted.add(folder)
+        self._consulted.add(folder)
         try:
             names = sorted(os.listdir(folder))
         except OSError as error:
@@ -127,7 +133,7 @@ class Locator:
             # The paths that were tried would go into the store, with the URL's secrets in them.
             raise RowError(f"it names the URL {public_url(name)} but only http and https URLs can be downloaded")
         for path in paths:
-            self.consulted.add(path)
+            self._consulted.add(path)
             if os.path.isfile(path):
                 return path
         if other := _first_existing(paths):

@@ -92,6 +92,9 @@ def open_video(path: str, seconds: float = _PROBE_SECONDS, **options: str) -> It
             yield container
     except FileNotFoundError:
         raise RowError(f"the video {path} does not exist") from None
+    except av.error.ExitError:  # PyAV interrupts FFmpeg this way at the timeout.
+        limit = f"{seconds} s" if seconds == _PROBE_SECONDS else f"decode_timeout, {seconds} s"
+        raise RowError(f"reading the video {path} took longer than {limit}") from None
     except (av.FFmpegError, OSError) as error:
         raise RowError(f"the video {path} cannot be read: {error.strerror}") from None
 

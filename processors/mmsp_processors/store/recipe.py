@@ -154,14 +154,20 @@ class Recipe:
         steps_per_second = self.rules.steps_per_second if self.rules else None
         report = Report(notices=list(self._notices.get(dataset.name, [])))
         records = []
+        consulted: set[str] = set()
         for number, row in enumerate(rows, start=first):
             notes: set[Note] = set()
             try:
                 row_records = self.records(parser, number, row, notes)
             except RowError as error:
                 reason = str(error).encode(errors="backslashreplace").decode()[:_LONGEST_REASON]
-                report.skipped.append({"dataset": dataset.name, "row": number, "reason": reason})
+                files = parser.locate.take_consulted()
+                report.skipped.append(
+                    {"dataset": dataset.name, "row": number, "reason": reason, "files": sorted(files)}
+                )
+                consulted |= files
                 continue
+            consulted |= parser.locate.take_consulted()
             notes = {note for note in notes if not is_unread_column(note, self.read_elsewhere)}
             report.keep(dataset.name, row_records, notes, steps_per_second)
             records += row_records
@@ -172,7 +178,7 @@ class Recipe:
         return Chunk(
             batch=to_batch(records, folder),
             report=report,
-            consulted=parser.locate.consulted,
+            consulted=consulted,
             content=_digest_content(records),
             fits=fits,
         )
