@@ -17,7 +17,7 @@ RELEASES_oldest := "torch==2.11.0" "transformers==5.27.0"
 RELEASES_newest := "torch==2.16.*" "transformers==5.27.*"
 ENVIRONMENTS ?= build/environments
 
-.PHONY: demo test test-data versions oldest newest extras flash-attn gpu wheels docs lint bench
+.PHONY: demo test quick test-data versions oldest newest extras flash-attn gpu wheels docs lint bench
 
 $(READY): pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -57,13 +57,16 @@ test-data: $(OLD_TRANSFORMERS) $(TRL) $(FLA) $(REAL_CLIPS)
 test: $(READY) test-data
 	$(BIN)/pytest -n 2 --dist worksteal
 
+quick: $(READY) test-data
+	$(BIN)/pytest -n 2 --dist worksteal -m "quick or not (ranks or hub or browser or slow)"
+
 # Each has an environment of its own, of about 6 GB.
 versions: oldest newest
 oldest newest: $(TRL) $(REAL_CLIPS)
 	$(PYTHON) -m venv $(ENVIRONMENTS)/$@
 	$(ENVIRONMENTS)/$@/bin/pip install --quiet --no-compile --upgrade $(RELEASES_$@) \
 		--editable ".[bitsandbytes,deepspeed]" hypothesis pytest pytest-timeout
-	. $(ENVIRONMENTS)/$@/bin/activate && python -m pytest @tests/quick.txt
+	. $(ENVIRONMENTS)/$@/bin/activate && python -m pytest @tests/versions.txt
 
 extras: $(READY)
 	$(BIN)/python tests/installing/extras.py $(ONLY)

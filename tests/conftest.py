@@ -14,7 +14,7 @@ from mmsp_models.tiny import Shape, make_checkpoint
 
 pytest.register_assert_rewrite("stock", "support")
 from stock import preferences, reference  # noqa: E402
-from support import data, preloaded  # noqa: E402, F401
+from support import data, marks, preloaded  # noqa: E402, F401
 
 BUILD = Path(__file__).parents[1] / "build"
 # Weights large enough that attention is far from uniform, so that a wrong position or mask shows.
@@ -42,7 +42,9 @@ def pytest_configure():
         torch.set_num_threads(1)
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_runtest_setup(item):
+    marks.current_test = item
     if item.get_closest_marker("cuda") and not torch.cuda.is_available():
         pytest.skip("no GPU")
 

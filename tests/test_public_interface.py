@@ -76,6 +76,7 @@ resume_from_checkpoint: null
 """
 
 
+@pytest.mark.ranks
 def test_a_llama_factory_config_through_the_api(tiny, dataset, tmp_path):
     (tmp_path / "config.yaml").write_text(FACTORY_CONFIG)
     keys = dataset(MEDIA_ROWS) | {"model_name_or_path": str(tiny("qwen2_5_vl")), "output_dir": str(tmp_path / "out")}
@@ -84,6 +85,7 @@ def test_a_llama_factory_config_through_the_api(tiny, dataset, tmp_path):
     assert reference.load_with_adapter(tiny("qwen2_5_vl"), tmp_path / "out").peft_config["default"].r == 8
 
 
+@pytest.mark.ranks
 def test_a_command_line_of_flags_alone(tiny, dataset, tmp_path):
     line = """
     --local_rank=0 --stage sft --do_train --template qwen --finetuning_type full --overwrite_cache --cutoff_len 300
@@ -99,6 +101,7 @@ def test_a_command_line_of_flags_alone(tiny, dataset, tmp_path):
     assert (result.folder / "checkpoint-1").is_dir()
 
 
+@pytest.mark.ranks
 def test_training_the_projector_alone(tiny, mixed, truth, tmp_path):
     loss, gradients = truth("sft")
     result = train(1, tiny("qwen2_5_vl"), tmp_path / "out", train_mm_proj_only=True, **mixed("sft"))
@@ -131,6 +134,7 @@ def test_each_example_is_predicted_to_fit(path, tmp_path):
     assert trial.fits and trial.held_tokens <= trial.most_tokens and trial.job.longest == example.cutoff_len
 
 
+@pytest.mark.ranks
 @pytest.mark.parametrize("name", ["", *COMMANDS])
 def test_help_shows_an_example_without_loading_torch(name):
     done = command("-X", "importtime", "-m", "mmsp", *name.split(), "--help")

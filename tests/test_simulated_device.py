@@ -17,6 +17,8 @@ from support.data import REAL_CLIP_ROWS, TEXT_ROWS
 from support.ranks import on_ranks
 from support.runs import command, flags, read_log, train
 
+pytestmark = pytest.mark.ranks
+
 TESTS = Path(__file__).parent
 ON_TWO_GPUS = {
     "PYTHONPATH": os.pathsep.join([str(TESTS / "simulated/site"), str(TESTS), os.environ.get("PYTHONPATH", "")]),

@@ -19,6 +19,7 @@ from support.predictions import GREEDY, Predictions, predict
 from support.runs import command, flags, train
 
 
+@pytest.mark.ranks
 def test_llama_factorys_config_for_predicting(tiny, tmp_path):
     folder, stock = tiny("qwen3_5_text"), reference.load(tiny("qwen3_5_text"))
     adapter = reference.make_adapter(folder, tmp_path / "adapter")
@@ -56,6 +57,7 @@ def test_llama_factorys_config_for_predicting(tiny, tmp_path):
     )
 
 
+@pytest.mark.ranks
 def test_a_prediction_goes_on_where_it_stopped(tiny, dataset, tmp_path):
     keys = dataset(TEXT_ROWS) | {"model_name_or_path": tiny("qwen2"), "do_sample": True, "generation_batch_size": 1}
     whole = predict(1, tmp_path, **keys).lines
@@ -74,6 +76,7 @@ def test_a_prediction_goes_on_where_it_stopped(tiny, dataset, tmp_path):
     )
 
 
+@pytest.mark.ranks
 def test_each_line_names_its_row_and_the_results_count_what_they_cover(tiny, dataset, tmp_path):
     rows = [chat("Which?", "<answer>B</answer>", id="a"), chat("<video>", "C", id="b"), chat("Why?", "So", id=3)]
     keys = dataset([*rows, chat("And?")]) | {"max_skipped_ratio": 0.5, "max_new_tokens": 1}
@@ -110,6 +113,7 @@ def test_a_label_never_changes_the_prompt(template, tiny, dataset):
     assert len(prompts) == 1
 
 
+@pytest.mark.ranks
 def test_another_programs_predictions_are_refused_and_stay(tiny, dataset, tmp_path):
     keys = dataset(TEXT_ROWS) | {"model_name_or_path": tiny("qwen2"), "overwrite_output_dir": True}
     theirs = {
@@ -128,6 +132,7 @@ def test_another_programs_predictions_are_refused_and_stay(tiny, dataset, tmp_pa
         assert [(folder / name).read_text() for name in own_names] == [theirs[name] for name in own_names]
 
 
+@pytest.mark.ranks
 def test_a_sharded_checkpoint_answers_with_its_runs_settings(tiny, dataset, tmp_path):
     keys = dataset(TEXT_ROWS)
     trained = {"default_system": "Be brief.", "learning_rate": 0.1, "save_steps": 1}
@@ -144,6 +149,7 @@ def test_a_sharded_checkpoint_answers_with_its_runs_settings(tiny, dataset, tmp_
         train(1, folder / "checkpoint-1", tmp_path / "next", finetuning_type="lora", **keys)
 
 
+@pytest.mark.ranks
 def test_mistakes_are_named(tiny, dataset, tmp_path):
     keys = dataset([chat("Hi", "Hello", id=number) for number in range(101)]) | {"model_name_or_path": tiny("qwen2")}
     for own, message in (
@@ -158,6 +164,7 @@ def test_mistakes_are_named(tiny, dataset, tmp_path):
     assert load_config(do_sample=False, top_k=3).notices == ("top_k changes nothing: do_sample is false.",)
 
 
+@pytest.mark.ranks
 def test_a_chat_reads_the_video_once_and_remembers_the_questions(tiny, media):
     folder = tiny("qwen4_moe")
     model, long = reference.load(folder), "And then? " * 30

@@ -65,6 +65,7 @@ def _mode_rank():
     return events
 
 
+@pytest.mark.ranks
 @pytest.mark.parametrize("sp_size", [2, 3, 4, 5, 8])
 def test_every_mode_with_any_heads_on_packed_samples_and_trees(sp_size):
     lockstep.replay(on_ranks(sp_size, _mode_rank))

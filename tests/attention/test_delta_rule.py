@@ -78,6 +78,7 @@ def _rank():
     return events
 
 
+@pytest.mark.ranks
 @pytest.mark.parametrize("sp_size", [1, 3, 6])
 def test_any_layout_in_tiles_of_any_size(sp_size):
     lockstep.replay(on_ranks(sp_size, _rank))
@@ -95,11 +96,13 @@ def _bytes_sent(lengths):
     return sent
 
 
+@pytest.mark.ranks
 def test_a_span_sends_one_state_and_three_tokens_each_way_whatever_the_length():
     one_way = 4 * (HEADS.state_values + 3 * HEADS.qkv_width)
     assert on_ranks(3, _bytes_sent, (60, 6000)) == [[2 * one_way] * 2, [4 * one_way] * 2, [2 * one_way] * 2]
 
 
+@pytest.mark.ranks
 @pytest.mark.skipif(not (FLA.is_dir() and find_spec("triton")), reason="needs Triton, and what `make test` installs")
 def test_the_real_kernels_of_flash_linear_attention_in_the_interpreter():
     path = os.pathsep.join([str(FLA), os.environ.get("PYTHONPATH", "")])

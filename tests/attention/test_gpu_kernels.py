@@ -20,6 +20,8 @@ from support.attention import assert_blocks_of_three_ranks, assert_close, assert
 from support.ranks import on_ranks
 from support.trees import forest
 
+pytestmark = pytest.mark.ranks
+
 GENERAL = {
     "efficient-fp32": (EfficientKernel, torch.float32),
     "flash-bf16": (TorchFlashKernel, torch.bfloat16),

@@ -18,6 +18,7 @@ from support.runs import assert_exact, step_gradients, train
 VL = "qwen2_5_vl"  # It has 7 query heads and 1 KV head.
 
 
+@pytest.mark.ranks
 @pytest.mark.parametrize("stage", ["sft", "dpo"])
 @pytest.mark.parametrize(
     ("mode", "world", "sp_size"),
@@ -32,6 +33,7 @@ def test_mixed_rows(mode, world, sp_size, stage, tiny, mixed, truth, tmp_path):
     assert all(lockstep.bytes_sent(events) for events in result.events)
 
 
+@pytest.mark.ranks
 @pytest.mark.parametrize(
     ("mode", "family", "rows"), [("llama3", "qwen2_vl", MEDIA_ROWS), ("ulysses", "qwen3", TEXT_ROWS)]
 )
@@ -50,6 +52,7 @@ def test_the_key_lists_every_mode():
     assert get_args(ModeName) == tuple(MODES)
 
 
+@pytest.mark.ranks
 @pytest.mark.parametrize(("stage", "world", "sp_size"), [("sft", 3, 3), ("dpo", 4, 2)])
 def test_ring_flash_attn_in_bf16_stays_close_to_fp32(stage, world, sp_size, tiny, mixed, truth, tmp_path):
     keys = mixed(stage) | {"sequence_parallel_size": sp_size, "bf16": True, "watch": flash_stand_in.install}
@@ -70,6 +73,7 @@ def test_what_ring_flash_attn_cannot_do_is_said():
     )
 
 
+@pytest.mark.ranks
 @pytest.mark.parametrize(
     ("family", "rows", "kind"), [("qwen3", TEXT_ROWS, "yarn"), ("qwen3", TEXT_ROWS, "linear"), (VL, MEDIA_ROWS, "yarn")]
 )
@@ -87,6 +91,7 @@ def test_rope_scaling_is_exact_and_saved(family, rows, kind, tiny, media, datase
     assert_exact(train(2, tiny(family), tmp_path / "out", **keys), start, expected)
 
 
+@pytest.mark.ranks
 @pytest.mark.parametrize(
     ("change", "message"),
     [

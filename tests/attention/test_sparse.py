@@ -78,6 +78,7 @@ def _rank():
     return events
 
 
+@pytest.mark.ranks
 @pytest.mark.parametrize("sp_size", [2, 5])
 def test_windows_and_selections_on_packed_samples_and_trees(sp_size):
     lockstep.replay(on_ranks(sp_size, _rank))
@@ -95,6 +96,7 @@ def _sent_for_a_window():
     return sent
 
 
+@pytest.mark.ranks
 def test_only_the_keys_inside_the_window_travel():
     assert on_ranks(2, _sent_for_a_window) == [[7 * 2 * 16 * 4] * 2, [0, 0]]
 
@@ -119,6 +121,7 @@ def test_of_equal_blocks_the_earlier_wins_at_any_width(count, size, more, levels
     assert torch.equal(best_blocks(scores, count, size), wanted)
 
 
+@pytest.mark.ranks
 @pytest.mark.skipif(not find_spec("triton"), reason="needs Triton")
 @pytest.mark.parametrize("how", ["interpreted", "compiled for sm_89 and sm_90"])
 def test_the_triton_kernels(how):

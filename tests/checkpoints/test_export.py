@@ -27,6 +27,7 @@ STEP = {"optim": "adamw_torch", "learning_rate": 1e-2, "max_steps": 2, "save_ste
 FIXTURES = Path(__file__).parents[1] / "fixtures/format_1"
 
 
+@pytest.mark.ranks
 @pytest.mark.parametrize("what", ["checkpoint", "finished"])
 @pytest.mark.parametrize(
     ("family", "keys"),
@@ -122,6 +123,7 @@ def _export_with_fault(arguments, fault, errors):
     os._exit(export.main(arguments))
 
 
+@pytest.mark.ranks
 @pytest.mark.parametrize(
     ("fault", "pickled", "status"),
     [
@@ -170,6 +172,7 @@ def test_a_store_of_format_1_opens():
     assert [frame.number for frame in span.media.frames] == [0, 6, 13, 19, 26, 32]
 
 
+@pytest.mark.ranks
 def test_a_checkpoint_of_format_1_resumes_and_exports(tmp_path):
     folder = shutil.copytree(FIXTURES, tmp_path / "copy")
     keys = json.loads((folder / "expected.json").read_text())

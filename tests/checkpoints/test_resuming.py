@@ -22,6 +22,8 @@ from support import faults, watchers
 from support.data import MEDIA_ROWS, TEXT_ROWS, chat
 from support.runs import read_log, shuffled, train
 
+pytestmark = pytest.mark.ranks
+
 VL = "qwen2_5_vl"
 DEEPSPEED = Path(__file__).parents[2] / "examples/deepspeed"
 ADAMW = {

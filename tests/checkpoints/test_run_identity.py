@@ -25,6 +25,8 @@ from support import faults, watchers
 from support.data import TEXT_ROWS, chat, pictures
 from support.runs import flags, train
 
+pytestmark = pytest.mark.ranks
+
 VL = "qwen2_5_vl"
 STEPS = {"optim": "adamw_torch", "learning_rate": 1e-3, "max_steps": 4, "save_steps": 2, "global_batch_size": 1}
 STEPS |= {"disable_shuffling": True, "watch": watchers.said}

@@ -245,6 +245,7 @@ def _pinned_frames(item, folder):
     assert torch.equal(usual.patches, pinned.patches) and torch.equal(usual.cached, pinned.cached)
 
 
+@pytest.mark.ranks
 def test_pinned_frames(gpu, clips, tmp_path):
     on_ranks(1, _pinned_frames, media_of(clips("pyramid.mp4")), tmp_path, device=gpu)
 
@@ -269,6 +270,7 @@ def test_the_share_of_one_of_four_ranks(own, of_all_ranks, quota, threads, monke
     assert (cores.decoding_threads(0, 4), cores.decoding_threads(5, 4)) == (threads, 5)
 
 
+@pytest.mark.ranks
 @pytest.mark.skipif(sys.platform != "linux" or cores.usable_cores() < 2, reason="needs two cores, and affinity")
 @pytest.mark.parametrize("apart", [True, False])
 def test_ranks_find_each_others_cores_through_a_shell(apart):

@@ -31,6 +31,7 @@ def config(tiny, dataset, tmp_path):
     return tmp_path / "config.yaml"
 
 
+@pytest.mark.ranks
 @pytest.mark.parametrize("torchrun", [False, True])
 def test_it_starts_ranks_or_joins_them(torchrun, config, tiny, media, tmp_path):
     launcher = ["-m", "torch.distributed.run", "--nproc-per-node=2", f"--master-port={free_port()}"] if torchrun else []
@@ -45,6 +46,7 @@ def test_it_starts_ranks_or_joins_them(torchrun, config, tiny, media, tmp_path):
     assert (tmp_path / "out/training_loss.png").stat().st_size > 0
 
 
+@pytest.mark.ranks
 @pytest.mark.parametrize(
     ("override", "ranks", "named"),
     [
@@ -61,12 +63,14 @@ def test_a_mistake_gives_status_2_and_one_message(override, ranks, named, config
     assert not (tmp_path / "out/trainer_log.jsonl").exists()
 
 
+@pytest.mark.ranks
 def test_the_version_comes_without_importing_torch():
     done = command("-X", "importtime", "-m", "mmsp", "--version")
     assert done.stdout.splitlines() == [f"{name} {version(name)}" for name in ("mmsp", "torch", "transformers")]
     assert "torch" not in done.stderr and "transformers" not in done.stderr
 
 
+@pytest.mark.ranks
 def test_a_picture_that_fails_on_one_rank_stops_all(tiny, media, dataset, tmp_path):
     (tmp_path / "cut.png").write_bytes((media / "large.png").read_bytes()[:2000])
     rows = [chat("<image>", "a", images=[str(tmp_path / "cut.png")]), TEXT_ROWS[1]]
@@ -74,6 +78,7 @@ def test_a_picture_that_fails_on_one_rank_stops_all(tiny, media, dataset, tmp_pa
         train(2, tiny("qwen2_vl"), tmp_path / "out", **dataset(rows))
 
 
+@pytest.mark.ranks
 @pytest.mark.parametrize("way", ["wheel", "git"])
 def test_an_installed_copy_trains_outside_the_checkout(way, tiny, dataset, tmp_path):
     copy = tmp_path / "source"
@@ -103,6 +108,7 @@ def test_an_installed_copy_trains_outside_the_checkout(way, tiny, dataset, tmp_p
     assert read_log(tmp_path / "out")[0]["loss"] == pytest.approx(reference.sft(tiny("qwen3"), TEXT_ROWS)[0], rel=1e-4)
 
 
+@pytest.mark.ranks
 def test_two_launchers_as_two_nodes_train_as_transformers_does(config, tiny, media, tmp_path):
     steps = {"max_steps": 3, "learning_rate": 0.05, "global_batch_size": 3}
     nodes = {"NNODES": "2", "NPROC_PER_NODE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
@@ -124,6 +130,7 @@ def test_two_launchers_as_two_nodes_train_as_transformers_does(config, tiny, med
     curves.assert_follows(read_log(tmp_path / "0"), wanted)
 
 
+@pytest.mark.ranks
 def test_the_deepspeed_launcher_with_flags_alone(config, truth, tmp_path):
     (tmp_path / "hosts").write_text("localhost slots=2\n")
     keys = yaml.safe_load(config.read_text()) | {"deepspeed": ROOT / "examples/deepspeed/z3.json"}
@@ -143,6 +150,7 @@ def test_the_deepspeed_launcher_with_flags_alone(config, truth, tmp_path):
     assert read_log(tmp_path / "out")[0]["loss"] == pytest.approx(truth("sft")[0], rel=1e-4)
 
 
+@pytest.mark.ranks
 @pytest.mark.parametrize("victim", ["launcher, gently", "launcher", "rank"])
 def test_no_process_is_left_behind(victim, config, tmp_path):
     arguments = [sys.executable, "-m", "mmsp.train", config, "max_steps=9999", "learning_rate=0.01"]
@@ -176,6 +184,7 @@ train.leave(train.main(sys.argv[1:]))
 """
 
 
+@pytest.mark.ranks
 def test_torchrun_restarts_resume_also_where_the_config_overwrites(config, tmp_path):
     (tmp_path / "killed_once.py").write_text(KILLED_ONCE)
     launcher = ["--nproc-per-node=2", "--max-restarts=1", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]

@@ -6,12 +6,15 @@ import subprocess
 import sys
 
 import psutil
+import pytest
 import torch.distributed as dist
 
 from mmsp.distributed.launch import free_port
 from mmsp.distributed.sizes import ParallelSizes
 from mmsp.distributed.world import join_world
 from support.ranks import on_ranks
+
+pytestmark = pytest.mark.ranks
 
 
 def _listen_twice():

@@ -22,6 +22,7 @@ ENGINES = {
 ENGINES |= {"fsdp_offload": {"fsdp_offload": True}, "replicated": {"engine": "replicated"}}
 
 
+@pytest.mark.ranks
 @pytest.mark.parametrize("engine", ENGINES)
 def test_two_micro_batches_of_text_beside_video_with_a_trainable_tower(engine, tiny, mixed, truth, tmp_path):
     keys = mixed("sft") | ENGINES[engine] | {"max_tokens_per_rank": 150, "sequence_parallel_size": 2}
@@ -30,6 +31,7 @@ def test_two_micro_batches_of_text_beside_video_with_a_trainable_tower(engine, t
     assert len(result.watched[0]) == 2
 
 
+@pytest.mark.ranks
 @pytest.mark.parametrize("engine", ["z1", "z2", "z3", "replicated"])
 def test_a_rank_without_media_beside_three_frame_pairs(engine, tiny, media, dataset, tmp_path):
     rows = [chat("<video>", "Short.", videos=["short.mkv"]), chat("word " * 30, "a")]
@@ -38,11 +40,13 @@ def test_a_rank_without_media_beside_three_frame_pairs(engine, tiny, media, data
     assert_exact(result, tiny(VL), reference.sft(tiny(VL), rows, media))
 
 
+@pytest.mark.ranks
 def test_dpo_under_zero_3(tiny, mixed, truth, tmp_path):
     result = train(3, tiny(VL), tmp_path / "out", sequence_parallel_size=3, **mixed("dpo"), **ENGINES["z3"])
     assert_exact(result, tiny(VL), truth("dpo"))
 
 
+@pytest.mark.ranks
 @pytest.mark.parametrize("engine", ["z2", "z3"])
 def test_lora(engine, tiny, media, mixed, tmp_path):
     adapter = reference.make_adapter(tiny(VL), tmp_path / "adapter")
@@ -53,6 +57,7 @@ def test_lora(engine, tiny, media, mixed, tmp_path):
     assert_same_step(result.log[0], step_gradients(model, trained), (loss.item(), reference.gradients(model, loss)))
 
 
+@pytest.mark.ranks
 def test_engines_follow_transformers_with_adamw_clipping_evaluation_and_tied_weights(tiny, media, dataset, tmp_path):
     folder, rows, held_out = tiny("qwen2_vl"), MEDIA_ROWS[1:], MEDIA_ROWS[:1]
     keys = dataset(rows) | {"eval_dataset": dataset(held_out, name="held")["dataset"], "eval_steps": 2}
@@ -65,6 +70,7 @@ def test_engines_follow_transformers_with_adamw_clipping_evaluation_and_tied_wei
         curves.assert_follows(train(2, folder, tmp_path / engine, **keys, **ENGINES[engine]).log, wanted)
 
 
+@pytest.mark.ranks
 @pytest.mark.parametrize(("engine", "precision"), [("z2", "bf16"), ("z3", "bf16"), ("z1", "fp16"), ("z3", "fp16")])
 def test_half_precision_stays_close_to_fp32(engine, precision, tiny, mixed, truth, tmp_path):
     keys = (
@@ -85,6 +91,7 @@ def test_half_precision_stays_close_to_fp32(engine, precision, tiny, mixed, trut
     assert line["grad_norm"] == pytest.approx(sum(g.square().sum() for g in gradients.values()).sqrt().item(), rel=0.02)
 
 
+@pytest.mark.ranks
 def test_no_rank_holds_the_whole_model_under_zero_3(dataset, tmp_path):
     model = make_checkpoint(tmp_path / "model", "qwen3", Shape(layers=8))
     result = train(2, model, tmp_path / "out", **dataset(TEXT_ROWS), **ENGINES["z3"], watch=watchers.whole_weights)
@@ -117,6 +124,7 @@ def test_a_json_with_its_own_optimizer_and_scheduler(tmp_path):
     assert [own_schedule(config, config, 2, 6)(done) for done in range(6)] == [0, 0, 0.5, 1, 0.75, 0.5]
 
 
+@pytest.mark.ranks
 @pytest.mark.parametrize(
     ("engine", "mode", "stage"),
     [

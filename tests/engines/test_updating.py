@@ -10,6 +10,8 @@ from stock import curves, reference
 from support.data import MEDIA_ROWS, TEXT_ROWS
 from support.runs import LEARNING_RATE, assert_same_step, step_gradients, train
 
+pytestmark = pytest.mark.ranks
+
 
 @pytest.mark.parametrize("engine", [{"engine": "replicated"}, {"deepspeed": {"zero_optimization": {"stage": 2}}}])
 def test_the_tower_the_projector_and_loras_b_have_their_own_rates(engine, tiny, media, dataset, tmp_path):

@@ -51,6 +51,7 @@ def small_device():
     return watchers.said()
 
 
+@pytest.mark.ranks
 def test_training_shards_a_lora_model_that_does_not_fit(tiny, dataset, tmp_path):
     result = train(2, tiny("qwen3_moe"), tmp_path / "out", small_device, finetuning_type="lora", **dataset(TEXT_ROWS))
     assert any("Using engine fsdp" in line for line in result.watched[0])
@@ -70,6 +71,7 @@ def sent_bytes(rank, events):
     return total
 
 
+@pytest.mark.ranks
 @pytest.mark.parametrize("ep_size", [1, 2])
 def test_the_predicted_bytes_are_those_that_the_ranks_send(ep_size, tiny, dataset, tmp_path):
     keys = dataset(TEXT_ROWS) | {"sequence_parallel_size": 2, "expert_parallel_size": ep_size, "moe_aux_loss_coef": 0.1}

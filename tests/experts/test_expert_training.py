@@ -15,6 +15,8 @@ from support import watchers
 from support.data import MEDIA_ROWS, TEXT_ROWS, chat
 from support.runs import assert_exact, train
 
+pytestmark = pytest.mark.ranks
+
 ZERO_3 = str(Path(__file__).parents[2] / "examples/deepspeed/z3.json")
 TEXT, VL, HYBRID = "qwen3_moe", "qwen3_vl_moe", "qwen3_5_moe"
 TILES = {"watch": watchers.small_chunks_and_offloads}

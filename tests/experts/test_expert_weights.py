@@ -63,6 +63,7 @@ def test_a_missing_expert_is_named(tiny, tmp_path):
         Source(str(tmp_path / "base")).read("lm_head.weight")
 
 
+@pytest.mark.ranks
 @pytest.mark.parametrize(
     ("family", "world", "parameters", "modules", "keys"),
     [
@@ -89,6 +90,7 @@ def test_lora_on_experts_trains_loads_and_merges_as_in_peft(
         torch.testing.assert_close(reference.load(tmp_path / name).state_dict(), merged, rtol=1e-4, atol=1e-3)
 
 
+@pytest.mark.ranks
 @pytest.mark.parametrize("family", [TEXT, HYBRID])
 def test_all_covers_the_experts_and_peft_loads_it_despite_dropout(family, tiny, dataset, tmp_path):
     keys = dataset(TEXT_ROWS) | {"finetuning_type": "lora", "lora_dropout": 0.1, "freeze_vision_tower": True}
@@ -210,6 +212,7 @@ def test_experts_lora_of_peft_0_18_merges_and_goes_on(tiny, dataset, tmp_path):
         commands.export(tmp_path / "refused", model_name_or_path=base, adapter_name_or_path=unclear)
 
 
+@pytest.mark.ranks
 def test_a_run_resumes_under_other_sizes_and_engines(tiny, dataset, tmp_path):
     """Three experts are cut unevenly over two ranks at first. The truth is three steps of torch's AdamW."""
     base, keys = tiny("qwen3_5_moe_text"), dataset(TEXT_ROWS) | ADAM | {"save_steps": 1}

@@ -52,6 +52,7 @@ def stock(tiny, media):
     return compute
 
 
+@pytest.mark.ranks
 @pytest.mark.parametrize("family", FAMILIES)
 def test_greedy_answers_on_one_and_three_ranks(family, tiny, stock, dataset, tmp_path):
     keys = dataset(rows_for(family)) | {"model_name_or_path": tiny(family)}
@@ -61,6 +62,7 @@ def test_greedy_answers_on_one_and_three_ranks(family, tiny, stock, dataset, tmp
     assert_same_answers(predict(3, tmp_path / "three", watchers.logits_in_small_tiles, **keys), stock(family))
 
 
+@pytest.mark.ranks
 def test_idle_ranks_and_spread_experts(tiny, stock, dataset, tmp_path):
     """The last batch has one row for two groups."""
     keys = dataset(TEXT_ROWS) | {"model_name_or_path": tiny("qwen4_exp_text"), "expert_parallel_size": 2}
@@ -68,12 +70,14 @@ def test_idle_ranks_and_spread_experts(tiny, stock, dataset, tmp_path):
     assert_same_answers(found, stock("qwen4_exp_text"))
 
 
+@pytest.mark.ranks
 def test_on_a_gpu(gpu, tiny, stock, dataset, tmp_path):
     keys = dataset(QUESTIONS) | {"model_name_or_path": tiny("qwen4_moe"), "enable_liger_kernel": False}
     found = predict(2, tmp_path, watchers.logits, gpu, sequence_parallel_size=2, **keys)
     assert_same_answers(found, stock("qwen4_moe"))
 
 
+@pytest.mark.ranks
 def test_a_window_a_penalty_and_answers_that_end_at_different_times(tiny, dataset, tmp_path):
     folder = shutil.copytree(tiny("qwen3"), tmp_path / "model")
     window = {"use_sliding_window": True, "sliding_window": 7, "layer_types": ["full_attention", "sliding_attention"]}
@@ -88,6 +92,7 @@ def test_a_window_a_penalty_and_answers_that_end_at_different_times(tiny, datase
     assert_same_answers(found, expected)
 
 
+@pytest.mark.ranks
 @pytest.mark.hub
 def test_real_weights(dataset, tmp_path):
     folder = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -99,6 +104,7 @@ def test_real_weights(dataset, tmp_path):
     assert "Paris" in found.lines[0]["predict"]
 
 
+@pytest.mark.ranks
 def test_samples_depend_on_the_seed_and_the_row_and_the_cache_is_divided(tiny, dataset, tmp_path):
     keys = dataset([QUESTIONS[0]] * 3) | {"model_name_or_path": tiny("qwen2_vl"), "do_sample": True}
     one = predict(1, tmp_path / "one", watchers.cached_bytes, **keys)

@@ -29,6 +29,8 @@ from support.fla_stand_in import Call
 from support.ranks import on_ranks
 from support.runs import assert_exact, train
 
+pytestmark = pytest.mark.ranks
+
 VL = "qwen2_5_vl"
 MANY_TOKENS = 1e13  # A long run even for a tiny model.
 

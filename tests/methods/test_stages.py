@@ -16,6 +16,8 @@ from support import watchers
 from support.data import MEDIA_ROWS, TEXT_ROWS, chat, write_dataset
 from support.runs import LEARNING_RATE, assert_exact, assert_same_step, step_gradients, train
 
+pytestmark = pytest.mark.ranks
+
 VL = "qwen2_5_vl"
 SPLITS = [(1, 1), (2, 2), (3, 3), (4, 2)]
 # Over the four splits, each loss and stage runs full and with LoRA, shared and not.

@@ -82,6 +82,7 @@ def results(tiny, clips, tmp_path_factory):
     return make
 
 
+@pytest.mark.ranks
 def test_results_see_what_training_did_in_this_transformers_and_in_4_57(results, clips):
     assert OLD_TRANSFORMERS.is_dir(), f"Run: make {OLD_TRANSFORMERS.relative_to(ROOT)}"
     cases = [(family, folder) for family in KEYS for folder in results(family).folders]
@@ -105,6 +106,7 @@ def test_results_see_what_training_did_in_this_transformers_and_in_4_57(results,
     assert AWKWARD in results("qwen3").trained["prompt"]
 
 
+@pytest.mark.ranks
 @pytest.mark.parametrize(("family", "kind"), [("qwen2_5_vl", "export"), ("qwen3_vl", "adapter")])
 def test_the_code_in_the_docs_runs(family, kind, results, clips, tmp_path, monkeypatch, capsys):
     _, (_, adapter, merged), trained = results(family)
@@ -125,6 +127,7 @@ def test_the_code_in_the_docs_runs(family, kind, results, clips, tmp_path, monke
     assert said[0, names["inputs"]["input_ids"].size(1) :].tolist() == [end]
 
 
+@pytest.mark.ranks
 def test_a_saved_model_is_the_next_base(results, clips, tmp_path):
     first = results("qwen3_vl").folders[0]
     row = data.chat(f"<video>{inference.QUESTION}", "Nothing.", videos=["clip.mp4"])
@@ -272,6 +275,7 @@ def test_the_config_is_edited_in_its_own_spelling(spelling, kind, tiny, tmp_path
     assert (text.rope_parameters["rope_type"], text.max_position_embeddings) == (kind, 131072)
 
 
+@pytest.mark.ranks
 def test_a_damaged_file_of_the_base_is_named_before_training(tiny, dataset, tmp_path):
     base = shutil.copytree(tiny("qwen3"), tmp_path / "base")
     (base / "generation_config.json").write_text("{")

@@ -131,6 +131,7 @@ def test_a_reward_model_with_a_tied_head(tiny, dataset, tmp_path):
     assert_same_step(result.log[0], found, (loss.item(), wanted))
 
 
+@pytest.mark.ranks
 @pytest.mark.parametrize(("stage", "family"), [("kto", "qwen3_5_moe_text"), ("pt", "qwen2")])
 def test_verify_checks_the_shape(stage, family, tiny, dataset, tmp_path):
     (tmp_path / "text.txt").write_text("Some words.\nAnd a few more words.\n")

@@ -16,6 +16,7 @@ def tiles_of_two_tokens():
     sizes._TILE_VALUES["cpu"] = 96 * 2
 
 
+@pytest.mark.ranks
 def test_bf16_gradients_are_no_worse_in_hundreds_of_tiles(tiny, dataset, tmp_path):
     folder, rows, rate = tiny("qwen3"), [chat("Hi", "Tell me about rivers. " * 28)], 2.0**24
     _, true = reference.sft(folder, rows)

@@ -53,6 +53,7 @@ def assert_same_logits(ours, theirs):
     torch.testing.assert_close(ours.eval()(IDS).logits, theirs.eval()(IDS).logits, atol=1e-4, rtol=1e-4)
 
 
+@pytest.mark.ranks
 @pytest.mark.parametrize(
     ("family", "options"),
     [

@@ -42,6 +42,7 @@ def assert_exact_step(family, ranks, keys, tiny, media, dataset, tmp_path, **opt
     return result
 
 
+@pytest.mark.ranks
 @pytest.mark.parametrize(
     ("family", "ranks", "keys"),
     [
@@ -79,6 +80,7 @@ def held_while_loading():
     return watchers._calls(Source, "read", count)
 
 
+@pytest.mark.ranks
 def test_weights_are_packed_as_they_load_and_the_adapter_answers_on_them(tiny, dataset, tmp_path):
     model, keys = tiny("qwen3"), dataset(TEXT_ROWS)
     result = train(1, model, tmp_path / "out", held_while_loading, learning_rate=1, use_dora=True, **QLORA, **keys)
@@ -94,6 +96,7 @@ def test_weights_are_packed_as_they_load_and_the_adapter_answers_on_them(tiny, d
     assert_same_answers(found, [answers.greedy(stock, model, row) for row in TEXT_ROWS])
 
 
+@pytest.mark.ranks
 def test_dpo_goes_on_from_an_adapter_at_ln_2_in_bf16(tiny, dataset, tmp_path):
     adapter = str(make_adapter(model := tiny("qwen3_moe"), tmp_path / "adapter", True))
     keys = dataset(preferences.TEXT_PAIRS, **preferences.PAIR_COLUMNS) | QLORA | {"stage": "dpo", "bf16": True}

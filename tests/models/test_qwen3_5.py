@@ -31,6 +31,7 @@ def expected(tiny, media):
     return step
 
 
+@pytest.mark.ranks
 @pytest.mark.parametrize(
     ("world", "sp_size", "stage", "keys"),
     [
@@ -47,6 +48,7 @@ def test_video_and_images(world, sp_size, stage, keys, tiny, expected, mixed, tm
     assert_exact(train(world, tiny("qwen3_5"), tmp_path / "out", **keys), tiny("qwen3_5"), expected(stage))
 
 
+@pytest.mark.ranks
 def test_questions_on_one_video_start_from_its_state(tiny, media, dataset, tmp_path):
     rows = [chat(f"<video>{text}?", text * 3, videos=["long.mp4"]) for text in ("Who", "What now", "What then")]
     result = train(2, tiny("qwen3_5"), tmp_path / "out", sequence_parallel_size=2, group_by_media=True, **dataset(rows))
@@ -63,6 +65,7 @@ def test_the_test_model_remembers_far_back(tiny):
     assert (whole - without_start).norm() > 0.05 * whole.norm()
 
 
+@pytest.mark.ranks
 def test_text_with_spans_of_0_1_and_2_tokens(tiny, tmp_path):
     (tmp_path / "text.txt").write_text("abc\n")
     keys = {"stage": "pt", "dataset": str(tmp_path / "text.txt"), "sequence_parallel_size": 5}
@@ -74,6 +77,7 @@ def test_text_with_spans_of_0_1_and_2_tokens(tiny, tmp_path):
     assert_exact(result, tiny(TEXT), (loss.item(), reference.gradients(model, loss)))
 
 
+@pytest.mark.ranks
 def test_lora_on_every_linear_layer_and_an_export_with_the_mtp_layer(tiny, dataset, tmp_path):
     base, mtp = shutil.copytree(tiny(TEXT), tmp_path / "base"), {"mtp.fc.weight": torch.randn(4, 8)}
     save_file(load_file(base / "model.safetensors") | mtp, base / "model.safetensors", {"format": "pt"})

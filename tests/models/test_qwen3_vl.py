@@ -9,6 +9,8 @@ from stock import preferences, reference
 from support.data import MEDIA_ROWS
 from support.runs import assert_exact, train
 
+pytestmark = pytest.mark.ranks
+
 ZERO_3 = str(Path(__file__).parents[2] / "examples/deepspeed/z3.json")
 
 

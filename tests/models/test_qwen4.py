@@ -42,6 +42,7 @@ def expected(tiny, media):
     return step
 
 
+@pytest.mark.ranks
 @pytest.mark.parametrize(
     ("family", "world", "sp_size", "stage", "keys"),
     [
@@ -65,6 +66,7 @@ def selections():
     return watchers._calls(IndexedAttention, "select", lambda *_: None)
 
 
+@pytest.mark.ranks
 def test_spans_of_0_and_1_tokens_select_once_and_leave_the_table_out_of_the_checkpoint(tiny, tmp_path):
     (tmp_path / "text.txt").write_text("abc\n")
     keys = {"stage": "pt", "dataset": str(tmp_path / "text.txt"), "sequence_parallel_size": 5, "save_steps": 1}
@@ -78,6 +80,7 @@ def test_spans_of_0_and_1_tokens_select_once_and_leave_the_table_out_of_the_chec
     assert any(".ple." in name for name in stored) and not any("ngram" in name or "indexer" in name for name in stored)
 
 
+@pytest.mark.ranks
 def test_lora_and_an_export_with_the_table(tiny, dataset, tmp_path):
     adapter = reference.make_adapter(
         base := tiny(TEXT), tmp_path / "adapter", r".*\.(q_proj|key_proj|input_mix_weight_up)"

@@ -49,6 +49,7 @@ def assert_same_logits(ours, theirs, ids=IDS):
     torch.testing.assert_close(ours.eval()(ids).logits, theirs.eval()(ids).logits, atol=1e-4, rtol=1e-4)
 
 
+@pytest.mark.ranks
 def test_several_adapters_against_a_reference_with_others(tiny, dataset, tmp_path):
     """The first unties the head, and the one that trains is DoRA."""
     model, pairs = tiny("qwen3"), preferences.TEXT_PAIRS
@@ -67,6 +68,7 @@ def test_several_adapters_against_a_reference_with_others(tiny, dataset, tmp_pat
         train(2, model, tmp_path / "again", max_steps=2, **keys | {"ref_model_adapters": f"{second},{first}"})
 
 
+@pytest.mark.ranks
 def test_dpo_after_lora_sft_starts_at_ln_2_and_its_result_brings_both_adapters(tiny, dataset, tmp_path):
     model = tiny("qwen2")
     sft = make_adapter(model, tmp_path / "sft", 1)
@@ -85,6 +87,7 @@ def test_dpo_after_lora_sft_starts_at_ln_2_and_its_result_brings_both_adapters(t
     assert further.log[0]["loss"] == pytest.approx(math.log(2), abs=1e-5)
 
 
+@pytest.mark.ranks
 @pytest.mark.parametrize(
     ("family", "kind", "count"), [("qwen2_vl", "full", 1), ("qwen2", "lora", 200), ("qwen3", "lora", 1)]
 )
@@ -133,6 +136,7 @@ def test_new_tokens_keep_the_spelling_of_published_files(tiny, tmp_path):
     assert published.read(source.folder / "added_tokens.json") == added | {"猫猫": number}
 
 
+@pytest.mark.ranks
 @pytest.mark.parametrize(
     ("family", "keys", "marks"),
     [

@@ -18,6 +18,7 @@ from support.data import TEXT_ROWS
 from support.runs import flags, train
 
 
+@pytest.mark.ranks
 @pytest.mark.parametrize("published", [True, False])
 def test_tensors_keep_the_names_of_the_source(published, tiny, dataset, tmp_path):
     model = shutil.copytree(tiny("qwen2_5_vl"), tmp_path / "model")
@@ -31,6 +32,7 @@ def test_tensors_keep_the_names_of_the_source(published, tiny, dataset, tmp_path
     assert {path.name for path in model.iterdir()} <= {path.name for path in result.folder.iterdir()}
 
 
+@pytest.mark.ranks
 def test_tensors_that_transformers_does_not_load_are_carried_over(tiny, dataset, tmp_path):
     model = shutil.copytree(tiny("qwen2_vl"), tmp_path / "model")
     extra = {"mtp.fc.weight": torch.randn(3, 5), "model.draft.map": torch.arange(300, 400)}
@@ -56,12 +58,14 @@ def test_a_large_model_is_saved_in_several_files(tiny, tmp_path, monkeypatch):
     assert Source(str(tmp_path)).tensors.keys() == source.tensors.keys()
 
 
+@pytest.mark.ranks
 def test_no_rank_holds_the_whole_model_while_loading(dataset, tmp_path):
     model = make_checkpoint(tmp_path / "model", "qwen3", Shape(layers=8))
     result = train(2, model, tmp_path / "out", **dataset(TEXT_ROWS), watch=watchers.whole_weights)
     assert 0 < max(map(max, result.watched)) < reference.load(model).num_parameters() / 6
 
 
+@pytest.mark.ranks
 @pytest.mark.parametrize(
     ("change", "message"),
     [
@@ -77,6 +81,7 @@ def test_a_wrong_checkpoint_is_named(change, message, tiny, dataset, tmp_path):
         train(2, model, tmp_path / "out", **dataset(TEXT_ROWS))
 
 
+@pytest.mark.ranks
 def test_a_finished_run_is_not_overwritten_unasked(tiny, dataset, tmp_path):
     train(1, tiny("qwen3"), tmp_path / "out", **dataset(TEXT_ROWS))
     with pytest.raises(UserError, match="overwrite_output_dir"):

@@ -27,6 +27,7 @@ def with_window(folder, copy, first_layer):
     return copy
 
 
+@pytest.mark.ranks
 @pytest.mark.parametrize(
     ("family", "first_layer", "is_imposed", "stage", "sp_size", "keys"),
     [
@@ -52,6 +53,7 @@ def test_a_step_is_exact(family, first_layer, is_imposed, stage, sp_size, keys, 
     assert AutoConfig.from_pretrained(result.folder).get_text_config().sliding_window == WINDOW
 
 
+@pytest.mark.ranks
 def test_an_export_has_the_window_that_its_adapter_was_trained_with(tiny, dataset, tmp_path):
     keys = {"finetuning_type": "lora", "sliding_window": WINDOW, "max_window_layers": 1}
     result = train(1, tiny("qwen3"), tmp_path / "out", **keys, **dataset(TEXT_ROWS))

@@ -125,6 +125,7 @@ def plans():
 ZERO_3 = str(Path(__file__).parents[2] / "examples/deepspeed/z3.json")
 
 
+@pytest.mark.ranks
 @pytest.mark.parametrize(
     ("world", "stage", "keys"),
     [
@@ -191,6 +192,7 @@ def plans_against_a_poor_heuristic():
     return plans(), shares
 
 
+@pytest.mark.ranks
 def test_training_follows_the_programs_quicker_plans(tiny, mixed, truth, tmp_path):
     keys = mixed("sft") | {"sequence_parallel_size": "auto", "plan_solver": "milp", "max_steps": 4, "learning_rate": 0}
     result = train(2, tiny(VL), tmp_path / "out", watch=plans_against_a_poor_heuristic, **keys)
@@ -201,6 +203,7 @@ def test_training_follows_the_programs_quicker_plans(tiny, mixed, truth, tmp_pat
     assert len(micro_batches) < 4 * len(MEDIA_ROWS)
 
 
+@pytest.mark.ranks
 def test_a_sample_too_long_for_the_world_is_named(tiny, mixed, tmp_path):
     with pytest.raises(
         UserError, match=r"rows row 0 has \d+ tokens.* Use 6 ranks .* raise max_tokens_per_rank to 1\d\d"
@@ -208,11 +211,13 @@ def test_a_sample_too_long_for_the_world_is_named(tiny, mixed, tmp_path):
         train(2, tiny(VL), tmp_path / "out", sequence_parallel_size="auto", max_tokens_per_rank=50, **mixed("sft"))
 
 
+@pytest.mark.ranks
 def test_a_run_that_may_not_fit_is_warned_of(tiny, mixed, tmp_path):
     result = train(1, tiny(VL), tmp_path / "out", max_tokens_per_rank=10**9, watch=watchers.said, **mixed("sft"))
     assert ["host memory" in line for line in result.watched[0] if "may not fit" in line] == [False, True]
 
 
+@pytest.mark.ranks
 def test_the_command_after_a_calibration(tiny, dataset, tmp_path, capsys):
     keys = dataset(MEDIA_ROWS) | {"model_name_or_path": str(tiny(VL)), "plan_dir": str(tmp_path)}
     on_ranks(2, calibrate, load_config(**keys))

@@ -14,10 +14,11 @@ from support.data import MEDIA_ROWS, chat, write_dataset
 from support.runs import flags, train
 
 expect = pytest.importorskip("playwright.sync_api").expect
-pytestmark = pytest.mark.skipif(not shutil.which("chromium"), reason="no Chromium")
+pytestmark = [pytest.mark.browser, pytest.mark.skipif(not shutil.which("chromium"), reason="no Chromium")]
 HOSTILE = "<script>window.ran=1</script><img src=x onerror='window.ran=1'> **bold** ${window.ran=1} {{7}}"
 
 
+@pytest.mark.ranks
 def test_the_page(tiny, media, tmp_path):
     expect.set_options(timeout=60_000)
     model, data = tiny("qwen2_5_vl"), tmp_path / "data"
@@ -79,6 +80,7 @@ def test_the_page(tiny, media, tmp_path):
         assert not [url for url in page.elsewhere if "analytics" in url or "gradio.app" in url]
 
 
+@pytest.mark.ranks
 def test_the_plan_tab_is_the_command_and_the_controls_keep_their_values(tiny, media, tmp_path, capsys):
     expect.set_options(timeout=60_000)
     hindi = "नमस्ते दुनिया, यह एक लंबा उत्तर है।"

@@ -50,6 +50,7 @@ def rows_of(keys, **more):
     return load_rows(config, open_source(config))[0]
 
 
+@pytest.mark.ranks
 def test_the_command_reports_on_screen_and_in_files(keys, tmp_path):
     rows = [*MEDIA_ROWS, *BAD_ROWS.values(), *[chat(f"Row {number}", "A") for number in range(500)]]
     (tmp_path / "rows.json").write_text(json.dumps(rows))
@@ -152,6 +153,7 @@ def built_chunks():
     return watchers._calls(Recipe, "process", lambda *_: 1)
 
 
+@pytest.mark.ranks
 def test_training_builds_it_on_one_rank_only(keys, tmp_path):
     result = train(3, keys.pop("model_name_or_path"), tmp_path / "out", watch=built_chunks, **keys)
     assert sorted(map(len, result.watched)) == [0, 0, 1]

@@ -4,12 +4,15 @@ import json
 import os
 from functools import partial
 
+import pytest
+
 from mmsp.commands.assembly import make_sampler, open_source
 from mmsp.config import load_config
 from support.data import TEXT_ROWS, chat
 from support.runs import train
 
 
+@pytest.mark.ranks
 def test_the_first_step_the_tokens_seen_and_local_trackers(tiny, dataset, tmp_path, monkeypatch):
     places = {"MLFLOW_TRACKING_URI": f"file:{tmp_path}/mlruns", "MLFLOW_ALLOW_FILE_STORE": "true"}
     places |= {"MLFLOW_DISABLE_TELEMETRY": "true", "SWANLAB_SAVE_DIR": str(tmp_path / "swanlab")}

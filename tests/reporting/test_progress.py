@@ -54,6 +54,7 @@ def tasks_and_lines():
     return watchers._calls(progress._Display, "add", lambda _, task: task), watchers._calls(progress, "printable", str)
 
 
+@pytest.mark.ranks
 def test_each_part_of_a_run_shows_its_progress(tiny, dataset, tmp_path):
     keys = dataset(TEXT_PAIRS, **PAIR_COLUMNS) | GREEDY | {"stage": "dpo", "eval_dataset": "rows", "save_steps": 1}
     keys |= {"learning_rate": 0.01, "predict_with_generate": True, "max_new_tokens": 1, "overwrite_cache": True}

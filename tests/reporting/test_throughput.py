@@ -26,6 +26,7 @@ def flops_of(line):
     return line["tflops_per_gpu"] * 1e12 * line["step_seconds"]
 
 
+@pytest.mark.ranks
 @pytest.mark.parametrize("frozen", [True, False])
 def test_model_flops_are_what_torch_counts_for_transformers(frozen, media, dataset, tmp_path):
     """But for what mmsp skips: the last layer, the masked half of attention, and logits that have no target."""
@@ -50,6 +51,7 @@ def writing_threads():
     )
 
 
+@pytest.mark.ranks
 def test_cached_features_are_written_aside_and_count_no_flops(tiny, dataset, tmp_path):
     keys = dataset(MEDIA_ROWS) | FROZEN | {"max_steps": 7, "learning_rate": 0}
     result = train(1, tiny("qwen2_5_vl"), tmp_path / "out", writing_threads, **keys)
@@ -70,6 +72,7 @@ def late_data(rank):
     return watchers._calls(throughput, "say", str)
 
 
+@pytest.mark.ranks
 def test_waiting_for_data_on_any_rank_is_logged_and_warned_of_once(tiny, dataset, tmp_path):
     keys = dataset([*TEXT_ROWS[1:], chat("a", "b")]) | {"max_steps": 4, "learning_rate": 0}
     result = train(2, tiny("qwen3"), tmp_path / "out", partial(late_data, 1), **keys)
@@ -97,6 +100,7 @@ def test_the_allocator_and_nccl_are_set_up_unless_the_user_has(monkeypatch):
     assert os.environ == own
 
 
+@pytest.mark.ranks
 def test_ranks_of_a_group_meet_each_other_before_the_first_step(tiny, dataset, tmp_path):
     keys = dataset(TEXT_ROWS[1:]) | {"sequence_parallel_size": 3, "enable_liger_kernel": False}
     for rank, events in enumerate(train(3, tiny("qwen3"), tmp_path, device="simulated", **keys).events):

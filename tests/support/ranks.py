@@ -12,6 +12,7 @@ import torch
 import simulated
 from mmsp.distributed.environment import prepare_environment
 from mmsp.distributed.launch import free_port
+from support.marks import require_ranks
 
 # Ranks are forked from one server that has done the slow imports. Its import of DeepSpeed starts CUDA, which neither
 # survives a fork nor can be hidden afterwards, so on a machine with a GPU all ranks are spawned.
@@ -81,6 +82,7 @@ def _place(rank, size, device):
 
 def on_ranks(size, function, *arguments, timeout=240, device="cpu"):
     """What `function(*arguments)` returns on each rank."""
+    require_ranks()
     shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "WORLD_SIZE": str(size)}
     processes, waiting, results = [], {}, {}
     try:

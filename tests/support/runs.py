@@ -15,6 +15,7 @@ from mmsp.commands.verify.trial import EveryPath
 from mmsp.config import load_config
 from mmsp.errors import UserError
 from support import lockstep
+from support.marks import require_ranks
 from support.ranks import on_ranks
 
 TOLERANCE = 1e-4
@@ -113,6 +114,7 @@ def assert_exact(result, model, expected, tolerance=TOLERANCE):
 
 def command(*arguments, timeout=300, cwd=None, **environment):
     """`python ARGUMENTS`, on the CPU."""
+    require_ranks()
     environment = os.environ | {"CUDA_VISIBLE_DEVICES": ""} | environment
     return subprocess.run(
         [sys.executable, *map(str, arguments)],

@@ -40,6 +40,7 @@ def stock_accuracy(model, folder, row):
     return (model(**inputs).logits[0, :-1].argmax(1) == labels)[labels != -100].double().mean().item()
 
 
+@pytest.mark.ranks
 @pytest.mark.parametrize(
     ("family", "keys"), [("qwen3_moe", {"moe_aux_loss_coef": 0}), ("qwen3_5_text", {"deepspeed": "z3"})]
 )
@@ -72,6 +73,7 @@ def test_scores_during_a_run_are_those_of_its_model(family, keys, tiny, tmp_path
     assert Predictions(result.folder).results["predict_bleu-4"] == line["eval_bleu-4"]
 
 
+@pytest.mark.ranks
 def test_the_best_checkpoint_survives_the_limit_and_resuming_and_stops_the_run(tiny, dataset, tmp_path):
     """The run is told that a high loss is good, so its first evaluation stays the best."""
     model, folder = tiny("qwen2"), tmp_path / "out"
@@ -102,6 +104,7 @@ def test_the_best_checkpoint_survives_the_limit_and_resuming_and_stops_the_run(t
     assert merged.log[0]["loss"] == pytest.approx(losses[5], rel=1e-4)
 
 
+@pytest.mark.ranks
 def test_a_checkpoint_without_its_optimiser_is_a_plain_model(tiny, dataset, tmp_path):
     keys = dataset(TEXT_ROWS) | ADAMW | {"eval_dataset": "rows", "eval_steps": 1, "max_steps": 2, "save_steps": 1}
     keys |= {"save_only_model": True, "load_best_model_at_end": True, "greater_is_better": True}
@@ -127,6 +130,7 @@ def test_an_adapter_is_exported_without_merging(tmp_path):
         assert not (tmp_path / name / "config.json").exists()
 
 
+@pytest.mark.ranks
 def test_whole_videos_are_held_out_and_listed(tiny, dataset, tmp_path):
     clips = [["one.mp4"], ["three.mp4"], ["short.mkv"], ["one.mp4", "three.mp4"]] * 3
     rows = [chat("<video>" * len(names) + f"What {n}?", f"Noise {n}.", videos=names) for n, names in enumerate(clips)]

@@ -11,6 +11,8 @@ from support import lockstep, watchers
 from support.data import MEDIA_ROWS, TEXT_ROWS, chat
 from support.runs import assert_exact, shuffled, step_gradients, train
 
+pytestmark = pytest.mark.ranks
+
 
 def rows_for(family):
     return MEDIA_ROWS if family.endswith("_vl") else TEXT_ROWS

@@ -13,6 +13,8 @@ from support import fla_stand_in, flash_stand_in, watchers
 from support.data import MEDIA_ROWS, TEXT_ROWS, chat
 from support.runs import LEARNING_RATE, assert_exact, sees_media, step_gradients, train
 
+pytestmark = pytest.mark.ranks
+
 VL = "qwen2_5_vl"
 ZERO_3 = str(Path(__file__).parents[2] / "examples/deepspeed/z3.json")
 # Against transformers in bf16, chance errors in a pair's two sums would otherwise scale its whole gradient.

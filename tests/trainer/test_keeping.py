@@ -12,6 +12,8 @@ from support import watchers
 from support.data import MEDIA_ROWS, TEXT_ROWS
 from support.runs import assert_exact, assert_same_step, sees_media, step_gradients, train
 
+pytestmark = pytest.mark.ranks
+
 ZERO_3 = {"deepspeed": {"zero_optimization": {"stage": 3, "stage3_param_persistence_threshold": 0}}}
 FREE = {"full_recomputation": False}
 

@@ -98,6 +98,7 @@ def on_a_gpu(at_start, in_first_step):
     return _layers_that_keep_all()
 
 
+@pytest.mark.ranks
 @pytest.mark.parametrize(
     ("at_start", "in_first_step", "kept"),
     [
@@ -125,6 +126,7 @@ def _train_with_a_neighbour(keys, room):
     return steps, said
 
 
+@pytest.mark.ranks
 def test_after_running_out_a_run_goes_on_from_its_last_good_step_with_less_kept(job, model, truth, tmp_path):
     job |= {"save_strategy": None}
     least = run_keys(model, tmp_path / "least", job | {"full_recomputation": True})
@@ -142,6 +144,7 @@ def on_small_gpus():
     simulated.install().memory.capacity = CAPACITY
 
 
+@pytest.mark.ranks
 def test_the_ranks_of_a_command_start_again_with_smaller_micro_batches(dataset, model, tmp_path):
     """The memory model is of no use on so small a GPU. The third step's rows are too long to be computed together."""
     rows = [chat("Hi", f"Hello {number}") for number in range(8)] + [chat("Well? " * 60, "Yes.")] * 4
@@ -159,6 +162,7 @@ def exhaust():
     torch.empty(2**60, dtype=torch.bool)
 
 
+@pytest.mark.ranks
 def test_where_nothing_can_be_given_up_the_run_saves_and_says_so(job, model, tmp_path):
     job |= {"save_memory": True, "sequence_parallel_size": 2, "global_batch_size": 1}
     fault = partial(faults.in_backward, 2, 1, exhaust)
@@ -181,6 +185,7 @@ def host_copies_in_a_save():
     return watchers._calls(filesystem, "_write_item", held)
 
 
+@pytest.mark.ranks
 def test_a_checkpoint_passes_through_the_host_a_file_at_a_time(job, model, truth, tmp_path):
     job |= {"save_strategy": None}
     first = train(1, model, tmp_path / "out", host_copies_in_a_save, "simulated", **job | {"max_steps": 1})

@@ -33,6 +33,8 @@ from support.predictions import GREEDY, read_lines
 from support.ranks import on_ranks
 from support.runs import read_log, shuffled, train
 
+pytestmark = pytest.mark.ranks
+
 ROWS = [chat(f"Question {number}?", f"Answer {number}.") for number in range(5)]
 MINUTES_A_STEP = 20
 ADAMW = {"optim": "adamw_torch", "learning_rate": 2e-3, "max_grad_norm": 1, "adam_epsilon": 1e-6}

@@ -6,6 +6,8 @@ from stock import curves, reference
 from support.data import REAL_CLIP_ROWS, REAL_PHOTO_ROWS, chat
 from support.runs import train
 
+pytestmark = pytest.mark.ranks
+
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ADAMW = {"optim": "adamw_torch", "max_grad_norm": 1, "global_batch_size": 2, "disable_shuffling": True}
 

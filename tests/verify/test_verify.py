@@ -14,6 +14,8 @@ from support import flash_stand_in, watchers
 from support.data import MEDIA_ROWS, TEXT_ROWS
 from support.runs import command, family_of, flags, sees_media, train
 
+pytestmark = pytest.mark.ranks
+
 ROOT = Path(__file__).parents[2]
 
 
