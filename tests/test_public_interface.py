@@ -120,6 +120,7 @@ def test_sharding_one_sample(tiny, media, dataset):
     } == {0, 1, 2}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "path", sorted(set(ROOT.glob("examples/*.yaml")) - {ROOT / "examples/demo.yaml"}), ids=lambda p: p.name
 )

@@ -8,7 +8,7 @@ import torch
 
 from mmsp.attention.modes import MODES
 from mmsp.config import load_config
-from mmsp.config.keys import ModeName
+from mmsp.config.keys.training import ModeName
 from mmsp.errors import UserError
 from stock import reference
 from support import flash_stand_in, lockstep

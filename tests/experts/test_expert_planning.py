@@ -29,6 +29,7 @@ def test_the_published_counts_of_parameters(real):
     assert sizes.layers * sizes.used_layer_weights + sizes.outer_weights == pytest.approx(3.3e9, abs=0.1e9)
 
 
+@pytest.mark.slow
 def test_lora_replicates_only_what_fits_and_plan_spreads_the_experts(real):
     alone, spread = (
         forecast(load_config(**real, cutoff_len=2**17, expert_parallel_size=size)).facts for size in (1, 8)

@@ -27,6 +27,7 @@ def as_the_method():
     models.choose_method = lambda *_: Focal()
 
 
+@pytest.mark.quick
 def test_terms_of_single_tokens_are_exact_across_ranks(tiny, dataset, media, tmp_path):
     folder = tiny("qwen2_5_vl")
     model = reference.load(folder)

@@ -97,6 +97,7 @@ def test_dpo_losses(loss, world, sp_size, lora, share, subject, tiny, media, dat
     assert result.log[0]["rewards/margins"] == pytest.approx(margin, rel=1e-3, abs=1e-5)
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(
     ("family", "rows", "lora", "engine"), [("qwen2_vl", MEDIA_PAIRS, 1, "fsdp"), ("qwen3", TEXT_PAIRS, 0, "replicated")]
 )
@@ -127,6 +128,7 @@ def test_lora_dpo_in_bf16_starts_at_ln_2_and_learns(engine, tiny, dataset, tmp_p
     assert len(trained) == 2 * 7 and all(value.any() and "visual" not in name for name, value in trained.items())
 
 
+@pytest.mark.quick
 def test_a_pair_costs_one_decode_and_one_tower_pass(tiny, media, dataset, tmp_path):
     keys = dataset(MEDIA_PAIRS[:1], **PAIR_COLUMNS) | {
         "freeze_vision_tower": True,

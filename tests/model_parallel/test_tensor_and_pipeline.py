@@ -32,6 +32,7 @@ def shape(sequence=1, tensor=1, pipeline=1, **keys):
     return {f"{axis}_parallel_size": size for axis, size in sizes.items()} | keys
 
 
+@pytest.mark.ranks
 @pytest.mark.parametrize(
     ("family", "world", "keys"),
     [
@@ -59,6 +60,7 @@ def test_all_four_axes(family, mode, tiny, media, dataset, tmp_path):
     assert_exact(run(16, model, tmp_path / "out", **keys), model, reference.sft(model, MEDIA_ROWS, media))
 
 
+@pytest.mark.ranks
 @pytest.mark.parametrize("keys", [shape(tensor=2), shape(pipeline=2, engine="replicated")])
 def test_dpo_with_spread_experts_and_their_balancing_loss(keys, tiny, media, dataset, tmp_path):
     folder, other = (tiny("qwen3_vl_moe", seed, divides=True) for seed in (0, 1))
@@ -72,6 +74,7 @@ def test_dpo_with_spread_experts_and_their_balancing_loss(keys, tiny, media, dat
     assert result.log[0]["moe_aux_loss"] == pytest.approx(balancing.item(), rel=1e-5)
 
 
+@pytest.mark.ranks
 @pytest.mark.parametrize(
     ("family", "options", "keys"),
     [
@@ -93,6 +96,7 @@ def test_lora(family, options, keys, tiny, media, dataset, tmp_path):
     assert_same_step(result.log[0], step_gradients(before, after), (loss.item(), reference.gradients(before, loss)))
 
 
+@pytest.mark.ranks
 def test_a_padding_token_gets_no_gradient_on_the_rank_that_holds_it(tiny, dataset, tmp_path):
     model = shutil.copytree(tiny("qwen2"), tmp_path / "model")
     config = json.loads((model / "config.json").read_text())
@@ -107,6 +111,7 @@ def hidden_states():
     return watchers._calls(DecoderLayer, "forward", lambda _, hidden, **__: hidden.sum().item())
 
 
+@pytest.mark.ranks
 def test_a_tensor_group_keeps_the_same_hidden_states_under_dropout(tiny, dataset, tmp_path):
     """The ranks' towers get other frames, and Qwen4's gates are computed whole on each."""
     keys = shape(tensor=2, finetuning_type="lora", lora_dropout=0.5, learning_rate=0.1, max_steps=2)
@@ -114,6 +119,7 @@ def test_a_tensor_group_keeps_the_same_hidden_states_under_dropout(tiny, dataset
     assert result.watched[0] == result.watched[1] and result.log[0]["loss"] != result.log[1]["loss"]
 
 
+@pytest.mark.ranks
 def test_a_reward_model_with_a_tied_head(tiny, dataset, tmp_path):
     folder = shutil.copytree(tiny("qwen3"), tmp_path / "model")
     weight = torch.linspace(-0.2, 0.2, 64)[None].requires_grad_()
@@ -149,6 +155,7 @@ def test_verify_checks_the_shape(stage, family, tiny, dataset, tmp_path):
     assert "on 4 ranks" in verdict.setting and "tensor_parallel_size 2 and pipeline_parallel_size 2" in verdict.setting
 
 
+@pytest.mark.ranks
 @pytest.mark.parametrize("engine", ["fsdp", "replicated"])
 def test_stages_in_which_nothing_trains(engine, tiny, dataset, tmp_path):
     keys = shape(pipeline=3, finetuning_type="freeze", freeze_trainable_layers=1, engine=engine)
@@ -157,6 +164,7 @@ def test_stages_in_which_nothing_trains(engine, tiny, dataset, tmp_path):
     assert_exact(result, tiny("qwen3_moe"), (loss, {n: g * (".layers.2." in n) for n, g in gradients.items()}))
 
 
+@pytest.mark.ranks
 def test_only_the_first_stage_decodes_and_its_ranks_divide_the_frames(tiny, media, tmp_path):
     rows, model = [chat("<video>", "aaaaaaaa", videos=["long.mp4"])], tiny("qwen2_vl")
     keys = write_dataset(tmp_path, rows) | shape(1, 2, 2) | FROZEN | {"media_dir": str(media), "learning_rate": 0.1}
@@ -171,6 +179,7 @@ def test_only_the_first_stage_decodes_and_its_ranks_divide_the_frames(tiny, medi
     assert result.log[1]["eval_accuracy"] == pytest.approx(accuracy) and accuracy > 0
 
 
+@pytest.mark.ranks
 def test_a_checkpoint_resumes_under_other_shapes(tiny, media, dataset, tmp_path):
     """Linear attention's joined matrices, a repeated KV head, experts and a tied head are all cut differently."""
     model, folder = tiny("qwen3_5_moe", divides=True, tied=True), tmp_path / "out"
@@ -189,6 +198,7 @@ def test_a_checkpoint_resumes_under_other_shapes(tiny, media, dataset, tmp_path)
     curves.assert_follows(read_log(folder), wanted)
 
 
+@pytest.mark.ranks
 def test_a_pipeline_that_meets_a_damaged_video_saves_its_last_step(tiny, media, tmp_path):
     own = shutil.copytree(media, tmp_path / "media")
     keys = write_dataset(tmp_path, [*TEXT_ROWS[:2], MEDIA_ROWS[2], TEXT_ROWS[2]]) | {"media_dir": str(own)}

@@ -6,6 +6,7 @@ import shutil
 import pytest
 from transformers import AutoConfig
 
+from mmsp.checkpoints.migrations import upgrade_run
 from mmsp.commands.assembly import open_source
 from mmsp.config import load_config
 from mmsp.config.effects import find_changes
@@ -79,5 +80,7 @@ def test_a_window_that_could_not_be_served_is_refused(family, keys, message, tin
 
 
 def test_a_window_is_a_change_to_a_run_from_before_the_key():
-    changes = find_changes({"seed": 42}, load_config(sliding_window=64), ["seed", "sliding_window"])
+    changes = find_changes(
+        upgrade_run({"config": {"seed": 42}})["config"], load_config(sliding_window=64), ["seed", "sliding_window"]
+    )
     assert list(map(str, changes)) == ["sliding_window changed from unset to 64"]

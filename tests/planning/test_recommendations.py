@@ -36,6 +36,7 @@ def plan(tmp_path_factory):
     return facts
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("size", "keys", "needed"),
     [
@@ -107,6 +108,7 @@ def test_a_stage_is_charged_for_what_it_trains_and_holds(tiny):
         assert share.weights == pytest.approx(count_weights(family), rel=0.01)
 
 
+@pytest.mark.slow
 def test_no_shape_that_the_reference_refuses_and_no_other_schedule(plan):
     facts = plan("72B", reference="7B", cutoff_len=4096)
     assert {shape["tensor_parallel_size"] for shape in facts["shapes"]} == {1, 2, 4}

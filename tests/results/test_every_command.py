@@ -91,6 +91,7 @@ def results(tiny, media, tmp_path_factory):
     return found
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("method", "kind"), [(method, kind) for method in KINDS for kind in KINDS[method]])
 def test_every_command_takes_the_same_model(method, kind, results, media, tmp_path):
     result = results[method]

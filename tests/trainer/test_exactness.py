@@ -65,6 +65,7 @@ def test_ranks_with_no_supervised_token(check):
     assert sum(micro_batches[0]["tokens"] for micro_batches in result.watched) == result.log[0]["tokens"] > 4000
 
 
+@pytest.mark.quick
 def test_an_image_that_straddles_ranks(check):
     result = check(
         "qwen2_5_vl", [chat("<image>", "Noise, and nothing else.", images=["large.png"])], 2, 2, watch=watchers.shards
