@@ -1,1 +1,1 @@
-"""Attention across ranks: what a layer calls, the modes that move keys, and the kernels that compute."""
+"""Computes attention across ranks. Layers call the mixers, the modes move keys, and the kernels compute."""

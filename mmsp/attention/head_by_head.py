@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from mmsp.attention.kernels.base import Gradients
+from mmsp.attention.kernels.base import Gradients, by_kv_head
 from mmsp.attention.modes.base import Attention
 
 
@@ -12,11 +12,12 @@ class HeadByHead:
         self._inner = inner
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, scale: float) -> tuple[Tensor, Tensor]:
-        out, lses = q.new_empty(q.shape), []
-        by_head = (tensor.tensor_split(k.size(1), dim=1) for tensor in (q, k, v, out))
-        for queries, keys, values, part in zip(*by_head, strict=True):
-            result, lse = self._inner.forward(queries, keys, values, scale)
-            part.copy_(result)
+        """Returns the output, and the inner attention's log-sum-exps stacked by KV head."""
+        out = q.new_empty(q.shape)
+        lses = []
+        for head_q, head_k, head_v, head_out in by_kv_head(k.size(1), q, k, v, out):
+            result, lse = self._inner.forward(head_q, head_k, head_v, scale)
+            head_out.copy_(result)
             lses.append(lse)
         return out, torch.stack(lses)
 
@@ -24,9 +25,10 @@ class HeadByHead:
         self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, scale: float
     ) -> Gradients:
         dq, dk, dv = (tensor.new_empty(tensor.shape) for tensor in (q, k, v))
-        pieces = zip(*(t.tensor_split(k.size(1), dim=1) for t in (grad, q, k, v, out, dq, dk, dv)), lse, strict=True)
-        for grads, queries, keys, values, outs, *parts, lses in pieces:
-            results = self._inner.backward(grads, queries, keys, values, outs, lses, scale)
-            for part, result in zip(parts, results, strict=True):
-                part.copy_(result)
+        inputs = by_kv_head(k.size(1), grad, q, k, v, out)
+        gradients = by_kv_head(k.size(1), dq, dk, dv)
+        for head, (head_grad, head_q, head_k, head_v, head_out) in enumerate(inputs):
+            results = self._inner.backward(head_grad, head_q, head_k, head_v, head_out, lse[head], scale)
+            for gradient, result in zip(gradients[head], results, strict=True):
+                gradient.copy_(result)
         return dq, dk, dv

@@ -1,4 +1,4 @@
-"""What a model's layers call to look across tokens. Results outlive gradient checkpointing."""
+"""Implements what a model's layers call to look across tokens. The results outlive gradient checkpointing."""
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
@@ -27,62 +27,81 @@ from mmsp_models.sizes import DeltaHeads, IndexHeads
 
 
 class _Attend(torch.autograd.Function):
+    """Gives an attention output that is already computed its backward pass. `result` begins with that output."""
+
     @staticmethod
     def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, backward: Any, scale: float, result: list[Tensor]) -> Tensor:
-        ctx.backward_function, ctx.scale = backward, scale
+        ctx.backward_function = backward
+        ctx.scale = scale
         ctx.save_for_backward(q, k, v, *result)
         return result[0].detach()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
-        return *ctx.backward_function(grad, *ctx.saved_tensors, ctx.scale), None, None, None
+        dq, dk, dv = ctx.backward_function(grad, *ctx.saved_tensors, ctx.scale)
+        return dq, dk, dv, None, None, None
 
 
 class _Recur(torch.autograd.Function):
+    """Gives an output of linear attention that is already computed its backward pass."""
+
     @staticmethod
     def forward(
         ctx: Any, backward: Callable[..., list[Tensor]], out: Tensor, saved: list[Tensor], *inputs: Tensor
     ) -> Tensor:
-        ctx.backward_function, ctx.count = backward, len(inputs)
+        ctx.backward_function = backward
+        ctx.input_count = len(inputs)
         ctx.save_for_backward(*inputs, *saved)
         return out.detach()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
         tensors = ctx.saved_tensors
-        return None, None, None, *ctx.backward_function(grad, tensors[: ctx.count], tensors[ctx.count :])
+        inputs = tensors[: ctx.input_count]
+        saved = tensors[ctx.input_count :]
+        return None, None, None, *ctx.backward_function(grad, inputs, saved)
 
 
 class _OnePass:
     """Serves one forward pass and its backward.
 
     A layer that calls a second time is being recomputed. It gets its first result back, so neither the attention nor
-    its traffic is repeated. Without gradients it only makes a later layer's input again, and will call once more.
+    its traffic is repeated. Without gradients it only rebuilds a later layer's input, and will call once more.
     """
 
     def __init__(self, stash: Stash) -> None:
         self.stash = stash
-        self._kept: dict[Hashable, list[Any]] = {}
+        self._tickets: dict[Hashable, list[Any]] = {}
 
     def _attend(
         self, layer: Hashable, q: Tensor, k: Tensor, v: Tensor, scale: float, forward: Any, backward: Any
     ) -> Tensor:
-        """The two functions are as an `Attention`'s, but may pass on more than the output and its log-sum-exp."""
-        k, q = k.to(v.dtype), q.to(v.dtype)
-        if layer in self._kept and not torch.is_grad_enabled():
-            return self.stash.get(self._kept[layer][0], keep=True)
-        if layer in self._kept:
-            result = [self.stash.get(ticket) for ticket in reversed(self._kept.pop(layer))][::-1]
-        else:
+        """Returns the layer's attention output, which it computes only on the layer's first call.
+
+        The two functions are as an `Attention`'s, but may pass on more than the output and its log-sum-exp.
+        """
+        k = k.to(v.dtype)
+        q = q.to(v.dtype)
+        if layer not in self._tickets:
             with torch.no_grad():
                 result = list(forward(q, k, v, scale))
             if q.requires_grad or k.requires_grad or v.requires_grad:
-                self._kept[layer] = list(map(self.stash.put, result))
+                self._tickets[layer] = [self.stash.put(tensor) for tensor in result]
+        elif torch.is_grad_enabled():
+            # The stash expects tensors to be taken in the reverse of the order in which they were put.
+            result = [self.stash.get(ticket) for ticket in reversed(self._tickets.pop(layer))]
+            result.reverse()
+        else:
+            output_ticket = self._tickets[layer][0]
+            return self.stash.get(output_ticket, keep=True)
         return _Attend.apply(q, k, v, backward, scale, result)
 
 
 class DecoderMixers(_OnePass):
-    """One rank's, for one micro-batch. A rank with no tokens passes a filler token, which is kept out of them."""
+    """Serves one rank's decoder layers in one micro-batch.
+
+    A rank with no tokens passes a filler token through its layers, which the mixers leave out.
+    """
 
     def __init__(
         self,
@@ -94,10 +113,13 @@ class DecoderMixers(_OnePass):
         routing: Routing | None = None,
         ids: np.ndarray | None = None,
     ) -> None:
-        """`scored` is a mask over all of the group's tokens, and `ids` are theirs."""
+        """`scored` is a mask over all of the group's tokens, and `ids` holds those tokens' ids."""
         super().__init__(stash)
-        self._mode, self._group, self._scored, self._head_by_head = mode, group, scored, head_by_head
-        self._tokens = count_tokens(group.layout[group.place])
+        self._mode = mode
+        self._group = group
+        self._scored = scored
+        self._head_by_head = head_by_head
+        self._tokens = count_tokens(group.spans)
         self.expert_tiles = (routing or Routing()).tiles
         self._ids = ids
         self._recurrence: Recurrence | None = None
@@ -107,13 +129,17 @@ class DecoderMixers(_OnePass):
 
     @cached_property
     def scored_rows(self) -> list[int]:
-        return np.flatnonzero(self._scored[token_places(self._group.layout[self._group.place])]).tolist()
+        return np.flatnonzero(self._scored[token_places(self._group.spans)]).tolist()
 
     def _shared(self, build: Callable[[Group], Any], kind: Hashable, scored_only: bool) -> Any:
-        """What all layers of one kind use."""
+        """Returns what all layers of one `kind` use, and builds it for the first of them."""
         if (kind, scored_only) not in self._built:
-            self._built[kind, scored_only] = build(replace(self._group, wanted=self._scored if scored_only else None))
+            wanted = self._scored if scored_only else None
+            self._built[kind, scored_only] = build(replace(self._group, wanted=wanted))
         return self._built[kind, scored_only]
+
+    def _without_filler(self, *tensors: Tensor) -> Sequence[Tensor]:
+        return tensors if self._tokens else [tensor[:0] for tensor in tensors]
 
     def attention(
         self,
@@ -126,9 +152,10 @@ class DecoderMixers(_OnePass):
         window: int | None = None,
     ) -> Tensor:
         build = partial(WindowAttention, window=window) if window else self._mode.attention
-        attention: Attention = self._shared(build, window, scored_only)
-        attention = HeadByHead(attention) if self._head_by_head else attention
-        q, k, v = (tensor if self._tokens else tensor[:0] for tensor in (q, k, v))
+        attention: Attention = self._shared(build, kind=window, scored_only=scored_only)
+        if self._head_by_head:
+            attention = HeadByHead(attention)
+        q, k, v = self._without_filler(q, k, v)
         out = self._attend(layer, q, k, v, scale, attention.forward, attention.backward)
         return out if self._tokens else with_filler(out)
 
@@ -141,11 +168,12 @@ class DecoderMixers(_OnePass):
         index: IndexHeads,
         block_keys: Callable[[Tensor], Tensor],
     ) -> Tensor:
-        attention: IndexedAttention = self._shared(partial(IndexedAttention, index=index), index, scored_only)
-        q, k, v, queries, keys = (tensor if self._tokens else tensor[:0] for tensor in tensors)
+        build = partial(IndexedAttention, index=index)
+        attention: IndexedAttention = self._shared(build, kind=index, scored_only=scored_only)
+        q, k, v, index_queries, index_keys = self._without_filler(*tensors)
 
         def forward(q: Tensor, k: Tensor, v: Tensor, scale: float) -> tuple[Tensor, ...]:
-            blocks = attention.select(queries, keys, block_keys)
+            blocks = attention.select(index_queries, index_keys, block_keys)
             return *attention.forward(q, k, v, scale, blocks), blocks
 
         out = self._attend(layer, q, k, v, scale, forward, attention.backward)
@@ -155,40 +183,47 @@ class DecoderMixers(_OnePass):
         self, layer: Hashable, hidden: Tensor, window: NgramWindow, look_up: Callable[[list[Tensor]], Tensor]
     ) -> tuple[Tensor, list[LookbackTile]]:
         assert self._ids is not None
-        self._lookback = self._lookback or Lookback(self._group, self._ids, window)
+        if self._lookback is None:
+            self._lookback = Lookback(self._group, self._ids, window)
         return self._lookback.tiles(layer, hidden, look_up)
 
     def delta_rule(
         self, layer: Hashable, heads: DeltaHeads, convolve: Callable[..., Tensor], *tensors: Tensor
     ) -> Tensor:
-        """Recomputing it costs little, so only what came from other ranks is kept, and not its output."""
-        self._recurrence = self._recurrence or Recurrence(self._group, heads)
-        qkv, g, beta, weight = tensors if self._tokens else (*(tensor[:0] for tensor in tensors[:3]), tensors[3])
+        """Computes linear attention. Recomputing it costs little, so only what came from other ranks is saved."""
+        if self._recurrence is None:
+            self._recurrence = Recurrence(self._group, heads)
+        qkv, g, beta, weight = tensors
+        qkv, g, beta = self._without_filler(qkv, g, beta)
         with torch.no_grad():
             out, arrived, saved = self._recurrence.forward(convolve, qkv, g, beta, weight, self._arrived.get(layer))
-        if torch.is_grad_enabled() and not self._arrived.pop(layer, None):
-            self._arrived[layer] = arrived
+        if torch.is_grad_enabled():
+            if layer in self._arrived:
+                del self._arrived[layer]  # This was the recomputation.
+            else:
+                self._arrived[layer] = arrived
         out = _Recur.apply(partial(self._recurrence.backward, convolve), out, saved, qkv, g, beta, weight)
         return out if self._tokens else with_filler(out)
 
 
 def with_filler(empty: Tensor) -> Tensor:
+    """Appends the filler token's row of zeros to a result without rows, which so stays in the graph."""
     return torch.cat([empty, empty.new_zeros(1, *empty.shape[1:])])
 
 
 class TowerAttention(_OnePass):
-    """Full attention inside each of a vision tower's windows, all windows in one batch."""
+    """Computes full attention inside each of a vision tower's windows, with all windows in one batch."""
 
     def __init__(self, kernel: Kernel) -> None:
         super().__init__(Stash())
         self._kernel = kernel
-        # By identity: a tower hands all its blocks the same one or two tensors of bounds.
-        self._windows: dict[Tensor, Attention] = {}
+        # The keys count by identity: a tower hands all its blocks the same one or two tensors of bounds.
+        self._by_bounds: dict[Tensor, Attention] = {}
 
     def __call__(self, layer: Hashable, q: Tensor, k: Tensor, v: Tensor, scale: float, bounds: Tensor) -> Tensor:
-        if bounds not in self._windows:
+        if bounds not in self._by_bounds:
             windows = [range(start, stop) for start, stop in pairwise(bounds.tolist()) if stop > start]
-            self._windows[bounds] = LocalAttention(
-                BlockSet([Block(rows, rows) for rows in windows], self._kernel, q.device)
-            )
-        return self._attend(layer, q, k, v, scale, self._windows[bounds].forward, self._windows[bounds].backward)
+            blocks = [Block(window, window) for window in windows]
+            self._by_bounds[bounds] = LocalAttention(BlockSet(blocks, self._kernel, q.device))
+        attention = self._by_bounds[bounds]
+        return self._attend(layer, q, k, v, scale, attention.forward, attention.backward)

@@ -1,7 +1,7 @@
-"""Where tensors wait between the forward and the backward pass."""
+"""Keeps tensors between the forward and the backward pass, on their device or in host memory."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,22 +9,23 @@ from torch import Tensor
 from mmsp.distributed.device import is_gpu
 from mmsp.planning.memory import RETURNING_BYTES
 
-_AHEAD = 3  # One layer's input, attention output and log-sum-exp.
+_AHEAD = 3  # This many tensors return early: one layer's input, attention output and log-sum-exp.
 # torch rounds a pinned block up to a power of two, and reuses it only for that size. Equal pieces waste neither way.
 _PIECE_BYTES = 2**26
 
 
 class Stash:
-    """Leaves them where they are."""
+    """Leaves tensors where they are."""
 
     def reserve(self) -> Any:
-        """A place in the order, for a tensor that will be put later."""
+        """Returns a ticket that holds a place in the order, for a tensor that will be put later."""
 
-    def put(self, tensor: Tensor, place: Any = None) -> Any:
+    def put(self, tensor: Tensor, reserved: Any = None) -> Any:
+        """Keeps the tensor, in a `reserved` place if one is given, and returns a ticket for it."""
         return tensor
 
     def get(self, ticket: Any, keep: bool = False) -> Tensor:
-        """Unless `keep` is set, a ticket is good once."""
+        """Returns a ticket's tensor. Unless `keep` is set, a ticket is good once."""
         return ticket
 
 
@@ -36,19 +37,32 @@ def _on_host(like: Tensor) -> Tensor:
     return torch.empty(like.shape, dtype=like.dtype, pin_memory=is_gpu(like.device))
 
 
+class _Offloaded(NamedTuple):
+    shape: torch.Size
+    pieces: list[Tensor]  # They are on the host.
+
+
+class _Returning(NamedTuple):
+    tensor: Tensor
+    arrival: Any  # The event after which the tensor holds its values, or None on the CPU.
+
+
 class HostStash(Stash):
-    """Moves them to pinned host memory on a side stream. Taking one starts the return of those that were put before it.
+    """Moves tensors to pinned host memory on a side stream. Taking one starts the return of those put before it.
 
     On the CPU it only copies, which runs the same bookkeeping.
     """
 
     def __init__(self, device: torch.device, stream: Any) -> None:
-        self._device, self._stream, self._backend = device, stream, torch.get_device_module(device)
-        self._away: list[tuple[torch.Size, list[Tensor]] | None] = []
-        self._returning: dict[int, tuple[Tensor, Any]] = {}
+        self._device = device
+        self._stream = stream
+        self._backend = torch.get_device_module(device)
+        # A ticket is an index into the first of these, and a key of the second.
+        self._offloaded: list[_Offloaded | None] = []
+        self._returning: dict[int, _Returning] = {}
 
     def _copy(self, targets: Sequence[Tensor], sources: Sequence[Tensor]) -> Any:
-        """Returns the event of its end, if there is one to wait for."""
+        """Starts the copies on the side stream. Returns the event of their end, if there is one to wait for."""
         self._stream.wait_stream(self._backend.current_stream())
         with self._backend.stream(self._stream):
             for target, source in zip(targets, sources, strict=True):
@@ -59,36 +73,45 @@ class HostStash(Stash):
         return self._stream.record_event()
 
     def reserve(self) -> Any:
-        self._away.append(None)
-        return len(self._away) - 1
+        self._offloaded.append(None)
+        return len(self._offloaded) - 1
 
-    def put(self, tensor: Tensor, place: Any = None) -> Any:
+    def put(self, tensor: Tensor, reserved: Any = None) -> Any:
         if tensor.device != self._device or not tensor.numel():
             return tensor
-        pieces, place = _pieces(tensor.detach().contiguous()), self.reserve() if place is None else place
-        self._away[place] = tensor.shape, (hosts := list(map(_on_host, pieces)))
-        self._copy(hosts, pieces)
-        return place
+        pieces = _pieces(tensor.detach().contiguous())
+        host_pieces = [_on_host(piece) for piece in pieces]
+        ticket = self.reserve() if reserved is None else reserved
+        self._offloaded[ticket] = _Offloaded(tensor.shape, host_pieces)
+        self._copy(host_pieces, pieces)
+        return ticket
 
-    def _fetch(self, shape: torch.Size, hosts: list[Tensor]) -> tuple[Tensor, Any]:
-        tensor = torch.empty(shape, dtype=hosts[0].dtype, device=self._device)
-        return tensor, self._copy(_pieces(tensor), hosts)
+    def _fetch(self, offloaded: _Offloaded) -> _Returning:
+        tensor = torch.empty(offloaded.shape, dtype=offloaded.pieces[0].dtype, device=self._device)
+        return _Returning(tensor, arrival=self._copy(_pieces(tensor), offloaded.pieces))
 
-    def _look_ahead(self, ticket: int) -> None:
-        room = RETURNING_BYTES - sum(tensor.nbytes for tensor, _ in self._returning.values())
-        for number in reversed(range(max(0, ticket - _AHEAD), ticket)):
-            if (away := self._away[number]) and (room := room - sum(piece.nbytes for piece in away[1])) >= 0:
-                self._returning[number], self._away[number] = self._fetch(*away), None
+    def _prefetch_before(self, ticket: int) -> None:
+        """Starts the return of the tensors that will be asked for next, as long as they fit `RETURNING_BYTES`."""
+        room = RETURNING_BYTES - sum(returning.tensor.nbytes for returning in self._returning.values())
+        for earlier in reversed(range(max(0, ticket - _AHEAD), ticket)):
+            offloaded = self._offloaded[earlier]
+            if offloaded is None:
+                continue
+            room -= sum(piece.nbytes for piece in offloaded.pieces)
+            if room < 0:
+                return
+            self._returning[earlier] = self._fetch(offloaded)
+            self._offloaded[earlier] = None
 
     def get(self, ticket: Any, keep: bool = False) -> Tensor:
         if isinstance(ticket, Tensor):
             return ticket
-        away = self._away[ticket]
-        tensor, arrival = self._fetch(*away) if away else self._returning[ticket]
+        offloaded = self._offloaded[ticket]
+        tensor, arrival = self._fetch(offloaded) if offloaded else self._returning[ticket]
         if not keep:
-            self._away[ticket] = None
+            self._offloaded[ticket] = None
             self._returning.pop(ticket, None)
-            self._look_ahead(ticket)
+            self._prefetch_before(ticket)
         if arrival is not None:
             arrival.wait()
         return tensor

@@ -1,4 +1,4 @@
-"""The balancing loss of a mixture of experts, which any method may add.
+"""Computes the balancing loss of a mixture of experts, which any method may add.
 
 It is `transformers`' loss for each row alone, with its answers as one batch, and then the mean over the rows. So it
 depends on the global batch alone, and a micro-batch need not wait for the others.

@@ -1,4 +1,4 @@
-"""What the routers chose for one rank's tokens, as sums that add up over the ranks."""
+"""Counts what the routers chose for one rank's tokens, as sums that add up over the ranks."""
 
 from collections.abc import Sequence
 from typing import Any, Protocol
@@ -17,18 +17,26 @@ class AnswerSegment(SegmentLike, Protocol):
 
 
 def _paths(segments: Sequence[AnswerSegment]) -> np.ndarray:
-    """[2, pairs]: each answer with each segment on its path. A shared prefix so counts once for each of its answers."""
+    """Returns [2, pairs]: each answer, paired with each segment on its path.
+
+    A shared prefix so counts once for each of its answers.
+    """
     pairs = []
-    for number, leaf in enumerate(segments):
-        at = None if leaf.answer is None else number
-        while at is not None:
-            pairs.append((leaf.answer, at))
-            at = segments[at].parent
+    for leaf, segment in enumerate(segments):
+        if segment.answer is None:
+            continue
+        on_path: int | None = leaf
+        while on_path is not None:
+            pairs.append((segment.answer, on_path))
+            on_path = segments[on_path].parent
     return np.array(pairs, dtype=np.int64).reshape(-1, 2).T.copy()
 
 
 class RouterCounts:
-    """For one micro-batch. With `trains`, the sums of the probabilities carry a gradient back to the routers."""
+    """Adds up the routers' picks and probabilities in one micro-batch, for each segment.
+
+    With `trains`, the sums of the probabilities carry a gradient back to the routers.
+    """
 
     def __init__(
         self,
@@ -38,17 +46,21 @@ class RouterCounts:
         device: torch.device,
         trains: bool,
     ) -> None:
-        """`shape` is the numbers of layers and of experts."""
-        own = np.repeat([span.segment for span in spans], [span.stop - span.start for span in spans])
-        filler = np.array([len(segments)])  # It has a segment of its own, on no path.
-        arrays = (own if len(own) else filler), _paths(segments)
-        self._segments, (self._answers, self._on_path) = (to_device(torch.from_numpy(a), device) for a in arrays)
+        """Starts from zero. `shape` holds the numbers of layers and of experts, and `spans` are this rank's."""
+        _, experts = shape
+        token_segments = np.repeat([span.segment for span in spans], [span.length for span in spans])
+        if not len(token_segments):
+            token_segments = np.array([len(segments)])  # A filler token has a segment of its own, on no path.
+        self._token_segments = to_device(torch.from_numpy(token_segments), device)
+        self._answers, self._on_path = to_device(torch.from_numpy(_paths(segments)), device)
         self._trains = trains
         self.picks_by_layer = torch.zeros(shape, device=device)
-        self._picks, self._probabilities, self._gradient = torch.zeros(3, len(segments) + 1, shape[1], device=device)
+        # Each of these is [segments, experts]. The gradient is that of the probabilities.
+        self._picks, self._probabilities, self._gradient = torch.zeros(3, len(segments) + 1, experts, device=device)
 
     def add(self, layer: int, rows: slice, probabilities: Tensor, chosen: Tensor) -> None:
-        segments = self._segments[rows]
+        """Counts one tile's `rows`. `probabilities` is [tokens, experts], and `chosen` is [tokens, top_k]."""
+        segments = self._token_segments[rows]
         picked = torch.zeros_like(probabilities).scatter_(1, chosen, 1.0)
         picks = torch.zeros_like(self._picks).index_add_(0, segments, picked)
         self._picks += picks
@@ -65,12 +77,15 @@ class RouterCounts:
         return _Attached.apply(output, by_answer, self._take_gradient)
 
     def _take_gradient(self, by_answer: Tensor) -> None:
-        of_probabilities = by_answer[:, 1]
-        self._gradient.index_add_(0, self._on_path, of_probabilities[self._answers])
+        probabilities_grad = by_answer[:, 1]
+        self._gradient.index_add_(0, self._on_path, probabilities_grad[self._answers])
 
 
 class _Attached(torch.autograd.Function):
-    """The sums' gradient is known only when all layers have run. This hands it over before any runs backward."""
+    """Ties the sums to the layers' output, so that their gradient is handed over before any layer runs backward.
+
+    That gradient is known only when all layers have run.
+    """
 
     @staticmethod
     def forward(ctx: Any, output: Tensor, sums: Tensor, take_gradient: Any) -> tuple[Tensor, Tensor]:

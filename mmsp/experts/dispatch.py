@@ -1,4 +1,4 @@
-"""One tile's way to its experts and back, in one layer.
+"""Takes one tile's tokens to their experts and back, in one layer.
 
 Under expert parallelism a token goes once to each rank that holds any of its experts, and comes back as one sum.
 """
@@ -16,61 +16,88 @@ from mmsp.experts.copies import Copies, linear_map
 from mmsp_models.layers.experts import RunExperts
 
 
-def _all_to_all(group: Any, sent: list[int], received: list[int], rows: Tensor) -> Tensor:
-    arrived = rows.new_empty(sum(received), *rows.shape[1:])
-    dist.all_to_all_single(arrived, rows.contiguous(), received, sent, group)
-    return arrived
+def _all_to_all(group: Any, send_counts: list[int], receive_counts: list[int], rows: Tensor) -> Tensor:
+    received = rows.new_empty(sum(receive_counts), *rows.shape[1:])
+    dist.all_to_all_single(received, rows.contiguous(), receive_counts, send_counts, group)
+    return received
 
 
 @dataclass(frozen=True)
-class _Journey:
-    copies: Copies  # By the rank that they go to.
-    there: Callable[[Tensor], Tensor]
-    back: Callable[[Tensor], Tensor]
+class _Route:
+    """Says how one tile's tokens travel between the ranks under expert parallelism."""
+
+    copies: Copies  # The tokens' copies, sorted by the rank that they go to.
+    dispatch: Callable[[Tensor], Tensor]  # The all-to-all that takes them there.
+    combine: Callable[[Tensor], Tensor]  # The all-to-all that brings their results back.
 
 
-def _plan_journey(chosen: Tensor, experts: int, group: Any) -> tuple[_Journey, Copies]:
-    """Also the copies of the arriving tokens that this rank's experts get."""
-    size, own = group.size(), experts // group.size()
+def _plan_route(chosen: Tensor, experts: int, group: Any) -> tuple[_Route, Copies]:
+    """Returns the route of tokens whose experts are `chosen`, and the arriving tokens' copies for local experts."""
+    size = group.size()
+    local_experts = experts // size
     ranks = torch.arange(size, device=chosen.device)
-    picks = ((chosen // own)[..., None] == ranks).sum(1)  # [tokens, ranks]
-    counts = torch.stack([(picks > 0).sum(0), picks.sum(0)], dim=1)
-    both = torch.cat([counts, _all_to_all(group, [1] * size, [1] * size, counts)], dim=1)
-    # The one place where the host waits for the GPU in a pass: it must know the sizes of the messages.
-    sent, _, received, arriving_picks = both.T.tolist()
-    copies = Copies.sorted_by(torch.where(picks > 0, ranks, size), size, sum(sent))
-    journey = _Journey(copies, partial(_all_to_all, group, sent, received), partial(_all_to_all, group, received, sent))
-    local = journey.there(copies.make(chosen.int())) - own * group.rank()
-    return journey, Copies.sorted_by(torch.where(local < 0, own, local), own, sum(arriving_picks))
+    picks = ((chosen // local_experts)[..., None] == ranks).sum(1)  # [tokens, ranks]
+
+    # Each rank is told how many tokens it gets from this one, and how many of its experts they pick in all.
+    outgoing = torch.stack([(picks > 0).sum(0), picks.sum(0)], dim=1)
+    one_each = [1] * size
+    incoming = _all_to_all(group, one_each, one_each, outgoing)
+    # This is the one place where the host waits for the GPU in a pass: it must know the sizes of the messages.
+    send_counts, _, receive_counts, arriving_picks = torch.cat([outgoing, incoming], dim=1).T.tolist()
+
+    destinations = torch.where(picks > 0, ranks, size)  # The entry `size` asks for no copy.
+    route = _Route(
+        copies=Copies.sorted_by(destinations, size, count=sum(send_counts)),
+        dispatch=partial(_all_to_all, group, send_counts, receive_counts),
+        combine=partial(_all_to_all, group, receive_counts, send_counts),
+    )
+    # Other ranks' experts get numbers from `local_experts` up, which ask for no copy either.
+    local_chosen = route.dispatch(route.copies.make(chosen.int())) - local_experts * group.rank()
+    local_chosen = torch.where(local_chosen < 0, local_experts, local_chosen)
+    return route, Copies.sorted_by(local_chosen, local_experts, count=sum(arriving_picks))
 
 
 class TileDispatch:
-    """The router's choice is made once. Recomputed, a near tie could fall otherwise, and the messages would not fit."""
+    """Routes one tile, and remembers the router's first choice.
+
+    In a recomputation a near tie could fall otherwise, and the messages would then not fit.
+    """
 
     def __init__(self, tokens: int, group: Any, count: Callable[[Tensor, Tensor], None] | None) -> None:
-        """`group` is the ranks that the experts are spread over, or None. `count` is told the choice."""
-        self.tokens, self._group, self._count = tokens, group, count
+        """`group` holds the ranks that the experts are spread over, or is None. `count` is called with the choice."""
+        self.tokens = tokens
+        self._group = group
+        self._count = count
         self._chosen: Tensor | None = None
-        self._journey: _Journey | None = None
+        self._route: _Route | None = None
 
     def choose(self, probabilities: Tensor, top_k: int) -> Tensor:
         if self._chosen is None:
+            experts = probabilities.size(1)
             with torch.no_grad():
-                chosen, experts = probabilities.topk(top_k, dim=1, sorted=False).indices, probabilities.size(1)
+                chosen = probabilities.topk(top_k, dim=1, sorted=False).indices
                 self._chosen = chosen.to(torch.int16)
                 if self._group:
-                    self._journey, self._copies = _plan_journey(chosen, experts, self._group)
+                    self._route, self._copies = _plan_route(chosen, experts, self._group)
                 else:
-                    self._copies = Copies.sorted_by(self._chosen, experts, chosen.numel())
+                    self._copies = Copies.sorted_by(self._chosen, experts, count=chosen.numel())
             if self._count:
                 self._count(probabilities, chosen)
         return self._chosen.long()
 
     def run(self, experts: RunExperts, hidden: Tensor, weights: Tensor) -> Tensor:
-        journey, copies = self._journey, self._copies
-        if journey:
-            leaving = journey.copies.make(torch.cat([hidden, weights], dim=1))
-            arrived = linear_map(leaving, journey.there, journey.back)
-            hidden, weights = arrived.split([hidden.size(1), weights.size(1)], dim=1)
-        out = copies.add_up(experts(copies.make(hidden), weights.flatten().index_select(0, copies.picks), copies.ends))
-        return journey.copies.add_up(linear_map(out, journey.back, journey.there)) if journey else out
+        route = self._route
+        if not route:
+            return self._run_local(experts, hidden, weights)
+        outgoing = route.copies.make(torch.cat([hidden, weights], dim=1))
+        received = linear_map(outgoing, route.dispatch, route.combine)
+        hidden, weights = received.split([hidden.size(1), weights.size(1)], dim=1)
+        out = self._run_local(experts, hidden, weights)
+        return route.copies.add_up(linear_map(out, route.combine, route.dispatch))
+
+    def _run_local(self, experts: RunExperts, hidden: Tensor, weights: Tensor) -> Tensor:
+        """Returns each token's weighted sum over those of its experts that this rank holds."""
+        copies = self._copies
+        # The copies get no name, so that they are freed before their outputs are added up.
+        outputs = experts(copies.make(hidden), weights.flatten().index_select(0, copies.picks), copies.ends)
+        return copies.add_up(outputs)

@@ -23,18 +23,27 @@ class Routing:
 
     @classmethod
     def agreed(cls, counts: RouterCounts | None, world: World, tokens: int, scored: int) -> "Routing":
-        """All ranks of a stage call it."""
+        """Returns the routing once the ranks know the fullest one's token counts. All ranks of a stage must call it."""
         if world.expert_mesh is None:
             return cls(counts)
-        most = (int(world.of_stage.max_over_ranks(count)) for count in (tokens, scored))
-        return cls(counts, world.expert_mesh.get_group("expert"), *most)
+        return cls(
+            counts=counts,
+            group=world.expert_mesh.get_group("expert"),
+            most_tokens=int(world.of_stage.max_over_ranks(tokens)),
+            most_scored=int(world.of_stage.max_over_ranks(scored)),
+        )
 
     def tiles(self, layer: int, tokens: int, size: float, scored_rows: Tensor | None) -> list[TileDispatch]:
-        """A tile is a collective, so ranks with fewer tokens run as many tiles, and shorter or empty ones."""
-        most = max(tokens, self.most_tokens if scored_rows is None else self.most_scored)
-        number = max(1, math.ceil(most / size))
-        rows = [slice(*pair) for pair in pairwise(tokens * place // number for place in range(number + 1))]
-        counts = self.counts if scored_rows is None else None
-        return [
-            TileDispatch(r.stop - r.start, self.group, partial(counts.add, layer, r) if counts else None) for r in rows
-        ]
+        """Cuts `tokens` into tiles of at most `size`. They are all the rank's, or else its `scored_rows`.
+
+        A tile is a collective, so ranks with fewer tokens run as many tiles, and shorter or empty ones.
+        """
+        has_all_tokens = scored_rows is None
+        most = max(tokens, self.most_tokens if has_all_tokens else self.most_scored)
+        tile_count = max(1, math.ceil(most / size))
+        boundaries = [tokens * tile // tile_count for tile in range(tile_count + 1)]
+        tiles = []
+        for start, stop in pairwise(boundaries):
+            count = partial(self.counts.add, layer, slice(start, stop)) if self.counts and has_all_tokens else None
+            tiles.append(TileDispatch(stop - start, self.group, count))
+        return tiles

@@ -1,1 +1,1 @@
-"""From a sample's tree to each rank's spans, and from spans to attention blocks. Pure functions."""
+"""Turns a sample's tree into each rank's spans, and spans into attention blocks. The functions are pure."""

@@ -1,4 +1,4 @@
-"""Which queries attend to which keys, as rectangles. Pure Python."""
+"""Works out which queries attend to which keys, as rectangles. It needs no torch."""
 
 from bisect import bisect_left
 from collections.abc import Sequence
@@ -9,7 +9,7 @@ from mmsp.sharding.layout import SegmentLike, Span
 
 
 class Block(NamedTuple):
-    """Rows of the query tensor and of the key tensor. A causal block is always square."""
+    """Names rows of the query tensor that attend to rows of the key tensor. A causal block is always square."""
 
     queries: range
     keys: range
@@ -17,14 +17,18 @@ class Block(NamedTuple):
 
     @property
     def pairs(self) -> int:
-        return len(self.queries) * (len(self.queries) + 1) // 2 if self.causal else len(self.queries) * len(self.keys)
+        queries = len(self.queries)
+        if self.causal:
+            return queries * (queries + 1) // 2
+        return queries * len(self.keys)
 
 
 def subtree_stops(segments: Sequence[SegmentLike]) -> list[int]:
-    """For each segment, where its last descendant ends. A token is seen by all later ones up to there, and no other."""
+    """Returns where each segment's last descendant ends. A token is seen by exactly the later ones up to there."""
     stops = [segment.stop for segment in segments]
     for number in reversed(range(len(segments))):
-        if (parent := segments[number].parent) is not None:
+        parent = segments[number].parent
+        if parent is not None:
             stops[parent] = max(stops[parent], stops[number])
     return stops
 
@@ -34,20 +38,29 @@ class _Rows:
 
     def __init__(self, spans: Sequence[Span]) -> None:
         self._starts = [span.start for span in spans]
-        self._offsets = list(accumulate((span.stop - span.start for span in spans), initial=0))
+        self._first_rows = list(accumulate((span.length for span in spans), initial=0))
 
     def between(self, start: int, stop: int) -> range:
-        return range(self._offsets[bisect_left(self._starts, start)], self._offsets[bisect_left(self._starts, stop)])
+        first_span = bisect_left(self._starts, start)
+        stop_span = bisect_left(self._starts, stop)
+        return range(self._first_rows[first_span], self._first_rows[stop_span])
 
 
 def local_blocks(spans: Sequence[Span], stops: Sequence[int]) -> list[Block]:
-    """A rank's queries against its own keys. Its spans of one segment form one causal block."""
-    rows, blocks = _Rows(spans), []
+    """Returns the blocks of a rank's queries against its own keys. `stops` come from `subtree_stops`.
+
+    The rank's spans of one segment form one causal block.
+    """
+    rows = _Rows(spans)
+    blocks = []
     for segment, group in groupby(spans, key=lambda span: span.segment):
-        piece = list(group)
-        keys = rows.between(piece[0].start, piece[-1].stop)
+        segment_spans = list(group)
+        start = segment_spans[0].start
+        stop = segment_spans[-1].stop
+        keys = rows.between(start, stop)
         blocks.append(Block(keys, keys, causal=True))
-        if descendants := rows.between(piece[-1].stop, stops[segment]):
+        descendants = rows.between(stop, stops[segment])
+        if descendants:
             blocks.append(Block(descendants, keys))
     return blocks
 
@@ -55,62 +68,74 @@ def local_blocks(spans: Sequence[Span], stops: Sequence[int]) -> list[Block]:
 def remote_blocks(
     queries: Sequence[Span], keys: Sequence[Span], stops: Sequence[int]
 ) -> tuple[list[range], list[Block]]:
-    """One rank's queries against another's keys.
+    """Matches one rank's queries against another rank's keys. `stops` come from `subtree_stops`.
 
     Returns the rows of the other's keys that are needed, and blocks whose keys count rows of just those.
     """
-    query_rows, key_rows = _Rows(queries), _Rows(keys)
+    query_rows = _Rows(queries)
+    key_rows = _Rows(keys)
     needed: list[range] = []
     blocks: list[Block] = []
+    needed_keys = 0
     for span in keys:
-        if seeing := query_rows.between(span.stop, stops[span.segment]):
-            needed.append(key_rows.between(span.start, span.stop))
-            start = blocks[-1].keys.stop if blocks else 0
-            stop = start + span.stop - span.start
-            if blocks and blocks[-1].queries == seeing:
-                start = blocks.pop().keys.start
-            blocks.append(Block(seeing, range(start, stop)))
+        attending = query_rows.between(span.stop, stops[span.segment])
+        if not attending:
+            continue
+        needed.append(key_rows.between(span.start, span.stop))
+        first_key = needed_keys
+        needed_keys += span.length
+        if blocks and blocks[-1].queries == attending:
+            first_key = blocks.pop().keys.start  # The two blocks become one.
+        blocks.append(Block(attending, range(first_key, needed_keys)))
     return needed, blocks
 
 
-def band_blocks(queries: range, own_key: int, first_key: int, window: int) -> tuple[list[Block], list[Block]]:
-    """Each query against its own key and the `window - 1` before it, but none before `first_key`.
+def band_blocks(queries: range, diagonal_key: int, first_key: int, window: int) -> tuple[list[Block], list[Block]]:
+    """Returns the blocks in which each query meets its own key and the `window - 1` before it, from `first_key` on.
 
-    `own_key` is the first query's. In the squares of the second list, a query sees its own place and all later ones.
+    `diagonal_key` is the first query's own key. The first list holds ordinary blocks. The second holds anti-causal
+    squares, in which a query sees the key in its own position and all later ones.
     """
-    upright, backwards = [], []
+    ordinary = []
+    anti_causal = []
     for offset in range(0, len(queries), window):
-        tile, at = queries[offset : offset + window], own_key + offset
-        edge = range(
-            max(first_key, at - window + 1), at + len(tile) - window
-        )  # The keys that not all of the tile sees.
-        seeing_all = tile[: len(tile) - 1 - len(edge)]
-        upright.append(Block(tile, range(at, at + len(tile)), causal=True))
-        upright += [Block(tile, range(max(first_key, edge.stop), at)), Block(seeing_all, edge)]
-        backwards.append(Block(tile[len(seeing_all) : -1], edge, causal=True))
-    upright, backwards = ([block for block in blocks if block.pairs] for blocks in (upright, backwards))
-    return upright, backwards
+        tile = queries[offset : offset + window]
+        diagonal = range(diagonal_key + offset, diagonal_key + offset + len(tile))
+        # The edge holds the early keys that leave the window before the tile's last query.
+        edge = range(max(first_key, diagonal.start - window + 1), diagonal.stop - window)
+        seen_by_all = range(max(first_key, edge.stop), diagonal.start)
+        seeing_whole_edge = tile[: len(tile) - 1 - len(edge)]
+        seeing_part_of_edge = tile[len(seeing_whole_edge) : -1]
+
+        ordinary.append(Block(tile, diagonal, causal=True))
+        ordinary.append(Block(tile, seen_by_all))
+        ordinary.append(Block(seeing_whole_edge, edge))
+        anti_causal.append(Block(seeing_part_of_edge, edge, causal=True))
+    return [block for block in ordinary if block.pairs], [block for block in anti_causal if block.pairs]
 
 
 def only_queries(blocks: Sequence[Block], rows: Sequence[int]) -> list[Block]:
-    """Each block narrowed to its queries from the first to the last that are among `rows`, which ascend."""
+    """Narrows each block to its queries from the first to the last that are among `rows`, which ascend."""
     narrowed = []
     for block in blocks:
-        first, stop = bisect_left(rows, block.queries.start), bisect_left(rows, block.queries.stop)
+        first = bisect_left(rows, block.queries.start)
+        stop = bisect_left(rows, block.queries.stop)
         if first == stop:
             continue
-        queries, keys = range(rows[first], rows[stop - 1] + 1), block.keys
+        queries = range(rows[first], rows[stop - 1] + 1)
+        full_keys = block.keys
         if block.causal:
+            # What is left of the triangle is a smaller one, and a rectangle of the skipped queries' keys.
             skipped = queries.start - block.queries.start
-            narrowed.append(Block(queries, keys[skipped : skipped + len(queries)], causal=True))
-            keys = keys[:skipped]
-        if keys:
-            narrowed.append(Block(queries, keys))
+            narrowed.append(Block(queries, block.keys[skipped : skipped + len(queries)], causal=True))
+            full_keys = block.keys[:skipped]
+        if full_keys:
+            narrowed.append(Block(queries, full_keys))
     return narrowed
 
 
 def into_batches(blocks: Sequence[Block]) -> list[list[Block]]:
-    """As few lists as can be, each all causal or all full, with no query in two of its blocks."""
+    """Sorts blocks into as few batches as can be, each all causal or all full, with no query in two of its blocks."""
     batches: list[list[Block]] = []
     for block in sorted(blocks, key=lambda block: (not block.causal, block.queries.start)):
         for batch in batches:

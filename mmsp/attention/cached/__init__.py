@@ -1,1 +1,1 @@
-"""The mixers during generation. A prompt's keys and values stay on the ranks that computed them."""
+"""Implements the mixers during generation. A prompt's keys and values stay on the ranks that computed them."""

@@ -1,8 +1,8 @@
-"""What every kernel offers.
+"""Defines what every kernel offers.
 
-Tensors are [tokens, heads, head size], with the blocks of a batch end to end, and a log-sum-exp is fp32
-[tokens, heads]. Keys may have fewer heads than queries. Backward takes the output and log-sum-exp *merged over all
-blocks*, and gives this batch's share of the gradients.
+Tensors are [tokens, heads, head size], with the blocks of a batch end to end, and a log-sum-exp is fp32 [tokens,
+heads]. Keys may have fewer heads than queries. Backward takes the output and log-sum-exp *merged over all blocks*, and
+gives this batch's share of the gradients.
 """
 
 from abc import ABC, abstractmethod
@@ -21,27 +21,41 @@ aten = torch.ops.aten
 Gradients = tuple[Tensor, Tensor, Tensor]
 
 
+def by_kv_head(kv_heads: int, *tensors: Tensor) -> list[tuple[Tensor, ...]]:
+    """Returns, for each KV head, a view of each of the tensors, which are [tokens, heads, ...]."""
+    split = [tensor.tensor_split(kv_heads, dim=1) for tensor in tensors]
+    return list(zip(*split, strict=True))
+
+
 class Shapes:
-    """The query and key counts of a batch's blocks, none of them zero."""
+    """Holds the query and key counts of a batch's blocks, none of which is zero."""
 
     def __init__(self, sizes: Sequence[tuple[int, int]], causal: bool, device: torch.device) -> None:
-        self.causal, self._sizes, self._device = causal, sizes, device
-        self.repeats = [(len(list(equal)), *size) for size, equal in groupby(sizes)]
-        # Upper bounds. At 1, FlashAttention would take its path for decoding, which rearranges the heads.
-        self.longest = [max(2, *side) for side in zip(*sizes, strict=True)]
+        self.causal = causal
+        self._device = device
+        self._query_counts = [queries for queries, _ in sizes]
+        self._key_counts = [keys for _, keys in sizes]
+        # Each run of equal blocks is given by its length, and by the queries and keys of one block.
+        self.repeats = [(len(list(run)), queries, keys) for (queries, keys), run in groupby(sizes)]
+        # These need only be upper bounds. At 1, FlashAttention would take its path for decoding, which rearranges the
+        # heads.
+        self.longest = [max(2, *self._query_counts), max(2, *self._key_counts)]
 
     @cached_property
     def bounds(self) -> Sequence[Tensor]:
-        """Where each block's queries, and each block's keys, start and stop."""
-        sides = (list(accumulate(side, initial=0)) for side in zip(*self._sizes, strict=True))
-        return [to_device(torch.tensor(side, dtype=torch.int32), self._device) for side in sides]
+        """Returns the cumulative counts of the blocks' queries and of their keys, from 0, as int32 on the device."""
+        bounds = []
+        for counts in (self._query_counts, self._key_counts):
+            cumulative = torch.tensor(list(accumulate(counts, initial=0)), dtype=torch.int32)
+            bounds.append(to_device(cumulative, self._device))
+        return bounds
 
 
 class Backend(Protocol):
-    """A kernel, or several that share the work."""
+    """Stands for a kernel, or for several that share the work."""
 
     def calls(self, blocks: Sequence[Block]) -> Iterator[tuple["Kernel", list[Block]]]:
-        """Batches of blocks that together cover `blocks`, each with the kernel that computes it in one call."""
+        """Yields batches of blocks that together cover `blocks`, each after the kernel that computes it in one call."""
 
 
 class Kernel(ABC):
@@ -58,12 +72,14 @@ class Kernel(ABC):
 
 
 class DenseKernel(Kernel):
-    """Over a kernel that takes [blocks, heads, tokens, head size], so only blocks of one shape at a time."""
+    """Adapts a kernel that takes [blocks, heads, tokens, head size], and so only blocks of one shape at a time."""
 
     def calls(self, blocks: Sequence[Block]) -> Iterator[tuple[Kernel, list[Block]]]:
         for batch in into_batches(blocks):
-            if len(batch) > 2 * len({(len(block.queries), len(block.keys)) for block in batch}):
-                batch.sort(key=lambda block: (len(block.queries), len(block.keys)))
+            distinct_shapes = {_shape(block) for block in batch}
+            # Sorting puts equal shapes into one call. It makes the rows need a copy, so it must spare many calls.
+            if len(batch) > 2 * len(distinct_shapes):
+                batch.sort(key=_shape)
             yield self, batch
 
     @abstractmethod
@@ -75,30 +91,50 @@ class DenseKernel(Kernel):
     ) -> Sequence[Tensor]: ...
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, shapes: Shapes, scale: float) -> tuple[Tensor, Tensor]:
-        out, lse = _join([self._forward(q, k, v, shapes.causal, scale) for q, k, v in _split(shapes, [q], [k, v])])
+        results = []
+        for run_q, run_k, run_v in _dense_runs(shapes, by_query=[q], by_key=[k, v]):
+            results.append(self._forward(run_q, run_k, run_v, shapes.causal, scale))
+        out, lse = _join_runs(results)
         return out, lse
 
     def backward(
         self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, shapes: Shapes, scale: float
     ) -> Gradients:
-        parts = _split(shapes, [grad, q, out, lse], [k, v])
-        dq, dk, dv = _join([self._backward(g, q, o, s, k, v, shapes.causal, scale) for g, q, o, s, k, v in parts])
+        runs = _dense_runs(shapes, by_query=[grad, q, out, lse], by_key=[k, v])
+        results = []
+        for run_grad, run_q, run_out, run_lse, run_k, run_v in runs:
+            results.append(self._backward(run_grad, run_q, run_out, run_lse, run_k, run_v, shapes.causal, scale))
+        dq, dk, dv = _join_runs(results)
         return dq, dk, dv
 
 
-def _split(shapes: Shapes, by_query: Sequence[Tensor], by_key: Sequence[Tensor]) -> Iterator[list[Tensor]]:
-    def dense(tensor: Tensor, start: int, count: int, length: int) -> Tensor:
-        piece = tensor[start : start + count * length]
-        # The CPU kernel reads garbage if the last stride is not 1.
-        return (piece if piece.stride(-1) == 1 else piece.contiguous()).unflatten(0, (count, length)).transpose(1, 2)
-
-    query_start = key_start = 0
-    for count, queries, keys in shapes.repeats:
-        query_side = [dense(tensor, query_start, count, queries) for tensor in by_query]
-        yield query_side + [dense(tensor, key_start, count, keys) for tensor in by_key]
-        query_start, key_start = query_start + count * queries, key_start + count * keys
+def _shape(block: Block) -> tuple[int, int]:
+    return len(block.queries), len(block.keys)
 
 
-def _join(results: Sequence[Sequence[Tensor]]) -> list[Tensor]:
-    columns = [[tensor.transpose(1, 2).flatten(0, 1) for tensor in column] for column in zip(*results, strict=True)]
-    return [column[0] if len(column) == 1 else torch.cat(column) for column in columns]
+def _dense_runs(shapes: Shapes, by_query: Sequence[Tensor], by_key: Sequence[Tensor]) -> Iterator[list[Tensor]]:
+    """Yields, for each run of equal blocks, its part of every tensor as [blocks, heads, tokens, ...]."""
+
+    def dense(tensor: Tensor, start: int, blocks: int, length: int) -> Tensor:
+        rows = tensor[start : start + blocks * length]
+        if rows.stride(-1) != 1:  # The CPU kernel would read garbage.
+            rows = rows.contiguous()
+        return rows.unflatten(0, (blocks, length)).transpose(1, 2)
+
+    query_start = 0
+    key_start = 0
+    for blocks, queries, keys in shapes.repeats:
+        query_side = [dense(tensor, query_start, blocks, queries) for tensor in by_query]
+        key_side = [dense(tensor, key_start, blocks, keys) for tensor in by_key]
+        yield query_side + key_side
+        query_start += blocks * queries
+        key_start += blocks * keys
+
+
+def _join_runs(results: Sequence[Sequence[Tensor]]) -> list[Tensor]:
+    """Turns each run's results back into [tokens, heads, ...], with the runs end to end."""
+    joined = []
+    for by_run in zip(*results, strict=True):
+        parts = [tensor.transpose(1, 2).flatten(0, 1) for tensor in by_run]
+        joined.append(parts[0] if len(parts) == 1 else torch.cat(parts))
+    return joined

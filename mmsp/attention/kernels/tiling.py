@@ -1,11 +1,10 @@
-"""Cuts blocks of any size into tiles of a few fixed shapes, and a rest. Pure Python.
+"""Cuts blocks of any size into tiles of a few fixed shapes, and a rest.
 
 cuDNN is the fastest attention kernel on Hopper, but builds a plan of about a second for every new shape. So it gets
 only these tiles. A tile may have fewer queries than its shape, since padded queries change no other's result. A full
 tile never has fewer keys, since padded keys would.
 """
 
-import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
@@ -21,69 +20,110 @@ class TiledBlock(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Tiling:
-    """Costs are in the time that the fixed-shape kernel takes for one query-key pair, forward and backward."""
+    """Lists the tiles' shapes and the costs that choose among them.
 
-    full: tuple[tuple[int, int], ...]  # Queries and keys.
-    causal: tuple[int, ...]
-    general_cost: float  # Of a pair in the general kernel.
-    query_cost: float = 0  # Of merging one query's result of one call.
+    The unit of cost is the time that the fixed-shape kernel takes for one query-key pair, forward and backward.
+    """
+
+    full: tuple[tuple[int, int], ...]  # The queries and keys of each full tile.
+    causal: tuple[int, ...]  # The side of each causal tile.
+    general_cost: float  # The cost of a pair in the general kernel.
+    query_cost: float = 0  # The cost of merging one query's result of one call.
     call_cost: float = 0
 
     def cut(self, block: Block) -> Iterator[TiledBlock]:
-        """The pieces cover the block exactly once, at the least cost that the search finds."""
-        queries, keys = block.queries, block.keys
+        """Yields pieces that cover the block exactly once, at the least cost that the search finds."""
         if block.causal:
-            while len(queries) and (size := _causal(self, len(queries))[1]):
-                yield TiledBlock(Block(queries[:size], keys[:size], causal=True), size)
-                yield from self.cut(Block(queries[size:], keys[:size]))
-                queries, keys = queries[size:], keys[size:]
-        else:
-            while len(queries) and (shape := _full(self, len(queries), len(keys))[1]):
-                tiled = _strip(self, len(queries), shape)[1]
-                for start in range(0, tiled, shape[0]):
-                    yield TiledBlock(Block(queries[start : start + shape[0]], keys[: shape[1]]), shape[0])
-                yield from self.cut(Block(queries[tiled:], keys[: shape[1]]))
-                keys = keys[shape[1] :]
-        if queries and keys:
-            yield TiledBlock(Block(queries, keys, block.causal), None)
+            return self._cut_causal(block.queries, block.keys)
+        return self._cut_full(block.queries, block.keys)
+
+    def _cut_causal(self, queries: range, keys: range) -> Iterator[TiledBlock]:
+        """Takes tiles off the diagonal, each with the full block below it."""
+        while queries and keys:
+            _, side = _best_causal(self, len(queries))
+            if not side:
+                yield TiledBlock(Block(queries, keys, causal=True), padded_queries=None)
+                return
+            yield TiledBlock(Block(queries[:side], keys[:side], causal=True), padded_queries=side)
+            yield from self._cut_full(queries[side:], keys[:side])
+            queries = queries[side:]
+            keys = keys[side:]
+
+    def _cut_full(self, queries: range, keys: range) -> Iterator[TiledBlock]:
+        """Takes strips off the front of the keys. A strip holds all queries against one tile's keys."""
+        while queries and keys:
+            _, shape = _best_full(self, len(queries), len(keys))
+            if not shape:
+                yield TiledBlock(Block(queries, keys), padded_queries=None)
+                return
+            tile_queries, tile_keys = shape
+            strip_keys = keys[:tile_keys]
+            _, tiled_queries = _best_strip(self, len(queries), shape)
+            for start in range(0, tiled_queries, tile_queries):
+                yield TiledBlock(Block(queries[start : start + tile_queries], strip_keys), padded_queries=tile_queries)
+            yield from self._cut_full(queries[tiled_queries:], strip_keys)
+            keys = keys[tile_keys:]
 
     def cost(self, queries: int, pairs: float, general: bool = False) -> float:
-        """Of one call."""
-        return pairs and pairs * (self.general_cost if general else 1) + queries * self.query_cost + self.call_cost
+        """Returns the cost of one call to the fixed-shape or the `general` kernel. Without pairs there is no call."""
+        if not pairs:
+            return 0
+        pair_cost = self.general_cost if general else 1
+        return pairs * pair_cost + queries * self.query_cost + self.call_cost
 
 
-def _strip(tiling: Tiling, queries: int, shape: tuple[int, int]) -> tuple[float, int]:
-    """The cost of all queries against one tile's keys, and how many of the queries then go into tiles."""
-    whole, left = divmod(queries, shape[0])
-    tile = tiling.cost(shape[0], shape[0] * shape[1])
-    rest = _full(tiling, left, shape[1])[0] if whole else math.inf
-    return whole * tile + min(tile, rest), queries if tile < rest else queries - left
+def _best_strip(tiling: Tiling, queries: int, shape: tuple[int, int]) -> tuple[float, int]:
+    """Returns the least cost of all queries against one tile's keys, and how many queries then go into such tiles."""
+    tile_queries, tile_keys = shape
+    whole_tiles, leftover = divmod(queries, tile_queries)
+    tile_cost = tiling.cost(tile_queries, tile_queries * tile_keys)
+    # The leftover queries get one more tile with padding, unless it is cheaper to cut them anew.
+    if whole_tiles:
+        leftover_cost, _ = _best_full(tiling, leftover, tile_keys)
+        if leftover_cost <= tile_cost:
+            return whole_tiles * tile_cost + leftover_cost, queries - leftover
+    return whole_tiles * tile_cost + tile_cost, queries
 
 
 @lru_cache(maxsize=2**16)
-def _full(tiling: Tiling, queries: int, keys: int) -> tuple[float, tuple[int, int] | None]:
-    """The least cost of a full block, and the tile for its first keys, if any."""
-    options: list[tuple[float, tuple[int, int] | None]] = [(tiling.cost(queries, queries * keys, general=True), None)]
+def _best_full(tiling: Tiling, queries: int, keys: int) -> tuple[float, tuple[int, int] | None]:
+    """Returns the least cost of a full block, and the tile for its first keys, or None for the general kernel."""
+    least_cost = tiling.cost(queries, queries * keys, general=True)
+    best_shape = None
     for shape in tiling.full:
-        if queries and shape[1] <= keys:
-            # Far from the end a tile simply repeats, which keeps the search short at any length.
-            count = max(1, keys // shape[1] - 2)
-            cost = count * _strip(tiling, queries, shape)[0] + _full(tiling, queries, keys - count * shape[1])[0]
-            options.append((cost, shape))
-    return min(options, key=lambda option: option[0])
+        _, tile_keys = shape
+        if not queries or tile_keys > keys:
+            continue
+        # Far from the end a tile simply repeats, which keeps the search short at any length.
+        strips = max(1, keys // tile_keys - 2)
+        strip_cost, _ = _best_strip(tiling, queries, shape)
+        rest_cost, _ = _best_full(tiling, queries, keys - strips * tile_keys)
+        cost = strips * strip_cost + rest_cost
+        if cost < least_cost:
+            least_cost = cost
+            best_shape = shape
+    return least_cost, best_shape
 
 
 @lru_cache(maxsize=2**12)
-def _causal(tiling: Tiling, tokens: int) -> tuple[float, int | None]:
-    """The least cost of a causal block, and the tile for its first tokens, if any."""
-    options: list[tuple[float, int | None]] = [(tiling.cost(tokens, tokens**2 / 2, general=True), None)]
+def _best_causal(tiling: Tiling, tokens: int) -> tuple[float, int | None]:
+    """Returns the least cost of a causal block, and the side of its first tile, or None for the general kernel."""
+    if not tokens:
+        return 0, None
     largest = max(tiling.causal)
     if tokens > 2 * largest:
-        return 0, largest
-    for size in tiling.causal if tokens else ():
-        left = max(0, tokens - size)
-        options.append((tiling.cost(size, size**2 / 2) + _full(tiling, left, size)[0] + _causal(tiling, left)[0], size))
-    return min(options, key=lambda option: option[0])
+        return 0, largest  # Far from the end the largest tile is taken without a search, so no cost is compared.
+    least_cost = tiling.cost(tokens, tokens**2 / 2, general=True)
+    best_side = None
+    for side in tiling.causal:
+        later_tokens = max(0, tokens - side)
+        below_cost, _ = _best_full(tiling, later_tokens, side)
+        rest_cost, _ = _best_causal(tiling, later_tokens)
+        cost = tiling.cost(side, side**2 / 2) + below_cost + rest_cost
+        if cost < least_cost:
+            least_cost = cost
+            best_side = side
+    return least_cost, best_side
 
 
 # An H100's published speeds: FlashAttention 2 takes 1.5 times as long as cuDNN, merging a query costs as much as 540
@@ -99,5 +139,5 @@ TILES = Tiling(
     query_cost=540,
     call_cost=3e5,
 )
-# Not for speed: with these, a check on short samples reaches the fixed-shape kernel too.
+# These are not for speed. With them, a check on short samples reaches the fixed-shape kernel too.
 SHORT_TILES = Tiling(full=((128, 128), (256, 256)), causal=(128, 256), general_cost=8)

@@ -1,1 +1,1 @@
-"""Linear attention across ranks: the gated delta rule, with the short convolution before it."""
+"""Computes linear attention across ranks: the gated delta rule, with the short convolution before it."""

@@ -1,4 +1,4 @@
-"""The values of `sequence_parallel_mode`. A new mode needs a file here, and its name in this list and in the key."""
+"""Lists the values of `sequence_parallel_mode`. A new mode needs a file here, and its name here and in the key."""
 
 from mmsp.attention.modes.base import Mode
 from mmsp.attention.modes.llama3 import Llama3

@@ -1,4 +1,4 @@
-"""What a mode decides: how tokens are dealt to a group's ranks, what travels between them, and what that costs."""
+"""Defines what a mode decides: how tokens are dealt to ranks, what travels between them, and what that costs."""
 
 import math
 from abc import ABC, abstractmethod
@@ -14,14 +14,14 @@ from mmsp.attention.linear.kernels import DeltaKernel, torch_delta_rule
 from mmsp.attention.sparse.kernels import SparseKernel, TorchSparseKernel
 from mmsp.distributed.world import World
 from mmsp.planning.inputs import Sizes
-from mmsp.sharding.layout import Layout, SegmentLike, deal, query_pairs
+from mmsp.sharding.layout import Layout, SegmentLike, Span, deal, query_pairs
 
 
 class Attention(Protocol):
-    """One rank's part in a micro-batch's attention. Tensors are [tokens, heads, head size], and may have no tokens."""
+    """Does one rank's part in a micro-batch's attention. Tensors are [tokens, heads, head size], and may be empty."""
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, scale: float) -> tuple[Tensor, Tensor]:
-        """The output, and the log-sum-exp in whatever arrangement `backward` wants it."""
+        """Returns the output, and the log-sum-exp in whatever arrangement `backward` wants it."""
 
     def backward(
         self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, scale: float
@@ -30,7 +30,7 @@ class Attention(Protocol):
 
 @dataclass(frozen=True, eq=False)
 class Group:
-    """A sequence-parallel group in one micro-batch, as one of its ranks sees it. `ranks[i]` holds `layout[i]`."""
+    """Describes a micro-batch's sequence-parallel group, as one of its ranks sees it. `ranks[i]` holds `layout[i]`."""
 
     segments: Sequence[SegmentLike]
     layout: Layout
@@ -43,11 +43,17 @@ class Group:
 
     @property
     def place(self) -> int:
+        """Returns this rank's index in the group."""
         return self.ranks.index(self.world.rank)
+
+    @property
+    def spans(self) -> tuple[Span, ...]:
+        """Returns the spans that this rank holds."""
+        return self.layout[self.place]
 
 
 class Mode(ABC):
-    """The defaults are those of a mode that gives each rank all heads of its own queries, in a zigzag."""
+    """A mode's defaults are those of one that gives each rank all heads of its own queries, in a zigzag."""
 
     shares_prefixes = True
     adapts = True  # Whether it can serve `sequence_parallel_size: auto`.
@@ -63,24 +69,24 @@ class Mode(ABC):
 
     @staticmethod  # noqa: B027
     def check_installed() -> None:
-        """Raises a `UserError` if a package that it needs is missing."""
+        """Raises a `UserError` if a package that the mode needs is missing."""
 
     def ulysses_size(self, sp_size: int) -> int:
-        """How many consecutive ranks of a group trade tokens for heads."""
+        """Returns how many consecutive ranks of a group trade tokens for heads."""
         return 1
 
     def deal(
         self, segments: Sequence[SegmentLike], sp_size: int, token_cost: float = 0, limit: float = math.inf
     ) -> Layout:
-        """The arguments are those of `sharding.layout.deal`."""
+        """Returns each rank's spans. The arguments are those of `sharding.layout.deal`."""
         return deal(segments, sp_size, token_cost=token_cost, limit=limit)
 
     def pairs(self, segments: Sequence[SegmentLike], layout: Layout, heads: int) -> list[float]:
-        """Each rank's query-key pairs, weighted by its share of the heads."""
+        """Returns each rank's query-key pairs, weighted by its share of the heads."""
         return [query_pairs(segments, spans) for spans in layout]
 
     def imbalance(self, heads: int, sp_size: int) -> float:
-        """The busiest rank's attention against the mean."""
+        """Returns the busiest rank's attention work as a multiple of the mean."""
         return 1
 
     @abstractmethod
@@ -88,8 +94,9 @@ class Mode(ABC):
 
     @abstractmethod
     def traffic(self, sizes: Sizes, sp_size: int) -> tuple[float, float]:
-        """The values sent for one token in a layer's forward and backward: within Ulysses groups, and beyond."""
+        """Returns the values sent for one token in a layer's two passes: within Ulysses groups, and beyond them."""
 
     def buffer_bytes(self, sizes: Sizes, kernel_bytes: float, sp_size: int, ranks: int) -> float:
-        """A token's bytes of temporary tensors in the backward pass, of which a plain kernel needs `kernel_bytes`."""
-        return kernel_bytes / (sizes.kv_heads if sizes.saves_memory else 1)
+        """Returns a token's temporary bytes in the backward pass, given that a plain kernel needs `kernel_bytes`."""
+        head_rounds = sizes.kv_heads if sizes.saves_memory else 1
+        return kernel_bytes / head_rounds

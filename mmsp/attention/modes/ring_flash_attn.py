@@ -1,4 +1,4 @@
-"""The packed zigzag of the ring-flash-attn package. It wants each sample in equal pieces, so this pads them."""
+"""Calls the packed zigzag of the ring-flash-attn package, and pads each sample into the equal pieces that it wants."""
 
 import importlib
 import math
@@ -32,21 +32,32 @@ def _import_library() -> Any:
 
 
 def _piece_size(segment: SegmentLike, sp_size: int) -> int:
-    return -((segment.start - segment.stop) // (2 * sp_size))
+    return math.ceil((segment.stop - segment.start) / (2 * sp_size))
 
 
 def _spans(segments: Sequence[SegmentLike], sp_size: int, place: int) -> list[Span]:
-    """A rank's two spans of each sample. The padding is at a sample's end, where no real token attends to it."""
+    """Returns a rank's two spans of each sample, which may be short or empty.
+
+    The padding is at a sample's end, where no real token attends to it.
+    """
+    early_piece = place
+    late_piece = 2 * sp_size - 1 - place
     spans = []
     for number, segment in enumerate(segments):
         size = _piece_size(segment, sp_size)
-        starts = [min(segment.stop, segment.start + size * piece) for piece in (place, 2 * sp_size - 1 - place)]
-        spans += [Span(number, start, min(segment.stop, start + size)) for start in starts]
+        for piece in (early_piece, late_piece):
+            start = min(segment.stop, segment.start + size * piece)
+            stop = min(segment.stop, start + size)
+            spans.append(Span(number, start, stop))
     return spans
 
 
 class RingFlashAttn(ZigzagRing):
-    shares_prefixes = adapts = exact_in_fp32 = uses_chosen_kernel = keeps_short_samples_whole = False
+    shares_prefixes = False
+    adapts = False
+    exact_in_fp32 = False
+    uses_chosen_kernel = False
+    keeps_short_samples_whole = False
     serves_selection = False
 
     @staticmethod
@@ -56,26 +67,39 @@ class RingFlashAttn(ZigzagRing):
     def deal(
         self, segments: Sequence[SegmentLike], sp_size: int, token_cost: float = 0, limit: float = math.inf
     ) -> Layout:
-        dealt = (_spans(segments, sp_size, place) for place in range(sp_size))
-        return tuple(tuple(span for span in spans if span.stop > span.start) for spans in dealt)
+        layout = []
+        for place in range(sp_size):
+            layout.append(tuple(span for span in _spans(segments, sp_size, place) if span.length))
+        return tuple(layout)
 
     def attention(self, group: Group) -> Attention:
-        return _PaddedRing(group) if len(group.ranks) > 1 and group.segments else super().attention(group)
+        if len(group.ranks) == 1 or not group.segments:
+            return super().attention(group)
+        return _PaddedRing(group)
 
 
 class _PaddedRing:
     def __init__(self, group: Group) -> None:
-        self._library, self._group = _import_library(), group.world.sequence_group
-        segments, sp_size, device = group.segments, len(group.ranks), group.world.device
-        sizes = [_piece_size(segment, sp_size) for segment in segments for _ in range(2)]
-        starts = list(accumulate(sizes, initial=0))
-        spans = _spans(segments, sp_size, group.place)
-        unpadded = [range(at, at + span.stop - span.start) for at, span in zip(starts, spans, strict=False)]
+        self._library = _import_library()
+        self._group = group.world.sequence_group
+        sp_size = len(group.ranks)
+        device = group.world.device
+
+        # The padded tensor holds two pieces of each sample, and `_rows` are its real tokens.
+        piece_sizes = [_piece_size(segment, sp_size) for segment in group.segments for _ in range(2)]
+        piece_starts = list(accumulate(piece_sizes, initial=0))
+        spans = _spans(group.segments, sp_size, group.place)
+        unpadded = [range(start, start + span.length) for start, span in zip(piece_starts[:-1], spans, strict=True)]
         self._rows = select_rows(unpadded, device)
-        self._length, bounds = starts[-1], torch.tensor(starts[::2], dtype=torch.int32)
-        halves = [self._library.get_half_index(bounds, front=front) for front in (True, False)]
-        halves = [half if isinstance(half, slice) else to_device(half, device) for half in halves]
-        self._arguments = to_device(bounds, device), 2 * max(sizes), *halves
+        self._length = piece_starts[-1]
+
+        sample_bounds = torch.tensor(piece_starts[::2], dtype=torch.int32)
+        half_indices = []
+        for front in (True, False):
+            index = self._library.get_half_index(sample_bounds, front=front)
+            half_indices.append(index if isinstance(index, slice) else to_device(index, device))
+        longest_sample = 2 * max(piece_sizes)
+        self._arguments = to_device(sample_bounds, device), longest_sample, *half_indices
 
     def _padded(self, tensor: Tensor) -> Tensor:
         padded = tensor.new_zeros(self._length, *tensor.shape[1:])
@@ -83,14 +107,14 @@ class _PaddedRing:
         return padded
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, scale: float) -> tuple[Tensor, Tensor]:
-        tensors = map(self._padded, (q, k, v))
+        tensors = (self._padded(tensor) for tensor in (q, k, v))
         out, lse = self._library.zigzag_ring_flash_attn_varlen_forward(self._group, *tensors, *self._arguments, scale)
         return out[self._rows], lse.contiguous()
 
     def backward(
         self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, scale: float
     ) -> Gradients:
-        tensors = map(self._padded, (grad, q, k, v, out))
+        tensors = (self._padded(tensor) for tensor in (grad, q, k, v, out))
         backward = self._library.zigzag_ring_flash_attn_varlen_backward
         dq, dk, dv = backward(self._group, *tensors, lse, *self._arguments, scale)
         return dq[self._rows], dk[self._rows], dv[self._rows]

@@ -1,4 +1,4 @@
-"""One rank's part in Qwen4's attention. It gathers its tokens' whole paths, and selects and attends by itself.
+"""Does one rank's part in Qwen4's attention: it gathers its tokens' whole paths, and selects and attends by itself.
 
 Blocks are counted along a path, so they straddle ranks and the end of a shared prefix with no special case.
 """
@@ -19,73 +19,139 @@ from mmsp.attention.sparse.history import History
 from mmsp.attention.sparse.kernels import Selected
 from mmsp.attention.sparse.selection import UNFINISHED, best_blocks, group_size
 from mmsp.distributed.device import to_device
-from mmsp.sharding.layout import token_places
+from mmsp.sharding.layout import count_tokens, join_indices, token_places
 from mmsp.sharding.paths import tokens_before
 from mmsp_models.sizes import IndexHeads, tile_rows
 
 
-class _Path(NamedTuple):
-    """Of one segment's queries that have more blocks behind them than they may keep."""
+class _DeepQueries(NamedTuple):
+    """Names one segment's queries that have more blocks behind them than they may select."""
 
     queries: range
-    tokens: slice  # Its finished blocks, in the list of all paths.
+    tokens: slice  # The tokens of their path's finished blocks, in the list of all paths.
+
+
+class _Queries(NamedTuple):
+    """Describes the wanted queries of one rank, on the host. The last three arrays are those of `Selected`."""
+
+    deep: list[_DeepQueries]
+    rows: np.ndarray  # Each query's row among the rank's tokens.
+    depths: np.ndarray
+    starts: np.ndarray
+    paths: np.ndarray
+
+
+def _find_queries(group: Group, history: History, index: IndexHeads) -> _Queries:
+    """Lists one path for each segment in which the rank has a wanted query."""
+    deep = []
+    rows = []
+    depths = []
+    starts = []
+    paths = []
+    first_row = 0
+    first_query = 0
+    path_start = 0
+    for _, same_segment in groupby(group.spans, key=lambda span: span.segment):
+        spans = list(same_segment)
+        places = token_places(spans)
+        wanted = np.arange(len(places)) if group.wanted is None else np.flatnonzero(group.wanted[places])
+        if len(wanted):
+            last = spans[-1]
+            path = history.rows([*tokens_before(group.segments, last, math.inf), last.places])
+            query_depths = places[wanted] - last.stop + len(path)
+            rows.append(first_row + wanted)
+            depths.append(query_depths)
+            starts.append(np.full(len(wanted), path_start))
+            paths.append(path)
+
+            # A shallow query has so few blocks behind it that it selects them all.
+            shallow = int(np.searchsorted(query_depths, index.budget + index.block - 1))
+            if shallow < len(wanted):
+                finished_tokens = len(path) // index.block * index.block
+                queries = range(first_query + shallow, first_query + len(wanted))
+                deep.append(_DeepQueries(queries, tokens=slice(path_start, path_start + finished_tokens)))
+            first_query += len(wanted)
+            path_start += len(path)
+        first_row += len(places)
+    return _Queries(deep, *(join_indices(parts).astype(np.int32) for parts in (rows, depths, starts, paths)))
 
 
 class IndexedAttention:
-    """Built once for a micro-batch, and used by every layer."""
+    """Serves all layers with an indexer in one micro-batch."""
 
     def __init__(self, group: Group, index: IndexHeads) -> None:
-        self._kernel, self._index, self._history = group.sparse_kernel, index, History(group, math.inf)
-        self._deep: list[_Path] = []
-        none = np.empty(0, dtype=np.int64)
-        rows, depths, starts, paths = [none], [none], [none], [none]
-        row = queries = start = 0
-        for _, listed in groupby(group.layout[group.place], key=lambda span: span.segment):
-            places, last = token_places(spans := list(listed)), spans[-1]
-            path = self._history.rows([*tokens_before(group.segments, last, math.inf), range(last.start, last.stop)])
-            wanted = np.arange(len(places)) if group.wanted is None else np.flatnonzero(group.wanted[places])
-            if len(wanted):
-                own = places[wanted] - last.stop + len(path)
-                shallow = int(np.searchsorted(own, index.budget + index.block - 1))
-                if deep := range(queries + shallow, queries + len(own)):
-                    self._deep.append(_Path(deep, slice(start, start + len(path) // index.block * index.block)))
-                for parts, part in zip(
-                    (rows, depths, starts, paths), (row + wanted, own, own * 0 + start, path), strict=True
-                ):
-                    parts.append(part)
-                queries, start = queries + len(own), start + len(path)
-            row += len(places)
-        arrays = [np.concatenate(parts).astype(np.int32) for parts in (rows, depths, starts, paths)]
-        self._host_depths = arrays[1]
-        chosen, self._depths, self._starts, self._paths = (
-            to_device(torch.from_numpy(a), group.world.device) for a in arrays
-        )
-        self._rows = slice(None) if queries == row else chosen
+        self._kernel = group.sparse_kernel
+        self._index = index
+        self._history = History(group, window=math.inf)
+
+        def on_device(array: np.ndarray) -> Tensor:
+            return to_device(torch.from_numpy(array), group.world.device)
+
+        queries = _find_queries(group, self._history, index)
+        self._deep = queries.deep
+        self._host_depths = queries.depths
+        wants_all_rows = len(queries.rows) == count_tokens(group.spans)
+        self._rows = slice(None) if wants_all_rows else on_device(queries.rows)
+        self._depths = on_device(queries.depths)
+        self._starts = on_device(queries.starts)
+        self._paths = on_device(queries.paths)
 
     def select(self, queries: Tensor, keys: Tensor, block_keys: Callable[[Tensor], Tensor]) -> Tensor:
-        """`Selected.blocks`, from the indexer's tensors of this rank's tokens, with any unfinished block."""
-        size, count = self._index.block, self._index.budget // self._index.block
-        keys, queries = self._history.fetch(keys), queries[self._rows]
-        most = min(count, int(self._host_depths.max(initial=0)) // size) + 1
-        blocks = torch.arange(most, dtype=torch.int32, device=keys.device).repeat(len(queries), 1)
-        finished = (self._depths + 1) // size
-        for deep, tokens in self._deep:
-            parts = self._paths[tokens].split(size * tile_rows(size * keys.size(1), keys.is_cpu))
-            pooled = torch.cat([block_keys(keys.index_select(0, part).unflatten(0, (-1, size))) for part in parts])
-            pooled, step = pad(pooled, (0, 0, 0, group_size(len(pooled), count))), tile_rows(len(pooled), keys.is_cpu)
-            for tile in (slice(start, min(start + step, deep.stop)) for start in deep[::step]):
-                least, width = ((int(self._host_depths[row]) + 1) // size for row in (tile.start, tile.stop - 1))
-                groups = group_size(width, count)
-                scores = self._kernel.scores(queries[tile], pooled[: width + -width % groups])
-                is_later = torch.arange(least, scores.size(1), device=keys.device) >= finished[tile, None]
-                scores[:, least:].masked_fill_(is_later, UNFINISHED)
-                blocks[tile, :count], blocks[tile, count] = best_blocks(scores, count, groups), finished[tile]
+        """Returns `Selected.blocks`, from the indexer's queries and keys of this rank's tokens.
+
+        A query gets its best finished blocks, and then the unfinished block that follows all finished ones.
+        """
+        block_size = self._index.block
+        budget_blocks = self._index.budget // block_size
+        keys = self._history.fetch(keys)
+        queries = queries[self._rows]
+
+        # The first blocks in order are already right for the shallow queries.
+        deepest = int(self._host_depths.max(initial=0))
+        columns = min(budget_blocks, deepest // block_size) + 1
+        blocks = torch.arange(columns, dtype=torch.int32, device=keys.device).repeat(len(queries), 1)
+
+        finished_blocks = (self._depths + 1) // block_size
+        for deep_queries, tokens in self._deep:
+            pooled_keys = self._pool(keys, self._paths[tokens], block_keys)
+            # The padding lets the scores of any tile fill whole groups of blocks.
+            padding = group_size(len(pooled_keys), budget_blocks)
+            tile_size = tile_rows(len(pooled_keys), keys.is_cpu)
+            pooled_keys = pad(pooled_keys, (0, 0, 0, padding))
+            for start in deep_queries[::tile_size]:
+                tile = slice(start, min(start + tile_size, deep_queries.stop))
+                blocks[tile, :budget_blocks] = self._best_of_tile(tile, queries, pooled_keys, finished_blocks)
+                blocks[tile, budget_blocks] = finished_blocks[tile]
         return blocks
+
+    def _pool(self, keys: Tensor, path: Tensor, block_keys: Callable[[Tensor], Tensor]) -> Tensor:
+        """Returns one key for each block of a path, whose tokens are rows of `keys`."""
+        block_size = self._index.block
+        blocks_per_tile = tile_rows(block_size * keys.size(1), keys.is_cpu)
+        pooled = []
+        for rows in path.split(block_size * blocks_per_tile):
+            pooled.append(block_keys(keys.index_select(0, rows).unflatten(0, (-1, block_size))))
+        return torch.cat(pooled)
+
+    def _best_of_tile(self, tile: slice, queries: Tensor, pooled_keys: Tensor, finished_blocks: Tensor) -> Tensor:
+        """Returns the best finished blocks of one tile of deep queries, which all lie on one path."""
+        block_size = self._index.block
+        budget_blocks = self._index.budget // block_size
+        finished_for_first = (int(self._host_depths[tile.start]) + 1) // block_size
+        finished_for_last = (int(self._host_depths[tile.stop - 1]) + 1) // block_size
+        blocks_per_group = group_size(finished_for_last, budget_blocks)
+        scored_blocks = math.ceil(finished_for_last / blocks_per_group) * blocks_per_group
+
+        scores = self._kernel.scores(queries[tile], pooled_keys[:scored_blocks])
+        late_blocks = torch.arange(finished_for_first, scores.size(1), device=scores.device)
+        scores[:, finished_for_first:].masked_fill_(late_blocks >= finished_blocks[tile, None], UNFINISHED)
+        return best_blocks(scores, budget_blocks, blocks_per_group)
 
     def _selected(self, blocks: Tensor) -> Selected:
         return Selected(blocks, self._index.block, self._depths, self._starts, self._paths)
 
     def _at_all_rows(self, tensor: Tensor, rows: int) -> Tensor:
+        """Spreads the wanted queries' results over all the rank's `rows`, with zeros elsewhere."""
         if isinstance(self._rows, slice):
             return tensor
         return tensor.new_zeros(rows, *tensor.shape[1:]).index_copy_(0, self._rows.long(), tensor)
@@ -100,11 +166,13 @@ class IndexedAttention:
     def backward(
         self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, blocks: Tensor, scale: float
     ) -> Gradients:
-        kv, rows = self._history.fetch(torch.stack([k, v], dim=1)), self._rows
+        kv = self._history.fetch(torch.stack([k, v], dim=1))
+        rows = self._rows
         if len(blocks):
             dq, dkv = self._kernel.backward(grad[rows], q[rows], kv, out[rows], lse, self._selected(blocks), scale)
         else:
-            dq, dkv = q[:0], torch.zeros_like(kv)
+            dq = q[:0]
+            dkv = torch.zeros_like(kv)
         del kv
         dk, dv = self._history.return_gradients(dkv, k.dtype).unbind(1)
         return self._at_all_rows(dq, len(q)), dk, dv

@@ -1,4 +1,4 @@
-"""Sliding-window attention on the layout of any mode. Only the keys inside a window travel.
+"""Computes sliding-window attention on the layout of any mode. Only the keys inside a window travel.
 
 A band is cut into blocks that every kernel takes. Its far edge is a triangle that is causal when it is read backwards.
 """
@@ -9,55 +9,72 @@ from torch import Tensor
 
 from mmsp.attention.kernels.base import Gradients
 from mmsp.attention.modes.base import Group
-from mmsp.attention.online_softmax import BlockSet, RowSum, Softmax
+from mmsp.attention.online_softmax import BlockSet, Softmax, gradient_sums
 from mmsp.attention.sparse.history import History
 from mmsp.sharding.blocks import Block, band_blocks
-from mmsp.sharding.layout import count_tokens, token_places
+from mmsp.sharding.layout import token_places
 from mmsp.sharding.paths import tokens_before
 
 
 def _mirrored(rows: range, count: int) -> range:
+    """Returns where the rows stand when all `count` are read backwards."""
     return range(count - rows.stop, count - rows.start)
 
 
 class WindowAttention:
     def __init__(self, group: Group, window: int) -> None:
-        spans, self._history = group.layout[group.place], History(group, window - 1)
-        wanted = np.ones(count_tokens(spans), bool) if group.wanted is None else group.wanted[token_places(spans)]
-        # Blocks count keys along a line on which each span follows its own history.
+        self._history = History(group, window - 1)
+        places = token_places(group.spans)
+        is_wanted = np.ones(len(places), bool) if group.wanted is None else group.wanted[places]
+
+        # The blocks count keys along a line on which each span follows its own history.
         line: list[range] = []
-        upright: list[Block] = []
-        backwards: list[Block] = []
-        row = length = 0
-        for span in spans:
-            before, size = tokens_before(group.segments, span, window - 1), span.stop - span.start
-            line += [*before, range(span.start, span.stop)]
-            first, length = length, length + sum(map(len, before)) + size
-            if len(rows := np.flatnonzero(wanted[row : row + size])):
-                queries = range(row + int(rows[0]), row + int(rows[-1]) + 1)
-                near, far = band_blocks(queries, length - size + int(rows[0]), first, window)
-                upright, backwards = upright + near, backwards + far
-            row += size
-        backwards = [Block(_mirrored(q, row), _mirrored(k, length), causal=True) for q, k, _ in backwards]
-        keys, options = self._history.rows(line), (group.backend, group.world.device)
-        self._sets = [
-            BlockSet(upright, *options, None, keys),
-            BlockSet(backwards, *options, np.arange(row)[::-1], keys[::-1]),
+        ordinary: list[Block] = []
+        anti_causal: list[Block] = []
+        first_row = 0
+        first_key = 0
+        for span in group.spans:
+            history = tokens_before(group.segments, span, window - 1)
+            line += [*history, span.places]
+            span_key = first_key + sum(len(part) for part in history)
+            wanted = np.flatnonzero(is_wanted[first_row : first_row + span.length]).tolist()
+            if wanted:
+                queries = range(first_row + wanted[0], first_row + wanted[-1] + 1)
+                span_ordinary, span_anti_causal = band_blocks(queries, span_key + wanted[0], first_key, window)
+                ordinary += span_ordinary
+                anti_causal += span_anti_causal
+            first_row += span.length
+            first_key = span_key + span.length
+
+        query_rows = np.arange(len(places))
+        key_rows = self._history.rows(line)
+        mirrored = [
+            Block(_mirrored(block.queries, len(query_rows)), _mirrored(block.keys, len(key_rows)), causal=True)
+            for block in anti_causal
+        ]
+        device = group.world.device
+        self._block_sets = [
+            BlockSet(ordinary, group.backend, device, key_rows=key_rows),
+            BlockSet(mirrored, group.backend, device, query_rows=query_rows[::-1], key_rows=key_rows[::-1]),
         ]
 
+    def _fetch(self, k: Tensor, v: Tensor) -> tuple[Tensor, ...]:
+        return self._history.fetch(torch.stack([k, v], dim=1)).unbind(1)
+
     def forward(self, q: Tensor, k: Tensor, v: Tensor, scale: float) -> tuple[Tensor, Tensor]:
-        (k, v), softmax = self._history.fetch(torch.stack([k, v], dim=1)).unbind(1), Softmax(q)
-        for blocks in self._sets:
+        k, v = self._fetch(k, v)
+        softmax = Softmax(q)
+        for blocks in self._block_sets:
             blocks.forward(q, k, v, scale, softmax)
         return softmax.result()
 
     def backward(
         self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, scale: float
     ) -> Gradients:
-        k, v = self._history.fetch(torch.stack([k, v], dim=1)).unbind(1)
-        dq, *sums = RowSum(q), RowSum(k), RowSum(v)
-        for blocks in self._sets:
-            blocks.backward(grad, q, k, v, out, lse, scale, (dq, *sums))
-        both = torch.stack([total.result() for total in sums], dim=1)
-        dk, dv = self._history.return_gradients(both, k.dtype).unbind(1)
+        k, v = self._fetch(k, v)
+        dq, fetched_dk, fetched_dv = gradient_sums(q, k, v)
+        for blocks in self._block_sets:
+            blocks.backward(grad, q, k, v, out, lse, scale, (dq, fetched_dk, fetched_dv))
+        fetched_dkv = torch.stack([fetched_dk.result(), fetched_dv.result()], dim=1)
+        dk, dv = self._history.return_gradients(fetched_dkv, k.dtype).unbind(1)
         return dq.result(), dk, dv
