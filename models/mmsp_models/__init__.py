@@ -1,1 +1,1 @@
-"""Stock `transformers` models: their families, layers and weights on disk. Knows no ranks and no datasets."""
+"""Wraps stock `transformers` models: their families, layers and weights on disk. It knows no ranks or datasets."""

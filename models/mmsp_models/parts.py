@@ -1,4 +1,4 @@
-"""The parts of a model, as users name them."""
+"""Names the parts of a model as users do."""
 
 # The first of these that a parameter's name holds gives its part.
 _PARTS = {
@@ -20,4 +20,5 @@ _PARTS = {
 
 
 def part_of(name: str) -> str:
+    """Returns the part of the model that a parameter of this name belongs to."""
     return next(part for mark, part in _PARTS.items() if mark in name)

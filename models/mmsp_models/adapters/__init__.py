@@ -1,1 +1,1 @@
-"""LoRA and DoRA: where they go in a model, their files, and merging them."""
+"""Puts LoRA and DoRA into a model, reads and writes their files, and merges them."""

@@ -1,4 +1,4 @@
-"""peft's `adapter_config.json`. Each field is honoured, has no bearing on the adapter's function, or is refused."""
+"""Reads peft's `adapter_config.json`. Each field is honoured, has no bearing on the result, or is refused."""
 
 import json
 import math
@@ -15,7 +15,8 @@ _HONOURED = (
     "target_modules exclude_modules layers_to_transform layers_pattern target_parameters use_dora "
     "trainable_token_indices"
 )
-# Labels, and options of something that another field turns on. peft itself ignores `fan_in_fan_out` on linear layers.
+# These are labels, and options of something that another field turns on. peft itself ignores `fan_in_fan_out` on linear
+# layers.
 _WITHOUT_BEARING = (
     "base_model_name_or_path revision peft_version auto_mapping inference_mode runtime_config lora_dropout "
     "fan_in_fan_out megatron_core qalora_group_size loftq_config eva_config corda_config astra_config lora_ga_config"
@@ -35,17 +36,7 @@ def read_lora_config(folder: Path) -> Any:
         raise ModelError(f"{path} is missing or empty. Copy or download the adapter again.")
     if stated.get("peft_type") != "LORA":
         raise ModelError(f"{path} has peft_type {stated.get('peft_type')}, and mmsp reads only LORA. {MERGE_IT}")
-    defaults, free = LoraConfig().to_dict(), f"{_HONOURED} {_WITHOUT_BEARING}".split()
-    allowed = {
-        "task_type": (None, "CAUSAL_LM"),
-        "init_lora_weights": _PLAIN_STARTS,
-        "bias": ("none", "all", "lora_only"),  # Trained biases are among the tensors.
-    }
-    for key, value in stated.items():
-        # The default of a field of a later peft is not known here, but it is off.
-        plain = allowed.get(key, (defaults[key],) if key in defaults else (None, False, [], {}))
-        if key not in free and value not in plain:
-            raise ModelError(f"{path} has {key} {json.dumps(value)}, which mmsp does not support. {MERGE_IT}")
+    _refuse_unsupported(stated, LoraConfig().to_dict(), path)
     known = {field.name for field in fields(LoraConfig)} & {*_HONOURED.split(), "task_type"}
     try:
         return LoraConfig(**{key: value for key, value in stated.items() if key in known and value is not None})
@@ -53,36 +44,72 @@ def read_lora_config(folder: Path) -> Any:
         raise ModelError(f"peft refuses {path}: {error}") from None
 
 
+def _refuse_unsupported(stated: dict[str, Any], defaults: dict[str, Any], path: Path) -> None:
+    """Raises a `ModelError` if a field turns on something that mmsp does not compute."""
+    unrestricted = {*_HONOURED.split(), *_WITHOUT_BEARING.split()}
+    allowed_values: dict[str, tuple[Any, ...]] = {key: (default,) for key, default in defaults.items()}
+    allowed_values["task_type"] = None, "CAUSAL_LM"
+    allowed_values["init_lora_weights"] = _PLAIN_STARTS
+    allowed_values["bias"] = "none", "all", "lora_only"  # Trained biases are among the tensors.
+    # The default of a field of a later peft is not known here, but it is off.
+    off: tuple[Any, ...] = None, False, [], {}
+    for key, value in stated.items():
+        if key not in unrestricted and value not in allowed_values.get(key, off):
+            raise ModelError(f"{path} has {key} {json.dumps(value)}, which mmsp does not support. {MERGE_IT}")
+
+
 def for_layers(config: Any, layers: dict[str, str], parameters: list[str], folder: Path) -> Any:
-    """The config with its patterns resolved to the layers of its weights file, and to the `parameters` of experts.
+    """Returns the config with its patterns resolved to the layers of its weights file, and the experts' `parameters`.
 
     `layers` gives, by a layer's name in the loaded model, its name in that file. The two differ for an adapter from
     before `transformers` renamed the parts of the VL models, whose patterns are for the old names.
     """
+    _require_targeted(config, layers, folder)
+    stored_names = layers | {name: name for name in parameters}
+    return replace(
+        config,
+        target_modules=list(layers),
+        target_parameters=parameters or None,
+        exclude_modules=None,
+        layers_to_transform=None,
+        layers_pattern=None,
+        rank_pattern=_resolve_pattern(config.rank_pattern, stored_names),
+        alpha_pattern=_resolve_pattern(config.alpha_pattern, stored_names),
+    )
+
+
+def _require_targeted(config: Any, layers: dict[str, str], folder: Path) -> None:
+    """Raises a `ModelError` if the weights file has a layer that the config selects under neither of its names."""
     from peft.tuners.tuners_utils import check_target_module_exists
+
+    if config.target_modules in (None, "all-linear"):
+        return
+    for loaded_name, stored_name in layers.items():
+        is_tied_head = config.ensure_weight_tying and loaded_name == "lm_head"
+        if is_tied_head or any(check_target_module_exists(config, name) for name in (loaded_name, stored_name)):
+            continue
+        raise ModelError(
+            f"{folder} has weights for {stored_name}, which target_modules, exclude_modules and "
+            f"layers_to_transform in its {CONFIG_FILE} leave out. The two files do not belong together."
+        )
+
+
+def _resolve_pattern(pattern: dict[str, Any], stored_names: dict[str, str]) -> dict[str, Any]:
+    """Returns the pattern's value for each layer that it matches, by the loaded name or else by the stored one."""
     from peft.utils.other import get_pattern_key
 
-    if config.target_modules not in (None, "all-linear"):
-        for names in layers.items():
-            is_tied_head = config.ensure_weight_tying and names[0] == "lm_head"
-            if not is_tied_head and not any(check_target_module_exists(config, name) for name in names):
-                raise ModelError(
-                    f"{folder} has weights for {names[1]}, which target_modules, exclude_modules and "
-                    f"layers_to_transform in its {CONFIG_FILE} leave out. The two files do not belong together."
-                )
-
-    def resolved(pattern: dict[str, Any]) -> dict[str, Any]:
-        old_names = layers | {name: name for name in parameters}
-        keys = {layer: [get_pattern_key(pattern, name) for name in (layer, old)] for layer, old in old_names.items()}
-        return {layer: pattern[key] for layer in keys for key in reversed(keys[layer]) if key in pattern}
-
-    selectors = dict.fromkeys(["exclude_modules", "layers_to_transform", "layers_pattern"])
-    patterns = {"rank_pattern": resolved(config.rank_pattern), "alpha_pattern": resolved(config.alpha_pattern)}
-    return replace(config, target_modules=list(layers), target_parameters=parameters or None, **selectors, **patterns)
+    values = {}
+    for loaded_name, stored_name in stored_names.items():
+        for name in (loaded_name, stored_name):
+            key = get_pattern_key(pattern, name)
+            if key in pattern:
+                values[loaded_name] = pattern[key]
+                break
+    return values
 
 
 def rank_and_scale(config: Any, layer: str) -> tuple[int, float]:
-    """The scale is the factor of the layer's B times A."""
+    """Returns a layer's LoRA rank, and the factor by which its B times A is multiplied."""
     from peft.utils.other import get_pattern_key
 
     rank = config.rank_pattern.get(get_pattern_key(config.rank_pattern, layer), config.r)
@@ -91,5 +118,5 @@ def rank_and_scale(config: Any, layer: str) -> tuple[int, float]:
 
 
 def trains_whole(config: Any, name: str) -> bool:
-    """Whether `modules_to_save` gives the adapter its own copy of a tensor."""
+    """Returns whether `modules_to_save` gives the adapter its own copy of a tensor."""
     return any(f".{module}." in f".{name}" for module in config.modules_to_save or ())

@@ -1,4 +1,4 @@
-"""DoRA: LoRA whose every output row is scaled to a trained length, its *magnitude*."""
+"""Computes DoRA, which is LoRA with every output row scaled to a trained length, its *magnitude*."""
 
 from functools import partial
 from typing import Any
@@ -18,29 +18,48 @@ def row_lengths(weight: Tensor) -> Tensor:
 
 @torch.no_grad()
 def _adapted_lengths(weight: Tensor, a: Tensor, b: Tensor, scale: float, tensor_group: TensorGroup) -> Tensor:
-    """Of the rows of `weight + scale * b @ a`, which is never built. As in peft, no gradient passes through them.
+    """Returns the lengths of the rows of `weight + scale * b @ a`, without building that matrix.
 
-    `tensor_group` hold the other columns.
+    As in peft, no gradient passes through them. The other ranks of `tensor_group` hold the rows' other columns.
     """
-    crossed, a, b = (weight @ a.T).float(), a.float(), scale * b.float()
-    return tensor_group.sum(row_lengths(weight).square() + ((2 * crossed + b @ (a @ a.T)) * b).sum(1)).sqrt()
+    weight_by_a = (weight @ a.T).float()
+    a = a.float()
+    b = scale * b.float()
+    # For a row w and its update u, |w + u|² is |w|² + 2 w·u + |u|².
+    added_square = ((2 * weight_by_a + b @ (a @ a.T)) * b).sum(1)
+    return tensor_group.sum(row_lengths(weight).square() + added_square).sqrt()
 
 
 def _forward(layer: Any, x: Tensor) -> Tensor:
-    weight, bias, scale = layer.base_layer.weight, layer.base_layer.bias, layer.scaling["default"]
-    a, b, magnitude = (getattr(layer, name)["default"].weight for name in ("lora_A", "lora_B", MAGNITUDE))
-    # Rounded as the magnitude is, so that a new adapter changes nothing.
-    lengths = _adapted_lengths(weight, a, b, scale, layer.tensor_group)
-    excess = (magnitude.float() / lengths.to(magnitude.dtype) - 1).to(x.dtype)
+    weight = layer.base_layer.weight
+    bias = layer.base_layer.bias
+    a = layer.lora_A["default"].weight
+    b = layer.lora_B["default"].weight
+    magnitude = getattr(layer, MAGNITUDE)["default"].weight
+    scale = layer.scaling["default"]
+
+    # The lengths are rounded as the magnitude is, so that a new adapter changes nothing.
+    lengths = _adapted_lengths(weight, a, b, scale, layer.tensor_group).to(magnitude.dtype)
+    excess = (magnitude.float() / lengths - 1).to(x.dtype)
+
     x = x.to(weight.dtype)
-    plain, dropped = linear(x, weight, bias), layer.lora_dropout["default"](x)
-    base = linear(dropped, weight) if dropped is not x else plain if bias is None else plain - bias
-    change = linear(linear(dropped, a), b) * scale
-    return plain + (change + excess * (base + change))
+    base_out = linear(x, weight, bias)
+    dropped = layer.lora_dropout["default"](x)
+    # What the magnitude rescales sees the input after dropout, and has no bias.
+    if dropped is not x:
+        rescaled_base = linear(dropped, weight)
+    elif bias is not None:
+        rescaled_base = base_out - bias
+    else:
+        rescaled_base = base_out
+    update = linear(linear(dropped, a), b) * scale
+    return base_out + (update + excess * (rescaled_base + update))
 
 
 def prepare_dora(model: nn.Module) -> None:
-    """peft's own `forward` multiplies an identity matrix of the input's width, which each tile would do again."""
+    """Replaces the `forward` of peft's DoRA layers, which would multiply an identity matrix anew for each tile."""
+    layer: Any
     for layer in model.modules():
         if getattr(layer, MAGNITUDE, None):
-            layer.forward, layer.tensor_group = partial(_forward, layer), TensorGroup()  # type: ignore[assignment]
+            layer.forward = partial(_forward, layer)
+            layer.tensor_group = TensorGroup()

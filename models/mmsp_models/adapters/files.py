@@ -1,4 +1,4 @@
-"""The files of an adapter's weights. Each is safetensors, or has PyTorch's own format."""
+"""Reads the files of an adapter's weights. Each is safetensors, or has PyTorch's own format."""
 
 import pickle
 from collections.abc import Iterator
@@ -12,7 +12,8 @@ from mmsp_models.errors import ModelError
 from mmsp_models.weights.saving import VALUE_HEAD_FILE
 from mmsp_models.weights.stored import Stored, read_together, stored_shapes
 
-WEIGHTS_FILE, PICKLED_FILE = "adapter_model.safetensors", "adapter_model.bin"
+WEIGHTS_FILE = "adapter_model.safetensors"
+PICKLED_FILE = "adapter_model.bin"
 PICKLED_VALUE_HEAD_FILE = "value_head.bin"
 PREFIX = "base_model.model."
 
@@ -22,8 +23,9 @@ def weights_file(folder: Path) -> Path:
         if (folder / name).is_file():
             return folder / name
     problem = f"{folder} holds neither {WEIGHTS_FILE} nor {PICKLED_FILE}."
-    if inner := [*folder.rglob(WEIGHTS_FILE), *folder.rglob(PICKLED_FILE)]:
-        newest = max(inner, key=lambda file: file.stat().st_mtime)
+    in_subfolders = [*folder.rglob(WEIGHTS_FILE), *folder.rglob(PICKLED_FILE)]
+    if in_subfolders:
+        newest = max(in_subfolders, key=lambda file: file.stat().st_mtime)
         raise ModelError(f"{problem} Name a folder that does, such as {newest.parent}.")
     raise ModelError(f"{problem} Copy or download the adapter again.")
 
@@ -55,8 +57,9 @@ def listed_tensors(folder: Path) -> dict[str, list[int]]:
 
 def read_tensors(file: Path) -> dict[str, Tensor]:
     with _reading(file):
-        parts = [Stored(file, name, shape) for name, shape in stored_shapes(file).items()]
-        return dict(zip((part.name for part in parts), read_together(parts), strict=True))
+        shapes = stored_shapes(file)
+        tensors = read_together([Stored(file, name, shape) for name, shape in shapes.items()])
+        return dict(zip(shapes, tensors, strict=True))
 
 
 def read_value_head(folder: Path) -> dict[str, Tensor]:

@@ -21,13 +21,14 @@ HEAD = "lm_head.weight"
 TRAINED_ROWS = ".token_adapter.trainable_tokens_delta"  # Despite the name, these rows replace the original's.
 _IN_VOCABULARY = re.compile(r"(^|\.)(embed_tokens|lm_head)\.")
 _ORIGINAL = re.compile(r"\.(?:original_module|token_adapter\.base_layer|base_layer)(\.weight|\.bias)$")
-_FACTORS = ((".lora_A.weight", ".lora_B.weight"), (".lora_embedding_A", ".lora_embedding_B"))
+_LINEAR_FACTORS = ".lora_A.weight", ".lora_B.weight"
+_EMBEDDING_FACTORS = ".lora_embedding_A", ".lora_embedding_B"
 
-Tensors = dict[str, Tensor]  # By their names in a loaded model, with LoRA's as in an adapter's file.
+Tensors = dict[str, Tensor]  # The keys are names in a loaded model, with LoRA's as in an adapter's file.
 
 
 def is_in_vocabulary(name: str) -> bool:
-    """Whether an adapter's tensor belongs to the embedding or to the head."""
+    """Returns whether an adapter's tensor belongs to the embedding or to the head."""
     return bool(_IN_VOCABULARY.search(name))
 
 
@@ -37,20 +38,20 @@ def plain_name(name: str) -> str:
 
 
 def is_table(name: str) -> bool:
-    """Whether an adapter's tensor is a whole embedding or head."""
+    """Returns whether an adapter's tensor is a whole embedding or head."""
     return plain_name(name).endswith(("embed_tokens.weight", HEAD))
 
 
 def adapted_layer(name: str) -> str | None:
     """Returns the layer whose matrix A has this name, if it is one."""
-    for a, _ in _FACTORS:
-        if name.endswith(a):
-            return name.removesuffix(a)
+    for a_ending, _ in (_LINEAR_FACTORS, _EMBEDDING_FACTORS):
+        if name.endswith(a_ending):
+            return name.removesuffix(a_ending)
     return None
 
 
 def needs_folding(name: str, shape: list[int]) -> bool:
-    """Whether a tensor is the matrix A of an embedding, the head or a convolution, to which mmsp applies no LoRA."""
+    """Returns whether a tensor is the A of an embedding, the head or a convolution, where mmsp runs no LoRA."""
     if not adapted_layer(name):
         return False
     return is_in_vocabulary(name) or "lora_embedding" in name or len(shape) > 2
@@ -65,6 +66,7 @@ def fold(stored: Tensors, layers: list[str], config: Any, source: Source, folder
 
 
 def _unwrapped(stored: Tensors, config: Any, source: Source) -> Tensors:
+    """Returns the tensors under their plain names. A trained copy takes the place of its original."""
     values = {name: value for name, value in stored.items() if plain_name(name) == name}
     originals = {name: value for name, value in values.items() if not trains_whole(config, name)}
     for name, value in stored.items():
@@ -83,6 +85,7 @@ def _unwrapped(stored: Tensors, config: Any, source: Source) -> Tensors:
 
 
 def _weight(name: str, values: Tensors, source: Source) -> Tensor:
+    """Returns the adapter's own copy of a weight, or else the source's."""
     return values[name] if name in values else source.read(source.stored_as(name))
 
 
@@ -90,10 +93,12 @@ def _with_lora(layer: str, values: Tensors, config: Any, source: Source, folder:
     """Returns the layer's merged weight, and takes its LoRA out of `values`."""
     weight = _weight(f"{layer}.weight", values, source)
     is_embedding = f"{layer}.lora_embedding_A" in values
-    names = [layer + end for end in _FACTORS[is_embedding]]
+    endings = _EMBEDDING_FACTORS if is_embedding else _LINEAR_FACTORS
+    names = [layer + ending for ending in endings]
     if config.use_dora:
         names.append(f"{layer}.{MAGNITUDE}")
-    if missing := [name for name in names if name not in values]:
+    missing = [name for name in names if name not in values]
+    if missing:
         raise ModelError(f"{folder} lacks the tensor {missing[0]}. Copy or download it again.")
     a, b, *magnitude = (values.pop(name).float() for name in names)
     matrix = weight.T if is_embedding else weight.flatten(1)  # It is [out, in].
@@ -115,7 +120,8 @@ def _with_trained_rows(values: Tensors, config: Any, source: Source, folder: Pat
     """Writes the rows of `trainable_token_indices` into their tables."""
     rows = {name.removesuffix(TRAINED_ROWS): value for name, value in values.items() if name.endswith(TRAINED_ROWS)}
     ids = {layer: _trained_ids(config.trainable_token_indices, layer) for layer in rows}
-    embedding, head = (name.removesuffix(".weight") for name in (source.embedding, HEAD))
+    embedding = source.embedding.removesuffix(".weight")
+    head = HEAD.removesuffix(".weight")
     can_follow = source.config.tie_word_embeddings and embedding in rows
     # A tied head follows the embedding, unless it has rows of its own.
     if can_follow and (head not in rows or torch.equal(rows[head], rows[embedding])):
@@ -135,6 +141,7 @@ def _with_trained_rows(values: Tensors, config: Any, source: Source, folder: Pat
 
 
 def _trained_ids(stated: list[int] | Mapping[str, list[int]] | None, layer: str) -> list[int]:
+    """Returns a layer's ids from `trainable_token_indices`, which is one list or a list for each layer."""
     if isinstance(stated, Mapping):
         return next((ids for end, ids in stated.items() if layer.endswith(end)), [])
     return stated or []

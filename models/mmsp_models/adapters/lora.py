@@ -1,4 +1,4 @@
-"""LoRA through peft: which layers get it, its first values, and how an adapter is named and saved."""
+"""Applies LoRA through peft, gives it its first values, and names and saves an adapter's tensors."""
 
 import hashlib
 import json
@@ -8,7 +8,6 @@ import zlib
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +25,7 @@ from mmsp_models.adapters.files import (
     value_head_file,
     weights_file,
 )
+from mmsp_models.adapters.targets import find_targets
 from mmsp_models.adapters.trainer_args import FACTORY_FILE, SWIFT_FILE
 from mmsp_models.bitsandbytes import bitsandbytes
 from mmsp_models.errors import ModelError
@@ -39,38 +39,46 @@ from mmsp_models.weights.saving import BASE_CONFIG_FILE, VALUE_HEAD_FILE
 from mmsp_models.weights.source import SMALL_FILES, Source, read_settings
 from mmsp_models.weights.stored import write_weights
 
+# These fields of an adapter's config say nothing of what it computes.
 _INCIDENTAL = ("base_model_name_or_path", "revision", "peft_version", "inference_mode", "lora_dropout")
 
 
-def _adapted(layer: Any, x: torch.Tensor) -> torch.Tensor:
-    """peft's own `forward` makes three more tensors of the output's size, and recomputes the base's last matmul."""
-    narrow = layer.lora_A["default"](layer.lora_dropout["default"](x)) * layer.scaling["default"]
-    return product(layer.base_layer, x, narrow, layer.lora_B["default"].weight)
+def _lora_forward(layer: Any, x: torch.Tensor) -> torch.Tensor:
+    """Replaces peft's `forward`, which makes three more tensors of the output's size and recomputes the last matmul."""
+    low_rank = layer.lora_A["default"](layer.lora_dropout["default"](x)) * layer.scaling["default"]
+    return product(layer.base_layer, x, low_rank, layer.lora_B["default"].weight)
 
 
 def _prepare_layers(model: nn.Module) -> None:
-    """Only those inside a block, for which every engine gathers all weights at once."""
-    for block in (module for module in model.modules() if isinstance(module, DecoderLayer | TowerBlock)):
-        for layer in (module for module in block.modules() if hasattr(module, "base_layer")):
-            layer.forward = partial(_adapted, layer)
+    """Gives `_lora_forward` to the LoRA layers inside a block, for which every engine gathers all weights at once."""
+    blocks = [module for module in model.modules() if isinstance(module, DecoderLayer | TowerBlock)]
+    for block in blocks:
+        for module in block.modules():
+            if hasattr(module, "base_layer"):
+                module.forward = partial(_lora_forward, module)
 
 
 @dataclass(frozen=True)
 class Lora:
-    config: Any  # peft's, with `target_modules` and `target_parameters` as full names.
-    values: dict[str, torch.Tensor]  # A stored adapter's tensors, by `adapter_name`; none for a new one.
+    config: Any  # peft's config, with `target_modules` and `target_parameters` as full names.
+    values: dict[str, torch.Tensor]  # A stored adapter's tensors, by `adapter_name`. A new adapter has none.
     frozen: tuple[str, ...] = ()  # The names of an embedding and a head in `values` that do not train.
 
     def inject(self, model: nn.Module) -> None:
+        """Adds the adapter's empty matrices to the model, and freezes the base."""
         bitsandbytes()
         from peft import inject_adapter_in_model
 
-        if layers := self.config.target_modules:
-            patterns = {
-                key: {name: value for name, value in getattr(self.config, key).items() if name in layers}
-                for key in ("rank_pattern", "alpha_pattern")
-            }
-            inject_adapter_in_model(replace(self.config, target_parameters=None, **patterns), model)
+        layers = self.config.target_modules
+        if layers:
+            # peft gets only the linear layers. `expert_lora` sees to the rest.
+            layer_config = replace(
+                self.config,
+                target_parameters=None,
+                rank_pattern={name: rank for name, rank in self.config.rank_pattern.items() if name in layers},
+                alpha_pattern={name: alpha for name, alpha in self.config.alpha_pattern.items() if name in layers},
+            )
+            inject_adapter_in_model(layer_config, model)
             if not self.config.lora_bias:
                 _prepare_layers(model)
             prepare_dora(model)
@@ -81,66 +89,30 @@ class Lora:
         expert_lora.attach(model, self.config)
 
 
-def _layers_within(target: str, layers: Sequence[str]) -> list[str]:
-    """Returns the layers inside the modules that `target` names, or else `target` itself."""
-    inside = [layer for layer in layers if f".{target}." in f".{layer}"]
-    return inside or [target]
-
-
 def new_lora(model: nn.Module, targets: Sequence[str], additional: Sequence[str], **options: Any) -> Lora:
-    """A target names layers, or a module that holds them. Routers are targets only by their own name, not by `all`.
-
-    Nothing that is frozen can be a target.
-    """
+    """Returns a new adapter on the `targets`, which trains the `additional` modules whole. `options` are peft's."""
     from peft import LoraConfig
 
-    targets = ["all" if target == "all-linear" else target for target in targets]
-
-    def matching(names: Iterable[str], ends: Sequence[str]) -> list[str]:
-        return [name for name in names if any(f".{name}".endswith(f".{end}") for end in ends)]
-
-    modules = dict(model.named_modules())
-    whole = tuple(f"{name}." for name in matching(modules, additional))
-    # The head is read as a plain weight, in chunks, so it can train only whole.
-    linear = [name for name, module in modules.items() if isinstance(module, nn.Linear) and module.weight.requires_grad]
-    linear = [name for name in linear if not f"{name}.".startswith(("lm_head.", *whole))]
-    trained = [name for name, weight in model.named_parameters() if weight.requires_grad and not name.startswith(whole)]
-    stacked = {name: expert_lora.names_of(name) for name in expert_lora.adaptable(trained)}
-    # DoRA cannot reach experts, so a module that holds some stands for its other layers.
-    experts = [name.rpartition(".")[0] for name in stacked if ".experts." in name and not options.get("use_dora")]
-    targets = [layer for target in targets for layer in _layers_within(target, [*linear, *experts])]
-    asked = (
-        ("lora_target", [*linear, *chain(*stacked.values())], set(targets) - {"all"}),
-        ("additional_target", modules, additional),
+    layers, parameters = find_targets(model, targets, additional, use_dora=bool(options.get("use_dora")))
+    config = LoraConfig(
+        task_type="CAUSAL_LM",
+        target_modules=layers,
+        target_parameters=parameters or None,
+        modules_to_save=list(additional) or None,
+        **options,
     )
-    for key, names, ends in asked:
-        for end in ends:
-            if not matching(names, [end]):
-                advice = "Check it and the freeze_* keys."
-                raise ModelError(f"{key}: {end} matches no layer that is unfrozen and of the right kind. {advice}")
-    if options.get("use_dora"):  # peft has no form of it for these.
-        if named := [end for end in targets if end != "all" and not matching(linear, [end])]:
-            raise ModelError(f"use_dora cannot reach routed experts or routers. Remove {named[0]} from lora_target.")
-        stacked = {}
-    targets = [*targets, *["experts"] * ("all" in targets)]
-    expert_lora.require_both_halves(targets, stacked)
-    parameters = [name for name, names in stacked.items() if matching(names, targets)]
-    if not (chosen := linear if "all" in targets else matching(linear, targets)) and not parameters:
-        raise ModelError("The freeze_* keys leave no layer for LoRA.")
-    options |= {"target_modules": chosen, "modules_to_save": list(additional) or None}
-    options |= {"target_parameters": parameters or None}
-    return Lora(LoraConfig(task_type="CAUSAL_LM", **options), {})
+    return Lora(config, values={})
 
 
 def fetch_adapter(name: str, cache_dir: str | None) -> Path:
-    """Also fetches the files that say how the adapter expects its input."""
+    """Returns the folder of an adapter, with the files that say how it expects its input. It may download them."""
     weights = [WEIGHTS_FILE, PICKLED_FILE, VALUE_HEAD_FILE, PICKLED_VALUE_HEAD_FILE]
     settings = [BASE_CONFIG_FILE, SWIFT_FILE, FACTORY_FILE, *SMALL_FILES]
     return fetch(name, [CONFIG_FILE, *weights, *settings, "adapter_*"], cache_dir=cache_dir)
 
 
 def identify_adapter(folder: Path) -> str:
-    """A digest of all that it computes with."""
+    """Returns a digest of all that an adapter computes with."""
     settings = {key: value for key, value in read_settings(folder / CONFIG_FILE).items() if key not in _INCIDENTAL}
     files = [weights_file(folder)]
     head = value_head_file(folder)
@@ -151,18 +123,24 @@ def identify_adapter(folder: Path) -> str:
 
 
 def adapter_name(name: str) -> str | None:
-    """A parameter's name in an adapter's file, or None if it belongs to the base."""
+    """Returns a parameter's name in an adapter's file, or None if the parameter belongs to the base."""
     name = name.replace(f".{MAGNITUDE}.default.weight", f".{MAGNITUDE}.default")
-    stored, found = re.subn(rf"(\.lora_[AB]|\.{MAGNITUDE})\.default|\.modules_to_save\.default", r"\1", name)
-    return stored if found else None
+    stored_name, replacements = re.subn(
+        rf"(\.lora_[AB]|\.{MAGNITUDE})\.default|\.modules_to_save\.default", r"\1", name
+    )
+    return stored_name if replacements else None
 
 
 def base_name(name: str) -> str:
+    """Returns a parameter's name without peft's wrappers."""
     return re.sub(r"\.(base_layer|original_module|modules_to_save\.default)", "", name)
 
 
 def first_value(name: str, shape: torch.Size, seed: int) -> torch.Tensor:
-    """As peft and `nn.Linear` start, but seeded by name, so that it is the same however the model is sharded."""
+    """Returns a new parameter's value as peft and `nn.Linear` would.
+
+    It is seeded by name, so that it is the same however the model is sharded.
+    """
     if ".lora_B." in name or name.endswith(".bias"):
         return torch.zeros(shape)
     bound = 1 / math.sqrt(shape[-1])
@@ -173,12 +151,13 @@ def first_value(name: str, shape: torch.Size, seed: int) -> torch.Tensor:
 def save_lora(
     lora: Lora, tensors: Iterable[tuple[str, torch.Tensor]], source: Source, folder: Path, pickled: bool = False
 ) -> None:
-    """With `pickled`, the weights are also written in PyTorch's own format."""
+    """Writes the adapter into `folder` as peft would. With `pickled`, it also writes PyTorch's own format."""
     named = {f"{PREFIX}{adapter_name(name)}": tensor.detach().to("cpu", copy=True) for name, tensor in tensors}
     named |= {f"{PREFIX}{name}": lora.values[name].clone() for name in lora.frozen}
     stored = {name: tensor.contiguous() for name, tensor in expert_lora.to_peft(named).items()}
-    for name in (WEIGHTS_FILE, *[PICKLED_FILE] * pickled):
-        write_weights(stored, folder / name)
+    write_weights(stored, folder / WEIGHTS_FILE)
+    if pickled:
+        write_weights(stored, folder / PICKLED_FILE)
     config = replace(lora.config, base_model_name_or_path=source.name, revision=source.revision, inference_mode=True)
     if config.target_parameters:
         config.lora_dropout = 0.0  # peft would refuse to load it.

@@ -9,7 +9,10 @@ from mmsp_models.weights.source import Source, read_settings
 
 
 def why_only_merges(folder: Path, base: Source) -> str | None:
-    """Returns the reason as the rest of a sentence about the adapter, or None if there is none. It reads no tensor."""
+    """Returns why an adapter cannot run beside its base, as the rest of a sentence about it, or None.
+
+    It reads no tensor.
+    """
     shapes = {name.removeprefix(PREFIX): shape for name, shape in listed_tensors(folder).items()}
     config = read_lora_config(folder)
     stated = read_settings(folder / CONFIG_FILE)

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from mmsp_models.adapters.config import CONFIG_FILE, MERGE_IT, rank_and_scale
+from mmsp_models.adapters.expert_lora import factor_names
 from mmsp_models.errors import ModelError
 from mmsp_models.weights.source import read_settings
 
@@ -20,30 +21,30 @@ _FIRST_WITH_ONE_LAYOUT = (0, 19)
 Shapes = Mapping[str, Sequence[int]]
 
 
-def _factor_names(parameter: str) -> tuple[str, str]:
-    module, _, kind = parameter.rpartition(".")
-    return f"{module}.lora_A.{kind}", f"{module}.lora_B.{kind}"
-
-
 def with_axes_in_order(
     values: dict[str, Tensor], parameters: list[str], shapes: Shapes, folder: Path
 ) -> dict[str, Tensor]:
-    """Before 0.19, peft took stacked experts for [experts, in, out], so A and B may have each other's role."""
-    stacked = [name for name in parameters if len(shapes[name]) == 3 and set(_factor_names(name)) <= values.keys()]
+    """Returns the tensors with each A and B in its present role.
+
+    Before 0.19, peft took stacked experts for [experts, in, out], so the two may have each other's.
+    """
+    with_both_factors = [name for name in parameters if set(factor_names(name)) <= values.keys()]
+    stacked = [name for name in with_both_factors if len(shapes[name]) == 3]
     if not stacked or not _is_swapped(values, stacked, shapes, folder):
         return values
     ordered = dict(values)
-    for a, b in map(_factor_names, stacked):
+    for a, b in map(factor_names, stacked):
         ordered[a] = values[b].mT.contiguous()
         ordered[b] = values[a].mT.contiguous()
     return ordered
 
 
 def _is_swapped(values: dict[str, Tensor], stacked: list[str], shapes: Shapes, folder: Path) -> bool:
+    """Tells the layout from the first matrix that is not square, or else from the release of peft."""
     for parameter in stacked:
         _, outputs, inputs = shapes[parameter]
         if outputs != inputs:
-            a, b = _factor_names(parameter)
+            a, b = factor_names(parameter)
             return (values[a].size(2), values[b].size(1)) == (outputs, inputs)
     release = read_settings(folder / CONFIG_FILE).get("peft_version") or ""
     if tuple(int(number) for number in re.findall(r"\d+", release)) < _FIRST_WITH_ONE_LAYOUT:
@@ -55,7 +56,7 @@ def _is_swapped(values: dict[str, Tensor], stacked: list[str], shapes: Shapes, f
 
 
 def is_one_expert(layer: str) -> bool:
-    """Under transformers 4, each matrix of each expert was a linear layer."""
+    """Returns whether a layer is one matrix of one expert, each of which was a layer under transformers 4."""
     return bool(_ONE_EXPERT.fullmatch(layer))
 
 
@@ -68,8 +69,9 @@ def stack_factors(
     """
     layers: dict[str, dict[tuple[int, str], str]] = {}  # By stacked parameter, and then by expert and kind.
     for layer in config.target_modules:
-        if found := _ONE_EXPERT.fullmatch(layer):
-            module, expert, kind = found.groups()
+        match = _ONE_EXPERT.fullmatch(layer)
+        if match:
+            module, expert, kind = match.groups()
             parameter = f"{module}.down_proj" if kind == "down" else f"{module}.gate_up_proj"
             layers.setdefault(parameter, {})[int(expert), kind] = layer
     if not layers:
@@ -80,11 +82,14 @@ def stack_factors(
     values = dict(values)
     ranks = {name: rank for name, rank in config.rank_pattern.items() if not is_one_expert(name)}
     alphas = {name: alpha for name, alpha in config.alpha_pattern.items() if not is_one_expert(name)}
-    for parameter, own in layers.items():
-        _, scale = rank_and_scale(config, next(iter(own.values())))
-        a, b = _stacked(own, values, config, shapes.get(parameter), scale, folder)
-        values |= dict(zip(_factor_names(parameter), (a, b), strict=True))
-        rank = ranks[parameter] = a.size(1)
+    for parameter, by_expert in layers.items():
+        _, scale = rank_and_scale(config, next(iter(by_expert.values())))
+        a, b = _stacked(by_expert, values, config, shapes.get(parameter), scale, folder)
+        a_name, b_name = factor_names(parameter)
+        values[a_name] = a
+        values[b_name] = b
+        rank = a.size(1)
+        ranks[parameter] = rank
         alphas[parameter] = scale * (math.sqrt(rank) if config.use_rslora else rank)
     return values, replace(
         config,
@@ -103,7 +108,7 @@ def _stacked(
     scale: float,
     folder: Path,
 ) -> tuple[Tensor, Tensor]:
-    """Returns A and B of one stacked matrix, to be used with `scale`. It takes the layers' own out of `values`."""
+    """Returns A and B of one stacked matrix, to be used with `scale`. It takes the layers' factors out of `values`."""
     experts, outputs, inputs = shape or (0, 0, 0)
     kinds = sorted({kind for _, kind in layers})
     rows = outputs if kinds == ["down"] else outputs // 2
@@ -111,19 +116,19 @@ def _stacked(
     a = torch.zeros(experts, len(kinds) * most_rank, inputs)
     b = torch.zeros(experts, outputs, len(kinds) * most_rank)
     for (expert, kind), layer in layers.items():
-        rank, own_scale = rank_and_scale(config, layer)
-        own_a = values.pop(f"{layer}.lora_A.weight")
-        own_b = values.pop(f"{layer}.lora_B.weight", None)
-        if own_b is None:
+        rank, expert_scale = rank_and_scale(config, layer)
+        expert_a = values.pop(f"{layer}.lora_A.weight")
+        expert_b = values.pop(f"{layer}.lora_B.weight", None)
+        if expert_b is None:
             raise ModelError(f"{folder} lacks the tensor {layer}.lora_B.weight. Copy or download it again.")
-        if expert >= experts or own_a.shape != (rank, inputs) or own_b.shape != (rows, rank):
+        if expert >= experts or expert_a.shape != (rank, inputs) or expert_b.shape != (rows, rank):
             raise ModelError(
                 f"The LoRA of {layer} in {folder} does not fit the model's experts. Check that model_name_or_path is "
                 "the model that the adapter was trained on."
             )
         first_rank = kinds.index(kind) * most_rank
         first_row = rows if kind == "up" else 0
-        own_ranks = slice(first_rank, first_rank + rank)
-        a[expert, own_ranks] = own_a
-        b[expert, first_row : first_row + rows, own_ranks] = own_b.float() * (own_scale / scale)
+        rank_slice = slice(first_rank, first_rank + rank)
+        a[expert, rank_slice] = expert_a
+        b[expert, first_row : first_row + rows, rank_slice] = expert_b.float() * (expert_scale / scale)
     return a, b

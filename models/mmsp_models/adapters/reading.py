@@ -26,22 +26,25 @@ from mmsp_models.adapters.trainer_args import adapter_tokens
 from mmsp_models.errors import ModelError
 from mmsp_models.weights.source import Source
 
-Shapes = Mapping[str, Sequence[int]]  # Of the tensors of a model without LoRA, by their loaded names.
+Shapes = Mapping[str, Sequence[int]]  # The shape of each tensor of a model without LoRA, by its loaded name.
 
 
 def value_head_shapes(source: Source) -> dict[str, list[int]]:
-    """A reward model's adapter may hold its value head."""
+    """Returns the shapes of a value head's tensors, which a reward model's adapter may hold."""
     return {"v_head.summary.weight": [1, source.config.get_text_config().hidden_size], "v_head.summary.bias": [1]}
 
 
 def lora_to_merge(folder: Path, source: Source) -> Lora:
+    """Reads the adapter in `folder`, to be merged into `source`."""
     shapes = {name: source.stored(source.stored_as(name)).shape for name in (*source.tensors, HEAD)}
     return _read(folder, source, shapes | value_head_shapes(source))
 
 
 def lora_to_train(folder: Path, source: Source, shapes: Shapes, dropout: float) -> Lora:
+    """Reads the adapter in `folder`, to go on training it. It refuses one that can only be merged."""
     lora = _read(folder, source, shapes)
-    if reason := why_only_merges(folder, source):
+    reason = why_only_merges(folder, source)
+    if reason:
         advice = "Set create_new_adapter to train on top of it."
         raise ModelError(f"{folder} {reason}, so mmsp can merge it but not continue it. {advice}")
     values = dict(lora.values)
@@ -75,7 +78,8 @@ def _resolved(config: Any, names: Iterable[str], source: Source, shapes: Shapes,
     parameters = _target_parameters(config, shapes, folder)
     layers = {source.loaded_name(layer): layer for layer in map(adapted_layer, names) if layer}
     # Under transformers 4 a router was a linear layer, with the same tensors.
-    parameters += sorted(set(expert_lora.adaptable(f"{layer}.weight" for layer in layers)) - set(parameters))
+    routers = expert_lora.adaptable(f"{layer}.weight" for layer in layers)
+    parameters += sorted(set(routers) - set(parameters))
     modules = {name.rpartition(".")[0] for name in parameters}
     layers = {layer: old for layer, old in layers.items() if layer.removesuffix(".base_layer") not in modules}
     if not (layers or parameters):
@@ -86,6 +90,7 @@ def _resolved(config: Any, names: Iterable[str], source: Source, shapes: Shapes,
 def _check_tensors(
     values: Mapping[str, torch.Tensor], config: Any, shapes: Shapes, source: Source, folder: Path
 ) -> None:
+    """Raises a `ModelError` unless each tensor fits the model, and none that the config needs is missing."""
     needed = _lora_shapes(config, shapes)
     places = {**shapes, **needed}
     for name, value in values.items():
@@ -101,7 +106,8 @@ def _check_tensors(
                 f"{name} is {list(value.shape)} in {folder}, and {list(places[name])} by its {CONFIG_FILE} and "
                 f"{source.name}. Check that model_name_or_path is the model that the adapter was trained on."
             )
-    if missing := sorted(needed.keys() - values.keys()):
+    missing = sorted(needed.keys() - values.keys())
+    if missing:
         raise ModelError(f"{weights_file(folder)} lacks the tensor {missing[0]}. Copy or download it again.")
 
 
@@ -111,23 +117,27 @@ def _with_later_tokens(values: Mapping[str, torch.Tensor], folder: Path, source:
     tokens = adapter_tokens(folder) if tables else []
     vocabulary = source.tokenizer.get_vocab() if tokens else {}
     ids = [vocabulary.get(token.content, -1) if token.id is None else token.id for token in tokens]
-    known = 1 + max(ids, default=-1)
-    if not known or known >= len(source.tokenizer):
+    trained_rows = 1 + max(ids, default=-1)
+    if not trained_rows or trained_rows >= len(source.tokenizer):
         return {}
     extended = {}
     for name in tables:
         table = source.read(source.stored_as(name)).to(values[name].dtype, copy=True)
-        if table.size(1) == values[name].size(1) and len(values[name]) >= known:  # Otherwise the shapes are refused.
-            table[:known] = values[name][:known]
+        if (
+            table.size(1) == values[name].size(1) and len(values[name]) >= trained_rows
+        ):  # Otherwise the shapes are refused.
+            table[:trained_rows] = values[name][:trained_rows]
             extended[name] = table
     return extended
 
 
 def _target_parameters(config: Any, shapes: Shapes, folder: Path) -> list[str]:
-    """By their full names."""
-    ends, known = [f".{end}" for end in config.target_parameters or ()], expert_lora.adaptable(shapes)
-    matched = [name for name in shapes if f".{name}".endswith(tuple(ends)) and not name.startswith("mtp.")]
-    if ends and (not matched or set(matched) - set(known)):
+    """Returns the full names of the parameters that the config's `target_parameters` select."""
+    if not config.target_parameters:
+        return []
+    loaded_names = [name for name in shapes if not name.startswith("mtp.")]
+    matched = expert_lora.matching(loaded_names, config.target_parameters)
+    if not matched or matched != expert_lora.adaptable(matched):
         raise ModelError(
             f"{folder / CONFIG_FILE} has target_parameters {json.dumps(sorted(config.target_parameters)[:3])}, and "
             f"mmsp supports only those of a model's experts and routers. {MERGE_IT}"
@@ -136,13 +146,20 @@ def _target_parameters(config: Any, shapes: Shapes, folder: Path) -> list[str]:
 
 
 def _lora_shapes(config: Any, shapes: Shapes) -> dict[str, list[int]]:
+    """Returns the shape of each LoRA tensor that the config calls for."""
     needed: dict[str, list[int]] = {}
     for layer in config.target_modules:
-        if len(shape := shapes.get(f"{layer}.weight", ())) == 2:
-            rank, _ = rank_and_scale(config, layer)
-            needed |= {f"{layer}.lora_A.weight": [rank, shape[1]], f"{layer}.lora_B.weight": [shape[0], rank]}
-            needed |= {f"{layer}.lora_B.bias": [shape[0]]} if config.lora_bias else {}
-            needed |= {f"{layer}.{MAGNITUDE}": [shape[0]]} if config.use_dora else {}
+        shape = shapes.get(f"{layer}.weight", ())
+        if len(shape) != 2:
+            continue
+        outputs, inputs = shape
+        rank, _ = rank_and_scale(config, layer)
+        needed[f"{layer}.lora_A.weight"] = [rank, inputs]
+        needed[f"{layer}.lora_B.weight"] = [outputs, rank]
+        if config.lora_bias:
+            needed[f"{layer}.lora_B.bias"] = [outputs]
+        if config.use_dora:
+            needed[f"{layer}.{MAGNITUDE}"] = [outputs]
     for name in config.target_parameters or ():
         needed |= expert_lora.factor_shapes(config, name, shapes[name])
     return needed

@@ -1,4 +1,4 @@
-"""The arguments that ms-swift and LLaMA-Factory leave beside what they have trained."""
+"""Reads the arguments that ms-swift and LLaMA-Factory leave beside what they have trained."""
 
 from pathlib import Path
 from typing import Any
@@ -35,6 +35,7 @@ def factory_args(folder: Path) -> dict[str, Any]:
 
 def adapter_tokens(folder: Path) -> list[AddedToken]:
     """Returns the added tokens of a trained model. ms-swift saves no tokenizer, and lists the new ones without ids."""
-    if tokens := read_added_tokens(folder):
+    tokens = read_added_tokens(folder)
+    if tokens:
         return tokens
     return [AddedToken(content, special=True) for content in swift_args(folder).get("new_special_tokens") or ()]

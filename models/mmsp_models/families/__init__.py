@@ -1,4 +1,4 @@
-"""The model families that mmsp trains, by `model_type`. A new one needs a file here, and a line in this list."""
+"""Lists the model families that mmsp trains, by `model_type`. A new one needs a file here, and a line in the list."""
 
 from mmsp_models.families.qwen2_5_vl import Qwen25VL
 from mmsp_models.families.qwen2_vl import Qwen2VL

@@ -1,11 +1,14 @@
-"""The kinds of layers that a model has, by what a token attends to in each."""
+"""Sorts a model's layers into kinds, by what a token attends to in each."""
 
 from dataclasses import dataclass
 from typing import Any
 
 from mmsp_models.families.text import windowed_layers
 
-FULL, WINDOW, INDEXED, LINEAR = "full attention", "a sliding window", "sparse attention", "linear attention"
+FULL = "full attention"
+WINDOW = "a sliding window"
+INDEXED = "sparse attention"
+LINEAR = "linear attention"
 
 
 @dataclass(frozen=True)
@@ -15,14 +18,18 @@ class Layers:
 
     @classmethod
     def of(cls, text: Any) -> "Layers":
-        """From a text model's config."""
-        windowed, names = windowed_layers(text), {"linear_attention": LINEAR, "indexed_attention": INDEXED}
-        stated = getattr(text, "layer_types", None) or ["sliding_attention"] * text.num_hidden_layers
-        names |= {"sliding_attention": WINDOW} if windowed else {}
-        window = text.sliding_window if windowed else getattr(text, "indexer_budget", 0)
-        return cls([names.get(name, FULL) for name in stated], window)
+        """Reads the layers' kinds from a text model's config."""
+        kinds = {"linear_attention": LINEAR, "indexed_attention": INDEXED}
+        if windowed_layers(text):
+            kinds["sliding_attention"] = WINDOW
+            window = text.sliding_window
+        else:
+            window = getattr(text, "indexer_budget", 0)
+        # A config without `layer_types` has its window, if any, in all layers.
+        layer_types = getattr(text, "layer_types", None) or ["sliding_attention"] * text.num_hidden_layers
+        return cls([kinds.get(layer_type, FULL) for layer_type in layer_types], window)
 
     @property
     def widest(self) -> str:
-        """The kind that sees most of a long sample."""
+        """Returns the model's kind of layer that sees most of a long sample."""
         return next(kind for kind in (FULL, INDEXED, WINDOW, LINEAR) if kind in self.kinds)

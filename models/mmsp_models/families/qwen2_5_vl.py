@@ -1,4 +1,4 @@
-"""Qwen2.5-VL: time positions count seconds, and most of the tower's blocks attend within windows."""
+"""Defines Qwen2.5-VL, whose time positions count seconds, and most of whose tower's blocks attend within windows."""
 
 from dataclasses import replace
 from typing import Any, ClassVar
@@ -29,6 +29,11 @@ class Qwen25VL(VisionLanguageFamily):
 
     @staticmethod
     def tower_keys(shape: Shape) -> dict[str, Any]:
-        widths = {"hidden_size": shape.tower_hidden, "intermediate_size": shape.tower_mlp}
-        full_blocks = list(range(shape.tower_blocks - 1, -1, -8))[::-1]
-        return widths | {"out_hidden_size": shape.hidden, "fullatt_block_indexes": full_blocks}
+        last_block = shape.tower_blocks - 1
+        return {
+            "hidden_size": shape.tower_hidden,
+            "intermediate_size": shape.tower_mlp,
+            "out_hidden_size": shape.hidden,
+            # Every eighth block, counted from the last, attends over the whole picture.
+            "fullatt_block_indexes": list(range(last_block % 8, shape.tower_blocks, 8)),
+        }

@@ -1,4 +1,4 @@
-"""Qwen2-VL: each frame pair is one step in time, whatever the frame rate."""
+"""Defines Qwen2-VL, in which each frame pair is one step in time, whatever the frame rate."""
 
 from typing import Any
 

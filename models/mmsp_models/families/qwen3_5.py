@@ -1,4 +1,4 @@
-"""Qwen3.5, 3.6 and 3.8: three layers in four are linear attention, and the fourth is gated attention.
+"""Defines Qwen3.5, 3.6 and 3.8, in which three layers in four are linear attention, and the fourth gated attention.
 
 The tower and the time positions are Qwen3-VL's, without DeepStack.
 """
@@ -16,16 +16,23 @@ from mmsp_models.layers.delta_rule import DeltaRuleLayer
 from mmsp_models.sizes import DeltaHeads, ModelSizes, Shape
 
 
-def _projection_weights(text: Any) -> list[int]:
-    """For each layer, those before its mixer."""
-    attention = 2 * (text.num_attention_heads + text.num_key_value_heads) * head_size(text)
-    linear = _delta_heads(text).qkv_width + 2 * text.linear_num_value_heads
-    return [text.hidden_size * (linear if kind == "linear_attention" else attention) for kind in text.layer_types]
+def _projection_weights(text: Any) -> int:
+    """Returns the weights that come before the mixers, in all layers together."""
+    linear_layers = text.layer_types.count("linear_attention")
+    attention_layers = len(text.layer_types) - linear_layers
+    attention_width = 2 * (text.num_attention_heads + text.num_key_value_heads) * head_size(text)  # q, its gate, k, v.
+    linear_width = _delta_heads(text).qkv_width + 2 * text.linear_num_value_heads  # Each head has a decay and a rate.
+    return text.hidden_size * (attention_layers * attention_width + linear_layers * linear_width)
 
 
 def _delta_heads(text: Any) -> DeltaHeads:
-    counts = text.linear_num_key_heads, text.linear_num_value_heads
-    return DeltaHeads(*counts, text.linear_key_head_dim, text.linear_value_head_dim, text.linear_conv_kernel_dim)
+    return DeltaHeads(
+        key_heads=text.linear_num_key_heads,
+        value_heads=text.linear_num_value_heads,
+        key_size=text.linear_key_head_dim,
+        value_size=text.linear_value_head_dim,
+        convolution_width=text.linear_conv_kernel_dim,
+    )
 
 
 class Qwen35Text(Family):
@@ -37,37 +44,51 @@ class Qwen35Text(Family):
 
     @classmethod
     def token_cost(cls, text: Any) -> float:
+        layers = len(text.layer_types)
+        linear_layers = text.layer_types.count("linear_attention")
+        attention_layers = layers - linear_layers
         width = text.num_attention_heads * head_size(text)
-        attention_layers = len(text.layer_types) - text.layer_types.count("linear_attention")
-        after = (
-            attention_layers * width + 2 * (len(text.layer_types) - attention_layers) * _delta_heads(text).value_width
-        )
-        after += len(text.layer_types) * 3 * cls.mlp_width(text)
-        return (sum(_projection_weights(text)) + text.hidden_size * after) / (2 * width * max(1, attention_layers))
+
+        attention_outputs = attention_layers * width
+        linear_gates_and_outputs = 2 * linear_layers * _delta_heads(text).value_width
+        mlps = layers * 3 * cls.mlp_width(text)
+        weights = _projection_weights(text) + text.hidden_size * (attention_outputs + linear_gates_and_outputs + mlps)
+        return weights / (2 * width * max(1, attention_layers))
 
     def sizes(self) -> ModelSizes:
-        text, sizes = self.decoder.config, super().sizes()
-        delta = {"delta_layers": text.layer_types.count("linear_attention"), "delta_heads": _delta_heads(text)}
-        projections = sum(_projection_weights(text)) // sizes.layers
-        return replace(sizes, projection_weights=projections, gate_width=sizes.width, **delta)
+        text = self.decoder.config
+        sizes = super().sizes()
+        return replace(
+            sizes,
+            projection_weights=_projection_weights(text) // sizes.layers,
+            gate_width=sizes.width,
+            delta_layers=text.layer_types.count("linear_attention"),
+            delta_heads=_delta_heads(text),
+        )
 
     @classmethod
     def text_keys(cls, shape: Shape) -> dict[str, Any]:
-        kinds = ["linear_attention" if (shape.layers - 1 - n) % 4 else "full_attention" for n in range(shape.layers)]
+        layer_types = ["linear_attention"] * shape.layers
+        for layer in range(shape.layers - 1, -1, -4):  # Every fourth, counted from the last.
+            layer_types[layer] = "full_attention"
         key_heads, value_heads = shape.delta_heads
-        sizes = dict.fromkeys(["linear_key_head_dim", "linear_value_head_dim"], shape.head_size // 2)
-        counts = {"linear_num_key_heads": key_heads, "linear_num_value_heads": value_heads}
-        return super().text_keys(shape) | {"layer_types": kinds} | sizes | counts
+        return super().text_keys(shape) | {
+            "layer_types": layer_types,
+            "linear_key_head_dim": shape.head_size // 2,
+            "linear_value_head_dim": shape.head_size // 2,
+            "linear_num_key_heads": key_heads,
+            "linear_num_value_heads": value_heads,
+        }
 
     @staticmethod
     def rope_keys(shape: Shape) -> dict[str, Any]:
-        pairs = shape.head_size // 8
-        sections = [(pairs + 2 - axis) // 3 for axis in range(3)]
+        frequencies = shape.head_size // 8
+        sections = [len(range(axis, frequencies, 3)) for axis in range(3)]  # The three axes take turns.
         return {"partial_rotary_factor": 0.25, "mrope_section": sections, "mrope_interleaved": True}
 
     @staticmethod
     def make_sensitive(model: nn.Module) -> None:
-        """As `transformers` starts them, states are forgotten within a token or two, so a lost one would not show."""
+        """Slows the decay. `transformers`' first weights forget within two tokens, which would hide a lost state."""
         for name, parameter in model.named_parameters():
             if name.endswith("A_log"):
                 parameter.data.uniform_(-7, -2)

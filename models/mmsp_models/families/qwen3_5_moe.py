@@ -1,4 +1,4 @@
-"""Qwen3.5 and 3.6 with experts. Beside the routed ones, each layer has a gated expert that every token passes."""
+"""Defines Qwen3.5 and 3.6 with experts. Beside the routed ones, a layer has a gated expert that all tokens pass."""
 
 from typing import Any
 
@@ -14,4 +14,4 @@ class Qwen35MoeText(Qwen3Moe, Qwen35Text):
 
 
 class Qwen35Moe(Qwen35MoeText, Qwen35):
-    """With Qwen3.5's tower."""
+    """Adds Qwen3.5's tower to the text model with experts."""

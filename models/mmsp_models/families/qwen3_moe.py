@@ -1,9 +1,9 @@
-"""Qwen3's mixtures of experts. The other families with experts take their sizes and costs from here."""
+"""Defines Qwen3's mixtures of experts. The other families with experts take their sizes and costs from here."""
 
 from dataclasses import replace
 from typing import Any
 
-from mmsp_models.families.text import Family, count_weights
+from mmsp_models.families.text import Family, count_trained, count_weights
 from mmsp_models.sizes import ModelSizes, Shape
 
 
@@ -18,18 +18,22 @@ class Qwen3Moe(Family):
         return text.num_experts_per_tok * text.moe_intermediate_size + shared
 
     def sizes(self) -> ModelSizes:
-        text, sizes, experts = self.decoder.config, super().sizes(), self.experts()
-        trained = sum(weight.numel() for module in experts for weight in module.parameters() if weight.requires_grad)
+        text = self.decoder.config
+        sizes = super().sizes()
+        experts = self.experts()
         return replace(
             sizes,
             experts=text.num_experts,
             top_k=text.num_experts_per_tok,
             expert_layers=sum(layer.has_experts for layer in self.decoder.layers),
             expert_weights=count_weights(*experts) // sizes.layers,
-            trained_expert_weights=trained,
+            trained_expert_weights=count_trained(*experts),
         )
 
     @classmethod
     def text_keys(cls, shape: Shape) -> dict[str, Any]:
-        experts = {"num_experts": shape.experts, "num_experts_per_tok": shape.top_k}
-        return super().text_keys(shape) | experts | {"moe_intermediate_size": shape.mlp}
+        return super().text_keys(shape) | {
+            "num_experts": shape.experts,
+            "num_experts_per_tok": shape.top_k,
+            "moe_intermediate_size": shape.mlp,
+        }

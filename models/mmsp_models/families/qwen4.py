@@ -1,6 +1,6 @@
-"""Qwen4: Qwen3.5 with four residual streams, and attention to the blocks that an indexer selects.
+"""Defines Qwen4, which is Qwen3.5 with four residual streams, and attention to the blocks that an indexer selects.
 
-Those with experts also have n-gram embeddings. `qwen4_exp` is the same architecture under an earlier name.
+Its models with experts also have n-gram embeddings. `qwen4_exp` is the same architecture under an earlier name.
 """
 
 from collections.abc import Callable, Mapping
@@ -19,7 +19,12 @@ from mmsp_models.sizes import IndexHeads, ModelSizes, Shape
 
 
 def _index_heads(text: Any) -> IndexHeads:
-    return IndexHeads(text.indexer_n_heads, text.indexer_head_dim, text.indexer_budget, text.indexer_compress_ratio)
+    return IndexHeads(
+        heads=text.indexer_n_heads,
+        head_size=text.indexer_head_dim,
+        budget=text.indexer_budget,
+        block=text.indexer_compress_ratio,
+    )
 
 
 class Qwen4Text(Qwen35Text):
@@ -27,8 +32,9 @@ class Qwen4Text(Qwen35Text):
 
     def __init__(self, model: Any, recompute: bool) -> None:
         super().__init__(model, recompute)
-        for norm in (module for module in self.decoder.modules() if getattr(module, "group_size", None)):
-            norm._norm = partial(norm_in_groups, norm.group_size, norm.eps)
+        for module in self.decoder.modules():
+            if getattr(module, "group_size", None):
+                module._norm = partial(norm_in_groups, module.group_size, module.eps)
 
     def _layer_class(self, stock: Any) -> type[DecoderLayer]:
         return StreamsDeltaRuleLayer if hasattr(stock, "linear_attn") else IndexedLayer
@@ -41,17 +47,21 @@ class Qwen4Text(Qwen35Text):
         return {"attention_mask": {"indexed_attention": None}, "ple_input_ids": ids[None]}
 
     def never_trained(self) -> list[nn.Module]:
-        """The selection passes no gradient on, and weight decay alone would wear an indexer down."""
+        """Returns the indexers. The selection passes no gradient on, and weight decay alone would wear them down."""
         return [layer.self_attn.indexer for layer in self.decoder.layers if isinstance(layer, IndexedLayer)]
 
     @classmethod
     def token_cost(cls, text: Any) -> float:
-        """Only the indexer's work grows with the length, so its pairs are the unit."""
-        index, width = _index_heads(text), text.num_attention_heads * head_size(text)
-        return (super().token_cost(text) + index.token_cost) * 14 * width / index.pair_flops
+        """Returns a token's work counted in the indexer's pairs, since only their number grows with the length."""
+        index = _index_heads(text)
+        width = text.num_attention_heads * head_size(text)
+        attention_pairs = super().token_cost(text) + index.token_cost
+        flops = attention_pairs * 14 * width  # A pair of dense attention takes seven matmuls in the two passes.
+        return flops / index.pair_flops
 
     def sizes(self) -> ModelSizes:
-        text, sizes = self.decoder.config, super().sizes()
+        text = self.decoder.config
+        sizes = super().sizes()
         gates = count_weights(self.decoder.layers[0].attn_hyper_connection)
         return replace(
             sizes,
@@ -67,33 +77,42 @@ class Qwen4Text(Qwen35Text):
     def text_keys(cls, shape: Shape) -> dict[str, Any]:
         keys = super().text_keys(shape)
         keys["layer_types"] = [kind.replace("full", "indexed") for kind in keys["layer_types"]]
-        index = {"indexer_n_heads": shape.index_heads, "indexer_head_dim": shape.head_size}
-        index |= {"indexer_kv_heads": 1, "indexer_compress_ratio": 4}
-        return keys | index | {"indexer_budget": shape.budget, "hc_lowrank": max(8, 5 * shape.hidden // 32)}
+        return keys | {
+            "indexer_n_heads": shape.index_heads,
+            "indexer_head_dim": shape.head_size,
+            "indexer_kv_heads": 1,
+            "indexer_compress_ratio": 4,
+            "indexer_budget": shape.budget,
+            "hc_lowrank": max(8, 5 * shape.hidden // 32),
+        }
 
 
 class Qwen4MoeText(Qwen35MoeText, Qwen4Text):
     @staticmethod
     def empty_config(text: Any) -> None:
-        """Even an empty table would first ask for tens of gigabytes."""
+        """Makes the n-gram table tiny, since even an empty one would first ask for tens of gigabytes."""
         text.ngram_vocab_size_base = 2
 
     def open_tables(self, text: Any, tensors_under: Callable[[str], Mapping[str, Tensor]]) -> None:
         for name, layer in self.model.named_modules():
             if isinstance(layer, StreamsDeltaRuleLayer) and layer.table:
-                layer.table.open(text, tensors_under(prefix := f"{name}.ple.ple_embedding."), prefix)
+                prefix = f"{name}.ple.ple_embedding."
+                layer.table.open(text, tensors_under(prefix), prefix)
 
     @classmethod
     def text_keys(cls, shape: Shape) -> dict[str, Any]:
         keys = super().text_keys(shape)
-        linear = [number for number, kind in enumerate(keys["layer_types"], start=1) if kind == "linear_attention"]
-        table = {
+        linear_layers = [
+            number for number, kind in enumerate(keys["layer_types"], start=1) if kind == "linear_attention"
+        ]
+        return keys | {
             "ngram_vocab_size_base": shape.ngram_rows,
             "split_ngram_parts": 4,
             "heads_per_ngram": 8,
             "ngram_size": 3,
+            "ple_layer_ids": linear_layers[:1],
+            "ple_embed_dim": shape.hidden // 2,
         }
-        return keys | table | {"ple_layer_ids": linear[:1], "ple_embed_dim": shape.hidden // 2}
 
 
 class Qwen4(Qwen4Text, Qwen35):

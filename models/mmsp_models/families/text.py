@@ -1,4 +1,4 @@
-"""Qwen3, Qwen2 and Llama. Every other family is a subclass that says where it differs."""
+"""Defines the family of Qwen3, Qwen2 and Llama. Every other family is a subclass that says where it differs."""
 
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
@@ -22,8 +22,8 @@ def count_weights(*modules: nn.Module) -> int:
     return sum(parameter.numel() for module in modules for parameter in module.parameters())
 
 
-def _count_trained(module: nn.Module | None) -> int:
-    return sum(weight.numel() for weight in module.parameters() if weight.requires_grad) if module else 0
+def count_trained(*modules: nn.Module) -> int:
+    return sum(weight.numel() for module in modules for weight in module.parameters() if weight.requires_grad)
 
 
 def any_trains(parameters: Iterable[Tensor]) -> bool:
@@ -35,17 +35,19 @@ def head_size(text_config: Any) -> int:
 
 
 def windowed_layers(text_config: Any) -> int:
-    """Qwen3's mixtures of experts have a sliding window in all layers or in none."""
+    """Returns the number of layers that have a sliding window."""
     if not getattr(text_config, "sliding_window", None):
         return 0
-    kinds = getattr(text_config, "layer_types", None)
-    if hasattr(type(text_config), "max_window_layers"):
-        return kinds.count("sliding_attention") if kinds else 0
-    return text_config.num_hidden_layers * hasattr(type(text_config), "use_sliding_window")
+    config_class = type(text_config)
+    if hasattr(config_class, "max_window_layers"):
+        layer_types = getattr(text_config, "layer_types", None) or []
+        return layer_types.count("sliding_attention")
+    # Qwen3's mixtures of experts have a sliding window in all layers or in none.
+    return text_config.num_hidden_layers if hasattr(config_class, "use_sliding_window") else 0
 
 
 class Stage(NamedTuple):
-    """The layers that a rank runs, which without a pipeline are all."""
+    """Names the layers that a rank runs, which without a pipeline are all."""
 
     layers: range
     all_layers: int
@@ -65,22 +67,23 @@ class Family(nn.Module):
 
     auto_class = AutoModelForCausalLM
     conversions = ""  # The entry of transformers' conversion mapping that knows former names of its tensors.
-    least_head_size = 8  # Of a shrunk copy.
+    least_head_size = 8  # The head size of a shrunk copy.
     selects_keys = False  # Whether an indexer chooses what its attention sees.
     feature_layers = 0  # The first layers, after each of which the tower's features are added again.
-    tensor_group, first_word = (
-        TensorGroup(),
-        0,
-    )  # Under tensor parallelism, where this rank's part of the vocabulary starts.
+    tensor_group = TensorGroup()
+    first_word = 0  # Under tensor parallelism, this rank's part of the vocabulary starts at this id.
 
     def __init__(self, model: Any, recompute: bool) -> None:
         super().__init__()
         self.model = model
         self.v_head: nn.ModuleDict | None = None
-        stock = self.decoder.layers
-        layers = (self._layer_class(layer)(layer, n, recompute, layer is stock[-1]) for n, layer in enumerate(stock))
+        layer_count = len(self.decoder.layers)
+        layers = []
+        for number, stock in enumerate(self.decoder.layers):
+            layer_class = self._layer_class(stock)
+            layers.append(layer_class(stock, number, recompute, is_last=number == layer_count - 1))
         self.decoder.layers = nn.ModuleList(layers)
-        self.stage = Stage(range(len(stock)), len(stock))
+        self.stage = Stage(layers=range(layer_count), all_layers=layer_count)
 
     def _layer_class(self, stock: Any) -> type[DecoderLayer]:
         return AttentionLayer
@@ -99,19 +102,20 @@ class Family(nn.Module):
 
     @property
     def stream_width(self) -> int:
-        """Of the hidden states between two layers."""
+        """Returns the width of the hidden states between two layers."""
         return self.decoder.config.hidden_size
 
     @property
     def feature_width(self) -> int:
+        """Returns the values that the tower gives for one token: its embedding, and any DeepStack features."""
         return self.decoder.config.hidden_size * (1 + self.feature_layers)
 
     def experts(self) -> list[nn.Module]:
-        """The modules that hold a layer's routed experts."""
-        return list(filter(is_experts, self.decoder.modules()))
+        """Returns the modules that each hold one layer's routed experts."""
+        return [module for module in self.decoder.modules() if is_experts(module)]
 
     def add_value_head(self) -> None:
-        """A reward model's, named as in LLaMA-Factory's `value_head.safetensors`. It takes the place of `lm_head`."""
+        """Adds a reward model's head in the place of `lm_head`, named as in LLaMA-Factory's files."""
         self.v_head = nn.ModuleDict({"summary": nn.Linear(self.head_weight.size(1), 1, device="meta")})
         if self.head_weight is not self.decoder.embed_tokens.weight:
             self.model.lm_head.requires_grad_(False)
@@ -125,42 +129,66 @@ class Family(nn.Module):
         mixers: Mixers,
         every_row: bool = False,
         recomputation: Recomputation = Recomputation(),  # noqa: B008
-        arrived: Tensor | None = None,
+        received: Tensor | None = None,
     ) -> Tensor:
-        """[scored rows, hidden] after the last norm. `media` holds the rows of media tokens, and their features.
+        """Returns [scored rows, hidden] after the last norm. `media` holds the media tokens' rows and features.
 
-        With `every_row` the last layer runs on all tokens too, as a balancing loss needs. In a pipeline, a stage
-        starts from the hidden states that have `arrived`, and all but the last give [tokens, stream width].
+        With `every_row` the last layer runs on all tokens too, as a balancing loss needs. In a pipeline, a later stage
+        starts from the hidden states that it has `received`, and all but the last return [tokens, stream width].
         """
-        # A later stage's only tell the stock decoder the shape and the type.
-        embeddings = self._embed(ids) if arrived is None else arrived.detach()[:, : self.decoder.config.hidden_size]
-        extra: dict[str, Any] = {}
+        if received is None:
+            embeddings = self._embed(ids)
+        else:
+            # After the first stage the embeddings are a placeholder. The decoder reads only their shape and dtype.
+            embeddings = received.detach()[:, : self.decoder.config.hidden_size]
+
+        # The stock decoder hands these on to every layer.
+        layer_arguments: dict[str, Any] = {
+            "mixers": mixers,
+            "output_rows": scored_rows,
+            "every_row": every_row,
+            "recomputation": recomputation,
+        }
         if media:
-            features, extra = self._split_features(*media)
-            if arrived is None:
-                # Also with no rows: that is how a blank picture's features enter the graph, with zero gradient.
-                embeddings = embeddings.index_copy(0, media[0], features.to(embeddings.dtype))
-        extra |= self._decoder_arguments(ids) | {"every_row": every_row, "recomputation": recomputation}
-        extra["arrived"] = arrived if arrived is None else arrived[None]
+            media_rows, features = media
+            media_embeddings, feature_arguments = self._split_features(media_rows, features)
+            layer_arguments |= feature_arguments
+            if received is None:
+                # This runs even with no rows: so a blank picture's features enter the graph, with zero gradient.
+                embeddings = embeddings.index_copy(0, media_rows, media_embeddings.to(embeddings.dtype))
+        layer_arguments["received"] = None if received is None else received[None]
         if torch.is_grad_enabled():
             stash = DividedStash(mixers.stash, self.tensor_group) if self.tensor_group.size > 1 else mixers.stash
-            extra["inputs"] = LayerInputs(stash, recomputation.input_stride, self.stage.layers.start)
-        inputs = {"inputs_embeds": embeddings[None], "position_ids": self._position_ids(positions), "use_cache": False}
-        output = self.decoder(**inputs, mixers=mixers, **{"output_rows": scored_rows} | extra)
+            layer_arguments["inputs"] = LayerInputs(stash, recomputation.input_stride, self.stage.layers.start)
+
+        output = self.decoder(
+            inputs_embeds=embeddings[None],
+            position_ids=self._position_ids(positions),
+            use_cache=False,
+            **self._decoder_arguments(ids),
+            **layer_arguments,
+        )
         hidden = output.last_hidden_state.squeeze(0)
-        return hidden[scored_rows] if "output_rows" in extra and self.stage.is_last else hidden
+        if self.stage.is_last and layer_arguments["output_rows"] is None:
+            return hidden[scored_rows]
+        return hidden
 
     def _embed(self, ids: Tensor) -> Tensor:
+        embedding = self.decoder.embed_tokens
         if self.tensor_group.size == 1:
-            return self.decoder.embed_tokens(ids)
-        own = (ids := ids - self.first_word).clamp(0, len(self.decoder.embed_tokens.weight) - 1)
-        return self.tensor_group.sum(self.decoder.embed_tokens(own) * (own == ids)[:, None])
+            return embedding(ids)
+        # Each rank embeds the ids in its part of the vocabulary, and contributes zeros for the others.
+        shifted_ids = ids - self.first_word
+        local_ids = shifted_ids.clamp(0, len(embedding.weight) - 1)
+        local_mask = (local_ids == shifted_ids)[:, None]
+        return self.tensor_group.sum(embedding(local_ids) * local_mask)
 
     def _split_features(self, rows: Tensor, features: Tensor) -> tuple[Tensor, dict[str, Any]]:
-        """The embeddings among the tower's features, and the decoder's arguments for the rest."""
+        """Returns the embeddings among the tower's features, and the layers' arguments that bring in the rest."""
         return features, {}
 
     def _decoder_arguments(self, ids: Tensor) -> dict[str, Any]:
+        """Returns any further arguments that this family's stock decoder needs."""
         return {}
 
     def never_trained(self) -> list[nn.Module]:
@@ -171,39 +199,57 @@ class Family(nn.Module):
         """Changes the text config from which the empty model is built."""
 
     def open_tables(self, text: Any, tensors_under: Callable[[str], Mapping[str, Tensor]]) -> None:
-        """For weights that stay in their files. `text` is the true config, and the function takes a name's start."""
+        """Connects the weights that stay in their files.
+
+        `text` is the true text config, and `tensors_under` returns the stored tensors whose names have a given start.
+        """
 
     def _position_ids(self, positions: Tensor) -> Tensor:
         return positions[:1]
 
     def attention_heads(self) -> list[Heads]:
-        """The decoder's, and then any tower's."""
+        """Returns the decoder's heads, and then those of any tower."""
         text = self.decoder.config
         return [(text.num_attention_heads, text.num_key_value_heads, head_size(text))]
 
     @staticmethod
     def count_experts(text: Any) -> int:
-        """The routed ones of a layer. `text` is the text model's config."""
+        """Returns the number of routed experts in a layer. `text` is the text model's config."""
         return 0
 
     @staticmethod
     def mlp_width(text: Any) -> int:
-        """Of all the MLPs together that a token passes in one layer."""
+        """Returns the width of all the MLPs together that a token passes in one layer."""
         return text.intermediate_size
 
     @classmethod
     def token_cost(cls, text: Any) -> float:
-        """A token's work outside attention, in query-key pairs."""
-        width, kv_width = (heads * head_size(text) for heads in (text.num_attention_heads, text.num_key_value_heads))
-        cost = text.hidden_size * (2 * width + 2 * kv_width + 3 * cls.mlp_width(text)) / (2 * width)
+        """Returns a token's work outside attention, counted in query-key pairs."""
+        width = text.num_attention_heads * head_size(text)
+        kv_width = text.num_key_value_heads * head_size(text)
+        layer_weights = text.hidden_size * (2 * width + 2 * kv_width + 3 * cls.mlp_width(text))
+        cost = layer_weights / (2 * width)  # A pair costs as much as that many weights.
+        windowed_share = windowed_layers(text) / text.num_hidden_layers
+        if not windowed_share:
+            return cost
         # A window's work does not grow with the length, so it counts as the token's own.
-        share = (windowed := windowed_layers(text)) / text.num_hidden_layers
-        return (cost + share * text.sliding_window) / max(1 - share, 1e-3) if windowed else cost
+        dense_share = max(1 - windowed_share, 1e-3)
+        return (cost + windowed_share * text.sliding_window) / dense_share
 
     def sizes(self) -> ModelSizes:
-        """No engine may hold the model yet."""
-        text, layers, (heads, kv_heads, size) = self.decoder.config, self.decoder.layers, self.attention_heads()[0]
-        parts = self.tower, self.decoder.embed_tokens, *layers, self.v_head or self.model.lm_head
+        """Measures the model for the planner. No engine may hold it yet."""
+        text = self.decoder.config
+        layers = self.decoder.layers
+        heads, kv_heads, size = self.attention_heads()[0]
+        towers = [] if self.tower is None else [self.tower]
+        head = self.v_head or self.model.lm_head
+        trained_by_part = (
+            count_trained(*towers),
+            count_trained(self.decoder.embed_tokens),
+            *(count_trained(layer) for layer in layers),
+            count_trained(head),
+        )
+        largest_weights = [max(layer.parameters(), key=Tensor.numel) for layer in layers]
         return ModelSizes(
             layers=len(layers),
             hidden=text.hidden_size,
@@ -218,16 +264,16 @@ class Family(nn.Module):
             vocabulary=1 if self.v_head else text.vocab_size,
             layer_weights=count_weights(layers) // len(layers),
             projection_weights=text.hidden_size * (heads + 2 * kv_heads) * size,
-            outer_weights=count_weights(self) - count_weights(*layers, *filter(None, [self.tower])),
-            trained_weights=_count_trained(self),
+            outer_weights=count_weights(self) - count_weights(*layers, *towers),
+            trained_weights=count_trained(self),
             embedding_weights=self.decoder.embed_tokens.weight.numel(),
-            trained_by_part=tuple(map(_count_trained, parts)),
-            decoder_trains=any_trains(max(layer.parameters(), key=Tensor.numel) for layer in layers),
+            trained_by_part=trained_by_part,
+            decoder_trains=any_trains(largest_weights),
         )
 
     @classmethod
     def text_keys(cls, shape: Shape) -> dict[str, Any]:
-        """The keys of the text model's config that give it this shape."""
+        """Returns the keys of the text model's config that give it this shape."""
         return {
             "hidden_size": shape.hidden,
             "num_attention_heads": shape.heads,
@@ -240,7 +286,7 @@ class Family(nn.Module):
 
     @staticmethod
     def rope_keys(shape: Shape) -> dict[str, Any]:
-        """Those of its `rope_parameters`."""
+        """Returns the keys of the text model's `rope_parameters` that depend on the shape."""
         return {}
 
     @staticmethod

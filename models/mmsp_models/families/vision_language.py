@@ -1,4 +1,4 @@
-"""What Qwen's vision-language families share: a tower that never attends across images or frame pairs, and M-RoPE."""
+"""Defines what Qwen's vision-language families share: M-RoPE, and a tower that never attends across frame pairs."""
 
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
@@ -37,23 +37,26 @@ class VisionLanguageFamily(Family):
 
     @property
     def projector(self) -> nn.Module:
-        """The part of the tower that `freeze_multi_modal_projector` governs."""
+        """Returns the part of the tower that `freeze_multi_modal_projector` governs."""
         return self.tower.merger
 
     def encode(
         self, anchor: Tensor, chunks: Sequence[FrameChunk], attention: Callable[[], Any], save_level: SaveLevel
     ) -> Tensor:
-        """[tokens, feature width] of all the chunks."""
+        """Runs the tower, and returns [tokens, feature width] for all the chunks end to end."""
         return self.tower(
             anchor, chunks=chunks, indices=self._tower_indices, attention=attention, save_level=save_level
         )
 
     def tower_row_width(self, trains: bool) -> int:
-        """About how many values the tower holds for a patch. One that trains keeps something of every block."""
-        return self.tower.patch_embed.embed_dim * (max(4, len(self.tower.blocks) // 2) if trains else 4)
+        """Returns about how many values the tower holds for one patch."""
+        hidden_states = 4
+        if trains:  # It then saves something in every block.
+            hidden_states = max(hidden_states, len(self.tower.blocks) // 2)
+        return hidden_states * self.tower.patch_embed.embed_dim
 
     def _tower_indices(self, grids: Tensor, move: Move) -> dict[str, Tensor]:
-        """Worked out on the host: left to the tower, each would stop a GPU to read `grids` back."""
+        """Works out the tower's indices on the host. The tower itself would stop a GPU to read `grids` back."""
         return {"position_ids": move(get_vision_position_ids(grids, self.tower.spatial_merge_size))}
 
     def _position_ids(self, positions: Tensor) -> Tensor:
@@ -61,7 +64,7 @@ class VisionLanguageFamily(Family):
 
     @staticmethod
     def media_rules(config: Any) -> dict[str, Any]:
-        """Where its time positions and its pixels' scale differ from Qwen2-VL's, as fields of `VisionRules`."""
+        """Returns the fields of `VisionRules` in which its time positions and pixels differ from Qwen2-VL's."""
         return {}
 
     def attention_heads(self) -> list[Heads]:
@@ -69,15 +72,19 @@ class VisionLanguageFamily(Family):
         return [*super().attention_heads(), (attention.num_heads, attention.num_heads, attention.head_dim)]
 
     def sizes(self) -> ModelSizes:
-        mlp, width = self.tower.blocks[0].mlp, self.tower.patch_embed.embed_dim
-        inner = max(max(weight.shape) for weight in mlp.parameters())
+        width = self.tower.patch_embed.embed_dim
+        mlp = self.tower.blocks[0].mlp
+        mlp_width = max(max(weight.shape) for weight in mlp.parameters())
+        # These factors count the tensors of each width that a block saves, with a gated MLP and with a plain one.
+        is_gated = hasattr(mlp, "gate_proj")
+        block_values = 4 * mlp_width + 14 * width if is_gated else 2 * mlp_width + 10 * width
         return replace(
             super().sizes(),
             tower_weights=count_weights(self.tower),
             projector_weights=count_weights(self.projector),
             tower_width=width,
             tower_blocks=len(self.tower.blocks),
-            tower_block_values=4 * inner + 14 * width if hasattr(mlp, "gate_proj") else 2 * inner + 10 * width,
+            tower_block_values=block_values,
             tower_full_blocks=len(self.tower.blocks),
             feature_width=self.feature_width,
             tower_trains=any_trains(self.tower.parameters()),
@@ -86,10 +93,11 @@ class VisionLanguageFamily(Family):
 
     @staticmethod
     def rope_keys(shape: Shape) -> dict[str, Any]:
-        spatial = 3 * shape.head_size // 16
-        return {"mrope_section": [shape.head_size // 2 - 2 * spatial, spatial, spatial]}
+        spatial_frequencies = 3 * shape.head_size // 16  # Height and width each get this many.
+        time_frequencies = shape.head_size // 2 - 2 * spatial_frequencies
+        return {"mrope_section": [time_frequencies, spatial_frequencies, spatial_frequencies]}
 
     @staticmethod
     @abstractmethod
     def tower_keys(shape: Shape) -> dict[str, Any]:
-        """The keys of the tower's config that give it this shape, beside `depth` and `num_heads`."""
+        """Returns the keys of the tower's config that give it this shape, beside `depth` and `num_heads`."""

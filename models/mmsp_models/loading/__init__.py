@@ -1,1 +1,1 @@
-"""From a model's files to a running model: new tokens, merged adapters, what trains, and 4-bit weights."""
+"""Turns a model's files into a running model, with new tokens, merged adapters, frozen parts and 4-bit weights."""

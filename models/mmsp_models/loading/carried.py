@@ -1,4 +1,4 @@
-"""What an adapter changes in its base beside the weights. Its own files say so, whichever program wrote them."""
+"""Finds what an adapter changes in its base beside the weights, from its own files, whichever program wrote them."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -47,18 +47,9 @@ class Carried:
 
 def carried_by(folder: Path, shapes: Mapping[str, Sequence[int]], base: Source, below: Carried) -> Carried:
     """Returns the changes of the adapter in `folder`, whose tensors have `shapes`, on top of those `below` it."""
-    carried = below
-    if tokens := adapter_tokens(folder):
-        carried = replace(carried, tokens=_lacking_tokens(tokens, base, folder))
-    own_rows = base.own_config.get_text_config().vocab_size
-    tables = {plain_name(name): shape for name, shape in shapes.items() if is_table(name)}
-    if tables:
-        rows = next(iter(tables.values()))[0]
-        carried = replace(carried, rows=None if rows == own_rows else rows)
-    has_only_head = all(name.endswith(HEAD) for name in tables) and not base.own_config.tie_word_embeddings
-    embedding_rows = below.rows if has_only_head else carried.rows
-    _require_rows(carried.tokens, embedding_rows or own_rows, folder)
-    if (template := read_chat_template(folder)) and _suits(template, base):
+    carried = _with_vocabulary_of(folder, shapes, base, below)
+    template = read_chat_template(folder)
+    if template and _suits(template, base):
         is_edited = template != read_chat_template(base.folder)
         carried = replace(carried, chat_template=template if is_edited else None)
     if (folder / BASE_CONFIG_FILE).is_file():
@@ -66,8 +57,26 @@ def carried_by(folder: Path, shapes: Mapping[str, Sequence[int]], base: Source, 
     return carried
 
 
+def _with_vocabulary_of(folder: Path, shapes: Mapping[str, Sequence[int]], base: Source, below: Carried) -> Carried:
+    """Adds the adapter's tokens, and the number of rows in its embedding or head."""
+    carried = below
+    tokens = adapter_tokens(folder)
+    if tokens:
+        carried = replace(carried, tokens=_lacking_tokens(tokens, base, folder))
+    base_rows = base.own_config.get_text_config().vocab_size
+    tables = {plain_name(name): shape for name, shape in shapes.items() if is_table(name)}
+    if tables:
+        rows, *_ = next(iter(tables.values()))
+        carried = replace(carried, rows=None if rows == base_rows else rows)
+    has_only_head = all(name.endswith(HEAD) for name in tables) and not base.own_config.tie_word_embeddings
+    embedding_rows = below.rows if has_only_head else carried.rows
+    _require_rows(carried.tokens, embedding_rows or base_rows, folder)
+    return carried
+
+
 def _require_rows(tokens: Sequence[AddedToken], rows: int, folder: Path) -> None:
-    if lost := [token for token in tokens if token.id is not None and token.id >= rows]:
+    lost = [token for token in tokens if token.id is not None and token.id >= rows]
+    if lost:
         raise ModelError(
             f"{folder} adds the token {lost[0].content} with the id {lost[0].id}, but the embedding has only {rows} "
             "rows, and the adapter saved no others. Train it with embed_tokens in modules_to_save. If it never saw "
@@ -76,12 +85,14 @@ def _require_rows(tokens: Sequence[AddedToken], rows: int, folder: Path) -> None
 
 
 def _with_next_ids(tokens: Sequence[AddedToken], base: Source) -> list[AddedToken]:
+    """Returns the tokens that the base lacks, each once, numbered from the end of its vocabulary."""
     vocabulary = base.tokenizer.get_vocab()
     new = dict.fromkeys(token for token in tokens if token.content not in vocabulary)
     return [token._replace(id=number) for number, token in enumerate(new, start=len(vocabulary))]
 
 
 def _lacking_tokens(tokens: Sequence[AddedToken], base: Source, folder: Path) -> tuple[AddedToken, ...]:
+    """Returns the adapter's tokens that the base lacks. Their ids must continue the base's."""
     if tokens[0].id is None:
         return tuple(_with_next_ids(tokens, base))
     shared = {(token.content, token.id) for token in read_added_tokens(base.folder)}
@@ -99,7 +110,10 @@ def _lacking_tokens(tokens: Sequence[AddedToken], base: Source, folder: Path) ->
 
 
 def _suits(template: str, base: Source) -> bool:
-    """The tokenizer of a vision-language model may have a template for text alone, which its processor never uses."""
+    """Returns whether a template suits the model.
+
+    The tokenizer of a vision-language model may have a template for text alone, which its processor never uses.
+    """
     return not hasattr(base.own_config, "vision_config") or "vision_start" in template
 
 
@@ -112,22 +126,23 @@ def with_trainers_scaling(carried: Carried, folder: Path, base: Source) -> Carri
     if isinstance(swift, dict):
         kind = swift.get("rope_type") or swift.get("type")
         factor = swift.get("factor") or 1
-        native_then = swift.get("original_max_position_embeddings") or native
+        trained_native = swift.get("original_max_position_embeddings") or native
     else:
         kind = factory.get("rope_scaling")
         factor = math.ceil(factory.get("cutoff_len", _FACTORY_CUTOFF_LEN) / native)
-        native_then = native
+        trained_native = native
     if not kind or factor in (1, text.rope_parameters.get("factor")):
         return carried
-    if kind not in _SUPPORTED_SCALING or factor % 1 or native_then != native:
+    if kind not in _SUPPORTED_SCALING or factor % 1 or trained_native != native:
         raise ModelError(
-            f"{folder} was trained with {kind} rope scaling of {native_then} positions by {factor}. mmsp supports only "
-            f"{' and '.join(_SUPPORTED_SCALING)} scaling of the model's own {native} by a whole factor."
+            f"{folder} was trained with {kind} rope scaling of {trained_native} positions by {factor}. mmsp supports "
+            f"only {' and '.join(_SUPPORTED_SCALING)} scaling of the model's own {native} by a whole factor."
         )
     return replace(carried, scaling=RopeScaling(kind, int(native * factor)))
 
 
 def _with_positions_of(config_file: Path, base: Source, carried: Carried) -> Carried:
+    """Sets the rope scaling and the window by which the config that an adapter trained with differs."""
     trained = AutoConfig.from_pretrained(config_file).get_text_config()
     original = base.own_config.get_text_config()
     scaling = window = None
@@ -135,9 +150,10 @@ def _with_positions_of(config_file: Path, base: Source, carried: Carried) -> Car
     factor = trained.rope_parameters.get("factor")
     if factor and factor != original.rope_parameters.get("factor"):
         scaling = RopeScaling(kind, trained.max_position_embeddings)
-    if windowed := windowed_layers(trained):
+    windowed = windowed_layers(trained)
+    if windowed:
         if windowed != windowed_layers(original):
-            window = Window(trained.sliding_window, trained.num_hidden_layers - windowed)
+            window = Window(trained.sliding_window, first_layer=trained.num_hidden_layers - windowed)
         elif trained.sliding_window != original.sliding_window:
-            window = Window(trained.sliding_window, None)
+            window = Window(trained.sliding_window, first_layer=None)
     return replace(carried, scaling=scaling, window=window)

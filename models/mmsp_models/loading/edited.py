@@ -1,4 +1,4 @@
-"""A pretrained model as a run starts from it: with new tokens, merged adapters, and a checkpoint's weights."""
+"""Describes a pretrained model as a run starts from it: with new tokens, merged adapters and trained weights."""
 
 import copy
 import hashlib
@@ -16,11 +16,11 @@ from mmsp_models.adapters.reading import lora_to_merge
 from mmsp_models.loading.carried import Carried
 from mmsp_models.loading.new_tokens import NewTokens, extended_folder, with_new_rows
 from mmsp_models.weights.source import Source
-from mmsp_models.weights.stored import AnyStored, Changed
+from mmsp_models.weights.stored import AnyStored, Changed, take_rows
 
 
 class TrainedWeights(Protocol):
-    """The tensors that a run has trained, in files that only mmsp reads."""
+    """Gives the tensors that a run has trained, from files that only mmsp reads."""
 
     @property
     def folder(self) -> Path: ...
@@ -30,7 +30,7 @@ class TrainedWeights(Protocol):
 
     @property
     def lora(self) -> Any:
-        """The peft config, if the tensors are an adapter's."""
+        """Returns peft's config if the tensors are an adapter's, and otherwise None."""
 
     @property
     def digest(self) -> str: ...
@@ -38,7 +38,7 @@ class TrainedWeights(Protocol):
 
 @dataclass(frozen=True)
 class EditedSource(Source):
-    """Nothing but the tokenizer's files is written. Each tensor is changed when it is read."""
+    """Changes each tensor of a source when it is read. Nothing but the tokenizer's files is written."""
 
     new_tokens: NewTokens | None = None  # With none in it, the embedding still grows to the tokenizer's size.
     adapters: tuple[Path, ...] = ()
@@ -51,15 +51,17 @@ class EditedSource(Source):
 
     @cached_property
     def plain(self) -> Source:
+        """Returns the pretrained model without any of the edits."""
         return Source(self.name, self.revision, self.cache_dir, self.scaling, self.window, self.quantisation)
 
     @cached_property
     def unmerged(self) -> "EditedSource":
-        """The model with its whole vocabulary, and without the adapters or the trained weights."""
+        """Returns the model with its whole vocabulary, and without the adapters or the trained weights."""
         return replace(self, adapters=(), checkpoints=())
 
     @cached_property
     def _below(self) -> "EditedSource":
+        """Returns the model without its topmost checkpoint or adapter."""
         if self.checkpoints:
             return replace(self, checkpoints=self.checkpoints[:-1])
         return replace(self, adapters=self.adapters[:-1])
@@ -84,12 +86,13 @@ class EditedSource(Source):
             return super().config
         config = copy.deepcopy(self._below.config)
         if unties(self._below, adapted):
-            config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
+            config.tie_word_embeddings = False
+            config.get_text_config().tie_word_embeddings = False
         return config
 
     @cached_property
     def new_rows(self) -> range:
-        """The ids of the tokens that have no trained row in the pretrained model."""
+        """Returns the ids of the tokens that have no trained row in the pretrained model."""
         if not self._changes_vocabulary:
             return range(0)
         rows = self.plain.config.get_text_config().vocab_size
@@ -97,7 +100,7 @@ class EditedSource(Source):
 
     @cached_property
     def fresh_rows(self) -> range:
-        """The ids of the new tokens that no adapter has brought."""
+        """Returns the ids of the new tokens that no adapter has brought."""
         if not self.carried.tokens:
             return self.new_rows
         last_carried = self.tokenizer.convert_tokens_to_ids(self.carried.tokens[-1].content)
@@ -124,8 +127,10 @@ class EditedSource(Source):
         return tensors
 
     def _extended(self, name: str, size: int, rows: slice | None) -> Tensor:
-        seed = int(name == "lm_head.weight" and not self.config.tie_word_embeddings)
-        return with_new_rows(self.plain.read(name), self.fresh_rows, size, seed)[rows or ...]
+        """Returns some rows, or all, of the embedding or the head after it has grown to `size` rows."""
+        is_untied_head = name == "lm_head.weight" and not self.config.tie_word_embeddings
+        table = with_new_rows(self.plain.read(name), self.fresh_rows, size, seed=1 if is_untied_head else 0)
+        return take_rows(table, rows)
 
     def value_head(self) -> dict[str, Tensor]:
         """Returns the tensors of the topmost value head, which only a reward model has."""
@@ -142,9 +147,9 @@ class EditedSource(Source):
 
     @cached_property
     def weights_digest(self) -> str:
-        layers = [identify_adapter(folder) for folder in self.adapters]
-        layers += [checkpoint.digest for checkpoint in self.checkpoints]
-        if not (self.new_rows or layers):
+        overlays = [identify_adapter(folder) for folder in self.adapters]
+        overlays += [checkpoint.digest for checkpoint in self.checkpoints]
+        if not (self.new_rows or overlays):
             return self.plain.weights_digest
         tokens = self.tokenizer.convert_ids_to_tokens(list(self.new_rows)) if self.new_rows else []
-        return hashlib.sha256(ascii((self.plain.weights_digest, tokens, layers)).encode()).hexdigest()
+        return hashlib.sha256(ascii((self.plain.weights_digest, tokens, overlays)).encode()).hexdigest()

@@ -1,4 +1,4 @@
-"""Which of a model's own weights train."""
+"""Chooses which of a model's own weights train."""
 
 from collections.abc import Sequence
 
@@ -8,7 +8,7 @@ from mmsp_models.families.vision_language import VisionLanguageFamily
 
 
 def freeze(family: Family, *, tower: bool, projector: bool, language_model: bool) -> None:
-    """As in LLaMA-Factory, the switches apply to vision-language models only."""
+    """Freezes the named parts. As in LLaMA-Factory, the three switches apply to vision-language models only."""
     if isinstance(family, VisionLanguageFamily):
         family.requires_grad_(not language_model)
         family.tower.requires_grad_(not tower)
@@ -23,18 +23,26 @@ def keep_some_layers(family: Family, count: int, modules: Sequence[str], extra: 
     As in LLaMA-Factory, an `extra` module is every one whose name holds that word, so `norm` is the layers' norms too.
     """
     layers = list(family.decoder.layers)
-    inside = {name for layer in layers for name, _ in layer.named_children()} | {"all"}
-    outside = {name for name, part in family.decoder.named_children() if list(part.parameters())} ^ {
-        "layers",
-        "lm_head",
-    }
-    for key, names, known in (("freeze_trainable_modules", modules, inside), ("freeze_extra_modules", extra, outside)):
-        if unknown := [name for name in names if name not in known]:
-            raise ModelError(f"{key} names {unknown[0]}, and this model has {', '.join(sorted(known))}.")
-    chosen = layers[-count:] if count > 0 else layers[:-count]
-    parts = [part for layer in chosen for name, part in layer.named_children() if {name, "all"} & set(modules)]
-    named = [*family.decoder.named_parameters(), ("lm_head.weight", family.head_weight)]
-    kept = {weight for part in parts for weight in part.parameters()}
-    kept |= {weight for name, weight in named if any(word in name for word in extra)}
-    for _, weight in named:
-        weight.requires_grad_(weight.requires_grad and weight in kept)
+    layer_modules = {name for layer in layers for name, _ in layer.named_children()}
+    decoder_modules = {name for name, module in family.decoder.named_children() if list(module.parameters())}
+    _require_known("freeze_trainable_modules", modules, layer_modules | {"all"})
+    _require_known("freeze_extra_modules", extra, (decoder_modules - {"layers"}) | {"lm_head"})
+
+    trained_layers = layers[-count:] if count > 0 else layers[:-count]
+    trained = set()
+    for layer in trained_layers:
+        for name, module in layer.named_children():
+            if name in modules or "all" in modules:
+                trained.update(module.parameters())
+
+    named_weights = [*family.decoder.named_parameters(), ("lm_head.weight", family.head_weight)]
+    trained.update(weight for name, weight in named_weights if any(word in name for word in extra))
+    for _, weight in named_weights:
+        if weight not in trained:
+            weight.requires_grad_(False)
+
+
+def _require_known(key: str, names: Sequence[str], known: set[str]) -> None:
+    for name in names:
+        if name not in known:
+            raise ModelError(f"{key} names {name}, and this model has {', '.join(sorted(known))}.")

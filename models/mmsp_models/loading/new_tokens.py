@@ -1,13 +1,14 @@
-"""Tokens that a run or an adapter adds: in the tokenizer's files, and as new rows of the embedding and the head."""
+"""Adds a run's or an adapter's tokens to the tokenizer's files, and as new rows to the embedding and the head."""
 
 import hashlib
 import json
+import math
 import shutil
 import tempfile
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import tokenizers
 import torch
@@ -21,8 +22,8 @@ from mmsp_models.weights.model_config import spell_settings
 from mmsp_models.weights.source import Source, read_settings
 from mmsp_models.weights.tokenizer_files import PROCESSOR_TEMPLATE_FILE, TEMPLATE_FILE, AddedToken
 
-_MULTIPLE = 64  # Of an enlarged embedding's rows, as in LLaMA-Factory.
-_SMALL = (".json", ".jinja", ".txt", ".model")
+_ROW_MULTIPLE = 64  # An enlarged embedding has a multiple of this many rows, as in LLaMA-Factory.
+_SMALL_SUFFIXES = (".json", ".jinja", ".txt", ".model")
 
 
 class NewTokens(NamedTuple):
@@ -37,30 +38,39 @@ class NewTokens(NamedTuple):
 
 def extended_folder(source: Source, carried: Carried, new: NewTokens | None) -> Path:
     """Returns a copy of the source's small files in the cache, with an adapter's changes and then the `new` tokens."""
-    files = [file for file in source.folder.iterdir() if file.suffix in _SMALL or file.name.startswith("value_head.")]
+    files = [
+        file
+        for file in source.folder.iterdir()
+        if file.suffix in _SMALL_SUFFIXES or file.name.startswith("value_head.")
+    ]
     changes = [carried.tokens, carried.rows, carried.chat_template, new]
     name = hashlib.sha256(json.dumps([digest_files(files), changes]).encode()).hexdigest()
-    if not (folder := cache_home() / "tokenizers" / name).exists():
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
-            (made := Path(scratch) / name).mkdir()
-            for file in files:
-                shutil.copyfile(file, made / file.name)
-            if new or carried.changes_vocabulary:
-                tokens = [*carried.tokens, *(new.in_order if new else ())]
-                _add_tokens(Source(str(made)), tokens, carried.rows)
-            if carried.chat_template:
-                _set_chat_template(made, carried.chat_template)
-            with suppress(OSError):  # Another rank was first.
-                made.rename(folder)
+    folder = cache_home() / "tokenizers" / name
+    if folder.exists():
+        return folder
+
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
+        draft = Path(scratch) / name
+        draft.mkdir()
+        for file in files:
+            shutil.copyfile(file, draft / file.name)
+        if new or carried.changes_vocabulary:
+            new_tokens = new.in_order if new else []
+            _add_tokens(Source(str(draft)), [*carried.tokens, *new_tokens], carried.rows)
+        if carried.chat_template:
+            _set_chat_template(draft, carried.chat_template)
+        with suppress(OSError):  # Another rank was first.
+            draft.rename(folder)
     return folder
 
 
 def _set_chat_template(folder: Path, template: str) -> None:
-    """The template goes into every file that has one, since programs differ in which they read."""
+    """Writes the template into every file that has one, since programs differ in which they read."""
     is_written = False
     for name in (PROCESSOR_TEMPLATE_FILE, "tokenizer_config.json"):
-        if "chat_template" in (settings := read_settings(folder / name)):
+        settings = read_settings(folder / name)
+        if "chat_template" in settings:
             (folder / name).write_text(spell_settings(settings | {"chat_template": template}))
             is_written = True
     if (folder / TEMPLATE_FILE).exists() or not is_written:
@@ -68,7 +78,7 @@ def _set_chat_template(folder: Path, template: str) -> None:
 
 
 def _add_tokens(copy: Source, tokens: Sequence[AddedToken], rows: int | None) -> None:
-    """The files keep their own spelling, so that whatever reads the source's reads these.
+    """Adds the tokens to the files of a source's copy. The files keep their spelling, so the same programs read them.
 
     The config gets `rows` as its `vocab_size`, or more if the tokens need more.
     """
@@ -77,39 +87,68 @@ def _add_tokens(copy: Source, tokens: Sequence[AddedToken], rows: int | None) ->
     lacking: dict[str, tokenizers.AddedToken] = {}
     for token in tokens:
         if token.content not in known and token.content not in lacking:
-            options = {name: getattr(token, name) for name in ("special", "lstrip", "rstrip", "single_word")}
-            normalized = not token.special if token.normalized is None else token.normalized
-            lacking[token.content] = tokenizers.AddedToken(token.content, normalized=normalized, **options)
+            lacking[token.content] = _as_library_token(token)
     tokenizer.backend_tokenizer.add_tokens(list(lacking.values()))
-    added = json.loads(tokenizer.backend_tokenizer.to_str())["added_tokens"]
-    new = [entry for entry in added if entry["content"] not in known]
-    if {entry["id"] for entry in new} & set(known.values()):
+
+    entries = json.loads(tokenizer.backend_tokenizer.to_str())["added_tokens"]
+    new_ids = {entry["content"]: entry["id"] for entry in entries if entry["content"] not in known}
+    if set(new_ids.values()) & set(known.values()):
         raise ModelError("The tokenizer's ids have gaps, so new tokens would get ids that are in use.")
-    names = ("tokenizer.json", "tokenizer_config.json", "added_tokens.json", "config.json")
-    fast, settings, ids, config = files = [read_settings(copy.folder / name) for name in names]
-    if fast:
-        fast["added_tokens"] = added
-    if "added_tokens_decoder" in settings or not fast:
-        by_id = {str(entry["id"]): {key: entry[key] for key in entry if key != "id"} for entry in added}
+    _write_added_tokens(copy.folder, entries, new_ids)
+    _write_vocabulary_size(copy, rows, len(tokenizer))
+
+
+def _as_library_token(token: AddedToken) -> tokenizers.AddedToken:
+    return tokenizers.AddedToken(
+        token.content,
+        special=token.special,
+        normalized=not token.special if token.normalized is None else token.normalized,
+        lstrip=token.lstrip,
+        rstrip=token.rstrip,
+        single_word=token.single_word,
+    )
+
+
+def _write_added_tokens(folder: Path, entries: list[dict[str, Any]], new_ids: dict[str, int]) -> None:
+    """Updates each file that lists added tokens. `entries` are all of them, as `tokenizer.json` spells them."""
+    fast_tokenizer = read_settings(folder / "tokenizer.json")
+    if fast_tokenizer:
+        fast_tokenizer["added_tokens"] = entries
+        (folder / "tokenizer.json").write_text(spell_settings(fast_tokenizer))
+
+    settings = read_settings(folder / "tokenizer_config.json")
+    if "added_tokens_decoder" in settings or not fast_tokenizer:
+        by_id = {}
+        for entry in entries:
+            by_id[str(entry["id"])] = {key: value for key, value in entry.items() if key != "id"}
         settings["added_tokens_decoder"] = by_id
+    if settings:
+        (folder / "tokenizer_config.json").write_text(spell_settings(settings))
+
+    ids = read_settings(folder / "added_tokens.json")
     if ids:
-        ids |= {entry["content"]: entry["id"] for entry in new}
-    own_size = copy.config.get_text_config().vocab_size
-    size = rows or own_size
-    if len(tokenizer) > size:
-        size = len(tokenizer) + -len(tokenizer) % _MULTIPLE
-    if size != own_size:
+        (folder / "added_tokens.json").write_text(spell_settings(ids | new_ids))
+
+
+def _write_vocabulary_size(copy: Source, rows: int | None, tokens: int) -> None:
+    earlier_size = copy.config.get_text_config().vocab_size
+    size = rows or earlier_size
+    if tokens > size:
+        size = math.ceil(tokens / _ROW_MULTIPLE) * _ROW_MULTIPLE
+    config = read_settings(copy.folder / "config.json")
+    if size != earlier_size:
         text_config = config.get("text_config") or config
         text_config["vocab_size"] = size
         if "vocab_size" in config:
             config["vocab_size"] = size
-    for name, values in zip(names, files, strict=True):
-        if values:
-            (copy.folder / name).write_text(spell_settings(values))
+    (copy.folder / "config.json").write_text(spell_settings(config))
 
 
 def with_new_rows(table: Tensor, new: range, size: int, seed: int) -> Tensor:
-    """As in LLaMA-Factory, a new row is the mean of the earlier ones plus noise. So are the rows up to `size`."""
+    """Returns the table with `size` rows, in which the `new` rows and any added ones start afresh.
+
+    As in LLaMA-Factory, such a row is the mean of the earlier ones plus noise.
+    """
     table = table[:size]
     rows = sorted({*new, *range(len(table), size)})
     if not rows:

@@ -1,7 +1,9 @@
-"""Tensor parallelism: each of a group's ranks computes some heads, some of each MLP, and some of the vocabulary.
+"""Divides a model for tensor parallelism: each rank computes some heads, and some of each MLP and of the vocabulary.
 
 The hidden states are whole on each rank, and so is any weight that is not named here.
 """
+
+from collections.abc import Sequence
 
 from torch import nn
 
@@ -13,19 +15,24 @@ from mmsp_models.layers.tensor_group import TensorGroup
 from mmsp_models.model_parallel.cuts import Cut
 from mmsp_models.sizes import ModelSizes
 
-_BY_OUTPUTS = {"q_proj", "k_proj", "v_proj", "gate_proj", "up_proj", "gate_up_proj"}
-_BY_OUTPUTS |= {"in_proj_qkv", "in_proj_z", "in_proj_a", "in_proj_b", "conv1d", "A_log", "dt_bias"}
-_BY_INPUTS = {"o_proj", "out_proj", "down_proj"}  # Their results are added up over the group.
-_DIVIDED = {"self_attn", "linear_attn", "mlp"}
+# These are divided by their outputs.
+_COLUMN_PARALLEL = {"q_proj", "k_proj", "v_proj", "gate_proj", "up_proj", "gate_up_proj"}
+_COLUMN_PARALLEL |= {"in_proj_qkv", "in_proj_z", "in_proj_a", "in_proj_b", "conv1d", "A_log", "dt_bias"}
+# These are divided by their inputs, and their results are added up over the group.
+_ROW_PARALLEL = {"o_proj", "out_proj", "down_proj"}
+_DIVIDED_MODULES = {"self_attn", "linear_attn", "mlp"}
 
 
 def check_tensor_size(family: Family, size: int) -> None:
-    """No engine may hold the model yet."""
+    """Raises a `ModelError` unless `size` ranks can divide the model. No engine may hold it yet."""
     sizes = family.sizes()
-    counts = [("attention heads", sizes.heads), ("KV heads", sizes.kv_heads if size % sizes.kv_heads else 0)]
-    counts += [("linear attention's key heads", sizes.delta_heads.key_heads), ("hidden size", sizes.hidden)]
+    counts = [("attention heads", sizes.heads)]
+    if size % sizes.kv_heads:  # Otherwise neighbouring ranks can hold copies of one KV head.
+        counts.append(("KV heads", sizes.kv_heads))
+    counts.append(("linear attention's key heads", sizes.delta_heads.key_heads))
+    counts.append(("hidden size", sizes.hidden))
     for module in family.decoder.modules():
-        if "gate_proj" in module._modules:
+        if _is_mlp(module):
             counts.append(("MLP width", module.intermediate_size))
         elif is_experts(module):
             counts.append((f"experts' width in groups of {ALIGNMENT}", module.intermediate_dim // ALIGNMENT))
@@ -33,47 +40,72 @@ def check_tensor_size(family: Family, size: int) -> None:
         if count % size:
             raise ModelError(f"tensor_parallel_size {size} does not divide the model's {name}, {count}.")
     for name, _ in family.decoder.layers.named_parameters():
-        if name.endswith(".bias") and _BY_INPUTS & set(name.split(".")):
+        if name.endswith(".bias") and _ROW_PARALLEL & set(name.split(".")):
             raise ModelError(f"tensor_parallel_size does not work with the bias layers.{name}. Remove the key.")
 
 
-def _cut(words: set[str], shape: list[int], sizes: ModelSizes, tensor_group: TensorGroup) -> Cut | None:
-    """`words` are those of a parameter's name. Of LoRA's two matrices, one is cut as its layer is."""
-    delta, shares = sizes.delta_heads, tensor_group.size
+def _is_mlp(module: nn.Module) -> bool:
+    return "gate_proj" in module._modules
+
+
+def _divided_dim(words: set[str], dims: int) -> int | None:
+    """Returns the dimension along which a parameter is divided, or None. `words` are the parts of its name.
+
+    Of LoRA's two matrices, one is divided as its layer is, and the other stays whole.
+    """
     if words & {"embed_tokens", "lm_head"}:
-        dim = 0
-    elif words & _DIVIDED and words & _BY_OUTPUTS and "lora_A" not in words:
-        dim = int("gate_up_proj" in words)
-    elif words & _DIVIDED and words & _BY_INPUTS and "lora_B" not in words and len(shape) > 1:
-        dim = len(shape) - 1
-    else:
+        return 0
+    if not words & _DIVIDED_MODULES:
+        return None
+    if words & _COLUMN_PARALLEL and "lora_A" not in words:
+        return 1 if "gate_up_proj" in words else 0  # Stacked experts are [experts, out, in].
+    if words & _ROW_PARALLEL and "lora_B" not in words and dims > 1:
+        return dims - 1
+    return None
+
+
+def _cut(name: str, shape: Sequence[int], sizes: ModelSizes, tensor_group: TensorGroup) -> Cut | None:
+    """Returns this rank's share of a parameter, or None if it stays whole."""
+    words = set(name.split("."))
+    dim = _divided_dim(words, len(shape))
+    if dim is None:
         return None
     parts: tuple[int, ...] = (shape[dim],)
+    shares = tensor_group.size
     if "gate_up_proj" in words:
-        parts = (shape[dim] // 2,) * 2
+        parts = shape[dim] // 2, shape[dim] // 2
     elif words & {"in_proj_qkv", "conv1d"}:
-        parts = delta.key_width, delta.key_width, delta.value_width
+        heads = sizes.delta_heads
+        parts = heads.key_width, heads.key_width, heads.value_width
     elif words & {"k_proj", "v_proj"}:
         shares = min(shares, sizes.kv_heads)
-    return Cut(dim, parts, shares, tensor_group.place * shares // tensor_group.size)
+    return Cut(dim, parts, shares, share=tensor_group.place * shares // tensor_group.size)
 
 
 def keep_columns(family: Family, tensor_group: TensorGroup) -> dict[nn.Parameter, Cut]:
     """Makes the modules compute this rank's share, and returns how their parameters must be cut for that."""
-    sizes, tower = family.sizes(), set(family.tower.parameters() if family.tower is not None else ())
-    named = [(set(name.split(".")), weight) for name, weight in family.named_parameters() if weight not in tower]
-    cuts = {weight: cut for words, weight in named if (cut := _cut(words, list(weight.shape), sizes, tensor_group))}
-    family.tensor_group, (words,) = tensor_group, cuts[family.decoder.embed_tokens.weight].ranges
-    family.first_word = words.start
+    sizes = family.sizes()
+    tower_weights = set() if family.tower is None else set(family.tower.parameters())
+    cuts = {}
+    for name, weight in family.named_parameters():
+        if weight in tower_weights:
+            continue
+        cut = _cut(name, weight.shape, sizes, tensor_group)
+        if cut:
+            cuts[weight] = cut
+
+    (local_ids,) = cuts[family.decoder.embed_tokens.weight].ranges
+    family.tensor_group = tensor_group
+    family.first_word = local_ids.start
     for layer in family.decoder.layers:
         layer.tensor_group = tensor_group
         if isinstance(layer, DeltaRuleLayer):
             layer.heads = layer.heads.divided(tensor_group.size)
     for name, module in family.decoder.named_modules():
-        if isinstance(module, nn.Embedding) and (padding := module.padding_idx) is not None:
-            module.padding_idx = padding - words.start if padding in words else None
-        elif "gate_proj" in module._modules:
+        if isinstance(module, nn.Embedding) and module.padding_idx is not None:
+            module.padding_idx = module.padding_idx - local_ids.start if module.padding_idx in local_ids else None
+        elif _is_mlp(module):
             module.intermediate_size //= tensor_group.size
-        elif name.rpartition(".")[2] in _BY_INPUTS:
-            module.tensor_group = tensor_group  # For DoRA.
+        elif name.rpartition(".")[2] in _ROW_PARALLEL:
+            module.tensor_group = tensor_group  # DoRA adds up the lengths of its rows over the group.
     return cuts

@@ -1,1 +1,1 @@
-"""Models on disk: finding, reading and saving them."""
+"""Finds, reads and saves models on disk."""

@@ -1,4 +1,4 @@
-"""Digests of whole weight files. Each file is read for that only once, and again when it has been written to."""
+"""Computes digests of whole weight files. Each file is read for that only once, and again when it has changed."""
 
 import hashlib
 import os
@@ -22,13 +22,13 @@ def _hash(path: Path) -> str:
 
 def remembered(kind: str, key: str, compute: Callable[[], str]) -> str:
     """Returns what `compute` gave for this key before, or else calls it. Other processes wait for that one call."""
-    note = cache_home() / kind / hashlib.sha256(key.encode()).hexdigest()
+    cache_file = cache_home() / kind / hashlib.sha256(key.encode()).hexdigest()
     with suppress(OSError):  # The cache is only a shortcut.
-        note.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(f"{note}.lock"):
-            if not note.exists() or not note.stat().st_size:
-                note.write_text(compute())
-            return note.read_text()
+        cache_file.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(f"{cache_file}.lock"):
+            if not cache_file.exists() or not cache_file.stat().st_size:
+                cache_file.write_text(compute())
+            return cache_file.read_text()
     return compute()
 
 
@@ -40,6 +40,7 @@ def _digest_file(path: Path) -> str:
 
 
 def digest_files(paths: Iterable[Path]) -> str:
-    """Of their contents, whatever their names and their order."""
-    with ThreadPoolExecutor(8) as pool:
-        return hashlib.sha256("".join(sorted(pool.map(_digest_file, paths))).encode()).hexdigest()
+    """Returns one digest of the files' contents, whatever their names and their order."""
+    with ThreadPoolExecutor(max_workers=8) as pool:
+        digests = sorted(pool.map(_digest_file, paths))
+    return hashlib.sha256("".join(digests).encode()).hexdigest()

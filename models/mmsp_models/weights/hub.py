@@ -37,8 +37,10 @@ def fetch(name: str, patterns: list[str], revision: str | None = None, cache_dir
 
 def local_copy(name: str, revision: str | None, cache_dir: str | None) -> Path | None:
     """Returns the folder `name`, or else the cached copy of that repository of the Hugging Face Hub, if any."""
-    if not name or Path(name).is_dir():
-        return Path(name) if name else None
+    if not name:
+        return None
+    if Path(name).is_dir():
+        return Path(name)
     with suppress(HFValidationError):
         config = try_to_load_from_cache(name, "config.json", cache_dir=cache_dir, revision=revision)
         if isinstance(config, str):
@@ -59,7 +61,10 @@ def _is_not_found(error: BaseException | None) -> bool:
 
 @cache
 def _listing_is_missing(name: str, revision: str | None) -> bool:
-    """Some mirrors serve files but no list of them. `snapshot_download` would then return what happens to be cached."""
+    """Returns whether the hub is a mirror that serves files but no list of them.
+
+    `snapshot_download` would then return whatever happens to be cached.
+    """
     try:
         next(iter(list_repo_tree(name, revision=revision)), None)
     except Exception as error:  # Without a network, `snapshot_download` finds the cached copy.

@@ -1,4 +1,4 @@
-"""A source's `config.json` with what training changed, in the source's own spelling.
+"""Writes a source's `config.json` with what training changed, in the source's own spelling.
 
 Releases of `transformers` spell rope and dtype differently, and an older one takes a default for what it does not know.
 So the file is edited, and never saved anew: whatever reads the source's then reads the result.
@@ -13,6 +13,7 @@ import torch
 from mmsp_models.weights.source import Source, read_settings
 
 _ROPE_KEYS = ("rope_scaling", "rope_parameters")
+_DTYPE_KEYS = ("dtype", "torch_dtype")
 
 
 def spell_settings(settings: dict[str, Any]) -> str:
@@ -24,25 +25,33 @@ def write_config(source: Source, path: Path, dtype: torch.dtype | None = None) -
     # Some releases repeat the text model's keys at the top. None reads those, and transformers 5 fails on yarn there.
     text = stated.get("text_config") or stated
     if source.is_scaled:
-        _scale_rope(text, source)
+        _write_rope(text, source)
     text |= source.window_keys
     stated |= {key: value for key, value in source.window_keys.items() if key in stated}
     if dtype:
-        if not (stated.get("dtype") or stated.get("torch_dtype")):
-            stated["torch_dtype"] = "float32"  # The spelling that every release reads.
-        for part in (stated, text, stated.get("vision_config") or {}):
-            part |= {key: str(dtype).removeprefix("torch.") for key in ("dtype", "torch_dtype") if part.get(key)}
+        _write_dtype(stated, text, str(dtype).removeprefix("torch."))
     if source.config.tie_word_embeddings != source.own_config.tie_word_embeddings:
-        stated["tie_word_embeddings"] = text["tie_word_embeddings"] = False
+        stated["tie_word_embeddings"] = False
+        text["tie_word_embeddings"] = False
     path.write_text(spell_settings(stated))
 
 
-def _scale_rope(part: dict[str, Any], source: Source) -> None:
+def _write_dtype(stated: dict[str, Any], text: dict[str, Any], dtype_name: str) -> None:
+    if not any(stated.get(key) for key in _DTYPE_KEYS):
+        stated["torch_dtype"] = dtype_name  # Every release reads this spelling.
+    for section in (stated, text, stated.get("vision_config") or {}):
+        for key in _DTYPE_KEYS:
+            if section.get(key):
+                section[key] = dtype_name
+
+
+def _write_rope(text: dict[str, Any], source: Source) -> None:
     scaled = source.config.get_text_config()
     rope = scaled.rope_parameters
     changes = {key: rope[key] for key in ("rope_type", "factor", "original_max_position_embeddings") if key in rope}
-    for key in [key for key in _ROPE_KEYS if part.get(key)] or ["rope_scaling"]:
-        part[key] = (part.get(key) or {}) | changes
-        if "type" in part[key]:  # The older name of `rope_type`, which overrides it in transformers 4.
-            part[key]["type"] = rope["rope_type"]
-    part["max_position_embeddings"] = scaled.max_position_embeddings
+    keys_in_use = [key for key in _ROPE_KEYS if text.get(key)] or ["rope_scaling"]
+    for key in keys_in_use:
+        text[key] = (text.get(key) or {}) | changes
+        if "type" in text[key]:  # This older name of `rope_type` overrides it in transformers 4.
+            text[key]["type"] = rope["rope_type"]
+    text["max_position_embeddings"] = scaled.max_position_embeddings

@@ -12,7 +12,7 @@ from mmsp_models.weights.source import PICKLED, SAFETENSORS, Source
 from mmsp_models.weights.stored import write_weights
 
 VALUE_HEAD_FILE = "value_head.safetensors"
-BASE_CONFIG_FILE = "base_config.json"  # Beside an adapter whose base was trained with rope scaling or a window.
+BASE_CONFIG_FILE = "base_config.json"  # It lies beside an adapter that was trained with rope scaling or a window.
 _FILE_BYTES = 4 * 2**30
 _TOKENIZER_FILES = ("tokenizer*", "vocab.json", "merges.txt", "added_tokens.json", "special_tokens_map.json")
 _MODEL_FILES = (*_TOKENIZER_FILES, "chat_template.*", "*processor_config.json", "generation_config.json")
@@ -25,55 +25,67 @@ def save_model(
     dtype: torch.dtype | None,
     pickled: bool = False,
 ) -> None:
-    """Into an empty folder. `tensors` come under their loaded names and leave in the source's names and layout.
+    """Writes a model into an empty folder. `tensors` come under their loaded names, and leave in the source's layout.
 
     At most one file's worth is held. With no `dtype` they keep their own. The source's other tensors, which
     `transformers` does not load but another program may, are carried over as they are.
     """
-    places, single = dict(source.tensors), PICKLED if pickled else SAFETENSORS
-    files: list[list[str]] = []
-    held: dict[str, torch.Tensor] = {}
-    held_bytes = total_bytes = 0
+    single_file = PICKLED if pickled else SAFETENSORS
+    names_by_file: list[list[str]] = []
+    pending: dict[str, torch.Tensor] = {}
+    pending_bytes = 0
+    total_bytes = 0
 
     def flush() -> None:
-        write_weights(held, folder / f"partial-{len(files)}{single.suffix}")
-        files.append(list(held))
-        held.clear()
+        write_weights(pending, folder / f"partial-{len(names_by_file)}{single_file.suffix}")
+        names_by_file.append(list(pending))
+        pending.clear()
 
-    def every_tensor() -> Iterator[tuple[str, torch.Tensor]]:
-        for name, tensor in tensors:
-            if name in places:  # A tied head is stored only if the source stores it.
-                yield from places.pop(name).as_stored(tensor.detach().to("cpu", dtype))
-        for place in places.values():
-            yield from place.as_stored(place.read())
-
-    for name, tensor in every_tensor():
-        if held_bytes >= _FILE_BYTES:
+    for name, tensor in _in_stored_layout(source, tensors, dtype):
+        if pending_bytes >= _FILE_BYTES:
             flush()
-            held_bytes = 0
-        held[name] = tensor.clone(memory_format=torch.contiguous_format)
-        held_bytes, total_bytes = held_bytes + tensor.nbytes, total_bytes + tensor.nbytes
+            pending_bytes = 0
+        pending[name] = tensor.clone(memory_format=torch.contiguous_format)
+        pending_bytes += tensor.nbytes
+        total_bytes += tensor.nbytes
     flush()
-    _publish(files, total_bytes, folder, single)
+
+    _publish(names_by_file, total_bytes, folder, single_file)
     write_config(source, folder / "config.json", dtype)
     if (source.folder / VALUE_HEAD_FILE).is_file():
         shutil.copyfile(source.folder / VALUE_HEAD_FILE, folder / VALUE_HEAD_FILE)
 
 
-def _publish(files: list[list[str]], total_bytes: int, folder: Path, single: Path) -> None:
-    """A file's name holds the number of files, which is known only now."""
+def _in_stored_layout(
+    source: Source, tensors: Iterable[tuple[str, torch.Tensor]], dtype: torch.dtype | None
+) -> Iterator[tuple[str, torch.Tensor]]:
+    """Yields the tensors under the source's names and in its layout, and then the source's that were not among them."""
+    unwritten = dict(source.tensors)
+    for name, tensor in tensors:
+        if name in unwritten:  # A tied head is stored only if the source stores it.
+            yield from unwritten.pop(name).as_stored(tensor.detach().to("cpu", dtype))
+    for stored in unwritten.values():
+        yield from stored.as_stored(stored.read())
+
+
+def _publish(names_by_file: list[list[str]], total_bytes: int, folder: Path, single_file: Path) -> None:
+    """Gives the files their final names, which hold the number of files, and writes the index if there are several."""
+    count = len(names_by_file)
+    suffix = single_file.suffix
+    if count == 1:
+        (folder / f"partial-0{suffix}").rename(folder / single_file)
+        return
     weight_map: dict[str, str] = {}
-    for number, names in enumerate(files):
-        file = single.stem + f"-{number + 1:05}-of-{len(files):05}" * (len(files) > 1) + single.suffix
-        (folder / f"partial-{number}{single.suffix}").rename(folder / file)
+    for number, names in enumerate(names_by_file):
+        file = f"{single_file.stem}-{number + 1:05}-of-{count:05}{suffix}"
+        (folder / f"partial-{number}{suffix}").rename(folder / file)
         weight_map |= dict.fromkeys(names, file)
-    if len(files) > 1:
-        index = {"metadata": {"total_size": total_bytes}, "weight_map": weight_map}
-        (folder / f"{single}.index.json").write_text(json.dumps(index, indent=2))
+    index = {"metadata": {"total_size": total_bytes}, "weight_map": weight_map}
+    (folder / f"{single_file}.index.json").write_text(json.dumps(index, indent=2))
 
 
 def copy_model_files(source: Source, folder: Path) -> None:
-    """The tokenizer, processor, chat template and generation config, byte for byte."""
+    """Copies the tokenizer, the processor, the chat template and the generation config, byte for byte."""
     for pattern in _MODEL_FILES:
         for file in source.folder.glob(pattern):
             if file.is_file():

@@ -1,9 +1,8 @@
-"""A pretrained model, by its folder or its name on the Hub: its config, its tokenizer and its tensors."""
+"""Gives the config, the tokenizer and the tensors of a pretrained model, by its folder or its name on the Hub."""
 
 import copy
 import hashlib
 import json
-import math
 import pickle
 from dataclasses import dataclass
 from functools import cached_property
@@ -21,10 +20,13 @@ from mmsp_models.families import FAMILIES, Family
 from mmsp_models.families.text import windowed_layers
 from mmsp_models.weights.digests import digest_files
 from mmsp_models.weights.hub import fetch
+from mmsp_models.weights.positions import scale_rope, sliding_window_keys
 from mmsp_models.weights.stored import AnyStored, Stored, stack_experts, stored_shapes
 
-SAFETENSORS, PICKLED = Path("model.safetensors"), Path("pytorch_model.bin")  # Each, if it is a model's only file.
-# Keys of config.json that say how it was saved, and nothing of what the model computes.
+# A model whose weights are in one file gives it one of these two names.
+SAFETENSORS = Path("model.safetensors")
+PICKLED = Path("pytorch_model.bin")
+# These keys of config.json say how it was saved, and nothing of what the model computes.
 _INCIDENTAL = ("transformers_version", "_name_or_path", "dtype", "torch_dtype", "use_cache")
 SMALL_FILES = [
     "config.json",
@@ -51,7 +53,7 @@ SMALL_FILES = [
 
 
 def read_settings(path: Path) -> dict[str, Any]:
-    """One of the JSON files of a model or an adapter. Empty if there is no such file."""
+    """Reads one of the JSON files of a model or an adapter. The result is empty if there is no such file."""
     try:
         settings = json.loads(path.read_bytes())
     except FileNotFoundError:
@@ -65,18 +67,18 @@ def read_settings(path: Path) -> dict[str, Any]:
 
 class RopeScaling(NamedTuple):
     kind: str
-    length: int  # The tokens that the model must reach.
+    length: int  # The tokens that the scaled rope must cover.
 
 
 class Window(NamedTuple):
-    """A sliding window that the user imposes. What is None stays as the model has it."""
+    """Describes a sliding window that the user imposes. What is None stays as the model has it."""
 
     size: int | None
     first_layer: int | None
 
 
 class Quantisation(NamedTuple):
-    """How the decoder's frozen weights are held in 4 bits."""
+    """Says how the decoder's frozen weights are held in 4 bits."""
 
     kind: str  # bitsandbytes' nf4 or fp4.
     is_double: bool  # Whether the blocks' scales are quantised too.
@@ -96,55 +98,25 @@ class Source:
 
     @cached_property
     def folder(self) -> Path:
-        """Holds everything but the weights, which are fetched only when they are read."""
+        """Returns a folder with everything but the weights, which are fetched only when they are read."""
         return self._fetch(SMALL_FILES)
 
     @cached_property
     def config(self) -> Any:
-        """With the rope scaling, by LLaMA-Factory's rule: a whole factor, and none if the length is within reach."""
+        """Returns the model's config with the run's rope scaling and sliding window."""
         config = copy.deepcopy(self.own_config)
         text = config.get_text_config()
-        rope = text.rope_parameters
-        native = rope.get("original_max_position_embeddings") or text.max_position_embeddings
-        if rope["rope_type"] == "linear":
-            native = round(native / rope["factor"])
-        if self.scaling and self.scaling.length > native:
-            if rope["rope_type"] not in ("default", self.scaling.kind):
-                own = rope["rope_type"]
-                raise ModelError(f"rope_scaling is {self.scaling.kind}, and {self.name} has {own} already.")
-            factor = max(rope.get("factor") or 1, math.ceil(self.scaling.length / native))
-            rope |= {"rope_type": self.scaling.kind, "factor": float(factor)}
-            rope |= {"original_max_position_embeddings": native} if self.scaling.kind == "yarn" else {}
-            rope.pop("type", None)
-            text.max_position_embeddings = int(native * factor)
+        if self.scaling:
+            scale_rope(text, self.scaling.kind, self.scaling.length, self.name)
         text.update(self.window_keys)
         return config
 
     @cached_property
     def window_keys(self) -> dict[str, Any]:
-        """Those of the text config that impose `window`."""
+        """Returns the keys of the text config that impose `window`."""
         if not self.window:
             return {}
-        text, (size, first) = self.own_config.get_text_config(), self.window
-        layers, windowed = text.num_hidden_layers, windowed_layers(text)
-        if not hasattr(type(text), "use_sliding_window"):
-            raise ModelError(
-                f"{self.name} is a {self.own_config.model_type} model, whose config cannot express a sliding window, "
-                "so nothing could serve it with one. Remove sliding_window and max_window_layers."
-            )
-        if not (size or windowed):
-            raise ModelError(f"max_window_layers needs sliding_window, since {self.name} has no window of its own.")
-        keys = {"use_sliding_window": True, "sliding_window": size or text.sliding_window}
-        if not hasattr(type(text), "max_window_layers"):
-            if first:
-                raise ModelError(f"{self.name} can have a window only in all its layers. Remove max_window_layers.")
-            return keys | {"max_window_layers": 0}  # Servers read it all the same.
-        if first is None and windowed:
-            return keys
-        if (first := first or 0) >= layers:
-            raise ModelError(f"max_window_layers {first} leaves none of the {layers} layers of {self.name} a window.")
-        kinds = ["full_attention"] * first + ["sliding_attention"] * (layers - first)
-        return keys | {"max_window_layers": first, "layer_types": kinds}
+        return sliding_window_keys(self.own_config, self.window.size, self.window.first_layer, self.name)
 
     @property
     def is_scaled(self) -> bool:
@@ -152,12 +124,15 @@ class Source:
 
     @property
     def has_other_config(self) -> bool:
-        """Than the one that `name` loads."""
+        """Returns whether rope scaling or a window changed the model's config."""
         return self.is_scaled or bool(self.window)
 
     @cached_property
     def own_config(self) -> Any:
-        if not (stated := read_settings(path := self.folder / "config.json")):
+        """Returns the config as the model's files state it. It refuses a model that mmsp cannot train exactly."""
+        path = self.folder / "config.json"
+        stated = read_settings(path)
+        if not stated:
             raise ModelError(f"Cannot read {path}: it is missing or empty.")
         if stated.get("model_type") not in FAMILIES:
             known = ", ".join(FAMILIES)
@@ -170,7 +145,8 @@ class Source:
         text = config.get_text_config()
         if "sliding_attention" in (getattr(text, "layer_types", None) or ()) and not windowed_layers(text):
             raise ModelError(f"{path} lists sliding_attention in layer_types, but turns on no sliding_window.")
-        if (scaling := text.rope_parameters.get("rope_type")) in ("dynamic", "longrope"):
+        scaling = text.rope_parameters.get("rope_type")
+        if scaling in ("dynamic", "longrope"):
             raise ModelError(f"{self.name} uses {scaling} rope scaling, which cannot be sharded exactly. Use yarn.")
         return config
 
@@ -198,25 +174,26 @@ class Source:
 
     @property
     def experts(self) -> int:
-        """The routed ones of a layer."""
+        """Returns the number of routed experts in a layer."""
         return self.family.count_experts(self.config.get_text_config())
 
     @cached_property
     def _weight_files(self) -> list[Path]:
-        for single in (SAFETENSORS, PICKLED):
-            index = f"{single}.index.json"
-            folder = self._fetch(["config.json", str(single), index])
-            if (folder / single).is_file():
-                return [folder / single]
-            if listed := read_settings(folder / index).get("weight_map"):
-                shards = sorted(set(listed.values()))
+        for single_file in (SAFETENSORS, PICKLED):
+            index = f"{single_file}.index.json"
+            folder = self._fetch(["config.json", str(single_file), index])
+            if (folder / single_file).is_file():
+                return [folder / single_file]
+            weight_map = read_settings(folder / index).get("weight_map")
+            if weight_map:
+                shards = sorted(set(weight_map.values()))
                 folder = self._fetch(["config.json", *shards])
                 return [folder / name for name in shards]
         return [folder / SAFETENSORS]
 
     @cached_property
     def tensors(self) -> dict[str, AnyStored]:
-        """By each tensor's name in the loaded model, which may not be its name in the file."""
+        """Returns where each tensor is stored, by its name in the loaded model, which may not be that in the file."""
         tensors = {}
         for file in self._weight_files:
             try:
@@ -228,7 +205,7 @@ class Source:
 
     @property
     def files(self) -> list[Path]:
-        """Those of the weights, once they are known to be readable."""
+        """Returns the files of the weights, once they are known to be readable."""
         return self._weight_files if self.tensors else []
 
     @cached_property
@@ -236,16 +213,18 @@ class Source:
         return get_checkpoint_conversion_mapping(self.family.conversions) or []
 
     def loaded_name(self, name: str) -> str:
+        """Returns the name that `transformers` gives a stored tensor when it loads the model."""
         return rename_source_key(name, self._renamings, [])[0]
 
     def stored_as(self, name: str) -> str:
-        """A tied head is stored as the embedding."""
+        """Returns the key of `tensors` that holds a loaded tensor. A tied head is stored as the embedding."""
         if name == "lm_head.weight" and name not in self.tensors and self.config.tie_word_embeddings:
             return self.embedding
         return name
 
     @property
     def embedding(self) -> str:
+        """Returns the loaded name of the embedding's weight."""
         return next(name for name in self.tensors if name.endswith("embed_tokens.weight"))
 
     def stored(self, name: str) -> AnyStored:
@@ -268,25 +247,30 @@ class Source:
         return hashlib.sha256(json.dumps(stated, sort_keys=True).encode()).hexdigest()
 
     def sampled_digest(self) -> str:
-        """Of some of the weights' bytes, which is all that a checkpoint of format version 1 knows of its model."""
+        """Returns a digest of samples of the weights' bytes, which is all that format version 1 knows of its model."""
+        sample_bytes = 4096
         digest = hashlib.sha256()
         for file in self.files:
+            file_bytes = file.stat().st_size
+            stride = max(sample_bytes, file_bytes // 1024)
             with file.open("rb") as opened:
-                for place in range(0, file.stat().st_size, max(4096, file.stat().st_size // 1024)):
-                    opened.seek(place)
-                    digest.update(opened.read(4096))
+                for offset in range(0, file_bytes, stride):
+                    opened.seek(offset)
+                    digest.update(opened.read(sample_bytes))
         return digest.hexdigest()
 
     def has_tower_of(self, other: "Source") -> bool:
-        ours, theirs = ({name for name in source.tensors if ".visual." in name} for source in (self, other))
-        return self == other or (
-            ours == theirs
-            and self.config.vision_config.to_dict() == other.config.vision_config.to_dict()
-            and all(torch.equal(self.read(name), other.read(name)) for name in ours)
-        )
+        """Returns whether both models have the same vision tower, in its config and in every weight."""
+        if self == other:
+            return True
+        names = {name for name in self.tensors if ".visual." in name}
+        other_names = {name for name in other.tensors if ".visual." in name}
+        if names != other_names or self.config.vision_config.to_dict() != other.config.vision_config.to_dict():
+            return False
+        return all(torch.equal(self.read(name), other.read(name)) for name in names)
 
     def linked_copy(self, folder: Path) -> Path:
-        """A folder of links to the checkpoint's files, with the config as it is here."""
+        """Makes and returns a folder of links to the model's files, with the config as it is here."""
         folder.mkdir()
         for file in {*self.folder.iterdir(), *self.files}:
             if file.name != "config.json":

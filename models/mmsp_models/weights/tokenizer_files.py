@@ -10,7 +10,7 @@ PROCESSOR_TEMPLATE_FILE = "chat_template.json"
 
 
 class AddedToken(NamedTuple):
-    """A token beyond a tokenizer's learnt vocabulary, with the options of `tokenizers.AddedToken`."""
+    """Describes a token beyond a tokenizer's learnt vocabulary, with the options of `tokenizers.AddedToken`."""
 
     content: str
     special: bool = False
@@ -39,7 +39,8 @@ def read_added_tokens(folder: Path) -> list[AddedToken]:
 
 def read_chat_template(folder: Path) -> str | None:
     """Returns the template that training renders, from the first of the three files that can hold one."""
-    if template := read_settings(folder / PROCESSOR_TEMPLATE_FILE).get("chat_template"):
+    template = read_settings(folder / PROCESSOR_TEMPLATE_FILE).get("chat_template")
+    if template:
         return template
     if (folder / TEMPLATE_FILE).is_file():
         return (folder / TEMPLATE_FILE).read_text(encoding="utf-8")
