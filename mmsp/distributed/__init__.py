@@ -1,1 +1,1 @@
-"""The ranks of a run: how they start, find each other, communicate and end."""
+"""Starts the ranks of a run, and lets them find each other, communicate and end."""

@@ -1,4 +1,4 @@
-"""The one place that says which device a rank has. Other code asks only whether that is the CPU."""
+"""Says which device a rank has, as no other code does. The rest asks only whether that is the CPU."""
 
 import torch
 from torch import Tensor
@@ -7,7 +7,10 @@ from mmsp.distributed.driver import refuse_unusable_gpus
 
 
 def gpu_type() -> str | None:
-    """Returns None only where no GPU is there, or the user has hidden all. One that torch cannot use is an error."""
+    """Returns the GPUs' device type, or None if there is none or the user has hidden all.
+
+    A GPU that torch cannot use is an error.
+    """
     if torch.cuda.is_available():
         return "cuda"
     refuse_unusable_gpus()
@@ -15,11 +18,13 @@ def gpu_type() -> str | None:
 
 
 def gpu_count() -> int:
-    return torch.get_device_module(kind).device_count() if (kind := gpu_type()) else 0
+    device_type = gpu_type()
+    return torch.get_device_module(device_type).device_count() if device_type else 0
 
 
 def local_device(local_rank: int) -> torch.device:
-    return torch.device(kind, local_rank) if (kind := gpu_type()) else torch.device("cpu")
+    device_type = gpu_type()
+    return torch.device(device_type, local_rank) if device_type else torch.device("cpu")
 
 
 def is_gpu(device: torch.device) -> bool:
@@ -27,7 +32,7 @@ def is_gpu(device: torch.device) -> bool:
 
 
 def to_device(tensor: Tensor, device: torch.device) -> Tensor:
-    """Never makes the host wait for a GPU, which even a non-blocking copy may do unless its source is pinned."""
+    """Copies a host tensor to the device without making the host wait, which only a pinned source guarantees."""
     return tensor.pin_memory().to(device, non_blocking=True) if is_gpu(device) else tensor
 
 
@@ -36,12 +41,12 @@ def device_name(device: torch.device) -> str:
 
 
 def compute_capability(device: torch.device) -> int:
-    """Of a GPU: 8 is Ampere, and 9 is Hopper."""
+    """Returns a GPU's major compute capability: 8 is Ampere, and 9 is Hopper."""
     return torch.get_device_module(device).get_device_properties(device).major
 
 
 def keep_fp32_exact() -> None:
-    """Some container images turn TF32 on, whose 10 bits are far from exact."""
+    """Turns TF32 off. Some container images turn it on, and its 10 bits are far from exact."""
     torch.set_float32_matmul_precision("highest")
     torch.backends.cudnn.allow_tf32 = False
 

@@ -20,10 +20,11 @@ _SECONDS_TO_ANSWER = 60
 
 @cache
 def refuse_unusable_gpus() -> None:
-    """Call it where torch has no CUDA. It raises an error if this node has a GPU that the user has not hidden."""
+    """Raises an error if this node has a GPU that the user has not hidden. Call it where torch has no CUDA."""
     if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
         return
-    if problem := _find_problem():
+    problem = _find_problem()
+    if problem:
         raise UserError(f'{problem} To run on the CPU instead, set CUDA_VISIBLE_DEVICES="".')
 
 
@@ -40,7 +41,7 @@ def _find_problem() -> str | None:
 
 
 def _about_silent_driver(reason: str) -> str | None:
-    """Returns None on a node without a GPU, and in a job or container that was given none."""
+    """Explains a driver that does not answer. Returns None on a node, or in a job or container, without a GPU."""
     if not any(os.access(file, os.R_OK) for file in _DEVICE_FILES.glob("nvidia[0-9]*")):
         return None
     return (
@@ -50,17 +51,18 @@ def _about_silent_driver(reason: str) -> str | None:
 
 
 def _advice(driver: str) -> str:
-    found = int(driver.partition(".")[0])
-    if found < _LEAST_DRIVERS[12]:
+    driver_major = int(driver.partition(".")[0])
+    if driver_major < _LEAST_DRIVERS[12]:
         return f"mmsp needs driver {_LEAST_DRIVERS[12]} or later. Install driver {_LEAST_DRIVERS[13]} or later."
-    wheels = _CUDA_13_WHEELS if found >= _LEAST_DRIVERS[13] else _CUDA_12_WHEELS
+    wheels = _CUDA_13_WHEELS if driver_major >= _LEAST_DRIVERS[13] else _CUDA_12_WHEELS
     if torch.version.cuda is None:
         return f"torch {torch.__version__} is built without CUDA. Install {wheels}."
     needed = _LEAST_DRIVERS.get(int(torch.version.cuda.partition(".")[0]), 0)
     build = f"torch {torch.__version__} is built for CUDA {torch.version.cuda}"
-    if found < needed:
+    if driver_major < needed:
         return f"{build}, which needs driver {needed} or later. Update the driver, or install {wheels}."
-    if visible := os.environ.get("CUDA_VISIBLE_DEVICES"):
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if visible:
         return f"{build}, which suits that driver. Check that CUDA_VISIBLE_DEVICES, now {visible}, names its GPUs."
     return (
         f"{build}, which suits that driver. To see CUDA's own error, run: python -c 'import torch; torch.cuda.init()'."

@@ -1,14 +1,16 @@
-"""How a rank gets its tensors' memory, and what its libraries must be told before they start."""
+"""Sets how a rank gets its tensors' memory, and what its libraries must be told before they start."""
 
 import ctypes
 import os
 import platform
 
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+# These are glibc's numbers for two options of `mallopt`.
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_THRESHOLD = -3
 
 
 def prepare_environment() -> None:
-    """Before torch allocates anything, since each of these is read only once. What the user has set stays."""
+    """Sets the libraries' variables, unless the user has. Each is read once, so call it before torch allocates."""
     # On the CPU, faulting in fresh pages costs a tenth of a step, and huge ones avoid most of that.
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     # Lengths change with every step, and fixed segments would fragment a GPU that a plan has nearly filled.
@@ -21,9 +23,10 @@ def prepare_environment() -> None:
 
 
 def return_freed_tensors(device_type: str) -> None:
-    """Left alone, glibc keeps tensors of up to 32 MiB in its heap, whose holes double a rank's growth with length.
+    """Makes glibc give large freed tensors back to the system, on the CPU.
 
-    A tile's tensors, of up to 8 MiB, do stay there: mapping each anew would make a step half as slow again.
+    Left alone, it keeps tensors of up to 32 MiB in its heap, whose holes double a rank's growth with length. A tile's
+    tensors, of up to 8 MiB, do stay there: mapping each anew would make a step half as slow again.
     """
     if device_type == "cpu" and platform.libc_ver()[0] == "glibc" and "MALLOC_MMAP_THRESHOLD_" not in os.environ:
         mallopt = ctypes.CDLL(None).mallopt

@@ -4,7 +4,6 @@ torch's `elastic_launch` would not do. When it is killed, its ranks go on runnin
 it kills them 30 seconds after a SIGTERM, which is too soon to finish a long step and save.
 """
 
-import itertools
 import math
 import os
 import random
@@ -27,14 +26,14 @@ from mmsp.distributed.restart import set_parent_death_signal
 from mmsp.distributed.sizes import ParallelSizes
 from mmsp.errors import UserError
 
-_GRACE_SECONDS = 5  # For the other ranks to report and leave by themselves.
+_GRACE_SECONDS = 5  # After one rank has failed, the others have this long to report and leave by themselves.
 _OUT_OF_MEMORY = "The system does this when the host or the container runs out of memory."
 
 
 @dataclass(frozen=True)
 class Nodes:
     count: int
-    number: int
+    number: int  # This node's index among them.
     ranks_each: int
 
     @property
@@ -42,30 +41,41 @@ class Nodes:
         return self.count * self.ranks_each
 
 
-def _number(variables: Sequence[str], default: int, least: int) -> int:
-    """From the first of them that is set."""
-    variable = next((name for name in variables if os.environ.get(name, "") not in ("", "auto", "gpu")), None)
-    if variable is None:
-        return default
-    if not (text := os.environ[variable]).isdecimal() or int(text) < least:
-        raise UserError(f"{variable} is {text!r}, but it must be a whole number of {least} or more.")
-    return int(text)
+def _read_number(variables: Sequence[str], default: int, least: int) -> int:
+    """Returns the value of the first of the environment variables that is set to a number, or else the default."""
+    for variable in variables:
+        text = os.environ.get(variable, "")
+        if text in ("", "auto", "gpu"):
+            continue
+        if not text.isdecimal() or int(text) < least:
+            raise UserError(f"{variable} is {text!r}, but it must be a whole number of {least} or more.")
+        return int(text)
+    return default
 
 
 def is_rank() -> bool:
+    """Returns whether a launcher has started this process as one rank of a run."""
     return "RANK" in os.environ and "LOCAL_RANK" in os.environ
 
 
 def ranks_to_start(sizes: ParallelSizes) -> Nodes:
-    """Kubeflow and Volcano start one process a node, and count nodes in RANK and WORLD_SIZE or in PET_ variables."""
+    """Returns the nodes and their ranks, from the environment and the node's GPUs."""
     from mmsp.distributed.device import gpu_count
 
-    gpus, in_pod = gpu_count(), "RANK" in os.environ and not is_rank()
-    count = _number(["NNODES", *["PET_NNODES", "WORLD_SIZE"] * in_pod], 1, 1)
-    number = _number(["NODE_RANK", *["PET_NODE_RANK", "RANK"] * in_pod], 0, 0)
-    least = sizes.least_ranks
-    each = _number(["NPROC_PER_NODE", *["PET_NPROC_PER_NODE"] * in_pod], gpus or math.ceil(least / count), 1)
-    nodes = Nodes(count, number, each)
+    count_variables = ["NNODES"]
+    number_variables = ["NODE_RANK"]
+    ranks_variables = ["NPROC_PER_NODE"]
+    if "RANK" in os.environ and not is_rank():
+        # Kubeflow and Volcano start one process a node, and count nodes in RANK and WORLD_SIZE or in PET_ variables.
+        count_variables += ["PET_NNODES", "WORLD_SIZE"]
+        number_variables += ["PET_NODE_RANK", "RANK"]
+        ranks_variables += ["PET_NPROC_PER_NODE"]
+
+    gpus = gpu_count()
+    count = _read_number(count_variables, default=1, least=1)
+    number = _read_number(number_variables, default=0, least=0)
+    ranks_each = _read_number(ranks_variables, default=gpus or math.ceil(sizes.least_ranks / count), least=1)
+    nodes = Nodes(count, number, ranks_each)
     if number >= count:
         raise UserError(f"NODE_RANK is {number}, and with NNODES {count} it must be below that.")
     if count > 1 and not os.environ.get("MASTER_ADDR"):
@@ -77,13 +87,16 @@ def ranks_to_start(sizes: ParallelSizes) -> Nodes:
 
 
 def launch_id() -> str | None:
-    """Under torchrun: the same on this node through all restarts, and for no other launch. Its run id is not unique."""
+    """Returns, under torchrun, a name that is the same on this node through all restarts, and for no other launch.
+
+    torchrun's own run id is not unique.
+    """
     error_file = os.environ.get("TORCHELASTIC_ERROR_FILE", "")
     return error_file.rpartition("/attempt_")[0] or None
 
 
 def free_port() -> int:
-    """Below the range of outgoing connections, one of which could take it before the first rank listens."""
+    """Returns a free port below the range of outgoing connections, which could take it before rank 0 listens."""
     for port in random.SystemRandom().sample(range(10000, 29000), 100):
         with socket.socket() as probe, suppress(OSError):
             probe.bind(("127.0.0.1", port))
@@ -99,34 +112,45 @@ def launch(nodes: Nodes, command: str, keys: dict[str, Any], variables: dict[str
         return _start(nodes, ["-m", f"mmsp.{command}", file.name], variables)
 
 
+def _node_environment(nodes: Nodes, variables: dict[str, str] | None) -> dict[str, str]:
+    """Returns the environment that all of this node's ranks share."""
+    defaults = {
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": str(free_port() if nodes.count == 1 else 29500),
+        "OMP_NUM_THREADS": str(max(1, usable_cores() // nodes.ranks_each)),
+    }
+    sizes = {"WORLD_SIZE": str(nodes.world_size), "LOCAL_WORLD_SIZE": str(nodes.ranks_each)}
+    return defaults | os.environ | (variables or {}) | sizes
+
+
 def _start(nodes: Nodes, arguments: list[str], variables: dict[str, str] | None) -> int:
-    threads = max(1, usable_cores() // nodes.ranks_each)
-    port = free_port() if nodes.count == 1 else 29500
-    shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "OMP_NUM_THREADS": str(threads)}
-    shared |= os.environ | (variables or {})
-    shared |= {"WORLD_SIZE": str(nodes.world_size), "LOCAL_WORLD_SIZE": str(nodes.ranks_each)}
+    node_environment = _node_environment(nodes, variables)
     ranks: dict[int, subprocess.Popen[bytes]] = {}
-    signals = itertools.count()
+    was_signalled = False
 
     def pass_on(number: int, _: object) -> None:
-        """The ranks finish their step and save. A second signal ends them at once."""
-        if next(signals):
+        """Lets the ranks finish their step and save. A second signal ends them at once."""
+        nonlocal was_signalled
+        if was_signalled:
             sys.exit(128 + number)
+        was_signalled = True
         for process in ranks.values():
             process.send_signal(number)
 
-    earlier = {number: signal.signal(number, pass_on) for number in (signal.SIGINT, signal.SIGTERM)}
+    earlier_handlers = {}
+    for number in (signal.SIGINT, signal.SIGTERM):
+        earlier_handlers[number] = signal.signal(number, pass_on)
     try:
         for local_rank in range(nodes.ranks_each):
             rank = nodes.number * nodes.ranks_each + local_rank
-            environment = shared | {"RANK": str(rank), "LOCAL_RANK": str(local_rank)}
+            environment = node_environment | {"RANK": str(rank), "LOCAL_RANK": str(local_rank)}
             ranks[rank] = subprocess.Popen([sys.executable, *arguments], env=environment, preexec_fn=_end_with_launcher)
         return _watch(ranks)
     finally:
         for process in ranks.values():
             process.kill()
             process.wait()
-        for number, handler in earlier.items():
+        for number, handler in earlier_handlers.items():
             signal.signal(number, handler)
 
 
@@ -135,20 +159,29 @@ def _end_with_launcher() -> None:
 
 
 def _watch(ranks: dict[int, subprocess.Popen[bytes]]) -> int:
-    status, deadline = 0, float("inf")
+    """Waits until all ranks have ended, or until shortly after one has failed. Returns the launcher's exit status."""
+    status = 0
+    deadline = math.inf
     while time.monotonic() < deadline:
         codes = {rank: process.poll() for rank, process in ranks.items()}
-        if not status and (failed := [(code, rank) for rank, code in codes.items() if code]):
-            code, rank = min(failed)
-            if -code == signal.SIGTERM:  # A rank catches it whenever it has something to save.
-                say("Stopped by SIGTERM.")
-                return 128 + signal.SIGTERM
+        failures = [(code, rank) for rank, code in codes.items() if code]
+        if failures and not status:
+            code, rank = min(failures)  # A death by a signal has a negative code, and so comes first.
             if code < 0:
-                cause = f" {_OUT_OF_MEMORY}" if -code == signal.SIGKILL else ""
-                say(f"error: rank {rank} was killed by {signal.Signals(-code).name}.{cause}")
-                return 1
-            status, deadline = code, time.monotonic() + _GRACE_SECONDS
+                return _report_signal(rank, signal.Signals(-code))
+            status = code
+            deadline = time.monotonic() + _GRACE_SECONDS
         if None not in codes.values():
             break
         time.sleep(0.05)
     return status
+
+
+def _report_signal(rank: int, killer: signal.Signals) -> int:
+    """Tells the user that a signal has ended a rank, and returns the launcher's exit status."""
+    if killer == signal.SIGTERM:  # A rank catches it whenever it has something to save.
+        say("Stopped by SIGTERM.")
+        return 128 + signal.SIGTERM
+    cause = f" {_OUT_OF_MEMORY}" if killer == signal.SIGKILL else ""
+    say(f"error: rank {rank} was killed by {killer.name}.{cause}")
+    return 1

@@ -82,12 +82,14 @@ def take_peak(device: torch.device) -> int:
 
 
 def is_out_of_memory(error: BaseException | None, device: torch.device) -> bool:
-    """Whether the error says that the device is full. NCCL, cuBLAS and Triton each say that in their own way."""
+    """Returns whether the error says that the device is full. NCCL, cuBLAS and Triton each have their own words."""
     if isinstance(error, torch.OutOfMemoryError):
         return True
     if is_gpu(device):
         return isinstance(error, RuntimeError) and any(text in str(error) for text in _GPU_MESSAGES)
-    return isinstance(error, MemoryError) or (isinstance(error, RuntimeError) and "can't allocate memory" in str(error))
+    if isinstance(error, MemoryError):
+        return True
+    return isinstance(error, RuntimeError) and "can't allocate memory" in str(error)
 
 
 def out_of_memory_message(error: BaseException) -> str:

@@ -1,4 +1,4 @@
-"""How the ranks find each other, and on which network interface they listen.
+"""Lets the ranks find each other, and chooses the network interface on which they listen.
 
 Neither torch's store nor gloo nor NCCL asks who connects, so a run on one node keeps them all on loopback.
 """
@@ -54,7 +54,8 @@ def _is_one_node() -> bool:
 
 
 def _connect(timeout_seconds: int) -> Meeting:
-    if missing := [name for name in ("WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT") if not os.environ.get(name)]:
+    missing = [name for name in ("WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT") if not os.environ.get(name)]
+    if missing:
         raise UserError(f"RANK is set, so this process is one rank of a run. Set {' and '.join(missing)} too.")
     timeout = timedelta(seconds=timeout_seconds)
     torchrun_has_store = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
@@ -69,7 +70,7 @@ def _connect(timeout_seconds: int) -> Meeting:
 
 @cache  # The store lasts as long as the process, which may join more than once.
 def _serve_on_loopback(port: int) -> dist.Store:
-    """Left to itself, `TCPStore` listens on all interfaces, whatever host it is given."""
+    """Starts the store on a socket of its own. `TCPStore` would listen on all interfaces, whatever its host."""
     try:
         listener = socket.create_server((_LOOPBACK, port))
     except OSError as error:
@@ -78,49 +79,59 @@ def _serve_on_loopback(port: int) -> dist.Store:
 
 
 def _fresh_prefix(meeting: Meeting, timeout_seconds: int) -> str:
-    """A store may outlive its ranks, as torchrun's does, and new ranks would read the dead ones' addresses from it.
+    """Returns a prefix for the store's keys that all ranks agree on, and that no earlier ranks have used.
 
+    A store may outlive its ranks, as torchrun's does, and new ranks would read the dead ones' addresses from it.
     torchrun's count of restarts may differ between nodes. So each rank asks under a random key, which no dead rank can
     have answered, and the first rank answers every question that it sees until all have confirmed its prefix.
     """
-    store, rank, size = meeting
-    own = os.urandom(8).hex()
-    if rank:
-        store.set(f"question {rank}", own)
-        prefix = store.get(f"answer {own}").decode()
-        store.set(f"{prefix} has {rank}", "")
-        return prefix
-    waiting = list(range(1, size))
+    if meeting.rank == 0:
+        return _announce_prefix(meeting, timeout_seconds)
+    question = os.urandom(8).hex()
+    meeting.store.set(f"question {meeting.rank}", question)
+    prefix = meeting.store.get(f"answer {question}").decode()
+    meeting.store.set(f"{prefix} has {meeting.rank}", "")
+    return prefix
+
+
+def _announce_prefix(meeting: Meeting, timeout_seconds: int) -> str:
+    """Chooses the prefix on the first rank, and answers the other ranks' questions with it."""
+    store = meeting.store
+    prefix = os.urandom(8).hex()
+    waiting = list(range(1, meeting.size))
     deadline = time.monotonic() + timeout_seconds
     while waiting:
         if time.monotonic() > deadline:
             raise UserError(f"Rank {waiting[0]} did not join within ddp_timeout, {timeout_seconds} s.")
-        for other in waiting:
-            if store.check([f"question {other}"]):
-                question = store.get(f"question {other}").decode()
-                store.set(f"answer {question}", own)
+        for rank in waiting:
+            if store.check([f"question {rank}"]):
+                question = store.get(f"question {rank}").decode()
+                store.set(f"answer {question}", prefix)
         time.sleep(0.02)
-        waiting = [other for other in waiting if not store.check([f"{own} has {other}"])]
-    return own
+        waiting = [rank for rank in waiting if not store.check([f"{prefix} has {rank}"])]
+    return prefix
 
 
 def _listen_on_loopback() -> None:
-    if interface := _interface_with(_LOOPBACK):
+    interface = _interface_with(_LOOPBACK)
+    if interface:
         os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
         os.environ.setdefault("NCCL_SOCKET_IFNAME", interface)
 
 
 def _listen_towards_master(meeting: Meeting) -> None:
-    """Left to itself, gloo listens on whatever the host's own name resolves to, which is often 127.0.1.1.
+    """Makes gloo listen on the interface that leads to the first node.
 
-    On the first node MASTER_ADDR may resolve to loopback for the same reason, so that node asks the last one.
+    Left to itself, it listens on whatever the host's own name resolves to, which is often 127.0.1.1. On the first node
+    MASTER_ADDR may resolve to loopback for the same reason, so that node asks the last one.
     """
-    own_address, master_address = _route_to(os.environ["MASTER_ADDR"])
+    local_address, master_address = _route_to(os.environ["MASTER_ADDR"])
     if meeting.rank == meeting.size - 1:
         meeting.store.set(_MASTER_ADDRESS, master_address)
-    if ipaddress.ip_address(own_address).is_loopback:
-        own_address, _ = _route_to(meeting.store.get(_MASTER_ADDRESS).decode())
-    if interface := _interface_with(own_address):
+    if ipaddress.ip_address(local_address).is_loopback:
+        local_address, _ = _route_to(meeting.store.get(_MASTER_ADDRESS).decode())
+    interface = _interface_with(local_address)
+    if interface:
         os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
 
 

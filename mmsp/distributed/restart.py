@@ -12,7 +12,9 @@ from typing import Any, NoReturn
 
 from mmsp.console import flush_output
 
-_PR_SET_PDEATHSIG, _PR_GET_PDEATHSIG = 1, 2
+# These are Linux's numbers for two options of `prctl`.
+_PR_SET_PDEATHSIG = 1
+_PR_GET_PDEATHSIG = 2
 _HAS_SAVED = "MMSP_RESTARTED_AFTER_SAVING"
 
 
@@ -23,7 +25,7 @@ def set_parent_death_signal(number: int) -> None:
 
 
 class Restart:
-    """Make it in the main thread, and call it from any."""
+    """Replaces this process by the same command when it is called. Make it in the main thread, and call it from any."""
 
     def __init__(self, module: str, arguments: Sequence[str]) -> None:
         self._command = [sys.executable, "-m", module, *arguments]

@@ -1,4 +1,4 @@
-"""How many ranks each kind of parallelism takes."""
+"""Says how many ranks each kind of parallelism takes."""
 
 import math
 from typing import NamedTuple
@@ -7,16 +7,19 @@ from mmsp.errors import UserError
 
 
 class ParallelSizes(NamedTuple):
-    """Data parallelism takes the ranks that are left. Experts are spread over those of its and the sequence's axes."""
+    """Holds the stated sizes. Data parallelism takes the ranks that are left.
 
-    sequence: int | None = None  # None for `auto`.
+    Experts are spread over the ranks of the data and the sequence axes.
+    """
+
+    sequence: int | None = None  # None stands for `auto`.
     expert: int = 1
     tensor: int = 1
     pipeline: int = 1
 
     @property
     def per_model(self) -> int:
-        """The ranks that compute one copy of the model on the same tokens."""
+        """Returns the number of ranks that compute one copy of the model on the same tokens."""
         return self.tensor * self.pipeline
 
     @property
@@ -27,8 +30,10 @@ class ParallelSizes(NamedTuple):
         return {f"{name}_parallel_size": size or "auto" for name, size in self._asdict().items()}
 
     def check_divides(self, ranks: int) -> None:
-        for axis in ("sequence", "expert"):
-            sizes = {name: size for name in (axis, "tensor", "pipeline") if (size := getattr(self, name) or 1) > 1}
-            if ranks % math.prod(sizes.values()):
-                named = " times ".join(f"{name}_parallel_size {size}" for name, size in sizes.items())
-                raise UserError(f"{named} does not divide the number of ranks, which is {ranks}.")
+        """Raises a `UserError` unless that many ranks can be laid out in these sizes."""
+        for axis, axis_size in (("sequence", self.sequence or 1), ("expert", self.expert)):
+            if ranks % (axis_size * self.per_model) == 0:
+                continue
+            factors = {axis: axis_size, "tensor": self.tensor, "pipeline": self.pipeline}
+            product = " times ".join(f"{name}_parallel_size {size}" for name, size in factors.items() if size > 1)
+            raise UserError(f"{product} does not divide the number of ranks, which is {ranks}.")

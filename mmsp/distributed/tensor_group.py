@@ -1,4 +1,4 @@
-"""What crosses the tensor axis: a rank's tensor becomes a DTensor with its placement, which torch then makes whole.
+"""Communicates along the tensor axis: a rank's tensor becomes a DTensor with its placement, which torch makes whole.
 
 All ranks of a group hold the same tokens, and make the same calls.
 """
@@ -15,19 +15,20 @@ from mmsp_models.layers.tensor_group import TensorGroup
 
 @torch.no_grad()
 def added_up(term: Tensor, mesh: DeviceMesh) -> Tensor:
+    """Returns the sum of all ranks' terms, without a gradient."""
     return DTensor.from_local(term.contiguous(), mesh, [Partial()]).redistribute(placements=[Replicate()]).to_local()
 
 
 @torch.no_grad()
-def joined(own: Tensor, mesh: DeviceMesh, dim: int, length: int) -> Tensor:
-    """The ranks' tensors end to end. `length` is the result's along `dim`, which they divide as `torch.chunk` would."""
-    whole = torch.empty(*own.shape[:dim], length, *own.shape[dim + 1 :], device="meta")
-    placed = DTensor.from_local(own.contiguous(), mesh, [Shard(dim)], shape=whole.shape, stride=whole.stride())
+def joined(local: Tensor, mesh: DeviceMesh, dim: int, length: int) -> Tensor:
+    """Returns the ranks' tensors end to end. The result has `length` along `dim`, divided as by `torch.chunk`."""
+    whole = torch.empty(*local.shape[:dim], length, *local.shape[dim + 1 :], device="meta")
+    placed = DTensor.from_local(local.contiguous(), mesh, [Shard(dim)], shape=whole.shape, stride=whole.stride())
     return placed.redistribute(placements=[Replicate()]).to_local()
 
 
 class _Sum(torch.autograd.Function):
-    """The result's gradient is partial too, where DTensor's own backward pass would take it to be replicated."""
+    """Sums over the ranks in both passes. The gradient is partial too, where DTensor would take it to be replicated."""
 
     @staticmethod
     def forward(ctx: Any, term: Tensor, mesh: DeviceMesh) -> Tensor:
@@ -41,10 +42,14 @@ class _Sum(torch.autograd.Function):
 
 class MeshTensorGroup(TensorGroup):
     def __init__(self, mesh: DeviceMesh) -> None:
-        self._mesh, self.place, self.size = mesh, mesh.get_local_rank(), mesh.size()
+        self._mesh = mesh
+        self.place = mesh.get_local_rank()
+        self.size = mesh.size()
 
     def sum(self, term: Tensor) -> Tensor:
         return _Sum.apply(term, self._mesh) if term.numel() else term
 
-    def gather(self, own: Tensor) -> Tensor:
-        return joined(own[None], self._mesh, 0, self.size) if own.numel() else own.new_empty(self.size, *own.shape)
+    def gather(self, local: Tensor) -> Tensor:
+        if not local.numel():
+            return local.new_empty(self.size, *local.shape)
+        return joined(local[None], self._mesh, dim=0, length=self.size)

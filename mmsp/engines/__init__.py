@@ -1,1 +1,1 @@
-"""How weights, gradients and the optimiser are held across ranks, behind one interface."""
+"""Holds weights, gradients and the optimiser across ranks, in several ways behind one interface."""

@@ -1,4 +1,4 @@
-"""The engine that a config's keys ask for."""
+"""Makes the engine that a config's keys ask for."""
 
 from typing import Any
 
@@ -15,21 +15,28 @@ from mmsp.engines.zero import ZeroEngine
 
 def choose_precision(keys: EngineKeys) -> Precision:
     if keys.pure_bf16:
-        return Precision(torch.bfloat16, torch.bfloat16)
+        return Precision(compute=torch.bfloat16, master=torch.bfloat16)
     if keys.fp16:
-        return Precision(torch.float16, torch.float32, keys.initial_loss_scale)
-    return Precision(torch.bfloat16 if keys.bf16 else torch.float32, torch.float32)
+        return Precision(compute=torch.float16, master=torch.float32, loss_scale=keys.initial_loss_scale)
+    return Precision(compute=torch.bfloat16 if keys.bf16 else torch.float32, master=torch.float32)
 
 
 def describe_sharding(name: str, keys: EngineKeys) -> dict[str, Any]:
-    """What the engine shards and offloads, as fields of `Sizes`."""
-    zero: Any = zero_settings(read_json(keys.deepspeed)) if keys.deepspeed else {"stage": 3 if name == "fsdp" else 0}
+    """Returns what the engine of that name shards and offloads, as fields of the planner's `Sizes`."""
+    if keys.deepspeed:
+        zero = zero_settings(read_json(keys.deepspeed))
+    else:
+        zero = {"stage": 3 if name == "fsdp" else 0}
 
-    def offloads(part: str) -> bool:
-        return keys.fsdp_offload or (zero.get(f"offload_{part}") or {}).get("device", "none") not in ("none", "auto")
+    def offloads(section: str) -> bool:
+        device = (zero.get(section) or {}).get("device", "none")
+        return keys.fsdp_offload or device not in ("none", "auto")
 
-    offloading = {"offload_optimizer": offloads("optimizer"), "offload_weights": offloads("param")}
-    return {"zero_stage": zero["stage"], **offloading}
+    return {
+        "zero_stage": zero["stage"],
+        "offload_optimizer": offloads("offload_optimizer"),
+        "offload_weights": offloads("offload_param"),
+    }
 
 
 def make_engine(name: str, keys: EngineKeys, blueprint: Blueprint, hidden_size: int, world: World) -> Engine:

@@ -1,4 +1,4 @@
-"""FSDP2: weights, gradients and optimiser sharded over all ranks, and spread experts over those that hold the same."""
+"""Shards weights, gradients and optimiser by FSDP2 over all ranks, and spread experts over those with the same."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, cast
@@ -13,45 +13,55 @@ from mmsp.distributed.device import is_gpu
 from mmsp.distributed.world import World
 from mmsp.engines.base import Blueprint
 from mmsp.engines.shares import Shares
-from mmsp.engines.updating import Updater
+from mmsp.engines.updating import Updater, trained_parameters
+
+
+def _fill_and_shard(blueprint: Blueprint, world: World, offload: bool) -> list[FSDPModule]:
+    """Loads and shards one layer at a time. Returns all of FSDP's units, of which the root is the last."""
+    precision = blueprint.precision
+    weights_mesh = world.weights_mesh
+    # Inputs are not cast: a tower's rope tables are fp32 on purpose.
+    policy = MixedPrecisionPolicy(param_dtype=precision.compute, reduce_dtype=torch.float32, cast_forward_inputs=False)
+    offload_policy = CPUOffloadPolicy(pin_memory=is_gpu(world.device)) if offload else OffloadPolicy()
+
+    def shard(module: nn.Module, mesh: DeviceMesh) -> FSDPModule:
+        unit = fully_shard(module, mesh=mesh, mp_policy=policy, offload_policy=offload_policy)
+        # Every unit needs these two. If only the root had them, the layers would still average.
+        unit.set_gradient_divide_factor(1.0)
+        unit.set_force_sum_reduction_for_comms(True)
+        return unit
+
+    units: list[FSDPModule] = []
+    previous_units: list[FSDPModule] = []  # The layer before this one, and its experts.
+    for layer in blueprint.layers:
+        blueprint.fill(layer.parameters(), precision.master)
+        submodules = set(layer.modules())
+        expert_units = [shard(experts, world.holders_mesh) for experts in blueprint.spread if experts in submodules]
+        if len(expert_units) == 1:
+            # By itself FSDP fetches one module ahead, and so the experts only when they are needed.
+            expert_units[0].set_modules_to_backward_prefetch(previous_units)
+        layer_unit = shard(layer, weights_mesh)
+        if not blueprint.spread:
+            # By itself FSDP follows the order of calls, to which rebuilding a layer's input adds.
+            layer_unit.set_modules_to_backward_prefetch(previous_units or [layer_unit])
+        previous_units = [layer_unit, *expert_units]
+        units += [*expert_units, layer_unit]
+
+    blueprint.fill(blueprint.root.parameters(), precision.master)
+    return [*units, shard(blueprint.root, weights_mesh)]
 
 
 class FsdpEngine:
     has_local_state = True
 
     def __init__(self, blueprint: Blueprint, world: World, offload: bool) -> None:
-        self._root, self._world = blueprint.root, world
-        precision, mesh = blueprint.precision, world.weights_mesh
-        # Inputs are not cast: a tower's rope tables are fp32 on purpose.
-        policy = MixedPrecisionPolicy(precision.compute, torch.float32, cast_forward_inputs=False)
-        placement = CPUOffloadPolicy(pin_memory=is_gpu(world.device)) if offload else OffloadPolicy()
-
-        def shard(module: nn.Module, mesh: DeviceMesh) -> FSDPModule:
-            sharded = fully_shard(module, mesh=mesh, mp_policy=policy, offload_policy=placement)
-            # On every module: set on the root alone, the layers would still average.
-            sharded.set_gradient_divide_factor(1.0)
-            sharded.set_force_sum_reduction_for_comms(True)
-            return sharded
-
-        earlier: list[FSDPModule] = []
-        self._units: list[FSDPModule] = []  # The root is the last.
+        self._root = blueprint.root
+        self._world = world
+        self._units = _fill_and_shard(blueprint, world, offload)
         self._holds_weights = False
-        for module in (*blueprint.layers, self._root):
-            blueprint.fill(module.parameters(), precision.master)
-            inside = set(module.modules()) if module is not self._root else ()
-            experts = [shard(part, world.holders_mesh) for part in blueprint.spread if part in inside]
-            for part in experts if len(experts) == 1 else ():
-                # By itself FSDP fetches one module ahead, and so the experts only when they are needed.
-                part.set_modules_to_backward_prefetch(earlier)
-            own = shard(module, mesh)
-            if not blueprint.spread and module is not self._root:
-                # By itself FSDP follows the order of calls, to which remaking a layer's input adds.
-                own.set_modules_to_backward_prefetch(earlier or [own])
-            earlier = [own, *experts]
-            self._units += [*experts, own]
         self._shares = Shares(blueprint, world)
-        self._trained: dict[str, Tensor] = {name: p for name, p in self._root.named_parameters() if p.requires_grad}
-        self._updater = Updater(blueprint.optimizer, self._trained, precision.loss_scale)
+        self._trained = trained_parameters(self._root)
+        self._updater = Updater(blueprint.optimizer, self._trained, blueprint.precision.loss_scale)
         self.loss_scale = self._updater.loss_scale
 
     def forward(self, shard: Any, holds_weights: bool = False) -> Any:
@@ -59,10 +69,10 @@ class FsdpEngine:
             self._holds_weights = holds_weights
             for unit in self._units[:-1]:
                 unit.set_reshard_after_forward(not holds_weights, recurse=False)
-        sums = self._root(shard)
+        output = self._root(shard)
         if not torch.is_grad_enabled():
             cast(FSDPModule, self._root).reshard()  # The root waits, whole, for a backward pass that will not come.
-        return sums
+        return output
 
     def backward(self, loss: Tensor, last: bool) -> None:
         for unit in self._units:
@@ -70,11 +80,15 @@ class FsdpEngine:
         self._updater.backward(loss)
 
     def step(self, learning_rate: float) -> float:
-        gradients = {p: p.grad.to_local() for p in self._trained.values() if isinstance(p.grad, DTensor)}
+        gradients = {}
+        for parameter in self._trained.values():
+            if isinstance(parameter.grad, DTensor):
+                gradients[parameter] = parameter.grad.to_local()
         self._shares.add_up(gradients)
-        value = self._updater.step([*gradients.values()], self._shares.norm(gradients, True), learning_rate)
+        scaled_norm = self._shares.norm(gradients, are_sharded=True)
+        norm = self._updater.step(list(gradients.values()), scaled_norm, learning_rate)
         self._updater.optimizer.zero_grad()
-        return value
+        return norm
 
     def whole(self, tensor: Tensor) -> Tensor:
         if not isinstance(tensor, DTensor):

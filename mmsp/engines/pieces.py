@@ -1,11 +1,11 @@
-"""A rank's share of a tensor, as the boxes of the whole one that `torch.distributed.checkpoint` saves and loads.
+"""Presents a rank's share of a tensor as boxes of the whole one, which `torch.distributed.checkpoint` saves and loads.
 
 One DTensor cannot describe it: KV heads may be repeated, and matrices that lie side by side are each divided.
 """
 
 import math
 from collections.abc import Iterator, Sequence
-from itertools import accumulate, product
+from itertools import product
 from typing import Any
 
 import torch
@@ -18,32 +18,46 @@ from mmsp_models.model_parallel.cuts import Cut
 
 
 def _stretches(ranges: Sequence[range], held: range) -> Iterator[tuple[int, slice]]:
-    """Where each stretch starts in the whole, and lies in what is `held` of the `ranges` end to end."""
-    for own, start in zip(ranges, accumulate(map(len, ranges), initial=0), strict=False):
-        first, stop = max(start, held.start), min(start + len(own), held.stop)
-        if first < stop:
-            yield own.start + first - start, slice(first - held.start, stop - held.start)
+    """Yields each contiguous stretch of one dimension as its start in the whole tensor and its slice of the local one.
+
+    A share holds the whole tensor's `ranges` end to end, and the local tensor holds the part `held` of that share.
+    """
+    share_start = 0
+    for whole_range in ranges:
+        share_stop = share_start + len(whole_range)
+        start = max(share_start, held.start)
+        stop = min(share_stop, held.stop)
+        if start < stop:
+            yield whole_range.start + start - share_start, slice(start - held.start, stop - held.start)
+        share_start = share_stop
 
 
 class Pieces(Tensor):
-    """It has the whole tensor's shape, and nothing can be computed with it."""
+    """Stands for the whole tensor in a checkpoint. It has that shape, and nothing can be computed with it."""
 
-    _boxes: dict[torch.Size, Tensor]  # By where each starts in the whole.
+    _boxes: dict[torch.Size, Tensor]  # Each box is a view of the local tensor, under its offsets in the whole.
 
     @staticmethod
     def __new__(cls: Any, share: Tensor, cuts: Sequence[Cut]) -> Any:
-        """FSDP cuts a `share` once more by rows."""
-        local, held = share, [range(length) for length in share.shape]
+        """Wraps the `share` that the `cuts` leave a rank. If it is a DTensor, FSDP has cut it once more by rows."""
+        local = share
+        held = [range(length) for length in share.shape]
         if isinstance(share, DTensor):
-            local, mesh = share.to_local(), share.device_mesh
-            first = mesh.get_local_rank() * math.ceil(len(share) / mesh.size())
-            held[0] = range(first, first + len(local))
-        ranges, shape = [[range(length)] for length in share.shape], list(share.shape)
+            local = share.to_local()
+            mesh = share.device_mesh
+            first_row = mesh.get_local_rank() * math.ceil(len(share) / mesh.size())
+            held[0] = range(first_row, first_row + len(local))
+
+        whole_shape = list(share.shape)
+        ranges = [[range(length)] for length in share.shape]
         for cut in cuts:
-            ranges[cut.dim], shape[cut.dim] = cut.ranges, sum(cut.parts)
-        self = cls._make_wrapper_subclass(cls, shape, dtype=local.dtype, device="cpu")
+            whole_shape[cut.dim] = sum(cut.parts)
+            ranges[cut.dim] = cut.ranges
+
+        self = cls._make_wrapper_subclass(cls, whole_shape, dtype=local.dtype, device="cpu")
         self._boxes = {}
-        for box in product(*map(_stretches, ranges, held)):
+        stretches_by_dim = [_stretches(ranges[dim], held[dim]) for dim in range(share.dim())]
+        for box in product(*stretches_by_dim):
             offsets, slices = zip(*box, strict=True)
             self._boxes[torch.Size(offsets)] = local[slices]
         return self

@@ -1,6 +1,6 @@
-"""Every rank holds the whole model, and gradients cross the network once a step. It suits LoRA.
+"""Keeps the whole model on every rank, so that gradients cross the network only once a step. That suits LoRA.
 
-Under expert, tensor or pipeline parallelism, that is its own part of the model.
+Under expert, tensor or pipeline parallelism, a rank keeps the whole of its own part of the model.
 """
 
 from collections.abc import Mapping, Sequence
@@ -14,7 +14,7 @@ from torch import Tensor
 from mmsp.distributed.world import World
 from mmsp.engines.base import Blueprint
 from mmsp.engines.shares import Shares
-from mmsp.engines.updating import Updater
+from mmsp.engines.updating import Updater, trained_parameters
 
 
 def _move_gradient(total: Tensor, parameter: Tensor) -> None:
@@ -27,22 +27,30 @@ class ReplicatedEngine:
     has_local_state = True
 
     def __init__(self, blueprint: Blueprint, world: World) -> None:
-        self._root, precision = blueprint.root, blueprint.precision
+        self._root = blueprint.root
+        self._world = world
+        precision = blueprint.precision
         blueprint.fill(self._root.parameters(), precision.master)
-        self._world, self._shares = world, Shares(blueprint, world)
-        self._trained: dict[str, Tensor] = {name: p for name, p in self._root.named_parameters() if p.requires_grad}
+        self._shares = Shares(blueprint, world)
+        self._trained = trained_parameters(self._root)
+
         # The optimiser updates a master, which is the parameter's own memory unless their types differ.
-        self._masters = {p: p.detach() for p in sorted(self._trained.values(), key=self._shares.experts.__contains__)}
+        dense = [parameter for parameter in self._trained.values() if parameter not in self._shares.experts]
+        experts = [parameter for parameter in self._trained.values() if parameter in self._shares.experts]
+        self._masters = {parameter: parameter.detach() for parameter in (*dense, *experts)}
+
+        # All gradients lie in one buffer. Those of spread experts come last, since fewer ranks add them up.
+        self._dense_values = sum(parameter.numel() for parameter in dense)
         sizes = [master.numel() for master in self._masters.values()]
         self._gradient = torch.zeros(sum(sizes), dtype=precision.master, device=world.device)
-        self._common = sum(p.numel() for p in self._masters if p not in self._shares.experts)  # These come first.
-        parts = self._gradient.split(sizes) if sizes else ()
-        for (parameter, master), part in zip(self._masters.items(), parts, strict=True):
+        gradient_views = self._gradient.split(sizes) if sizes else ()
+        for (parameter, master), gradient in zip(self._masters.items(), gradient_views, strict=True):
             parameter.data = master.to(precision.compute)
-            master.grad = part.view_as(master)
+            master.grad = gradient.view_as(master)
             parameter.register_post_accumulate_grad_hook(partial(_move_gradient, master.grad))
-        masters = {name: self._masters[parameter] for name, parameter in self._trained.items()}
-        self._updater = Updater(blueprint.optimizer, masters, precision.loss_scale)
+
+        masters_by_name = {name: self._masters[parameter] for name, parameter in self._trained.items()}
+        self._updater = Updater(blueprint.optimizer, masters_by_name, precision.loss_scale)
         self.loss_scale = self._updater.loss_scale
 
     def forward(self, shard: Any, holds_weights: bool = False) -> Any:
@@ -52,19 +60,22 @@ class ReplicatedEngine:
         self._updater.backward(loss)
 
     def step(self, learning_rate: float) -> float:
-        common, of_experts = self._gradient[: self._common], self._gradient[self._common :]
-        if len(common):
-            dist.all_reduce(common, group=self._world.weights_group)
-        if (mesh := self._world.expert_mesh) and len(of_experts):
-            dist.all_reduce(of_experts, group=mesh.get_group("holders"))
+        dense_gradient = self._gradient[: self._dense_values]
+        expert_gradient = self._gradient[self._dense_values :]
+        if len(dense_gradient):
+            dist.all_reduce(dense_gradient, group=self._world.weights_group)
+        if self._world.expert_mesh and len(expert_gradient):
+            dist.all_reduce(expert_gradient, group=self._world.expert_mesh.get_group("holders"))
+
         gradients = {parameter: cast(Tensor, master.grad) for parameter, master in self._masters.items()}
         self._shares.add_up(gradients)
-        value = self._updater.step([self._gradient], self._shares.norm(gradients, False), learning_rate)
+        scaled_norm = self._shares.norm(gradients, are_sharded=False)
+        norm = self._updater.step([self._gradient], scaled_norm, learning_rate)
         self._gradient.zero_()
-        self._refresh()
-        return value
+        self._copy_masters_to_model()
+        return norm
 
-    def _refresh(self) -> None:
+    def _copy_masters_to_model(self) -> None:
         for parameter, master in self._masters.items():
             if parameter.dtype != master.dtype:
                 parameter.data.copy_(master)
@@ -77,4 +88,4 @@ class ReplicatedEngine:
 
     def restore(self, state: dict[str, Tensor], updates: int, loss_scale: Mapping[str, float]) -> None:
         self._updater.restore(updates, loss_scale)
-        self._refresh()
+        self._copy_masters_to_model()

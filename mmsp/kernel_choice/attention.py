@@ -1,6 +1,7 @@
 """Chooses a GPU's attention kernels: one for blocks of any shape, and cuDNN for long blocks if it is faster."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
 from importlib.util import find_spec
 from typing import NamedTuple
@@ -27,7 +28,7 @@ _AWKWARD_KEYS = 192  # cuDNN before 9.26 fails to mask where the count of keys i
 
 
 def _torch_flash(version: str | None = None) -> Kernel:
-    """torch can route its FlashAttention operators to an installed version 3 or 4, for the whole process."""
+    """Returns torch's FlashAttention, after routing the whole process to an installed `version` or to its own."""
     if torch.nn.attention.current_flash_attention_impl():
         torch.nn.attention.restore_flash_attention_impl()
     if version:
@@ -37,59 +38,71 @@ def _torch_flash(version: str | None = None) -> Kernel:
 
 class _Candidate(NamedTuple):
     make: Callable[[], Kernel]
-    capability: int = 0  # The least that it needs. Above 0 it also needs bf16 or fp16.
-    module: str = "torch"
+    capability: int = 0  # The least compute capability that it needs. Above 0 it also needs bf16 or fp16.
+    module: str = "torch"  # The module that must be installed.
 
 
 _CANDIDATES = {
-    "flash": _Candidate(_torch_flash, 8),
-    "flash-attn": _Candidate(FlashAttnKernel, 8, "flash_attn_2_cuda"),
-    "fa3": _Candidate(partial(_torch_flash, "FA3"), 9, "flash_attn_interface"),
-    "fa4": _Candidate(partial(_torch_flash, "FA4"), 9, "flash_attn.cute"),
+    "flash": _Candidate(_torch_flash, capability=8),
+    "flash-attn": _Candidate(FlashAttnKernel, capability=8, module="flash_attn_2_cuda"),
+    "fa3": _Candidate(partial(_torch_flash, "FA3"), capability=9, module="flash_attn_interface"),
+    "fa4": _Candidate(partial(_torch_flash, "FA4"), capability=9, module="flash_attn.cute"),
     "efficient": _Candidate(EfficientKernel),
-    "cudnn": _Candidate(CudnnKernel, 8),
+    "cudnn": _Candidate(CudnnKernel, capability=8),
 }
+_FLASH_KERNELS = "flash", "flash-attn", "fa3", "fa4"
 
 
 def attend(backend: Backend, blocks: Sequence[Block], tensors: Sequence[Tensor]) -> list[Tensor]:
-    """From q, k, v and the output's gradient, to the output and the gradients of q, k and v."""
+    """Returns the output and the gradients of q, k and v. `tensors` are q, k, v and the output's gradient."""
     q, k, v, grad = tensors
-    attention, scale = LocalAttention(BlockSet(blocks, backend, q.device)), q.size(2) ** -0.5
+    attention = LocalAttention(BlockSet(blocks, backend, q.device))
+    scale = q.size(2) ** -0.5
     out, lse = attention.forward(q, k, v, scale)
     return [out, *attention.backward(grad, q, k, v, out, lse, scale)]
 
 
-def _random(blocks: Sequence[Block], heads: Heads, device: torch.device, dtype: torch.dtype) -> list[Tensor]:
-    queries = max(block.queries.stop for block in blocks), heads[0], heads[2]
-    keys = max(block.keys.stop for block in blocks), heads[1], heads[2]
-    return [torch.randn(shape, device=device, dtype=dtype) for shape in (queries, keys, keys, queries)]
+def _random_inputs(blocks: Sequence[Block], heads: Heads, device: torch.device, dtype: torch.dtype) -> list[Tensor]:
+    """Returns q, k, v and the output's gradient, with as many rows as the blocks need."""
+    query_heads, kv_heads, head_size = heads
+    query_shape = max(block.queries.stop for block in blocks), query_heads, head_size
+    key_shape = max(block.keys.stop for block in blocks), kv_heads, head_size
+    shapes = query_shape, key_shape, key_shape, query_shape
+    return [torch.randn(shape, device=device, dtype=dtype) for shape in shapes]
 
 
 @torch.enable_grad()
 def _dense(blocks: Sequence[Block], tensors: Sequence[Tensor]) -> list[Tensor]:
-    """As `attend`, by a mask and plain fp32 matmuls, one head at a time."""
+    """Returns what `attend` does, by a mask and plain fp32 matmuls, one head at a time."""
     q, k, v, grad = (tensor.to(torch.float32, copy=True).requires_grad_() for tensor in tensors)
-    hidden = q.new_ones(len(q), len(k), dtype=torch.bool)
+    is_masked = q.new_ones(len(q), len(k), dtype=torch.bool)
     for queries, keys, causal in blocks:
-        part = hidden[queries.start : queries.stop, keys.start : keys.stop]
-        part.triu_(1) if causal else part.zero_()
-    outs = []
+        block_mask = is_masked[queries.start : queries.stop, keys.start : keys.stop]
+        if causal:
+            block_mask.triu_(1)
+        else:
+            block_mask.zero_()
+    outputs = []
     for head in range(q.size(1)):
-        owner = head * k.size(1) // q.size(1)
-        logits = q[:, head] @ k[:, owner].T * q.size(2) ** -0.5
-        out = logits.masked_fill(hidden, -torch.inf).softmax(1) @ v[:, owner]
+        kv_head = head * k.size(1) // q.size(1)
+        logits = q[:, head] @ k[:, kv_head].T * q.size(2) ** -0.5
+        out = logits.masked_fill(is_masked, -torch.inf).softmax(1) @ v[:, kv_head]
         out.backward(grad[:, head].detach())
-        outs.append(out.detach())
+        outputs.append(out.detach())
     assert q.grad is not None and k.grad is not None and v.grad is not None
-    return [torch.stack(outs, dim=1), q.grad, k.grad, v.grad]
+    return [torch.stack(outputs, dim=1), q.grad, k.grad, v.grad]
 
 
 def _causal(*lengths: int) -> list[Block]:
-    """One causal sample, in pieces of these lengths."""
-    blocks, start = [], 0
+    """Returns the blocks of one causal sample that is cut into pieces of these lengths."""
+    blocks = []
+    start = 0
     for length in lengths:
-        rows, start = range(start, start + length), start + length
-        blocks += [Block(rows, rows, causal=True), *[Block(rows, range(rows.start))] * (rows.start > 0)]
+        rows = range(start, start + length)
+        blocks.append(Block(rows, rows, causal=True))
+        if start > 0:
+            blocks.append(Block(rows, range(start)))
+        start += length
     return blocks
 
 
@@ -104,13 +117,18 @@ def check(
     backend: Backend, cases: dict[str, list[Block]], heads: Heads, device: torch.device, dtype: torch.dtype
 ) -> None:
     """Raises `Rejected` unless the output and the gradients are right, with ordinary logits and with very low ones."""
+    _, _, head_size = heads
     for name, blocks in cases.items():
-        case, tensors = f"{name} with heads of size {heads[2]}", _random(blocks, heads, device, dtype)
+        case = f"{name} with heads of size {head_size}"
+        tensors = _random_inputs(blocks, heads, device, dtype)
         require_close(case, attend(backend, blocks, tensors), _dense(blocks, tensors), dtype)
-        tensors[0][..., 0].fill_(_LOW_LOGIT * heads[2] ** 0.5)
-        tensors[1][..., 0].fill_(1)
-        # Such logits are rounded more coarsely, in the reference too.
-        require_close(f"{case} and low logits", attend(backend, blocks, tensors), _dense(blocks, tensors), dtype, 10)
+
+        # One channel lowers every logit alike. Such logits are rounded more coarsely, in the reference too.
+        q, k, _, _ = tensors
+        q[..., 0].fill_(_LOW_LOGIT * head_size**0.5)
+        k[..., 0].fill_(1)
+        case += " and low logits"
+        require_close(case, attend(backend, blocks, tensors), _dense(blocks, tensors), dtype, slack=10)
 
 
 def _is_installed(module: str) -> bool:
@@ -121,6 +139,7 @@ def _is_installed(module: str) -> bool:
 
 
 def _make(name: str, device: torch.device, dtype: torch.dtype) -> Kernel:
+    """Returns the kernel of that name, or raises `Rejected` if it cannot run here."""
     make, capability, module = _CANDIDATES[name]
     if capability and dtype == torch.float32:
         raise Rejected("needs bf16 or fp16")
@@ -138,58 +157,100 @@ class AttentionChoice(NamedTuple):
     rejected: dict[str, str]  # The reason, by a kernel's name.
 
 
+@dataclass(frozen=True)
+class _Trials:
+    """Checks and times kernels on all ranks. `all_heads` are the decoder's heads and then any tower's."""
+
+    world: World
+    dtype: torch.dtype
+    all_heads: Sequence[Heads]
+    tiling: Tiling
+
+    def of_general(self, name: str) -> Outcome:
+        """Tries a kernel for blocks of any shape."""
+        return on_all_ranks(self.world, f"the attention kernel {name}", partial(self._try_general, name))
+
+    def of_cudnn(self, general: Kernel) -> Outcome:
+        """Tries cuDNN on the tiles, with `general` for the rest."""
+        return on_all_ranks(self.world, "the attention kernel cudnn", partial(self._try_cudnn, general))
+
+    @property
+    def _typical_tile(self) -> tuple[int, int]:
+        return self.tiling.full[len(self.tiling.full) // 2]
+
+    @property
+    def _long_block(self) -> list[Block]:
+        queries, keys = self._typical_tile
+        return [Block(range(queries), range(keys + _AWKWARD_KEYS))]
+
+    def _seconds(self, backend: Backend) -> float:
+        tensors = _random_inputs(self._long_block, self.all_heads[0], self.world.device, self.dtype)
+        return gpu_seconds(partial(attend, backend, self._long_block, tensors), self.world.device)
+
+    def _try_general(self, name: str) -> float:
+        kernel = _make(name, self.world.device, self.dtype)
+        for heads in self.all_heads:
+            check(kernel, _SHORT_CASES, heads, self.world.device, self.dtype)
+        return self._seconds(kernel)
+
+    def _try_cudnn(self, general: Kernel) -> float:
+        backend = FixedShapes(_make("cudnn", self.world.device, self.dtype), general, self.tiling)
+        queries, keys = self._typical_tile
+        cases = {
+            "a long block": self._long_block,
+            "a long causal block": _causal(self.tiling.causal[0] - 3),
+            # A packed sample starts at any row.
+            "a long block after a short one": [*_causal(3), Block(range(3, 3 + queries), range(3, 3 + keys))],
+        }
+        # Some modes hand over one KV head at a time, or a single head.
+        query_heads, kv_heads, head_size = self.all_heads[0]
+        variants = self.all_heads[0], (query_heads // kv_heads, 1, head_size), (1, 1, head_size)
+        for heads in dict.fromkeys(variants):
+            check(backend, cases, heads, self.world.device, self.dtype)
+        return self._seconds(backend)
+
+
 def choose_attention(
     world: World, dtype: torch.dtype, all_heads: Sequence[Heads], asked: str, tiling: Tiling
 ) -> AttentionChoice:
-    """All ranks call it, and get the same. `all_heads` are the decoder's and then any tower's."""
-    device, (queries, keys) = world.device, tiling.full[len(tiling.full) // 2]
-    timed = [Block(range(queries), range(keys + _AWKWARD_KEYS))]
-    outcomes: dict[str, Outcome] = {}
+    """Returns the `asked` kernel, or with `auto` the fastest that works. All ranks call it, and get the same.
 
-    def seconds(backend: Backend) -> float:
-        return gpu_seconds(partial(attend, backend, timed, _random(timed, all_heads[0], device, dtype)), device)
-
-    def try_general(name: str) -> float:
-        kernel = _make(name, device, dtype)
-        for heads in all_heads:
-            check(kernel, _SHORT_CASES, heads, device, dtype)
-        return seconds(kernel)
-
-    def try_cudnn() -> float:
-        backend = FixedShapes(_make("cudnn", device, dtype), general, tiling)
-        cases = {"a long block": timed, "a long causal block": _causal(tiling.causal[0] - 3)}
-        # Some modes hand over one KV head at a time, or a single head, and a packed sample starts at any row.
-        cases["a long block after a short one"] = [*_causal(3), Block(range(3, 3 + queries), range(3, 3 + keys))]
-        heads, kv_heads, size = all_heads[0]
-        for counts in dict.fromkeys([(heads, kv_heads), (heads // kv_heads, 1), (1, 1)]):
-            check(backend, cases, (*counts, size), device, dtype)
-        return seconds(backend)
-
-    def fastest() -> str:
-        return min(outcomes, key=lambda name: outcomes[name].value)
-
-    is_free = asked in ("auto", "cudnn")
-    for name in ("flash", "flash-attn", "fa3", "fa4", "efficient") if is_free else (asked,):
-        if name != "efficient" or all(outcome.fault for outcome in outcomes.values()):  # It is the last resort.
-            outcomes[name] = on_all_ranks(world, f"the attention kernel {name}", partial(try_general, name))
-    if outcomes[best := fastest()].fault:
+    `all_heads` are the decoder's heads and then any tower's.
+    """
+    trials = _Trials(world, dtype, all_heads, tiling)
+    may_use_cudnn = asked in ("auto", "cudnn")
+    if may_use_cudnn:
+        outcomes = {name: trials.of_general(name) for name in _FLASH_KERNELS}
+        if all(outcome.fault for outcome in outcomes.values()):
+            outcomes["efficient"] = trials.of_general("efficient")  # It is the last resort.
+    else:
+        outcomes = {asked: trials.of_general(asked)}
+    best = min(outcomes, key=lambda name: outcomes[name].value)
+    best_seconds = outcomes[best].value
+    if outcomes[best].fault:
         raise _none_works(asked, outcomes)
-    general = _make(best, device, dtype)
-    if is_free:
-        outcomes["cudnn"] = on_all_ranks(world, "the attention kernel cudnn", try_cudnn)
-    if asked == "cudnn" and outcomes["cudnn"].fault:
-        raise _none_works(asked, {"cudnn": outcomes["cudnn"]})
-    tiled = asked == "cudnn" or fastest() == "cudnn"
-    rejected = {
-        name: outcome.fault or f"took {outcome.value / outcomes[best].value:.2f} times as long as {best}"
-        for name, outcome in outcomes.items()
-        if name != best and not (tiled and name == "cudnn")
-    }
-    if not tiled:
-        return AttentionChoice(general, general, best, rejected)
-    gain = outcomes[best].value / outcomes["cudnn"].value
-    summary = f"cudnn for long blocks ({gain:.2f} times as fast as {best}), and {best} for the rest"
-    return AttentionChoice(FixedShapes(CudnnKernel(), general, tiling), general, summary, rejected)
+    general = _make(best, world.device, dtype)
+    del outcomes[best]
+
+    if may_use_cudnn:
+        cudnn = trials.of_cudnn(general)
+        if asked == "cudnn" and cudnn.fault:
+            raise _none_works(asked, {"cudnn": cudnn})
+        if asked == "cudnn" or cudnn.value < best_seconds:
+            gain = best_seconds / cudnn.value
+            summary = f"cudnn for long blocks ({gain:.2f} times as fast as {best}), and {best} for the rest"
+            decoder = FixedShapes(CudnnKernel(), general, tiling)
+            return AttentionChoice(decoder, general, summary, _reasons(outcomes, best, best_seconds))
+        outcomes["cudnn"] = cudnn
+    return AttentionChoice(general, general, best, _reasons(outcomes, best, best_seconds))
+
+
+def _reasons(unused: dict[str, Outcome], best: str, best_seconds: float) -> dict[str, str]:
+    """Returns why each of the `unused` kernels is not used."""
+    reasons = {}
+    for name, outcome in unused.items():
+        reasons[name] = outcome.fault or f"took {outcome.value / best_seconds:.2f} times as long as {best}"
+    return reasons
 
 
 def _none_works(asked: str, outcomes: dict[str, Outcome]) -> UserError:

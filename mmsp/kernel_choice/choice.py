@@ -1,4 +1,4 @@
-"""The kernels of a run, and the lines that tell the user about them."""
+"""Chooses all kernels of a run, and tells the user about them."""
 
 from collections import defaultdict
 from dataclasses import dataclass, field, replace
@@ -30,7 +30,7 @@ from mmsp_models.weights.source import Source
 
 PRECISION_NAMES = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16"}
 _GPU_KEYS = ("attention_kernel", "linear_attention_kernel", "sparse_attention_kernel", "enable_liger_kernel")
-_LONG_RUN_FLOPS = 600 * 300e12  # For each rank: ten minutes of an H100 that has its fast kernels.
+_LONG_RUN_FLOPS = 600 * 300e12  # A rank's work in ten minutes on an H100 that has its fast kernels.
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class Kernels:
     sparse: SparseKernel = field(default_factory=TorchSparseKernel)
 
     def with_short_tiles(self) -> "Kernels":
-        """The same kernels, of which the one for long blocks now gets short ones too."""
+        """Returns the same kernels, of which the one for long blocks now gets short ones too."""
         if isinstance(self.decoder, FixedShapes):
             return replace(self, decoder=replace(self.decoder, tiling=tiling.SHORT_TILES))
         return self
@@ -58,7 +58,7 @@ def choose_kernels(
     gradients: bool = True,
     shares_prefixes: bool = True,
 ) -> Kernels:
-    """All ranks call it before any weights load, and get the same.
+    """Returns the run's kernels. All ranks call it before any weights load, and get the same.
 
     `training_tokens` are those that the run still has to train on. If they are many, the run stops rather than take a
     much slower kernel unasked. The last two arguments spare a run the tuning of kernels that it cannot need.
@@ -74,7 +74,8 @@ def choose_kernels(
     with working("Checking the kernels"):
         family = build_empty(source, recompute=False)
         sizes = family.sizes()
-        flops = 6 * sizes.layers * sizes.used_layer_weights * training_tokens
+        flops_per_token = 6 * sizes.layers * sizes.used_layer_weights  # A weight takes 2 forward, and 4 backward.
+        flops = flops_per_token * training_tokens
         is_long_run = flops / world.size > _LONG_RUN_FLOPS
         chooser = _Chooser(keys, family, dtype, world, is_long_run, triton_fault=why_no_triton(world))
         attention = chooser.attention()
@@ -130,7 +131,8 @@ class _Chooser:
         heads = self.family.sizes().delta_heads.divided(self.world.tensor_group.size)
         tokens = min(heads.tile_rows(on_cpu=False), _tokens_that_fill_a_gpu())
         variants = needed_variants(gradients, continued_spans)
-        if fault := self.triton_fault or why_not_fla(self.world, heads, variants, tokens, self.dtype):
+        fault = self.triton_fault or why_not_fla(self.world, heads, variants, tokens, self.dtype)
+        if fault:
             self._do_without(key, f"flash-linear-attention {fault}")
             return torch_delta_rule
         say("Linear attention kernel: flash-linear-attention.")
@@ -142,7 +144,8 @@ class _Chooser:
             say(f"Sparse attention kernel: plain torch ({key}).")
             return TorchSparseKernel()
         heads = self.family.attention_heads()[0]
-        if fault := self.triton_fault or why_not_triton(self.world, heads, self.family.sizes().index, self.dtype):
+        fault = self.triton_fault or why_not_triton(self.world, heads, self.family.sizes().index, self.dtype)
+        if fault:
             self._do_without(key, f"mmsp's kernel {fault}")
             return TorchSparseKernel()
         say("Sparse attention kernel: Triton.")
@@ -180,8 +183,10 @@ def _tokens_that_fill_a_gpu() -> int:
 
 
 def _say_rejected(reasons: dict[str, str]) -> None:
-    names = defaultdict(list)
+    """Prints one line for each reason, with all the kernels that it applies to."""
+    names_by_reason = defaultdict(list)
     for name, reason in reasons.items():
-        names[reason].append(name)
-    for reason, listed in names.items():
-        say(f"  Not used: {', '.join(listed)}. {'Each' if listed[1:] else 'It'} {reason}.")
+        names_by_reason[reason].append(name)
+    for reason, names in names_by_reason.items():
+        subject = "Each" if len(names) > 1 else "It"
+        say(f"  Not used: {', '.join(names)}. {subject} {reason}.")

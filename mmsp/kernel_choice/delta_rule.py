@@ -24,7 +24,7 @@ _PACKED_SEQUENCES = [1, 130, 2, 64]
 
 
 class Variant(NamedTuple):
-    """One way of calling the kernel. Triton compiles and tunes each by itself."""
+    """Describes one way of calling the kernel. Triton compiles and tunes each by itself."""
 
     is_packed: bool
     is_widened: bool  # Whether the values have the extra columns of a span that continues another.
@@ -32,7 +32,10 @@ class Variant(NamedTuple):
 
 
 def needed_variants(gradients: bool, continued_spans: bool) -> list[Variant]:
-    """The backward pass knows each span's true first state, so it never runs with widened values."""
+    """Returns the variants that a run calls.
+
+    The backward pass knows each span's true first state, so it never runs with widened values.
+    """
     variants = []
     for is_packed in (False, True):
         variants.append(Variant(is_packed, is_widened=False, has_gradients=gradients))
@@ -60,6 +63,7 @@ def _random_call(
 
 @torch.enable_grad()
 def _results(kernel: DeltaKernel, inputs: list[Tensor], grads: list[Tensor], lengths: list[int]) -> list[Tensor]:
+    """Returns the kernel's output and last states, and then its inputs' gradients if `grads` are given."""
     leaves = [tensor.detach().requires_grad_(bool(grads)) for tensor in inputs]
     q, k, v, g, beta, states = leaves
     results = kernel(q, k, v, g, beta, states, lengths)
@@ -83,7 +87,7 @@ def check(
 
 
 def _tune(world: World, variant: Variant, heads: DeltaHeads, tokens: int, dtype: torch.dtype) -> float:
-    """Only a node's first rank tunes. The others then find its choices and its binaries in Triton's cache."""
+    """Tunes one variant on a node's first rank. The others then find its choices and binaries in Triton's cache."""
     if find_spec("fla") is None:
         raise Rejected('is not installed (in a clone of mmsp, run: pip install ".[fla]")')
     if world.local_rank == 0:
@@ -97,11 +101,12 @@ def _tune(world: World, variant: Variant, heads: DeltaHeads, tokens: int, dtype:
 def why_not_fla(
     world: World, heads: DeltaHeads, variants: Sequence[Variant], tokens: int, dtype: torch.dtype
 ) -> str | None:
-    """Tunes on tiles of `tokens`, and then checks. All ranks call it, and get the same."""
+    """Tunes on tiles of `tokens`, checks, and returns any fault. All ranks call it, and get the same."""
     with working(f"Tuning {_NAME}, which takes minutes on a node's first run", len(variants), "variants") as task:
         for variant in variants:
             tune = partial(_tune, world, variant, heads, tokens, dtype)
-            if fault := on_all_ranks(world, _NAME, tune, in_log=False).fault:
+            fault = on_all_ranks(world, _NAME, tune, in_log=False).fault
+            if fault:
                 return fault
             task.advance()
     return on_all_ranks(world, _NAME, partial(check, fla_delta_rule, heads, variants, world.device, dtype)).fault

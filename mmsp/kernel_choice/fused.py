@@ -1,7 +1,7 @@
 """Checks each fused operator against the model's own stock module, and times both."""
 
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from mmsp.distributed.world import World
-from mmsp.kernel_choice.measuring import gpu_seconds, on_all_ranks, require_close
+from mmsp.kernel_choice.measuring import gpu_seconds, on_all_ranks, output_and_gradients, require_close
 from mmsp.progress import counting
 from mmsp_models.families.text import Family
 from mmsp_models.layers.fusing import Site, find_sites, fuse_module
@@ -22,7 +22,7 @@ _TIMING_NOISE = 1.02  # SwiGLU's gain is a few percent of the matmuls that it is
 
 
 class _Case(NamedTuple):
-    """Both functions take the same arguments, of which the first `trained` get gradients."""
+    """Holds two functions that take the same arguments, of which the first `trained` get gradients."""
 
     stock: Callable[..., Tensor]
     fused: Callable[..., Tensor]
@@ -31,87 +31,126 @@ class _Case(NamedTuple):
 
 
 def _module_case(site: Site, stock: Any, random: Callable[..., Tensor], tokens: int) -> _Case:
+    """Compares a stock norm or MLP with a fused copy. The arguments are its inputs, and then random weights."""
     fused = copy.deepcopy(stock)
     fuse_module(site, fused)
-    shapes = {name: parameter.shape for name, parameter in stock.named_parameters()}
-    weights = {name: random(*shape) * (shape[1] ** -0.5 if shape[1:] else 1) for name, shape in shapes.items()}
+    weights = {}
+    for name, parameter in stock.named_parameters():
+        scale = parameter.size(1) ** -0.5 if parameter.dim() > 1 else 1
+        weights[name] = random(*parameter.shape) * scale
+    input_count = 2 if site.operator == "gated RMSNorm" else 1
+    inputs = [random(tokens, site.sizes[-1]) for _ in range(input_count)]
 
-    inputs = [random(tokens, site.sizes[-1]) for _ in range(2 if site.operator == "gated RMSNorm" else 1)]
-
-    def call(module: Any, *values: Tensor) -> Tensor:
-        named = dict(zip(weights, values[len(inputs) :], strict=True))
-        return torch.func.functional_call(module, named, values[: len(inputs)])
+    def call(module: Any, *arguments: Tensor) -> Tensor:
+        named_weights = dict(zip(weights, arguments[input_count:], strict=True))
+        return torch.func.functional_call(module, named_weights, arguments[:input_count])
 
     arguments = [*inputs, *weights.values()]
-    return _Case(partial(call, stock), partial(call, fused), arguments, len(arguments))
+    return _Case(partial(call, stock), partial(call, fused), arguments, trained=len(arguments))
 
 
-def _rope_case(site: Site, _: Any, random: Callable[..., Tensor], tokens: int) -> _Case:
-    """With the strides and types of the real call, so that training finds it compiled."""
-    width, size, *heads = site.sizes
-    inputs = [random(tokens, 3, *heads, size)] if site.in_tower else [random(tokens, count, size) for count in heads]
-    tables = [random(tokens, width).float() if site.in_tower else random(tokens, width) for _ in range(2)]
+def _rope_case(site: Site, random: Callable[..., Tensor], tokens: int) -> _Case:
+    """Turns q and k with the strides and types of the real call, so that training finds the operator compiled."""
+    rope_width, head_size, *head_counts = site.sizes
+    if site.in_tower:  # There q, k and v are one tensor, and the tables are fp32.
+        inputs = [random(tokens, 3, *head_counts, head_size)]
+        tables = [random(tokens, rope_width).float() for _ in range(2)]
+    else:
+        inputs = [random(tokens, heads, head_size) for heads in head_counts]
+        tables = [random(tokens, rope_width) for _ in range(2)]
 
     def call(function: Callable[..., Tensor], *arguments: Tensor) -> Tensor:
-        parts = arguments[0].unbind(1)[:2] if site.in_tower else arguments[:2]
-        return torch.cat([function(part, *arguments[-2:]) for part in parts], dim=1)
+        if site.in_tower:
+            qkv, cos, sin = arguments
+            q, k, _ = qkv.unbind(1)
+        else:
+            q, k, cos, sin = arguments
+        return torch.cat([function(q, cos, sin), function(k, cos, sin)], dim=1)
 
-    return _Case(partial(call, rotate), partial(call, fused_rotate), [*inputs, *tables], len(inputs))
+    return _Case(partial(call, rotate), partial(call, fused_rotate), [*inputs, *tables], trained=len(inputs))
 
 
-def _convolution_case(site: Site, _: Any, random: Callable[..., Tensor], tokens: int) -> _Case:
+def _convolution_case(site: Site, random: Callable[..., Tensor], tokens: int) -> _Case:
     width, channels = site.sizes
     arguments = [random(tokens, channels), random(channels, 1, width) / width]
-    return _Case(partial(convolve, fused=False), partial(convolve, fused=True), arguments, 2)
+    return _Case(partial(convolve, fused=False), partial(convolve, fused=True), arguments, trained=2)
 
 
 def _loss_case(vocabulary: int, random: Callable[..., Tensor], tokens: int) -> _Case:
-    """On a narrow head, since its matmuls are the same either way."""
-    hidden, weight = random(tokens, 64), random(vocabulary, 64) / 8
+    """Compares the log-probabilities on a narrow head, since its matmuls are the same either way."""
+    width = 64
+    hidden = random(tokens, width)
+    weight = random(vocabulary, width) / width**0.5
     targets = torch.randint(vocabulary, (tokens,), device=hidden.device)
-    return _Case(log_probabilities, partial(log_probabilities, fused=True), [hidden, weight, targets], 2)
-
-
-@torch.enable_grad()
-def _run(function: Callable[..., Tensor], arguments: Sequence[Tensor], trained: int, grad: Tensor) -> list[Tensor]:
-    leaves = [tensor.detach().requires_grad_() for tensor in arguments[:trained]]
-    out = function(*leaves, *arguments[trained:])
-    return [out.detach(), *torch.autograd.grad(out, leaves, grad.to(out.dtype))]
+    return _Case(log_probabilities, partial(log_probabilities, fused=True), [hidden, weight, targets], trained=2)
 
 
 def _relative_time(make: Callable[[int], _Case], tokens: int, dtype: torch.dtype) -> float:
-    """The fused operator's time over the stock one's. The long input comes first, since the compiler tunes for that."""
-    stock, fused, arguments, trained = make(tokens)
-    grad = torch.randn_like(stock(*arguments))
-    times = [gpu_seconds(partial(_run, f, arguments, trained, grad), grad.device) for f in (stock, fused) * 2]
-    stock, fused, arguments, trained = make(_CHECKED_TOKENS)
-    grad = torch.randn_like(stock(*arguments))
-    wanted = _run(stock, [t.float() if t.is_floating_point() else t for t in arguments], trained, grad)
-    require_close(f"{_CHECKED_TOKENS} tokens", _run(fused, arguments, trained, grad), wanted, dtype)
-    return min(times[1::2]) / min(times[::2])
+    """Returns the fused operator's time over the stock one's, and raises `Rejected` if its results are wrong."""
+    # The long input comes first, since the compiler tunes for that.
+    stock_seconds, fused_seconds = _time(make(tokens))
+    _check(make(_CHECKED_TOKENS), dtype)
+    return fused_seconds / stock_seconds
+
+
+def _time(case: _Case) -> tuple[float, float]:
+    """Returns the seconds of the stock and of the fused operator, each the better of two turns."""
+    grad = torch.randn_like(case.stock(*case.arguments))
+
+    def seconds(function: Callable[..., Tensor]) -> float:
+        return gpu_seconds(partial(output_and_gradients, function, case.arguments, case.trained, grad), grad.device)
+
+    stock_times = []
+    fused_times = []
+    for _ in range(2):
+        stock_times.append(seconds(case.stock))
+        fused_times.append(seconds(case.fused))
+    return min(stock_times), min(fused_times)
+
+
+def _check(case: _Case, dtype: torch.dtype) -> None:
+    grad = torch.randn_like(case.stock(*case.arguments))
+    in_fp32 = [tensor.float() if tensor.is_floating_point() else tensor for tensor in case.arguments]
+    wanted = output_and_gradients(case.stock, in_fp32, case.trained, grad)
+    found = output_and_gradients(case.fused, case.arguments, case.trained, grad)
+    require_close(f"{_CHECKED_TOKENS} tokens", found, wanted, dtype)
+
+
+def _case_makers(family: Family, random: Callable[..., Tensor]) -> dict[Site | str, Callable[[int], _Case]]:
+    """Returns, for each operator of the model, a function that makes its case for a number of tokens."""
+    makers: dict[Site | str, Callable[[int], _Case]] = {}
+    for site, module in find_sites(family):
+        if site.operator == "rope":
+            makers[site] = partial(_rope_case, site, random)
+        elif site.operator == "convolution":
+            makers[site] = partial(_convolution_case, site, random)
+        else:
+            makers[site] = partial(_module_case, site, module, random)
+    makers[LOSS] = partial(_loss_case, len(family.head_weight), random)
+    return makers
 
 
 def choose_fused(
     world: World, dtype: torch.dtype, family: Family, tokens: int, even_if_slower: bool
 ) -> tuple[list[Site | str], dict[str, str]]:
-    """The operators to fuse, and why each other is not. All ranks call it, and get the same. `family` has no LoRA."""
-    random = partial(torch.randn, device=world.device, dtype=dtype)
-    makers: dict[Site | str, Callable[[int], _Case]] = {}
-    for at, module in find_sites(family):
-        case = {"rope": _rope_case, "convolution": _convolution_case}.get(at.operator, _module_case)
-        makers[at] = partial(case, at, module, random)
-    makers[LOSS] = partial(_loss_case, len(family.head_weight), random)
-    chosen, rejected = [], {}
+    """Returns the operators to fuse, and why each other is not. All ranks call it, and get the same.
+
+    `family` must have no LoRA.
+    """
+    makers = _case_makers(family, random=partial(torch.randn, device=world.device, dtype=dtype))
+    chosen = []
+    rejected = {}
     for site, make in counting(makers.items(), "Compiling and checking the fused operators", "operators"):
         # A tower has several rows for a token, and a norm of heads one for each head: too few would time only launches.
         rows = tokens
         if isinstance(site, Site) and site.operator.endswith("RMSNorm"):
-            rows *= max(1, family.head_weight.size(1) // site.sizes[0])
-        ratio, fault, _ = on_all_ranks(
-            world, f"the fused {site}", partial(_relative_time, make, rows, dtype), in_log=False
-        )
-        if fault or not (ratio < _TIMING_NOISE or even_if_slower):
-            rejected[f"fused {site}"] = fault or f"took {ratio:.2f} times as long as the plain one"
-        else:
+            hidden_size = family.head_weight.size(1)
+            rows *= max(1, hidden_size // site.sizes[0])
+        outcome = on_all_ranks(world, f"the fused {site}", partial(_relative_time, make, rows, dtype), in_log=False)
+        if outcome.fault:
+            rejected[f"fused {site}"] = outcome.fault
+        elif outcome.value < _TIMING_NOISE or even_if_slower:
             chosen.append(site)
+        else:
+            rejected[f"fused {site}"] = f"took {outcome.value:.2f} times as long as the plain one"
     return chosen, rejected

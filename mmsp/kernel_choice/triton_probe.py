@@ -20,7 +20,8 @@ def why_no_triton(world: World) -> str | None:
         try:
             launch(world.device)
         except Exception:
-            if missing := _missing_part():
+            missing = _missing_part()
+            if missing:
                 raise Rejected(f"could not be used: {missing}") from None
             raise
         return 0
@@ -39,7 +40,10 @@ def launch(device: torch.device) -> None:
 
 
 def _missing_part() -> str | None:
-    """Triton builds a Python extension in C before its first launch, and keeps that in its cache."""
+    """Returns what the machine lacks for Triton, and what to do about it, or None if nothing is found.
+
+    Triton builds a Python extension in C before its first launch, and keeps that in its cache.
+    """
     if find_spec("triton") is None:
         return "it is not installed. Install the release of triton that your torch asks for"
     compilers = [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"]

@@ -1,4 +1,4 @@
-"""The smallest Triton kernel. Triton reads a kernel's source from the file that defines it."""
+"""Holds the smallest Triton kernel. Triton reads a kernel's source from the file that defines it."""
 
 import triton
 import triton.language as tl
