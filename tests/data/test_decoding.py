@@ -1,13 +1,10 @@
 """Decoding's shortcuts change no pixel, and really spare work. The reference is plain decoding from the start."""
 
 import os
-import subprocess
 import sys
-import threading
 
 import av
 import numpy as np
-import psutil
 import pytest
 import torch
 from torchvision.transforms.v2 import InterpolationMode
@@ -256,27 +253,12 @@ def test_a_title_that_is_not_utf_8(tmp_path):
     assert video.probe_video(str(path)).count == 3
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="affinity is Linux's")
 @pytest.mark.parametrize(
-    ("own", "of_all_ranks", "quota", "threads"),
-    [(64, 64, 64, 16), (64, 64, 8, 2), (16, 16, 64, 4), (16, 64, 64, 16), (16, 64, 8, 2), (2, 2, 64, 1)],
+    ("affinity", "quota", "threads"), [(64, 64, 16), (64, 8, 2), (64, 2, 1), (16, 64, 16), (16, 8, 8), (1, 64, 1)]
 )
-def test_the_share_of_one_of_four_ranks(own, of_all_ranks, quota, threads, monkeypatch):
-    bound = threading.local()
-    monkeypatch.setattr(os, "sched_setaffinity", lambda _, allowed: setattr(bound, "count", len(allowed)))
-    monkeypatch.setattr(cores, "usable_cores", lambda: min(quota, getattr(bound, "count", own)))
-    monkeypatch.setattr(cores, "_cores_of_all_ranks", lambda _: set(range(of_all_ranks)))
-    monkeypatch.setattr(cores, "_share", cores._share.__wrapped__)
-    assert (cores.decoding_threads(0, 4), cores.decoding_threads(5, 4)) == (threads, 5)
-
-
-@pytest.mark.ranks
-@pytest.mark.skipif(sys.platform != "linux" or cores.usable_cores() < 2, reason="needs two cores, and affinity")
-@pytest.mark.parametrize("apart", [True, False])
-def test_ranks_find_each_others_cores_through_a_shell(apart):
-    first, second = sorted(psutil.Process().cpu_affinity())[:2]
-    code = "from mmsp.distributed import cores; print(sorted(cores._cores_of_all_ranks(2)), cores.usable_cores())"
-    rank = f"""taskset -c {first} sh -c '"$0" -c "$1"; true' "$0" "$1" """
-    script = f"taskset -c {second if apart else first} sleep 60 & {rank}; kill $!"
-    done = subprocess.run(["sh", "-c", script, sys.executable, code], capture_output=True, text=True, timeout=60)
-    assert done.stdout == f"{[first, second] if apart else [first]} 1\n", done.stderr
+def test_the_share_of_one_of_four_ranks_on_64_cores(affinity, quota, threads, monkeypatch):
+    monkeypatch.setattr(os, "cpu_count", lambda: 64)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(affinity)), raising=False)
+    monkeypatch.setattr(cores, "usable_cores", lambda: min(affinity, quota))
+    assert cores.decoding_threads(stated=0, ranks_on_node=4) == threads
+    assert cores.decoding_threads(stated=5, ranks_on_node=4) == 5
