@@ -11,7 +11,7 @@ from mmsp.errors import UserError
 
 _QUERY = ["nvidia-smi", "--query-gpu=name,driver_version", "--format=csv,noheader"]
 _DEVICE_FILES = Path("/dev")
-_LEAST_DRIVERS = {12: 525, 13: 580}  # By CUDA's major version.
+_LEAST_DRIVERS = {12: 525, 13: 580}  # The oldest driver that each major version of CUDA runs on.
 # 2.14 is the last release that has a build for CUDA 12.
 _CUDA_12_WHEELS = "torch==2.14.1+cu126 and torchvision==0.29.1+cu126 from PyTorch's index for CUDA 12.6"
 _CUDA_13_WHEELS = "torch and torchvision from PyPI, which are built for CUDA 13"

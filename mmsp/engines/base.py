@@ -35,7 +35,10 @@ class Blueprint:
 
 
 class Engine(Protocol):
-    """Every rank makes the same calls in the same order. Gradients are summed over ranks and micro-batches."""
+    """Holds a model across ranks, and sums its gradients over ranks and micro-batches.
+
+    Every rank makes the same calls in the same order.
+    """
 
     has_local_state: bool  # Whether `state` needs no other rank, and is untouched by a step that fails halfway.
 

@@ -53,7 +53,10 @@ class Group:
 
 
 class Mode(ABC):
-    """A mode's defaults are those of one that gives each rank all heads of its own queries, in a zigzag."""
+    """Decides a group's layout and its traffic.
+
+    The defaults are those of a mode that gives each rank all heads of its own queries, in a zigzag.
+    """
 
     shares_prefixes = True
     adapts = True  # Whether it can serve `sequence_parallel_size: auto`.

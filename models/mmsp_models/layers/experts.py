@@ -18,7 +18,7 @@ RunExperts = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 
 class Dispatch(Protocol):
-    """The trainer gives one for each tile of each layer. It alone knows which rank holds an expert."""
+    """Takes one tile's tokens to their experts. The trainer gives it, and it alone knows where an expert is."""
 
     @property
     def tokens(self) -> int: ...

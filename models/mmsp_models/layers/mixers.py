@@ -25,7 +25,7 @@ class LookbackTile(NamedTuple):
 
 
 class Mixers(Protocol):
-    """The trainer gives one for each micro-batch. It alone knows that other ranks hold the other tokens."""
+    """Looks across one micro-batch's tokens. The trainer gives it, and it alone knows that other ranks hold some."""
 
     @property
     def stash(self) -> Any:

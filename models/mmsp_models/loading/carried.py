@@ -21,7 +21,7 @@ _FACTORY_CUTOFF_LEN = 2048
 
 @dataclass(frozen=True)
 class Carried:
-    """With these changes, an adapter on its base is the same model as its merged export."""
+    """Holds the changes with which an adapter on its base is the same model as its merged export."""
 
     tokens: tuple[AddedToken, ...] = ()  # The tokens that the base's tokenizer lacks, in the order of their ids.
     rows: int | None = None  # The rows of the embedding, if they are not the base's.

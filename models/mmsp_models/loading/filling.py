@@ -106,13 +106,13 @@ class Filler:
             self._cuts[id(parameter)] = cut
             _replace_in_place(parameter, cut.take(parameter.detach()), parameter.requires_grad)
 
-    def quantise(self, layers: Iterable[nn.Module], how: Quantisation) -> None:
+    def quantise(self, layers: Iterable[nn.Module], quantisation: Quantisation) -> None:
         """Makes the layers' empty frozen matrices hold 4 bits a value. Each will be packed as soon as it is read."""
         unpacked = Unpacked()
         for number, layer in enumerate(layers):
             for module, name in list(packable(layer)):
                 parameter = getattr(module, name)
-                packing = Packing(how, parameter.shape, self._compute)
+                packing = Packing(quantisation, parameter.shape, self._compute)
                 self._packings[id(parameter)] = packing
                 packed = torch.empty(packing.packed_shape, dtype=torch.uint8, device="meta")
                 _replace_in_place(parameter, packed, requires_grad=False)

@@ -24,8 +24,8 @@ _SCALES_BLOCK = 256  # Under double quantisation, this many scales share a scale
 _FP32_BYTES = 4
 
 
-def bytes_per_weight(how: Quantisation) -> float:
-    scale_bytes = 1 + _FP32_BYTES / _SCALES_BLOCK if how.is_double else _FP32_BYTES
+def bytes_per_weight(quantisation: Quantisation) -> float:
+    scale_bytes = 1 + _FP32_BYTES / _SCALES_BLOCK if quantisation.is_double else _FP32_BYTES
     return 0.5 + scale_bytes / _BLOCK
 
 
@@ -58,7 +58,7 @@ def _scale_values(device: torch.device) -> Tensor:
 class Packing:
     """Packs a matrix, or each of a stack, into a row of bytes: its fp32 scales, its values, and any 8-bit scales."""
 
-    how: Quantisation
+    quantisation: Quantisation
     shape: torch.Size
     dtype: torch.dtype  # The type that it is unpacked to.
 
@@ -74,7 +74,7 @@ class Packing:
     def _part_bytes(self) -> list[int]:
         """Returns the lengths of the three parts of a packed matrix."""
         value_bytes = self._blocks * _BLOCK // 2
-        if not self.how.is_double:
+        if not self.quantisation.is_double:
             return [_FP32_BYTES * self._blocks, value_bytes, 0]
         # The fp32 part holds the scales of the 8-bit scales, and then the mean that was taken off those.
         fp32_values = math.ceil(self._blocks / _SCALES_BLOCK) + 1
@@ -92,8 +92,8 @@ class Packing:
         values, state = bitsandbytes().functional.quantize_4bit(
             pad(matrix, (0, -len(matrix) % _BLOCK)),
             blocksize=_BLOCK,
-            compress_statistics=self.how.is_double,
-            quant_type=self.how.kind,
+            compress_statistics=self.quantisation.is_double,
+            quant_type=self.quantisation.kind,
         )
         if not state.nested:
             return torch.cat([state.absmax.float().view(torch.uint8), values.flatten()])
@@ -105,13 +105,13 @@ class Packing:
         parts = packed.view(-1, packed.size(-1)).split(self._part_bytes, 1)
         scales, values, scale_codes = (part.clone(memory_format=torch.contiguous_format) for part in parts)
         scales = scales.view(torch.float32)
-        if self.how.is_double:
+        if self.quantisation.is_double:
             outer_scales = scales[:, :-1].repeat_interleave(_SCALES_BLOCK, 1)[:, : self._blocks]
             mean_scale = scales[:, -1:]
             scales = _scale_values(packed.device)[scale_codes.int()] * outer_scales + mean_scale
         padded_shape = [len(values), self._blocks * _BLOCK]
         flat = torch.ops.bitsandbytes.dequantize_4bit(
-            values.view(-1, 1), scales.flatten(), _BLOCK, self.how.kind, padded_shape, self.dtype
+            values.view(-1, 1), scales.flatten(), _BLOCK, self.quantisation.kind, padded_shape, self.dtype
         )
         return flat[:, : self._matrix_values].reshape(self.shape)
 
