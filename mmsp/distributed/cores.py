@@ -1,6 +1,7 @@
 """Counts the cores that a process may use, and a rank's share of its node's."""
 
 import os
+from collections.abc import Sequence
 
 import joblib
 
@@ -10,21 +11,18 @@ def usable_cores() -> int:
     return joblib.cpu_count()
 
 
-def decoding_threads(stated: int, ranks_on_node: int) -> int:
-    """Returns a rank's number of decoding threads. `stated` is `dataloader_num_workers`, where 0 asks for its share.
+def affinity() -> set[int]:
+    """Returns the numbers of the cores that this process is allowed on."""
+    if hasattr(os, "sched_getaffinity"):  # Only Linux has it.
+        return os.sched_getaffinity(0)
+    return set(range(os.cpu_count() or 1))
 
-    The ranks divide the node's cores evenly. A rank that is bound to only some of the cores takes those for its own,
-    and does not divide them again.
+
+def share_of_cores(usable: int, local: set[int], of_node: Sequence[set[int]]) -> int:
+    """Divides a rank's `usable` cores. `local` is its affinity, and `of_node` holds those of all its node's ranks.
+
+    A rank that is bound to cores of its own shares those with nobody, but all ranks share a container's quota.
     """
-    if stated:
-        return stated
-    if _is_bound():
-        return usable_cores()
-    return max(1, usable_cores() // ranks_on_node)
-
-
-def _is_bound() -> bool:
-    """Returns whether this process's CPU affinity is narrower than the machine."""
-    if not hasattr(os, "sched_getaffinity"):  # Only Linux has it.
-        return False
-    return len(os.sched_getaffinity(0)) < (os.cpu_count() or 1)
+    is_held_by_quota = usable < len(local)
+    rivals = of_node if is_held_by_quota else [other for other in of_node if other & local]
+    return max(1, usable // max(1, len(rivals)))

@@ -12,6 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
+from mmsp.distributed.cores import affinity, share_of_cores, usable_cores
 from mmsp.distributed.device import is_gpu, keep_fp32_exact, local_device
 from mmsp.distributed.mesh import lay_out
 from mmsp.distributed.rendezvous import meet
@@ -53,6 +54,7 @@ class World:
     tensor_group: TensorGroup = TensorGroup()  # noqa: RUF009
     stage: int = 0
     stages: int = 1
+    cores: int = 1  # It is this rank's share of its node's cores.
     # In these two, None stands for all ranks.
     group: Any = None  # The group that `sum_over_ranks` uses.
     weights_group: Any = None  # The group of `ranks`.
@@ -191,6 +193,13 @@ def _check_sizes(sizes: ParallelSizes, control: Any) -> None:
     sizes.check_divides(len(keys_by_rank))
 
 
+def _share_of_cores(control: Any, ranks_on_node: range) -> int:
+    affinities: list[Any] = [None] * dist.get_world_size(control)
+    dist.all_gather_object(affinities, affinity(), group=control)
+    of_node = [cores for rank, cores in enumerate(affinities) if rank in ranks_on_node]
+    return share_of_cores(usable_cores(), affinity(), of_node)
+
+
 @contextmanager
 def join_world(timeout_seconds: int, sizes: ParallelSizes = ParallelSizes()) -> Iterator[World]:  # noqa: B008
     """Joins the ranks that the launcher's variables describe, or runs alone."""
@@ -211,7 +220,9 @@ def join_world(timeout_seconds: int, sizes: ParallelSizes = ParallelSizes()) -> 
     try:
         _check_sizes(sizes, control)
         node_size = size // max(1, int(nodes))
-        yield World(rank, size, local_rank, node_size, device, control=control, **lay_out(sizes, device, timeout))
+        cores = _share_of_cores(control, range(rank - local_rank, rank - local_rank + node_size))
+        meshes = lay_out(sizes, device, timeout)
+        yield World(rank, size, local_rank, node_size, device, control=control, cores=cores, **meshes)
     except (*USER_ERRORS, Interrupted):
         dist.destroy_process_group()
         raise

@@ -254,11 +254,10 @@ def test_a_title_that_is_not_utf_8(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("affinity", "quota", "threads"), [(64, 64, 16), (64, 8, 2), (64, 2, 1), (16, 64, 16), (16, 8, 8), (1, 64, 1)]
+    ("each", "apart", "quota", "share"),
+    [(64, 0, 64, 16), (64, 0, 8, 2), (16, 0, 64, 4), (16, 16, 64, 16), (16, 16, 8, 2), (32, 32, 64, 32), (2, 0, 64, 1)],
 )
-def test_the_share_of_one_of_four_ranks_on_64_cores(affinity, quota, threads, monkeypatch):
-    monkeypatch.setattr(os, "cpu_count", lambda: 64)
-    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(affinity)), raising=False)
-    monkeypatch.setattr(cores, "usable_cores", lambda: min(affinity, quota))
-    assert cores.decoding_threads(stated=0, ranks_on_node=4) == threads
-    assert cores.decoding_threads(stated=5, ranks_on_node=4) == 5
+def test_the_share_of_one_of_four_ranks(each, apart, quota, share):
+    """Each rank is allowed on `each` cores, and their first cores are `apart`."""
+    affinities = [set(range(rank * apart, rank * apart + each)) for rank in range(4)]
+    assert cores.share_of_cores(min(each, quota), affinities[1], affinities) == share

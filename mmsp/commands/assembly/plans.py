@@ -14,7 +14,6 @@ from mmsp.data.frames import load_frames
 from mmsp.data.sampler import Sampler
 from mmsp.data.shard import Sharder
 from mmsp.data.stores import decoding
-from mmsp.distributed.cores import decoding_threads
 from mmsp.distributed.device import compute_capability, device_name, is_gpu
 from mmsp.distributed.memory import device_capacity
 from mmsp.distributed.world import World
@@ -144,7 +143,7 @@ def make_feeder(
         rules=policy.rules,
         cache=cache,
         how=decoding(config.part(keys.MediaKeys)),
-        threads=decoding_threads(config.dataloader_num_workers, world.node_size),
+        threads=config.dataloader_num_workers or world.cores,
         pinned=is_gpu(world.device),
     )
     sharder = Sharder(world, deal, frames, stores, all_media=config.vision_scope == "replicated")

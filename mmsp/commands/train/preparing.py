@@ -22,7 +22,6 @@ from mmsp.config import Config
 from mmsp.config.keys import ComputeKeys, EngineKeys, LogKeys, OutputKeys, ScoreKeys
 from mmsp.console import say
 from mmsp.data.feature_cache import FeatureCache, open_cache
-from mmsp.distributed.cores import decoding_threads
 from mmsp.distributed.device import device_name, is_gpu
 from mmsp.distributed.environment import return_freed_tensors
 from mmsp.distributed.world import World
@@ -243,6 +242,5 @@ def _make_trainer(
 def _throughput(setup: Setup, world: World) -> Throughput:
     config = setup.config
     peak = config.peak_tflops * 1e12 if config.peak_tflops else peak_flops(device_name(world.device))
-    threads = decoding_threads(config.dataloader_num_workers, world.node_size)
-    cores = decoding_threads(0, world.node_size)
-    return Throughput(setup.planner.sizes, world.size, peak, feeding_advice(threads, cores))
+    threads = config.dataloader_num_workers or world.cores
+    return Throughput(setup.planner.sizes, world.size, peak, feeding_advice(threads, world.cores))
