@@ -25,7 +25,7 @@ def _preview(config: Config) -> int:
         from mmsp.commands.preview.app import serve
         from mmsp.commands.results.finding import find_start
 
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that its folder is removed then too.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # SIGTERM then removes the folder too.
     with tempfile.TemporaryDirectory() as scratch:
         if not (config.model_name_or_path or config.adapters or config.dataset):
             from mmsp.demo.task import make_demo

@@ -35,10 +35,10 @@ class Task:
 
     title: str  # An example is "Loading the model".
     total: float | None = None
-    unit: str = ""  # It says what `total` counts, in the plural.
+    unit: str = ""  # What `total` counts, in the plural.
     done: float = 0
     status: str = ""  # If set, it is shown in place of the time taken so far.
-    in_log: bool = True  # It is false for a part whose enclosing task says more in a log.
+    in_log: bool = True  # False for a part whose enclosing task says more in a log.
     started: float = field(default_factory=time.monotonic)
 
     def advance(self, amount: float = 1) -> None:

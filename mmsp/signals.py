@@ -11,7 +11,7 @@ from mmsp.console import say
 
 @dataclass
 class Caught:
-    number: int = 0  # It is the number of the latest signal, or 0.
+    number: int = 0  # The number of the latest signal, or 0.
 
 
 @contextmanager

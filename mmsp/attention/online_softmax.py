@@ -14,7 +14,7 @@ from mmsp.sharding.blocks import Block
 Rows = slice | Tensor
 
 
-def select_rows(ranges: Sequence[range], device: torch.device) -> Rows:
+def index_rows(ranges: Sequence[range], device: torch.device) -> Rows:
     """Returns an index of the rows in `ranges`. It is a slice where they join up, since that needs no copy."""
     if not ranges:
         return slice(0, 0)
@@ -103,7 +103,7 @@ class BlockSet:
 
         def select(ranges: list[range], rows: np.ndarray | None) -> Rows:
             if rows is None:
-                return select_rows(ranges, device)
+                return index_rows(ranges, device)
             mapped = np.concatenate([rows[piece.start : piece.stop] for piece in ranges])
             return to_device(torch.from_numpy(mapped), device)
 

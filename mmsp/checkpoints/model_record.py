@@ -31,11 +31,14 @@ class Base(BaseModel):
 
 
 class HeldOut(BaseModel):
-    """The rows of a training dataset that were never trained on."""
+    """A dataset that one run trained on, and the rows of it that the run held out."""
 
+    name: str  # The digest of its name, which may be a private path.
     rows: list[int]
-    digest: str | None = None  # It covers the content of those rows, if the dataset's files were at hand.
-    trained_digests: list[str] = []  # The dataset is recognised by these digests of some rows that were trained on.
+    # The dataset is also recognised by these digests, each of which is None if its content was not at hand.
+    digest: str | None = None  # The held-out rows.
+    opening: str | None = None  # The first rows.
+    samples: str | None = None  # The preprocessed samples.
 
 
 class ModelRecord(BaseModel):
@@ -46,7 +49,7 @@ class ModelRecord(BaseModel):
     budget: Budget | None = None
     base: Base | None = None  # A whole model has none.
     includes: list[str] = []  # The digests of the adapters that went into these weights.
-    held_out: dict[str, HeldOut] = {}  # The key is a digest of a dataset's name, which may be a private path.
+    held_out: list[HeldOut] = []  # Each run that these weights went through has an entry for each dataset.
 
     @field_validator("settings")
     @classmethod

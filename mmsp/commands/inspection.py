@@ -44,7 +44,7 @@ class Inspection:
     rules: VisionRules | None
     layers: Layers
     pieces: int  # The row is cut into this many samples.
-    unused: str  # It says why a run leaves the row out, if it does.
+    unused: str  # Why a run leaves the row out, if it does.
 
     @property
     def media_runs(self) -> list[MediaSpan]:

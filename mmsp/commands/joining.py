@@ -8,7 +8,7 @@ from mmsp.config.keys import ParallelKeys
 from mmsp.distributed.sizes import ParallelSizes
 from mmsp.distributed.watchdog import Rescue, Watchdog
 from mmsp.distributed.world import World, join_world
-from mmsp.errors import USER_ERRORS
+from mmsp.errors import USER_ERRORS, UserError
 from mmsp.progress import working
 
 T = TypeVar("T")
@@ -16,7 +16,7 @@ T = TypeVar("T")
 
 class Joined(NamedTuple):
     world: World
-    rescue: Any  # It is what `make_rescue` returned, if that was given.
+    rescue: Any  # What `make_rescue` returned, if that was given.
 
 
 @contextmanager
@@ -48,3 +48,9 @@ def agree_on(outcome: T | Exception, world: World) -> T:
         if isinstance(outcome, Exception):
             raise outcome
     return outcome
+
+
+def require_same_on_all_nodes(view: object, world: World) -> None:
+    """Refuses a run whose ranks have read different things. `view` sums up what this rank has read."""
+    if any(other != view for other in world.all_gather(view)):
+        raise UserError("The nodes differ. Each needs the same config, model, datasets and media.")

@@ -12,7 +12,7 @@ from mmsp_processors.text.templates import TEMPLATES, WITHOUT_BLOCK
 if TYPE_CHECKING:
     from mmsp.config.settings import Config
 
-_Rule = tuple[str, Any, str]  # It holds keys between spaces, whether they have no effect, and the reason.
+_Rule = tuple[str, Any, str]  # Keys between spaces, whether they have no effect, and the reason.
 _LORA_SHAPE = "lora_rank lora_alpha lora_target use_rslora use_dora additional_target"
 _REFERENCE = "ref_model ref_model_adapters ref_model_quantization_bit"
 _ADAM = "adam_beta1 adam_beta2 adam_epsilon"
@@ -175,9 +175,8 @@ def _about_variables() -> Iterator[str]:
 def _answering_rules(config: "Config", is_chat: bool) -> Iterator[_Rule]:
     yield from _sampling_rules(config)
     yield "video", not is_chat, "only mmsp chat reads it"
-    limits_training = config.dataset and (config.eval_dataset or config.val_size)
     reason = "it is a limit for training, and max_predict_samples is the one for a prediction"
-    yield "max_samples", limits_training and not is_chat, reason
+    yield "max_samples", config.has_separate_test_data and not is_chat, reason
     yield "predict_dir generation_batch_size max_predict_samples", is_chat, "only mmsp predict reads it"
     yield "deepspeed", config.deepspeed, "generation alone needs no DeepSpeed"
     reason = "generation divides the weights only by FSDP and expert_parallel_size"

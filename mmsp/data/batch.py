@@ -22,8 +22,8 @@ class Batch:
     samples: Sequence[Sample]
     counts: np.ndarray  # [rows, answers in a row]: the supervised tokens.
     plan: Plan
-    work: Workload  # It is the sum over all samples.
-    side: "Batch | None" = None  # It has the rows that the method wants scored first, without gradients.
+    work: Workload  # The sum over all samples.
+    side: "Batch | None" = None  # The rows that the method wants scored first, without gradients.
     epoch: float = 0.0
 
     @property
@@ -63,6 +63,11 @@ def workload(sample: Sample) -> Workload:
     )
 
 
+def _total(workloads: Sequence[Workload]) -> Workload:
+    totals = {name: sum(getattr(work, name) for work in workloads) for name in Workload._fields}
+    return Workload(**totals)
+
+
 @dataclass(frozen=True)
 class Batcher:
     rules: VisionRules | None
@@ -76,9 +81,8 @@ class Batcher:
         samples = self.samples(records)
         counts = np.array([[stream.targets for stream in record.streams] for record in records])
         workloads = [workload(sample) for sample in samples]
-        total = Workload(*(sum(values) for values in zip(Workload(0, 0), *workloads, strict=True)))
         plan = self.planner(workloads) if samples else ()
-        return Batch(records, samples, counts, plan, total)
+        return Batch(records, samples, counts, plan, _total(workloads))
 
     def samples(self, records: Sequence[Record]) -> list[Sample]:
         """A row's answers are always in one sample, so they share a micro-batch."""

@@ -13,7 +13,7 @@ from mmsp_processors.samples.stream import Record
 from mmsp_processors.store.reading import Store
 from mmsp_processors.store.tables import Medium, media_by_record
 
-RowNumbers = dict[str, list[int]]  # It holds places in the files of each dataset, counted from 0.
+RowNumbers = dict[str, list[int]]  # Places in the files of each dataset, counted from 0.
 
 
 @dataclass(frozen=True, eq=False)
@@ -122,7 +122,7 @@ def _hold_out(
     records = np.unique(training)  # A record that is listed several times is on one side only.
     is_new = ~np.isin(store.table["dataset"].take(records).to_numpy(), list(unseen))
     shuffled = random.permutation(records[is_new])
-    if keys.val_size >= 1:
+    if keys.val_size >= 1:  # The new datasets get their share of that many records.
         count = math.ceil(int(keys.val_size) * len(shuffled) / max(1, len(records)))
     else:
         count = math.ceil(keys.val_size * len(shuffled))
@@ -155,7 +155,7 @@ def _interleave(
         return np.stack([np.resize(part, rounds) for part in parts], axis=1).ravel()
 
     probabilities = np.array(chances) / sum(chances)
-    datasets = np.empty(0, np.int64)  # It says which dataset each draw is from.
+    datasets = np.empty(0, np.int64)  # Which dataset each draw is from.
     is_used_up = np.zeros(len(parts), dtype=bool)
     while not (is_used_up.all() if over else is_used_up.any()):
         datasets = np.append(datasets, random.choice(len(parts), lengths.sum(), p=probabilities))

@@ -25,7 +25,7 @@ def bundle_into_packs(bundles: Sequence[Bundle], lengths: np.ndarray, cutoff: in
     for start in range(0, len(bundles), _PACKING_WINDOW):
         window = bundles[start : start + _PACKING_WINDOW]
         sized = [(int(lengths[list(rows)].sum()), rows) for rows in window]
-        rooms: list[tuple[int, int]] = []  # It holds each pack's free tokens and its number, in sorted order.
+        rooms: list[tuple[int, int]] = []  # Each pack's free tokens and its number, in sorted order.
         for length, rows in sorted(sized, key=lambda item: -item[0]):
             place = bisect.bisect_left(rooms, (length, 0))
             if place < len(rooms):

@@ -38,7 +38,7 @@ class FeatureCache:
 
     def write(self, frame_pairs: FramePairs, features: torch.Tensor) -> None:
         """Starts the features' copy to the host and then to the disk, and waits for neither."""
-        self.wait(pending=1)  # So that a slow disk cannot fill the host's memory.
+        self.wait(pending=1)  # Waiting keeps a slow disk from filling the host's memory.
         if self._used < self._budget:
             copy = features.to("cpu", self._dtype, non_blocking=True)
             backend = torch.get_device_module(features.device)

@@ -22,8 +22,8 @@ from mmsp_processors.media.rules import FRAMES_PER_PAIR, VisionRules
 @dataclass(frozen=True, eq=False)
 class Frames:
     fresh: FramePairs  # The tower has to encode these frame pairs.
-    patches: torch.Tensor  # These are the pixels of the fresh frame pairs.
-    cached: torch.Tensor | None  # These are the features of the others.
+    patches: torch.Tensor  # The pixels of the fresh frame pairs.
+    cached: torch.Tensor | None  # The features of the others.
     rows: np.ndarray  # It gives each token's row in the fresh features followed by the cached ones.
 
 
@@ -118,9 +118,8 @@ def _finish_together(jobs: Sequence[Iterator[None]], sizes: Sequence[tuple[int, 
     The last few take turns, so that no thread idles while another ends a job alone. Until then a job is run to its end,
     since each that has begun holds an open decoder.
     """
-    waiting: PriorityQueue[tuple[float, int]] = (
-        PriorityQueue()
-    )  # It holds minus a job's remaining cost, and its number.
+    # Each item is a job's negated remaining cost, and its number.
+    waiting: PriorityQueue[tuple[float, int]] = PriorityQueue()
     for number, (steps, cost) in enumerate(sizes):
         waiting.put((-steps * cost, number))
     failed = Event()

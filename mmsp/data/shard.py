@@ -26,7 +26,7 @@ class HostShard:
     ranks: Sequence[int]
     selection: Selection
     frames: Frames
-    error: Exception | None = None  # It says why the shard has no frames.
+    error: Exception | None = None  # Why the shard has no frames.
 
     @property
     def fresh_tokens(self) -> int:
@@ -49,7 +49,7 @@ class Shard:
         sample = host.sample
         selection = host.selection
         frames = host.frames
-        self.answer_count = answer_count  # It counts the answers of the whole batch.
+        self.answer_count = answer_count  # The answers of the whole batch.
 
         # These describe all of the group's tokens, and stay on the host.
         self.segments = sample.segments

@@ -49,8 +49,8 @@ def describe_row(entry: dict[str, object]) -> str:
 
 class RunStores(NamedTuple):
     training: Store
-    evaluation: Store  # It is usually the same store.
-    num_samples: dict[str, int]  # It has the datasets whose entry states that option.
+    evaluation: Store  # Usually the same store.
+    num_samples: dict[str, int]  # The datasets whose entry states that option.
 
 
 @dataclass(frozen=True)
@@ -68,6 +68,8 @@ class Preprocessor:
     is_held_out: bool = False  # Whether `only_rows` were held out of the data to train on.
     streamed_rows: int | None = None  # If set, a hub's dataset for training is streamed, up to this many rows.
     group_by_media: bool = False
+    # The model before mmsp wrote an earlier run's settings into its chat template. A store may have been made for that.
+    unedited: Source | None = None
     home: Path | None = None  # If set, a store that the cache does not have yet is built here.
 
     def settings(self) -> EncodingSettings:
@@ -164,13 +166,24 @@ class Preprocessor:
         with working("Preparing the data"):
             return home.current(recipe, evaluation, workers, keys.overwrite_cache, _with_progress)
 
+    def _as_the_store_was_built(self) -> "Preprocessor":
+        """Returns this preprocessor with the unedited tokenizer, if the store in `tokenized_path` was made so."""
+        if not self.unedited:
+            return self
+        other = replace(self, source=self.unedited)
+        with suppress(OSError, ValueError, KeyError):  # Opening the store says what is wrong with it.
+            stored = read_manifest(Path(self.keys.tokenized_path or ""))["fingerprints"]
+            if stored["tokenizer"] == other.recipe().fingerprints()["tokenizer"]:
+                return other
+        return self
+
     def stores(self, trains: bool, run: Path | None, earlier: dict[str, Any] | None) -> RunStores:
         """Opens all that a run needs. The evaluation data gets a store of its own if the first one cannot take it."""
         keys = self.keys
         is_stored = keys.tokenized_path and (trains or (Path(keys.tokenized_path) / MANIFEST).exists())
         # Such a store stands for the datasets to train on, which are not at hand to build it again with others added.
         stands_alone = is_stored and not keys.dataset
-        first = self.with_keys(eval_dataset=()) if stands_alone else self
+        first = self.with_keys(eval_dataset=())._as_the_store_was_built() if stands_alone else self
         recipe = first.recipe()
         store = first.store(recipe, run, earlier)
         resumed_build = earlier.get("store", {}).get("build") if earlier else None

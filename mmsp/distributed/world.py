@@ -54,7 +54,7 @@ class World:
     tensor_group: TensorGroup = TensorGroup()  # noqa: RUF009
     stage: int = 0
     stages: int = 1
-    cores: int = 1  # It is this rank's share of its node's cores.
+    cores: int = 1  # This rank's share of its node's cores.
     # In these two, None stands for all ranks.
     group: Any = None  # The group that `sum_over_ranks` uses.
     weights_group: Any = None  # The group of `ranks`.

@@ -222,7 +222,7 @@ def choose_attention(
     if may_use_cudnn:
         outcomes = {name: trials.of_general(name) for name in _FLASH_KERNELS}
         if all(outcome.fault for outcome in outcomes.values()):
-            outcomes["efficient"] = trials.of_general("efficient")  # It is the last resort.
+            outcomes["efficient"] = trials.of_general("efficient")  # The last resort.
     else:
         outcomes = {asked: trials.of_general(asked)}
     best = min(outcomes, key=lambda name: outcomes[name].value)

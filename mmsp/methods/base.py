@@ -2,7 +2,7 @@
 
 A step calls a method in this order:
 
-1. `side_rows` names rows that the policy scores first, without gradients.
+1. `batch` makes the step's batch from its rows. The policy scores any `side_rows` first, without gradients.
 2. `constants` gives what is known of each row before the forward pass.
 3. `terms` turns the model's output for this rank's tokens into values that add up over an answer.
 4. `losses` gets each row's constants and summed terms, and gives its loss.
@@ -12,11 +12,13 @@ Ranks contribute only sums, so no method has to know how a step is divided.
 
 from abc import ABC, abstractmethod
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import ClassVar, NamedTuple, Protocol, Self
 
 from torch import Tensor
 
+from mmsp.data.batch import Batch, Batcher
 from mmsp.distributed.world import World
 from mmsp.sharded_model.outputs import TokenScores
 from mmsp_processors.conversation import RowKind
@@ -80,10 +82,17 @@ class Method(ABC):
         """Adds to a checkpoint what `prepare` would otherwise have to compute again. Only the first rank calls it."""
 
     def side_rows(self, records: Sequence[Record]) -> Sequence[Record]:
+        """Returns rows that the policy scores before `records`, without gradients."""
         return ()
 
+    def batch(self, records: Sequence[Record], batcher: Batcher) -> Batch:
+        """Makes the batch of one step or of one part of an evaluation. It runs in a thread, ahead of that step."""
+        side_rows = self.side_rows(records)
+        side = batcher.batch(side_rows) if side_rows else None
+        return replace(batcher.batch(records), side=side)
+
     def constants(self, records: Sequence[Record], side: Scored | None) -> dict[str, Tensor]:
-        """`records` are the whole global batch, and `side` holds the policy's scores of its `side_rows`."""
+        """`records` are the whole global batch, and `side` holds the policy's scores of its side batch."""
         return {}
 
     def terms(self, scores: TokenScores, constants: RowValues) -> dict[str, Tensor]:

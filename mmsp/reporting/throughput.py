@@ -9,7 +9,7 @@ from mmsp.planning.types import Workload
 _TOLERATED_WAIT = 0.1  # The share of the steps' time that may go to waiting for data without a warning.
 _FLOPS_PER_WEIGHT = 2  # In one pass, each weight is multiplied and added once.
 _FLOPS_PER_PAIR = 4  # In a forward pass, each query-key pair meets each channel in two such products.
-_TRAINING_PASSES = 3  # These are the forward pass, and the gradients of the inputs and of the weights.
+_TRAINING_PASSES = 3  # The forward pass, and the gradients of the inputs and of the weights.
 _PATCHES_PER_TOKEN = 4
 
 

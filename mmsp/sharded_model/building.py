@@ -28,11 +28,11 @@ class Model:
     """A model as it is built. An engine later fills and shards `family`, and the other fields describe the whole."""
 
     source: EditedSource
-    family: Family  # It is the module, whose parameters are empty until it is loaded.
+    family: Family  # The module, whose parameters are empty until it is loaded.
     rules: VisionRules | None
     precision: Precision
     sizes: ModelSizes
-    trained_shapes: list[tuple[str, list[int]]]  # It has the name and the shape of each parameter that trains.
+    trained_shapes: list[tuple[str, list[int]]]  # The name and the shape of each parameter that trains.
     lora: Lora | None = None
     given: Given = field(default_factory=dict)  # These starting values are not the source's.
     balance: Balance | None = None  # Only a model with experts that trains or is evaluated has one.
@@ -81,10 +81,10 @@ def _choose_weights(family: Family, keys: MethodKeys, trains_vocabulary: bool) -
         family.head_weight.requires_grad_()
 
 
-def _new_lora(family: Family, keys: MethodKeys, trains_vocabulary: bool, dropout: float) -> Lora:
+def _new_lora(family: Family, keys: MethodKeys, trains_vocabulary: bool, dropout: float, has_value_head: bool) -> Lora:
     trained_whole = list(keys.additional_target)
     if trains_vocabulary:
-        trained_whole += ["embed_tokens"] if keys.stage == "rm" else ["embed_tokens", "lm_head"]
+        trained_whole += ["embed_tokens"] if has_value_head else ["embed_tokens", "lm_head"]
     return new_lora(
         family.model,
         keys.lora_target,
@@ -97,14 +97,16 @@ def _new_lora(family: Family, keys: MethodKeys, trains_vocabulary: bool, dropout
     )
 
 
-def _lora(family: Family, source: EditedSource, keys: MethodKeys, adapter: Path | None) -> Lora | None:
+def _lora(
+    family: Family, source: EditedSource, keys: MethodKeys, adapter: Path | None, has_value_head: bool
+) -> Lora | None:
     """Returns the adapter in the folder `adapter`, or a new one if the keys ask for LoRA."""
     is_lora = keys.finetuning_type == "lora"
     dropout = keys.lora_dropout if keys.predicts_tokens else 0.0
     if not adapter:
-        return _new_lora(family, keys, bool(source.new_tokens), dropout) if is_lora else None
+        return _new_lora(family, keys, bool(source.new_tokens), dropout, has_value_head) if is_lora else None
     shapes = _shapes(family)
-    if keys.stage == "rm":
+    if has_value_head:
         shapes |= value_head_shapes(source)
     lora = lora_to_train(adapter, source, shapes, dropout)
     has_new_tokens = source.fresh_rows and not source.adapters
@@ -114,19 +116,24 @@ def _lora(family: Family, source: EditedSource, keys: MethodKeys, adapter: Path 
 
 
 def build_policy(
-    source: EditedSource, keys: MethodKeys, adapter: Path | None, precision: Precision, recompute: bool
+    source: EditedSource,
+    keys: MethodKeys,
+    adapter: Path | None,
+    precision: Precision,
+    recompute: bool,
+    has_value_head: bool = False,
 ) -> Model:
     """Builds the model to train. `adapter` is the folder of a LoRA adapter to go on with."""
     family = build_empty(source, recompute)
     _choose_weights(family, keys, trains_vocabulary=bool(source.new_tokens))
     given = {}
-    lora = _lora(family, source, keys, adapter)
+    lora = _lora(family, source, keys, adapter, has_value_head)
     if lora:
         lora.inject(family.model)
         if any(any_trains(module.parameters()) for module in family.never_trained()):
             raise UserError("additional_target includes the attention's indexer, which cannot be trained.")
         given = dict(lora.values)
-    if keys.stage == "rm":
+    if has_value_head:
         family.add_value_head()
         given |= read_value_head(adapter) if adapter else source.value_head()
     trained_shapes = [(name, list(weight.shape)) for name, weight in family.named_parameters() if weight.requires_grad]

@@ -67,11 +67,11 @@ class Feed:
         return self._prefetcher.take_waited_seconds(), encoded_tokens
 
     def micro_batches(self, batch: Batch) -> Iterator[Work]:
-        """All ranks must run it to its end."""
+        """Yields this rank's part of each micro-batch. Every rank must take them all."""
         in_pipeline = self._world.stages > 1
         lengths = [len(sample) for sample in batch.samples]
         fullest = max((tokens_per_rank(groups, lengths) for groups in batch.plan), default=0)
-        holds_weights = self._budget.policy.holds_weights(fullest)
+        holds_weights = self._budget.recomputation.holds_weights(fullest)
         error = None
         for groups in batch.plan:
             host = self._prefetcher.next_shard()
@@ -83,7 +83,7 @@ class Feed:
 
             tokens, media_tokens = self._tokens_to_plan_for(host, batch, fullest)
             recomputation = self._budget.choose(tokens, media_tokens, holds_weights)
-            kept_more = self._budget.policy.extra_bytes(tokens, media_tokens, recomputation) > 0
+            kept_more = self._budget.recomputation.extra_bytes(tokens, media_tokens, recomputation) > 0
             self.if_full = OutOfMemory(len(host.selection.places), torch.is_grad_enabled(), kept_more)
             yield Work(batch.rows_in(groups), Shard(host, batch.counts.size, self._world.device), recomputation)
             if self._progress:
@@ -100,7 +100,7 @@ class Feed:
         if world.stages > 1:  # Any of the step's micro-batches may wait beside this one.
             tokens = max(tokens, fullest)
             media_tokens = max(media_tokens, min(fullest, batch.work.media) // world.tensor_group.size)
-        if self._budget.policy.needs_agreement:
+        if self._budget.recomputation.needs_agreement:
             tokens = int(world.of_stage.max_over_ranks(tokens))
             media_tokens = int(world.of_stage.max_over_ranks(media_tokens))
         return tokens, media_tokens

@@ -37,7 +37,7 @@ class ModelLoader:
     engine: EngineKeys
     optimizer: OptimizerKeys
     seed: int
-    stages: Sequence[int] = ()  # It counts the policy's layers in each stage of a pipeline.
+    stages: Sequence[int] = ()  # The policy's layers in each stage of a pipeline.
 
     def load(self, model: Model, engine_name: str, cache: FeatureCache | None) -> ShardedModel:
         with working(f"Loading {model.source.name}", unit="tensors") as progress:

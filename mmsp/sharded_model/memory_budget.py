@@ -23,16 +23,18 @@ class MemoryBudget:
     """Holds a rank's recomputation policy, which all ranks correct alike after each step."""
 
     def __init__(self, policy: RecomputationPolicy, world: World) -> None:
-        self.policy = policy
-        self.peak_bytes = 0  # It is the peak of the whole run, on the rank that needed most.
+        self.recomputation = policy
+        self.peak_bytes = 0  # The peak of the whole run, on the rank that needed most.
         self._world = world
-        self._predicted = 0.0  # It is the predicted peak of the step under way.
+        self._predicted = 0.0  # The predicted peak of the step under way.
         self._steps = 0
-        self._worst_error = -math.inf  # It is the most by which a step's peak was above the prediction.
+        self._worst_error = -math.inf  # The most by which a step's peak was above the prediction.
 
     def choose(self, tokens: int, media: int, holds_weights: bool) -> Recomputation:
-        recomputation = self.policy.choose(tokens, media, holds_weights)
-        predicted = self.policy.memory.total(tokens) + self.policy.extra_bytes(tokens, media, recomputation)
+        recomputation = self.recomputation.choose(tokens, media, holds_weights)
+        predicted = self.recomputation.memory.total(tokens) + self.recomputation.extra_bytes(
+            tokens, media, recomputation
+        )
         self._predicted = max(self._predicted, predicted)
         return recomputation
 
@@ -59,5 +61,5 @@ class MemoryBudget:
             error = 0
         elif self._steps == 1:  # Its passes ran before the optimiser had its state, so its peak may be too low.
             error = max(0, error)
-        profile = replace(self.policy.profile, memory_bytes=min(rank.capacity for rank in measured))
-        self.policy = replace(self.policy, profile=profile, measured_error=error)
+        profile = replace(self.recomputation.profile, memory_bytes=min(rank.capacity for rank in measured))
+        self.recomputation = replace(self.recomputation, profile=profile, measured_error=error)

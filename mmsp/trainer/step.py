@@ -12,6 +12,7 @@ from mmsp.errors import UserError
 from mmsp.experts.balance import Balance
 from mmsp.methods.base import Method, Scored
 from mmsp.sharded_model.feed import Feed
+from mmsp.sharded_model.outputs import TokenScores
 from mmsp.sharded_model.passes import ForwardPass, ShardedModel
 from mmsp.sharded_model.sums import score_batch, sum_by_answer, sum_over_ranks
 from mmsp.trainer.tally import Tally
@@ -61,12 +62,10 @@ class Step:
         constants = {"tokens": tokens, "weight": weights} | self.method.constants(batch.records, side)
         return {name: values.to(self.model.world.device) for name, values in constants.items()}
 
-    def _loss(
-        self, micro_batch: ForwardPass, batch: Batch, constants: dict[str, Tensor], tally: Tally, with_accuracy: bool
-    ) -> Tensor:
-        """Returns a micro-batch's share of the step's loss. It is the same on all ranks, but its gradient is not."""
-        world = self.model.world
-        scores = micro_batch.scores
+    def _sums(
+        self, scores: TokenScores, batch: Batch, constants: dict[str, Tensor], with_accuracy: bool
+    ) -> dict[str, Tensor]:
+        """Adds up the method's terms and the routers' counts for each answer, over all ranks."""
         terms = self.method.terms(scores, constants)
         if with_accuracy:
             terms["hits"] = scores.hits
@@ -74,12 +73,18 @@ class Step:
         if self.balance:
             local["router_sums"] = scores.router_sums.unflatten(0, batch.counts.shape)
             local["expert_picks"] = scores.expert_picks
-        sums = sum_over_ranks(local, world.of_stage)
+        return sum_over_ranks(local, self.model.world.of_stage)
+
+    def _loss(
+        self, micro_batch: ForwardPass, batch: Batch, constants: dict[str, Tensor], tally: Tally, with_accuracy: bool
+    ) -> Tensor:
+        """Returns a micro-batch's share of the step's loss. It is the same on all ranks, but its gradient is not."""
+        sums = self._sums(micro_batch.scores, batch, constants, with_accuracy)
         if self.balance:
             tally.add_expert_picks(sums.pop("expert_picks"))
+        row_numbers = torch.tensor(micro_batch.rows).to(self.model.world.device, non_blocking=True)
+        rows = {name: values[row_numbers] for name, values in (constants | sums).items()}
 
-        chosen = torch.tensor(micro_batch.rows).to(world.device, non_blocking=True)
-        rows = {name: values[chosen] for name, values in (constants | sums).items()}
         losses, metrics = self.method.losses(rows)
         total_weight = int(batch.counts.sum()) if self.method.averages_tokens else len(batch.records)
         loss = losses.sum() / total_weight

@@ -14,7 +14,7 @@ from mmsp_processors.samples.stream import Record
 
 @dataclass
 class Tally:
-    """The values stay on the device until they are read."""
+    """Collects each row's loss and metrics, which stay on the device until they are read."""
 
     balance_weight: float = 0  # The weight of `moe_aux_loss` in the loss.
     records: list[Record] = field(default_factory=list)

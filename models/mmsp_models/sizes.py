@@ -127,7 +127,7 @@ class Shape:
     index_heads: int = 4  # The indexer's heads, in a family that has one.
     budget: int = 24  # The tokens that the indexer selects.
     ngram_rows: int = 200  # The rows for each head of an n-gram table.
-    stated_head_size: int = 0  # It is set where the heads together are not as wide as `hidden`.
+    stated_head_size: int = 0  # Set where the heads together are not as wide as `hidden`.
     initializer_range: float = 0.02
 
     @property

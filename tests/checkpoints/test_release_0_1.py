@@ -53,7 +53,7 @@ def test_a_run_resumes_to_the_same_losses_and_weights(name, weights, capsys):
 def test_a_run_resumes_although_its_rows_are_now_cut_otherwise(capsys):
     resume("cut")
     assert len(losses("again")) == 4 and losses("again")[:2] == losses("cut")[:2]
-    assert "the same rows in the same order, as this version reads them" in capsys.readouterr().err
+    assert "its rows in the same order, as this version reads them" in capsys.readouterr().err
 
 
 def test_a_run_with_other_rows_is_still_refused():

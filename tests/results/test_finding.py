@@ -92,7 +92,8 @@ def test_val_size_stands_for_the_rows_that_the_run_held_out(project, tmp_path):
     held_out = [line["row"] for line in read_lines(run / "held_out_rows.jsonl")]
     data = write_dataset(tmp_path / "data", ROWS) | {"val_size": 4, "seed": 1}
     exported = commands.export(tmp_path / "export", output_dir=run)
-    assert "rows" not in json.loads((exported / "mmsp_settings.json").read_text())["held_out"]
+    (entry,) = json.loads((exported / "mmsp_settings.json").read_text())["held_out"]
+    assert entry["rows"] == held_out and entry["name"] != "rows"
     renamed = write_dataset(tmp_path / "data", [*ROWS, chat("One more?", "Yes.")], "renamed")
     cases = [
         {"output_dir": run, "max_samples": 10},
@@ -105,9 +106,9 @@ def test_val_size_stands_for_the_rows_that_the_run_held_out(project, tmp_path):
     commands.train(tmp_path / "further", model_name_or_path=exported, max_steps=1, **data)
     assert [line["row"] for line in read_lines(tmp_path / "further/held_out_rows.jsonl")] == held_out
 
-    write_dataset(tmp_path / "data", ROWS[::-1], "reversed")
+    write_dataset(tmp_path / "data", [row | {"id": number} for number, row in enumerate(ROWS[::-1])])
     write_dataset(tmp_path / "data", preferences.TEXT_PAIRS, "pairs", **preferences.PAIR_COLUMNS)
-    for name in ("reversed", "pairs"):
+    for name in ("rows", "pairs"):
         with pytest.raises(UserError, match="val_size would score rows that it was trained on"):
             commands.predict(tmp_path / "refused", output_dir=project / "saves/dpo", **data | {"dataset": name})
 
@@ -142,8 +143,21 @@ def test_no_stage_scores_what_an_earlier_one_trained_on(tiny, tmp_path, monkeypa
     shutil.copy("a.jsonl", "copy.jsonl")
     commands.predict("named", adapter_name_or_path="all", eval_dataset="copy.jsonl")
     assert "Warning: the model was trained on copy.jsonl" in capsys.readouterr().err
-    write_rows(Path("a.jsonl"), "Other rows under the same name")
-    assert len(commands.predict("new", **keys).lines) == 3
+    replayed = Path("a.jsonl").read_text().splitlines(keepends=True)[0]
+    Path("mixed.jsonl").write_text(replayed + Path("b.jsonl").read_text())
+    assert len(commands.predict("new", **keys | {"dataset": "mixed.jsonl"}).lines) == 3
+
+
+@pytest.mark.parametrize("template", [None, "qwen"])
+def test_a_store_alone_keeps_its_held_out_rows_in_the_next_stage(template, tiny, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write_rows(Path("a.jsonl"), "First")
+    keys = {"tokenized_path": "store", "val_size": 3, "max_steps": 1, "template": template}
+    commands.train("one", model_name_or_path=tiny("qwen2"), dataset="a.jsonl", **keys)
+    Path("a.jsonl").unlink()
+    commands.train("two", adapter_name_or_path="one", seed=7, **keys)
+    commands.train("three", adapter_name_or_path="two", seed=8, **keys)
+    assert held_out_by(Path("one")) == held_out_by(Path("two")) == held_out_by(Path("three"))
 
 
 def test_a_base_is_never_guessed_by_its_name_alone(tiny, tmp_path, monkeypatch):

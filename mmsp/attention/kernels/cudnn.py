@@ -60,13 +60,13 @@ class FixedShapes:
         for block in blocks:
             for piece, padded_queries in self.tiling.cut(block):
                 if padded_queries:
-                    yield _Tile(self.fixed, padded_queries), [piece]
+                    yield _FixedTile(self.fixed, padded_queries), [piece]
                 else:
                     rest.append(piece)
         yield from self.general.calls(rest)
 
 
-class _Tile(Kernel):
+class _FixedTile(Kernel):
     """Pads one block with zeros to its tile's shape. Keys are padded only if causal, where no query sees them."""
 
     def __init__(self, kernel: Kernel, queries: int) -> None:

@@ -14,7 +14,7 @@ from torch import Tensor
 from mmsp.attention.kernels.base import Gradients
 from mmsp.attention.modes.base import Attention, Group
 from mmsp.attention.modes.ring import ZigzagRing
-from mmsp.attention.online_softmax import select_rows
+from mmsp.attention.online_softmax import index_rows
 from mmsp.distributed.device import to_device
 from mmsp.errors import UserError
 from mmsp.sharding.layout import Layout, SegmentLike, Span
@@ -90,7 +90,7 @@ class _PaddedRing:
         piece_starts = list(accumulate(piece_sizes, initial=0))
         spans = _spans(group.segments, sp_size, group.place)
         unpadded = [range(start, start + span.length) for start, span in zip(piece_starts[:-1], spans, strict=True)]
-        self._rows = select_rows(unpadded, device)
+        self._rows = index_rows(unpadded, device)
         self._length = piece_starts[-1]
 
         sample_bounds = torch.tensor(piece_starts[::2], dtype=torch.int32)

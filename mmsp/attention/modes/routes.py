@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from mmsp.attention.modes.base import Group
-from mmsp.attention.online_softmax import BlockSet, Rows, RowSum, Softmax, gradient_sums, select_rows
+from mmsp.attention.online_softmax import BlockSet, Rows, RowSum, Softmax, gradient_sums, index_rows
 from mmsp.distributed.world import PeerTensor
 from mmsp.sharding.blocks import Block, local_blocks, only_queries, remote_blocks, subtree_stops
 from mmsp.sharding.layout import token_places
@@ -86,7 +86,7 @@ def find_routes(group: Group) -> tuple[BlockSet, list[Hop]]:
             blocks=block_set(blocks),
             target=group.ranks[target],
             leaving_keys=sum(len(rows) for rows in leaving),
-            leaving_rows=select_rows(leaving, device),
+            leaving_rows=index_rows(leaving, device),
         )
         hops.append(hop)
     return block_set(local_blocks(group.spans, stops)), hops

@@ -52,7 +52,7 @@ class _Dialogue:
             if not Path(config.video).is_file():
                 raise UserError(f"The video {config.video} is not a file.")
             self._media = (MediaFile("video", str(Path(config.video).resolve())),)
-        self.turns: list[Turn] = []  # These are the earlier questions and their answers.
+        self.turns: list[Turn] = []  # The earlier questions and their answers.
         try:
             record = self._encode(Encoder(source.tokenizer, rules, settings), "?")
         except RowError as error:
@@ -105,12 +105,12 @@ def run(stated: Config) -> None:
         _chat(AnsweringModel.of(trained, world, len(dialogue.opening)), dialogue)
 
 
-def _chat(loaded: AnsweringModel, dialogue: _Dialogue) -> None:
-    config = loaded.config
-    world = loaded.world
-    model = loaded.model
+def _chat(answering: AnsweringModel, dialogue: _Dialogue) -> None:
+    config = answering.config
+    world = answering.world
+    model = answering.model
     tokenizer: Any = model.source.tokenizer
-    answerer = make_answerer(config, model, loaded.load(), loaded.planner, world, stores=[])
+    answerer = make_answerer(config, model, answering.load(), answering.planner, world, stores=[])
     started = time.monotonic()
     batches = [answerer.batcher.batch([dialogue.cached])]
     with answerer.feeder.feeding(batches) as feed, working("Reading the video"):

@@ -53,7 +53,7 @@ def _look_like_ours(predictions: Path, results: Path) -> bool:
 
 
 class Journal:
-    """Its first line holds all that the answers depend on, by the names that a message gives them."""
+    """The file of finished answers. Its first line holds their settings, by the names that a message gives them."""
 
     def __init__(self, folder: Path, settings: dict[str, Any], may_replace: bool) -> None:
         check_own_predictions(folder)

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from mmsp.commands import assembly
 from mmsp.commands.results.finding import Found
-from mmsp.commands.results.held_out import unseen_rows
+from mmsp.commands.results.held_out import training_datasets, unseen_rows
 from mmsp.config import Config
 from mmsp.config.keys import DataKeys, GenerationKeys
 from mmsp.console import say
@@ -42,7 +42,7 @@ def _held_out(found: Found, source: Source) -> RowNumbers:
     preprocessor = assembly.make_preprocessor(config, source)
     unseen = unseen_rows(found, preprocessor)
     held_out = {name: rows for name, rows in unseen.items() if rows}
-    new = [name for name in dict.fromkeys(config.dataset) if name not in unseen]
+    new = [name for name in training_datasets(preprocessor) if name not in unseen]
     if unseen and not new:
         return held_out
     say(f"{found.folder} records no training on {', '.join(new) or 'these rows'}, so val_size makes a new split.")
@@ -55,8 +55,7 @@ def _held_out(found: Found, source: Source) -> RowNumbers:
 
 def load_test_set(config: Config, source: Source, held_out: RowNumbers | None) -> Questions:
     """Returns the `held_out` rows, or else those of the config's evaluation data, up to a prediction's own limit."""
-    limits_training = config.dataset and (config.eval_dataset or config.val_size)
-    limit = config.max_predict_samples or (None if limits_training else config.max_samples)
+    limit = config.max_predict_samples or (None if config.has_separate_test_data else config.max_samples)
     questions = load_questions(config, source, held_out, limit)
     if not limit:
         return questions

@@ -12,7 +12,7 @@ from mmsp.commands import assembly
 from mmsp.commands.answer.journal import Journal, RowName
 from mmsp.commands.answer.loading import AnsweringModel
 from mmsp.commands.answer.parts import longest_prompt, make_answerer, questions_to_predict
-from mmsp.commands.joining import agree_on, attempt, joining
+from mmsp.commands.joining import agree_on, attempt, joining, require_same_on_all_nodes
 from mmsp.commands.results.finding import Found, about_inheritance, find_answering
 from mmsp.commands.results.held_out import about_seen_rows
 from mmsp.config import Config
@@ -21,7 +21,7 @@ from mmsp.config.notices import answering_notices
 from mmsp.console import counted, printable, say
 from mmsp.data.skipping import Skips
 from mmsp.distributed.world import World
-from mmsp.errors import Interrupted, UserError
+from mmsp.errors import Interrupted
 from mmsp.files import replacing, write_json
 from mmsp.generation.coverage import count_rows, describe_coverage
 from mmsp.generation.questions import Questions
@@ -31,7 +31,7 @@ from mmsp.reporting.announcements import about_model, about_stores
 from mmsp.signals import catching_signals
 
 
-class _Inputs(NamedTuple):
+class _Task(NamedTuple):
     trained: Found
     questions: Questions
     notices: list[str]
@@ -46,7 +46,7 @@ def run(config: Config) -> None:
         predict(inputs.trained, inputs.questions, world, config.overwrite_output_dir)
 
 
-def _read_inputs(stated: Config) -> _Inputs:
+def _read_inputs(stated: Config) -> _Task:
     with working("Reading the model's files and the questions"):
         trained = find_answering(stated, refuses_other_base=not stated.predict_dir)
         config = trained.config
@@ -62,20 +62,19 @@ def _read_inputs(stated: Config) -> _Inputs:
             *about_stores(stores, Skips(config.part(DataKeys), stores), config.part(MediaKeys)),
             *about_seen_rows(trained, assembly.make_preprocessor(config, source), questions.rows.by_dataset()),
         ]
-    return _Inputs(trained, questions, notices)
+    return _Task(trained, questions, notices)
 
 
 def predict(trained: Found, questions: Questions, world: World, may_replace: bool, condition: str = "") -> None:
     """`condition` ends the promise that the same command goes on, where the user must change a key for that."""
     longest, longest_name = longest_prompt(trained.config, questions)
-    model = AnsweringModel.of(trained, world, longest)
-    model.planner.require_room(longest, longest_name)
-    config = model.config
+    answering = AnsweringModel.of(trained, world, longest)
+    answering.planner.require_room(longest, longest_name)
+    config = answering.config
     folder = Path(config.predict_dir or config.output_dir)
-    settings = _settings(model, questions)
+    settings = _settings(answering, questions)
     names = _row_names(questions)
-    if any(other != (settings, names) for other in world.all_gather((settings, names))):
-        raise UserError("The nodes differ. Each needs the same config, model, datasets and media.")
+    require_same_on_all_nodes((settings, names), world)
     with ExitStack() as stack:
         journal = None  # Only the first rank has one.
         with world.raising_on_all_ranks():
@@ -91,7 +90,7 @@ def predict(trained: Found, questions: Questions, world: World, may_replace: boo
             say(f"{len(answers):,} of them were answered before, and keep their answers.")
         timing = {}
         if len(answers) < len(names):
-            timing = _answer(model, questions, answers, journal, condition)
+            timing = _answer(answering, questions, answers, journal, condition)
         with world.raising_on_all_ranks():
             if journal:
                 _report(config, questions, answers, folder, timing)
@@ -101,28 +100,34 @@ def _row_names(questions: Questions) -> list[RowName]:
     return [(dataset, row) for dataset, rows in questions.rows.by_dataset().items() for row in rows]
 
 
-def _settings(model: AnsweringModel, questions: Questions) -> dict[str, Any]:
+def _settings(answering: AnsweringModel, questions: Questions) -> dict[str, Any]:
     """Returns all that the answers depend on."""
-    config = model.config
+    config = answering.config
     keys = set(GenerationKeys.model_fields) - {"skip_special_tokens", "generation_batch_size"}
     if config.samples:
         keys.add("seed")
     else:
         keys -= {"temperature", "top_p", "top_k"}
-    settings = model.identity | config.model_dump(include=keys)
+    settings = answering.identity | config.model_dump(include=keys)
     settings["do_sample"] = config.samples
     settings["the data or its preprocessing"] = questions.rows.store.manifest["identities"]
     return settings
 
 
 def _answer(
-    model: AnsweringModel, questions: Questions, answers: dict[int, list[int]], journal: Journal | None, condition: str
+    answering: AnsweringModel,
+    questions: Questions,
+    answers: dict[int, list[int]],
+    journal: Journal | None,
+    condition: str,
 ) -> dict[str, float]:
     """Completes `answers`, and returns the time that this took."""
-    world = model.world
+    world = answering.world
     names = _row_names(questions)
     answered_before = set(answers)
-    answerer = make_answerer(model.config, model.model, model.load(), model.planner, world, [questions.rows.store])
+    answerer = make_answerer(
+        answering.config, answering.model, answering.load(), answering.planner, world, [questions.rows.store]
+    )
     with world.raising_on_all_ranks():
         if journal:
             journal.begin()

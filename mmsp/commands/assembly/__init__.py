@@ -2,9 +2,9 @@
 
 from mmsp.commands.assembly.data import check_vocabulary, load_rows, make_preprocessor, make_sampler, settle_thinking
 from mmsp.commands.assembly.models import (
-    check_dividing,
     check_experts,
     check_installed,
+    check_model_parallelism,
     check_setup,
     find_adapter,
     make_method,
@@ -26,9 +26,9 @@ from mmsp.commands.assembly.plans import (
 )
 
 __all__ = [
-    "check_dividing",
     "check_experts",
     "check_installed",
+    "check_model_parallelism",
     "check_setup",
     "check_vocabulary",
     "find_adapter",

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from mmsp.checkpoints.model_files.chat_template import thinks_by_default
+from mmsp.checkpoints.model_record import read_record
 from mmsp.commands.assembly.models import make_method
 from mmsp.config import Config, keys
 from mmsp.data.datasets import RowNumbers, Rows, select_rows
@@ -15,6 +16,7 @@ from mmsp.data.stores import Preprocessor
 from mmsp.data.thinking import data_has_thoughts, stored_thinking
 from mmsp.errors import UserError
 from mmsp.sharded_model.building import vision_rules
+from mmsp_models.loading.edited import EditedSource
 from mmsp_models.weights.source import Source
 from mmsp_processors.store.reading import Store
 from mmsp_processors.text.templates import can_think
@@ -36,6 +38,15 @@ def settle_thinking(config: Config, source: Source) -> Config:
     return config.with_values({"enable_thinking": thinks})
 
 
+def _with_base_template(config: Config, source: Source) -> Source | None:
+    """Returns the source with its base's chat template, if its own differs only by what mmsp's runs have added."""
+    if not (isinstance(source, EditedSource) and source.carried.chat_template):
+        return None
+    if not all(read_record(Path(adapter)) for adapter in config.adapters):
+        return None
+    return replace(source, carried=replace(source.carried, chat_template=None))
+
+
 def make_preprocessor(config: Config, source: Source) -> Preprocessor:
     config = settle_thinking(config, source)
     # The rows are read before the ranks meet.
@@ -50,6 +61,7 @@ def make_preprocessor(config: Config, source: Source) -> Preprocessor:
         read_elsewhere=config.score_by,
         streamed_rows=config.streamed_rows(ranks),
         group_by_media=config.group_by_media,
+        unedited=_with_base_template(config, source),
     )
 
 

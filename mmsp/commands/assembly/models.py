@@ -78,12 +78,19 @@ def make_policy(config: Config) -> Model:
     source = open_source(config)
     precision = choose_precision(config.part(keys.EngineKeys))
     check_experts(config, source)
-    policy = build_policy(source, config.part(keys.MethodKeys), find_adapter(config), precision, config.recomputes)
-    check_dividing(config, policy)
+    policy = build_policy(
+        source,
+        config.part(keys.MethodKeys),
+        find_adapter(config),
+        precision,
+        recompute=config.recomputes,
+        has_value_head=make_method(config).has_value_head,
+    )
+    check_model_parallelism(config, policy)
     return policy
 
 
-def check_dividing(config: Config, model: Model) -> None:
+def check_model_parallelism(config: Config, model: Model) -> None:
     if config.tensor_parallel_size > 1:
         check_tensor_size(model.family, config.tensor_parallel_size)
     check_pipeline_size(model.family, config.pipeline_parallel_size)
@@ -137,7 +144,7 @@ def check_setup(config: Config, policy: Model, ranks: int) -> None:
     if reference.adapter or (config.ref_model and config.parallel_sizes.per_model > 1):
         model = reference.build(policy)
         try:
-            check_dividing(config, model)
+            check_model_parallelism(config, model)
         except ModelError as error:
             raise UserError(f"For ref_model {config.ref_model}: {error}") from None
     if config.is_8_bit:

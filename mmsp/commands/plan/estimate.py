@@ -119,7 +119,7 @@ def _time_and_traffic(trial: Trial | None) -> dict[str, float] | None:
 def _changes(config: Config, search: Search, trial: Trial) -> dict[str, Any]:
     """Returns the keys that turn the user's config, which may differ from the search's, into the trial's."""
     changes = replace(search, config=config).changes(trial)
-    with_users_batch_size = trial.config.model_copy(update={"global_batch_size": config.global_batch_size})
+    with_users_batch_size = trial.config.stating({"global_batch_size": config.global_batch_size})
     if with_users_batch_size.batch_size(search.job.cluster.ranks) == trial.config.global_batch_size:
         changes.pop("global_batch_size", None)
     unlimited = Trial.of(search.job, trial.config)

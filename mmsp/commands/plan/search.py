@@ -72,7 +72,7 @@ class Search:
             if value != getattr(self.config, key):
                 changes[key] = value
         if changes.get("engine") and not self.config.engine:
-            automatic = Trial.of(self.job, trial.config.model_copy(update={"engine": None}))
+            automatic = Trial.of(self.job, trial.config.stating({"engine": None}))
             if automatic.config.engine_name == changes["engine"]:
                 del changes["engine"]
         return changes
@@ -111,7 +111,7 @@ class Search:
     def _suits_the_models(self, shape: Keys) -> bool:
         try:
             for model in self._models:
-                assembly.check_dividing(self.config.model_copy(update=shape), model)
+                assembly.check_model_parallelism(self.config.stating(shape), model)
         except USER_ERRORS:
             return False
         return True

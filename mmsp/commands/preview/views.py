@@ -64,7 +64,7 @@ class Preview:
         if sp_size > _MOST_RANKS:
             raise UserError(f"sequence_parallel_size is {sp_size}, and this tab draws at most {_MOST_RANKS} ranks.")
         one_group = {"dataset": (values["dataset"],), "eval_dataset": (), "sequence_parallel_size": sp_size}
-        view = inspect_row(config.model_copy(update=one_group), self._source, row, self._scratch, piece)
+        view = inspect_row(config.stating(one_group), self._source, row, self._scratch, piece)
         sections = [
             conversation(view, config, self._tokenizer),
             charts.strip(view),

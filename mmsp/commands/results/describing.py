@@ -8,12 +8,11 @@ import numpy as np
 
 from mmsp.checkpoints.identity import identify_source
 from mmsp.checkpoints.model_files.budget import Budget, find_budget
-from mmsp.checkpoints.model_record import Base, ModelRecord, read_record
+from mmsp.checkpoints.model_record import Base, HeldOut, ModelRecord, read_record
 from mmsp.checkpoints.output_dir import SAMPLES_FOLDER, read_run
 from mmsp.checkpoints.stacking import identify_weights
-from mmsp.commands import assembly
 from mmsp.commands.results.finding import Found
-from mmsp.commands.results.held_out import describe_held_out, recorded_held_out
+from mmsp.commands.results.held_out import recorded_held_out
 from mmsp.config import Config
 from mmsp.config.effects import MODEL_SETTINGS
 from mmsp.config.keys import MediaKeys
@@ -55,10 +54,8 @@ def _base(config: Config, source: Source) -> Base:
     return Base(name=absolute(source.name), revision=source.revision, adapters=adapters, digests=digests)
 
 
-def describe_run(start: Found, source: Source, training: Rows, evaluation: Rows) -> ModelRecord:
+def describe_run(start: Found, source: Source, training: Rows, held_out: list[HeldOut]) -> ModelRecord:
     config = start.config
-    held_out = evaluation.by_dataset() if config.val_size else {}
-    preprocessor = assembly.make_preprocessor(config, source)
     return ModelRecord(
         settings=config.model_dump(include=set(MODEL_SETTINGS)),
         thinking_from_data=start.thinking_from_data,
@@ -66,7 +63,7 @@ def describe_run(start: Found, source: Source, training: Rows, evaluation: Rows)
         budget=_budget(config, source, training),
         base=_base(config, source),
         includes=_includes(start),
-        held_out=describe_held_out(start, preprocessor, training, held_out),
+        held_out=held_out,
     )
 
 

@@ -31,7 +31,7 @@ class Found:
     settings: dict[str, Any]  # What that record, or else the model's files, say about the keys.
     inherited: tuple[str, ...]  # The keys whose values in `config` come from there, and not from the defaults.
     thinking_from_data: bool = False  # Whether `enable_thinking` was `auto` before it got its value in `config`.
-    reference: Stack | None = None  # It is the reference model that the user has named, if any.
+    reference: Stack | None = None  # The reference model that the user has named, if any.
 
     def __str__(self) -> str:
         base = self.stack.base.name + (" in 4 bits" if self.config.quantization_bit else "")
@@ -47,8 +47,9 @@ def _find(config: Config, stack: Stack, merges_all: bool, keys: list[str]) -> Fo
     record, settings = _trained_settings(folders, stack.base)
     if not keys:
         settings = {}
-    if merges_all or len(stack.adapters) > 1:  # An adapter cannot be merged into 4 bits.
-        keys = [key for key in keys if key not in QUANTISATION_SETTINGS or not stack.adapters]
+    merges_an_adapter = len(stack.adapters) > (0 if merges_all else 1)
+    if merges_an_adapter:  # An adapter cannot be merged into 4 bits.
+        keys = [key for key in keys if key not in QUANTISATION_SETTINGS]
     unstated = [key for key in keys if key in settings and not config.states(key)]
     inherited = {key: settings[key] for key in unstated if settings[key] != getattr(config, key)}
     places = {
@@ -82,19 +83,12 @@ def find_start(config: Config) -> Found:
     if not config.inherit_settings:
         config.require("model_name_or_path")
         stack = replace(stack, adapters=(*stack.adapters, *config.adapters))
-    # An adapter that is given as the model is one with its base, as its export would be.
-    merges_all = config.create_new_adapter or not config.adapters or _ends_sharded(stack)
-    can_quantise = config.finetuning_type == "lora" and not config.deepspeed and config.tensor_parallel_size == 1
-    if can_quantise and not config.adapters and _is_on_4_bits(stack, config):
-        merges_all = config.create_new_adapter  # Merged into 16 bits, it would be another model.
-    if not config.do_train:
-        merges_all = merges_all or _must_merge_all(stack)
     if _ends_sharded(stack) and config.finetuning_type == "lora" and config.do_train:
         raise _needs_export(stack.adapters[-1])
     keys = list(INPUT_SETTINGS) if config.inherit_settings else []
-    if keys and can_quantise:
+    if keys and _can_quantise(config):
         keys += QUANTISATION_SETTINGS
-    found = _find(config, stack, merges_all, keys)
+    found = _find(config, stack, _merges_last_adapter(config, stack), keys)
     if found.record and found.record.thinking_from_data and config.do_train and "enable_thinking" in found.inherited:
         # The earlier run's data chose that value, and this run's data chooses again.
         inherited = tuple(key for key in found.inherited if key != "enable_thinking")
@@ -107,6 +101,22 @@ def with_settled_thinking(found: Found, source: Source) -> Found:
     if found.config.enable_thinking != "auto":
         return found
     return replace(found, config=assembly.settle_thinking(found.config, source), thinking_from_data=True)
+
+
+def _can_quantise(config: Config) -> bool:
+    return config.finetuning_type == "lora" and not config.deepspeed and config.tensor_parallel_size == 1
+
+
+def _merges_last_adapter(config: Config, stack: Stack) -> bool:
+    """Returns whether a run merges all of the stack, and does not go on with its topmost adapter."""
+    if config.create_new_adapter or _ends_sharded(stack):
+        return True
+    if not config.do_train and _must_merge_all(stack):
+        return True
+    if config.adapters:
+        return False
+    # An adapter that is given as the model is one with its base, unless merging into 16 bits would change it.
+    return not (_can_quantise(config) and _is_on_4_bits(stack, config))
 
 
 def _is_on_4_bits(stack: Stack, config: Config) -> bool:
@@ -167,11 +177,10 @@ def _with_reference(start: Found) -> Found:
 
 
 def _bits_of_reference(stack: Stack, start: Found) -> int | None:
-    """An adapter from which the policy starts too is the same model on both sides."""
-    is_the_start = stack.adapters and [folder.resolve() for folder in stack.folders] == [
-        folder.resolve() for folder in start.stack.folders
-    ]
-    if is_the_start:
+    """Returns the reference's quantisation, which is the policy's if both start from one adapter."""
+    of_reference = [folder.resolve() for folder in stack.folders]
+    of_policy = [folder.resolve() for folder in start.stack.folders]
+    if of_reference and of_reference == of_policy:
         return start.config.quantization_bit
     return _find(Config(), stack, _must_merge_all(stack), QUANTISATION_SETTINGS).config.quantization_bit
 

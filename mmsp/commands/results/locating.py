@@ -4,7 +4,7 @@ import shlex
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from itertools import combinations
+from itertools import chain, combinations, repeat
 from pathlib import Path
 
 from mmsp.checkpoints.format import newest_whole
@@ -99,10 +99,9 @@ def locate(model: Source, adapters: Sequence[str], hints: Sequence[str] = (), ba
     lowest = fetch_adapter(named[0], model.cache_dir)
     recorded = _recorded_base(lowest)
     if not name:
-        base = Source(
-            _where(recorded.name, lowest, [base_hint] if base_hint else []), recorded.revision, model.cache_dir
-        )
-    below = [_where(adapter, lowest, hints[place : place + 1]) for place, adapter in enumerate(recorded.adapters)]
+        base = Source(_where(recorded.name, lowest, base_hint), recorded.revision, model.cache_dir)
+    hinted = zip(recorded.adapters, chain(hints, repeat("")), strict=False)
+    below = [_where(adapter, lowest, hint) for adapter, hint in hinted]
     _refuse_repeats(named, model.cache_dir)
     return _without_included(Stack(base, (*below, *named), is_named=bool(name) and not below))
 
@@ -123,13 +122,15 @@ def _recorded_base(folder: Path) -> Base:
     return base_in_files(folder)
 
 
-def _where(recorded: str, result: Path, hints: Sequence[str]) -> str:
+def _where(recorded: str, result: Path, hint: str = "") -> str:
     """Finds a model or an adapter that `result` sits on. It may have moved, and its digest is checked later."""
     if not recorded:
         raise UserError(f"{result} does not say which model it was trained on. Set model_name_or_path.")
     if Path(recorded).is_dir() or not Path(recorded).is_absolute():  # The second may be a name on a hub.
         return recorded
-    for folder in (*map(Path, hints), *_moved_with(Path(recorded), result.resolve())):
+    places = [Path(hint)] if hint else []
+    places += _moved_with(Path(recorded), result.resolve())
+    for folder in places:
         if (is_whole_model(folder) or sits_on_a_base(folder)) and not is_same_place(folder, result):
             return str(folder)
     quoted = shlex.quote(str(result))
@@ -172,7 +173,7 @@ def _has_merged(model: Source, adapter: Path) -> bool:
         return False
     recorded = _recorded_base(adapter)
     try:
-        folder = local_copy(_where(recorded.name, adapter, hints=()), recorded.revision, model.cache_dir)
+        folder = local_copy(_where(recorded.name, adapter), recorded.revision, model.cache_dir)
     except UserError:
         return False
     if recorded.adapters or not folder or not is_whole_model(folder) or is_same_place(folder, model.name):

@@ -20,7 +20,7 @@ from mmsp_processors.text.templates import TEMPLATES, WITHOUT_BLOCK
 
 # The template that writes the same prompts as each of ms-swift's. None stands for the model's own.
 _SWIFT_TEMPLATES = {
-    "qwen": "qwen2_vl",  # It has the same system text, and `qwen` has Qwen2.5's.
+    "qwen": "qwen2_vl",  # The same system text, and `qwen` has Qwen2.5's.
     "qwen2_5": "qwen",
     "qwen2_vl": "qwen2_vl",
     "qwen2_5_vl": "qwen2_vl",

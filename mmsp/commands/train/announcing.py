@@ -106,5 +106,5 @@ def about_resuming(stated: Config, checkpoint: Path, setup: Setup) -> Iterator[s
     named = stated.resume_from_checkpoint
     if isinstance(named, str) and Path(named).exists() and Path(named).resolve() != checkpoint.resolve():
         yield f"The run has gone on since {named}. To go back there again, set overwrite_output_dir."
-    for change in setup.changes or ():
+    for change in setup.changes:
         yield f"From here on the run differs: {change}."

@@ -12,18 +12,19 @@ from mmsp.checkpoints.model_files.editing import ModelFiles
 from mmsp.checkpoints.model_record import ModelRecord
 from mmsp.commands import assembly
 from mmsp.commands.answer.parts import longest_prompt
+from mmsp.commands.joining import require_same_on_all_nodes
 from mmsp.commands.results.describing import describe_run
 from mmsp.commands.results.locating import check_bases
 from mmsp.commands.train import resuming
 from mmsp.commands.train.comparing import check_resumable, finished_without_checkpoint
 from mmsp.commands.train.inputs import Inputs
+from mmsp.commands.train.launches import check_shared_folder
 from mmsp.config import Config
 from mmsp.config.effects import Change
 from mmsp.config.keys import EngineKeys, OptimizerKeys, OutputKeys, ScoreKeys
 from mmsp.data.sampler import Sampler
 from mmsp.distributed.world import World
 from mmsp.engines.schedule import make_schedule
-from mmsp.errors import UserError
 from mmsp.methods.base import Method
 from mmsp.planning.hardware import Profile
 from mmsp.planning.planner import Planner
@@ -36,7 +37,7 @@ from mmsp.trainer.evaluation import check_metric
 class Setup:
     """A run that has passed its checks. Its models have no weights yet."""
 
-    config: Config  # It has the global batch size and the engine that the run takes.
+    config: Config  # The global batch size and the engine that the run takes.
     method: Method
     policy: Model
     reference: Reference
@@ -46,14 +47,15 @@ class Setup:
     longest: int  # The tokens of the longest sample or prompt.
     identity: dict[str, Any]
     checkpoint: Checkpoint | None  # The run resumes from it.
-    changes: list[Change] | None  # They are those since that checkpoint. None says that the run has already finished.
+    changes: list[Change]  # The config differs from that checkpoint's in these keys.
+    has_finished: bool  # Whether `output_dir` already holds the outcome of this very run.
     model_record: ModelRecord | None  # Only the first rank of a run that trains has these two.
     model_files: ModelFiles | None
 
 
 def check_run(config: Config, inputs: Inputs, world: World) -> Setup:
-    """All ranks call it, and all raise the same error."""
-    resuming.check_shared_folder(config.part(OutputKeys), world)
+    """Checks the run on all ranks, which all raise the same error."""
+    check_shared_folder(config.part(OutputKeys), world)
     profile = assembly.local_profile(config.cost_profile, world)
     checkpoint = resuming.find_checkpoint(config, world)
     with world.raising_on_all_ranks():
@@ -61,9 +63,7 @@ def check_run(config: Config, inputs: Inputs, world: World) -> Setup:
     for source in (setup.policy.source, setup.reference.source):
         for weights in source.checkpoints:
             require_whole(weights.folder, partial(read_on_all_ranks, world=world))
-    local_view = setup.identity, setup.sampler.steps, setup.longest
-    if any(other != local_view for other in world.all_gather(local_view)):
-        raise UserError("The nodes differ. Each needs the same config, model, datasets and media.")
+    require_same_on_all_nodes((setup.identity, setup.sampler.steps, setup.longest), world)
     return setup
 
 
@@ -108,7 +108,7 @@ def _check_alone(
         check_metric(config.metric_for_best_model, keys, method, policy.balance, datasets, inputs.scored)
     model_record = model_files = None
     if config.do_train and world.rank == 0:  # Now, so that a damaged file is named before the first step.
-        model_record = describe_run(inputs.start, policy.source, inputs.training, inputs.evaluation)
+        model_record = describe_run(inputs.start, policy.source, inputs.training, inputs.held_out)
         is_adapter = config.finetuning_type == "lora"
         beside_weights = model_record if is_adapter else model_record.model_copy(update={"base": None})
         model_files = assembly.make_model_files(config, policy.source, beside_weights)
@@ -123,7 +123,8 @@ def _check_alone(
         longest=longest,
         identity=identity,
         checkpoint=checkpoint,
-        changes=changes,
+        changes=changes or [],
+        has_finished=changes is None,
         model_record=model_record,
         model_files=model_files,
     )

@@ -42,8 +42,8 @@ def check_resumable(
         _check_replaced_media(checkpoint, replaced, sampler)
     elif changed == [DATASET] and _lost_earlier_samples(run, sampler):
         say(
-            "The samples that mmsp 0.1 preprocessed for this run are gone from the cache. It goes on with the same "
-            "rows in the same order, as this version reads them. The changelog lists what differs."
+            "The samples that mmsp 0.1 preprocessed for this run are gone from the cache, so mmsp cannot check that "
+            "the dataset is unchanged. The run goes on with its rows in the same order, as this version reads them."
         )
     elif changed:
         places = DATA_LOCATIONS if set(changed) <= {DATASET, ORDER} else LOCATIONS
@@ -161,6 +161,7 @@ def finished_without_checkpoint(config: Config, identity: dict[str, Any]) -> boo
 def about_finished_run(folder: Path) -> str:
     line = f"The run in {folder} has already finished, and nothing has changed. Its model is there."
     run = read_run(folder)
-    if not run["ended"] and (run["config"]["eval_dataset"] or run["config"]["val_size"]):
+    # A node that does not share the folder finds no record there.
+    if run and not run["ended"] and (run["config"]["eval_dataset"] or run["config"]["val_size"]):
         line += " Its last evaluation did not end. To repeat that, evaluate the model with do_train=false."
     return line

@@ -4,10 +4,11 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from mmsp.checkpoints.model_record import HeldOut
 from mmsp.commands import assembly
 from mmsp.commands.answer.parts import load_questions, load_test_set
 from mmsp.commands.results.finding import Found, with_settled_thinking
-from mmsp.commands.results.held_out import about_seen_rows, unseen_rows
+from mmsp.commands.results.held_out import about_seen_rows, describe_held_out, unseen_rows
 from mmsp.commands.train.resuming import find_run
 from mmsp.config import Config
 from mmsp.console import counted
@@ -26,6 +27,7 @@ class Inputs(NamedTuple):
     test_set: Questions | None  # The prediction after training answers these.
     beyond_limit: int  # `max_samples` leaves this many rows of `eval_dataset` out.
     warnings: list[str]
+    held_out: list[HeldOut]  # The trained model's record gets these entries.
 
 
 def read_inputs(stated: Config) -> Inputs:
@@ -48,9 +50,10 @@ def read_inputs(stated: Config) -> Inputs:
         test_set = load_test_set(config, source, None if config.eval_dataset else evaluated)
     beyond_limit = 0
     if config.max_samples:
-        with suppress(DataError):  # A resumed run needs the datasets' files no more.
+        with suppress(DataError):  # The files of `eval_dataset` may be gone, if a store holds their rows.
             beyond_limit = count_beyond(preprocessor, config.eval_dataset, config.max_samples)
     warnings = list(about_seen_rows(start, preprocessor, evaluated))
     if beyond_limit:
         warnings.append(f"max_samples leaves {counted(beyond_limit, 'row')} of eval_dataset out of each evaluation.")
-    return Inputs(start, earlier, training, evaluation, scored, test_set, beyond_limit, warnings)
+    held_out = describe_held_out(start, preprocessor, training, evaluated if config.val_size else {})
+    return Inputs(start, earlier, training, evaluation, scored, test_set, beyond_limit, warnings, held_out)

@@ -17,6 +17,7 @@ from mmsp.commands.train.announcing import about_keys, about_resuming, about_run
 from mmsp.commands.train.checking import Setup, check_run
 from mmsp.commands.train.comparing import about_finished_run, state_kinds
 from mmsp.commands.train.inputs import Inputs
+from mmsp.commands.train.launches import launch_facts
 from mmsp.commands.train.services import Services
 from mmsp.config import Config
 from mmsp.config.keys import ComputeKeys, EngineKeys, LogKeys, OutputKeys, ScoreKeys
@@ -42,7 +43,7 @@ from mmsp.trainer.trainer import Trainer
 
 
 class Overrides:
-    """The last word on how a run computes. These change nothing, and `mmsp verify` has others."""
+    """Hooks by which `mmsp verify` replaces the planner and the kernels. These defaults change nothing."""
 
     explains_keys = True
 
@@ -59,7 +60,7 @@ class Launch(NamedTuple):
     world: World
     recovery: Recovery
     overrides: Overrides
-    stated: Config  # It is the config as the user gave it.
+    stated: Config  # The config as the user gave it.
     starting: ExitStack  # Closing it ends the display of the start's progress.
 
 
@@ -70,7 +71,7 @@ def prepare_and_train(config: Config, inputs: Inputs, launch: Launch, stack: Exi
     setup = replace(setup, planner=launch.overrides.planner(setup.planner))
     config = setup.config
     launch.recovery.options = _memory_options(setup, world)
-    if any(world.all_gather(setup.changes is None)):
+    if any(world.all_gather(setup.has_finished)):
         say(about_finished_run(Path(config.output_dir)))
         return
 
@@ -138,7 +139,7 @@ def _choose_kernels(setup: Setup, position: Position, world: World) -> Kernels:
 
 
 def _begin_record(setup: Setup, inputs: Inputs, launch: Launch) -> RunRecord | None:
-    """All ranks call it, and only the first gets a record."""
+    """Starts the run's record, which only the first rank gets. All ranks call it."""
     config = setup.config
     sampler = setup.sampler
     checkpoint = setup.checkpoint
@@ -149,7 +150,7 @@ def _begin_record(setup: Setup, inputs: Inputs, launch: Launch) -> RunRecord | N
             held_out = sampler.evaluation.by_dataset() if config.val_size else {}
             record = RunRecord(config.part(OutputKeys), sampler.stores, held_out, facts)
             if checkpoint:
-                changes = [{"after_step": checkpoint.step, **change._asdict()} for change in setup.changes or ()]
+                changes = [{"after_step": checkpoint.step, **change._asdict()} for change in setup.changes]
                 record.begin(checkpoint.folder, changes)
             else:
                 record.begin(None, [])
@@ -170,7 +171,7 @@ def _facts(setup: Setup, inputs: Inputs, launch: Launch) -> dict[str, Any]:
         "identity": setup.identity,
         "schedule": stated_schedule(config.part(EngineKeys)),
         "holds_out_by_path": inputs.earlier.get("holds_out_by_path", False),
-        **resuming.launch_facts(launch.world),
+        **launch_facts(launch.world),
     }
     if setup.model_record:
         facts["model"] = setup.model_record.model_dump(mode="json")

@@ -1,7 +1,6 @@
 """Finds the run and the checkpoint that a config goes on from."""
 
 import json
-import os
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -23,30 +22,12 @@ from mmsp.config.effects import (
 from mmsp.config.keys import BestKeys, OutputKeys
 from mmsp.console import say
 from mmsp.data.sampler import Sampler
-from mmsp.distributed.launch import launch_id
 from mmsp.distributed.world import World
 from mmsp.errors import UserError
 from mmsp.trainer.best import Chooser
 from mmsp.trainer.checkpointing import Position
 
 _LENGTH_KEYS = ("max_steps", "num_train_epochs")
-
-
-def launch_facts(world: World) -> dict[str, Any]:
-    """Returns what the run's record needs so that `is_restart` can tell a restart of this launch from a new one."""
-    launches = {launch for launch in world.all_gather(launch_id()) if launch}
-    return {"launches": sorted(launches), "slurm_job": os.environ.get("SLURM_JOB_ID")}
-
-
-def is_restart(config: Config) -> bool:
-    """Whether torchrun or Slurm has restarted a run that has saved something. It goes on, whatever the config says."""
-    folder = Path(config.output_dir)
-    if not holds_saved_work(folder):
-        return False
-    run = read_run(folder)
-    is_requeued = os.environ.get("SLURM_RESTART_COUNT", "0") != "0"
-    is_same_job = run.get("slurm_job") == os.environ.get("SLURM_JOB_ID")
-    return (is_requeued and is_same_job) or launch_id() in run.get("launches", ())
 
 
 def repeats_named_resume(config: Config) -> bool:
@@ -83,13 +64,7 @@ def find_run(config: Config) -> tuple[Found, dict[str, Any]]:
     run = read_run(folder) if config.do_train and (resumes or is_repeated) else {}
     if not run:
         return find_start(config), {}
-    start = find_start(_with_defaults_of(run, config))
-    if start.config.enable_thinking == "auto":  # The data has decided that once, and may be gone by now.
-        settled = start.config.with_values({"enable_thinking": run["config"]["enable_thinking"]})
-        start = replace(start, config=settled, thinking_from_data=True)
-    if start.config.enable_thinking is None and run["began_with_format_1"]:
-        say("This run began when enable_thinking: null meant true, and it goes on that way.")
-        start = replace(start, config=start.config.with_values({"enable_thinking": True}))
+    start = _with_recorded_thinking(find_start(_with_defaults_of(run, config)), run)
     if not resumes:
         return start, {}
     keys = [key for key in FIXED_KEYS if key not in BATCH_FACTORS]
@@ -98,6 +73,16 @@ def find_run(config: Config) -> tuple[Found, dict[str, Any]]:
     if changes := find_changes(run["config"], start.config, keys):
         raise UserError(f"Cannot resume the run in {folder}: {', and '.join(map(str, changes))}. {WAYS_ON}")
     return start, run
+
+
+def _with_recorded_thinking(start: Found, run: dict[str, Any]) -> Found:
+    if start.config.enable_thinking == "auto":  # The data has decided that once, and may be gone by now.
+        settled = start.config.with_values({"enable_thinking": run["config"]["enable_thinking"]})
+        start = replace(start, config=settled, thinking_from_data=True)
+    if start.config.enable_thinking is None and run["began_with_format_1"]:
+        say("This run began when enable_thinking: null meant true, and it goes on that way.")
+        start = replace(start, config=start.config.with_values({"enable_thinking": True}))
+    return start
 
 
 def _with_defaults_of(run: dict[str, Any], config: Config) -> Config:
@@ -113,20 +98,6 @@ def _with_defaults_of(run: dict[str, Any], config: Config) -> Config:
         listed = " and ".join(f"{key}: {json.dumps(values[key])}" for key in kept)
         say(f"The run began with {listed}, and goes on that way.")
     return config.stating(values)
-
-
-def check_shared_folder(keys: OutputKeys, world: World) -> None:
-    if world.size == world.node_size or keys.save_strategy == "no":
-        return
-    token = Path(keys.output_dir) / world.all_gather(f"{os.urandom(8).hex()}.partial")[0]
-    with world.raising_on_all_ranks():
-        if world.rank == 0:
-            token.touch()
-    seen = world.all_gather(token.exists())
-    if world.rank == 0:
-        token.unlink()
-    if not all(seen):
-        raise UserError("Checkpoints need an output_dir that all nodes share. Use one, or set save_strategy: no.")
 
 
 def _candidates(folder: Path) -> list[Path]:

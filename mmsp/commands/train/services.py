@@ -22,7 +22,7 @@ from mmsp_processors.store.recipe import digest
 
 @dataclass(frozen=True)
 class Services:
-    """`mmsp.methods.base.Run` describes these."""
+    """Implements `mmsp.methods.base.Run` for a training run."""
 
     setup: Setup
     loader: ModelLoader

@@ -15,6 +15,7 @@ from mmsp.commands.joining import agree_on, attempt, joining
 from mmsp.commands.results.finding import find_answering
 from mmsp.commands.train import resuming
 from mmsp.commands.train.inputs import Inputs, read_inputs
+from mmsp.commands.train.launches import is_restart
 from mmsp.commands.train.preparing import Launch, Overrides, prepare_and_train
 from mmsp.config import Config
 from mmsp.config.keys import LogKeys, OutputKeys, ParallelKeys
@@ -66,7 +67,7 @@ def run(
 def _read(stated: Config, has_saved: bool) -> tuple[Inputs, bool]:
     """Returns the run's inputs, and whether it goes on from its newest checkpoint whatever the config says."""
     _check_packages(stated)
-    goes_on = has_saved or resuming.is_restart(stated) or resuming.repeats_named_resume(stated)
+    goes_on = has_saved or is_restart(stated) or resuming.repeats_named_resume(stated)
     return read_inputs(resuming.going_on(stated) if goes_on else stated), goes_on
 
 

@@ -68,7 +68,7 @@ def check(config: Config, train: Train = _start_ranks) -> Verdict:
     if config.verify_real_weights:
         return replace(verdict, setting=f"{reason} Check again with other rows.\n{verdict.setting}")
     other_seed = (config.seed + 2) % 2**32  # The next seed has made the reference model.
-    verdict = _check_once(config.model_copy(update={"seed": other_seed}), train)
+    verdict = _check_once(config.stating({"seed": other_seed}), train)
     return replace(verdict, setting=f"{reason} This is a second check, with other weights.\n{verdict.setting}")
 
 

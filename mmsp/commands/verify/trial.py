@@ -7,12 +7,13 @@ from typing import Any
 
 import torch
 
-from mmsp.commands.assembly import check_experts, make_policy, open_source
+from mmsp.commands.assembly import check_experts, make_method, make_policy, open_source
 from mmsp.commands.train.preparing import Overrides
 from mmsp.config import Config
 from mmsp.config.keys import BestKeys, ScoreKeys
 from mmsp.engines.deepspeed_config import read_json
 from mmsp.kernel_choice.choice import Kernels
+from mmsp.methods.reference import WithReference
 from mmsp.planning.planner import Planner
 from mmsp_models.adapters.dora import MAGNITUDE, row_lengths
 from mmsp_models.adapters.lora import base_name, first_value, save_lora
@@ -137,7 +138,7 @@ def _save_shrunk_models(config: Config, source: EditedSource, folder: Path, real
         return str(path)
 
     keys = {"model_name_or_path": save("model", config.seed), "adapter_name_or_path": None, "ref_model_adapters": ()}
-    if config.stage in ("dpo", "kto"):
+    if isinstance(make_method(config), WithReference):
         keys["ref_model"] = save("reference", config.seed + 1)
     return keys
 

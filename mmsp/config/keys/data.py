@@ -52,6 +52,11 @@ class DataKeys(Keys):
         (), "Leave out these rows, each written `DATASET:ROW`. A resumed run may add to the list."
     )
 
+    @property
+    def has_separate_test_data(self) -> bool:
+        """Whether the config names rows to train on, and others to score. `max_samples` then limits training."""
+        return bool(self.dataset and (self.eval_dataset or self.val_size))
+
     @field_validator("skip_media")
     @classmethod
     def _without_logins(cls, names: tuple[str, ...]) -> tuple[str, ...]:

@@ -95,7 +95,7 @@ class Dataset(_Strict):
     described: bool = True  # False for a file or folder that has no entry in dataset_info.json.
     file_name: str = ""
     hf_hub_url: str = ""
-    ms_hub_url: str = ""  # It is set only if the rows are read from there.
+    ms_hub_url: str = ""  # Set only if the rows are read from there.
     subset: str | None = None
     split: str = "train"
     folder: str | None = None

@@ -72,7 +72,7 @@ class Fit(NamedTuple):
 
     group: str  # It is equal for the rows that should share that image or video.
     media: str  # The `Media.key` of the result.
-    ceiling: MediaLimits | None  # It is None if nothing had to shrink.
+    ceiling: MediaLimits | None  # None if nothing had to shrink.
 
 
 class BoxScale(NamedTuple):

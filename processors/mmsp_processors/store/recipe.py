@@ -54,7 +54,7 @@ class Chunk:
     report: Report
     consulted: set[str]  # Every path at which a media file was looked for.
     content: bytes  # A digest of the records that ignores where their media lie and what they hold.
-    fits: list[RowFit]  # It is empty without `group_by_media`.
+    fits: list[RowFit]  # Empty without `group_by_media`.
 
 
 @dataclass(frozen=True)
