@@ -54,8 +54,9 @@ demo: $(READY)
 
 test-data: $(OLD_TRANSFORMERS) $(TRL) $(FLA) $(REAL_CLIPS)
 
+# Ranks often wait for each other or for a timeout, so a third worker keeps two cores busy.
 test: $(READY) test-data
-	$(BIN)/pytest -n 2 --dist worksteal
+	$(BIN)/pytest -n 3 --dist worksteal
 
 quick: $(READY) test-data
 	$(BIN)/pytest -n 2 --dist worksteal -m "quick or not (ranks or hub or browser or slow)"

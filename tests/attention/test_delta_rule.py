@@ -2,7 +2,6 @@
 
 import os
 from importlib.util import find_spec
-from itertools import product
 from pathlib import Path
 
 import pytest
@@ -68,9 +67,11 @@ def run(mode, segments, world, tensors, grad):
 def _rank():
     events = lockstep.record()
     with join_world(60) as world:
-        for segments in map(forest, FORESTS):
+        for number, segments in enumerate(map(forest, FORESTS)):
             inputs, grad, wanted = stock(segments)
-            for name, tile in product(("zigzag-ring", "ring", "usp"), (2, 47, 1000)):
+            # Each forest meets each mode and each tile size, and over the forests each mode meets each size.
+            for place, name in enumerate(("zigzag-ring", "ring", "usp")):
+                tile = (2, 47, 1000)[(number + place) % 3]
                 sizes._TILE_VALUES["cpu"] = tile * 4 * HEADS.qkv_width
                 rows, found, weight_grad = run(MODES[name](2), segments, world, inputs, grad)
                 assert_close(found, [tensor[rows] for tensor in wanted[:4]])

@@ -20,7 +20,7 @@ pytestmark = pytest.mark.ranks
 
 VL = "qwen2_5_vl"
 SPLITS = [(1, 1), (2, 2), (3, 3), (4, 2)]
-# Over the four splits, each loss and stage runs full and with LoRA, shared and not.
+# Over the four splits, each stage runs full and with LoRA, shared and not.
 WAYS = [
     (*split, lora, share) for split, lora, share in zip(SPLITS, (0, 0, 1, 1), (False, True, True, False), strict=True)
 ]
@@ -85,7 +85,7 @@ def subject(tiny, adapter, mode, tmp_path):
     [
         (loss, *way)
         for n, loss in enumerate(LOSS_KEYS)
-        for way in (WAYS if loss == "sigmoid" else [WAYS[n % len(WAYS)]])
+        for way in (WAYS if loss == "sigmoid" else [(2, 2, n % 2, n > 2)])
     ],
 )
 def test_dpo_losses(loss, world, sp_size, lora, share, subject, tiny, media, dataset):

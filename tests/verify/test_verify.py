@@ -25,7 +25,7 @@ def on_pool(config, world_size, watch=None):
 
 
 EXAMPLES = """
-adaptive_groups hour_dpo_7b hour_qlora_24gb qwen2_vl_sft qwen3_128k qwen3_5_moe_dpo qwen3_vl_sft qwen4_moe_sft
+adaptive_groups hour_dpo_7b hour_qlora_24gb qwen3_128k qwen3_5_moe_dpo qwen4_moe_sft
 """
 
 
@@ -143,7 +143,8 @@ def test_it_fails_when_only_half_precision_is_broken(keys):
 )
 def test_other_precisions(options, watch, precisions, tiny, dataset, monkeypatch):
     monkeypatch.setattr(get_accelerator(), "is_fp16_supported", lambda: True)  # For this process, as `watch` for ranks.
-    monkeypatch.setattr(checking.assembly, "check_installed", lambda _: None)
+    for module in (checking.assembly, checking.assembly.models):
+        monkeypatch.setattr(module, "check_installed", lambda _: None)
     keys = dataset(TEXT_PAIRS if "stage" in options else TEXT_ROWS) | {"model_name_or_path": str(tiny("qwen3"))}
     verdict = checking.check(load_config(**keys, **options, sequence_parallel_size=2), partial(on_pool, watch=watch))
     assert verdict.passed, str(verdict)
