@@ -1,1 +1,1 @@
-"""From the datasets to one rank's tensors for one micro-batch."""
+"""Turns the datasets into one rank's tensors for one micro-batch."""

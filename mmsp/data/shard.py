@@ -1,4 +1,4 @@
-"""One rank's tensors for one micro-batch. Here samples, layouts and the tower's input meet."""
+"""Makes one rank's tensors for one micro-batch, from its samples, their layout and the tower's input."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass

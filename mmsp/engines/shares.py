@@ -41,7 +41,10 @@ def _along(mesh: DeviceMesh, axis: str) -> DeviceMesh:
 
 
 class Shares:
-    """Knows where a rank's parameters lie in the whole model. Make it once the engine's own are in the root module."""
+    """Knows where a rank's parameters lie in the whole model.
+
+    Create it after the engine has replaced the root module's parameters.
+    """
 
     def __init__(self, blueprint: Blueprint, world: World) -> None:
         self._world = world
@@ -129,6 +132,6 @@ class Shares:
         for key, share in state.items():
             _, _, name = key.partition("/")
             parameter = parameters[name]
-            cuts = [cuts[parameter] for cuts in (self.experts, self._tensor_cuts) if parameter in cuts]
+            cuts = [axis[parameter] for axis in (self.experts, self._tensor_cuts) if parameter in axis]
             placed[key] = Pieces(share, cuts) if cuts else share
         return placed

@@ -10,16 +10,19 @@ from mmsp.generation import option_words as words
 Options = Mapping[str, str]  # Each option's text by its capital letter. It is empty if the prompt does not give it.
 LETTERS = "ABCDEFGHIJ"
 
+# An answer may be marked as in <answer>B</answer>, \boxed{B} or \boxed{\text{B}}.
 _TAGGED = re.compile(r"<answer>(.*?)(?:</answer>|$)|\\boxed\{(?:\\\w+\{)?(.*?)\}", re.DOTALL | re.IGNORECASE)
+# A letter stands alone unless it is part of a word, or of the likes of "C++", "A-frame" and "e.g.".
 _LONE_LETTER = re.compile(
     r"(?<![A-Za-zÀ-ÿ0-9'’/-])(?<![A-Za-z]\.)([A-Ja-j])(?![A-Za-zÀ-ÿ0-9'’+#]|[-.][A-Za-z])"  # noqa: RUF001
 )
+# An item of a list opens with the likes of "A.", "(b)", "[C]" and "D:".
 _LIST_MARK = re.compile(r"(?:^|(?<=\s)|(?<=[^\x00-\x7f]))[(\[]?([A-Ja-j])[.):\]、]\)?\s*")
 _CYRILLIC_LETTER = re.compile(r"(?<!\w)[АВСЕ](?=[.)]|$)")  # noqa: RUF001
 _CYRILLIC_TO_LATIN = str.maketrans("АВСЕ", "ABCE")  # noqa: RUF001
 _CLOSING_MARKS = " .,;/。"  # They end an option's text, or part it from the next option.
 _CONTEXT = 60  # The characters on each side of a letter that can say something about it.
-_LONGEST_LABEL = 40  # A label that passes the longest option by more is an essay, unless it opens with its letter.
+_LONGEST_LABEL = 40  # A label this much longer than any option is free text, unless it opens with its letter.
 
 
 def listed_options(prompt: str) -> dict[str, str]:

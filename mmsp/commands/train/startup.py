@@ -1,4 +1,4 @@
-"""One rank's part in `mmsp train`: it reads the data, joins the others, claims the folder, trains and predicts."""
+"""Does one rank's part in `mmsp train`: it reads the data, joins the others, claims the folder, trains and predicts."""
 
 import gc
 import os

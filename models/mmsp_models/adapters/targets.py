@@ -28,7 +28,7 @@ def find_targets(model: nn.Module, targets: Sequence[str], additional: Sequence[
     layers, parameters = _candidates(model, trained_whole=matching(module_names, additional))
     aliases = {parameter: expert_lora.names_of(parameter) for parameter in parameters}
 
-    # DoRA cannot reach experts, so there a module that holds some stands for its other layers.
+    # With DoRA, which cannot reach experts, naming a module selects only its linear layers.
     expert_modules = [name.rpartition(".")[0] for name in parameters if ".experts." in name and not use_dora]
     endings = []
     for target in targets:

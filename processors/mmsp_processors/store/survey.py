@@ -190,12 +190,14 @@ def _units(typed: list[_TypedBox]) -> BoxUnits | None:
     distinct = {(box.numbers, box.picture): box for box in typed}
     boxes = [box for box in distinct.values() if any(box.numbers)]
     strays = _STRAY_SHARE * len(boxes)
+    # Boxes with no number above 1 are fractions of the picture, if nearly all are so.
     fractions = sum(max(box.numbers) <= OVERSHOOT for box in boxes)
     if fractions > strays:
         return "norm1" if len(boxes) - fractions <= strays else None
 
     in_picture = [box for box in boxes if lies_within(box.numbers, box.picture, OVERSHOOT)]
     outside_picture = [box for box in boxes if not lies_within(box.numbers, box.picture, OVERSHOOT)]
+    # A box that fits the picture and passes 1000 must be in pixels, and one that does the opposite in thousandths.
     only_pixels = sum(not lies_within(box.numbers, THOUSAND) for box in in_picture)
     only_thousandths = sum(lies_within(box.numbers, THOUSAND) for box in outside_picture)
     if only_pixels and only_thousandths <= _STRAY_SHARE * only_pixels:
