@@ -172,7 +172,7 @@ def test_a_run_resumes_under_the_defaults_that_it_began_with(with_template, tmp_
     model = with_template("qwen3", "qwen3")
     sft = write_dataset(tmp_path, TEXT_ROWS) | {"default_system": "Be brief.", "learning_rate": 0.1}
     commands.train(tmp_path / "sft", model_name_or_path=model, max_steps=1, **sft)
-    keys = write_dataset(tmp_path, preferences.TEXT_PAIRS * 2, **preferences.PAIR_COLUMNS)
+    keys = write_dataset(tmp_path, preferences.TEXT_PAIRS * 2, "pairs", **preferences.PAIR_COLUMNS)
     keys |= {"model_name_or_path": model, "adapter_name_or_path": tmp_path / "sft", "stage": "dpo", "val_size": 1}
     keys |= {"lr_scheduler_type": "constant", "learning_rate": 0.01}
     assert commands.train(tmp_path / "new", max_steps=1, **keys)[0]["loss"] == pytest.approx(math.log(2))
