@@ -17,7 +17,7 @@ RELEASES_oldest := "torch==2.11.0" "transformers==5.27.0"
 RELEASES_newest := "torch==2.16.*" "transformers==5.27.*"
 ENVIRONMENTS ?= build/environments
 
-.PHONY: demo test quick test-data versions oldest newest extras flash-attn gpu wheels docs lint bench
+.PHONY: demo test quick test-data versions oldest newest extras serving flash-attn gpu wheels docs lint bench
 
 $(READY): pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -69,6 +69,21 @@ oldest newest: $(TRL) $(REAL_CLIPS)
 		--editable ".[bitsandbytes,deepspeed]" hypothesis pytest pytest-timeout
 	. $(ENVIRONMENTS)/$@/bin/activate && python -m pytest @tests/versions.txt
 
+# The official vLLM and lmms-eval, of 9 and 6 GB, each beside mmsp as a user would install it. That takes two
+# commands, because lmms-eval asks for an older av than mmsp needs.
+SERVED_WITH_vllm := "vllm==0.36.0"
+SERVED_WITH_lmms-eval := "lmms-eval==0.7.3"
+BESIDE_lmms-eval := "filelock<4" decord
+$(ENVIRONMENTS)/%/.installed: pyproject.toml
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet --no-compile $(SERVED_WITH_$*)
+	$(@D)/bin/pip install --quiet --no-compile $(BESIDE_$*) --editable .
+	touch $@
+
+serving: $(READY) test-data $(ENVIRONMENTS)/vllm/.installed $(ENVIRONMENTS)/lmms-eval/.installed
+	VLLM_ENVIRONMENT=$(ENVIRONMENTS)/vllm LMMS_EVAL_ENVIRONMENT=$(ENVIRONMENTS)/lmms-eval \
+		$(BIN)/pytest -s --show-capture=no tests/serving/real/check_*.py $(if $(ONLY),-k "$(ONLY)")
+
 extras: $(READY)
 	$(BIN)/python tests/installing/extras.py $(ONLY)
 
@@ -82,11 +97,12 @@ lint: $(READY)
 	$(BIN)/lint-imports
 
 # PEERS names the virtual environments of LLaMA-Factory and of ms-swift; without it their columns stay as they are.
-bench: $(READY)
+BENCHMARKS := sharing linear_attention experts length reach live_tensors publications simulation \
+	generation many_samples answers_in_training new_token_bytes new_token_waits grpo gkd grpo_learning gkd_learning
+bench: $(READY) $(FLA)
 	$(BIN)/python benchmarks/speed.py $(PEERS)
-	for name in length reach live_tensors generation experts linear_attention sparse_attention modes prediction \
-			shapes preprocessing feeding preview simulation kernel_shapes; do \
-		$(BIN)/python benchmarks/$$name.py || exit 1; done
+	PYTHONPATH=$(FLA) $(BIN)/python benchmarks/counted_step.py
+	for name in $(BENCHMARKS); do $(BIN)/python benchmarks/$$name.py || exit 1; done
 
 # Uses the Python at hand, since GPU machines come with their own build of torch, and any wheels in wheels/.
 # ONLY names some of the checks, CLIPS a folder of videos, and SIMULATED=1 rehearses without a GPU.

@@ -1,11 +1,10 @@
-"""How a CPU rank's peak memory grows with length at full depth, and one step on an hour of video."""
+"""How a CPU rank's peak memory grows with length at full depth."""
 
 import tempfile
 from pathlib import Path
 
 from harness.common import baseline, count_only_live_tensors, make_clip, make_dataset, make_model, question, train
 from harness.figures import record
-from mmsp_models.tiny import Shape
 
 SECONDS = (32, 56)  # Of video, at 128 tokens each. Both are longer than a tile, whose memory does not grow.
 TRAINED = {"freeze_vision_tower": False, "freeze_multi_modal_projector": False}
@@ -21,14 +20,10 @@ def main(folder: Path) -> None:
         return f"{(long - short) / (128 * (SECONDS[1] - SECONDS[0])) / 1024:.0f}"
 
     record("`transformers` with checkpointing", " | ".join(growth(baseline, own) for own in ({}, TRAINED)))
-    record("mmsp with `full_recomputation`", " | ".join(growth(train, own, 1, 2) for own in ({}, TRAINED)))
-    record("The same on each of two ranks", " | ".join(growth(train, own, 2) for own in ({}, TRAINED)))
-
-    hour = make_dataset(folder, "hour", [question(make_clip(folder / "hour.mp4", 3600, 2, 168, 200))])
-    tiny = make_model(folder / "hour", Shape(hidden=32, heads=1, kv_heads=1))
-    (line,) = train(hour | model | {"model_name_or_path": tiny}, 2)
-    memory = f"{line['peak_memory_bytes'] / 2**30:.1f} GiB a rank"
-    record("An hour of video, on a tiny model", f"{line['tokens']:,} tokens, {line['step_seconds']:.0f} s, {memory}")
+    record(
+        "Each of two ranks of mmsp, with `full_recomputation`",
+        " | ".join(growth(train, own, 2) for own in ({}, TRAINED)),
+    )
 
 
 if __name__ == "__main__":

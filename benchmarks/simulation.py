@@ -16,14 +16,13 @@ from mmsp.planning.cost import CostModel, cost_model
 from mmsp.planning.fixed_groups import plan_fixed
 from mmsp.planning.hardware import PROFILES
 from mmsp.planning.inputs import Sizes
-from mmsp.planning.milp import plan_by_program
 from mmsp.planning.prices import Prices
 from mmsp.planning.types import Cluster, Workload
 
 BANDWIDTHS = {2: 120e9, 4: 104e9, 8: 97e9, 16: 10.3e9, 32: 5.9e9, 64: 4.9e9}
 PERCENTILES = {0: 16, 10: 87, 25: 146, 50: 347, 75: 862, 90: 2112, 99: 10921, 99.9: 37367, 99.99: 102060}
 MAX_TOKENS, CLUSTER = 6144, Cluster(64, 8)  # 4.48 MB a token, so that 384k just fills 64 GPUs of 40 GB.
-BATCHES, SOLVED = 40, 2
+BATCHES = 40
 
 
 def traffic(sp_size: int, spans_nodes: bool) -> float:
@@ -61,15 +60,9 @@ def compare(name: str, batches: list[Prices], max_tokens: int, needed: int) -> N
     planning = (time.perf_counter() - started) / len(batches)
     auto = [prices.of_plan(plan) for prices, plan in zip(batches, plans, strict=True)]
     best = [min(fixed(p, d) for d in (1, 2, 4, 8, 16, 32, 64) if d * max_tokens >= max(p.tokens)) for p in batches]
-    solved = [
-        (p.of_plan(plan), ours)
-        for p, ours in zip(batches[:SOLVED], auto, strict=False)
-        if (plan := plan_by_program(p, max_tokens, 20))
-    ]
     others = {
         "fixed": fmean(fixed(prices, needed) for prices in batches) / fmean(auto),
         "best size": fmean(best) / fmean(auto),
-        "program": sum(t for t, _ in solved) / sum(t for _, t in solved) if solved else math.nan,
         "bound": fmean(prices.lower_bound(max_tokens) for prices in batches) / fmean(auto),
     }
     ratios = " | ".join(f"{ratio:.2f}" for ratio in others.values())
@@ -96,9 +89,6 @@ def main() -> None:
             32768,
             16,
         )
-    prices, started = Prices(FLEXSP, text(random, 8192, 384 * 1024), Cluster(1024, 8)), time.perf_counter()
-    plan_auto(prices, MAX_TOKENS)
-    record("Planning 8,192 samples on 1,024 ranks", f"{time.perf_counter() - started:.2f} s")
 
 
 if __name__ == "__main__":

@@ -8,8 +8,11 @@ usage: mmsp COMMAND [CONFIG.yaml] [key=value | --key value ...]
   verify       check a step against unmodified transformers
   train        train, or resume
   predict      answer a dataset's questions, and score the answers
+  score        score stored answers again, without a model
+  compare      set runs or predictions side by side
   chat         ask about a video in the terminal
   export       make a plain Hugging Face folder
+  serve        start vLLM, so that the model sees what it saw in training
 
 `mmsp COMMAND --help` tells more, and `mmsp --version` prints the versions to quote in a bug report.
 
@@ -20,7 +23,20 @@ import runpy
 import sys
 from importlib import metadata
 
-COMMANDS = ("preprocess", "preview", "plan", "verify", "train", "predict", "chat", "export")
+_SWIFT_COMMANDS = {"sft": "train", "rlhf": "train", "pt": "train --stage pt", "infer": "predict or mmsp chat"}
+COMMANDS = (
+    "preprocess",
+    "preview",
+    "plan",
+    "verify",
+    "train",
+    "predict",
+    "score",
+    "compare",
+    "chat",
+    "export",
+    "serve",
+)
 
 
 def _version(package: str) -> str:
@@ -42,7 +58,8 @@ def main() -> int:
         return 0
     if name not in COMMANDS:
         shown = name if name.isalpha() else "The first argument"  # It may be a key with its token.
-        print(f"mmsp: error: {shown} is none of {', '.join(COMMANDS)}.", file=sys.stderr)
+        hint = f" For swift {name}, run mmsp {_SWIFT_COMMANDS[name]}." if name in _SWIFT_COMMANDS else ""
+        print(f"mmsp: error: {shown} is none of {', '.join(COMMANDS)}.{hint}", file=sys.stderr)
         return 2
     sys.argv[1:] = arguments
     runpy.run_module(f"mmsp.{name}", run_name="__main__")

@@ -1,10 +1,10 @@
 """Ask a model about a video in the terminal. The video is read once, on all ranks.
 
-usage: python -m mmsp.chat CONFIG.yaml [video=FILE] [key=value | --key value ...]
+usage: mmsp chat CONFIG.yaml [video=FILE] [key=value | --key value ...]
 
 It finds the model as mmsp predict does. Without a video, the chat is in text alone.
 
-example: python -m mmsp.chat examples/qwen3_5_sft.yaml video=my/clips/dog.mp4
+example: mmsp chat examples/qwen3_5_sft.yaml video=my/clips/dog.mp4
 """
 
 import sys
@@ -27,4 +27,4 @@ def start(config: Config) -> int:
 
 
 if __name__ == "__main__":
-    leave(run_command(start, __doc__, sys.argv[1:]))
+    leave(run_command(start, __doc__, sys.argv[1:], command="chat"))

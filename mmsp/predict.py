@@ -1,6 +1,6 @@
 """Answer the rows of eval_dataset, and score the answers. If it is stopped, the same command goes on from there.
 
-usage: python -m mmsp.predict CONFIG.yaml [key=value | --key value ...]
+usage: mmsp predict CONFIG.yaml [key=value | --key value ...]
 
 It answers with the first of these that it finds:
   resume_from_checkpoint   a checkpoint-N
@@ -9,7 +9,10 @@ It answers with the first of these that it finds:
 
 It writes generated_predictions.jsonl and predict_results.json to predict_dir, or else to output_dir.
 
-example: python -m mmsp.predict examples/qwen3_5_sft.yaml eval_dataset=my/test.jsonl
+num_return_sequences samples several answers for each row, reward_model gives them rewards, and best_of_n_dir gets the
+best as datasets to train on. A model of stage rm generates nothing, and scores the answers that the rows hold.
+
+example: mmsp predict examples/qwen3_5_sft.yaml eval_dataset=my/test.jsonl
 """
 
 import sys
@@ -17,23 +20,28 @@ import sys
 from mmsp.commands.entry import importing, leave, on_ranks, run_command
 from mmsp.config import Config
 from mmsp.distributed.environment import prepare_environment
+from mmsp.events import PredictResult
 
 
-def _run(config: Config) -> None:
+def run_rank(config: Config) -> PredictResult:
     with importing():
         from mmsp.commands.answer.predicting import run
 
-    run(config)
+    return run(config)
 
 
-def start(config: Config) -> int:
+def check(config: Config) -> None:
     if not (config.eval_dataset or config.dataset):
         config.require("eval_dataset")
     if not config.predict_dir:
         config.require("output_dir")
+
+
+def start(config: Config) -> int:
+    check(config)
     prepare_environment()
-    return on_ranks(config, "predict", _run)
+    return on_ranks(config, "predict", run_rank)
 
 
 if __name__ == "__main__":
-    leave(run_command(start, __doc__, sys.argv[1:]))
+    leave(run_command(start, __doc__, sys.argv[1:], command="predict"))

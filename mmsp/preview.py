@@ -1,10 +1,10 @@
 """Open a page that shows how your data is read, and what each rank will get. It loads no weights.
 
-usage: python -m mmsp.preview [CONFIG.yaml] [key=value | --key value ...]
+usage: mmsp preview [CONFIG.yaml] [key=value | --key value ...]
 
 With no config it shows the demo's data. It listens on server_name (127.0.0.1) and server_port.
 
-example: python -m mmsp.preview examples/qwen3_5_sft.yaml dataset=my/videos.jsonl server_port=7860
+example: mmsp preview examples/qwen3_5_sft.yaml dataset=my/videos.jsonl server_port=7860
 """
 
 import signal
@@ -39,7 +39,7 @@ def _preview(config: Config) -> int:
     return 0
 
 
-main = partial(run_command, _preview, __doc__)
+main = partial(run_command, _preview, __doc__, command="preview")
 
 if __name__ == "__main__":
     sys.exit(main(sys.argv[1:]))

@@ -87,7 +87,8 @@ class _Display:
             thread.join()
 
     def _show(self, console: Console) -> None:
-        if console.is_terminal and not console.is_dumb_terminal:
+        # A notebook sets FORCE_COLOR, which rich takes for a terminal, and cannot move a cursor.
+        if console.file.isatty() and console.is_terminal and not console.is_dumb_terminal:
             self._draw_bars(console)
         else:
             self._print_lines()

@@ -2,7 +2,7 @@
 
 import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
@@ -25,10 +25,17 @@ def catching_signals(message: str) -> Iterator[Caught]:
             with suppress(RuntimeError):  # The signal may have come in the middle of another line.
                 say(message)
 
-    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
-    earlier = {number: signal.signal(number, note) for number in numbers}
-    try:
+    with handling_signals(note):
         yield caught
+
+
+@contextmanager
+def handling_signals(handler: Callable[[int, object], None]) -> Iterator[None]:
+    """Gives Ctrl-C and SIGTERM to the handler. Python allows that only in the main thread."""
+    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+    earlier = {number: signal.signal(number, handler) for number in numbers}
+    try:
+        yield
     finally:
-        for number, handler in earlier.items():
-            signal.signal(number, handler)
+        for number, earlier_handler in earlier.items():
+            signal.signal(number, earlier_handler)

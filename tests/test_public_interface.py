@@ -1,14 +1,16 @@
 """LLaMA-Factory's keys and command lines, the examples, and the public surface."""
 
+import re
 from pathlib import Path
 
 import numpy as np
 import pytest
 
-from keys_page import refusals, render
+from keys_page import render
 from mmsp import api
 from mmsp.__main__ import COMMANDS
-from mmsp.commands.plan.job import Trial, read_job
+from mmsp.commands.plan.job import Trial
+from mmsp.commands.plan.reading import read_job
 from mmsp.config import load_config, parse_arguments
 from mmsp.errors import UserError
 from mmsp_models.tiny import REAL_SHAPES, make_config, make_tokenizer
@@ -40,7 +42,20 @@ def test_a_foreign_key_is_renamed_noticed_or_refused():
 
 def test_the_reference_of_keys_is_current():
     assert (ROOT / "docs/keys.md").read_text() == render()
-    assert refusals() in (ROOT / "docs/llamafactory.md").read_text()
+
+
+def test_every_link_in_the_docs_leads_somewhere():
+    pages = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("mmsp/*/README.md")]
+    pages += [ROOT / folder / "README.md" for folder in ("benchmarks", "models", "processors")]
+    broken = []
+    for page in pages:
+        for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / path if path else page
+            headings = re.findall(r"(?m)^#+ (.*)", target.read_text()) if anchor and target.exists() else []
+            anchors = [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+            if not target.exists() or (anchor and anchor not in anchors):
+                broken.append(f"{page.name}: {path}#{anchor}")
+    assert broken == []
 
 
 FACTORY_CONFIG = """
@@ -122,17 +137,23 @@ def test_sharding_one_sample(tiny, media, dataset):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "path", sorted(set(ROOT.glob("examples/*.yaml")) - {ROOT / "examples/demo.yaml"}), ids=lambda p: p.name
+    "path", sorted(set(ROOT.glob("examples/*.yaml")) - set(ROOT.glob("examples/demo*"))), ids=lambda p: p.name
 )
 def test_each_example_is_predicted_to_fit(path, tmp_path):
     example = load_config(path)
-    named = example.model_name_or_path.replace("Qwen4-35B-A3B", "-Qwen4")
-    shape = next(shape for size, shape in REAL_SHAPES.items() if f"-{size}" in named)
-    make_config(family_of(example.model_name_or_path), shape, make_tokenizer()).save_pretrained(tmp_path)
-    world = example.parallel_sizes.least_ranks if example.sp_size else 8
-    config = load_config(path, model_name_or_path=str(tmp_path), dataset=None, world_size=world)
+    models = {key: getattr(example, key) for key in ("model_name_or_path", "teacher_model") if getattr(example, key)}
+    for key, name in models.items():
+        named = name.replace("Qwen4-35B-A3B", "-Qwen4")
+        shape = next(shape for size, shape in REAL_SHAPES.items() if f"-{size}" in named)
+        make_config(family_of(name), shape, make_tokenizer()).save_pretrained(tmp_path / key)
+        make_tokenizer().save_pretrained(tmp_path / key)
+    world = example.parallel_sizes.least_ranks if example.sp_size and not example.teacher_model else 8
+    config = load_config(path, **{key: str(tmp_path / key) for key in models}, dataset=None, world_size=world)
     trial = Trial.of(read_job(config), config)
-    assert trial.fits and trial.held_tokens <= trial.most_tokens and trial.job.longest == example.cutoff_len
+    samples_answers = example.stage in ("grpo", "gkd")
+    completions = example.num_generations * (example.max_completion_length + 1) if samples_answers else 0
+    assert trial.fits and trial.held_tokens <= trial.most_tokens
+    assert trial.job.longest == example.cutoff_len + completions
 
 
 @pytest.mark.ranks

@@ -53,7 +53,8 @@ def _mistakes():
         "fp16 or bf16": (q.float(), q.float(), shapes),
         "not aligned": (q[..., 1:9], q[..., 1:9], shapes),
         "not square": (q, q[:4], Shapes([(8, 4)], True, device)),
-        "must cover": (q, q[:4], shapes),
+        "must lie in": (q, q[:4], shapes),
+        "must cover": (q, q, Shapes([(8, 4)], False, device)),
     }
     for message, (queries, keys, sizes) in broken.items():
         with pytest.raises(RuntimeError, match=message):

@@ -12,7 +12,6 @@ import subprocess
 import sys
 import tempfile
 import time
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from statistics import median
@@ -21,10 +20,14 @@ import psutil
 import torch
 
 from harness.common import make_clip, make_dataset, python, question, train
+from harness.counted_rank import RANKS, count_rank
+from harness.counting import seconds_of
+from harness.hollow import hollow_delta_rule, stand_for_a_gpu
 from harness.lone_rank import LoneRank
 from mmsp.attention.kernels.base import Backend
 from mmsp.attention.linear.kernels import fla_delta_rule
-from mmsp.attention.online_softmax import BlockSet, Softmax
+from mmsp.attention.online_softmax import BlockSet
+from mmsp.attention.running import Softmax
 from mmsp.config import load_config
 from mmsp.distributed.device import gpu_count, local_device, release_cached_memory
 from mmsp.distributed.environment import prepare_environment
@@ -39,9 +42,8 @@ from mmsp_models.weights.source import Source
 SMOKE = "--smoke" in sys.argv
 SCALE = 128 if SMOKE else 1  # Divides every length.
 SHAPES = {
-    "4B": replace(
-        REAL_SHAPES["9B"], hidden=2560, mlp=9216, tied=True, tower_hidden=1024, tower_mlp=4096, tower_blocks=24
-    ),
+    "4B": REAL_SHAPES["4B"],
+    "9B": REAL_SHAPES["9B"],
     "7B": REAL_SHAPES["7B"],
     # It has the linear heads of Qwen3.5-4B and 9B, so that their kernels are tuned only once.
     "tiny": Shape(hidden=512, heads=2, kv_heads=1, layers=4, delta_heads=(16, 32), tower_hidden=128),
@@ -186,11 +188,20 @@ def longest(folder: Path) -> None:
 
 
 def one_of_eight(folder: Path) -> None:
-    rank = LoneRank(case(folder, "qwen2_5_vl", SHAPES["7B"], 131072), 8)
+    """Holds the counted step against the real one. Counting changes this process for good, so it comes last.
+
+    One GPU cannot hold all of 9B's weights and optimiser, so both sides have LoRA.
+    """
+    keys = case(folder, "qwen3_5", SHAPES["9B"], 131072) | {"finetuning_type": "lora", "engine": "replicated"}
+    rank = LoneRank(keys, RANKS)
     with join_world(600) as world:
         chosen = choose_kernels(rank.config, rank.policy.source, torch.bfloat16, world)
         taken = gpu_seconds(rank.micro_batch(chosen, world), world.device)
-    print(f"One rank of 8, 7B LoRA at {rank.tokens:,} tokens, with no traffic: {taken:.2f} s")
+        print(f"Result: one rank of 8, 9B LoRA at {rank.tokens:,} tokens, with no traffic, takes {taken:.2f} s")
+        stand_for_a_gpu()
+        delta_rule = hollow_delta_rule if SMOKE else fla_delta_rule  # The simulated GPU's stand-in reads values.
+        counted = seconds_of(count_rank(LoneRank(keys, RANKS), world, delta_rule).total)
+    print(f"Result: the count gives {counted:.2f} s at an H100's rates. The step took {taken / counted:.2f} times that")
 
 
 if __name__ == "__main__":

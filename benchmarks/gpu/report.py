@@ -80,6 +80,9 @@ def checks(simulated: bool) -> dict[str, tuple[str, int, list[str]]]:
         "step": ("Qwen3.5-4B's shape near 32k tokens of video, against transformers with fla", 1500, measure("step")),
         "generation": ("mmsp predict with Qwen3.5-4B's shape, on 32k tokens of video", 550, measure("generation")),
         "answers": ("Generated answers against transformers", 300, tests("generation/test_answers.py")),
+        "slots": ("Many samples in bf16, with fixed shapes", 300, tests("generation/test_slots.py")),
+        "grpo": ("GRPO's steps against transformers", 300, tests("methods/test_grpo.py")),
+        "gkd": ("Distillation's steps against transformers", 300, tests("methods/test_gkd.py")),
         "kernel_tests": ("Each kernel against dense attention", 300, tests("attention/test_gpu_kernels.py")),
         "one_rank": ("Steps on one rank against transformers", 550, tests("trainer/test_gpu_training.py", "one_rank")),
         "two_ranks": (
@@ -92,7 +95,7 @@ def checks(simulated: bool) -> dict[str, tuple[str, int, list[str]]]:
             400,
             tests("trainer/test_gpu_training.py", "not (one_rank or 2_ranks)"),
         ),
-        "one_of_eight": ("One rank's work in a group of 8, with Qwen2.5-VL-7B's shape", 400, measure("one_of_eight")),
+        "one_of_eight": ("One rank of 8 with Qwen3.5-9B's shape, against its count", 550, measure("one_of_eight")),
         "longest": ("Qwen2.5-VL-7B's shape with LoRA at up to 262,144 tokens", 550, measure("longest")),
     }
 

@@ -1,12 +1,13 @@
 """Unmodified `transformers`, and peft, in a plain loop, with logits at supervised tokens only.
 
-A worker decodes ahead, as in its Trainer. DPO runs its reference model in every step, as LLaMA-Factory does. Nothing is
-padded. On a GPU it computes in bf16, with no kernels from the hub.
+A worker decodes ahead, as in its Trainer. DPO runs its reference model in every step, as LLaMA-Factory does, and
+distillation its teacher. Nothing is padded. On a GPU it computes in bf16, with no kernels from the hub.
 """
 
 import argparse
 import copy
 import json
+import math
 import time
 from functools import partial
 from itertools import cycle, islice
@@ -44,11 +45,34 @@ def prepare(processor: Any, messages: list[dict[str, str]], clips: list[str]) ->
     return dict(inputs), torch.arange(length - answer - 1, length - 1)
 
 
-def log_probability(model: Any, inputs: dict[str, Any], places: torch.Tensor) -> torch.Tensor:
-    inputs, places = {name: value.to(DEVICE) for name, value in inputs.items()}, places.to(DEVICE)
+def logits_of(model: Any, inputs: dict[str, Any], places: torch.Tensor) -> torch.Tensor:
+    inputs = {name: value.to(DEVICE) for name, value in inputs.items()}
     with torch.autocast(DEVICE, torch.bfloat16, enabled=DEVICE == "cuda"):
-        logits = model(**inputs, logits_to_keep=places, use_cache=False).logits[0]
-    return -torch.nn.functional.cross_entropy(logits.float(), inputs["input_ids"][0, places + 1], reduction="sum")
+        return model(**inputs, logits_to_keep=places.to(DEVICE), use_cache=False).logits[0].float()
+
+
+def log_probability(model: Any, inputs: dict[str, Any], places: torch.Tensor) -> torch.Tensor:
+    targets = inputs["input_ids"][0, places + 1].to(DEVICE)
+    return -torch.nn.functional.cross_entropy(logits_of(model, inputs, places), targets, reduction="sum")
+
+
+def jensen_shannon(model: Any, teacher: Any, side: Side) -> torch.Tensor:
+    """Returns the sum over the answer's tokens of distillation's loss, at its default beta and a temperature of 1."""
+    of_teacher = logits_of(teacher, *side).log_softmax(1)
+    of_student = logits_of(model, *side).log_softmax(1)
+    mixture = torch.logaddexp(of_teacher, of_student) - math.log(2)
+    return sum((each.exp() * (each - mixture)).sum() for each in (of_teacher, of_student)) / 2
+
+
+def row_loss(model: Any, frozen: Any, sides: list[Side], batch: list[list[Side]]) -> torch.Tensor:
+    """Returns the row's share of the batch's loss. `frozen` is a pair's reference, or else any teacher."""
+    if len(sides) == 2:
+        chosen, rejected = (log_probability(model, *side) - log_probability(frozen, *side) for side in sides)
+        return -torch.nn.functional.logsigmoid(0.1 * (chosen - rejected)) / len(batch)
+    (side,) = sides
+    answers_tokens = sum(len(places) for ((_, places),) in batch)
+    summed = jensen_shannon(model, frozen, side) if frozen else -log_probability(model, *side)
+    return summed / answers_tokens
 
 
 def load(arguments: argparse.Namespace) -> Any:
@@ -79,8 +103,13 @@ def sides_of(processor: Any, rows: list[dict[str, Any]]) -> list[list[Side]]:
 
 
 def main(arguments: argparse.Namespace) -> None:
-    model, rows = load(arguments), json.loads(arguments.rows.read_text())
-    reference = copy.deepcopy(model).requires_grad_(False).eval() if "chosen" in rows[0] else None
+    model = load(arguments)
+    rows = json.loads(arguments.rows.read_text())
+    frozen = None
+    if arguments.teacher:
+        frozen = AutoModelForImageTextToText.from_pretrained(arguments.teacher).to(DEVICE).requires_grad_(False)
+    elif "chosen" in rows[0]:
+        frozen = copy.deepcopy(model).requires_grad_(False).eval()
     optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], 5e-5, fused=True)
     rows = list(islice(cycle(rows), arguments.steps * arguments.batch_size))
     collate = partial(sides_of, AutoProcessor.from_pretrained(arguments.model))
@@ -91,14 +120,10 @@ def main(arguments: argparse.Namespace) -> None:
         for batch in loader:
             total = 0.0
             for sides in batch:
-                sums = [log_probability(model, *side) for side in sides]
-                if reference:
-                    chosen, rejected = (a - log_probability(reference, *b) for a, b in zip(sums, sides, strict=True))
-                    loss = -torch.nn.functional.logsigmoid(0.1 * (chosen - rejected)) / len(batch)
-                else:
-                    loss = -sums[0] / sum(len(sides[0][1]) for sides in batch)
+                loss = row_loss(model, frozen, sides, batch)
                 loss.backward()
-                total, tokens = total + loss.item(), tokens + sum(inputs["input_ids"].numel() for inputs, _ in sides)
+                total += loss.item()
+                tokens += sum(inputs["input_ids"].numel() for inputs, _ in sides)
             torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
             optimizer.step()
             optimizer.zero_grad()
@@ -116,5 +141,6 @@ if __name__ == "__main__":
     parser.add_argument("--checkpointing", action=argparse.BooleanOptionalAction, default=True)
     parser.add_argument("--train-tower", action="store_true")
     parser.add_argument("--lora", action="store_true")
+    parser.add_argument("--teacher", help="a model to distil")
     parser.add_argument("--experts", help="transformers' experts_implementation")
     main(parser.parse_args())

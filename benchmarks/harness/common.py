@@ -30,8 +30,8 @@ def count_only_live_tensors() -> None:
     ALLOCATOR.update(MALLOC_MMAP_THRESHOLD_=2**17, MALLOC_TRIM_THRESHOLD_=2**22)
 
 
-def make_model(folder: Path, shape: Shape = SHAPE, model_type: str = "qwen2_5_vl") -> str:
-    return str(make_checkpoint(folder / "model", model_type, shape))
+def make_model(folder: Path, shape: Shape = SHAPE, model_type: str = "qwen2_5_vl", seed: int = 0) -> str:
+    return str(make_checkpoint(folder / f"model{seed}", model_type, shape, seed=seed))
 
 
 def _drifting(count: int, height: int, width: int) -> Iterator[np.ndarray]:
@@ -89,6 +89,18 @@ def python(*arguments: object, cores: int = 0, gpu: bool = False, **environment:
     if done.returncode:
         raise SystemExit(f"{done.stderr or ''}\nIt ended with status {done.returncode}.")
     return done.stdout
+
+
+def on_ranks(script: str, keys: Mapping[str, Any], ranks: int, **environment: object) -> str:
+    """Runs the script on each rank with the keys as its arguments, on two cores in all. Returns what they printed."""
+    launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}"]
+    flags = [f"{key}={value}" for key, value in keys.items()]
+    return python(*launcher, script, *flags, OMP_NUM_THREADS=max(1, 2 // ranks), **environment)
+
+
+def printed(output: str, label: str) -> list[Any]:
+    """Returns the JSON value after `label` in each line of the output that starts with it."""
+    return [json.loads(line.removeprefix(label)) for line in output.splitlines() if line.startswith(label)]
 
 
 def train_arguments(keys: Mapping[str, Any], ranks: int) -> list[str]:

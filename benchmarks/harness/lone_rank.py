@@ -31,11 +31,11 @@ class LoneRank:
         self._sampler = assembly.make_sampler(self.config, self.policy.source, sp_size)
         self.tokens, cluster = self._sampler.longest(share=True)[0], Cluster(sp_size, sp_size)
         self.planner = assembly.make_planner(self.config, self.policy, cluster, PROFILES["h100"], self.tokens)
+        self.batch = assembly.make_batcher(self.config, self.policy, self.planner).batch([self._sampler.training[0]])
 
     def scoring(self, world: World) -> Scoring:
-        batch = assembly.make_batcher(self.config, self.policy, self.planner).batch([self._sampler.training[0]])
         feeder = assembly.make_feeder(self.config, self.policy, self._sampler.stores, self.planner, world, None)
-        host = feeder.sharder.decode(batch.samples, batch.plan[0])
+        host = feeder.sharder.decode(self.batch.samples, self.batch.plan[0])
         recomputation = self.planner.recomputation_policy.choose(len(host.selection.places), host.fresh_tokens)
         return Scoring(Shard(host, 1, world.device), recomputation)
 

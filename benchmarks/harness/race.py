@@ -21,7 +21,7 @@ import psutil
 from harness.common import ALLOCATOR, baseline_arguments, make_clip, make_dataset, train_arguments
 
 # The first step is not timed, and the last two are there only to be decoded ahead.
-SECONDS = (16, 14, 18, 12, 20, 16, 15, 17)
+SECONDS = (16, 14, 18, 12, 20, 16)
 _STEP_LIMIT = 900
 Times = dict[str, list[float]]
 
@@ -139,4 +139,6 @@ def race(
 def ratio(slower: Sequence[float], faster: Sequence[float]) -> str:
     """The median over the steps, and the range."""
     ratios = [a / b for a, b in zip(slower, faster, strict=True)]
+    if len(ratios) == 1:
+        return f"{ratios[0]:.2f}"
     return f"{median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"

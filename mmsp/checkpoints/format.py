@@ -16,7 +16,7 @@ from mmsp.checkpoints.migrations import is_sound_format_1
 from mmsp.console import say
 from mmsp.distributed.world import World
 from mmsp.engines.base import Engine
-from mmsp.engines.updating import WEIGHTS
+from mmsp.engines.state_kinds import WEIGHTS
 from mmsp.errors import UserError
 from mmsp.progress import counting, working
 

@@ -31,6 +31,18 @@ def identify_source(source: Source) -> dict[str, str]:
     return {WEIGHTS: _digest_weights(source), "the model's config.json": source.config_digest()}
 
 
+def identify_frozen(model: Model, adapter: Path | None) -> dict[str, Any]:
+    """Returns all that a frozen model's logits depend on, apart from its input."""
+    source = model.source
+    return identify_source(source) | {
+        "the adapter": adapter and identify_adapter(adapter),
+        "rope_scaling": source.config.get_text_config().rope_parameters,
+        "sliding_window": source.window_keys,
+        "quantization_bit": source.quantisation,
+        "the precision": str(model.precision.compute),
+    }
+
+
 def identify_models(policy: Model, adapter: Path | None, reference: Reference) -> dict[str, Any]:
     """Returns digests under the names that a message gives them, which are also stored."""
     source = policy.source

@@ -7,19 +7,21 @@ Format version 1 of the checkpoint came before release 0.1, which wrote version 
 import json
 import re
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from mmsp.config.effects import default_values
 from mmsp.config.keys import DataKeys, ModelKeys
-from mmsp.engines.updating import MOMENTS, WEIGHTS
-from mmsp_models.weights.source import Source
+from mmsp.engines.state_kinds import MOMENTS, WEIGHTS
+
+if TYPE_CHECKING:  # Reading a run's record needs no torch.
+    from mmsp_models.weights.source import Source
 
 Run = dict[str, Any]  # The content of `mmsp_run.json`.
 
 # A record that lacks one of these entries was written before it existed, and the value says what such a run did.
 _BEFORE_THE_ENTRIES = {"began_with_format_1": True, "holds_out_by_path": True, "finished": True, "ended": True}
-_BEFORE_THE_KEYS = {"inherit_settings": False, "val_by_media": False}
-_CHANGED_DEFAULTS = ("inherit_settings", "val_by_media", "do_sample")
+_BEFORE_THE_KEYS = {"inherit_settings": False, "val_by_media": False, "recognize_datasets": False}
+_CHANGED_DEFAULTS = ("inherit_settings", "val_by_media", "do_sample", "recognize_datasets")
 # A checkpoint of format version 1 has only these coarser digests. Each is ignored where both sides have the finer one.
 FINER_DIGESTS = {
     "the model": "the model's weights",
@@ -90,7 +92,7 @@ def is_sound_format_1(manifest: dict[str, Any], folder: Path) -> bool:
     return has_known_kinds and 0 <= manifest["updates"] <= manifest["step"] and isinstance(manifest["identity"], dict)
 
 
-def coarse_digests(stored: dict[str, Any], policy: Source, reference: Source | None) -> dict[str, Any]:
+def coarse_digests(stored: dict[str, Any], policy: "Source", reference: "Source | None") -> dict[str, Any]:
     """Returns the models' digests as format version 1 made them, if the `stored` identity has no better ones."""
     if FINER_DIGESTS["the model"] in stored:
         return {}

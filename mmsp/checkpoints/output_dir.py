@@ -11,23 +11,28 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from mmsp.checkpoints.migrations import upgrade_run
-from mmsp.checkpoints.reference_sums import REFERENCE_FILE
 from mmsp.config.keys import OutputKeys
 from mmsp.errors import UserError
 from mmsp.files import write_json
+from mmsp.scoring.folder import ANSWERS, PREDICT_RESULTS
 
 RUN_FILE = "mmsp_run.json"
 LOG_FILE = "trainer_log.jsonl"
 STATE_FILE = "trainer_state.json"
 PLOT_FILE = "training_loss.png"
 LOG_STATE_FILE = "log_state.json"
+REFERENCE_FILE = "reference_sums.npz"
+ROLLOUTS_FILE = "rollouts.json"
+COMPLETIONS_FILE = "completions.jsonl"
 HELD_OUT_FILE = "held_out_rows.jsonl"
 ANSWERS_FILE = "mmsp_answers.jsonl"
-PREDICTION_FILES = ("generated_predictions.jsonl", "predict_results.json")
+REWARDS_FILE = "mmsp_rewards.jsonl"
+PREDICTION_FILES = (ANSWERS, PREDICT_RESULTS)
 RESULT_FILES = ("train_results.json", "eval_results.json", "all_results.json")
 # What a run writes beside its log and its model.
-REPORT_FILES = (STATE_FILE, PLOT_FILE, REFERENCE_FILE, HELD_OUT_FILE, *RESULT_FILES)
+REPORT_FILES = (STATE_FILE, PLOT_FILE, REFERENCE_FILE, HELD_OUT_FILE, COMPLETIONS_FILE, *RESULT_FILES)
 FINAL_SCRATCH = "final.tmp"
+TEACHER_FOLDER = "mmsp_teacher"
 SAMPLES_FOLDER = "mmsp_samples"
 _CONFIG_FILES = ("config.json", "adapter_config.json")
 _MODEL_PATTERNS = (

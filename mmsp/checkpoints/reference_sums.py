@@ -8,10 +8,10 @@ from zipfile import BadZipFile
 import numpy as np
 import torch
 
+from mmsp.checkpoints.output_dir import REFERENCE_FILE
 from mmsp.files import replacing
 from mmsp_processors.samples.stream import Record
 
-REFERENCE_FILE = "reference_sums.npz"
 FORMAT_VERSION = 1
 _KEY_BYTES = 16
 

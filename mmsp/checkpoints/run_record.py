@@ -12,11 +12,13 @@ from typing import Any
 
 from mmsp.checkpoints.output_dir import (
     ANSWERS_FILE,
+    COMPLETIONS_FILE,
     FINAL_SCRATCH,
     HELD_OUT_FILE,
     LOG_FILE,
     PREDICTION_FILES,
     REPORT_FILES,
+    REWARDS_FILE,
     RUN_FILE,
     SAMPLES_FOLDER,
     checkpoints_in,
@@ -31,14 +33,18 @@ from mmsp.console import say
 from mmsp.errors import UserError, writing
 from mmsp.files import write_json
 from mmsp.progress import working
+from mmsp.scoring.folder import EVALUATIONS, SCORES, evaluations_in
 from mmsp_models.weights.digests import cache_home
 from mmsp_processors.store.folder import StoreFolder
 from mmsp_processors.store.reading import Store
 
 RUN_VERSION = 1
 REPLACED_LOG_FILE = "replaced_trainer_log.jsonl"
+# These two serve while the folder still belongs to an earlier run.
+_EARLY_EVALUATIONS = "evaluations.tmp"
+_EARLY_COMPLETIONS = "completions.tmp"
 _LIBRARIES = ("mmsp", "torch", "transformers", "peft", "deepspeed", "av", "pillow", "flash-attn")
-_SCRATCH = re.compile(r"(checkpoint-\d+|final|removed|replaced)\.tmp")
+_SCRATCH = re.compile(r"(checkpoint-\d+|final|removed|replaced|evaluations)\.tmp")
 _UNFINISHED_FILE = re.compile(r".+\.[0-9a-f]{16}\.partial")
 
 
@@ -47,10 +53,10 @@ def abandon(checkpoint: Path) -> None:
     checkpoint.rename(checkpoint.with_name(f"abandoned-{os.urandom(2).hex()}-{checkpoint.name}"))
 
 
-def _keep_from_uploads(folder: Path) -> None:
-    """The samples are the training data. Both git and `hf upload` leave out what this file lists."""
+def _keep_from_uploads(folder: Path, name: str) -> None:
+    """Lists a folder that holds the user's data. Both git and `hf upload` leave out what `.gitignore` lists."""
     path = folder / ".gitignore"
-    entry = f"{SAMPLES_FOLDER}/".encode()
+    entry = f"{name}/".encode()
     lines = path.read_bytes().splitlines() if path.exists() else []
     if entry not in lines:
         path.write_bytes(b"\n".join([*lines, entry, b""]))
@@ -113,7 +119,7 @@ class RunRecord:
         if store.files.described and store.home.is_relative_to(cache_home().resolve()):
             copy = self._folder.resolve() / SAMPLES_FOLDER / build
             with working(f"Copying the samples to {self._folder}"), writing(copy):
-                _keep_from_uploads(self._folder)
+                _keep_from_uploads(self._folder, SAMPLES_FOLDER)
                 StoreFolder(store.home, None, say).copy_out(build, copy)
             places["copy"] = str(copy)
         return places
@@ -122,13 +128,30 @@ class RunRecord:
         for path in self._folder.iterdir():
             if _SCRATCH.fullmatch(path.name):
                 shutil.rmtree(path)
-            elif _UNFINISHED_FILE.fullmatch(path.name):
+            elif _UNFINISHED_FILE.fullmatch(path.name) or path.name == _EARLY_COMPLETIONS:
                 path.unlink()
         named = named_step(self._keys)
         for step, path in checkpoints_in(self._folder).items():
             # Going back abandons the later ones, which the next start would otherwise resume from.
             if named is not None and step > named:
                 abandon(path)
+
+    def evaluations_folder(self) -> Path:
+        """Returns the folder that takes the answers of this run's evaluations now."""
+        with writing(self._folder):
+            _keep_from_uploads(self._folder, EVALUATIONS)
+        return self._folder / (EVALUATIONS if self._is_written else _EARLY_EVALUATIONS)
+
+    def completions_file(self) -> Path:
+        """Returns the file that takes this run's completions now."""
+        return self._folder / (COMPLETIONS_FILE if self._is_written else _EARLY_COMPLETIONS)
+
+    def drop_evaluations_after(self, step: int) -> None:
+        """Removes the answers of the steps that are about to be taken again. It follows `begin`."""
+        if self._is_written:
+            for later, folder in evaluations_in(self._folder / EVALUATIONS).items():
+                if later > step:
+                    shutil.rmtree(folder)
 
     def copy_into(self, checkpoint: Path) -> None:
         write_json(checkpoint / RUN_FILE, self._values | {"finished": False})
@@ -145,6 +168,9 @@ class RunRecord:
         aside = self._folder / "replaced.tmp"
         if self._overwrites:
             self._move_earlier_run(aside)
+            for early, name in ((_EARLY_EVALUATIONS, EVALUATIONS), (_EARLY_COMPLETIONS, COMPLETIONS_FILE)):
+                with suppress(FileNotFoundError):
+                    (self._folder / early).rename(self._folder / name)
         write_json(self._folder / RUN_FILE, self._values)
         self._is_written = True
         yield
@@ -156,7 +182,8 @@ class RunRecord:
 
     def _move_earlier_run(self, aside: Path) -> None:
         names = [path.name for path in checkpoints_in(self._folder).values() if (path / RUN_FILE).exists()]
-        names += [*self._earlier.get("files", ()), *REPORT_FILES, *PREDICTION_FILES, ANSWERS_FILE, REPLACED_LOG_FILE]
+        names += [*self._earlier.get("files", ()), *REPORT_FILES, REPLACED_LOG_FILE, EVALUATIONS]
+        names += [*PREDICTION_FILES, ANSWERS_FILE, REWARDS_FILE, SCORES]
         aside.mkdir()
         for path in (self._folder / Path(name).name for name in names):
             if path.exists():

@@ -11,8 +11,14 @@ import torch
 
 from mmsp.checkpoints.format import Checkpoint, read_on_all_ranks
 from mmsp.checkpoints.model_files.editing import ModelFiles
-from mmsp.checkpoints.output_dir import FINAL_SCRATCH, LOG_STATE_FILE, RUN_FILE, STATE_FILE
-from mmsp.checkpoints.reference_sums import REFERENCE_FILE
+from mmsp.checkpoints.output_dir import (
+    FINAL_SCRATCH,
+    LOG_STATE_FILE,
+    REFERENCE_FILE,
+    ROLLOUTS_FILE,
+    RUN_FILE,
+    STATE_FILE,
+)
 from mmsp.checkpoints.run_record import RunRecord
 from mmsp.checkpoints.writing import give_name, seal, write_tensors
 from mmsp.config.keys import OutputKeys
@@ -20,7 +26,7 @@ from mmsp.console import say
 from mmsp.data.feature_cache import FeatureCache
 from mmsp.distributed.world import World
 from mmsp.engines.base import Engine
-from mmsp.engines.updating import WEIGHTS
+from mmsp.engines.state_kinds import WEIGHTS
 from mmsp.errors import UserError
 from mmsp.progress import counting, working
 from mmsp.sharded_model.building import Model
@@ -28,7 +34,7 @@ from mmsp_models.adapters.lora import save_lora
 from mmsp_models.weights.saving import VALUE_HEAD_FILE, save_model
 from mmsp_models.weights.stored import write_weights
 
-_NOT_THE_MODEL = (RUN_FILE, STATE_FILE, LOG_STATE_FILE, REFERENCE_FILE)
+_NOT_THE_MODEL = (RUN_FILE, STATE_FILE, LOG_STATE_FILE, REFERENCE_FILE, ROLLOUTS_FILE)
 _VALUE_HEAD = "v_head."
 NamedTensors = Iterable[tuple[str, torch.Tensor]]
 

@@ -1,70 +1,60 @@
-"""Turns what a config of LLaMA-Factory says into mmsp's own keys, with notices and with all of its problems."""
+"""Turns what a config of LLaMA-Factory or ms-swift says into mmsp's own keys, with notices and all of its problems."""
 
 import difflib
+import os
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import Any, get_args
 
 from mmsp.config.foreign_keys import ALIASES, NOTICED, REFUSED, REFUSED_VALUES, SAME_VALUES
-from mmsp.config.typos import shown_name, swallowed_secret
+from mmsp.config.keys import GrpoKeys
+from mmsp.config.keys.limits import PIXEL_KEYS
+from mmsp.config.keys.online import ROLLOUT_DEFAULTS
+from mmsp.config.names import by_name, look_up
+from mmsp.config.swift import table
+from mmsp.config.swift.request import BadValue, Request
+from mmsp.config.swift.table import Becomes, Idle, Refused
+from mmsp.config.swift.variables import VARIABLES, Variable, read_variables
+from mmsp.config.typos import shown_name, shown_value, swallowed_secret
 from mmsp_processors.text.templates import TEMPLATES
 
-# Environment variables of LLaMA-Factory and ms-swift that would change the data.
-VARIABLES = {
-    "USE_OPENMIND_HUB": "mmsp downloads from the Hugging Face Hub and from ModelScope",
-    "IMAGE_PLACEHOLDER VIDEO_PLACEHOLDER": "the placeholders are always <image> and <video>",
-    "MAX_PIXELS MIN_PIXELS IMAGE_MAX_TOKEN_NUM IMAGE_MIN_TOKEN_NUM": "set image_max_pixels or image_min_pixels",
-    "VIDEO_MAX_PIXELS VIDEO_TOTAL_PIXELS VIDEO_MAX_TOKEN_NUM": "set video_max_pixels",
-    "VIDEO_MIN_PIXELS VIDEO_MIN_TOKEN_NUM": "set video_min_pixels",
-    "FPS NFRAMES FPS_MAX_FRAMES FPS_MIN_FRAMES": "set video_fps or video_maxlen",
-    "ROOT_IMAGE_DIR": "set media_dir",
-}
 LEAST_AREA = 4 * 28 * 28  # Four tokens, the least that Qwen's own preprocessing gives a picture.
 _LONGEST_SIDE = 8192
 # LLaMA-Factory reads a null in these as "off", and mmsp as the default.
 _OFF_IF_NULL = {"max_grad_norm": "0", "freeze_vision_tower": "false", "freeze_multi_modal_projector": "false"}
 
+_GRPO_LOSSES = get_args(GrpoKeys.model_fields["loss_type"].annotation)
 _NULL_IS_A_VALUE = ("enable_thinking", "quantization_bit")
 
-
-class _Entry(NamedTuple):
-    """What a table of `foreign_keys` says about one key."""
-
-    values: list[str]  # They stand after the key's `=`.
-    explanation: Any
-
-
-def _by_key(table: Mapping[str, Any]) -> dict[str, _Entry]:
-    entries = {}
-    for names, explanation in table.items():
-        for name in names.split():
-            key, _, values = name.partition("=")
-            entries[key] = _Entry(values.split(","), explanation)
-    return entries
-
-
-_NOTICED = _by_key(NOTICED)
-_REFUSED = _by_key(REFUSED)
-_REFUSED_VALUES = _by_key(REFUSED_VALUES)
-FOREIGN = [key for key in (*ALIASES, *_NOTICED, *_REFUSED, "max_length") if not key.endswith("*")]
-
-
-def _idle_reason(key: str) -> str | None:
-    """Returns why a key is accepted and changes nothing, if it is such a key."""
-    if key in _NOTICED:
-        return _NOTICED[key].explanation
-    for pattern, entry in _NOTICED.items():
-        if pattern.endswith("*") and key.startswith(pattern.removesuffix("*")):
-            return entry.explanation
-    return None
+NOTICED_KEYS = by_name(NOTICED)
+REFUSED_KEYS = by_name(REFUSED)
+SWIFT_KEYS = by_name(table.KEYS)
+_REFUSED_VALUES = by_name(REFUSED_VALUES)
+FOREIGN = [key for key in (*ALIASES, *NOTICED_KEYS, *REFUSED_KEYS, "max_length") if not key.endswith("*")]
 
 
 def is_foreign(key: str) -> bool:
-    return key in FOREIGN or bool(_idle_reason(key))
+    """Whether LLaMA-Factory has the key, and mmsp has not."""
+    return key in FOREIGN or bool(look_up(key, NOTICED_KEYS))
+
+
+def is_swifts(key: str) -> bool:
+    """Whether only ms-swift has the key."""
+    return key in table.VARIABLE_KEYS or bool(look_up(key, SWIFT_KEYS))
+
+
+def suggestion(name: str, own_keys: Collection[str]) -> str | None:
+    """Returns the key that a mistyped name stands for, unless that key does nothing or is refused."""
+    translated = [key for key, listed in SWIFT_KEYS.items() if isinstance(listed.explanation, Becomes)]
+    working = {*own_keys, *ALIASES, "max_length", *translated, *table.VARIABLE_KEYS}
+    close = difflib.get_close_matches(name, {*working, *FOREIGN, *SWIFT_KEYS}, n=1)
+    return close[0] if close and close[0] in working else None
 
 
 def _asks_for_nothing(value: Any, harmless: Sequence[str]) -> bool:
+    if "true" in harmless:  # The switch is on by default, so that false asks for something.
+        return value is None or str(value).lower() in ("true", "t", "yes", "y", "1")
     text = str(value or "").lower()
     with suppress(ValueError):
         text = f"{float(text):g}"
@@ -77,17 +67,44 @@ def changes_nothing(keys: Sequence[str], reason: str) -> str:
     return f"{', '.join(keys[:-1])} and {keys[-1]} change nothing: {reason}."
 
 
-def _refusal(key: str, value: Any, entry: _Entry) -> str:
-    feature, nearest = entry.explanation
-    return f"{key} is {value!r}: mmsp does not support {feature}. {nearest}."
+def _refusal(name: str, value: Any, explanation: tuple[str, str]) -> str:
+    feature, nearest = explanation
+    return f"{name} is {value!r}: mmsp does not support {feature}. {nearest}."
 
 
-def refused_value(key: str, value: Any) -> str | None:
-    """Explains why one of mmsp's own keys does not take a value, if LLaMA-Factory has that value."""
+def refused_value(key: str, name: str, value: Any) -> str | None:
+    """Explains why one of mmsp's own keys, written as `name`, does not take a value that another program has."""
     entry = _REFUSED_VALUES.get(key)
     if entry and ("*" in entry.values or value in entry.values):
-        return _refusal(key, value, entry)
+        return _refusal(name, value, entry.explanation)
     return None
+
+
+def _deepspeed_config(name: str) -> dict[str, Any]:
+    stage, offloaded = table.DEEPSPEED[name]
+    zero: dict[str, Any] = {"stage": stage}
+    zero |= {section: {"device": "cpu", "pin_memory": True} for section in offloaded}
+    if stage == 3:
+        sizes = ("reduce_bucket_size", "stage3_prefetch_bucket_size", "stage3_param_persistence_threshold")
+        zero |= dict.fromkeys(sizes, "auto")
+    return {"zero_optimization": zero}
+
+
+def _other_meanings(request: Request) -> dict[str, Becomes]:
+    """Returns the keys that ms-swift shares with mmsp or LLaMA-Factory, and that have its meaning in this request."""
+    # A run's record has all keys, and so has one of GRPO's losses in any stage.
+    has_loss_of_grpo = request.stated.get("loss_type") in _GRPO_LOSSES and not request.has("rlhf_type")
+    is_online = request.stage in ROLLOUT_DEFAULTS
+    entries = {} if is_online or has_loss_of_grpo else dict(table.KEYS_OUTSIDE_GRPO)
+    if request.is_for_swift:
+        entries |= table.SHARED_KEYS
+    if request.is_for_swift and is_online and not request.uses_a_result:
+        entries |= table.SAMPLING_KEYS
+        if request.is_grpo:
+            entries |= table.GRPO_KEYS
+    if request.has("external_plugins"):
+        entries["reward_funcs"] = table.GRPO_KEYS["reward_funcs"]
+    return entries
 
 
 class Translation:
@@ -96,61 +113,117 @@ class Translation:
     Of two names for one key, the later counts. A null stands for the key's default, except in `_NULL_IS_A_VALUE`.
     """
 
-    def __init__(self, stated: Mapping[str, Any], known: Collection[str]) -> None:
+    def __init__(self, request: Request, known: Collection[str]) -> None:
         self.values: dict[str, Any] = {}
-        self.notices: list[str] = []
+        self.notices = request.notices
         self.problems: list[str] = []
-        self._stated = stated
+        self.written_as: dict[str, str] = {}  # The name under which the user gave each key.
+        self._request = request
         self._known = known
-        self._written_as: dict[str, str] = {}  # The name under which the user gave each key.
+        self._other_meanings = _other_meanings(request)
         self._idle_keys: dict[str, list[str]] = defaultdict(list)  # They are listed by their reason.
-        for name, value in stated.items():
+        for name, value in request.stated.items():
             self._add(name, value)
         self.notices += [changes_nothing(keys, reason) for reason, keys in self._idle_keys.items()]
-        for key, name in self._written_as.items():
+        for key, name in self.written_as.items():
             if name in ("image_resolution", "video_resolution"):
                 self._check_resolution(name, self.values[key])
             if self.values[key] is None:
                 self._read_null(key)
-        max_length = stated.get("max_length")
-        if max_length is not None and not swallowed_secret(max_length):
+        max_length = request.stated.get("max_length")
+        if max_length is not None and not swallowed_secret(max_length) and not request.is_for_swift:
             self._read_max_length(max_length)
+        for variable in read_variables(request, self.problems):
+            self._add_variable(variable)
+        self._read_swift_names()
 
     def _add(self, name: str, value: Any) -> None:
         key = ALIASES.get(name, name)
         if secret := swallowed_secret(value):
             advice = "Give each key its own value, and in a config its own line with no indent."
             self.problems.append(f"The value of {shown_name(name)} has {secret} in it. {advice}")
+        elif name in self._other_meanings and value is not None:
+            self._translate(name, value, self._other_meanings[name])
         elif key in self._known:
             self._add_known(key, name, value)
-        elif key in _REFUSED:
+        elif key in REFUSED_KEYS:
             self._check_refused(key, value)
-        elif reason := _idle_reason(key):
+        elif noticed := look_up(key, NOTICED_KEYS):
             if value is not None:
-                self._idle_keys[reason].append(key)
-        elif key not in ("max_length", "local_rank"):  # Launchers add the second, and the environment says the same.
-            close = difflib.get_close_matches(key, [*self._known, *FOREIGN], n=1)
-            hint = f" Did you mean {close[0]}?" if close else ""
+                self._idle_keys[noticed.explanation].append(key)
+        elif listed := look_up(key, SWIFT_KEYS):
+            if value is not None:
+                self._add_swifts(key, value, listed.explanation, harmless=listed.values)
+        elif key not in ("max_length", "local_rank", *table.VARIABLE_KEYS):  # Launchers add `local_rank`.
+            meant = suggestion(key, self._known)
+            hint = f" Did you mean {meant}?" if meant else ""
             self.problems.append(f"Unknown key {shown_name(key)}.{hint}")
 
     def _add_known(self, key: str, name: str, value: Any) -> None:
-        if value is None and key in self._written_as:
+        if value is None and key in self.written_as:
             return
         if self.values.get(key) is not None:
-            self.notices.append(f"{self._written_as[key]} changes nothing: {name} is the same key, and comes later.")
-        self._written_as[key] = name
+            self.notices.append(f"{self.written_as[key]} changes nothing: {name} is the same key, and comes later.")
+        self.written_as[key] = name
         self.values[key] = value
         if same := SAME_VALUES.get(key, {}).get(str(value)):
             self.values[key] = same
             self.notices.append(f"{key} {value} runs as {same}, which computes the same.")
 
+    def _add_swifts(self, name: str, value: Any, entry: table.Entry, harmless: Sequence[str]) -> None:
+        if isinstance(entry, Becomes):
+            self._translate(name, value, entry)
+        elif isinstance(entry, Idle):
+            self._idle_keys[entry.reason].append(name)
+        elif not _asks_for_nothing(value, harmless):
+            self.problems.append(_refusal(name, value, entry))
+
+    def _translate(self, name: str, value: Any, entry: Becomes) -> None:
+        try:
+            values = entry.translate(value, self._request) if entry.translate else {entry.key: value}
+        except BadValue as error:
+            self.problems.append(f"{name} is {shown_value(name, value)}: {error}.")
+            return
+        for key, translated in values.items():
+            if key not in self.values or str(self.values[key]) != str(translated):
+                self._add_known(key, name, translated)
+
+    def _add_variable(self, variable: Variable) -> None:
+        """A key overrides a variable. `max_pixels` does not, since ms-swift applies both."""
+        harmless, entry = VARIABLES[variable.name]
+        if isinstance(entry, Refused):
+            if not _asks_for_nothing(variable.value, harmless):
+                self.problems.append(_refusal(variable.written_as, variable.value, entry))
+            return
+        rivals = [key for key in (entry.key, PIXEL_KEYS.get(entry.key)) if key in self.values]
+        overriding = [self.written_as[key] for key in rivals if self.written_as[key] != "max_pixels"]
+        if overriding:
+            if variable.name not in os.environ:  # The notices about the environment name the others.
+                self.notices.append(changes_nothing([variable.written_as], f"{overriding[0]} is set"))
+            return
+        if entry.key in self.values:
+            with suppress(TypeError, ValueError):
+                if float(self.values[entry.key]) <= float(variable.value):
+                    return
+        self.values[entry.key] = variable.value
+        self.written_as[entry.key] = variable.written_as
+
+    def _read_swift_names(self) -> None:
+        """Reads the values by which ms-swift names a template or a DeepSpeed config."""
+        template = str(self.values.get("template"))
+        if template in table.TEMPLATES and (self._request.is_for_swift or template not in TEMPLATES):
+            self.values["template"] = table.TEMPLATES[template]
+        deepspeed = str(self.values.get("deepspeed"))
+        if deepspeed in table.DEEPSPEED and not os.path.isfile(deepspeed):
+            self.values["deepspeed"] = _deepspeed_config(deepspeed)
+
     def _check_refused(self, key: str, value: Any) -> None:
-        harmless = _REFUSED[key].values
-        template = TEMPLATES.get(str(self._stated.get("template")))
+        harmless = REFUSED_KEYS[key].values
+        template = TEMPLATES.get(str(self._request.stated.get("template")))
         if key == "tool_format" and template:
             harmless = ["qwen3_5" if template.xml else "qwen"]
         if not _asks_for_nothing(value, harmless):
-            self.problems.append(_refusal(key, value, _REFUSED[key]))
+            self.problems.append(_refusal(key, value, REFUSED_KEYS[key].explanation))
 
     def _check_resolution(self, name: str, value: Any) -> None:
         """Early versions of LLaMA-Factory took it for a picture's longer side, and later ones for its area."""
@@ -177,6 +250,7 @@ class Translation:
         """ms-swift's `max_length` is the limit of a sample, and LLaMA-Factory's is that of a generated sequence."""
         if "cutoff_len" not in self.values:
             self.values["cutoff_len"] = value
+            self.written_as["cutoff_len"] = "max_length"
             self.notices.append(
                 f"max_length {value} is read as cutoff_len, as in ms-swift. max_new_tokens limits an answer."
             )

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from mmsp.config.keys import DataKeys, MediaKeys
 from mmsp.config.keys.fields import OnResuming
+from mmsp.config.keys.online import ROLLOUT_KEYS
 from mmsp.config.settings import Config
 
 
@@ -16,6 +17,8 @@ LOCATIONS = _keys_with(OnResuming.LOCATION)
 DATA_LOCATIONS = [key for key in LOCATIONS if key in DataKeys.model_fields]
 FIXED_KEYS = _keys_with(OnResuming.FIXED)
 ANNOUNCED_KEYS = _keys_with(OnResuming.ANNOUNCED)
+# These change the weights only where the run learns from its own completions.
+_OF_COMPLETIONS = [*ROLLOUT_KEYS, "reward_model"]
 # These count only through the global batch size, which a resumed run keeps.
 BATCH_FACTORS = ["global_batch_size", "per_device_train_batch_size", "gradient_accumulation_steps"]
 MEDIA_LIMITS = [key for key in FIXED_KEYS if key in MediaKeys.model_fields]
@@ -51,6 +54,10 @@ def _shown(value: Any) -> str:
     return str(value)
 
 
+def announced_keys(config: Config) -> list[str]:
+    return [*ANNOUNCED_KEYS, *_OF_COMPLETIONS] if config.reads_questions else ANNOUNCED_KEYS
+
+
 def default_values() -> dict[str, Any]:
     """Returns every key's default, as a run's record would hold it."""
     return Config().model_dump(mode="json")
@@ -67,7 +74,7 @@ def _meaning(values: Mapping[str, Any], key: str) -> Any:
 
 def find_changes(recorded: Mapping[str, Any], config: Config, keys: Iterable[str]) -> list[Change]:
     """Returns those of `keys` whose value in the config means something else than the one in a run's record."""
-    now = config.model_dump(mode="json")
+    now = config.recorded()
     changes = []
     for key in keys:
         if recorded[key] != now[key] and _meaning(recorded, key) != _meaning(now, key):

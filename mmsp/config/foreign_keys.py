@@ -1,4 +1,4 @@
-"""The keys of LLaMA-Factory and of `TrainingArguments` that are not mmsp's own, and the values that it refuses.
+"""The keys of LLaMA-Factory, `TrainingArguments` and TRL's GRPO that are not mmsp's own, and the values it refuses.
 
 Names stand between spaces. A name that ends in `*` is every key that starts so and is not listed by itself.
 """
@@ -16,6 +16,7 @@ ALIASES = {
     "dpo_beta": "pref_beta",
     "dpo_ftx": "pref_ftx",
     "dpo_loss": "pref_loss",
+    "max_prompt_length": "cutoff_len",
 }
 # These cannot change the result, for the reason that follows them.
 NOTICED = {
@@ -83,10 +84,22 @@ NOTICED = {
     "restore_callback_states_from_checkpoint": "a resumed run always knows its best checkpoint",
     "export_size": "a file holds about 4 GiB",
     "export_device": "exporting runs on the CPU",
+    "download_mode": "the hub's own client decides when to download again",
     "om_hub_token": "mmsp downloads from the Hugging Face Hub and from ModelScope",
+    # TRL's GRPO. Those that ms-swift has too stand in its table.
+    "cache_implementation use_transformers_paged use_transformers_continuous_batching "
+    "transformers_continuous_batching_config": "mmsp generates with its own sequence-parallel code",
+    "disable_dropout": "dropout is off in all stages but sft and pt",
+    "cast_lm_head_to_fp32": "bf16, pure_bf16 and fp16 choose the head's precision, and the loss is computed in fp32",
+    "pad_to_multiple_of": "no completion is padded",
+    "log_multimodal num_completions_to_print log_unique_prompts log_completions_hub_repo": (
+        "log_completions writes completions.jsonl, and nothing to a tracker or a hub"
+    ),
+    "vespo_* entropy_coef_* entropy_target max_tool_calling_iterations": "that variant of GRPO is off",
     # The options of what is refused below.
     "galore_* apollo_* badam_* optim_target_modules": "GaLore, APOLLO and BAdam are off",
-    "ppo_* reward_model*": "PPO is off",
+    "ppo_*": "PPO is off",
+    "reward_model_*": "the folder in reward_model says what kind of model it is, and what it sits on",
     "pissa_iter pissa_convert": "PiSSA is off",
     "oft_* module_dropout": "OFT is off",
     "asft_alpha eaft_alpha": "ASFT and EAFT are off",
@@ -96,7 +109,7 @@ NOTICED = {
     "length_penalty": "there is no beam search",
     "hub_* push_to_hub_*": "nothing is uploaded",
     "export_quantization_*": "an export is not quantised",
-    "task_dir batch_size lang n_shot save_dir download_mode": "no task is set",
+    "task_dir batch_size lang n_shot save_dir": "no task is set",
 }
 # What each would turn on, and the nearest thing that works. Null, false, 0 and a value after `=` ask for nothing.
 _SAVE_MEMORY = "To save memory, use LoRA, optim: adamw_8bit or fsdp_offload"
@@ -136,11 +149,27 @@ REFUSED = {
     "generation_config": ("a file of generation settings", "Use max_new_tokens, do_sample, temperature and top_p"),
     "task": ("built-in benchmarks", "mmsp predict scores any multiple-choice dataset"),
     "push_to_hub export_hub_model_id": ("uploading", "Run mmsp export, and then hf upload"),
+    "entropy_coef use_adaptive_entropy off_policy_mask_threshold": ("that addition to GRPO's loss", "Remove the key"),
+    "use_bias_correction_kl=true": ("a KL term without the ratio to the sampling policy", "Remove the key"),
+    "multi_objective_aggregation=sum_then_normalize": ("normalising each reward by itself", "Use reward_weights"),
+    "shuffle_dataset=true": ("that switch", "disable_shuffling keeps the order of the files"),
+    "generation_kwargs chat_template_kwargs model_init_kwargs": (
+        "arguments that are passed on to transformers",
+        "Use keys such as temperature, enable_thinking and bf16",
+    ),
+    "vllm_structured_outputs_regex": ("constraining a completion", "Reward its form instead"),
+    "reward_model_plugin": ("ms-swift's plug-ins for reward models", "Use a result of stage rm, or reward_funcs"),
     "use_cpu no_cuda": ("choosing the device by a key", "Set the environment variable CUDA_VISIBLE_DEVICES to nothing"),
 }
 # Values of mmsp's own keys. `*` is every one that the key does not list.
 REFUSED_VALUES = {
-    "stage=ppo": ("PPO", "Use stage dpo or kto"),
+    "stage=ppo": ("PPO", "Use stage grpo, dpo or kto"),
+    "loss_type=bnpo": (
+        "bnpo, whose gradient depends on how a step is cut into micro-batches",
+        "Use dapo, which divides by the tokens of the whole batch",
+    ),
+    "scale_rewards=gdpo": ("normalising each reward by itself", "Use group, with reward_weights"),
+    "importance_sampling_level=sequence_token": ("GSPO-token", "Use sequence, which has the same gradient here"),
     "finetuning_type=oft": ("OFT", "Use lora, with use_dora if you like"),
     "quantization_bit=* ref_model_quantization_bit=*": ("any quantisation but 4 bits", "Use 4, or remove the key"),
     "rope_scaling=dynamic,llama3": (
@@ -154,7 +183,16 @@ REFUSED_VALUES = {
         "a schedule that follows the loss",
         "Use cosine, with early_stopping_steps",
     ),
+    "truncation_strategy=left,right,split": (
+        "cutting a row at one end, or into pieces",
+        "Use delete, or shorten, which takes frames, the middle of a prompt and the end of an answer",
+    ),
     "report_to=*": ("that tracker", "Use tensorboard, wandb, swanlab or mlflow, or read trainer_log.jsonl"),
 }
 # Values that compute the same as one of mmsp's own.
 SAME_VALUES = {"optim": dict.fromkeys(["adamw_hf", "adamw_apex_fused", "paged_adamw_32bit"], "adamw_torch")}
+# LLaMA-Factory's environment variables that would change the data.
+VARIABLES = {
+    "USE_OPENMIND_HUB": "mmsp downloads from the Hugging Face Hub and from ModelScope",
+    "IMAGE_PLACEHOLDER VIDEO_PLACEHOLDER": "the placeholders are always <image> and <video>",
+}

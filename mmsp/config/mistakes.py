@@ -3,38 +3,50 @@
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
+from mmsp.config.keys.metrics import REWARD, metric_name
+from mmsp_processors.text.templates import TEMPLATES
+
 if TYPE_CHECKING:
     from mmsp.config.settings import Config
 
 _USE_FSDP = "Remove deepspeed, and FSDP shards the model."
+# The modes' classes say the same, but asking them would import torch.
+WITH_ULYSSES_SIZE = ("usp",)
+INEXACT_IN_FP32 = ("ring-flash-attn",)
+OF_FIXED_SIZE = ("ring-flash-attn",)
 
 
 def find_mistakes(config: "Config") -> Iterator[str]:
-    # Asking a mode imports torch, which a config that leaves it at its default need not wait for.
-    if "sequence_parallel_mode" in config.model_fields_set:
-        yield from _in_mode(config)
+    yield from _in_mode(config)
     yield from _in_data(config)
     yield from _in_engine(config)
     yield from _in_evaluation(config)
     yield from _in_stage(config)
     yield from _in_weights(config)
+    if config.samples_completions:
+        yield from _in_sampling(config)
+    if config.samples_completions or config.has_teacher:
+        yield from _beside_other_passes(config)
+    if config.has_rewards:
+        yield from _in_grpo(config)
+    if config.distils:
+        yield from _in_gkd(config)
     if config.parallel_sizes.per_model > 1:
         yield from _in_model_parallelism(config)
 
 
 def _in_mode(config: "Config") -> Iterator[str]:
-    mode = config.mode()
     name = config.sequence_parallel_mode
-    if mode.takes_ulysses_size and config.sp_size and config.ulysses_size:
+    if name in WITH_ULYSSES_SIZE and config.sp_size and config.ulysses_size:
         ring_degree = config.sequence_parallel_ring_degree or config.sp_size // config.ulysses_size
         if config.ulysses_size * ring_degree != config.sp_size:
             yield (
                 "sequence_parallel_ulysses_degree times sequence_parallel_ring_degree must be sequence_parallel_size."
             )
     is_fp32 = not (config.bf16 or config.pure_bf16 or config.fp16)
-    if is_fp32 and not mode.exact_in_fp32:
+    if is_fp32 and name in INEXACT_IN_FP32:
         yield f"{name} gives wrong gradients in fp32. Set bf16, or use zigzag-ring."
-    if not config.sp_size and not mode.adapts:
+    if not config.sp_size and name in OF_FIXED_SIZE:
         yield f"{name} needs a fixed sequence_parallel_size."
 
 
@@ -44,6 +56,8 @@ def _in_data(config: "Config") -> Iterator[str]:
         most = getattr(config, f"{kind}_max_pixels")
         if least > most and f"{kind}_min_pixels" in config.model_fields_set:
             yield f"{kind}_min_pixels ({least}) is above {kind}_max_pixels ({most})."
+    if config.template and config.template not in TEMPLATES:
+        yield f"template: {config.template} is not one of {', '.join(TEMPLATES)}. Omit it to use the model's own."
     if config.interleave_probs and len(config.interleave_probs) != len(config.dataset):
         yield "interleave_probs needs one number for each dataset."
     if config.interleave_probs and config.mix_strategy == "concat":
@@ -81,13 +95,21 @@ def _in_evaluation(config: "Config") -> Iterator[str]:
         yield "load_best_model_at_end, metric_for_best_model and early_stopping_steps need eval_steps or eval_strategy."
     if config.do_train and config.load_best_model_at_end and config.save_strategy == "no":
         yield "load_best_model_at_end needs checkpoints, and save_strategy is no."
+    if config.about_equal_samples:
+        yield config.about_equal_samples
+    if config.best_of_n_dir and config.num_return_sequences == 1 and config.best_of_n_threshold is None:
+        yield "best_of_n_dir needs num_return_sequences above 1, or best_of_n_threshold to keep single good answers."
+    if config.reward_model and REWARD in map(metric_name, config.eval_metrics):
+        yield f"reward_model gives the score {REWARD}, so rename your metric of that name."
     if config.save_strategy == "best" and not config.chooses:
         yield "save_strategy best needs metric_for_best_model."
 
 
 def _in_stage(config: "Config") -> Iterator[str]:
-    if (config.do_predict or config.predict_with_generate) and not config.answers:
-        yield f"do_predict and predict_with_generate need a model that answers, and stage is {config.stage}."
+    if config.evaluates_answers and not config.answers:
+        yield f"predict_with_generate and eval_metrics need a model that answers, and stage is {config.stage}."
+    if config.do_predict and config.stage == "pt":
+        yield "do_predict needs a model that answers or a reward model, and stage is pt."
     if config.compute_accuracy and not config.predicts_tokens:
         yield "compute_accuracy applies only to the stages sft and pt."
     if config.train_on_prompt and config.mask_history:
@@ -96,6 +118,45 @@ def _in_stage(config: "Config") -> Iterator[str]:
         yield "train_on_prompt applies only to stage sft."
     if config.dpo_label_smoothing and config.pref_loss != "sigmoid":
         yield "dpo_label_smoothing applies only to pref_loss sigmoid."
+
+
+def _in_sampling(config: "Config") -> Iterator[str]:
+    stage = f"stage {config.stage}" + (" with lmbda above 0" if config.distils else "")
+    if config.deepspeed:
+        yield f"{stage} does not work with deepspeed. {_USE_FSDP}"
+    if config.sequence_parallel_mode == "ring-flash-attn":
+        yield f"{stage} does not work with ring-flash-attn, which cannot share a prompt. Use zigzag-ring."
+    if config.plan_solver == "milp":
+        yield f"{stage} does not work with plan_solver milp, since a step's lengths are not known ahead."
+
+
+def _beside_other_passes(config: "Config") -> Iterator[str]:
+    advice = "Use sequence_parallel_size, expert_parallel_size and FSDP."
+    for key in ("tensor_parallel_size", "pipeline_parallel_size"):
+        if getattr(config, key) > 1:
+            yield f"stage {config.stage} does not work with {key}. {advice}"
+
+
+def _in_gkd(config: "Config") -> Iterator[str]:
+    if config.beta > 1:
+        yield f"beta is {config.beta}, and in stage gkd it must lie between 0 and 1."
+    if config.temperature == 0:
+        yield "stage gkd needs a temperature above 0, since both models' logits are divided by it."
+    if config.enable_thinking is None and config.lmbda < 1:
+        yield "stage gkd needs enable_thinking to be true, false or auto, since a prompt cannot depend on its answer."
+
+
+def _in_grpo(config: "Config") -> Iterator[str]:
+    if config.temperature == 0:
+        yield "stage grpo needs a temperature above 0, or all of a row's completions would be the same."
+    if config.num_generations < 2:
+        yield "stage grpo needs num_generations of at least 2, since it compares a row's completions."
+    if config.has_teacher and config.importance_sampling_level == "sequence":
+        yield "A teacher gives each token its own advantage, which needs importance_sampling_level token."
+    rewards = len(config.reward_funcs) + bool(config.reward_model)
+    if config.reward_weights and rewards and len(config.reward_weights) != rewards:
+        last = ", and then one for reward_model" if config.reward_model else ""
+        yield f"reward_weights needs one number for each of reward_funcs{last}."
 
 
 def _in_weights(config: "Config") -> Iterator[str]:
@@ -128,8 +189,12 @@ def _in_model_parallelism(config: "Config") -> Iterator[str]:
         yield f"{key} does not work with deepspeed. {_USE_FSDP}"
     if not config.sp_size:
         yield f"{key} needs a fixed sequence_parallel_size."
-    if (config.do_predict or config.predict_with_generate) and not config.only_predicts:
-        yield f"{key} does not work with do_predict or predict_with_generate. Run mmsp predict after training."
+    generates = (config.do_predict or config.evaluates_answers) and not config.only_predicts
+    if generates and config.pipeline_parallel_size > 1:
+        yield (
+            "pipeline_parallel_size does not work with do_predict or predict_with_generate, which eval_metrics turns "
+            "on. Set those to false, and run mmsp predict after training."
+        )
     is_quantised = config.quantization_bit or config.ref_model_quantization_bit or config.is_8_bit
     if divides_tensors and is_quantised:
         yield (

@@ -2,11 +2,16 @@
 
 import os
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from itertools import chain
 from typing import TYPE_CHECKING, Any
 
-from mmsp.config.compatibility import LEAST_AREA, VARIABLES, changes_nothing
-from mmsp.config.keys import BestKeys, GenerationKeys
+from mmsp.config.compatibility import LEAST_AREA, changes_nothing
+from mmsp.config.foreign_keys import VARIABLES
+from mmsp.config.keys import BestKeys, BestOfNKeys, GenerationKeys, GkdKeys, GrpoKeys, OnlineKeys, TeacherKeys
+from mmsp.config.keys.online import ROLLOUT_KEYS
+from mmsp.config.swift.table import Becomes
+from mmsp.config.swift.variables import VARIABLES as SWIFT_VARIABLES
 from mmsp_processors.text.templates import TEMPLATES, WITHOUT_BLOCK
 
 if TYPE_CHECKING:
@@ -19,8 +24,11 @@ _ADAM = "adam_beta1 adam_beta2 adam_epsilon"
 _VISION = """
 image_max_pixels image_min_pixels video_max_pixels video_min_pixels video_fps video_maxlen video_backend decode_timeout
 check_media allow_urls media_dir skip_media group_by_media vision_scope feature_cache_gb freeze_vision_tower
-freeze_multi_modal_projector vit_lr aligner_lr
+freeze_multi_modal_projector vit_lr aligner_lr image_max_token_num image_min_token_num video_max_token_num
+video_min_token_num
 """
+_BEST_OF_N = " ".join(BestOfNKeys.model_fields)
+_OF_COMPLETIONS = (*ROLLOUT_KEYS, "generation_batch_size")
 _SWANLAB = "swanlab_project swanlab_workspace swanlab_run_name swanlab_mode swanlab_logdir swanlab_api_key"
 
 
@@ -33,22 +41,43 @@ def _method_rules(config: "Config") -> Iterator[_Rule]:
     layers = "freeze_trainable_layers freeze_trainable_modules freeze_extra_modules"
     yield layers, config.finetuning_type != "freeze", kind
     yield "create_new_adapter", config.create_new_adapter and not config.adapters, "adapter_name_or_path is not set"
-    has_bits = config.quantization_bit or config.ref_model_quantization_bit
+    has_bits = config.quantization_bit or config.ref_model_quantization_bit or config.teacher_quantization_bit
     yield "quantization_type double_quantization", not has_bits, "quantization_bit is not set"
     yield "resize_vocab", config.extends_vocabulary and not config.resize_vocab, "new tokens turn it on"
     yield "vit_lr", config.freeze_vision_tower or config.train_mm_proj_only, "the vision tower is frozen"
     yield "aligner_lr", config.freeze_multi_modal_projector and not config.train_mm_proj_only, "the projector is frozen"
     yield _LORA_SHAPE, config.kept_adapter, "the adapter in adapter_name_or_path keeps its own shape and scale"
-    yield "lora_dropout", config.lora_dropout and not config.predicts_tokens, "dropout is off in preference stages"
+    yield (
+        "lora_dropout",
+        config.lora_dropout and not config.predicts_tokens,
+        "dropout is off in all stages but sft and pt",
+    )
     freezes = "freeze_vision_tower freeze_multi_modal_projector freeze_language_model"
     yield freezes, config.train_mm_proj_only, "train_mm_proj_only is set"
-    yield f"pref_beta pref_ftx {_REFERENCE}", config.stage not in ("dpo", "kto"), stage
+    is_grpo = config.stage == "grpo"
+    yield "pref_beta pref_ftx", is_grpo, stage
+    yield _REFERENCE, is_grpo and not config.beta, "beta is 0"
+    yield f"pref_beta pref_ftx {_REFERENCE}", config.stage not in ("dpo", "kto", "grpo"), stage
+    yield " ".join(GrpoKeys.own_keys()), not is_grpo, stage
+    yield " ".join([*OnlineKeys.model_fields, *TeacherKeys.model_fields]), not config.reads_questions, stage
+    yield from _teacher_rules(config)
     yield "pref_loss dpo_label_smoothing simpo_gamma", not is_dpo, stage
     yield "kto_chosen_weight kto_rejected_weight", config.stage != "kto", stage
     yield "simpo_gamma", config.pref_loss != "simpo", f"pref_loss is {config.pref_loss}"
     yield _REFERENCE, is_dpo and config.pref_loss in ("orpo", "simpo"), f"{config.pref_loss} has no reference"
     yield "ref_model_quantization_bit", not config.ref_model, "without ref_model, quantization_bit applies"
     yield "model_revision", os.path.isdir(config.model_name_or_path), "model_name_or_path is a local folder"
+
+
+def _teacher_rules(config: "Config") -> Iterator[_Rule]:
+    is_gkd = config.stage == "gkd"
+    yield " ".join(GkdKeys.own_keys()), not is_gkd, f"stage is {config.stage}"
+    yield "teacher_kl_coef", is_gkd, "stage is gkd"
+    is_off = not is_gkd and not config.teacher_weight
+    yield " ".join(key for key in TeacherKeys.model_fields if key != "teacher_kl_coef"), is_off, "teacher_kl_coef is 0"
+    yield "teacher_model_revision", not config.teacher_model, "teacher_model is not set"
+    yield "num_generations max_completion_length log_completions", is_gkd and not config.lmbda, "lmbda is 0"
+    yield "sft_alpha", config.lmbda == 1, "lmbda is 1, so no step has the dataset's answers"
 
 
 def _data_rules(config: "Config") -> Iterator[_Rule]:
@@ -156,20 +185,40 @@ def find_notices(config: "Config") -> Iterator[str]:
             f"With the template {config.template}, each prompt ends in an empty thinking block, as it does at "
             f"inference with thinking off. LLaMA-Factory writes no block, as the template {plain} does."
         )
-    groups = (_method_rules, _data_rules, _optimiser_rules, _run_rules, _score_rules, _sampling_rules)
+    groups = [_method_rules, _data_rules, _optimiser_rules, _run_rules, _score_rules]
+    if not (config.samples_completions or config.distils):
+        groups.append(_sampling_rules)
     yield from _sentences(config, chain.from_iterable(group(config) for group in groups))
     for key in ("image_max_pixels", "video_max_pixels"):
         area = getattr(config, key)
         if area < LEAST_AREA:
             yield f"{key} is an area, and {area} gives fewer than four tokens. For a side that long, write {area**2}."
-    yield from _about_variables()
+    yield from _about_variables(config)
 
 
-def _about_variables() -> Iterator[str]:
+def _is_set(variable: str) -> bool:
+    return os.environ.get(variable, "").lower() not in ("", "0", "false")
+
+
+def _about_variables(config: "Config") -> Iterator[str]:
     for names, advice in VARIABLES.items():
-        for name in names.split():
-            if os.environ.get(name, "").lower() not in ("", "0", "false"):
-                yield f"The environment variable {name} changes nothing: {advice}."
+        for name in filter(_is_set, names.split()):
+            yield f"The environment variable {name} changes nothing: {advice}."
+    for name in filter(_is_set, SWIFT_VARIABLES):
+        harmless, entry = SWIFT_VARIABLES[name]
+        if not isinstance(entry, Becomes):
+            if os.environ[name] not in harmless:
+                yield f"The environment variable {name} changes nothing: mmsp does not support {entry.feature}."
+        elif not _has_value(config, entry.key, os.environ[name]):
+            reason = "another limit holds" if config.default_limits == "ms-swift" else f"set {entry.key}"
+            yield f"The environment variable {name} changes nothing: {reason}."
+
+
+def _has_value(config: "Config", key: str, text: str) -> bool:
+    """A rank cannot know that a key came from a variable, and so compares their values."""
+    with suppress(ValueError):
+        return bool(getattr(config.stating({key: text}), key) == getattr(config, key))
+    return False
 
 
 def _answering_rules(config: "Config", is_chat: bool) -> Iterator[_Rule]:
@@ -177,16 +226,26 @@ def _answering_rules(config: "Config", is_chat: bool) -> Iterator[_Rule]:
     yield "video", not is_chat, "only mmsp chat reads it"
     reason = "it is a limit for training, and max_predict_samples is the one for a prediction"
     yield "max_samples", config.has_separate_test_data and not is_chat, reason
-    yield "predict_dir generation_batch_size max_predict_samples", is_chat, "only mmsp predict reads it"
+    yield "predict_dir generation_batch_size max_predict_samples eval_metrics", is_chat, "only mmsp predict reads it"
+    yield _BEST_OF_N, is_chat, "only mmsp predict reads it"
+    yield "best_of_n_metric best_of_n_threshold", not config.best_of_n_dir, "best_of_n_dir is not set"
+    yield "num_return_sequences logprobs", is_chat, "a chat shows the text of one answer"
     yield "deepspeed", config.deepspeed, "generation alone needs no DeepSpeed"
-    reason = "generation divides the weights only by FSDP and expert_parallel_size"
-    yield "tensor_parallel_size pipeline_parallel_size", config.parallel_sizes.per_model > 1, reason
+    reason = "generation divides the weights only by FSDP, tensor_parallel_size and expert_parallel_size"
+    yield "pipeline_parallel_size", config.pipeline_parallel_size > 1, reason
     yield "compute_accuracy", not is_chat, "it scores evaluations, and predictions have exact_match"
 
 
 def answering_notices(config: "Config", is_chat: bool) -> Iterator[str]:
     """Yields the notices of `mmsp predict` and `mmsp chat`, which say nothing of a config's keys for training."""
     return _sentences(config, _answering_rules(config, is_chat))
+
+
+def rewarding_notices(config: "Config") -> Iterator[str]:
+    """Yields the notice that a prediction adds if its model is a reward model."""
+    generating = " ".join(key for key in GenerationKeys.model_fields if key != "generation_batch_size")
+    reason = "a reward model scores the rows' own answers, and generates none"
+    return _sentences(config, [(f"{generating} {_BEST_OF_N} eval_metrics", True, reason)])
 
 
 def _training_rules(config: "Config") -> Iterator[_Rule]:
@@ -198,9 +257,23 @@ def _training_rules(config: "Config") -> Iterator[_Rule]:
     evaluates = config.eval_dataset or config.val_size or config.tokenized_path
     reason = "there is no eval_dataset or val_size"
     yield "compute_accuracy eval_on_each_dataset predict_with_generate", not evaluates, reason
-    generates = config.do_predict or config.predict_with_generate
+    yield "eval_metrics", not (evaluates or config.do_predict), reason
+    used = list(_OF_COMPLETIONS) if config.samples_completions else []
+    if config.has_rewards:
+        used.append("reward_model")
+    if config.distils:
+        used.append("temperature")
+    best_of_n = " ".join(key for key in BestOfNKeys.model_fields if key not in used)
+    yield best_of_n, not config.do_predict, "only a prediction reads it, and do_predict is not set"
+    generates = config.do_predict or config.evaluates_answers
     reason = "training generates only with predict_with_generate or do_predict"
-    yield f"{' '.join(GenerationKeys.model_fields)} score_by", not generates, reason
+    if config.samples_completions and not generates:
+        yield "do_sample", True, f"stage {config.stage} always samples its completions"
+        yield "max_new_tokens", True, "max_completion_length limits a completion"
+        yield "num_return_sequences", True, "num_generations counts a row's completions"
+        reason = "apart from its completions, the run generates only with predict_with_generate or do_predict"
+    generating = " ".join(key for key in GenerationKeys.model_fields if key not in used)
+    yield f"{generating} score_by eval_metrics", not generates, reason
 
 
 def training_notices(
@@ -208,9 +281,13 @@ def training_notices(
 ) -> Iterator[str]:
     """Yields the notices that hold only for training, or that need to know the model."""
     any_has_experts = has_experts or reference_has_experts
+    other = "the teacher" if config.distils else "ref_model"
     about_the_model = [
         (_VISION, not sees_media, "the model reads only text"),
-        ("moe_aux_loss_coef", reference_has_experts and not has_experts, "only ref_model has experts"),
+        ("moe_aux_loss_coef", reference_has_experts and not has_experts, f"only {other} has experts"),
         ("expert_parallel_size moe_aux_loss_coef", not any_has_experts, "the model has no experts"),
     ]
-    return _sentences(config, chain(about_the_model, _training_rules(config)))
+    yield from _sentences(config, chain(about_the_model, _training_rules(config)))
+    adapts_all = config.finetuning_type == "lora" and "all" in config.lora_target and not config.kept_adapter
+    if config.default_limits == "ms-swift" and has_experts and adapts_all and not config.use_dora:
+        yield "all-linear includes the routed experts here, unlike in ms-swift. To leave them out, list the layers."

@@ -6,6 +6,7 @@ from typing import Any, Self, TypeVar
 from pydantic import BaseModel, PrivateAttr, SerializationInfo, field_serializer, model_validator
 
 from mmsp.config import keys
+from mmsp.config.keys.online import ROLLOUT_DEFAULTS, STAGE_DEFAULTS
 from mmsp.config.mistakes import find_mistakes
 from mmsp.config.notices import find_notices
 from mmsp.errors import UserError
@@ -17,6 +18,7 @@ _SHORT_ROW = 128  # The tokens that a streamed row is taken to add to a pack.
 
 class Config(
     keys.CommandKeys,
+    keys.BestOfNKeys,
     keys.GenerationKeys,
     keys.BestKeys,
     keys.ScoreKeys,
@@ -25,15 +27,25 @@ class Config(
     keys.ComputeKeys,
     keys.ParallelKeys,
     keys.EngineKeys,
+    keys.TeacherKeys,
+    keys.GkdKeys,
+    keys.GrpoKeys,
+    keys.OnlineKeys,
     keys.PreferenceKeys,
     keys.OptimizerKeys,
     keys.BatchKeys,
+    keys.LimitKeys,
     keys.MediaKeys,
     keys.DataKeys,
     keys.MethodKeys,
     keys.ModelKeys,
 ):
     _notices: tuple[str, ...] = PrivateAttr(())
+    _written_as: dict[str, str] = PrivateAttr({})
+
+    def name_of(self, key: str) -> str:
+        """Returns the name under which the user gave a key, which may be another program's."""
+        return self._written_as.get(key, key)
 
     @property
     def foreign_notices(self) -> tuple[str, ...]:
@@ -54,6 +66,16 @@ class Config(
     def packs(self) -> bool:
         is_asked = self.stage == "pt" if self.packing is None else self.packing
         return (is_asked or self.neat_packing) and self.predicts_tokens
+
+    @property
+    def planned_ranks(self) -> int | None:
+        """`world_size`, unless that is a list to compare."""
+        return self.world_size[0] if len(self.world_size) == 1 else None
+
+    @property
+    def profile_name(self) -> str | None:
+        """`cost_profile`, unless that is a list to compare."""
+        return self.cost_profile[0] if len(self.cost_profile) == 1 else None
 
     def batch_size(self, world_size: int) -> int:
         rows_per_group = self.per_device_train_batch_size * self.gradient_accumulation_steps
@@ -80,6 +102,37 @@ class Config(
     @property
     def only_predicts(self) -> bool:
         return self.do_predict and not (self.do_train or self.do_eval)
+
+    @property
+    def reads_questions(self) -> bool:
+        """Whether the stage trains on prompts whose answers it may sample itself."""
+        return self.stage in ROLLOUT_DEFAULTS
+
+    @property
+    def distils(self) -> bool:
+        return self.stage == "gkd" and not self.only_predicts
+
+    @property
+    def has_rewards(self) -> bool:
+        return self.stage == "grpo" and not self.only_predicts
+
+    @property
+    def samples_completions(self) -> bool:
+        return self.has_rewards or (self.distils and self.lmbda > 0)
+
+    @property
+    def has_teacher(self) -> bool:
+        return self.distils or (self.has_rewards and self.teacher_weight > 0)
+
+    @property
+    def rollout_defaults(self) -> dict[str, Any]:
+        """The values of the stage's own for those keys of generation that the config does not state."""
+        return {key: value for key, value in ROLLOUT_DEFAULTS.get(self.stage, {}).items() if not self.states(key)}
+
+    @property
+    def scores_read_columns(self) -> bool:
+        """Whether a column that the model does not see may still be read, by a metric or by a reward."""
+        return bool(self.own_metrics) or self.stage == "grpo"
 
     @property
     def shares(self) -> bool:
@@ -112,6 +165,13 @@ class Config(
         return place if info.exclude_unset else without_url_secrets(place)
 
     @model_validator(mode="after")
+    def _take_stage_defaults(self) -> Self:
+        """The keys still count as not stated."""
+        defaults = STAGE_DEFAULTS.get(self.stage, {})
+        vars(self).update({key: value for key, value in defaults.items() if not self.states(key)})
+        return self
+
+    @model_validator(mode="after")
     def _check(self) -> Self:
         if mistakes := list(find_mistakes(self)):
             raise ValueError("\n".join(mistakes))
@@ -120,6 +180,10 @@ class Config(
     def stated(self) -> dict[str, Any]:
         """Returns the keys that were set, as plain values."""
         return self.model_dump(mode="json", exclude_unset=True)
+
+    def recorded(self) -> dict[str, Any]:
+        """Returns all keys as a run's record holds them. Those of generation have the values that training uses."""
+        return self.model_dump(mode="json") | self.rollout_defaults
 
     def states(self, key: str) -> bool:
         """Whether the config gives the key a value. `enable_thinking: auto` leaves the choice open."""

@@ -25,11 +25,17 @@ class Batch:
     work: Workload  # The sum over all samples.
     side: "Batch | None" = None  # The rows that the method wants scored first, without gradients.
     epoch: float = 0.0
+    temperature: float = 1.0  # The logits are divided by it.
 
     @property
     def parts(self) -> list["Batch"]:
         """The side batch, if there is one, and this batch, in the order in which they run."""
         return [self.side, self] if self.side else [self]
+
+    @property
+    def planned_rows(self) -> list[int]:
+        """The rows of all micro-batches, in their order."""
+        return [row for groups in self.plan for row in self.rows_in(groups)]
 
     def rows_in(self, groups: MicroBatch) -> list[int]:
         answers_per_row = self.counts.shape[1]
@@ -76,27 +82,30 @@ class Batcher:
     last_token_only: bool  # Whether only each answer's last token is scored, so that all before it can be shared.
     share_prefix: bool
     group_by_media: bool
+    room_taken: Callable[[Sample], int] = len  # The tokens that a sample counts as, against `room`.
 
-    def batch(self, records: Sequence[Record]) -> Batch:
-        samples = self.samples(records)
+    def batch(self, records: Sequence[Record], only: Sequence[int] | None = None) -> Batch:
+        """With `only`, the other rows keep their numbers, and are in no sample."""
+        samples = self.samples(records, only)
         counts = np.array([[stream.targets for stream in record.streams] for record in records])
         workloads = [workload(sample) for sample in samples]
         plan = self.planner(workloads) if samples else ()
         return Batch(records, samples, counts, plan, _total(workloads))
 
-    def samples(self, records: Sequence[Record]) -> list[Sample]:
+    def samples(self, records: Sequence[Record], only: Sequence[int] | None = None) -> list[Sample]:
         """A row's answers are always in one sample, so they share a micro-batch."""
         shares_media = self.group_by_media and self.share_prefix
         prefix_keys = [record.prefix_key if shares_media else "" for record in records]
         samples = []
-        for rows in bundle_by_media(prefix_keys):
-            samples += self._fitting_samples(records, rows)
+        for bundle in bundle_by_media(prefix_keys):
+            if rows := [row for row in bundle if only is None or row in only]:
+                samples += self._fitting_samples(records, rows)
         return samples
 
     def _fitting_samples(self, records: Sequence[Record], rows: Sequence[int]) -> list[Sample]:
         """Halves the rows until each part fits a micro-batch, or is a single row."""
         sample = build_sample(records, rows, self.rules, self.last_token_only, self.share_prefix)
-        if len(sample) <= self.room or len(rows) == 1:
+        if len(rows) == 1 or self.room_taken(sample) <= self.room:
             return [sample]
         half = len(rows) // 2
         return self._fitting_samples(records, rows[:half]) + self._fitting_samples(records, rows[half:])

@@ -49,6 +49,12 @@ class Rows:
         places = self.store.rows[self.numbers]
         return {name: np.unique(places[names == name]).tolist() for name in dict.fromkeys(names)}
 
+    def without_shortened(self) -> "Rows":
+        """Returns the records that fit `cutoff_len` as they are."""
+        reasons = self.store.table["shortened"].take(self.numbers).to_pylist()
+        is_whole = np.array([not reason for reason in reasons], dtype=bool)
+        return Rows(self.store, self.numbers[is_whole], self.datasets)
+
     def media(self) -> Iterator[list[Medium]]:
         """Yields the media of each record."""
         return media_by_record(self.store.table.select(["media"]).take(self.numbers))

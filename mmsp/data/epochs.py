@@ -41,20 +41,35 @@ def bundle_into_packs(bundles: Sequence[Bundle], lengths: np.ndarray, cutoff: in
 
 class _Epoch(NamedTuple):
     bundles: np.ndarray  # Their numbers, in the epoch's order.
-    bounds: list[int]  # Step n takes `bundles[bounds[n] : bounds[n + 1]]`.
+    bounds: list[int]  # Batch n takes `bundles[bounds[n] : bounds[n + 1]]`.
+    repeats: int
 
     @property
     def steps(self) -> int:
-        return len(self.bounds) - 1
+        return (len(self.bounds) - 1) * self.repeats
+
+    def bundles_of(self, step: int) -> list[int]:
+        batch = step // self.repeats
+        return self.bundles[self.bounds[batch] : self.bounds[batch + 1]].tolist()
 
 
 class Order:
     """A step takes whole bundles while they fit the batch size, and at least one."""
 
     def __init__(
-        self, bundles: Sequence[Bundle], batch_size: int, seed: int | None, packs: bool = False, drop_last: bool = False
+        self,
+        bundles: Sequence[Bundle],
+        batch_size: int,
+        seed: int | None,
+        packs: bool = False,
+        drop_last: bool = False,
+        repeats: int = 1,
     ) -> None:
-        """With `packs` a bundle counts as one row. A seed of None keeps the order of the files."""
+        """With `packs` a bundle counts as one row. A seed of None keeps the order of the files.
+
+        Each batch is taken for `repeats` steps in a row.
+        """
+        self._repeats = repeats
         self._bundles = bundles
         self._batch_size = batch_size
         self._seed = seed
@@ -77,7 +92,7 @@ class Order:
             rows_of_last_step = rows_before[-1] - rows_before[bounds[-2]]
             if rows_of_last_step < self._batch_size:
                 bounds.pop()
-        return _Epoch(order, bounds)
+        return _Epoch(order, bounds, self._repeats)
 
     def count_steps(self, epochs: float) -> int:
         whole = int(epochs)
@@ -91,8 +106,7 @@ class Order:
         while first_step < stop:
             epoch = self._epoch(number)
             for step in range(max(0, start - first_step), min(epoch.steps, stop - first_step)):
-                chosen = epoch.bundles[epoch.bounds[step] : epoch.bounds[step + 1]].tolist()
-                rows = [row for bundle in chosen for row in self._bundles[bundle]]
+                rows = [row for bundle in epoch.bundles_of(step) for row in self._bundles[bundle]]
                 yield rows, number + (step + 1) / epoch.steps
             number += 1
             first_step += epoch.steps

@@ -10,7 +10,7 @@ from mmsp.console import counted, say
 from mmsp.data.datasets import RowNumbers, Rows, records_of, select_rows
 from mmsp.data.stores import Preprocessor, check_skipped
 from mmsp.errors import UserError
-from mmsp_processors.formats.catalogue import USUAL_COLUMNS
+from mmsp_processors.formats.dataset import USUAL_COLUMNS
 from mmsp_processors.formats.readers import realise
 from mmsp_processors.formats.rows import is_marked_undesirable
 from mmsp_processors.store.reading import stated_sizes
@@ -41,6 +41,13 @@ def for_questions(training: Preprocessor, only: RowNumbers | None, limit: int | 
         streamed_rows=streamed_rows,
         read_elsewhere=(*training.read_elsewhere, *labels),
     )
+
+
+def reading_rejected(preprocessor: Preprocessor) -> Preprocessor:
+    """Returns the preprocessor without its notices about rejected answers, which a reward model reads later."""
+    usual = [name for column, names in USUAL_COLUMNS.items() if column.startswith("rejected") for name in names]
+    stated = [preprocessor.dataset(name).columns.rejected for name in preprocessor.keys.dataset]
+    return replace(preprocessor, read_elsewhere=(*preprocessor.read_elsewhere, *usual, *filter(None, stated)))
 
 
 def read_questions(preprocessor: Preprocessor) -> Rows:

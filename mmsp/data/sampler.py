@@ -9,14 +9,24 @@ from mmsp.config.keys import BatchKeys, DataKeys
 from mmsp.data.datasets import Rows
 from mmsp.data.epochs import Bundle, Order, bundle_by_media, bundle_into_packs
 from mmsp.data.skipping import Skips
+from mmsp.data.teacher_rows import TeacherRows
 from mmsp_processors.samples.stream import Record
 
 
 class Sampler:
-    def __init__(self, rows: tuple[Rows, Rows], keys: BatchKeys, data: DataKeys, batch_size: int, packs: bool) -> None:
+    def __init__(
+        self,
+        rows: tuple[Rows, Rows],
+        keys: BatchKeys,
+        data: DataKeys,
+        batch_size: int,
+        packs: bool,
+        repeats: int = 1,
+        teacher: TeacherRows | None = None,
+    ) -> None:
         self.training, self.evaluation = rows
         self.stores = list(dict.fromkeys(part.store for part in rows))  # The one to train on comes first.
-        self.skips = Skips(data, self.stores)
+        self.skips = Skips(data, self.stores, teacher)
         self.batch_size = batch_size
         self.packs = packs
 
@@ -28,7 +38,7 @@ class Sampler:
         seed: int | None = keys.seed if keys.data_seed is None else keys.data_seed
         if keys.disable_shuffling:
             seed = None
-        self.order = Order(bundles(self.training), batch_size, seed, packs, keys.dataloader_drop_last)
+        self.order = Order(bundles(self.training), batch_size, seed, packs, keys.dataloader_drop_last, repeats)
         self._evaluation_order = Order(bundles(self.evaluation), batch_size, seed=None, packs=packs)
         self.steps = keys.max_steps if keys.max_steps > 0 else self.order.count_steps(keys.num_train_epochs)
 
@@ -44,6 +54,11 @@ class Sampler:
         """Yields each step's records, and the epochs that are done after it."""
         for rows, epoch in self.order.batches(first_step, self.steps):
             yield self._unskipped(self.training, rows), epoch
+
+    def random_rows(self, count: int, seed: int) -> list[Record]:
+        """Returns up to `count` different rows of the training data, whatever the epoch's order."""
+        rows = np.random.RandomState(seed).permutation(len(self.training))[:count]
+        return self._unskipped(self.training, rows.tolist())
 
     def evaluation_rows(self) -> Iterator[list[Record]]:
         steps = self._evaluation_order.count_steps(1)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -15,6 +16,13 @@ from mmsp.sharding.layout import Layout, SegmentLike
 from mmsp.sharding.selection import Selection, select_tokens
 from mmsp_processors.samples.sample import NO_TARGET, Sample, pack
 from mmsp_processors.store.reading import Store
+
+
+class Part(NamedTuple):
+    sample: Sample
+    layout: Layout
+    ranks: Sequence[int]
+    selection: Selection
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,6 +66,7 @@ class Shard:
         self.group_ids = sample.ids
         self.is_scored = sample.targets != NO_TARGET
 
+        self.selection = selection
         self.tokens = len(selection.places)
         if self.tokens:
             self.ids = moved(sample.ids[selection.places])
@@ -87,8 +96,8 @@ class Sharder:
     stores: Sequence[Store]  # They know each media file as it was when its row was preprocessed.
     all_media: bool  # Whether a rank encodes all frames of its group, and not just its own.
 
-    def decode(self, samples: Sequence[Sample], groups: MicroBatch, without_frames: bool = False) -> HostShard:
-        """Does the host's part of the work, so it can run ahead in another thread."""
+    def select(self, samples: Sequence[Sample], groups: MicroBatch) -> Part:
+        """Returns this rank's part of a micro-batch."""
         rank = self.world.rank
         planned_ranks = self.world.ranks  # A plan numbers them from 0.
         group = next(group for group in groups if planned_ranks.index(rank) in group.ranks)
@@ -96,6 +105,11 @@ class Sharder:
         sample = pack([samples[number] for number in group.samples])
         layout = self.deal(sample.segments, len(ranks))
         selection = select_tokens(sample, layout[ranks.index(rank)], self.all_media)
+        return Part(sample, layout, ranks, selection)
+
+    def decode(self, samples: Sequence[Sample], groups: MicroBatch, without_frames: bool = False) -> HostShard:
+        """Does the host's part of the work, so it can run ahead in another thread."""
+        sample, layout, ranks, selection = self.select(samples, groups)
         tensor_group = self.world.tensor_group
         if self.world.stage or without_frames:
             selection = selection.without_frames()

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from mmsp.config.keys import DataKeys
+from mmsp.data.teacher_rows import TeacherRows
 from mmsp_models.weights.digests import cache_home
 from mmsp_processors.formats.locating import places_of, url_file_name
 from mmsp_processors.samples.stream import Record
@@ -25,7 +26,11 @@ def named_files(name: str, roots: Sequence[Path]) -> list[str]:
 
 
 class Skips:
-    def __init__(self, keys: DataKeys, stores: Sequence[Store]) -> None:
+    def __init__(self, keys: DataKeys, stores: Sequence[Store], teacher: TeacherRows | None = None) -> None:
+        """A row is also skipped for a file that only its `teacher` sees."""
+        self._teacher = teacher
+        if teacher:
+            stores = [*stores, teacher.store]
         roots = [Path(keys.media_dir or keys.dataset_dir).resolve()]
         roots += [Path(root) for store in stores for root in store.manifest["media_roots"]]
         download_folders = [downloads_folder(), *(store.home / MEDIA for store in stores)]
@@ -40,7 +45,8 @@ class Skips:
     def __contains__(self, record: Record) -> bool:
         if f"{record.dataset}:{record.row}" in self._rows:
             return True
-        for media in record.media:
+        of_teacher = self._teacher.question(record).media if self._teacher and self._files else []
+        for media in (*record.media, *of_teacher):
             is_folder_of_frames = len(media.sources) > 1
             if is_folder_of_frames and os.path.dirname(media.sources[0]) in self._files:
                 return True
@@ -60,7 +66,7 @@ class Skips:
             if not any(self._is_used(path, store) for path in paths for store in self._stores):
                 advice = "Spell it as its row does, or give its full path."
                 lines.append(f"Warning: skip_media lists {name}, which no row uses. {advice}")
-        datasets = ", ".join(name for store in self._stores for name in store.manifest["datasets"])
+        datasets = ", ".join(dict.fromkeys(name for store in self._stores for name in store.manifest["datasets"]))
         for name in self._rows:
             if not any(self._is_row(name, store) for store in self._stores):
                 advice = "Write DATASET:ROW; rows count from 0."

@@ -39,6 +39,12 @@ def choose_held_out(store: Store, shuffled: np.ndarray, count: int, by_path: boo
     return shuffled[np.isin(groups, chosen)]
 
 
+def content_groups(store: Store, numbers: np.ndarray) -> list[int]:
+    """Returns a number for each record, which is the same for all that share a video, an image or their text."""
+    firsts = _groups(_contents(store, numbers), len(numbers))
+    return np.unique(firsts, return_inverse=True)[1].tolist()
+
+
 def _paths(store: Store, numbers: np.ndarray) -> Iterator[list[str]]:
     for media in media_by_record(store.table.select(["media"]).take(numbers)):
         yield [medium.sources[0] for medium in media]

@@ -11,6 +11,7 @@ import numpy as np
 from mmsp.config.keys import DataKeys, MediaKeys
 from mmsp.console import say
 from mmsp.data.datasets import RowNumbers
+from mmsp.data.encoding import encoding_settings
 from mmsp.data.skipping import Skips, downloads_folder, named_files
 from mmsp.distributed.cores import usable_cores
 from mmsp.errors import UserError, require_extra
@@ -20,16 +21,17 @@ from mmsp_models.weights.source import Source
 from mmsp_processors.conversation import RowKind
 from mmsp_processors.errors import DataError
 from mmsp_processors.formats.catalogue import Dataset, find_dataset
-from mmsp_processors.media.description import MediaLimits
 from mmsp_processors.media.pixels import Decoding
 from mmsp_processors.media.rules import VisionRules
 from mmsp_processors.store.folder import StoreFolder
+from mmsp_processors.store.migrations import has_checked_choices
 from mmsp_processors.store.reading import MANIFEST, REPORT, Store, read_manifest, stated_sizes
 from mmsp_processors.store.recipe import Chunk, Recipe, digest
 from mmsp_processors.store.survey import Surveys
 from mmsp_processors.store.tables import read_table, sources_by_record
 from mmsp_processors.text.encoder import EncodingSettings
 
+GENERATION_COLUMN = "generation_keys"  # It holds the keys of generation that a question states for itself.
 _MOST_WORKERS = 32
 
 
@@ -37,10 +39,6 @@ def decoding(keys: MediaKeys) -> Decoding:
     if keys.video_backend == "decord":
         require_extra("decord", "decord", "video_backend decord")
     return Decoding(keys.video_backend, keys.decode_timeout)
-
-
-def media_limits(keys: MediaKeys) -> MediaLimits:
-    return MediaLimits(**keys.model_dump(include=set(MediaLimits.__annotations__)))
 
 
 def describe_row(entry: dict[str, object]) -> str:
@@ -70,16 +68,22 @@ class Preprocessor:
     group_by_media: bool = False
     # The model before mmsp wrote an earlier run's settings into its chat template. A store may have been made for that.
     unedited: Source | None = None
+    for_teacher: bool = False  # Whether the rows are read as a teacher sees them.
     home: Path | None = None  # If set, a store that the cache does not have yet is built here.
 
     def settings(self) -> EncodingSettings:
-        stated = self.keys.model_dump(include=set(EncodingSettings.__annotations__))
-        splits = self.kind == "text" and self.packs
-        return EncodingSettings(self.kind, limits=media_limits(self.media), split_documents=splits, **stated)
+        return encoding_settings(self.keys, self.media, self.kind, self.packs)
 
     def dataset(self, name: str) -> Dataset:
-        rows = None if name in self.keys.eval_dataset else self.streamed_rows
-        return find_dataset(name, Path(self.keys.dataset_dir), self.source.cache_dir, rows)
+        keys = self.keys
+        return find_dataset(
+            name,
+            Path(keys.dataset_dir),
+            cache_dir=self.source.cache_dir,
+            streamed_rows=None if name in keys.eval_dataset else self.streamed_rows,
+            subtitles=keys.subtitles,
+            recognises=keys.recognize_datasets,
+        )
 
     def with_keys(self, **values: Any) -> "Preprocessor":
         return replace(self, keys=self.keys.with_values(values))
@@ -90,7 +94,7 @@ class Preprocessor:
         how_to_decode = decoding(self.media)
         read_elsewhere = {name.lower() for name in self.read_elsewhere}
         if self.kind == "question":
-            read_elsewhere.add("id")
+            read_elsewhere |= {"id", GENERATION_COLUMN}
         recipe = Recipe(
             datasets=tuple(self.dataset(name) for name in names),
             tokenizer=self.source.tokenizer,
@@ -105,6 +109,8 @@ class Preprocessor:
             # Without a tokenized_path, each change of a key starts a new store, which must not download again.
             downloads=None if keys.tokenized_path else downloads_folder(),
             group_by_media=self.group_by_media,
+            checks_choices=keys.recognize_datasets,
+            for_teacher=self.for_teacher,
             surveys=Surveys(is_training_data=self.is_held_out or bool(keys.val_size)),
         )
         return replace(recipe, unwatched=self._skipped_files(recipe))
@@ -125,8 +131,12 @@ class Preprocessor:
             return Path(self.keys.tokenized_path).resolve()
         places = [[dataset.name, dataset.file_name] for dataset in recipe.datasets]
         parts: list[Any] = [places, recipe.max_samples, recipe.media_dir, asdict(recipe.settings), self.source.name]
+        if self.keys.subtitles:
+            parts.append(self.keys.subtitles)
         if self.kind == "question":
             parts += [self.only_rows, list(self.read_elsewhere), self.is_held_out]
+        if self.for_teacher:
+            parts.append("for the teacher")
         cached = (cache_home() / digest(parts)).resolve()
         if self.home is None or cached.exists():
             return cached
@@ -166,6 +176,19 @@ class Preprocessor:
         with working("Preparing the data"):
             return home.current(recipe, evaluation, workers, keys.overwrite_cache, _with_progress)
 
+    def is_stored_unrecognised(self) -> bool:
+        """Whether `tokenized_path` holds all these datasets, and was built without `recognize_datasets`."""
+        if not self.keys.tokenized_path:
+            return False
+        folder = Path(self.keys.tokenized_path)
+        with suppress(OSError, ValueError, KeyError, DataError):  # Opening the store says what is wrong with it.
+            if has_checked_choices(read_manifest(folder)):
+                return False
+            recipe = self.with_keys(recognize_datasets=False).recipe()
+            names = [dataset.name for dataset in recipe.datasets]
+            return bool(names) and Store(folder).held(recipe) == names
+        return False
+
     def _as_the_store_was_built(self) -> "Preprocessor":
         """Returns this preprocessor with the unedited tokenizer, if the store in `tokenized_path` was made so."""
         if not self.unedited:
@@ -176,6 +199,11 @@ class Preprocessor:
             if stored["tokenizer"] == other.recipe().fingerprints()["tokenizer"]:
                 return other
         return self
+
+    def standing_store(self) -> Store:
+        """Opens the store in `tokenized_path` that stands for the datasets to train on. It is never built again."""
+        alone = self.with_keys(eval_dataset=())._as_the_store_was_built()
+        return alone.store(alone.recipe())
 
     def stores(self, trains: bool, run: Path | None, earlier: dict[str, Any] | None) -> RunStores:
         """Opens all that a run needs. The evaluation data gets a store of its own if the first one cannot take it."""
@@ -243,7 +271,10 @@ def check_skipped(keys: DataKeys, store: Store) -> None:
             bad = [entry for entry in bad if not skips.covers(entry)]
         total = kept + len(bad)
         if not kept or len(bad) > keys.max_skipped_ratio * total:
-            examples = "; ".join(describe_row(entry) for entry in bad[:3])
+            first_by_reason: dict[str, dict[str, object]] = {}
+            for entry in bad[:3]:
+                first_by_reason.setdefault(entry["reason"], entry)
+            examples = "; ".join(map(describe_row, first_by_reason.values()))
             among = f" of {name}" if len(names) > 1 else ""
             raise UserError(
                 f"{examples}. {len(bad)} of {total} rows{among} are bad, and max_skipped_ratio is "

@@ -12,7 +12,7 @@ from mmsp.progress import working
 from mmsp_models.weights.digests import remembered
 from mmsp_processors.conversation import Turn
 from mmsp_processors.errors import RowError
-from mmsp_processors.formats.catalogue import Dataset
+from mmsp_processors.formats.dataset import Dataset
 from mmsp_processors.formats.readers import realise
 from mmsp_processors.store.reading import read_manifest
 from mmsp_processors.store.recipe import Recipe, digest
@@ -33,10 +33,11 @@ def _dataset_has_thoughts(recipe: Recipe, dataset: Dataset) -> bool:
     def search() -> str:
         with tempfile.TemporaryDirectory() as scratch, working(f"Looking for thoughts in {dataset.name}"):
             parser = recipe.parser(dataset, Path(scratch))
+            templates_think = _mentions_thinking(list(dataset.templates.values()))
             for stored in islice(dataset.rows(), limit):
                 with suppress(RowError):  # Preprocessing reports a bad row.
                     row = realise(stored)
-                    branches = parser.parse(row).branches if _mentions_thinking(row) else ()
+                    branches = parser.parse(row).branches if templates_think or _mentions_thinking(row) else ()
                     if any(_has_thought(turn) for turn in chain.from_iterable(branches)):
                         return "yes"
         return "no"

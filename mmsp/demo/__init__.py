@@ -1,1 +1,1 @@
-"""The demo: a tiny Qwen2.5-VL learns to name the colour of a shape that shows briefly in a clip."""
+"""The demo: a tiny Qwen2.5-VL learns which colour a shape in a clip has, or when it shows."""

@@ -21,10 +21,12 @@ from typing import Any
 import yaml
 
 from mmsp.console import say
+from mmsp.distributed.caller import FAILURE, Caller
 from mmsp.distributed.cores import usable_cores
 from mmsp.distributed.restart import set_parent_death_signal
 from mmsp.distributed.sizes import ParallelSizes
 from mmsp.errors import UserError
+from mmsp.signals import handling_signals
 
 _GRACE_SECONDS = 5  # After one rank has failed, the others have this long to report and leave by themselves.
 _OUT_OF_MEMORY = "The system does this when the host or the container runs out of memory."
@@ -104,15 +106,25 @@ def free_port() -> int:
     raise UserError("No free port was found. Set MASTER_PORT.")
 
 
-def launch(nodes: Nodes, command: str, keys: dict[str, Any], variables: dict[str, str] | None = None) -> int:
-    """Runs an mmsp command once for each rank of this node. Returns the status of the first that fails."""
+def launch(
+    nodes: Nodes,
+    command: str,
+    keys: dict[str, Any],
+    variables: dict[str, str] | None = None,
+    caller: Caller | None = None,
+) -> int:
+    """Runs an mmsp command once for each rank of this node. Returns the status of the first that fails.
+
+    Meanwhile `caller` answers the ranks' calls.
+    """
+    variables = (variables or {}) | (caller.variables if caller else {})
     with tempfile.NamedTemporaryFile("w", suffix=".yaml") as file:
         yaml.safe_dump(keys, file)
         file.flush()
-        return _start(nodes, ["-m", f"mmsp.{command}", file.name], variables)
+        return _start(nodes, ["-m", f"mmsp.{command}", file.name], variables, caller)
 
 
-def _node_environment(nodes: Nodes, variables: dict[str, str] | None) -> dict[str, str]:
+def _node_environment(nodes: Nodes, variables: dict[str, str]) -> dict[str, str]:
     """Returns the environment that all of this node's ranks share."""
     defaults = {
         "MASTER_ADDR": "127.0.0.1",
@@ -120,10 +132,10 @@ def _node_environment(nodes: Nodes, variables: dict[str, str] | None) -> dict[st
         "OMP_NUM_THREADS": str(max(1, usable_cores() // nodes.ranks_each)),
     }
     sizes = {"WORLD_SIZE": str(nodes.world_size), "LOCAL_WORLD_SIZE": str(nodes.ranks_each)}
-    return defaults | os.environ | (variables or {}) | sizes
+    return defaults | os.environ | variables | sizes
 
 
-def _start(nodes: Nodes, arguments: list[str], variables: dict[str, str] | None) -> int:
+def _start(nodes: Nodes, arguments: list[str], variables: dict[str, str], caller: Caller | None) -> int:
     node_environment = _node_environment(nodes, variables)
     ranks: dict[int, subprocess.Popen[bytes]] = {}
     was_signalled = False
@@ -137,28 +149,25 @@ def _start(nodes: Nodes, arguments: list[str], variables: dict[str, str] | None)
         for process in ranks.values():
             process.send_signal(number)
 
-    earlier_handlers = {}
-    for number in (signal.SIGINT, signal.SIGTERM):
-        earlier_handlers[number] = signal.signal(number, pass_on)
-    try:
-        for local_rank in range(nodes.ranks_each):
-            rank = nodes.number * nodes.ranks_each + local_rank
-            environment = node_environment | {"RANK": str(rank), "LOCAL_RANK": str(local_rank)}
-            ranks[rank] = subprocess.Popen([sys.executable, *arguments], env=environment, preexec_fn=_end_with_launcher)
-        return _watch(ranks)
-    finally:
-        for process in ranks.values():
-            process.kill()
-            process.wait()
-        for number, handler in earlier_handlers.items():
-            signal.signal(number, handler)
+    with handling_signals(pass_on):
+        try:
+            for local_rank in range(nodes.ranks_each):
+                rank = nodes.number * nodes.ranks_each + local_rank
+                environment = node_environment | {"RANK": str(rank), "LOCAL_RANK": str(local_rank)}
+                command = [sys.executable, *arguments]
+                ranks[rank] = subprocess.Popen(command, env=environment, preexec_fn=_end_with_launcher)
+            return _watch(ranks, caller)
+        finally:
+            for process in ranks.values():
+                process.kill()
+                process.wait()
 
 
 def _end_with_launcher() -> None:
     set_parent_death_signal(signal.SIGKILL)
 
 
-def _watch(ranks: dict[int, subprocess.Popen[bytes]]) -> int:
+def _watch(ranks: dict[int, subprocess.Popen[bytes]], caller: Caller | None) -> int:
     """Waits until all ranks have ended, or until shortly after one has failed. Returns the launcher's exit status."""
     status = 0
     deadline = math.inf
@@ -168,20 +177,24 @@ def _watch(ranks: dict[int, subprocess.Popen[bytes]]) -> int:
         if failures and not status:
             code, rank = min(failures)  # A death by a signal has a negative code, and so comes first.
             if code < 0:
-                return _report_signal(rank, signal.Signals(-code))
+                return _report_signal(rank, signal.Signals(-code), caller)
             status = code
             deadline = time.monotonic() + _GRACE_SECONDS
         if None not in codes.values():
             break
-        time.sleep(0.05)
+        wait = caller.serve if caller else time.sleep
+        wait(0.05)
     return status
 
 
-def _report_signal(rank: int, killer: signal.Signals) -> int:
+def _report_signal(rank: int, killer: signal.Signals, caller: Caller | None) -> int:
     """Tells the user that a signal has ended a rank, and returns the launcher's exit status."""
     if killer == signal.SIGTERM:  # A rank catches it whenever it has something to save.
         say("Stopped by SIGTERM.")
         return 128 + signal.SIGTERM
     cause = f" {_OUT_OF_MEMORY}" if killer == signal.SIGKILL else ""
-    say(f"error: rank {rank} was killed by {killer.name}.{cause}")
+    reason = f"rank {rank} was killed by {killer.name}.{cause}"
+    say(f"error: {reason}")
+    if caller:
+        caller.functions[FAILURE](reason=reason)
     return 1

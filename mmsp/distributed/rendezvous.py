@@ -26,6 +26,11 @@ class Meeting(NamedTuple):
     size: int
 
 
+def launched_ranks() -> int:
+    """Returns how many ranks will meet."""
+    return int(os.environ.get("WORLD_SIZE") or 1) if "RANK" in os.environ else 1
+
+
 def meet(timeout_seconds: int) -> Meeting:
     """Connects to the ranks that the launcher's variables describe, and tells gloo and NCCL where to listen."""
     if "RANK" not in os.environ or os.environ.get("WORLD_SIZE") == "1":

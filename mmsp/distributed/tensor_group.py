@@ -53,3 +53,8 @@ class MeshTensorGroup(TensorGroup):
         if not local.numel():
             return local.new_empty(self.size, *local.shape)
         return joined(local[None], self._mesh, dim=0, length=self.size)
+
+    def join_columns(self, local: Tensor, columns: int) -> Tensor:
+        if not len(local):
+            return local.new_empty(0, columns)
+        return joined(local, self._mesh, dim=1, length=columns)

@@ -16,6 +16,7 @@ from typing import Any, NoReturn, Protocol
 import torch.distributed as dist
 
 from mmsp.console import show
+from mmsp.distributed.caller import tell_caller_of_failure
 from mmsp.distributed.memory import is_out_of_memory, out_of_memory_message
 from mmsp.distributed.world import World
 from mmsp.errors import USER_ERRORS, RankFailure
@@ -165,6 +166,8 @@ class Watchdog:
                 show(f"mmsp: {without_secrets(message)}")
             if alarm.all_alive and self._rescue:
                 self._rescue(alarm.remedy)
+            if message:
+                tell_caller_of_failure(message.removeprefix("error: "))
             close_display()
             time.sleep(1)  # The others must see the alarm while the store is still there.
         finally:

@@ -39,6 +39,17 @@ class Transfer:
         return [tensor for _, tensor in self.receives]
 
 
+def _start_transfer(sends: Sequence[PeerTensor], receives: Sequence[PeerTensor], group: Any) -> Transfer:
+    operations = []
+    for function, messages in ((dist.irecv, receives), (dist.isend, sends)):
+        for peer, tensor in messages:
+            if tensor.numel():
+                operations.append(dist.P2POp(function, tensor, peer, group))
+    assert all(operation.tensor.is_contiguous() for operation in operations), "gloo would be silently wrong"
+    works = dist.batch_isend_irecv(operations) if operations else ()
+    return Transfer(works, sends, receives)
+
+
 @dataclass(frozen=True)
 class World:
     rank: int
@@ -101,14 +112,13 @@ class World:
 
         There are no tags: messages between two ranks match in order. Both ends leave out empty ones.
         """
-        operations = []
-        for function, messages in ((dist.irecv, receives), (dist.isend, sends)):
-            for peer, tensor in messages:
-                if tensor.numel():
-                    operations.append(dist.P2POp(function, tensor, peer, self.mesh.get_group(axis)))
-        assert all(operation.tensor.is_contiguous() for operation in operations), "gloo would be silently wrong"
-        works = dist.batch_isend_irecv(operations) if operations else ()
-        return Transfer(works, sends, receives)
+        if not sends and not receives:
+            return Transfer((), sends, receives)
+        return _start_transfer(sends, receives, self.mesh.get_group(axis))
+
+    def exchange_on_host(self, sends: Sequence[PeerTensor], receives: Sequence[PeerTensor]) -> Transfer:
+        """Does the same for tensors in host memory, between any ranks."""
+        return _start_transfer(sends, receives, self.control)
 
     def connect(self) -> None:
         """Exchanges a value with each other rank that this one will send messages to. All ranks must call it.
@@ -174,13 +184,14 @@ class World:
     @contextmanager
     def raising_on_all_ranks(self) -> Iterator[None]:
         """Raises on all ranks a user's mistake that one meets in the body. The body must finish its communication."""
-        message = None
+        message = cause = None
         try:
             yield
         except (*USER_ERRORS, OSError) as error:
             message = str(error)
+            cause = error.__cause__  # It may be an error in the user's own code, whose traceback a program shows.
         if self.max_over_ranks(message is not None):
-            raise UserError(next(text for text in self.all_gather(message) if text is not None))
+            raise UserError(next(text for text in self.all_gather(message) if text is not None)) from cause
 
 
 def _check_sizes(sizes: ParallelSizes, control: Any) -> None:

@@ -1,6 +1,7 @@
 """Defines what the step asks of an engine, and what an engine is given."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -48,6 +49,12 @@ class Engine(Protocol):
 
     def forward(self, shard: Any, holds_weights: bool = False) -> Any:
         """Calls the root module. With `holds_weights`, sharded weights may stay gathered until the step's end."""
+
+    def holding_weights(self) -> AbstractContextManager[None]:
+        """Gathers the sharded weights once, for all forward passes of the body, which takes no gradients.
+
+        Spread experts and a tensor group's shares stay divided.
+        """
 
     def backward(self, loss: Tensor, last: bool) -> None:
         """Runs one micro-batch's backward pass. `last` marks the step's last one."""

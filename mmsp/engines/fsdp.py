@@ -1,6 +1,7 @@
 """Shards weights, gradients and optimiser by FSDP2 over all ranks, and spread experts over those with the same."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any, cast
 
 import torch
@@ -12,6 +13,7 @@ from torch.distributed.tensor import DTensor
 from mmsp.distributed.device import is_gpu
 from mmsp.distributed.world import World
 from mmsp.engines.base import Blueprint
+from mmsp.engines.hooks import without_forward_hooks
 from mmsp.engines.shares import Shares
 from mmsp.engines.updating import Updater, trained_parameters
 
@@ -59,12 +61,15 @@ class FsdpEngine:
         self._world = world
         self._units = _fill_and_shard(blueprint, world, offload)
         self._holds_weights = False
+        self._is_gathered = False
         self._shares = Shares(blueprint, world)
         self._trained = trained_parameters(self._root)
         self._updater = Updater(blueprint.optimizer, self._trained, blueprint.precision.loss_scale)
         self.loss_scale = self._updater.loss_scale
 
     def forward(self, shard: Any, holds_weights: bool = False) -> Any:
+        if self._is_gathered:
+            return self._root(shard)
         if holds_weights != self._holds_weights:
             self._holds_weights = holds_weights
             for unit in self._units[:-1]:
@@ -73,6 +78,19 @@ class FsdpEngine:
         if not torch.is_grad_enabled():
             cast(FSDPModule, self._root).reshard()  # The root waits, whole, for a backward pass that will not come.
         return output
+
+    @contextmanager
+    def holding_weights(self) -> Iterator[None]:
+        self._is_gathered = True
+        try:
+            for unit in self._units:
+                unit.unshard()
+            with without_forward_hooks(cast(list[nn.Module], self._units)):
+                yield
+        finally:
+            self._is_gathered = False
+            for unit in self._units:
+                unit.reshard()
 
     def backward(self, loss: Tensor, last: bool) -> None:
         for unit in self._units:

@@ -4,6 +4,7 @@ Under expert, tensor or pipeline parallelism, a rank keeps the whole of its own 
 """
 
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any, cast
 
@@ -55,6 +56,9 @@ class ReplicatedEngine:
 
     def forward(self, shard: Any, holds_weights: bool = False) -> Any:
         return self._root(shard)
+
+    def holding_weights(self) -> AbstractContextManager[None]:
+        return nullcontext()
 
     def backward(self, loss: Tensor, last: bool) -> None:
         self._updater.backward(loss)

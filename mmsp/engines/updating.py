@@ -8,13 +8,11 @@ import torch
 from torch import Tensor, nn
 
 from mmsp.config.keys import OptimizerKeys
+from mmsp.engines.state_kinds import MOMENTS, MOMENTS_IN_8_BITS
 from mmsp_models.adapters.dora import MAGNITUDE
 from mmsp_models.bitsandbytes import bitsandbytes
 from mmsp_models.parts import part_of
 
-WEIGHTS = ("weights",)
-MOMENTS = ("exp_avg", "exp_avg_sq")
-MOMENTS_IN_8_BITS = ("state1", "state2", "absmax1", "absmax2")  # A small tensor's are fp32, and have no scales.
 _STEPS_TO_DOUBLE = 2000  # fp16's loss scale doubles after this many steps without an overflow.
 
 

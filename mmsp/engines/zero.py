@@ -2,7 +2,8 @@
 
 import math
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 
 from mmsp.distributed.world import World
 from mmsp.engines.base import Blueprint
+from mmsp.engines.hooks import without_forward_hooks
 from mmsp.engines.updating import adam_state, make_optimizer, set_learning_rate, set_updates, trained_parameters
 
 _SCALER_STATE = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis")
@@ -108,6 +110,17 @@ class ZeroEngine:
 
     def forward(self, shard: Any, holds_weights: bool = False) -> Any:
         return self._engine(shard)
+
+    @contextmanager
+    def holding_weights(self) -> Iterator[None]:
+        root = self._engine.module
+        partitioned = [parameter for parameter in root.parameters() if hasattr(parameter, "ds_id")]
+        if not partitioned:
+            yield
+            return
+        self._engine.empty_partition_cache()  # An earlier pass may have left some gathered, or on their way.
+        with self._deepspeed.zero.GatheredParameters(partitioned), without_forward_hooks(root.modules()):
+            yield
 
     def backward(self, loss: Tensor, last: bool) -> None:
         self._engine.set_gradient_accumulation_boundary(last)

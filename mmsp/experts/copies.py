@@ -32,6 +32,12 @@ class Copies:
         ends = torch.searchsorted(sorted_entries, all_destinations, right=True, out_int32=True)
         return cls(picks[:count].int(), ends, rows, width)
 
+    def places(self) -> Tensor:
+        """Returns each copy's place in a flattened table of [rows, destinations]."""
+        numbers = torch.arange(len(self.picks), dtype=self.ends.dtype, device=self.ends.device)
+        destinations = torch.searchsorted(self.ends, numbers, right=True)
+        return destinations.add_(self.picks // self.width, alpha=len(self.ends))
+
     def make(self, rows: Tensor) -> Tensor:
         """Returns [copies, channels] from [rows, channels]."""
         return linear_map(rows, self._make, self._add_up)

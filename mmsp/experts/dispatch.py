@@ -31,6 +31,16 @@ class _Route:
     combine: Callable[[Tensor], Tensor]  # The all-to-all that brings their results back.
 
 
+def message_sizes(picks: Tensor, group: Any) -> tuple[list[int], list[int], int]:
+    """Returns the tokens that go to each rank, those that come from each, and how many local experts those pick."""
+    outgoing = torch.stack([(picks > 0).sum(0), picks.sum(0)], dim=1)
+    one_each = [1] * group.size()
+    incoming = _all_to_all(group, one_each, one_each, outgoing)
+    # This is the one place where the host waits for the GPU in a pass.
+    send_counts, _, receive_counts, arriving_picks = torch.cat([outgoing, incoming], dim=1).T.tolist()
+    return send_counts, receive_counts, sum(arriving_picks)
+
+
 def _plan_route(chosen: Tensor, experts: int, group: Any) -> tuple[_Route, Copies]:
     """Returns the route of tokens whose experts are `chosen`, and the arriving tokens' copies for local experts."""
     size = group.size()
@@ -38,12 +48,7 @@ def _plan_route(chosen: Tensor, experts: int, group: Any) -> tuple[_Route, Copie
     ranks = torch.arange(size, device=chosen.device)
     picks = ((chosen // local_experts)[..., None] == ranks).sum(1)  # [tokens, ranks]
 
-    # Each rank is told how many tokens it gets from this one, and how many of its experts they pick in all.
-    outgoing = torch.stack([(picks > 0).sum(0), picks.sum(0)], dim=1)
-    one_each = [1] * size
-    incoming = _all_to_all(group, one_each, one_each, outgoing)
-    # This is the one place where the host waits for the GPU in a pass: it must know the sizes of the messages.
-    send_counts, _, receive_counts, arriving_picks = torch.cat([outgoing, incoming], dim=1).T.tolist()
+    send_counts, receive_counts, arriving_picks = message_sizes(picks, group)
 
     destinations = torch.where(picks > 0, ranks, size)  # The entry `size` asks for no copy.
     route = _Route(
@@ -54,7 +59,7 @@ def _plan_route(chosen: Tensor, experts: int, group: Any) -> tuple[_Route, Copie
     # Other ranks' experts get numbers from `local_experts` up, which ask for no copy either.
     local_chosen = route.dispatch(route.copies.make(chosen.int())) - local_experts * group.rank()
     local_chosen = torch.where(local_chosen < 0, local_experts, local_chosen)
-    return route, Copies.sorted_by(local_chosen, local_experts, count=sum(arriving_picks))
+    return route, Copies.sorted_by(local_chosen, local_experts, count=arriving_picks)
 
 
 class TileDispatch:
@@ -98,6 +103,4 @@ class TileDispatch:
     def _run_local(self, experts: RunExperts, hidden: Tensor, weights: Tensor) -> Tensor:
         """Returns each token's weighted sum over those of its experts that this rank holds."""
         copies = self._copies
-        # The copies get no name, so that they are freed before their outputs are added up.
-        outputs = experts(copies.make(hidden), weights.flatten().index_select(0, copies.picks), copies.ends)
-        return copies.add_up(outputs)
+        return experts(hidden, copies, weights.flatten().index_select(0, copies.picks))

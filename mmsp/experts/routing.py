@@ -26,12 +26,16 @@ class Routing:
         """Returns the routing once the ranks know the fullest one's token counts. All ranks of a stage must call it."""
         if world.expert_mesh is None:
             return cls(counts)
-        return cls(
-            counts=counts,
-            group=world.expert_mesh.get_group("expert"),
-            most_tokens=int(world.of_stage.max_over_ranks(tokens)),
-            most_scored=int(world.of_stage.max_over_ranks(scored)),
-        )
+        most_tokens = int(world.of_stage.max_over_ranks(tokens))
+        most_scored = int(world.of_stage.max_over_ranks(scored))
+        return cls.known(counts, world, most_tokens, most_scored)
+
+    @classmethod
+    def known(cls, counts: RouterCounts | None, world: World, most_tokens: int, most_scored: int) -> "Routing":
+        """Returns the routing where each rank already knows the fullest one's token counts."""
+        if world.expert_mesh is None:
+            return cls(counts)
+        return cls(counts, world.expert_mesh.get_group("expert"), most_tokens, most_scored)
 
     def tiles(self, layer: int, tokens: int, size: float, scored_rows: Tensor | None) -> list[TileDispatch]:
         """Cuts `tokens` into tiles of at most `size`. They are all the rank's, or else its `scored_rows`.

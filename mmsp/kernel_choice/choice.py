@@ -5,10 +5,12 @@ from dataclasses import dataclass, field, replace
 
 import torch
 
+from mmsp.attention.cached.attending import DecodingKernels
 from mmsp.attention.kernels import tiling
 from mmsp.attention.kernels.base import Backend, Kernel
 from mmsp.attention.kernels.cpu import CpuKernel
 from mmsp.attention.kernels.cudnn import FixedShapes
+from mmsp.attention.kernels.masked import cpu_masked
 from mmsp.attention.linear.kernels import DeltaKernel, fla_delta_rule, torch_delta_rule
 from mmsp.attention.sparse.kernels import SparseKernel, TorchSparseKernel
 from mmsp.config.keys import ComputeKeys
@@ -17,6 +19,7 @@ from mmsp.distributed.device import compute_capability, device_name, is_gpu, rel
 from mmsp.distributed.world import World
 from mmsp.errors import UserError
 from mmsp.kernel_choice.attention import AttentionChoice, choose_attention
+from mmsp.kernel_choice.decoding import choose_decoding
 from mmsp.kernel_choice.delta_rule import needed_variants, why_not_fla
 from mmsp.kernel_choice.experts import check_grouped_matmul
 from mmsp.kernel_choice.fused import choose_fused
@@ -40,6 +43,7 @@ class Kernels:
     fused: list[Site | str] = field(default_factory=list)
     delta_rule: DeltaKernel = torch_delta_rule
     sparse: SparseKernel = field(default_factory=TorchSparseKernel)
+    decoding: DecodingKernels = DecodingKernels(CpuKernel(), cpu_masked)  # noqa: RUF009
 
     def with_short_tiles(self) -> "Kernels":
         """Returns the same kernels, of which the one for long blocks now gets short ones too."""
@@ -79,7 +83,7 @@ def choose_kernels(
         is_long_run = flops / world.size > _LONG_RUN_FLOPS
         chooser = _Chooser(keys, family, dtype, world, is_long_run, triton_fault=why_no_triton(world))
         attention = chooser.attention()
-        kernels = Kernels(attention.decoder, attention.tower)
+        kernels = Kernels(attention.decoder, attention.tower, decoding=chooser.decoding(attention.tower))
         if sizes.delta_layers:
             continued_spans = shares_prefixes or len(world.ranks) > 1
             kernels = replace(kernels, delta_rule=chooser.delta_rule(gradients, continued_spans))
@@ -118,6 +122,11 @@ class _Chooser:
                 ". To train all the same, set attention_kernel: efficient."
             )
         return choice
+
+    def decoding(self, general: Kernel) -> DecodingKernels:
+        kernels, rejected = choose_decoding(self.world, self.dtype, self.family.attention_heads()[0], general)
+        _say_rejected(rejected)
+        return kernels
 
     def delta_rule(self, gradients: bool, continued_spans: bool) -> DeltaKernel:
         key = "linear_attention_kernel"

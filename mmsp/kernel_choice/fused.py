@@ -8,15 +8,20 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from mmsp.attention.running import MOST_TERMS, RowSum, Softmax
 from mmsp.distributed.world import World
 from mmsp.kernel_choice.measuring import gpu_seconds, on_all_ranks, output_and_gradients, require_close
 from mmsp.progress import counting
 from mmsp_models.families.text import Family
+from mmsp_models.layers.convolution import convolve
+from mmsp_models.layers.decoder import Use
 from mmsp_models.layers.fusing import Site, find_sites, fuse_module
 from mmsp_models.layers.head import log_probabilities
-from mmsp_models.layers.operators import convolve, fused_rotate, rotate
+from mmsp_models.layers.operators import fused_rotate, rotate
+from mmsp_models.sizes import DeltaHeads
 
 LOSS = "loss"
+MERGING = "merging of attention"
 _CHECKED_TOKENS = 203
 _TIMING_NOISE = 1.02  # SwiGLU's gain is a few percent of the matmuls that it is timed with.
 
@@ -70,10 +75,49 @@ def _rope_case(site: Site, random: Callable[..., Tensor], tokens: int) -> _Case:
     return _Case(partial(call, rotate), partial(call, fused_rotate), [*inputs, *tables], trained=len(inputs))
 
 
+def _joined(function: Callable[..., Any], *arguments: Tensor) -> Tensor:
+    """Returns all of the function's results side by side."""
+    results = function(*arguments)
+    return results if isinstance(results, Tensor) else torch.cat([result.flatten(1) for result in results], dim=1)
+
+
+def _operator_case(use: Use, random: Callable[..., Tensor], tokens: int) -> _Case:
+    arguments = [random(tokens, *row) for row in use.rows] + [random(size) for size in use.weights]
+    constants = dict(use.constants)
+    plain, fused = (partial(_joined, partial(form, **constants)) for form in (use.operator.plain, use.operator))
+    return _Case(plain, fused, arguments, trained=len(arguments))
+
+
 def _convolution_case(site: Site, random: Callable[..., Tensor], tokens: int) -> _Case:
-    width, channels = site.sizes
-    arguments = [random(tokens, channels), random(channels, 1, width) / width]
-    return _Case(partial(convolve, fused=False), partial(convolve, fused=True), arguments, trained=2)
+    heads = DeltaHeads(*site.sizes)
+    width = heads.convolution_width
+    channels = heads.qkv_width
+    arguments = [random(tokens, channels), random(width - 1, channels), random(channels, 1, width) / width]
+
+    def call(fused: bool, x: Tensor, halo: Tensor, weight: Tensor) -> list[Tensor]:
+        with torch.no_grad():
+            _, _, widened = convolve(x, halo, weight, heads, zeros=heads.key_size, fused=fused)
+        return [*convolve(x, halo, weight, heads, fused=fused), widened]
+
+    return _Case(partial(_joined, partial(call, False)), partial(_joined, partial(call, True)), arguments, trained=3)
+
+
+def _merging_case(head_size: int, random: Callable[..., Tensor], tokens: int) -> _Case:
+    """Merges terms that each start a little later, so that a pass takes any number of them."""
+    heads = 8
+    starts = [(1 + number) * tokens // 16 for number in range(MOST_TERMS)]
+    terms = [random(tokens - start, heads, head_size) for start in starts]
+
+    def call(fused: bool, *outputs: Tensor) -> list[Tensor]:
+        like = outputs[0].new_empty(tokens, heads, head_size)
+        softmax = Softmax(like)
+        total = RowSum(like)
+        for start, out in zip(starts, outputs, strict=True):
+            softmax.merge(slice(start, tokens), out, out[..., 0].float(), fused)
+            total.add(slice(start, tokens), out, fused)
+        return [result[starts[0] :] for result in (*softmax.result(), total.result())]
+
+    return _Case(partial(_joined, partial(call, False)), partial(_joined, partial(call, True)), terms, trained=0)
 
 
 def _loss_case(vocabulary: int, random: Callable[..., Tensor], tokens: int) -> _Case:
@@ -116,16 +160,25 @@ def _check(case: _Case, dtype: torch.dtype) -> None:
     require_close(f"{_CHECKED_TOKENS} tokens", found, wanted, dtype)
 
 
+def all_operators(family: Family) -> list[Site | str]:
+    """Returns each operator of the model that has a fused form."""
+    return list(_case_makers(family, torch.randn))
+
+
 def _case_makers(family: Family, random: Callable[..., Tensor]) -> dict[Site | str, Callable[[int], _Case]]:
     """Returns, for each operator of the model, a function that makes its case for a number of tokens."""
     makers: dict[Site | str, Callable[[int], _Case]] = {}
     for site, module in find_sites(family):
-        if site.operator == "rope":
+        if site.use:
+            makers[site] = partial(_operator_case, site.use, random)
+        elif site.operator == "rope":
             makers[site] = partial(_rope_case, site, random)
         elif site.operator == "convolution":
             makers[site] = partial(_convolution_case, site, random)
         else:
             makers[site] = partial(_module_case, site, module, random)
+    _, _, head_size = family.attention_heads()[0]
+    makers[MERGING] = partial(_merging_case, head_size, random)
     makers[LOSS] = partial(_loss_case, len(family.head_weight), random)
     return makers
 
@@ -143,7 +196,7 @@ def choose_fused(
     for site, make in counting(makers.items(), "Compiling and checking the fused operators", "operators"):
         # A tower has several rows for a token, and a norm of heads one for each head: too few would time only launches.
         rows = tokens
-        if isinstance(site, Site) and site.operator.endswith("RMSNorm"):
+        if isinstance(site, Site) and site.operator in ("RMSNorm", "gated RMSNorm"):
             hidden_size = family.head_weight.size(1)
             rows *= max(1, hidden_size // site.sizes[0])
         outcome = on_all_ranks(world, f"the fused {site}", partial(_relative_time, make, rows, dtype), in_log=False)

@@ -92,7 +92,8 @@ def output_and_gradients(
     """Returns a function's output, and the gradients of its first `trained` arguments."""
     leaves = [tensor.detach().requires_grad_() for tensor in arguments[:trained]]
     out = function(*leaves, *arguments[trained:])
-    return [out.detach(), *torch.autograd.grad(out, leaves, grad.to(out.dtype))]
+    gradients = torch.autograd.grad(out, leaves, grad.to(out.dtype)) if leaves else ()
+    return [out.detach(), *gradients]
 
 
 def gpu_seconds(work: Callable[[], object], device: torch.device) -> float:

@@ -1,7 +1,8 @@
 """Derives the seconds of a token, a query-key pair, a micro-batch and a step from a model's sizes and a profile."""
 
+import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -16,6 +17,14 @@ from mmsp.planning.weight_traffic import (
     pipeline_bytes,
     tensor_bytes,
 )
+
+FORWARD_LAUNCH_SHARE = 1 / 4  # The forward pass has this share of the launches of a layer that is recomputed.
+_FORWARD_TRAFFIC_SHARE = 1 / 3  # It has about this share of what a token sends.
+_FORWARD_PAIR_SHARE = 2 / 7  # It has two of attention's seven matmuls.
+# In a counted step, the work around the experts' matmuls reads or writes each copy of a token this many times.
+_ROUTED_PASSES = 28
+# This is an estimate of the standard deviation of the experts' loads, as a share of their mean.
+_ROUTING_SPREAD = 0.5
 
 
 @dataclass(frozen=True)
@@ -53,6 +62,7 @@ def cost_model(sizes: Sizes, profile: Profile, whole: Cluster, mode: ModeCosts, 
     dense_layers = max(1, sizes.dense_layers - 1) if sizes.dense_layers else 0
     before_mixer, after_mixer = sizes.linear_flops
     token_flops = sizes.layers * (before_mixer + after_mixer) - after_mixer
+    token_seconds = token_flops / profile.linear_flops + sizes.expert_layers * _routing_seconds(sizes, profile)
     # The head's logits are computed twice and give the hidden states' gradient, and its own gradient if it trains.
     head_matmuls = 4 if sizes.decoder_trains else 3
     scored_flops = after_mixer + 2 * sizes.hidden * sizes.vocabulary * head_matmuls
@@ -64,7 +74,7 @@ def cost_model(sizes: Sizes, profile: Profile, whole: Cluster, mode: ModeCosts, 
 
     return CostModel(
         pair=dense_layers * sizes.pair_flops / profile.attention_flops,
-        token=token_flops / profile.linear_flops + _model_parallel_seconds(sizes, profile, whole, cluster),
+        token=token_seconds + _model_parallel_seconds(sizes, profile, whole, cluster),
         traffic=partial(_attention_traffic_seconds, sizes, profile, cluster, mode),
         relay=partial(_relay_seconds, sizes, profile),
         sparse=partial(_sparse_attention_seconds, sizes, profile),
@@ -78,6 +88,57 @@ def cost_model(sizes: Sizes, profile: Profile, whole: Cluster, mode: ModeCosts, 
         imbalance=partial(mode.imbalance, sizes.heads),
         waits=sizes.zero_stage == 3 or sizes.ep_size > 1,
     )
+
+
+def prefill_cost_model(
+    sizes: Sizes, profile: Profile, whole: Cluster, mode: ModeCosts, max_tokens: int, holds_weights: bool
+) -> CostModel:
+    """Returns the cost model of the forward pass alone, over prompts."""
+    cluster = whole.of_one_part(sizes.tp_size, sizes.pp_size)
+    both_passes = cost_model(replace(sizes, tower_trains=False), profile, whole, mode, max_tokens)
+    token_traffic = _FORWARD_TRAFFIC_SHARE * _model_parallel_seconds(sizes, profile, whole, cluster)
+    routing = _FORWARD_TRAFFIC_SHARE * sizes.expert_layers * _routing_seconds(sizes, profile)
+    launches = FORWARD_LAUNCH_SHARE * sizes.layers * profile.layer_seconds
+    gathering = 0.0 if holds_weights else gathering_seconds(sizes, profile, cluster)
+    return replace(
+        both_passes,
+        pair=_FORWARD_PAIR_SHARE * both_passes.pair,
+        token=sizes.forward_flops / profile.linear_flops + routing + token_traffic,
+        traffic=lambda sp_size, spans_nodes: _FORWARD_TRAFFIC_SHARE * both_passes.traffic(sp_size, spans_nodes),
+        relay=lambda sp_size, spans_nodes: both_passes.relay(sp_size, spans_nodes) / 2,
+        sparse=partial(_sparse_attention_seconds, sizes, profile, pair_share=_FORWARD_PAIR_SHARE),
+        scored=0.0,
+        micro_batch=launches + gathering,
+        step=0.0,
+    )
+
+
+def gathering_seconds(sizes: Sizes, profile: Profile, cluster: Cluster) -> float:
+    """Returns the seconds in which a rank gets all its weights once, from the other ranks and from the host."""
+    frozen = replace(sizes, trained_weights=0, trained_expert_weights=0)
+    in_both_passes, _ = _weight_traffic_seconds(frozen, profile, cluster)
+    return (in_both_passes + _offloading_seconds(frozen, cluster)) / 2
+
+
+def copying_seconds(sizes: Sizes, profile: Profile) -> float:
+    """Returns the seconds in which a layer moves one token's copies for its experts through the device's memory."""
+    return _ROUTED_PASSES * sizes.top_k * sizes.hidden * sizes.value_bytes / profile.memory_bandwidth
+
+
+def _busiest_share(sizes: Sizes) -> float:
+    """Returns the tokens that come to the busiest rank's experts, as a multiple of the mean."""
+    if sizes.ep_size == 1 or not sizes.experts:
+        return 1
+    spread_of_a_rank = _ROUTING_SPREAD / math.sqrt(sizes.experts / sizes.ep_size)
+    return 1 + spread_of_a_rank * math.sqrt(2 * math.log(sizes.ep_size))  # That is about the largest of so many draws.
+
+
+def _routing_seconds(sizes: Sizes, profile: Profile) -> float:
+    """Returns what a token costs in a layer of experts beyond its matmuls: copies, and the busiest rank's excess."""
+    passes = 3 if sizes.decoder_trains else 2
+    expert_flops = passes * 2 * 3 * sizes.hidden * sizes.routed_width  # An expert has three matrices.
+    matmuls = expert_flops / profile.linear_flops
+    return _busiest_share(sizes) * (matmuls + copying_seconds(sizes, profile)) - matmuls
 
 
 def _bandwidth(profile: Profile, spans_nodes: bool) -> float:
@@ -103,9 +164,11 @@ def _relay_seconds(sizes: Sizes, profile: Profile, sp_size: int, spans_nodes: bo
     return states * FP32_BYTES * sizes.delta_heads.state_values / _bandwidth(profile, spans_nodes)
 
 
-def _sparse_attention_seconds(sizes: Sizes, profile: Profile, tokens: np.ndarray, pairs: np.ndarray) -> np.ndarray:
+def _sparse_attention_seconds(
+    sizes: Sizes, profile: Profile, tokens: np.ndarray, pairs: np.ndarray, pair_share: float = 1
+) -> np.ndarray:
     slowness = sizes.index.token_cost / sizes.window if sizes.index.heads else 1
-    attention_flops = slowness * sizes.pair_flops * sizes.sparse_pairs(tokens, pairs)
+    attention_flops = slowness * pair_share * sizes.pair_flops * sizes.sparse_pairs(tokens, pairs)
     indexer_flops = sizes.index.pair_flops * pairs
     # The last layer runs only at scored tokens. It is counted among the dense layers, if there are any.
     layers = sizes.sparse_layers if sizes.dense_layers else sizes.sparse_layers - 1
@@ -117,7 +180,7 @@ def _model_parallel_seconds(sizes: Sizes, profile: Profile, whole: Cluster, clus
     experts = dispatch_bytes(sizes) / _bandwidth(profile, spans_nodes=cluster.node_size % sizes.ep_size != 0)
     tensor = tensor_bytes(sizes) / _bandwidth(profile, spans_nodes=whole.node_size % sizes.tp_size != 0)
     pipeline = pipeline_bytes(sizes) / _bandwidth(profile, spans_nodes=whole.ranks > whole.node_size)
-    return experts + tensor + pipeline
+    return _busiest_share(sizes) * experts + tensor + pipeline
 
 
 def _weight_traffic_seconds(sizes: Sizes, profile: Profile, cluster: Cluster) -> tuple[float, float]:

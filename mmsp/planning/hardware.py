@@ -8,6 +8,7 @@ from pathlib import Path
 from mmsp.errors import UserError
 
 PROFILE_VERSION = 1
+_BYTES_PER_UPDATE = 28  # AdamW reads a weight, its gradient and two moments in fp32, and writes three of them.
 
 
 @dataclass(frozen=True)
@@ -24,11 +25,18 @@ class Profile:
     layer_seconds: float  # A layer's launches and latencies in one micro-batch.
     memory_bytes: float
 
+    @property
+    def memory_bandwidth(self) -> float:
+        """Returns the bytes a second that the device's memory moves. The optimiser's update is bound by it."""
+        return self.updates * _BYTES_PER_UPDATE
+
 
 # These are estimates from data sheets and published kernel speeds, in bf16, with one network card a GPU. None is
 # measured. The columns are the fields of `Profile`, in order.
 PROFILES = {
     "a100": Profile("a100", 200e12, 180e12, 140e12, 120e9, 20e9, 4e10, 2e-3, 80 * 2**30),
+    "h20": Profile("h20", 130e12, 105e12, 110e12, 250e9, 40e9, 9.5e10, 2e-3, 95 * 2**30),
+    "h800": Profile("h800", 550e12, 340e12, 330e12, 130e9, 40e9, 8e10, 2e-3, 79 * 2**30),
     "h100": Profile("h100", 550e12, 340e12, 330e12, 250e9, 40e9, 8e10, 2e-3, 79 * 2**30),
     "h200": Profile("h200", 570e12, 360e12, 360e12, 250e9, 40e9, 1.1e11, 2e-3, 139 * 2**30),
     "b200": Profile("b200", 1150e12, 700e12, 650e12, 500e9, 40e9, 1.9e11, 2e-3, 178 * 2**30),
@@ -58,7 +66,9 @@ _PEAK_TFLOPS = {
 _PROFILE_NAMES = {
     "G?B[23]00": "b200",
     "G?H200": "h200",
-    "H[18]00": "h100",
+    "H100": "h100",
+    "H800": "h800",
+    "H20": "h20",
     "A[18]00": "a100",
     "L(40S?|20|4)": "l40s",
     "RTX": "rtx4090",

@@ -66,6 +66,18 @@ class Sizes(ModelSizes):
         return self.layer_weights - self.remote_expert_share * self.expert_weights
 
     @property
+    def local_weight_bytes(self) -> float:
+        """Returns the bytes of all weights that a rank computes with, if none are sharded."""
+        outside_layers = (self.outer_weights + self.tower_weights) * self.value_bytes
+        return outside_layers + self.layers * self.local_layer_weights * self.layer_bytes
+
+    @property
+    def forward_flops(self) -> float:
+        """Returns the FLOPs of one token in the forward pass of all layers, apart from attention's pairs."""
+        recurrence = _RECURRENCE_SLOWNESS * self.delta_flops * _RECURRENCE_FORWARD
+        return 2 * self.layers * self.used_layer_weights + recurrence
+
+    @property
     def default_save_level(self) -> SaveLevel:
         """Returns what the layers and the tower save where no free memory is used to recompute less."""
         return SaveLevel.LEAST if self.recompute else SaveLevel.ALL

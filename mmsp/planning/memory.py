@@ -3,12 +3,12 @@
 import math
 from bisect import bisect_right
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from mmsp.planning.inputs import FP32_BYTES, ModeCosts, Sizes
 from mmsp.planning.saved_activations import saved_by_kind, saved_by_layer, saved_by_tower
-from mmsp.planning.working_set import Phase, backward_phases
+from mmsp.planning.working_set import Phase, backward_phases, prefill_phase
 
 # Plans may fill this share of a device. The rest is for fragmentation, NCCL's buffers and the model's error.
 USABLE = 0.85
@@ -76,11 +76,6 @@ def memory_model(sizes: Sizes, mode: ModeCosts, sp_size: int, ranks: int, on_cpu
         "media": (media_input + saved_by_tower(sizes, level) / sizes.tp_size) * sizes.in_flight,
     }
 
-    host_fixed = 0.0
-    if sizes.offload_weights:
-        host_fixed += state.weights
-    if sizes.offload_optimizer:
-        host_fixed += state.gradients + state.optimizer
     host_activations: float = sizes.ngram_width * sizes.value_bytes
     if sizes.offload_activations:
         host_activations += saved
@@ -89,9 +84,40 @@ def memory_model(sizes: Sizes, mode: ModeCosts, sp_size: int, ranks: int, on_cpu
         fixed=_fixed_on_device(sizes, state),
         per_token=per_token,
         phases=backward_phases(sizes, mode, sp_size, ranks, on_cpu),
-        host_fixed=host_fixed,
+        host_fixed=_state_on_host(sizes, state),
         host_per_token=(MICRO_BATCHES_AHEAD + 1) * media_input + host_activations,
     )
+
+
+def prefill_memory(
+    sizes: Sizes, mode: ModeCosts, sp_size: int, ranks: int, on_cpu: bool, holds_weights: bool
+) -> Memory:
+    """Returns the memory of a pass without gradients, beside all that the engine keeps between two steps.
+
+    With `holds_weights`, all sharded weights stay gathered.
+    """
+    state = _model_state(sizes, ranks)
+    without_gradients = replace(sizes, decoder_trains=False, offload_activations=False)
+    fixed = _fixed_on_device(without_gradients, state)
+    if holds_weights:
+        fixed["gathered layers"] = sizes.local_weight_bytes - _frozen_tower_weights(sizes) * sizes.value_bytes
+    media_input = _media_input_bytes(sizes)
+    return Memory(
+        fixed=fixed,
+        per_token={"media": media_input},
+        phases=[prefill_phase(sizes, mode, sp_size, on_cpu)],
+        host_fixed=_state_on_host(sizes, state),
+        host_per_token=(MICRO_BATCHES_AHEAD + 1) * media_input + sizes.ngram_width * sizes.value_bytes,
+    )
+
+
+def _state_on_host(sizes: Sizes, state: _ModelState) -> float:
+    total = 0.0
+    if sizes.offload_weights:
+        total += state.weights
+    if sizes.offload_optimizer:
+        total += state.gradients + state.optimizer
+    return total
 
 
 def _frozen_tower_weights(sizes: Sizes) -> int:

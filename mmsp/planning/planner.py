@@ -17,7 +17,7 @@ from mmsp.planning.prices import Prices
 from mmsp.planning.recomputation import RecomputationPolicy
 from mmsp.planning.types import Cluster, Plan, Workload, tokens_per_rank
 
-_LEAST_DEFAULT_TOKENS = 1024
+LEAST_DEFAULT_TOKENS = 1024
 
 
 @dataclass(frozen=True)
@@ -142,7 +142,7 @@ def make_planner(
 
     without_offloading = stage_memories(replace(local_sizes, offload_activations=False, input_stride=1))
     fitting_tokens = min(memory.most_tokens(profile.memory_bytes) for _, memory in without_offloading)
-    usual_tokens = max(fitting_tokens, _LEAST_DEFAULT_TOKENS)
+    usual_tokens = max(fitting_tokens, LEAST_DEFAULT_TOKENS)
     max_tokens = limit or max(usual_tokens, math.ceil(longest / largest_group))
 
     by_stage = stage_memories(local_sizes)

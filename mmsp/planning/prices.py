@@ -15,13 +15,16 @@ from mmsp.planning.types import Assignment, Cluster, MicroBatch, Plan, Workload
 class Prices:
     """Applies a cost model to one step's samples."""
 
-    def __init__(self, model: CostModel, samples: Sequence[Workload], cluster: Cluster) -> None:
+    def __init__(
+        self, model: CostModel, samples: Sequence[Workload], cluster: Cluster, room_taken: Sequence[int] = ()
+    ) -> None:
+        """`room_taken` holds the tokens that each sample counts as in a micro-batch, if that is not its length."""
         self.model = model
         self.cluster = cluster
-        self.tokens: list[int] = [sample.tokens for sample in samples]
+        self.tokens: list[int] = list(room_taken) or [sample.tokens for sample in samples]
         self._columns = np.array(samples, dtype=np.float64).reshape(-1, len(Workload._fields)).T
         # Layouts cut even a short sample if it is much of a rank's share.
-        tokens_per_rank = sum(self.tokens) / cluster.ranks
+        tokens_per_rank = sum(sample.tokens for sample in samples) / cluster.ranks
         self._whole_below = min(model.whole_below, tokens_per_rank / 2)
         self._phases: dict[tuple[int, bool], np.ndarray] = {}
 

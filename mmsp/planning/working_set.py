@@ -1,4 +1,4 @@
-"""Counts the temporary bytes of each phase of the backward pass. Phases never coincide, so the largest counts."""
+"""Counts the temporary bytes of each phase of a pass. Phases never coincide, so the largest counts."""
 
 from typing import NamedTuple
 
@@ -6,9 +6,11 @@ from mmsp.planning.inputs import FP32_BYTES, ModeCosts, Sizes
 from mmsp.planning.saved_activations import saved_after_mixer
 from mmsp_models.sizes import SaveLevel, logit_rows, tile_rows
 
+_PREFILL_TILE_TENSORS = 4  # A tile, or a chunk of frames, fills about this many of its widest tensor at once.
+
 
 class Phase(NamedTuple):
-    """Holds the bytes that one part of the backward pass adds."""
+    """Holds the bytes that one part of a pass adds."""
 
     fixed: float = 0
     per_token: float = 0
@@ -27,6 +29,41 @@ def backward_phases(sizes: Sizes, mode: ModeCosts, sp_size: int, ranks: int, on_
         _head_phase(sizes),
         _recurrence_or_tower_phase(sizes, on_cpu),
     ]
+
+
+def prefill_phase(sizes: Sizes, mode: ModeCosts, sp_size: int, on_cpu: bool) -> Phase:
+    """Returns the peak of a forward pass that saves nothing."""
+    value_bytes = sizes.value_bytes
+    stream_width = sizes.streams * sizes.hidden
+    # The embeddings and the tower's features last for the whole pass, and a layer's input for the whole layer.
+    lasting = (sizes.hidden + sizes.feature_width + stream_width) * value_bytes
+
+    heads = sizes.delta_heads
+    mixer_inputs = max(sizes.projected_width, heads.qkv_width)
+    mixer_results = max(sizes.width + sizes.gate_width, heads.value_width)
+    # The tiles' outputs are still there when they are joined.
+    before_mixer = 2 * mixer_inputs * value_bytes
+    after_mixer = (mixer_results + 2 * stream_width) * value_bytes
+    attention = sizes.projected_width * value_bytes + _forward_attention_bytes(sizes, mode, sp_size)
+    recurrence = (heads.qkv_width + 3 * heads.value_width) * value_bytes
+
+    widest_tensor_values = tile_rows(width=1, on_cpu=on_cpu)
+    return Phase(
+        per_token=lasting + max(before_mixer, after_mixer, attention, recurrence),
+        tile=_PREFILL_TILE_TENSORS * widest_tensor_values * value_bytes,
+        tile_rows=max(1, tile_rows(sizes.tile_width, on_cpu) // 2),
+    )
+
+
+def _forward_attention_bytes(sizes: Sizes, mode: ModeCosts, sp_size: int) -> float:
+    """Returns one token's bytes in attention's forward pass, beside its q, k and v."""
+    results = sizes.width * (FP32_BYTES + 2 * sizes.value_bytes)  # A sum in fp32, its next term, and the output.
+    key_and_value = 2 * sizes.kv_width * sizes.value_bytes
+    if sizes.index.heads:
+        # A rank holds the keys and values of the whole sample, as they arrive and as they are joined.
+        return results + 2 * sp_size * key_and_value
+    traded = sizes.projected_width * sizes.value_bytes if mode.ulysses_size(sp_size) > 1 else 0
+    return results + traded + 3 * key_and_value  # One hop's keys are in use, while the next one's come and go.
 
 
 def _holds_projections(sizes: Sizes) -> bool:

@@ -14,6 +14,7 @@ from mmsp.planning.planner import Planner
 from mmsp.reporting.frame_rate import about_frame_rate, videos_of_stores
 from mmsp_models.loading.edited import EditedSource
 from mmsp_models.parts import part_of
+from mmsp_processors.notes import beside_metrics
 from mmsp_processors.store.reading import REPORT, Store
 
 _TOLERATED_IDLE_SHARE = 0.25
@@ -81,13 +82,26 @@ def about_training(family: nn.Module, lora_rank: int | None) -> str:
     return f"Training {share}{with_lora}: {parts}."
 
 
-def about_stores(stores: Sequence[Store], skips: Skips, media: MediaKeys) -> Iterator[str]:
+def about_stores(
+    stores: Sequence[Store], skips: Skips, media: MediaKeys, deletes: bool = False, has_own_metrics: bool = False
+) -> Iterator[str]:
+    """`deletes` says that the run leaves out the rows that were shortened."""
     for store in stores:
-        yield from store.report.get("notices", [])
+        for notice in store.report.get("notices", []):
+            yield beside_metrics(notice) if has_own_metrics else notice
         for outcome in ("shortened", "skipped"):
-            if rows := store.report[outcome]:
-                yield f"{len(rows)} rows are {outcome}, such as {describe_row(rows[0])}. See {store.folder / REPORT}."
-    yield from about_frame_rate(videos_of_stores(stores), media)
+            rows = store.report[outcome]
+            if rows and deletes and outcome == "shortened":
+                first = f"{rows[0]['dataset']} row {rows[0]['row']}"
+                yield (
+                    f"Warning: leaving out {counted(len(rows), 'row')} above the limit of a sample's length, such as "
+                    f"{first}. To keep them, set truncation_strategy shorten."
+                )
+            elif rows:
+                some = f"1 row is {outcome}:" if len(rows) == 1 else f"{len(rows)} rows are {outcome}, such as"
+                yield f"{some} {describe_row(rows[0])}. See {store.folder / REPORT}."
+    videos = [video for video in videos_of_stores(stores) if not (deletes and video.is_shortened)]
+    yield from about_frame_rate(videos, media)
     yield from skips.warnings()
 
 

@@ -18,13 +18,15 @@ from mmsp.progress import report
 from mmsp.reporting.summaries import metrics_of, plot_losses, write_results, write_trainer_state
 from mmsp.reporting.trackers import TrackedRun, Tracker, open_trackers
 
-_SHOWN_IN_EVALUATIONS = ("eval_loss", "eval_accuracy", "eval_exact_match", "eval_choice_accuracy")
 # A step's line shows those of these that its stage has, in these formats.
 _SHOWN_IN_STEPS = {
     "loss": "loss {:.4f}",
+    "reward": "reward {:.3f}",
+    "completions/mean_length": "length {:.0f}",
     "accuracy": "accuracy {:.2f}",
     "rewards/margins": "margin {:.3f}",
     "kl": "kl {:.3f}",
+    "teacher_kl": "teacher kl {:.3f}",
     "grad_norm": "grad norm {:.3g}",
     "lr": "lr {:.2e}",
     "tokens_per_second": "{:,.0f} tokens/s",
@@ -127,11 +129,9 @@ class Log:
         shown = [form.format(values[name]) for name, form in _SHOWN_IN_STEPS.items() if name in values]
         self._show(step, [*shown, self.time_left])
 
-    def evaluation(self, step: int, epoch: float, metrics: dict[str, float], decisive: str) -> None:
-        """Logs an evaluation. `decisive` names the metric that chooses the best checkpoint, which is shown too."""
+    def evaluation(self, step: int, epoch: float, metrics: dict[str, float], shown: list[str]) -> None:
         self._write(self._progress(step, epoch) | metrics)
-        names = dict.fromkeys([*_SHOWN_IN_EVALUATIONS, decisive])
-        self._show(step, [f"{name} {metrics[name]:.4f}" for name in names if name in metrics])
+        self._show(step, [f"{name} {metrics[name]:.4f}" for name in shown])
 
     def _is_line_due(self, step: int, epoch: float) -> bool:
         keys = self.keys

@@ -2,9 +2,10 @@
 
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from mmsp.config.keys import MethodKeys
+from mmsp.data.encoding import vision_rules
 from mmsp.engines.base import Precision
 from mmsp.errors import UserError
 from mmsp.experts.balance import Balance
@@ -14,12 +15,11 @@ from mmsp_models.adapters.lora import Lora, new_lora
 from mmsp_models.adapters.merging_only import why_only_merges
 from mmsp_models.adapters.reading import lora_to_train, value_head_shapes
 from mmsp_models.families.text import Family, any_trains
-from mmsp_models.families.vision_language import VisionLanguageFamily
 from mmsp_models.loading.edited import EditedSource
 from mmsp_models.loading.filling import Given, build_empty
 from mmsp_models.loading.freezing import freeze, keep_some_layers
 from mmsp_models.sizes import ModelSizes
-from mmsp_models.weights.source import Source, read_settings
+from mmsp_models.weights.source import Source
 from mmsp_processors.media.rules import VisionRules
 
 
@@ -41,23 +41,6 @@ class Model:
         """Freezes the module, and returns the model as it then is."""
         self.family.requires_grad_(False)
         return replace(self, sizes=self.family.sizes(), trained_shapes=[], balance=None)
-
-
-def vision_rules(source: Source) -> VisionRules | None:
-    """Returns None for a text model."""
-    if not issubclass(source.family, VisionLanguageFamily):
-        return None
-    config = source.config
-    joint = read_settings(source.folder / "processor_config.json")
-    processor = joint.get("image_processor") or read_settings(source.folder / "preprocessor_config.json")
-    rules: Any = dict(source.family.media_rules(config))
-    for name in ("mean", "std"):
-        if f"image_{name}" in processor:
-            rules[name] = tuple(processor[f"image_{name}"])
-    vision = config.vision_config
-    return VisionRules(
-        config.image_token_id, config.video_token_id, vision.patch_size, vision.spatial_merge_size, **rules
-    )
 
 
 def _shapes(family: Family) -> dict[str, list[int]]:

@@ -37,6 +37,7 @@ class Work(NamedTuple):
     rows: list[int]  # The rows of the batch that any rank works on in it.
     shard: Shard
     recomputation: Recomputation
+    host: HostShard  # What the shard was made from.
 
 
 class Feed:
@@ -44,6 +45,7 @@ class Feed:
 
     def __init__(self, prefetcher: Prefetcher, sharder: Sharder, budget: MemoryBudget) -> None:
         self._prefetcher = prefetcher
+        self.sharder = sharder
         self._world = sharder.world
         self._budget = budget
         self._progress: Task | None = None
@@ -85,7 +87,7 @@ class Feed:
             recomputation = self._budget.choose(tokens, media_tokens, holds_weights)
             kept_more = self._budget.recomputation.extra_bytes(tokens, media_tokens, recomputation) > 0
             self.if_full = OutOfMemory(len(host.selection.places), torch.is_grad_enabled(), kept_more)
-            yield Work(batch.rows_in(groups), Shard(host, batch.counts.size, self._world.device), recomputation)
+            yield Work(batch.rows_in(groups), Shard(host, batch.counts.size, self._world.device), recomputation, host)
             if self._progress:
                 self._progress.advance()
         self.if_full = None

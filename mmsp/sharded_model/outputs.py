@@ -11,7 +11,7 @@ class TokenScores(NamedTuple):
     The ranks of a tensor-parallel group have the same tokens, and their `values` add up to the true ones.
     """
 
-    values: Tensor  # [tokens] in fp32: the target's log-probability, or a reward.
+    values: Tensor  # [tokens] in fp32: the target's log-probability or a reward, unless a `ReadOut` gives another.
     answers: Tensor  # [tokens]: the number of each token's answer. The batch's answers are numbered row by row.
     places: Tensor  # [tokens]: where each token stands among the supervised tokens of its answer.
     hits: Tensor  # [tokens]: whether the target is the likeliest token. It is empty unless it was asked for.

@@ -16,7 +16,7 @@ from mmsp.data.batch import Batch
 from mmsp.distributed.world import PeerTensor, World
 from mmsp.engines.base import Engine
 from mmsp.sharded_model.feed import Feed, Work
-from mmsp.sharded_model.inputs import Scoring
+from mmsp.sharded_model.inputs import ReadOut, Scoring
 from mmsp.sharded_model.outputs import StageOutput, TokenScores
 from mmsp.sharded_model.scorer import Scorer
 
@@ -97,7 +97,9 @@ class ShardedModel:
     root: Scorer
     world: World
 
-    def forward_passes(self, batch: Batch, feed: Feed, counts_hits: bool = False) -> Iterator[ForwardPass]:
+    def forward_passes(
+        self, batch: Batch, feed: Feed, counts_hits: bool = False, read_out: ReadOut | None = None
+    ) -> Iterator[ForwardPass]:
         """Yields each micro-batch. If gradients are on, the caller runs its `backward` before it takes the next.
 
         Only a pipeline's last stage has scores. The earlier ones run all their passes here, and yield nothing.
@@ -108,7 +110,7 @@ class ShardedModel:
         for number, work in enumerate(feed.micro_batches(batch), start=1):
             is_last = number == len(batch.plan)
             if not later_stages:
-                scores, received = self._forward(work, neighbours, counts_hits)
+                scores, received = self._forward(work, neighbours, counts_hits, batch.temperature, read_out)
                 yield ForwardPass(work.rows, scores, self.engine, neighbours, received, is_last)
                 del scores, received  # Their graph would hold memory through the next forward pass.
             else:
@@ -127,13 +129,21 @@ class ShardedModel:
             layouts = [(tensor.shape, tensor.dtype) for tensor in output]
             waiting.append(_Waiting(_HandedOn.apply(gradients, *output), gradients, layouts, received))
 
-    def _forward(self, work: Work, neighbours: _Neighbours, counts_hits: bool) -> tuple[Any, StageOutput | None]:
+    def _forward(
+        self,
+        work: Work,
+        neighbours: _Neighbours,
+        counts_hits: bool,
+        temperature: float = 1.0,
+        read_out: ReadOut | None = None,
+    ) -> tuple[Any, StageOutput | None]:
         """Returns this stage's output, and what it has received from the stage before."""
         received = None
         if self.world.stage > 0:
             received = StageOutput(*neighbours.receive(_EARLIER, self.root.buffers_to_receive(work.shard)))
         holds_weights = work.recomputation.weights and torch.is_grad_enabled()
-        output = self.engine.forward(Scoring(work.shard, work.recomputation, received, counts_hits), holds_weights)
+        scoring = Scoring(work.shard, work.recomputation, received, counts_hits, temperature, read_out)
+        output = self.engine.forward(scoring, holds_weights)
         return output, received
 
     def _backward(self, micro_batch: _Waiting, neighbours: _Neighbours, is_last: bool) -> None:

@@ -12,6 +12,7 @@ from mmsp.attention.cached.prefill import PrefillMixers
 from mmsp.attention.mixers import DecoderMixers
 from mmsp.attention.modes.base import Group, Mode
 from mmsp.attention.offloading import HostStash, Stash
+from mmsp.attention.online_softmax import WithFusedMerging
 from mmsp.config.keys import ComputeKeys
 from mmsp.data.feature_cache import FeatureCache
 from mmsp.data.shard import Shard
@@ -20,11 +21,11 @@ from mmsp.distributed.world import World
 from mmsp.experts.counting import RouterCounts
 from mmsp.experts.routing import Routing
 from mmsp.kernel_choice.choice import Kernels
-from mmsp.kernel_choice.fused import LOSS
+from mmsp.kernel_choice.fused import LOSS, MERGING
 from mmsp.sharded_model.building import Model
-from mmsp.sharded_model.inputs import NextTokens, Prefill, Scoring
+from mmsp.sharded_model.inputs import Head, NextTokens, Prefill, Scoring
 from mmsp.sharded_model.outputs import StageOutput, TokenScores
-from mmsp.sharded_model.vision import MediaEncoder, MediaFeatures
+from mmsp.sharded_model.vision import KeepFeatures, MediaEncoder, MediaFeatures
 from mmsp_models.families.text import any_trains
 from mmsp_models.families.vision_language import VisionLanguageFamily
 from mmsp_models.layers.head import is_likeliest, log_probabilities
@@ -37,7 +38,7 @@ class Scorer(nn.Module):
     ) -> None:
         super().__init__()
         self.family = family = model.family  # Checkpoints store the parameters under this name.
-        self._dtype = model.precision.compute
+        self.dtype = model.precision.compute
         self._mode = mode
         self._kernels = kernels
         self._world = world
@@ -48,7 +49,7 @@ class Scorer(nn.Module):
         self._encoder = None
         if model.rules and isinstance(family, VisionLanguageFamily):
             tower_trains = family.tower is not None and any_trains(family.tower.parameters())
-            self._encoder = MediaEncoder(family, model.rules, kernels.tower, self._dtype, cache, tower_trains)
+            self._encoder = MediaEncoder(family, model.rules, kernels.tower, self.dtype, cache, tower_trains)
 
     def forward(self, work: Scoring | Prefill | NextTokens) -> TokenScores | StageOutput | Tensor:
         if self.training != torch.is_grad_enabled():
@@ -64,8 +65,8 @@ class Scorer(nn.Module):
         family = self.family
         empty = partial(torch.empty, device=shard.ids.device)
         adds_features = family.stage.layers.start < family.feature_layers
-        hidden = empty(len(shard.ids), family.stream_width, dtype=self._dtype)
-        features = empty(len(shard.media_rows) if adds_features else 0, family.feature_width, dtype=self._dtype)
+        hidden = empty(len(shard.ids), family.stream_width, dtype=self.dtype)
+        features = empty(len(shard.media_rows) if adds_features else 0, family.feature_width, dtype=self.dtype)
         if not self._balance:
             return StageOutput(hidden, features, empty(0), empty(0))
         router_sums = empty(shard.answer_count, 2, self._balance.experts)
@@ -93,8 +94,13 @@ class Scorer(nn.Module):
         shard = work.shard
         tensor_group = family.tensor_group
         targets = shard.targets - family.first_word
+        if work.temperature != 1:
+            hidden = hidden / work.temperature  # The head has no bias, so this divides the logits.
         if family.v_head is None:
-            values = log_probabilities(hidden, family.head_weight, targets, LOSS in self._kernels.fused, tensor_group)
+            is_fused = LOSS in self._kernels.fused
+            of_targets = partial(log_probabilities, hidden, family.head_weight, targets, is_fused, tensor_group)
+            head = Head(hidden, family.head_weight, shard.selection, of_targets)
+            values = work.read_out(head) if work.read_out else of_targets()
         else:
             rewards = family.v_head["summary"](hidden).squeeze(1).float()
             values = rewards / tensor_group.size  # Each rank of the group has the same rewards.
@@ -116,22 +122,24 @@ class Scorer(nn.Module):
     def _prefill(self, work: Prefill) -> Tensor:
         shard = work.shard
         routing = self._routing(shard, counts=None)
-        media = self._media(shard, work.recomputation)
+        media = self._media(shard, work.recomputation, work.keep_features)
         return self._decode(shard, work.recomputation, partial(PrefillMixers, work.cache), routing, media)
 
     def _next_logits(self, work: NextTokens) -> Tensor:
-        """Returns fp32 [answers, vocabulary], after the last new token of each answer."""
-        answer_count, token_count = work.ids.shape
+        """Returns fp32 [slots, vocabulary], after the last new token of each slot."""
+        slot_count, token_count = work.ids.shape
         device = self._world.device
-        routing = Routing.agreed(None, self._world, work.ids.size, answer_count) if self._has_experts else Routing()
-        mixers = NewTokenMixers(work.answers, work.ids, routing, self._kernels.delta_rule, self._kernels.sparse)
-        tokens = np.zeros((2, 1), dtype=np.int64)  # A rank that has no answer runs on one filler token.
-        if answer_count:
+        kernels = self._kernels
+        routing = Routing.known(None, self._world, work.most_slots * token_count, work.most_slots)
+        mixers = NewTokenMixers(work.slots, work.ids, routing, kernels.decoding, kernels.delta_rule, kernels.sparse)
+        tokens = np.zeros((2, 1), dtype=np.int64)  # A rank that has no slot runs on one filler token.
+        if slot_count:
             tokens = np.stack([work.ids.ravel(), work.positions.ravel()])
         ids, positions = to_device(torch.from_numpy(tokens), device)
-        last_rows = torch.arange(1, answer_count + 1, device=device) * token_count - 1
+        last_rows = torch.arange(1, slot_count + 1, device=device) * token_count - 1
         hidden = self.family.hidden_states(ids, positions.expand(3, -1), None, last_rows, mixers)
-        return (hidden @ self.family.head_weight.T).float()
+        logits = hidden @ self.family.head_weight.T
+        return self.family.tensor_group.join_columns(logits, self.family.decoder.config.vocab_size).float()
 
     def _decode(
         self,
@@ -144,8 +152,9 @@ class Scorer(nn.Module):
     ) -> Tensor:
         """Runs this stage's decoder layers. The last stage returns the hidden states of the scored tokens alone."""
         kernels = self._kernels
+        backend = WithFusedMerging(kernels.decoder) if MERGING in kernels.fused else kernels.decoder
         group = Group(
-            shard.segments, shard.layout, shard.ranks, self._world, kernels.decoder, kernels.delta_rule, kernels.sparse
+            shard.segments, shard.layout, shard.ranks, self._world, backend, kernels.delta_rule, kernels.sparse
         )
         stash = Stash() if self._side_stream is None else HostStash(shard.ids.device, self._side_stream)
         mixers = make_mixers(self._mode, group, shard.is_scored, stash, self._saves_memory, routing, shard.group_ids)
@@ -155,8 +164,10 @@ class Scorer(nn.Module):
             shard.ids, shard.positions, media, shard.scored_rows, mixers, every_row, recomputation, received
         )
 
-    def _media(self, shard: Shard, recomputation: Recomputation) -> MediaFeatures | None:
-        return self._encoder.features(shard, recomputation.tower) if self._encoder else None
+    def _media(
+        self, shard: Shard, recomputation: Recomputation, keep: KeepFeatures | None = None
+    ) -> MediaFeatures | None:
+        return self._encoder.features(shard, recomputation.tower, keep) if self._encoder else None
 
     def _router_counts(self, shard: Shard) -> RouterCounts | None:
         if not self._balance:

@@ -32,3 +32,13 @@ def score_batch(model: ShardedModel, batch: Batch, feed: Feed) -> Tensor:
         local += sum_by_answer(micro_batch.scores.values, micro_batch.scores.answers, batch)
         del micro_batch  # In a pipeline it holds the hidden states that came from the stage before.
     return model.world.sum_over_ranks(local)
+
+
+@torch.no_grad()
+def score_tokens(model: ShardedModel, batch: Batch, feed: Feed) -> Tensor:
+    """Returns each token's log-probability as [rows, answers in a row, tokens] on all ranks, padded with zeros."""
+    local = torch.zeros(batch.counts.size, batch.counts.max(), device=model.world.device)
+    for micro_batch in model.forward_passes(batch, feed):
+        scores = micro_batch.scores
+        local[scores.answers, scores.places] = scores.values
+    return model.world.sum_over_ranks(local).unflatten(0, batch.counts.shape)

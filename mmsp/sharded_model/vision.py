@@ -1,6 +1,7 @@
 """Gives a shard's media tokens their features, from the vision tower or from the cache."""
 
 import math
+from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
@@ -22,6 +23,9 @@ from mmsp_processors.media.pixels import normalise
 from mmsp_processors.media.rules import VisionRules
 
 MediaFeatures = tuple[Tensor, Tensor]  # The rows of a shard's media tokens, and their features.
+KeepFeatures = Callable[
+    [Tensor], None
+]  # It gets the features of all of a shard's frames, in the order of `Frames.rows`.
 
 
 @dataclass(frozen=True)
@@ -33,7 +37,7 @@ class MediaEncoder:
     cache: FeatureCache | None
     tower_trains: bool
 
-    def features(self, shard: Shard, level: SaveLevel) -> MediaFeatures | None:
+    def features(self, shard: Shard, level: SaveLevel, keep: KeepFeatures | None = None) -> MediaFeatures | None:
         """`level` says what a tower that trains keeps for the backward pass."""
         tensor_group = self.family.tensor_group
         parts = []
@@ -54,6 +58,8 @@ class MediaEncoder:
         if not parts:
             parts.append(zeros(0, self.family.feature_width))
         joined = torch.cat(parts) if len(parts) > 1 else parts[0]
+        if keep:
+            keep(joined)
         features = joined[shard.feature_rows]
         if shard.filled_rows is not None:  # The other ranks of the tensor group have encoded the rest.
             whole = zeros(len(shard.media_rows), self.family.feature_width)

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from mmsp.sharding.layout import Layout, SegmentLike, Span
 
 _MOST_PIECES = 32  # A tile has no more, since each piece has a state of its own, of some megabytes.
+_LONG_SHARE = 1 / 4  # Of a tile.
 
 
 def find_predecessors(segments: Sequence[SegmentLike], layout: Layout) -> dict[Span, Span | None]:
@@ -39,19 +40,23 @@ def tokens_before(segments: Sequence[SegmentLike], span: Span, count: float) -> 
 
 
 def cut_into_tiles(spans: Sequence[Span], rows: int) -> list[list[tuple[Span, Span]]]:
-    """Cuts spans into consecutive tiles of at most `rows` tokens. A tile lists pairs of a piece and its whole span."""
+    """Cuts spans into consecutive tiles of at most `rows` tokens. A tile lists pairs of a piece and its whole span.
+
+    A long piece gets a tile to itself, since the pieces that share one have to be copied.
+    """
     tiles: list[list[tuple[Span, Span]]] = []
     room = 0
     for span in spans:
         start = span.start
         while start < span.stop:
-            if not room or len(tiles[-1]) == _MOST_PIECES:
+            is_long = span.stop - start >= _LONG_SHARE * rows
+            if not room or is_long or len(tiles[-1]) == _MOST_PIECES:
                 tiles.append([])
                 room = rows
             piece = Span(span.segment, start, min(span.stop, start + room))
             tiles[-1].append((piece, span))
             start = piece.stop
-            room -= piece.length
+            room = 0 if is_long else room - piece.length
     return tiles
 
 

@@ -4,13 +4,14 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 
-from mmsp.data.batch import Batcher, workload
+from mmsp.data.batch import Batch, Batcher, workload
 from mmsp.data.sampler import Sampler
 from mmsp.methods.base import Method
 from mmsp.planning.milp_thread import SolverAhead
 from mmsp.planning.planner import Planner
 from mmsp.planning.types import Workload
 from mmsp.sharded_model.feed import Feed, Feeder
+from mmsp.sharded_model.memory_budget import MemoryBudget
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,7 @@ class Batches:
     method: Method
     batcher: Batcher
     feeder: Feeder
+    budget: MemoryBudget  # That of the passes with gradients.
     milp_planner: Planner | None = None  # Set where the integer program is to improve on the usual plans.
 
     @contextmanager
@@ -29,9 +31,15 @@ class Batches:
             if self.milp_planner:
                 solver = SolverAhead(self.milp_planner, self._workloads(first_step), world.store, world.rank)
                 batcher = replace(batcher, planner=stack.enter_context(solver))
-            steps = self.sampler.training_rows(first_step)
-            batches = (replace(self.method.batch(records, batcher), epoch=epoch) for records, epoch in steps)
-            yield stack.enter_context(self.feeder.feeding(batches))
+            yield stack.enter_context(self.feeder.feeding(self._of_steps(first_step, batcher)))
+
+    def _of_steps(self, first_step: int, batcher: Batcher) -> Iterator[Batch]:
+        for step, (records, epoch) in enumerate(self.sampler.training_rows(first_step), start=first_step):
+            if step % self.method.steps_per_batch:  # The method still has what it collected for these rows.
+                batch = batcher.batch(records, only=())
+            else:
+                batch = self.method.batch(records, batcher)
+            yield replace(batch, epoch=epoch)
 
     @contextmanager
     def evaluation(self) -> Iterator[Feed]:

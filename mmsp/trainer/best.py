@@ -22,10 +22,7 @@ class Chooser:
     output_dir: Path
     first_step: int  # This many steps were done before this start.
     earlier: Mapping[int, Path]  # These checkpoints of those steps are still there.
-
-    @property
-    def metric(self) -> str:
-        return "eval_" + (self.keys.metric_for_best_model or "loss").removeprefix("eval_")
+    metric: str  # The name of the score to choose by, as the log has it.
 
     @property
     def _greater_is_better(self) -> bool:

@@ -76,6 +76,11 @@ class Checkpointer:
     def has_saved(self) -> bool:
         return bool(self._saved) or self._has_saved_model
 
+    @property
+    def saved_folders(self) -> dict[int, Path]:
+        """The checkpoints that this run has saved or resumed, by step. Some may have been removed since."""
+        return {step: self._saver.folder(step) for step in self._saved}
+
     @contextmanager
     def holding_weights(self) -> Iterator[None]:
         """Keeps a rescue out of the body. No rank enters it unless all do."""

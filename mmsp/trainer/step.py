@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,13 +11,19 @@ from torch import Tensor
 from mmsp.data.batch import Batch
 from mmsp.errors import UserError
 from mmsp.experts.balance import Balance
-from mmsp.methods.base import Method, Scored
+from mmsp.methods.base import Collected, Method, Scored
+from mmsp.scoring.functions import TrainerState
 from mmsp.sharded_model.feed import Feed
 from mmsp.sharded_model.outputs import TokenScores
 from mmsp.sharded_model.passes import ForwardPass, ShardedModel
 from mmsp.sharded_model.sums import score_batch, sum_by_answer, sum_over_ranks
 from mmsp.trainer.tally import Tally
 from mmsp_processors.samples.stream import Record
+
+
+class Trained(NamedTuple):
+    batch: Batch  # The one that the passes ran on. If its plan is empty, there is no gradient.
+    metrics: dict[str, float]
 
 
 @dataclass(frozen=True)
@@ -28,38 +35,54 @@ class Step:
     scales_loss: bool  # In fp16, an overflowing gradient is part of finding the loss scale.
     balance: Balance | None = None
 
-    def train(self, number: int, batch: Batch, feed: Feed) -> dict[str, float]:
-        """Runs the forward and backward passes of step `number`, counted from 1, and returns its metrics."""
+    def train(self, state: TrainerState, batch: Batch, feed: Feed) -> Trained:
+        """Runs the forward and backward passes of the step that follows `state`."""
         world = self.model.world
         # Dropout repeats after resuming, and is the same within a tensor group.
-        torch.manual_seed(hash((self.seed, number, world.rank - world.tensor_group.place)))
+        torch.manual_seed(hash((self.seed, state.global_step + 1, world.rank - world.tensor_group.place)))
         tally = self.new_tally()
-        with feed.showing("Computing a step", batch):
-            self._run(batch, feed, tally)
+        with (
+            self.method.collect(batch, feed, state, trains=True) as collected,
+            collected.feed.showing("Computing a step", collected.batch),
+        ):
+            self._run(collected, tally)
         tally.share(world)
         metrics = tally.means()
         if not math.isfinite(metrics["loss"]):
             raise _not_finite("loss", tally.not_finite())
-        return metrics
+        return Trained(collected.batch, metrics | dict(collected.metrics))
 
-    def _run(self, batch: Batch, feed: Feed, tally: Tally, with_accuracy: bool = False) -> None:
-        constants = self._constants(batch, feed)
-        for micro_batch in self.model.forward_passes(batch, feed, counts_hits=with_accuracy):
+    def _run(self, collected: Collected, tally: Tally, with_accuracy: bool = False) -> None:
+        batch = collected.batch
+        constants = self._constants(collected)
+        for micro_batch in self.model.forward_passes(batch, collected.feed, with_accuracy, collected.read_out):
             loss = self._loss(micro_batch, batch, constants, tally, with_accuracy)
             if torch.is_grad_enabled():
                 micro_batch.backward(loss)
             del micro_batch, loss  # Their graph would hold memory through the next forward pass.
-        for groups in batch.plan:
-            tally.records += [batch.records[row] for row in batch.rows_in(groups)]
+        planned = batch.planned_rows
+        others = sorted(set(range(len(batch.records))) - set(planned))
+        if others:
+            self._tally_without_pass(others, constants, tally)
+        tally.records += [batch.records[row] for row in (*planned, *others)]
 
-    def _constants(self, batch: Batch, feed: Feed) -> dict[str, Tensor]:
+    def _tally_without_pass(self, numbers: list[int], constants: dict[str, Tensor], tally: Tally) -> None:
+        rows = {name: values[numbers] for name, values in constants.items()}
+        losses, metrics = self.method.losses_without_pass(rows)
+        if self.balance and self.balance.weight:
+            metrics["moe_aux_loss"] = torch.zeros_like(losses)
+        tally.add_rows(metrics | {"loss": losses, "weight": rows["weight"]})
+
+    def _constants(self, collected: Collected) -> dict[str, Tensor]:
         """Returns what is known of each row before its forward pass, on the device."""
+        batch = collected.batch
         side = None
         if batch.side:
-            side = Scored(batch.side.records, score_batch(self.model, batch.side, feed))
+            side = Scored(batch.side.records, score_batch(self.model, batch.side, collected.feed))
         tokens = torch.from_numpy(batch.counts)
         weights = tokens.sum(1) if self.method.averages_tokens else torch.ones_like(tokens[:, 0])
         constants = {"tokens": tokens, "weight": weights} | self.method.constants(batch.records, side)
+        constants |= collected.constants
         return {name: values.to(self.model.world.device) for name, values in constants.items()}
 
     def _sums(
@@ -105,9 +128,10 @@ class Step:
             raise _not_finite("gradient", batch.records)
 
     @torch.no_grad()
-    def evaluate(self, batch: Batch, feed: Feed, tally: Tally, with_accuracy: bool) -> None:
+    def evaluate(self, state: TrainerState, batch: Batch, feed: Feed, tally: Tally, with_accuracy: bool) -> None:
         """Adds the batch's rows to `tally`."""
-        self._run(batch, feed, tally, with_accuracy)
+        with self.method.collect(batch, feed, state, trains=False) as collected:
+            self._run(collected, tally, with_accuracy)
 
     def new_tally(self) -> Tally:
         return Tally(self.balance.weight if self.balance else 0)

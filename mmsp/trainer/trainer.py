@@ -13,10 +13,12 @@ from mmsp.errors import Interrupted, UserError
 from mmsp.progress import working
 from mmsp.reporting.log import Log, is_due
 from mmsp.reporting.throughput import Throughput
+from mmsp.scoring.functions import TrainerState
 from mmsp.sharded_model.feed import Feed
 from mmsp.signals import catching_signals
 from mmsp.trainer.batches import Batches
 from mmsp.trainer.best import Chooser
+from mmsp.trainer.callbacks import Callbacks
 from mmsp.trainer.checkpointing import Checkpointer
 from mmsp.trainer.evaluation import Evaluation
 from mmsp.trainer.step import Step
@@ -34,6 +36,7 @@ class Trainer:
         log: Log,
         throughput: Throughput,
         checkpointer: Checkpointer,
+        callbacks: Callbacks | None,
     ) -> None:
         self._evaluation = evaluation
         self._step = step
@@ -42,6 +45,8 @@ class Trainer:
         self._log = log
         self._throughput = throughput
         self._checkpointer = checkpointer
+        self._callbacks = callbacks
+        self._is_asked_to_end = False  # Whether a callback has ended the run.
         self._position = checkpointer.position
         self._world = step.model.world
         self._total = self._batches.sampler.steps
@@ -68,15 +73,17 @@ class Trainer:
     def evaluate(self) -> None:
         """Runs the one evaluation of a run that does not train."""
         self._evaluate()
+        self._tell_callbacks()
         self._checkpointer.end()
 
     def _take_steps(self) -> None:
         position = self._position
         if position.step == 0 and self._evaluation.keys.eval_on_start:
             self._evaluate()
+            self._tell_callbacks()
         elif 0 < position.step < self._total:
             self._evaluate_if_due()  # The checkpoint may have been saved before its step's evaluation ended.
-        if self._stops_early:
+        if self._ends_early:
             return
         with (
             self._batches.training(position.step) as feed,
@@ -90,15 +97,25 @@ class Trainer:
                 progress.status = self._log.time_left
                 if position.step < self._total:
                     self._between_steps()
-                if self._stops_early:
+                if self._ends_early:
                     break
                 started = time.perf_counter()
 
     def _between_steps(self) -> None:
         self._checkpointer.save_if_due(self._total)
+        self._tell_callbacks()
         self._stop_if_asked()
         self._evaluate_if_due()
         self._checkpointer.prune()
+
+    def _tell_callbacks(self) -> None:
+        if self._callbacks and self._callbacks.catch_up():
+            self._is_asked_to_end = True
+
+    @property
+    def _ends_early(self) -> bool:
+        """A run that is asked to end before its first step takes that one, so that it has a model to save."""
+        return self._stops_early or (self._is_asked_to_end and self._position.step > 0)
 
     def _take_step(self, batch: Batch, feed: Feed, started: float) -> None:
         position = self._position
@@ -108,24 +125,30 @@ class Trainer:
                 position.step = number
                 position.epoch = batch.epoch
             return
-        budget = self._batches.feeder.budget
+        budget = self._batches.budget
         budget.begin_step()
-        metrics = self._step.train(number, batch, feed)
+        trained, metrics = self._step.train(TrainerState(position.step, self._total, position.epoch), batch, feed)
         with self._checkpointer.holding_weights():
-            with self._checkpointer.changing_weights():
-                grad_norm = self._step.update(number)
-            self._step.require_finite(grad_norm, batch)
+            latest = {"lr": self._step.schedule(number - 1)}
+            if trained.plan:
+                latest |= self._update(number, trained)
             position.step = number
             position.epoch = batch.epoch
-            latest = {"lr": self._step.schedule(number - 1)}
-            if math.isfinite(grad_norm):
-                position.updates += 1
-                latest["grad_norm"] = grad_norm
-            else:
-                say(f"Step {number} overflowed fp16 and was skipped. That is how the loss scale finds its level.")
-            budget.end_step()
+            if trained.plan:
+                budget.end_step()
             latest["peak_memory_bytes"] = budget.peak_bytes
-            self._log.step(number, batch.epoch, metrics | self._timing(batch, feed, started), latest)
+            self._log.step(number, batch.epoch, metrics | self._timing(trained, feed, started), latest)
+
+    def _update(self, number: int, batch: Batch) -> dict[str, float]:
+        """Updates the weights, and returns what the log says of that."""
+        with self._checkpointer.changing_weights():
+            grad_norm = self._step.update(number)
+        self._step.require_finite(grad_norm, batch)
+        if not math.isfinite(grad_norm):
+            say(f"Step {number} overflowed fp16 and was skipped. That is how the loss scale finds its level.")
+            return {}
+        self._position.updates += 1
+        return {"grad_norm": grad_norm}
 
     def _timing(self, batch: Batch, feed: Feed, started: float) -> dict[str, float]:
         waits, encoded = zip(*self._world.all_gather(feed.take_counts()), strict=True)
@@ -136,20 +159,23 @@ class Trainer:
         keys = self._log.keys
         position = self._position
         every = keys.eval_steps or keys.logging_steps
-        is_last = position.step == self._total
+        is_last = position.step == self._total or self._is_asked_to_end
         is_asked = is_last or is_due(keys.eval_schedule, every, position.step, self._total, position.epoch)
         if not is_asked or self._log.has_evaluation(position.step):
             return
         if self._evaluate():
             self._checkpointer.add_evaluation()
             self._checkpointer.save_if_due(self._total)  # The step may be the best now, and time has passed.
+            self._tell_callbacks()
 
     def _evaluate(self) -> bool:
         """Returns whether there was anything to evaluate on."""
-        metrics = self._evaluation(before_batch=self._stop_if_asked)
+        position = self._position
+        state = TrainerState(position.step, self._total, position.epoch)
+        metrics, shown = self._evaluation(state, before_batch=self._stop_if_asked)
         if metrics:
             with self._world.raising_on_all_ranks():
-                self._log.evaluation(self._position.step, self._position.epoch, metrics, self._chooser.metric)
+                self._log.evaluation(position.step, position.epoch, metrics, shown)
             self._choose()
         return bool(metrics)
 
@@ -165,7 +191,11 @@ class Trainer:
     def _require_updates(self) -> None:
         if not self._position.updates:
             cause = "skip_rows and skip_media leave no row"
-            if any("loss" in line for line in self._log.history):
+            if any(line.get("frac_reward_zero_std") == 1 for line in self._log.history):
+                cause = "All completions of each row got the same reward, so see them with log_completions"
+            elif any(line.get("reward") is not None and not line["tokens"] for line in self._log.history):
+                cause = "mask_truncated_completions left no completion with an advantage; raise max_completion_length"
+            elif any("loss" in line for line in self._log.history):
                 cause = "Every step overflowed fp16; use bf16, or a lower loss scale"
             raise UserError(f"No step changed the weights, so no model is saved. {cause}.")
 
@@ -174,6 +204,7 @@ class Trainer:
         self._checkpointer.save_at_end(model_comes_next=not takes_best)
         if not takes_best:
             self._save_model()
+        self._tell_callbacks()
         with self._checkpointer.unless_disk_is_full():
             self._evaluate_if_due()
         best = self._best
@@ -181,6 +212,8 @@ class Trainer:
         if best and self._stops_early:
             since = counted(best.evaluations_since, "evaluation")
             say(f"Stopping early at step {self._position.step}, after {since} without a better {metric}.")
+        elif self._is_asked_to_end and self._position.step < self._total:
+            say(f"Stopping at step {self._position.step}, since a callback has asked for that.")
         if best:
             say(f"The best {metric} is {best.value:.4f}, at step {best.step}.")
         if takes_best:

@@ -163,6 +163,7 @@ class ModelSizes:
     index: IndexHeads = IndexHeads()  # noqa: RUF009
     streams: int = 1  # The residual stream is this many times `hidden`.
     ngram_width: int = 0  # The values that a token gets from n-gram tables, which are not among the weights.
+    ngram_tail_tokens: int = 0  # The earlier tokens that an n-gram layer's convolution reads, summed over those layers.
     experts: int = 0  # The routed experts of one layer.
     top_k: int = 0
     expert_layers: int = 0

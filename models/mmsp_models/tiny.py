@@ -29,12 +29,14 @@ _QWEN3_VL_MOE = replace(_QWEN3_TOWER, vocabulary=151936, stated_head_size=128, d
 _QWEN3_5 = replace(_QWEN3_TOWER, vocabulary=248320, stated_head_size=256, delta_heads=(16, 32))
 _QWEN3_5_MOE = replace(_QWEN3_5, hidden=2048, heads=16, kv_heads=2, mlp=512, layers=40, experts=256, top_k=8)
 
+_SMALL_TOWER: dict[str, Any] = {"tower_hidden": 1024, "tower_mlp": 4096, "tower_blocks": 24}
 REAL_SHAPES = {
     "72B": replace(_QWEN2_5_VL, hidden=8192, heads=64, kv_heads=8, mlp=29568, layers=80),
     # This is Qwen3's decoder.
     "8B": replace(_QWEN2_5_VL, hidden=4096, heads=32, kv_heads=8, mlp=12288, layers=36, vocabulary=151936),
     "7B": replace(_QWEN2_5_VL, hidden=3584, heads=28, kv_heads=4, mlp=18944, layers=28),
     "3B": replace(_QWEN2_5_VL, hidden=2048, heads=16, kv_heads=2, mlp=11008, layers=36, vocabulary=151936, tied=True),
+    "4B": replace(_QWEN3_5, hidden=2560, heads=16, kv_heads=4, mlp=9216, layers=32, tied=True, **_SMALL_TOWER),
     "9B": replace(_QWEN3_5, hidden=4096, heads=16, kv_heads=4, mlp=12288, layers=32),
     "27B": replace(_QWEN3_5, hidden=5120, heads=24, kv_heads=4, mlp=17408, layers=64, delta_heads=(16, 48)),
     "35B-A3B": _QWEN3_5_MOE,

@@ -1,8 +1,8 @@
 """Defines the common form into which a row of any dataset format is converted."""
 
 import re
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
 
 Role = Literal["system", "user", "assistant"]
 MediaKind = Literal["image", "video"]
@@ -13,6 +13,8 @@ RowKind = Literal["dialogue", "pair", "verdict", "text", "question"]
 # What the numbers of a box or a point refer to: the file's pixels, 0 to 1000, 0 to 1, or already the model's own.
 BoxUnits = Literal["pixels", "norm1000", "norm1", "as_typed"]
 BoxFormat = Literal["legacy", "new"]  # ms-swift's names for a box in Qwen's markers, and for a plain list.
+# Where a video's subtitles go: nowhere, in a list after the video, or between its frames.
+SubtitleMode = Literal["none", "prompt", "interleaved"]
 NAME_TAG = re.compile("<ref-object>")
 BOX_TAG = re.compile("<bbox>(?![^<]*</bbox>)")
 RESULT_START = "<tool_response>\n"
@@ -40,6 +42,25 @@ class MediaOptions:
         return self.video_start is not None or self.video_end is not None
 
 
+class Cue(NamedTuple):
+    """One subtitle, with its seconds on the clock of the video's file."""
+
+    start: float
+    end: float
+    text: str
+
+
+@dataclass(frozen=True)
+class Subtitles:
+    """A video's subtitles. Which of them the model sees depends on the frames that are chosen."""
+
+    mode: SubtitleMode
+    source: str = ""  # The file and the offset tell two sets of cues apart, so the cues are never compared.
+    offset: float = 0.0
+    cues: tuple[Cue, ...] = field(default=(), compare=False)
+    stand_in: str = ""  # The text in place of a file that is missing.
+
+
 @dataclass(frozen=True)
 class MediaFile:
     """An image file, a video file, or a video given as one image file per frame."""
@@ -47,6 +68,7 @@ class MediaFile:
     kind: MediaKind
     source: str | tuple[str, ...]
     options: MediaOptions = MediaOptions()
+    subtitles: Subtitles | None = None
 
 
 @dataclass(frozen=True)

@@ -1,16 +1,19 @@
 """Collects notes on the parts of a row that training does not use as written, and words one notice for each."""
 
 import math
+import re
 from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 _LISTED_NAMES = 12
+_UNREAD_COLUMNS = re.compile(r"(, the columns? .* (?:is|are)) not read\.")
 # Each key lists the names of unread columns or fields that get the same advice.
 _ADVICE_BY_NAMES = {
     "start end start_time end_time start_frame end_frame": (
         "To train on a part of a video, give its seconds as video_start and video_end."
     ),
     "num_frames raw_fps": "To choose a video's frames, give fps or nframes.",
+    "subtitles subtitle subtitle_path": "To use a file of subtitles, set subtitles to prompt or interleaved.",
     "detail": "To choose an image's size, give max_pixels.",
     "chat_template_kwargs": "The config's enable_thinking applies to every row. Give fps and the like as columns.",
     "images image videos video": (
@@ -61,6 +64,11 @@ def note_unread(values: Mapping[Any, Any], read: Collection[str], what: str, not
 
 def is_unread_column(note: Note, names: Collection[str]) -> bool:
     return note.finding == "the column {} is not read" and note.name.lower() in names
+
+
+def beside_metrics(notice: str) -> str:
+    """Rewords a notice of unread columns for a user whose own metrics get all columns."""
+    return _UNREAD_COLUMNS.sub(r"\1 not shown to the model.", notice, count=1)
 
 
 def sentences(dataset: str, counts: Mapping[Note, int], rows: int) -> list[str]:

@@ -11,7 +11,9 @@ from mmsp.commands.assembly import open_source
 from mmsp.config import load_config
 from mmsp.console import printable
 from mmsp.errors import UserError
+from mmsp.generation.answers import Answer, AnswerId
 from mmsp.generation.prompts import prompt_ids
+from mmsp.scoring.functions import TrainerState
 from stock import answers, reference
 from support import watchers
 from support.data import TEXT_ROWS, chat, write_dataset
@@ -43,7 +45,7 @@ def test_llama_factorys_config_for_predicting(tiny, tmp_path):
     found = Predictions(tmp_path / "out")
     assert [line["predict"] for line in found.lines] == said
     texts = {"prompt": "user\nTwo?\nassistant\n", "predict": said[1], "label": "No"}
-    assert found.lines[1] == {"dataset": "first", "row": 1, **texts}
+    assert found.lines[1].items() >= {"dataset": "first", "row": 1, "columns": {"length": "short"}, **texts}.items()
     assert [line["label"] for line in found.lines[2:]] == ["", ""]
     matches = {name: value for name, value in found.results.items() if "exact_match" in name}
     assert matches == {
@@ -53,7 +55,9 @@ def test_llama_factorys_config_for_predicting(tiny, tmp_path):
         "predict_exact_match/length=short": 0,
     }
     assert (
-        "predict_rouge-l" in done.stdout and "2 rows without a label" in done.stderr and "not read" not in done.stderr
+        "predict_exact_match" in done.stdout
+        and "2 rows without a label" in done.stderr
+        and "not read" not in done.stderr
     )
 
 
@@ -99,7 +103,9 @@ def test_special_tokens_are_scored(tiny, dataset):
     keys = dataset([chat("Which way?", "<|right|>")]) | {"add_special_tokens": "<|left|>,<|right|>"}
     questions = questions_of(model_name_or_path=str(tiny("qwen2")), **keys)
     answers = [questions.tokenizer.encode(f"<|{way}|><|im_end|>") for way in ("left", "right")]
-    assert [questions.scores({0: answer})["exact_match"] for answer in answers] == [0, 1]
+    lines = [questions.lines({AnswerId(0, 0): Answer(answer)}, skip_special_tokens=True)[0] for answer in answers]
+    scored = questions.metrics.score(lines, [{}, {}], TrainerState()).lines
+    assert [(line["predict"], line["scores"]["exact_match"]) for line in scored] == [("", 0), ("", 1)]
 
 
 @pytest.mark.parametrize("template", [None, "qwen3_vl", "qwen3_8"])
@@ -155,7 +161,8 @@ def test_mistakes_are_named(tiny, dataset, tmp_path):
     for own, message in (
         ({"score_by": "duration"}, "no row of rows has a value in that column"),
         ({"score_by": "id"}, "101 values"),
-        ({"stage": "rm"}, "stage rm does not answer"),
+        ({"stage": "pt"}, "stage pt does not answer"),
+        ({"stage": "rm"}, "has no value head"),
     ):
         with pytest.raises(UserError, match=message):
             predict(1, tmp_path, **keys, **own)

@@ -19,7 +19,7 @@ from mmsp.distributed.world import join_world
 from mmsp.sharding.layout import deal
 from mmsp.sharding.paths import cut_into_tiles, halo_routes
 from mmsp_models import sizes
-from mmsp_models.layers.operators import convolve
+from mmsp_models.layers.convolution import convolve
 from mmsp_models.layers.recomputing import recomputed
 from support import lockstep
 from support.attention import assert_close

@@ -105,7 +105,7 @@ def test_a_destination_that_cannot_work_is_refused_before_anything_is_read(tmp_p
             ("loop", "Cannot write to"),
             ("busy", "Another export is writing"),
         ):
-            assert export.main([f"export_dir={tmp_path / name}"]) == 2
+            assert export.main(["model_name_or_path=never/read", f"export_dir={tmp_path / name}"]) == 2
             assert message in capsys.readouterr().err
     assert sorted(os.listdir(tmp_path)) == ["file", "loop"]
 

@@ -88,6 +88,31 @@ def test_a_prediction_keeps_its_answers_and_its_rows(capsys):
     ]
 
 
+def test_a_sampled_prediction_gains_samples_and_keeps_its_own(capsys):
+    journal = Path("answers/mmsp_answers.jsonl")
+    first, *old = read_lines(journal)
+    first["settings"] |= {"do_sample": True, "temperature": 0.95, "top_p": 0.7, "top_k": 50, "seed": 1}
+    journal.write_text("".join(json.dumps(line) + "\n" for line in (first, *old)))
+    keys = {"predict_dir": "answers", "max_new_tokens": 3, "seed": 1, "num_return_sequences": 2, "logprobs": True}
+    predicting.run(load_config("full.yaml", **keys))
+    found = read_lines(Path("answers/generated_predictions.jsonl"))
+    assert [(line["row"], line["tokens"], line["logprobs"]) for line in found[::2]] == [
+        (line["row"], line["tokens"], None) for line in old
+    ]
+    assert [line["sample"] for line in found] == [0, 1] * 3 and "null for 3 answers" in capsys.readouterr().err
+
+
+def test_the_refusal_of_a_prediction_on_a_recognised_file_names_the_key():
+    row = {"video": str(min(Path().glob("*.mp4"))), "duration": 7, "question": "Q?", "question_type": "needle"}
+    Path("mlvu.json").write_text(json.dumps([row | {"candidates": ["Red", "Blue"], "answer": "Red"}]))
+    keys = {"model_name_or_path": "video_model", "eval_dataset": "mlvu.json", "predict_dir": "a", "max_new_tokens": 1}
+    predicting.run(load_config(**keys, recognize_datasets=False))
+    journal = Path("a/mmsp_answers.jsonl")
+    journal.write_text(journal.read_text().replace('"version": 2', '"version": 1'))
+    with pytest.raises(UserError, match="set recognize_datasets: false to go on"):
+        predicting.run(load_config(**keys))
+
+
 def test_a_profile_opens():
     stored = json.loads(Path("profile.json").read_text())
     assert read_profile("profile.json").memory_bytes == stored["memory_bytes"]

@@ -76,7 +76,7 @@ def test_all_problems_are_reported_at_once_each_on_its_line(capsys):
     lines = capsys.readouterr().err.splitlines()
     starts = ["use_galore", "Unknown", "num_beams", "stage", "cutoff_len", "optim", "Set", "quantization_bit"]
     assert [line.split()[2] for line in lines] == starts
-    assert "Did you mean lora_rank?" in lines[1] and lines[3].endswith("support PPO. Use stage dpo or kto.")
+    assert "Did you mean lora_rank?" in lines[1] and lines[3].endswith("support PPO. Use stage grpo, dpo or kto.")
 
 
 @pytest.mark.parametrize(

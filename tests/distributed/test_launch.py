@@ -209,6 +209,6 @@ def test_torchrun_restarts_resume_also_where_the_config_overwrites(config, tmp_p
 def test_a_pod_starts_its_nodes_ranks(variables, started, monkeypatch):
     monkeypatch.setattr(os, "environ", dict(item.split("=") for item in f"MASTER_ADDR=first {variables}".split()))
     seen = []
-    monkeypatch.setattr(entry, "launch", lambda nodes, *_: seen.append(nodes))
+    monkeypatch.setattr(entry, "launch", lambda nodes, *_, **__: seen.append(nodes))
     entry.on_ranks(load_config(), "train", lambda _: seen.append("as a rank"))
     assert seen == [started]

@@ -14,23 +14,13 @@ from mmsp_models.errors import ModelError
 from mmsp_models.weights.saving import save_model
 from mmsp_models.weights.source import Source
 from stock import experts, published, reference
+from stock.layouts import rewritten, transposed
 from support import commands, watchers
 from support.data import TEXT_ROWS
 from support.runs import assert_same_step, step_gradients, train
 
 TEXT, VL, HYBRID = "qwen3_moe", "qwen3_vl_moe", "qwen3_5_moe"
 ADAM = {"optim": "adamw_torch", "learning_rate": 1e-3, "adam_epsilon": 1e-4, "max_grad_norm": 1, "max_steps": 3}
-
-
-def rewritten(folder, copy, change):
-    shutil.copytree(folder, copy)
-    tensors = {name: change(name, tensor).contiguous() for name, tensor in reference.load(folder).state_dict().items()}
-    save_file(tensors, copy / "model.safetensors", {"format": "pt"})
-    return copy
-
-
-def transposed(folder, copy):
-    return rewritten(folder, copy, lambda name, tensor: tensor.mT if ".experts." in name else tensor)
 
 
 @pytest.mark.parametrize("layout", ["by expert", "fused", "transposed"])
@@ -63,12 +53,19 @@ def test_a_missing_expert_is_named(tiny, tmp_path):
         Source(str(tmp_path / "base")).read("lm_head.weight")
 
 
+def with_ranks_too_many_to_batch():
+    from mmsp_models.layers import experts
+
+    experts._MOST_BATCHED_RANKS = 0
+
+
 @pytest.mark.ranks
 @pytest.mark.parametrize(
     ("family", "world", "parameters", "modules", "keys"),
     [
         (VL, 4, ["experts.gate_up_proj", "experts.down_proj", "mlp.gate.weight"], ["q_proj"], {"engine": "fsdp"}),
         (TEXT, 2, ["experts.gate_up_proj"], [], {"watch": watchers.small_chunks_and_offloads}),
+        (TEXT, 2, ["experts.gate_up_proj", "experts.down_proj"], [], {"watch": with_ranks_too_many_to_batch}),
     ],
 )
 def test_lora_on_experts_trains_loads_and_merges_as_in_peft(

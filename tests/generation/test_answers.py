@@ -3,13 +3,8 @@
 import shutil
 from functools import cache
 
-import numpy as np
 import pytest
-import torch
 
-from mmsp.config.keys import GenerationKeys
-from mmsp.generation.prompts import Prompt
-from mmsp.generation.sampling import NOT_FINITE, Sampling
 from stock import answers, reference
 from support import watchers
 from support.data import MEDIA_ROWS, TEXT_ROWS, chat
@@ -114,13 +109,3 @@ def test_samples_depend_on_the_seed_and_the_row_and_the_cache_is_divided(tiny, d
     assert sum(shares) == pytest.approx(1) and max(shares) < 0.36
     assert predict(1, tmp_path / "apart", generation_batch_size=1, **keys).tokens == one.tokens
     assert predict(1, tmp_path / "other", seed=1, **keys).tokens != one.tokens
-
-
-def test_tokens_are_drawn_as_often_as_they_are_likely():
-    chances = torch.tensor([0.05, 0.4, 0.1, 0.25, 0.2])
-    prompts = [Prompt(0, [], np.array([0]), np.random.RandomState(number)) for number in range(4000)]
-    sampling = Sampling(GenerationKeys(temperature=0.5, top_k=4, top_p=0.9))
-    drawn = sampling.choose(chances.log().repeat(4000, 1), prompts, [[]] * 4000)
-    kept = np.array([0, 0.4, 0, 0.25, 0.2]) ** 2
-    assert np.bincount(drawn) / 4000 == pytest.approx(kept / kept.sum(), abs=0.02) and {0, 2}.isdisjoint(drawn)
-    assert sampling.choose(torch.full((1, 5), torch.nan), prompts[:1], [[]]) == [NOT_FINITE]

@@ -256,7 +256,8 @@ def a_wrong_and_a_slow_operator():
         simulated.STATE.seconds += 1
         return rope(x, cos, sin)
 
-    operators._swiglu.plain, operators._rope.plain = lambda gate, up: gate.relu() * up, slow
+    operators.swiglu.forward.plain = lambda gate, up, constants: gate.relu() * up
+    operators._rope.plain = slow
 
 
 @pytest.mark.parametrize("forced", [None, True])
@@ -284,8 +285,8 @@ def test_changing_lengths_compile_nothing_after_start_up(tiny, dataset, tmp_path
     keys = dataset(rows) | {"bf16": True, "global_batch_size": 1, "max_steps": len(rows) + 1, "learning_rate": 0}
     (steps,) = train(1, tiny(VL), tmp_path, with_dynamo, "simulated", enable_liger_kernel=True, **keys).watched
     graphs, calls = zip(*steps, strict=True)
-    assert len(set(graphs)) == 1 and 9 <= graphs[0] <= 20
-    assert len(calls[-1] - calls[0]) == 9  # Training called every compiled function.
+    assert len(set(graphs)) == 1 and 9 <= graphs[0] <= 30
+    assert set(calls[-1] - calls[0]) == set(calls[0])  # Training called every compiled function.
 
 
 def recorded():

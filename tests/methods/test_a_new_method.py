@@ -24,7 +24,7 @@ class Focal(Sft):
 def as_the_method():
     from mmsp.commands.assembly import models
 
-    models.choose_method = lambda *_: Focal()
+    models.Sft = Focal
 
 
 @pytest.mark.quick

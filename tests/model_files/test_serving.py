@@ -97,7 +97,7 @@ def test_results_see_what_training_did_in_this_transformers_and_in_4_57(results,
         logits[family, folder.name] = new.pop("logits")
         torch.testing.assert_close(old.pop("logits"), logits[family, folder.name], atol=1e-4, rtol=1e-4)
         assert new == trained, folder
-        if family == "qwen3_vl":  # In 4.57 its processor has no limit for one frame, as docs/serving.md says.
+        if family == "qwen3_vl":  # In 4.57 its processor has no limit for one frame, as mmsp/serving/README.md says.
             old["grids"][0][1:] = trained["grids"][0][1:]
         assert old == trained, folder
     for family in KEYS:
@@ -121,10 +121,21 @@ def test_the_code_in_the_docs_runs(family, kind, results, clips, tmp_path, monke
     exec((model_code if kind == "export" else adapter_code) + answer_code, names)
     assert names["inputs"]["video_grid_thw"].tolist() == trained["grids"][:1]
     assert capsys.readouterr().out.endswith(names["answer"] + "\n")
-    model, end = names["model"], names["processor"].tokenizer.convert_tokens_to_ids("<|im_end|>")
+    model, end = names["model"], AutoTokenizer.from_pretrained(names["folder"]).convert_tokens_to_ids("<|im_end|>")
     assert model.config.get_text_config().rope_parameters["rope_type"] == "yarn"
     said = model.generate(**names["inputs"], max_new_tokens=5, sequence_bias=[[[end], 1e4]])
     assert said[0, names["inputs"]["input_ids"].size(1) :].tolist() == [end]
+
+
+@pytest.mark.ranks
+@pytest.mark.parametrize("family", ["qwen2_vl", "qwen2_5_vl"])
+def test_frames_that_another_program_has_chosen_are_not_sampled_again(family, results):
+    """vLLM and lmms-eval hand the processor their frames with the whole video's metadata, and no other argument."""
+    metadata = {"total_num_frames": 300, "fps": 30, "frames_indices": [0, 100, 200, 299]}
+    for folder in results(family).folders:
+        processor = AutoProcessor.from_pretrained(folder)
+        inputs = processor(text="<|video_pad|>", videos=[data.pictures(4)], video_metadata=[dict(metadata)])
+        assert inputs["video_grid_thw"][0][0] == 2
 
 
 @pytest.mark.ranks

@@ -223,7 +223,7 @@ def failing_decoder():
         (shape(tensor=2, deepspeed=ZERO_3), "tensor_parallel_size does not work with deepspeed"),
         (shape("auto", pipeline=2), "pipeline_parallel_size needs a fixed sequence_parallel_size"),
         (shape(tensor=2, finetuning_type="lora", quantization_bit=4), "does not work with 4-bit weights"),
-        (shape(pipeline=2, predict_with_generate=True), "Run mmsp predict after training"),
+        (shape(pipeline=2, predict_with_generate=True), "run mmsp predict after training"),
         (shape(tensor=3), "tensor_parallel_size 3 does not divide the model's attention heads, 4"),
         (shape(pipeline=3), "pipeline_parallel_size 3 is more than the model's 2 layers"),
     ],

@@ -11,6 +11,7 @@ from mmsp_models.weights.digests import cache_home
 from stock.preferences import MEDIA_PAIRS, PAIR_COLUMNS
 from support import browser, watchers
 from support.data import MEDIA_ROWS, chat, write_dataset
+from support.predictions import predict
 from support.runs import flags, train
 
 expect = pytest.importorskip("playwright.sync_api").expect
@@ -56,7 +57,7 @@ def test_the_page(tiny, media, tmp_path):
         page.get_by_role("tab", name="Whole dataset").click()
         expect(page.locator("#dataset-view")).to_contain_text("3 rows: 2 whole, 0 shortened, 1 skipped")
         expect(page.locator("#dataset-view .problem")).to_contain_text("max_skipped_ratio")
-        page.locator("#noted").get_by_text("does not exist").last.click()
+        page.locator("#noted").get_by_text("does not exist").click()
         expect(view.locator(".problem")).to_be_visible()
         expect(view.locator(".problem")).to_contain_text("rows row 2: the file")
         expect(view.locator(".problem")).to_contain_text(f"mmsp tried {media}/<script>")
@@ -87,7 +88,8 @@ def test_the_plan_tab_is_the_command_and_the_controls_keep_their_values(tiny, me
     write_dataset(tmp_path, [chat("word " * 300, "Yes"), chat("Hi", hindi)], "long")
     keys = write_dataset(tmp_path, [MEDIA_ROWS[2], chat("Hi", hindi)]) | {"media_dir": media, "dataset": "rows,long"}
     keys |= {"model_name_or_path": tiny("qwen3_5"), "sequence_parallel_size": "auto", "plan_dir": tmp_path}
-    stores = set(os.listdir(cache := cache_home()) if cache_home().exists() else ())
+    cache = cache_home()
+    stores = set(os.listdir(cache) if cache.exists() else ())
 
     def printed(**changes):
         capsys.readouterr()  # Making the tiny model may have printed.
@@ -122,6 +124,8 @@ def test_the_plan_tab_is_the_command_and_the_controls_keep_their_values(tiny, me
 
         browser.reload_with_late_dropdowns(page)
         expect(changes).to_have_value("sequence_parallel_size: 4\npipeline_parallel_size: 2\n")
+        expect(plan_view).to_be_visible()
+        page.get_by_role("tab", name="Row").click()
         expect(row_view).to_contain_text("rows row 1")
         page.get_by_role("tab", name="Plan").click()
         for width in (768, 390):
@@ -139,3 +143,53 @@ def test_the_plan_tab_is_the_command_and_the_controls_keep_their_values(tiny, me
             expect(plan_view.locator(".problem")).to_contain_text(message)
             assert "fits" not in plan_view.inner_text()
     assert set(os.listdir(cache) if cache.exists() else ()) - {"digests"} <= stores
+
+
+@pytest.mark.ranks
+def test_what_a_newcomer_meets(tiny, media, tmp_path):
+    expect.set_options(timeout=60_000)
+    data = tmp_path / "data"
+    long_pair = {"messages": [{"role": "user", "content": "A long line.\n" * 100}]}
+    long_pair |= {side: {"role": "assistant", "content": side} for side in ("chosen", "rejected")}
+    write_dataset(data, [long_pair, *[{"messages": []}] * 60], "pairs", **PAIR_COLUMNS)
+    keys = write_dataset(data, MEDIA_ROWS[1:]) | {
+        "media_dir": str(media),
+        "model_name_or_path": str(tiny("qwen2_5_vl")),
+    }
+    predict(1, tmp_path / "answers", **keys, max_new_tokens=4, eval_metrics="rouge-l,exact_match")
+    keys |= {"dataset": "pairs", "stage": "rm", "predict_dir": tmp_path / "answers", "cutoff_len": 5000}
+
+    def is_in_view(part):
+        return part.evaluate("part => part.getBoundingClientRect().bottom <= innerHeight")
+
+    with browser.preview(*flags(keys), cwd=tmp_path) as address, browser.page_at(address) as page:
+        page.set_viewport_size({"width": 1280, "height": 800})
+        marks = page.locator("#row-view .conversation mark")
+        expect(marks).to_have_count(2)
+        assert all(mark.bounding_box()["width"] > 4 and is_in_view(mark) for mark in marks.all())
+        assert is_in_view(page.locator("#yaml"))
+
+        page.get_by_role("tab", name="Whole dataset").click()
+        noted = page.locator("#noted")
+        noted.get_by_text("pairs row 55").click()
+        expect(page.locator("#row-view")).to_contain_text('"messages": []')
+        page.get_by_role("tab", name="Whole dataset").click()
+        expect(noted).to_be_visible()
+        page.wait_for_timeout(1000)  # It would have been drawn again by now.
+        assert noted.evaluate("list => list.scrollTop") > 500
+        for width in (760, 390):
+            page.set_viewport_size({"width": width, "height": 800})
+            assert noted.locator("i").first.evaluate("word => word.getClientRects().length") == 1
+            assert page.evaluate("document.documentElement.scrollWidth <= innerWidth")
+
+        page.set_viewport_size({"width": 1280, "height": 800})
+        page.goto(f"{address}/?__theme=dark&dataset=unknown")
+        expect(page.locator("#row-view .problem")).to_contain_text("There is no dataset 'unknown'")
+        page.get_by_role("tab", name="Answers").click()
+        expect(page.locator("#answers-view .card")).to_have_count(3)
+        page.reload()
+        expect(page.locator("#answers-view .card").first).to_be_visible()
+        assert "__theme=dark" in page.url and page.locator("body.dark").count() == 1
+        expect(page.locator("#answers-view img")).to_have_count(5)
+        scores = [float(each.locator("b").first.inner_text()) for each in page.locator("#answers-view .scores").all()]
+        assert scores == sorted(scores)

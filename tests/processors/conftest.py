@@ -4,7 +4,7 @@ from functools import cache
 
 import pytest
 
-from mmsp.sharded_model.building import vision_rules
+from mmsp.data.encoding import vision_rules
 from mmsp_models.weights.source import Source
 from mmsp_processors.formats.catalogue import find_dataset
 from mmsp_processors.samples.sample import NO_TARGET, make_sample

@@ -11,7 +11,7 @@ from qwen_vl_utils import vision_process
 
 from mmsp.commands.assembly import load_rows, open_source
 from mmsp.config import load_config
-from mmsp.sharded_model.building import vision_rules
+from mmsp.data.encoding import vision_rules
 from mmsp_processors.media import description, video_decoding
 from mmsp_processors.media.pixels import decode_frame_pairs
 from mmsp_processors.media.synthetic import write_video

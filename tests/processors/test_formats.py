@@ -18,9 +18,9 @@ import torch
 from mmsp.commands.assembly import load_rows, open_source
 from mmsp.config import load_config
 from mmsp.config.keys import DataKeys
+from mmsp.data.encoding import vision_rules
 from mmsp.data.skipping import Skips
 from mmsp.errors import USER_ERRORS
-from mmsp.sharded_model.building import vision_rules
 from mmsp_processors.errors import RowError
 from mmsp_processors.formats import csv_files, json_files, locating, readers, text_files
 from mmsp_processors.media.pixels import load_patches, normalise

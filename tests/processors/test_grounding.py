@@ -10,6 +10,8 @@ from PIL import Image
 from mmsp.commands.answer.parts import load_questions
 from mmsp.commands.assembly import open_source
 from mmsp.config import load_config
+from mmsp.generation.answers import Answer, AnswerId
+from mmsp.scoring.functions import TrainerState
 from mmsp_processors.errors import DataError
 from mmsp_processors.store import survey
 from support.data import chat
@@ -190,13 +192,14 @@ def test_predictions_and_labels_are_in_the_datasets_coordinates(family, mapped, 
     config = load_config(model_name_or_path=str(tiny(family)), **dataset(rows))
     questions = load_questions(config, open_source(config), None)
     said = [form % WRITTEN[family] + "<|im_end|>" for form in (JSON, MARKERS, JSON)]
-    generated = dict(enumerate(map(questions.tokenizer.encode, said)))
+    generated = {AnswerId(place, 0): Answer(questions.tokenizer.encode(text)) for place, text in enumerate(said)}
     typed, from_objects, alone = questions.lines(generated, skip_special_tokens=True)
     assert (typed["label"], typed["predict"], alone["predict"]) == (JSON % BOX, JSON % mapped, JSON % mapped)
     assert (from_objects["label"], from_objects["predict"]) == tuple(
         "({},{}),({},{})".format(*box) for box in (BOX, mapped)
     )
-    assert questions.scores(generated)["exact_match"] == 1
+    scores = questions.metrics.score([typed, from_objects, alone], questions.columns, TrainerState()).values
+    assert scores["exact_match"] == 1 and 0.98 < scores["box_iou"] < 1  # Mapping back rounds the boxes.
 
 
 def prompt_of(built):
@@ -232,5 +235,5 @@ def test_held_out_rows_are_read_as_training_read_them(row, tiny, dataset):
     rows = [row(JSON % BOX, NEXT_TO % (0, 0, 960, 540)), row("None.", NEXT_TO % (0, 0, 960, 540))]
     config = load_config(model_name_or_path=str(tiny(PIXELS)), val_size=1, **dataset(rows))
     questions = load_questions(config, open_source(config), {config.dataset[0]: [1]})
-    (line,) = questions.lines({0: []}, skip_special_tokens=True)
+    (line,) = questions.unanswered_lines()
     assert NEXT_TO % (0, 0, 504, 280) in line["prompt"]

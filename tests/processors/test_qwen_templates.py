@@ -9,7 +9,7 @@ from transformers import AutoTokenizer
 
 from mmsp.commands.assembly import load_rows, open_source
 from mmsp.config import load_config
-from mmsp.sharded_model.building import vision_rules
+from mmsp.data.encoding import vision_rules
 from mmsp_processors.samples.sample import NO_TARGET, make_sample
 from stock import reference
 from support.data import chat

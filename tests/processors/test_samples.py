@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from mmsp.sharded_model.building import vision_rules
+from mmsp.data.encoding import vision_rules
 from mmsp_models.tiny import make_tokenizer
 from mmsp_models.weights.source import Source
 from mmsp_processors.errors import RowError

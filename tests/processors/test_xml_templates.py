@@ -12,7 +12,7 @@ from transformers import Qwen3_5Tokenizer
 
 from mmsp.commands.assembly import load_rows, open_source
 from mmsp.config import load_config
-from mmsp.sharded_model.building import vision_rules
+from mmsp.data.encoding import vision_rules
 from mmsp_processors.errors import RowError
 from mmsp_processors.formats.catalogue import Dataset
 from mmsp_processors.formats.locating import Locator

@@ -32,6 +32,7 @@ def screen(monkeypatch, is_terminal):
     with monkeypatch.context() as patch:
         patch.setattr(sys, "stderr", shown := Screen())
         patch.setenv("TERM", "xterm")
+        patch.setenv("FORCE_COLOR", "1")  # A notebook sets it.
         shown.is_terminal = is_terminal
         yield shown
 

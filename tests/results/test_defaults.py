@@ -132,7 +132,7 @@ def test_the_real_frame_rate_is_shown_with_the_key_that_holds_it_down(tiny, data
     assert line in capsys.readouterr().err
     config = commands.config_of(video_maxlen=4, world_size=1, **keys)
     preview = Preview(config, tmp_path)
-    pages = [preview.view(tab, preview.controls.start)["html"] for tab in ("row", "dataset")]
+    pages = [preview.view(tab, preview.controls.start) for tab in ("row", "dataset")]
     assert all(line in text for text in (describe(forecast(config).facts), *pages))
     commands.predict(tmp_path / "short", cutoff_len=50, **keys)
     assert "cutoff_len holds the video below video_fps 2" in capsys.readouterr().err
@@ -152,7 +152,8 @@ def test_a_result_keeps_the_token_budget_of_its_training(family, tiny, tmp_path)
         frames, metadata = load_video(str(tmp_path / clip), backend="pyav")
         question = {"role": "user", "content": [{"type": "video"}, {"type": "text", "text": "What?"}]}
         text = processor.apply_chat_template([question, {"role": "assistant", "content": "Noise."}], tokenize=False)
-        return len(processor(text=[text], videos=[frames], video_metadata=[metadata])["input_ids"][0])
+        inputs = processor(text=[text], videos=[frames], video_metadata=[metadata], do_sample_frames=True)
+        return len(inputs["input_ids"][0])
 
     assert tokens("trained.mp4") == log[0]["tokens"]
     assert 100 < tokens("larger.mp4") <= 160
@@ -163,6 +164,7 @@ def as_release_0_1(folder):
     for place in (folder, *folder.glob("checkpoint-*")):
         run = json.loads((place / "mmsp_run.json").read_text())
         del run["model"], run["holds_out_by_path"], run["config"]["inherit_settings"]
+        del run["config"]["recognize_datasets"]
         (place / "mmsp_run.json").write_text(json.dumps(run))
         if (place / "checkpoint.json").exists():
             rewrite_files(place, ["mmsp_run.json"], lambda _: None)
@@ -185,6 +187,24 @@ def test_a_run_resumes_under_the_defaults_that_it_began_with(with_template, tmp_
     resumed = commands.train(tmp_path / "old", max_steps=2, **keys)
     assert [resumed[-2]["loss"], resumed[-1]["eval_loss"]] == pytest.approx([whole[-2]["loss"], whole[-1]["eval_loss"]])
     assert read_lines(tmp_path / "old/held_out_rows.jsonl") == read_lines(tmp_path / "whole/held_out_rows.jsonl")
+
+
+def test_a_run_and_its_store_from_before_the_presets_read_their_rows_as_they_did(tiny, media, tmp_path):
+    video = str(next(media.glob("*.mp4")))
+    files = {
+        "mlvu": {"video": video, "duration": 1, "candidates": ["a", "b"], "answer": "a", "question_type": "ego"},
+        "letters": {"options": ["red", "green"], "answer": "B"},
+    }
+    for name, row in files.items():
+        (tmp_path / f"{name}.json").write_text(json.dumps([row | {"question": "Which?"}]))
+    datasets = [str(tmp_path / f"{name}.json") for name in files]
+    keys = {"model_name_or_path": tiny("qwen2_vl"), "dataset": datasets, "tokenized_path": tmp_path / "store"}
+    (first,) = commands.train(tmp_path / "old", max_steps=1, recognize_datasets=False, **keys)
+    as_release_0_1(tmp_path / "old")
+    assert len(commands.train(tmp_path / "old", max_steps=2, **keys | {"tokenized_path": None})) == 2
+    assert commands.train(tmp_path / "new", max_steps=1, **keys)[0]["loss"] == first["loss"]
+    with pytest.raises(UserError, match="its label is an option's letter"):
+        commands.train(tmp_path / "asked", max_steps=1, recognize_datasets=True, **keys)
 
 
 def test_a_result_is_served_with_the_tools_that_it_trained_with(with_template, media, tmp_path):

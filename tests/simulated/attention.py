@@ -39,11 +39,12 @@ def _spend(kernel, q, k, causal, matmuls):
     STATE.pairs[kernel] += pairs if matmuls == 2 else 0
 
 
-def _forward(kernel, q, k, v, causal, scale):
+def _forward(kernel, q, k, v, causal, scale, bias=None):
     _spend(kernel, q, k, causal, 2)
     if not STATE.computes:
         return torch.zeros_like(q), torch.zeros(q.shape[:3])
-    out, lse = aten._scaled_dot_product_flash_attention_for_cpu(*_plain(q, k, v), 0.0, causal, scale=scale)
+    options = {"attn_mask": None if bias is None else bias.float(), "scale": scale}
+    out, lse = aten._scaled_dot_product_flash_attention_for_cpu(*_plain(q, k, v), 0.0, causal, **options)
     return torch.empty_like(q).copy_(out), lse.contiguous()
 
 
@@ -57,23 +58,30 @@ def _backward(kernel, grad, q, k, v, out, lse, causal, scale):
     return [torch.empty_like(like).copy_(result) for like, result in zip((q, k, v), results, strict=True)]
 
 
-def _varlen_blocks(q, k, bounds, longest):
-    """For each block, what gives its rows of a tensor by queries, and of one by keys."""
+def _varlen_blocks(q, k, bounds, longest, may_skip=False):
+    """For each block, what gives its rows of a tensor by queries, and of one by keys.
+
+    With `may_skip`, a block may have no queries, and the last queries may be in no block.
+    """
     _require(STATE.major >= 8 and q.dtype in _HALF, "FlashAttention needs Ampere, and fp16 or bf16")
     _require(1 < len(bounds[0]) == len(bounds[1]) <= 2**16, "the number of blocks is out of range")
     _require(longest[0] > 1 or q.size(1) == k.size(1), "one query with grouped heads takes the path for decoding")
-    for tensor, side, most in zip((q, k), bounds, longest, strict=True):
+    for tensor, side, most, is_covered in zip((q, k), bounds, longest, (not may_skip, True), strict=True):
         _require(side.dtype == torch.int32 and side.is_contiguous(), "bounds must be contiguous int32")
-        _require(side[0] == 0 and side[-1] == len(tensor), "bounds must cover the tensor")
-        _require(0 < side.diff().min() <= side.diff().max() <= most, "a block is empty, or longer than stated")
+        _require(side[0] == 0 and side[-1] <= len(tensor), "bounds must lie in the tensor")
+        _require(0 <= side.diff().min() <= side.diff().max() <= most, "a block is longer than stated")
+        if is_covered:
+            _require(side[-1] == len(tensor) and side.diff().min(), "blocks must cover the tensor, and not be empty")
     for spans in zip(*(pairwise(side.tolist()) for side in bounds), strict=True):
+        if spans[0][0] == spans[0][1]:
+            continue
         yield [lambda tensor, span=span: tensor[slice(*span)].transpose(0, 1)[None] for span in spans]
 
 
 def flash_forward(q, k, v, q_bounds, k_bounds, most_q, most_k, dropout, causal, debug, scale):
     _check_tensors(q, k, v)
-    out, lse = q.new_empty(q.shape), torch.empty(q.size(1), len(q))
-    for queries, keys in _varlen_blocks(q, k, (q_bounds, k_bounds), (most_q, most_k)):
+    out, lse = q.new_full(q.shape, torch.nan), torch.full((q.size(1), len(q)), torch.nan)
+    for queries, keys in _varlen_blocks(q, k, (q_bounds, k_bounds), (most_q, most_k), may_skip=True):
         results = _forward("flash", queries(q), keys(k), keys(v), causal, scale)
         for whole, result in zip((out, lse.T), results, strict=True):
             queries(whole).copy_(result)
@@ -104,7 +112,10 @@ def _seeds():
 def efficient_forward(q, k, v, bias, with_lse, dropout=0.0, causal=False, *, scale):
     _check_tensors(q, k, v)
     _require(q.size(1) == k.size(1), "it takes no grouped heads")
-    out, lse = _forward("efficient", q, k, v, causal, scale)
+    if bias is not None:
+        _require(bias.dtype == q.dtype and bias.shape == (*q.shape[:3], k.size(2)), "the bias must match the logits")
+        _require(bias.stride(3) == 1 and not any(step % 8 for step in bias.stride()[:3]), "the bias is not aligned")
+    out, lse = _forward("efficient", q, k, v, causal, scale, bias)
     lse = torch.nn.functional.pad(lse, (0, -q.size(2) % 32), value=torch.inf)
     return out.transpose(1, 2).contiguous().transpose(1, 2), lse, *_seeds()
 

@@ -1,4 +1,4 @@
-"""What a user of a result gets from `transformers`, with no extra arguments. Nothing here comes from mmsp.
+"""What a user of a result gets from `transformers`, with its base's arguments. Nothing here comes from mmsp.
 
 As a script it does that for several results, in whichever release of `transformers` is first on the path.
 """
@@ -37,8 +37,9 @@ def observe(folder, base, media):
     text = processor.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
     if is_vl:
         frames, metadata = load_video(f"{media}/clip.mp4", backend="pyav")  # All of them.
+        chosen = {"videos": [frames], "video_metadata": [metadata], "do_sample_frames": True}
         picture = Image.open(f"{media}/picture.png")
-        inputs = processor(text=[text], images=[picture], videos=[frames], video_metadata=[metadata])
+        inputs = processor(text=[text], images=[picture], **chosen)
         seen["grids"] = [torch.as_tensor(inputs[f"{kind}_grid_thw"])[0].tolist() for kind in ("video", "image")]
         text = tokenizer.decode(inputs["input_ids"][0]).replace("<|video_pad|>", "").replace("<|image_pad|>", "")
     model = _load(

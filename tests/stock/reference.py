@@ -29,7 +29,7 @@ def all_frames(path):
         return frames, float(container.streams.video[0].average_rate)
 
 
-def _sampled(path):
+def _sampled(path, **options):
     """The frames that qwen-vl-utils chooses, as [frames, 3, height, width], and its metadata for the processor."""
     frames, rate = all_frames(path)
     video = torch.from_numpy(np.stack(frames)).permute(0, 3, 1, 2)
@@ -40,7 +40,7 @@ def _sampled(path):
     decoder = SimpleNamespace(read_video=lambda *_, **__: (video, None, {"video_fps": rate}))
     read = vision_process.VIDEO_READER_BACKENDS["torchvision"]
     with mock.patch.object(vision_process, "io", decoder):
-        chosen, metadata, _ = read({"video": str(path), "max_frames": 128})
+        chosen, metadata, _ = read({"video": str(path), "max_frames": 128} | options)
     return chosen, metadata
 
 
@@ -66,8 +66,9 @@ def model_inputs(folder, row, media_dir=None, last_only=False, **template_option
         media["images"] = [Image.open(media_dir / name) for name in row["images"]]
         media["images_kwargs"] = {"size": {"shortest_edge": 32 * 32, "longest_edge": 768 * 768}}
     if row.get("videos"):
-        media["videos"], metadata = map(list, zip(*(_sampled(media_dir / n) for n in row["videos"]), strict=True))
-        size = {"shortest_edge": 16 * 16, "longest_edge": 256 * 256}
+        sampled = [_sampled(media_dir / name, fps=row.get("fps", 2)) for name in row["videos"]]
+        media["videos"], metadata = map(list, zip(*sampled, strict=True))
+        size = {"shortest_edge": 16 * 16, "longest_edge": row.get("max_pixels", 256 * 256)}
         if "Qwen3" in type(processor).__name__:
             # Its processor limits a video's frames together. qwen-vl-utils, which Qwen's examples use, limits each.
             media["videos"] = [_resized(frames, size) for frames in media["videos"]]

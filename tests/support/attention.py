@@ -4,7 +4,8 @@ import numpy as np
 import torch
 
 from mmsp.attention.mixers import TowerAttention
-from mmsp.attention.online_softmax import BlockSet, RowSum, Softmax
+from mmsp.attention.online_softmax import BlockSet
+from mmsp.attention.running import RowSum, Softmax
 from mmsp.sharding.blocks import local_blocks, remote_blocks, subtree_stops
 from mmsp.sharding.layout import deal
 from support.trees import dense_attention, dense_mask, forest, places

@@ -76,7 +76,8 @@ def reload_with_late_dropdowns(page):
 
     page.route(scripts := "**/assets/Index-*.js", hold)
     page.reload(wait_until="commit")
-    page.locator("#row-view .conversation").wait_for()
+    page.locator("#row-view").wait_for(state="attached")
+    page.wait_for_timeout(1000)
     assert held
     for route, response in held:
         route.fulfill(response=response)

@@ -31,12 +31,12 @@ def export(folder, **keys):
     return folder
 
 
-def _first_logits(command, config, *patches):
+def all_logits(command, config, *patches):
     seen, choose = [], Sampling.choose
 
-    def watched(self, logits, *rest):
-        seen.append(logits.numpy().copy())
-        return choose(self, logits, *rest)
+    def watched(self, logits, prompts, *rest):
+        seen.append(logits.numpy()[[prompt is not None for prompt in prompts]])
+        return choose(self, logits, prompts, *rest)
 
     with ExitStack() as stack:
         for patch in (mock.patch.object(Sampling, "choose", watched), *patches):
@@ -48,11 +48,11 @@ def _first_logits(command, config, *patches):
 def predict(folder=None, **keys):
     """Answers each row with one token. `watched` holds the logits of each."""
     config = config_of(**{"predict_dir": folder, "max_new_tokens": 1, "generation_batch_size": 1} | keys)
-    logits = _first_logits(predicting.run, config)
+    logits = all_logits(predicting.run, config)
     return Predictions(Path(config.predict_dir or config.output_dir), logits)
 
 
 def chat(question, **keys):
     """Returns the logits of the answer's first token."""
     typed = mock.patch.object(builtins, "input", side_effect=[question, "exit"])
-    return _first_logits(chatting.run, config_of(max_new_tokens=1, **keys), typed)[-1]
+    return all_logits(chatting.run, config_of(max_new_tokens=1, **keys), typed)[-1]

@@ -39,7 +39,7 @@ def in_backward(step, rank, action):
     from mmsp.trainer.step import Step
     from mmsp_models.layers.decoder import DecoderLayer
 
-    steps, forward = watchers._calls(Step, "train", lambda _, number, *rest: number), DecoderLayer.forward
+    steps, forward = watchers._calls(Step, "train", lambda _, state, *rest: state.global_step + 1), DecoderLayer.forward
 
     def failing(layer, *arguments, **keywords):
         hidden = forward(layer, *arguments, **keywords)

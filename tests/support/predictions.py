@@ -27,7 +27,10 @@ class Predictions:
     @property
     def tokens(self):
         lines = read_lines(self.folder / "mmsp_answers.jsonl")[1:]
-        return [line["tokens"] for line in sorted(lines, key=lambda line: (line["dataset"], line["row"]))]
+        return [
+            line["tokens"]
+            for line in sorted(lines, key=lambda line: (line["dataset"], line["row"], line.get("sample", 0)))
+        ]
 
     @property
     def lines(self):

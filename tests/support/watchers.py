@@ -35,7 +35,10 @@ def shards():
 def logits():
     from mmsp.generation.sampling import Sampling
 
-    return _calls(Sampling, "choose", lambda _, logits, *rest: logits.cpu().numpy().copy())
+    def in_live_slots(_, logits, prompts, *rest):
+        return logits.cpu().numpy()[[prompt is not None for prompt in prompts]]
+
+    return _calls(Sampling, "choose", in_live_slots)
 
 
 def logits_in_small_tiles():
@@ -49,6 +52,72 @@ def cached_bytes():
     from mmsp.generation.generator import Generator
 
     return _calls(Generator, "tokens", lambda _, cache, *rest: cache.nbytes)
+
+
+def _around_passes(watching):
+    """`watching` is a context manager that gives what it sees during one pass over new tokens."""
+    from mmsp.sharded_model.scorer import Scorer
+
+    seen, original = [], Scorer._next_logits
+
+    def watched(*arguments):
+        with watching() as observed:
+            seen.append(observed)
+            return original(*arguments)
+
+    Scorer._next_logits = watched
+    return seen
+
+
+def passes():
+    from contextlib import nullcontext
+
+    return _around_passes(nullcontext)
+
+
+def operators_of_passes():
+    """The name and the shapes of each operator on the device. Pieces are short, so that a prompt has several."""
+    from contextlib import contextmanager
+
+    import torch
+    from torch.utils._python_dispatch import TorchDispatchMode
+
+    from mmsp.attention.cached import pieces
+
+    pieces._SHORTEST_PIECE, pieces._KEYS_PER_QUERY = 16, 1
+
+    @contextmanager
+    def recording():
+        operators = []
+
+        class Recorder(TorchDispatchMode):
+            def __torch_dispatch__(self, function, types, arguments=(), keywords=None):
+                shapes = [tuple(a.shape) for a in arguments if isinstance(a, torch.Tensor) and not a.is_cpu]
+                if shapes and function is not torch.ops.aten._to_copy.default:
+                    operators.append((str(function), shapes))
+                return function(*arguments, **keywords or {})
+
+        with Recorder():
+            yield operators
+
+    return _around_passes(recording)
+
+
+def gathers_in_passes():
+    """For each pass over new tokens, FSDP's calls to gather weights."""
+    from contextlib import contextmanager
+
+    from torch.distributed.fsdp._fully_shard._fsdp_param_group import FSDPParamGroup
+
+    calls = _calls(FSDPParamGroup, "unshard", lambda *_, **__: 1)
+
+    @contextmanager
+    def counting():
+        during, before = [], len(calls)
+        yield during
+        during += calls[before:]
+
+    return _around_passes(counting)
 
 
 def kernel_calls():

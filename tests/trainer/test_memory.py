@@ -121,7 +121,7 @@ def _train_with_a_neighbour(keys, room):
     own = simulated.STATE.memory
     own.capacity = 8 * GIB
     faults.at_call(Step, "train", 2, 0, lambda: setattr(own, "taken", own.capacity - room))
-    steps, said = watchers._calls(Step, "train", lambda _, number, *rest: number), watchers.said()
+    steps, said = watchers._calls(Step, "train", lambda _, state, *rest: state.global_step + 1), watchers.said()
     api.train(api.load_config(**keys))
     return steps, said
 

@@ -48,7 +48,7 @@ def checkpoints(folder):
 
 def slow_clock():
     """Each step seems to take 20 minutes. Returns the list of the steps that are begun."""
-    steps = watchers._calls(Step, "train", lambda _, number, *rest: number)
+    steps = watchers._calls(Step, "train", lambda _, state, *rest: state.global_step + 1)
     checkpointing.time = SimpleNamespace(monotonic=lambda: 60 * MINUTES_A_STEP * len(steps))
     return steps
 

@@ -10,7 +10,7 @@ from mmsp.commands.verify import check as checking
 from mmsp.config import load_config
 from stock import reference
 from stock.preferences import MEDIA_PAIRS, PAIR_COLUMNS, TEXT_PAIRS
-from support import flash_stand_in, watchers
+from support import commands, flash_stand_in, watchers
 from support.data import MEDIA_ROWS, TEXT_ROWS
 from support.runs import command, family_of, flags, sees_media, train
 
@@ -113,7 +113,7 @@ def test_it_fails_when_the_trainer_is_broken(fault, keys, monkeypatch, capsys):
 
 def coarse_attention():
     """In bf16 alone, attention's output loses four more bits."""
-    from mmsp.attention.online_softmax import Softmax
+    from mmsp.attention.running import Softmax
 
     result = Softmax.result
 
@@ -192,3 +192,28 @@ def test_it_tells_a_tie_from_a_fault(watch, rounding, words, tiny, dataset, monk
     config = load_config(model_name_or_path=str(tiny("qwen4")), sequence_parallel_size=1, **dataset(TEXT_ROWS))
     verdict = checking.check(config, partial(on_pool, watch=watch))
     assert verdict.passed == (not watch) and words in str(verdict), str(verdict)
+
+
+@pytest.mark.parametrize(
+    ("family", "keys"),
+    [
+        ("qwen2_5_vl", {"loss_type": "grpo", "temperature": 0.7, "mask_truncated_completions": True}),
+        ("qwen3_moe", {"beta": 0.1, "moe_aux_loss_coef": 0.1, "finetuning_type": "full", "top_k": 1}),
+    ],
+)
+def test_grpo_is_compared_on_its_own_completions_whatever_the_rewards(family, keys, tiny, dataset):
+    rows = MEDIA_ROWS[1:3] if sees_media(family) else TEXT_ROWS[:2]
+    run = {"stage": "grpo", "reward_funcs": "format", "max_completion_length": 5, "sequence_parallel_size": 2}
+    verdict = checking.check(load_config(model_name_or_path=str(tiny(family)), **run, **dataset(rows), **keys), on_pool)
+    assert verdict.passed and "sampled 4 completions of up to 5 tokens" in verdict.setting, str(verdict)
+
+
+def test_a_grpo_step_with_another_temperature_is_a_mismatch(tiny, dataset):
+    def with_other_temperature(config, _):
+        commands.train(
+            config.output_dir, **config.model_dump(exclude={"output_dir", "plot_loss"}) | {"temperature": 1.01}
+        )
+
+    run = {"stage": "grpo", "max_completion_length": 3, "sequence_parallel_size": 1}
+    config = load_config(model_name_or_path=str(tiny("qwen2")), **run, **dataset(TEXT_ROWS[:1]))
+    assert not checking.check(config, with_other_temperature).passed

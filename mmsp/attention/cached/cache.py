@@ -1,11 +1,12 @@
-"""Holds what one rank keeps of its group's prompts, and of the answers that continue them.
+"""Holds what one rank keeps of its group's prompts.
 
 Each leaf of the group's trees is a prompt, and prompts are numbered in the order of their leaves. One rank, the
-*owner*, runs the model on a prompt's new tokens. A *depth* counts tokens along a prompt from its start.
+*owner*, runs the model on the new tokens of a prompt's answers. A *depth* counts tokens along a prompt from its start.
 """
 
 from collections.abc import Hashable, Sequence
-from typing import NamedTuple
+from functools import cached_property
+from typing import Protocol
 
 import numpy as np
 import torch
@@ -15,19 +16,55 @@ from mmsp.distributed.device import to_device
 from mmsp.distributed.world import World
 from mmsp.sharding.layout import Layout, SegmentLike, token_places, tokens_above
 
+_PROMPT_STRIDE = 2**40  # A prompt's number times this, plus a depth, names a token.
 
-class KeyPlaces(NamedTuple):
-    """Describes those of a rank's tokens that an answer can still attend to."""
 
-    rows: np.ndarray
-    prompts: np.ndarray  # [2, tokens]: the start and the stop of the range of prompts that hold the token.
-    on_device: Tensor  # [3, tokens]: that start, that stop, and the token's depth.
+class RowSegment(SegmentLike, Protocol):
+    @property
+    def answer(self) -> int | None:
+        """A prompt is the only stream of its row, so in a leaf this is the row's number in the batch."""
+
+
+class KeyPlaces:
+    """Describes those of a rank's tokens that an answer can still attend to. They are the rows of the cached keys."""
+
+    def __init__(self, tokens: np.ndarray, prompts: np.ndarray, depths: np.ndarray, device: torch.device) -> None:
+        self.tokens = tokens  # Their places among all of the rank's tokens.
+        self.prompts = prompts  # [rows, 2]: the start and the stop of the range of prompts that hold the token.
+        self.depths = depths
+        self._device = device
+
+    def __len__(self) -> int:
+        return len(self.tokens)
+
+    def changes_prompts(self) -> np.ndarray:
+        """Returns whether each row is the first, or is held by other prompts than the row before it."""
+        return np.count_nonzero(np.diff(self.prompts, axis=0, prepend=-1), axis=1) > 0
+
+    def find(self, prompts: Tensor, depths: Tensor) -> tuple[Tensor, Tensor]:
+        """Returns the row of the token at each depth of each prompt, and whether this rank has that token at all."""
+        starts, stops, first_rows = self._runs
+        names = prompts * _PROMPT_STRIDE + depths
+        runs = torch.searchsorted(starts, names, right=True) - 1
+        return first_rows[runs] + names - starts[runs], names < stops[runs]
+
+    @cached_property
+    def _runs(self) -> Tensor:
+        """Returns [3, runs]: the sorted ranges of names that lie in consecutive rows, and the first row of each."""
+        starts_run = self.changes_prompts() | (np.diff(self.depths, prepend=-2) != 1)
+        first_rows = np.flatnonzero(starts_run).tolist()
+        runs = [(-_PROMPT_STRIDE, -_PROMPT_STRIDE, 0)]  # An empty run comes before every name.
+        for first_row, stop_row in zip(first_rows, [*first_rows[1:], len(self)], strict=True):
+            for prompt in range(*self.prompts[first_row]):
+                start = prompt * _PROMPT_STRIDE + int(self.depths[first_row])
+                runs.append((start, start + stop_row - first_row, first_row))
+        return to_device(torch.tensor(sorted(runs)).T.contiguous(), self._device)
 
 
 class PromptCache:
     """Holds a rank's part of the prompts. One forward pass over them fills it, and it does not change afterwards."""
 
-    def __init__(self, segments: Sequence[SegmentLike], layout: Layout, ranks: Sequence[int], world: World) -> None:
+    def __init__(self, segments: Sequence[RowSegment], layout: Layout, ranks: Sequence[int], world: World) -> None:
         self.ranks = ranks
         self.world = world
         self.place = ranks.index(world.rank)
@@ -36,6 +73,7 @@ class PromptCache:
 
         parents = {segment.parent for segment in segments}
         self.leaves = [number for number in range(len(segments)) if number not in parents]
+        self.rows = [segments[leaf].answer or 0 for leaf in self.leaves]
         prompts = len(self.leaves)
         self.owners = np.arange(prompts) * len(ranks) // max(1, prompts)  # They are places in the group.
         # A token's depth is its place in the stream plus its segment's shift.
@@ -45,7 +83,7 @@ class PromptCache:
             [segments[leaf].stop + self._depth_shifts[leaf] for leaf in self.leaves], dtype=np.int64
         )
 
-        self.keys: dict[Hashable, tuple[Tensor, Tensor]] = {}  # Each layer's keys and values: [KV heads, tokens, size].
+        self.keys: dict[Hashable, tuple[Tensor, Tensor]] = {}  # Each layer's keys and values: [rows, KV heads, size].
         self.block_keys: dict[Hashable, Tensor] = {}  # Each indexer's pooled keys, for the prompts that this rank owns.
         self.states: dict[Hashable, Tensor] = {}  # All other tensors, with one row for each of those prompts.
         self._places: dict[int | None, KeyPlaces] = {}
@@ -60,8 +98,8 @@ class PromptCache:
             self._places[window] = self._find_places(window)
         return self._places[window]
 
-    def _prompts_by_segment(self) -> tuple[np.ndarray, np.ndarray]:
-        """Returns the start and the stop of the prompts that hold each segment.
+    def _prompts_by_segment(self) -> np.ndarray:
+        """Returns [segments, 2]: the start and the stop of the prompts that hold each segment.
 
         Segments are in depth-first order, so the leaves below one are a range.
         """
@@ -72,53 +110,17 @@ class PromptCache:
             parent = self._segments[number].parent
             if parent is not None:
                 stops[parent] = max(stops[parent], stops[number])
-        return starts, stops
+        return np.stack([starts, stops], axis=1)
 
     def _find_places(self, window: int | None) -> KeyPlaces:
-        starts, stops = self._prompts_by_segment()
+        prompts = self._prompts_by_segment()
         span_segments = np.array([span.segment for span in self._spans], dtype=np.int64)
         segments = span_segments.repeat([span.length for span in self._spans])  # One for each local token.
         depths = token_places(self._spans) + np.array(self._depth_shifts, dtype=np.int64)[segments]
 
-        rows = np.arange(len(segments))
+        tokens = np.arange(len(segments))
         if window:
             # The shortest prompt that holds a token is the last whose window leaves it behind.
-            shortest = np.array([self.lengths[start:stop].min() for start, stop in zip(starts, stops, strict=True)])
-            rows = np.flatnonzero(depths > shortest[segments] - window)
-        table = np.stack([starts[segments[rows]], stops[segments[rows]], depths[rows]])
-        return KeyPlaces(rows, prompts=table[:2], on_device=to_device(torch.from_numpy(table), self.world.device))
-
-
-class Continuation:
-    """Holds the new tokens of a cache's prompts. All that are still going on have equally many."""
-
-    def __init__(self, cache: PromptCache) -> None:
-        self.cache = cache
-        self.tokens = 0
-        self.live = np.arange(len(cache.leaves))  # The prompts that are still going on.
-        # Each state has one row for each of `local_prompts`. States are replaced, and never written to.
-        self.states = dict(cache.states)
-
-    @property
-    def local_prompts(self) -> np.ndarray:
-        """Returns the live prompts that this rank owns."""
-        return self.live[self.cache.owners[self.live] == self.cache.place]
-
-    def keep(self, prompts: Sequence[int]) -> None:
-        """Ends the answers of all but these prompts, and drops their states."""
-        stays = np.isin(self.local_prompts, prompts)
-        self.live = self.live[np.isin(self.live, prompts)]
-        if not stays.all():
-            rows = torch.from_numpy(np.flatnonzero(stays))
-            self.states = {key: state[to_device(rows, state.device)] for key, state in self.states.items()}
-
-    def extend(self, key: Hashable, new: Tensor, dim: int = 1) -> Tensor:
-        """Appends to a state that grows with the new tokens, and returns the whole state."""
-        self.states[key] = torch.cat([self.states[key], new], dim) if key in self.states else new
-        return self.states[key]
-
-    def slide(self, key: Hashable, new: Tensor) -> Tensor:
-        """Returns the last few tokens that a state holds, followed by `new`. The state keeps its length."""
-        joined = torch.cat([self.states[key], new], 1)
-        self.states[key] = joined[:, new.size(1) :]
-        return joined
+            shortest = np.array([self.lengths[start:stop].min() for start, stop in prompts])
+            tokens = np.flatnonzero(depths > shortest[segments] - window)
+        return KeyPlaces(tokens, prompts[segments[tokens]], depths[tokens], self.world.device)

@@ -70,11 +70,8 @@ class PrefillMixers(DecoderMixers):
         return halo.fetch(tokens)[len(self._group.spans) :].clone()
 
     def _cache_keys(self, layer: Hashable, k: Tensor, v: Tensor, window: int | None) -> None:
-        rows = to_device(torch.from_numpy(self._cache.key_places(window).rows), self._device)
-        self._cache.keys[layer] = (
-            k.to(v.dtype).transpose(0, 1).index_select(1, rows),
-            v.transpose(0, 1).index_select(1, rows),
-        )
+        tokens = to_device(torch.from_numpy(self._cache.key_places(window).tokens), self._device)
+        self._cache.keys[layer] = k.to(v.dtype).index_select(0, tokens), v.index_select(0, tokens)
 
     def attention(
         self,

@@ -28,9 +28,16 @@ def by_kv_head(kv_heads: int, *tensors: Tensor) -> list[tuple[Tensor, ...]]:
 
 
 class Shapes:
-    """Holds the query and key counts of a batch's blocks, none of which is zero."""
+    """Holds the query and key counts of a batch's blocks.
 
-    def __init__(self, sizes: Sequence[tuple[int, int]], causal: bool, device: torch.device) -> None:
+    Each block has keys. In a forward pass some may have no queries, so that their keys are not read, and `q` may have
+    spare rows after the last block, for which a kernel returns nothing or anything.
+    """
+
+    def __init__(
+        self, sizes: Sequence[tuple[int, int]], causal: bool, device: torch.device, most_queries: int = 0
+    ) -> None:
+        """A kernel is launched for blocks of at least `most_queries`, which keeps that the same as the sizes change."""
         self.causal = causal
         self._device = device
         self._query_counts = [queries for queries, _ in sizes]
@@ -39,7 +46,7 @@ class Shapes:
         self.repeats = [(len(list(run)), queries, keys) for (queries, keys), run in groupby(sizes)]
         # These need only be upper bounds. At 1, FlashAttention would take its path for decoding, which rearranges the
         # heads.
-        self.longest = [max(2, *self._query_counts), max(2, *self._key_counts)]
+        self.longest = [max(2, most_queries, *self._query_counts), max(2, *self._key_counts)]
 
     @cached_property
     def bounds(self) -> Sequence[Tensor]:
@@ -124,9 +131,10 @@ def _dense_runs(shapes: Shapes, by_query: Sequence[Tensor], by_key: Sequence[Ten
     query_start = 0
     key_start = 0
     for blocks, queries, keys in shapes.repeats:
-        query_side = [dense(tensor, query_start, blocks, queries) for tensor in by_query]
-        key_side = [dense(tensor, key_start, blocks, keys) for tensor in by_key]
-        yield query_side + key_side
+        if queries:
+            query_side = [dense(tensor, query_start, blocks, queries) for tensor in by_query]
+            key_side = [dense(tensor, key_start, blocks, keys) for tensor in by_key]
+            yield query_side + key_side
         query_start += blocks * queries
         key_start += blocks * keys
 

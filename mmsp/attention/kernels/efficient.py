@@ -16,8 +16,9 @@ class EfficientKernel(DenseKernel):
 
     def _forward(self, q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float) -> Sequence[Tensor]:
         heads_per_kv_head = q.size(1) // k.size(1)
-        k = k.repeat_interleave(heads_per_kv_head, 1)
-        v = v.repeat_interleave(heads_per_kv_head, 1)
+        if heads_per_kv_head > 1:
+            k = k.repeat_interleave(heads_per_kv_head, 1)
+            v = v.repeat_interleave(heads_per_kv_head, 1)
         out, lse, _, _ = aten._scaled_dot_product_efficient_attention(
             q, k, v, attn_bias=None, compute_log_sumexp=True, dropout_p=0.0, is_causal=causal, scale=scale
         )

@@ -7,7 +7,7 @@ for its key towards its value: S += beta k (v - S'k)'. Its output is S'q. Querie
 import math
 from collections.abc import Callable, Sequence
 from itertools import accumulate, islice
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -21,31 +21,54 @@ _CHUNK = 64  # The updates of this many tokens are solved for together.
 DeltaKernel = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Sequence[int]], tuple[Tensor, Tensor]]
 
 
-class _Chunk(NamedTuple):
-    """Holds all of one chunk's work that does not depend on the state before it. Tensors are [heads, chunk, ...]."""
+class _Chunks(NamedTuple):
+    """Holds all of the chunks' work that needs no state. Tensors are [chunks, heads, chunk, ...]."""
 
-    values: Tensor
-    solver: Tensor  # Turns each value's difference from what the earlier state gives into the token's update.
-    keys: Tensor  # These and the queries are decayed from the chunk's start.
-    queries: Tensor
+    # A chunk's updates are `updates_from_zero - recalling @ state`, for the state before it.
+    updates_from_zero: Tensor
+    recalling: Tensor
+    queries: Tensor  # They are decayed from the chunk's start.
     keys_at_end: Tensor  # The keys, decayed to the chunk's end.
     scores: Tensor  # The causal products of queries and keys, decayed from the key to the query.
     decay: Tensor  # The decay over the whole chunk.
 
 
-def _count_chunks(length: int) -> int:
-    return math.ceil(length / _CHUNK)
+class _Inverse(torch.autograd.Function):
+    """Inverts the identity plus strictly lower triangular matrices. Its backward pass solves no second system."""
+
+    @staticmethod
+    def forward(ctx: Any, lower: Tensor) -> Tensor:
+        identity = torch.eye(lower.size(-1), device=lower.device).expand_as(lower)
+        # The solver wants columns to be contiguous, which those of the transposed system are.
+        inverse = torch.linalg.solve_triangular(lower.mT, identity, upper=True, unitriangular=True).mT
+        ctx.save_for_backward(inverse)
+        return inverse
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        (inverse,) = ctx.saved_tensors
+        return (inverse.mT @ grad @ inverse.mT).neg_().tril_(-1)
 
 
-def _in_chunks(tensor: Tensor, lengths: Sequence[int]) -> Tensor:
+def _in_chunks(tensor: Tensor, lengths: Sequence[int], chunk: int) -> Tensor:
     """Returns fp32 [chunks, heads, chunk, ...]. Pieces are padded with zeros, which leave a state as it is."""
-    if any(length % _CHUNK for length in lengths):
-        zeros = tensor.new_zeros(_CHUNK, *tensor.shape[1:])
+    if any(length % chunk for length in lengths):
+        zeros = tensor.new_zeros(chunk, *tensor.shape[1:])
         parts = []
         for piece in tensor.split(lengths):
-            parts += [piece, zeros[: -len(piece) % _CHUNK]]
+            parts += [piece, zeros[: -len(piece) % chunk]]
         tensor = torch.cat(parts)
-    return tensor.unflatten(0, (-1, _CHUNK)).transpose(1, 2).contiguous().float()
+    return tensor.unflatten(0, (-1, chunk)).transpose(1, 2).contiguous().float()
+
+
+def _in_pieces(tensor: Tensor, lengths: Sequence[int]) -> Tensor:
+    """Undoes `_in_chunks`."""
+    chunk = tensor.size(2)
+    tokens = tensor.transpose(1, 2).flatten(0, 1)
+    if not any(length % chunk for length in lengths):
+        return tokens
+    pieces_and_padding = tokens.split([size for length in lengths for size in (length, -length % chunk)])
+    return torch.cat(pieces_and_padding[::2])
 
 
 def _unit(tensor: Tensor, scale: float = 1) -> Tensor:
@@ -53,61 +76,67 @@ def _unit(tensor: Tensor, scale: float = 1) -> Tensor:
     return tensor * (torch.rsqrt(torch.linalg.vecdot(tensor, tensor) + 1e-6) * scale)[..., None]
 
 
-def _prepare_chunks(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, lengths: Sequence[int]) -> list[_Chunk]:
+def _prepare_chunks(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor) -> _Chunks:
     """Does the work that needs no state, for all chunks at once."""
-    key_heads, key_size = k.shape[1:]
-    q, k, v, g, beta = (_in_chunks(tensor, lengths) for tensor in (q, k, v, g, beta))
+    _, key_heads, chunk, key_size = k.shape
     # A new axis stands for the value heads that share a key head, whose products of keys are computed once.
     q = _unit(q, scale=key_size**-0.5)[:, :, None]
     k = _unit(k)[:, :, None]
-    log_decay = g.cumsum(2).unflatten(1, (key_heads, -1))[..., None]
-    beta = beta.unflatten(1, (key_heads, -1))[..., None]
+    v, beta, log_decay = (
+        tensor.unflatten(1, (key_heads, -1)) for tensor in (v, beta[..., None], g.cumsum(2)[..., None])
+    )
 
-    is_later = torch.ones(_CHUNK, _CHUNK, dtype=torch.bool, device=v.device).triu(1)
-    decay_between = (log_decay - log_decay.mT).masked_fill(is_later, -torch.inf).exp()
+    causal = torch.ones(chunk, chunk, device=v.device).tril()
+    decay_between = ((log_decay - log_decay.mT) * causal).exp()  # Only the causal half is used.
     # A token's update depends on the earlier ones of its chunk, which is a triangular system.
-    system = (k @ k.mT) * decay_between * beta
-    solver = torch.linalg.solve_triangular(system, beta[..., 0].diag_embed(), upper=False, unitriangular=True)
+    solver = _Inverse.apply((k @ k.mT) * decay_between * beta) * beta.mT
 
     decay_since_start = log_decay.exp()
     chunk_log_decay = log_decay[..., -1:, :]
-    keys = k * decay_since_start
-    queries = q * decay_since_start
-    keys_at_end = k * (chunk_log_decay - log_decay).exp()
-    scores = (q @ k.mT) * decay_between
-    decay = chunk_log_decay.exp()
-    by_value_head = [tensor.flatten(1, 2) for tensor in (solver, keys, queries, keys_at_end, scores, decay)]
-    return [_Chunk(*tensors) for tensors in zip(v, *by_value_head, strict=True)]
+    by_key_head = _Chunks(
+        updates_from_zero=solver @ v,
+        recalling=solver @ (k * decay_since_start),
+        queries=q * decay_since_start,
+        keys_at_end=k * (chunk_log_decay - log_decay).exp(),
+        scores=(q @ k.mT * causal) * decay_between,
+        decay=chunk_log_decay.exp(),
+    )
+    return _Chunks(*(tensor.flatten(1, 2) for tensor in by_key_head))
 
 
 def torch_delta_rule(
     q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, states: Tensor, lengths: Sequence[int]
 ) -> tuple[Tensor, Tensor]:
     """Implements a `DeltaKernel` in fp32, on any device."""
-    chunks = iter(_prepare_chunks(q, k, v, g, beta, lengths))
-    outputs = []
+    chunk = min(_CHUNK, k.size(2))  # Work within a chunk grows with its size, and is wasted beyond a key's.
+    chunks = _prepare_chunks(*(_in_chunks(tensor, lengths, chunk) for tensor in (q, k, v, g, beta)))
+    steps = zip(chunks.updates_from_zero, chunks.recalling, chunks.keys_at_end.mT, chunks.decay, strict=True)
+    states_before = []
+    updates = []
     last_states = []
     for state, length in zip(states, lengths, strict=True):
-        for chunk in islice(chunks, _count_chunks(length)):
-            updates = chunk.solver @ torch.baddbmm(chunk.values, chunk.keys, state, alpha=-1)
-            outputs.append(torch.baddbmm(chunk.scores @ updates, chunk.queries, state).transpose(0, 1))
-            state = torch.baddbmm(state * chunk.decay, chunk.keys_at_end.mT, updates)
-        tokens_in_last_chunk = (length - 1) % _CHUNK + 1
-        outputs[-1] = outputs[-1][:tokens_in_last_chunk]
+        for from_zero, recalling, keys_at_end, decay in islice(steps, math.ceil(length / chunk)):
+            states_before.append(state)
+            updates.append(torch.baddbmm(from_zero, recalling, state, alpha=-1))
+            state = torch.baddbmm(state * decay, keys_at_end, updates[-1])
         last_states.append(state)
-    return torch.cat(outputs).to(v.dtype), torch.stack(last_states)
+    out = chunks.queries @ torch.stack(states_before) + chunks.scores @ torch.stack(updates)
+    return _in_pieces(out, lengths).to(v.dtype), torch.stack(last_states)
 
 
-def one_token_each(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, states: Tensor) -> tuple[Tensor, Tensor]:
-    """Computes what a `DeltaKernel` does, for pieces of a single token."""
+def one_token_each(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, states: Tensor) -> Tensor:
+    """Returns the output of a `DeltaKernel` for pieces of a single token, and updates the states in place."""
     key_heads, key_size = k.shape[1:]
     heads_per_key_head = v.size(1) // key_heads
     q = _unit(q.float(), scale=key_size**-0.5).repeat_interleave(heads_per_key_head, 1)[:, :, None]
     k = _unit(k.float()).repeat_interleave(heads_per_key_head, 1)[:, :, None]
-    states = states * g.exp()[..., None, None]
-    updates = (v[:, :, None] - k @ states) * beta[..., None, None]
-    states.addcmul_(k.mT, updates)
-    return (q @ states).squeeze(2).to(v.dtype), states
+    decay = g.exp()[..., None, None]
+    # The states are most of what this moves, so one matmul reads them for both the key and the query.
+    recalled, read = (torch.cat([k, q], dim=2) @ states * decay).split(1, dim=2)
+    updates = (v[:, :, None] - recalled) * beta[..., None, None]
+    states.mul_(decay).addcmul_(k.mT, updates)
+    out = read + (q * k).sum(3, keepdim=True) * updates
+    return out.squeeze(2).to(v.dtype)
 
 
 def fla_delta_rule(
@@ -120,7 +149,7 @@ def fla_delta_rule(
     if len(lengths) > 1:
         bounds = torch.tensor(list(accumulate(lengths, initial=0)))
         # Left to itself, the library would copy this list to the GPU in a way that makes the host wait.
-        chunks = [(piece, chunk) for piece, length in enumerate(lengths) for chunk in range(_count_chunks(length))]
+        chunks = [(piece, chunk) for piece, length in enumerate(lengths) for chunk in range(math.ceil(length / _CHUNK))]
         piece_arguments = {
             "cu_seqlens": to_device(bounds, v.device),
             "cu_seqlens_cpu": bounds,
@@ -135,6 +164,7 @@ def fla_delta_rule(
         initial_state=states,
         output_final_state=True,
         use_qk_l2norm_in_kernel=True,
+        disable_recompute=True,  # A tile's backward pass follows at once, so what it keeps costs little.
         **piece_arguments,
     )
-    return out[0], last_states
+    return out.squeeze(0), last_states

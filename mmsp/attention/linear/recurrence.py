@@ -68,14 +68,9 @@ class Arrived(NamedTuple):
     states: dict[Span, Tensor]
 
 
-def split_heads(convolved: Tensor, heads: DeltaHeads) -> tuple[Tensor, Tensor, Tensor]:
-    """Returns q, k and v as [tokens, heads, size], from the convolution's output."""
-    q, k, v = convolved.split([heads.key_width, heads.key_width, heads.value_width], dim=1)
-    return (
-        q.unflatten(1, (heads.key_heads, -1)),
-        k.unflatten(1, (heads.key_heads, -1)),
-        v.unflatten(1, (heads.value_heads, -1)),
-    )
+def _factor(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """Prepares a factor of a product with a state, in a run of that type. A state may be out of fp16's range."""
+    return tensor.to(dtype if dtype == torch.bfloat16 else torch.float32)
 
 
 def _make_tiles(spans: Sequence[Span], tile_rows: int, predecessors: dict[Span, Span | None]) -> list[_Tile]:
@@ -125,13 +120,15 @@ class Recurrence:
     def _run_tile(self, tile: _Tile, convolve: Any, inputs: _Inputs, states: Tensor) -> tuple[Tensor, Tensor]:
         """Returns the tile's output and its pieces' last states. Values get zero columns if `states` are wider."""
         lengths = [piece.rows.stop - piece.rows.start for piece in tile.pieces]
-        convolved = convolve(with_halos(inputs.halo, inputs.qkv, lengths), inputs.weight)
-        if len(lengths) > 1:
-            convolved = without_gaps(convolved, lengths, halo_width=inputs.halo.size(1))
-        q, k, v = split_heads(convolved, self._heads)
         extra_columns = states.size(3) - self._heads.value_size
-        if extra_columns:
-            v = pad(v, (0, extra_columns))
+        if len(lengths) == 1:
+            q, k, v = convolve(inputs.qkv, inputs.halo.squeeze(0), inputs.weight, self._heads, extra_columns)
+        else:
+            halo_width = inputs.halo.size(1)
+            joined = with_halos(inputs.halo, inputs.qkv, lengths)
+            first_halo, rest = joined.split([halo_width, len(joined) - halo_width])
+            convolved = convolve(rest, first_halo, inputs.weight, self._heads, extra_columns)
+            q, k, v = (without_gaps(part, lengths, halo_width) for part in convolved)
         return self._kernel(q, k, v, inputs.g, inputs.beta, states, lengths)
 
     def forward(
@@ -146,7 +143,12 @@ class Recurrence:
         offsets = {span: state[..., :value_size] for span, state in last_states.items()}
         states = arrived.states if arrived else self._relay.forward(offsets, maps)
         for rows, predecessor in self._dependent_rows:
-            out[rows] += (readouts[rows].float().transpose(0, 1) @ states[predecessor]).transpose(0, 1)
+            by_head = out[rows].transpose(0, 1)
+            factors = [_factor(tensor, out.dtype) for tensor in (readouts[rows].transpose(0, 1), states[predecessor])]
+            if out.dtype == torch.float16:
+                by_head += torch.bmm(*factors)
+            else:
+                by_head.baddbmm_(*factors)
 
         # The backward pass starts each tile from its true state.
         continuing_pieces = [tile.pieces[0] for tile in self._tiles if not tile.pieces[0].starts_span]
@@ -203,9 +205,8 @@ class Recurrence:
         zero_state = g.new_zeros(self._state_shape, dtype=torch.float32)
         state_grads = {span: zero_state.clone() for span in span_states}
         for rows, predecessor in self._dependent_rows:
-            state_grads[predecessor].baddbmm_(
-                readouts[rows].float().permute(1, 2, 0), grad[rows].float().transpose(0, 1)
-            )
+            factors = readouts[rows].permute(1, 2, 0), grad[rows].transpose(0, 1)
+            state_grads[predecessor] += torch.bmm(*(_factor(tensor, grad.dtype) for tensor in factors))
         self._relay.backward(state_grads, maps)
 
         def state_before(piece: _Piece) -> Tensor:

@@ -9,7 +9,7 @@ from mmsp.attention.kernels.base import Gradients, by_kv_head
 from mmsp.attention.modes.base import Attention, Group
 from mmsp.attention.modes.ring import ZigzagRing
 from mmsp.attention.modes.routes import find_routes
-from mmsp.attention.online_softmax import Softmax, gradient_sums
+from mmsp.attention.running import Softmax, gradient_sums
 from mmsp.distributed.world import Transfer
 from mmsp.planning.inputs import Sizes
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from mmsp.attention.kernels.base import Gradients
 from mmsp.attention.modes.base import Attention, Group, Mode
 from mmsp.attention.modes.routes import find_routes
-from mmsp.attention.online_softmax import Softmax, gradient_sums
+from mmsp.attention.running import Softmax, gradient_sums
 from mmsp.distributed.world import PeerTensor, Transfer
 from mmsp.planning.inputs import Sizes
 from mmsp.sharding.layout import Layout, SegmentLike, deal

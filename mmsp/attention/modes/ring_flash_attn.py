@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from itertools import accumulate
 from types import SimpleNamespace
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor
@@ -24,8 +25,11 @@ def _import_library() -> Any:
     # The package's __init__ loads adapters that need a name which transformers 5 has removed. They are not used here.
     adapters: Any = SimpleNamespace(substitute_hf_flash_attn=None, update_ring_flash_attn_params=None)
     sys.modules.setdefault("ring_flash_attn.adapters", adapters)
+    # It also compiles a few functions with torch.jit.script, which torch 2.16 has removed. They work uncompiled.
+    script = getattr(torch.jit, "script", lambda function: function)
     try:
-        return importlib.import_module("ring_flash_attn.zigzag_ring_flash_attn_varlen")
+        with mock.patch.object(torch.jit, "script", script, create=True):
+            return importlib.import_module("ring_flash_attn.zigzag_ring_flash_attn_varlen")
     except ImportError as error:
         advice = 'In a clone of mmsp, run: pip install ".[flash]" && make flash-attn'
         raise UserError(f"sequence_parallel_mode ring-flash-attn cannot import a package: {error}. {advice}") from None

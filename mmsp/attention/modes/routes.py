@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from mmsp.attention.modes.base import Group
-from mmsp.attention.online_softmax import BlockSet, Rows, RowSum, Softmax, gradient_sums, index_rows
+from mmsp.attention.online_softmax import BlockSet, index_rows
+from mmsp.attention.running import Rows, RowSum, Softmax, gradient_sums
 from mmsp.distributed.world import PeerTensor
 from mmsp.sharding.blocks import Block, local_blocks, only_queries, remote_blocks, subtree_stops
 from mmsp.sharding.layout import token_places

@@ -9,7 +9,8 @@ from torch import Tensor
 
 from mmsp.attention.kernels.base import Gradients
 from mmsp.attention.modes.base import Group
-from mmsp.attention.online_softmax import BlockSet, Softmax, gradient_sums
+from mmsp.attention.online_softmax import BlockSet
+from mmsp.attention.running import Softmax, gradient_sums
 from mmsp.attention.sparse.history import History
 from mmsp.sharding.blocks import Block, band_blocks
 from mmsp.sharding.layout import token_places

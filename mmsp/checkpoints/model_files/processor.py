@@ -52,7 +52,9 @@ def set_limits(
     token_pixels = _token_pixels(config)
     for part in _parts(files, "video"):
         part["video_processor_type"] = family.video_processor_class
-        part |= {"do_sample_frames": True, "fps": limits.video_fps, "min_frames": _MIN_FRAMES, "max_frames": frames}
+        # Programs that hand Qwen2-VL's processor frames of their own choice rely on it not to choose again.
+        part["do_sample_frames"] = family.limits_whole_video
+        part |= {"fps": limits.video_fps, "min_frames": _MIN_FRAMES, "max_frames": frames}
         part.pop("num_frames", None)
         # Qwen3-VL's size limits a video's frames together, and this cap limits each. Qwen2-VL has it reversed.
         part["cap_pixels_per_frame"] = family.limits_whole_video or bool(budget.video_pixels)
@@ -79,7 +81,7 @@ def read_limits(folder: Path, family: type[VisionLanguageFamily], config: Any) -
     files = {name: read_settings(folder / name) for name in (_JOINT_FILE, _IMAGE_FILE, _VIDEO_FILE)}
     image = next(iter(_parts(files, "image")), {})
     video = next(iter(_parts(files, "video")), {})
-    has_our_keys = video.get("do_sample_frames") and video.get("cap_pixels_per_frame") is family.limits_whole_video
+    has_our_keys = "do_sample_frames" in video and video.get("cap_pixels_per_frame") is family.limits_whole_video
     if not (has_our_keys and video.get("fps") and video.get("max_frames") and image.get("size")):
         return {}
     frame_pixels = video["size"]["longest_edge"]

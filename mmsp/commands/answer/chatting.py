@@ -1,7 +1,7 @@
 """Does one rank's part in `mmsp chat`. All ranks form one group, and the first reads the terminal."""
 
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -11,20 +11,22 @@ import torch
 from transformers import TextStreamer
 
 from mmsp.commands import assembly
-from mmsp.commands.answer.loading import AnsweringModel
-from mmsp.commands.answer.parts import make_answerer
+from mmsp.commands.answer.answerer import make_answerer
+from mmsp.commands.answer.loading import AnsweringModel, answering_sizes
 from mmsp.commands.joining import joining
 from mmsp.commands.results.finding import about_inheritance, find_answering
 from mmsp.config import Config
-from mmsp.config.keys import MediaKeys, ParallelKeys
+from mmsp.config.keys import GenerationKeys, MediaKeys, ParallelKeys
 from mmsp.config.notices import answering_notices
 from mmsp.console import counted, printable, say
 from mmsp.distributed.world import World
 from mmsp.errors import UserError
-from mmsp.generation.prompts import make_prompt
-from mmsp.generation.scores import without_thinking
+from mmsp.generation.prompts import make_prompts
+from mmsp.generation.settings import AnswerSettings, before_stop_string
+from mmsp.planning.generation_planner import Demand
 from mmsp.progress import working
 from mmsp.reporting.frame_rate import about_frame_rate, videos_of_record
+from mmsp.scoring.answers import without_thinking
 from mmsp_models.weights.source import Source
 from mmsp_processors.conversation import NO_ANSWER, Conversation, MediaFile, Turn
 from mmsp_processors.errors import RowError
@@ -35,7 +37,20 @@ _WAIT_SECONDS = 14 * 24 * 3600  # The other ranks wait for the user in a collect
 
 
 class _Streamer(TextStreamer):
+    """Prints an answer up to its stop string. It holds back as much text as could be the start of one."""
+
+    def __init__(self, tokenizer: Any, skip_special_tokens: bool, stop_strings: Sequence[str]) -> None:
+        super().__init__(tokenizer, skip_special_tokens=skip_special_tokens)
+        self._stop_strings = stop_strings
+        self._most_held = max(map(len, stop_strings), default=0)
+        self._held = ""
+
     def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
+        self._held += text
+        text = before_stop_string(self._held, self._stop_strings)
+        if not stream_end:
+            text = text[: max(0, len(self._held) - self._most_held)]
+        self._held = self._held[len(text) :]
         lines = (printable(line.expandtabs(4)) for line in text.split("\n"))
         print("\n".join(lines), end="\n" if stream_end else "", flush=True)
 
@@ -56,7 +71,8 @@ class _Dialogue:
         try:
             record = self._encode(Encoder(source.tokenizer, rules, settings), "?")
         except RowError as error:
-            raise UserError(f"Cannot ask about {config.video}: {error}.") from None
+            question = f"about {config.video}" if config.video else "a question"
+            raise UserError(f"Cannot ask {question}: {error}.") from None
         (stream,) = record.streams
         self.opening = stream.first(self._opening_length(stream))
         self.cached = replace(record, streams=(self.opening,))
@@ -93,16 +109,18 @@ def _typed(world: World) -> str:
 
 def run(stated: Config) -> None:
     keys = stated.part(ParallelKeys).with_values({"ddp_timeout": _WAIT_SECONDS})
-    with joining(keys, stated.undivided_sizes._replace(sequence=None)) as (world, _):
+    sizes = answering_sizes(stated)._replace(sequence=None)
+    with joining(keys, sizes) as (world, _):
         with world.raising_on_all_ranks():
-            as_one_group = stated.with_values({"sequence_parallel_size": world.size})
+            as_one_group = stated.with_values({"sequence_parallel_size": len(world.ranks)})
             trained = find_answering(as_one_group, refuses_other_base=False)
             assembly.check_installed(trained.config)
             dialogue = _Dialogue(trained.config, assembly.open_source(trained.config))
         for notice in (*stated.foreign_notices, *answering_notices(stated, is_chat=True), *about_inheritance(trained)):
             say(notice)
         say(f"Loading {trained}.")
-        _chat(AnsweringModel.of(trained, world, len(dialogue.opening)), dialogue)
+        demand = Demand(len(dialogue.opening), "The video", trained.config.max_new_tokens, answers_at_once=1)
+        _chat(AnsweringModel.of(trained, world, demand), dialogue)
 
 
 def _chat(answering: AnsweringModel, dialogue: _Dialogue) -> None:
@@ -110,12 +128,13 @@ def _chat(answering: AnsweringModel, dialogue: _Dialogue) -> None:
     world = answering.world
     model = answering.model
     tokenizer: Any = model.source.tokenizer
+    settings = AnswerSettings.of(config.part(GenerationKeys))
     answerer = make_answerer(config, model, answering.load(), answering.planner, world, stores=[])
     started = time.monotonic()
     batches = [answerer.batcher.batch([dialogue.cached])]
     with answerer.feeder.feeding(batches) as feed, working("Reading the video"):
         batch = next(iter(feed))
-        ((cache, rows),) = [answerer.generator.read(work) for work in feed.micro_batches(batch)]
+        (cache,) = [answerer.generator.read(work) for work in feed.micro_batches(batch)]
     _introduce(dialogue, config, world, seconds=time.monotonic() - started)
 
     while (question := _typed(world)) != "exit":
@@ -129,11 +148,14 @@ def _chat(answering: AnsweringModel, dialogue: _Dialogue) -> None:
         except RowError as error:
             say(f"Cannot ask that: {error}.")
             continue
-        prompt = make_prompt(record, dialogue.opening, model.rules, config.seed)
-        tokens = (chosen[0] for chosen in answerer.generator.tokens(cache, rows, {0: prompt}))
-        answer = _printed(tokens, tokenizer, config.skip_special_tokens) if world.rank == 0 else list(tokens)
+        (prompt,) = make_prompts(record, 0, dialogue.opening, model.rules, config.seed, settings, samples=[0])
+        tokens = (new.token for chosen in answerer.generator.tokens(cache, [prompt], at_once=1) for new in chosen)
+        streamer = _Streamer(tokenizer, config.skip_special_tokens, settings.stop_strings)
+        with answerer.holding_weights():
+            answer = _printed(tokens, streamer) if world.rank == 0 else list(tokens)
         prompt_text = tokenizer.decode(prompt.rest, skip_special_tokens=True)
-        answer_text = without_thinking(prompt_text, tokenizer.decode(answer, skip_special_tokens=True))
+        written = before_stop_string(tokenizer.decode(answer, skip_special_tokens=True), settings.stop_strings)
+        answer_text = without_thinking(written, prompt_text)
         dialogue.turns += [Turn("user", (question,)), Turn("assistant", (answer_text,))]
 
 
@@ -149,9 +171,8 @@ def _introduce(dialogue: _Dialogue, config: Config, world: World, seconds: float
     say("Type a question. Type clear to forget the earlier questions, and exit to end.")
 
 
-def _printed(tokens: Iterable[int], tokenizer: Any, skip_special_tokens: bool) -> list[int]:
+def _printed(tokens: Iterable[int], streamer: _Streamer) -> list[int]:
     """Prints an answer while it is generated, and returns its tokens."""
-    streamer = _Streamer(tokenizer, skip_special_tokens=skip_special_tokens)
     print("Assistant: ", end="", flush=True)
     answer = []
     for token in tokens:

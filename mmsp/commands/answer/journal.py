@@ -7,12 +7,15 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from mmsp.checkpoints.output_dir import ANSWERS_FILE, PREDICTION_FILES
+from mmsp.checkpoints.output_dir import ANSWERS_FILE, PREDICTION_FILES, REWARDS_FILE
 from mmsp.errors import UserError, writing
 from mmsp.files import replacing
+from mmsp.generation.answers import Answer
+from mmsp.scoring.folder import SCORES
 
-FORMAT_VERSION = 1
-RowName = tuple[str, int]
+FORMAT_VERSION = 2  # In version 1 a row has one answer, without `sample` and `logprobs`.
+DATA_SETTING = "the data or its preprocessing"
+AnswerName = tuple[str, int, int]  # A dataset, the number of a row in it, and the number of that row's sample.
 _PREDICTION_FIELDS = {"prompt", "predict", "label"}
 
 
@@ -20,17 +23,18 @@ def check_own_predictions(folder: Path) -> None:
     """Refuses a folder whose predictions or scores another program wrote, since a prediction would replace them."""
     predictions, results = (folder / name for name in PREDICTION_FILES)
     found = [path.name for path in (predictions, results) if os.path.lexists(path)]
-    if found and not (_has_journal(folder) and _look_like_ours(predictions, results)):
+    has_journal = _is_journal(folder / ANSWERS_FILE) or _is_journal(folder / REWARDS_FILE)
+    if found and not (has_journal and _look_like_ours(predictions, results)):
         raise UserError(
             f"{folder} holds {' and '.join(found)}, which mmsp did not write, or not in this form. mmsp never replaces "
             "another program's files. Move them away, or set predict_dir to another folder."
         )
 
 
-def _has_journal(folder: Path) -> bool:
-    """mmsp has always written the journal before the other two files."""
+def _is_journal(path: Path) -> bool:
+    """mmsp has always written its answers or its rewards before the other two files."""
     try:
-        with (folder / ANSWERS_FILE).open("rb") as file:
+        with path.open("rb") as file:
             first = json.loads(file.readline())
     except (FileNotFoundError, ValueError):
         return False
@@ -53,42 +57,54 @@ def _look_like_ours(predictions: Path, results: Path) -> bool:
 
 
 class Journal:
-    """The file of finished answers. Its first line holds their settings, by the names that a message gives them."""
+    """The file of finished answers. Its first line holds their settings, by the names that a message gives them.
 
-    def __init__(self, folder: Path, settings: dict[str, Any], may_replace: bool) -> None:
+    It keeps every sample, also those beyond the present `num_return_sequences`.
+    """
+
+    def __init__(self, folder: Path, settings: dict[str, Any]) -> None:
         check_own_predictions(folder)
         self._path = folder / ANSWERS_FILE
         self._settings = json.loads(json.dumps(settings))
-        self._lines: list[dict[str, Any]] = []
-        # A line that a kill or a full disk cut short ends the file.
-        with suppress(FileNotFoundError, ValueError), self._path.open("rb") as file:
-            for line in file:
-                self._lines.append(json.loads(line))
-        first = self._lines.pop(0) if self._lines else {}
-        if first.get("version", FORMAT_VERSION) > FORMAT_VERSION:
-            raise UserError(f"{self._path} has format version {first['version']}. Upgrade mmsp.")
-        changed = [name for name, value in self._settings.items() if first.get("settings", {}).get(name) != value]
-        if changed and self._lines and not may_replace:
-            raise UserError(
-                f"{folder} holds earlier answers, and {' and '.join(changed)} changed since. Set predict_dir to "
-                "another folder, or set overwrite_output_dir to replace the answers."
-            )
-        if changed:
-            self._lines = []
+        lines = read_whole_lines(self._path)
+        first = lines.pop(0) if lines else {}
+        self.version = first.get("version", FORMAT_VERSION)
+        if self.version > FORMAT_VERSION:
+            raise UserError(f"{self._path} has format version {self.version}. Upgrade mmsp.")
+        earlier = first.get("settings", {})
+        changed = [name for name, value in self._settings.items() if earlier.get(name) != value]
+        self.changed = changed if lines else []  # The settings that differ from those of the file's answers.
+        self.has_several_samples = any(line.get("sample") for line in lines)
+        self._lines = [] if changed else lines
 
     @property
-    def answers(self) -> dict[RowName, list[int]]:
-        return {(line["dataset"], line["row"]): line["tokens"] for line in self._lines}
+    def answers(self) -> dict[AnswerName, Answer]:
+        """The answers that the file had at the start, if they were given with the present settings."""
+        answers = {}
+        for line in self._lines:
+            name = (line["dataset"], line["row"], line.get("sample", 0))
+            answers[name] = Answer(line["tokens"], line.get("logprobs", []))
+        return answers
 
     def begin(self) -> None:
         """Call it once the model has loaded. It removes the results, which may be those of other answers."""
         lines = [{"version": FORMAT_VERSION, "settings": self._settings}, *self._lines]
         with replacing(self._path) as partial:
             partial.write_text("".join(json.dumps(line) + "\n" for line in lines))
-        for name in PREDICTION_FILES:
+        for name in (*PREDICTION_FILES, SCORES):
             (self._path.parent / name).unlink(missing_ok=True)
 
-    def add(self, answers: Mapping[RowName, list[int]]) -> None:
-        lines = [{"dataset": dataset, "row": row, "tokens": tokens} for (dataset, row), tokens in answers.items()]
+    def add(self, answers: Mapping[AnswerName, Answer]) -> None:
         with writing(self._path), self._path.open("a") as file:
-            file.writelines(json.dumps(line) + "\n" for line in lines)
+            for (dataset, row, sample), answer in answers.items():
+                name = {"dataset": dataset, "row": row, "sample": sample}
+                file.write(json.dumps(name | {"tokens": answer.tokens, "logprobs": answer.log_probabilities}) + "\n")
+
+
+def read_whole_lines(path: Path) -> list[dict[str, Any]]:
+    """Reads a file of JSON lines, which may be missing. A line that a kill or a full disk cut short ends it."""
+    lines = []
+    with suppress(FileNotFoundError, ValueError), path.open("rb") as file:
+        for line in file:
+            lines.append(json.loads(line))
+    return lines

@@ -1,32 +1,30 @@
 """Makes the parts of `mmsp/generation` from a config."""
 
-from collections.abc import Sequence
+import os
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 from mmsp.commands import assembly
+from mmsp.commands.answer.describing import describe_dataset
 from mmsp.commands.results.finding import Found
 from mmsp.commands.results.held_out import training_datasets, unseen_rows
 from mmsp.config import Config
-from mmsp.config.keys import DataKeys, GenerationKeys
+from mmsp.config.keys import DataKeys, GenerationKeys, ScoreKeys
 from mmsp.console import say
-from mmsp.data.datasets import RowNumbers, select_rows
-from mmsp.data.feature_cache import FeatureCache
-from mmsp.data.question_rows import count_beyond, for_questions, read_questions, without_undesirable
+from mmsp.data.datasets import RowNumbers, Rows, select_rows
+from mmsp.data.question_rows import count_beyond, for_questions, read_questions, reading_rejected, without_undesirable
 from mmsp.data.skipping import Skips
-from mmsp.distributed.world import World
-from mmsp.engines.base import Engine
+from mmsp.data.splitting import content_groups
+from mmsp.data.stores import GENERATION_COLUMN, Preprocessor
 from mmsp.errors import UserError
-from mmsp.generation.answering import Answerer
-from mmsp.generation.generator import Generator
 from mmsp.generation.prompts import stop_tokens
-from mmsp.generation.questions import Questions, find_groups, read_columns
-from mmsp.generation.sampling import Sampling
-from mmsp.planning.planner import Planner
-from mmsp.sharded_model.building import Model
+from mmsp.generation.questions import Questions
+from mmsp.generation.settings import AnswerSettings, with_row_keys
+from mmsp.planning.generation_planner import Demand
+from mmsp.scoring.choosing import check_arguments, choose_metrics
+from mmsp.scoring.columns import breakdown, read_columns, require_columns, value_in
 from mmsp_models.weights.source import Source
-from mmsp_processors.store.reading import Store
-
-_ROWS_PER_GROUP = 32
 
 
 def questions_to_predict(found: Found, source: Source) -> Questions:
@@ -72,6 +70,8 @@ def load_questions(config: Config, source: Source, only: RowNumbers | None, limi
         raise UserError("There are no rows to answer. Set eval_dataset or val_size.")
     of_training = assembly.make_preprocessor(config, source)
     preprocessor = for_questions(of_training, only, limit)
+    if config.stage == "rm":
+        preprocessor = reading_rejected(preprocessor)
     rows = read_questions(preprocessor)
     asked_for = len(rows) + len(rows.store.report["skipped"])
     rows = without_undesirable(rows, of_training)
@@ -82,10 +82,59 @@ def load_questions(config: Config, source: Source, only: RowNumbers | None, limi
         if not len(rows):
             raise UserError("skip_rows and skip_media leave no row to answer.")
     assembly.check_vocabulary(source, [rows.store])
-    datasets = {name: preprocessor.dataset(name) for name in rows.datasets}
-    columns = read_columns(rows, datasets, [*config.score_by, "id"])
-    groups = find_groups(rows, {name: columns[name] for name in config.score_by}, config.eval_on_each_dataset)
-    return Questions(rows, source.tokenizer, stop_tokens(source), groups, columns["id"], asked_for - len(rows))
+    return with_columns(config, source, rows, preprocessor, skipped=asked_for - len(rows))
+
+
+def with_columns(config: Config, source: Source, rows: Rows, preprocessor: Preprocessor, skipped: int) -> Questions:
+    """Reads what the scores need from the rows' own files, and loads the user's metrics."""
+    datasets = {name: preprocessor.dataset(name) for name in rows.by_dataset()}
+    usual = {name: dataset.eval_metrics for name, dataset in datasets.items()}
+    is_first_rank = os.environ.get("RANK", "0") == "0"
+    metrics = choose_metrics(config.part(ScoreKeys), usual, config.metric_for_best_model, is_first_rank)
+    columns = []
+    breakdowns = []
+    settings = []
+    data = {}
+    for name, numbers in rows.by_dataset().items():
+        score_by = config.score_by if config.states("score_by") else datasets[name].score_by
+        only = None if metrics.needs_columns else [*score_by, "id", GENERATION_COLUMN]
+        read = read_columns(datasets[name], numbers, only)
+        settings += _settings_of_rows(config.part(GenerationKeys), name, numbers, read.rows)
+        columns += read.rows
+        breakdowns += breakdown(read.rows, score_by)
+        data[name] = describe_dataset(config, datasets[name], read)
+    require_columns(breakdowns, config.score_by, list(datasets))
+    check_arguments(metrics, dict.fromkeys(name for row in columns for name in row))
+
+    fields = []
+    for row, values, group in zip(columns, breakdowns, content_groups(rows.store, rows.numbers), strict=True):
+        of_row = {"id": value_in(row, "id"), "columns": values or None, "group": group}
+        fields.append({name: value for name, value in of_row.items() if value is not None})
+    return Questions(
+        rows=rows,
+        preprocessor=preprocessor,
+        tokenizer=source.tokenizer,
+        stops=stop_tokens(source),
+        settings=settings,
+        fields=fields,
+        columns=columns,
+        metrics=metrics,
+        data=data,
+        skipped=skipped,
+        samples_per_row=config.num_return_sequences,
+        writes_logprobs=config.logprobs,
+    )
+
+
+def _settings_of_rows(
+    keys: GenerationKeys, dataset: str, numbers: Sequence[int], rows: Sequence[Mapping[str, Any]]
+) -> list[AnswerSettings]:
+    settings = []
+    for number, row in zip(numbers, rows, strict=True):
+        stated = value_in(row, GENERATION_COLUMN) or {}
+        own_keys = with_row_keys(keys, stated, f"The column {GENERATION_COLUMN} in {dataset} row {number}")
+        settings.append(AnswerSettings.of(own_keys))
+    return settings
 
 
 def longest_prompt(config: Config, questions: Questions) -> tuple[int, str]:
@@ -93,19 +142,13 @@ def longest_prompt(config: Config, questions: Questions) -> tuple[int, str]:
     return min(tokens, config.cutoff_len), name
 
 
-def make_answerer(
-    config: Config,
-    model: Model,
-    engine: Engine,
-    planner: Planner,
-    world: World,
-    stores: Sequence[Store],
-    cache: FeatureCache | None = None,
-) -> Answerer:
-    keys = config.part(GenerationKeys)
-    generator = Generator(engine, world, Sampling(keys), stop_tokens(model.source), keys.max_new_tokens)
-    # Only a prompt's last token matters, so all before it can be shared.
-    batcher = replace(assembly.make_batcher(config, model, planner), last_token_only=True, group_by_media=True)
-    size = keys.generation_batch_size or _ROWS_PER_GROUP * world.size // (config.sp_size or 1)
-    feeder = assembly.make_feeder(config, model, stores, planner, world, cache)
-    return Answerer(generator, batcher, feeder, size, config.seed)
+def demand_of(config: Config, questions: Questions) -> Demand:
+    """Returns what the planner must make room for, to answer these questions."""
+    tokens, name = longest_prompt(config, questions)
+    return Demand(
+        longest=tokens,
+        longest_name=name,
+        new_tokens=max(settings.max_new_tokens for settings in questions.settings),
+        answers_per_prompt=questions.samples_per_row,
+        answers_at_once=config.generation_batch_size,
+    )

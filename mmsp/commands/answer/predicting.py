@@ -1,34 +1,42 @@
 """Does one rank's part in `mmsp predict`."""
 
-import json
-import time
+import gc
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from mmsp.checkpoints.output_dir import PREDICTION_FILES, locked
+from mmsp.checkpoints.output_dir import ANSWERS_FILE, locked
 from mmsp.commands import assembly
-from mmsp.commands.answer.journal import Journal, RowName
-from mmsp.commands.answer.loading import AnsweringModel
-from mmsp.commands.answer.parts import longest_prompt, make_answerer, questions_to_predict
-from mmsp.commands.joining import agree_on, attempt, joining, require_same_on_all_nodes
+from mmsp.commands.answer.best_of_n import check_best_of_n, write_best_of_n
+from mmsp.commands.answer.describing import describe_model, describe_settings
+from mmsp.commands.answer.generating import Answered, generate
+from mmsp.commands.answer.journal import check_own_predictions
+from mmsp.commands.answer.loading import answering_sizes
+from mmsp.commands.answer.parts import questions_to_predict
+from mmsp.commands.answer.reward_model import check_reward_model, find_reward_model, require_value_head
+from mmsp.commands.answer.rewarding import rewarded_rows, with_rewards
+from mmsp.commands.joining import agree_on, attempt, joining
 from mmsp.commands.results.finding import Found, about_inheritance, find_answering
 from mmsp.commands.results.held_out import about_seen_rows
 from mmsp.config import Config
-from mmsp.config.keys import DataKeys, GenerationKeys, MediaKeys, ParallelKeys
-from mmsp.config.notices import answering_notices
-from mmsp.console import counted, printable, say
+from mmsp.config.keys import DataKeys, MediaKeys, ParallelKeys
+from mmsp.config.notices import answering_notices, rewarding_notices
+from mmsp.console import printable, say
 from mmsp.data.skipping import Skips
+from mmsp.distributed.device import release_cached_memory
 from mmsp.distributed.world import World
-from mmsp.errors import Interrupted
-from mmsp.files import replacing, write_json
-from mmsp.generation.coverage import count_rows, describe_coverage
+from mmsp.errors import UserError
+from mmsp.events import PredictResult
+from mmsp.files import write_json
 from mmsp.generation.questions import Questions
-from mmsp.generation.scores import MISSING_PACKAGES, has_overlap_scores
 from mmsp.progress import working
 from mmsp.reporting.announcements import about_model, about_stores
-from mmsp.signals import catching_signals
+from mmsp.scoring.coverage import describe_coverage, score_table
+from mmsp.scoring.folder import ANSWERS, PREDICT_RESULTS, SCORES
+from mmsp.scoring.functions import TrainerState
+from mmsp.scoring.metrics import Metrics
 
 
 class _Task(NamedTuple):
@@ -37,134 +45,121 @@ class _Task(NamedTuple):
     notices: list[str]
 
 
-def run(config: Config) -> None:
+def run(config: Config) -> PredictResult:
     read = attempt(partial(_read_inputs, config))
-    with joining(config.part(ParallelKeys), config.undivided_sizes) as (world, _):
+    with joining(config.part(ParallelKeys), answering_sizes(config)) as (world, _):
         inputs = agree_on(read, world)
         for line in inputs.notices:
             say(line)
-        predict(inputs.trained, inputs.questions, world, config.overwrite_output_dir)
+        return predict(inputs.trained, inputs.questions, world, config.overwrite_output_dir)
 
 
 def _read_inputs(stated: Config) -> _Task:
     with working("Reading the model's files and the questions"):
-        trained = find_answering(stated, refuses_other_base=not stated.predict_dir)
+        trained = find_answering(stated, refuses_other_base=not stated.predict_dir, takes_reward_model=True)
         config = trained.config
         assembly.check_installed(config)
         source = assembly.open_source(config)
         questions = questions_to_predict(trained, source)
+        as_divided = config.with_values({"tensor_parallel_size": stated.tensor_parallel_size})
+        check_after_answering(as_divided, questions)
         stores = [questions.rows.store]
         notices = [
             *stated.foreign_notices,
             *answering_notices(stated, is_chat=False),
+            *(() if config.answers else rewarding_notices(stated)),
             *about_inheritance(trained),
             *about_model(source, stores),
-            *about_stores(stores, Skips(config.part(DataKeys), stores), config.part(MediaKeys)),
+            *about_stores(
+                stores,
+                Skips(config.part(DataKeys), stores),
+                config.part(MediaKeys),
+                has_own_metrics=bool(config.own_metrics),
+            ),
             *about_seen_rows(trained, assembly.make_preprocessor(config, source), questions.rows.by_dataset()),
         ]
     return _Task(trained, questions, notices)
 
 
-def predict(trained: Found, questions: Questions, world: World, may_replace: bool, condition: str = "") -> None:
+def check_after_answering(config: Config, questions: Questions) -> None:
+    """Names a mistake in the keys for rewards and for the best samples, before any answer is generated."""
+    if config.answers and config.reward_model:
+        check_reward_model(config)
+    if config.answers and config.best_of_n_dir:
+        check_best_of_n(config, questions)
+
+
+def predict(
+    trained: Found, questions: Questions, world: World, may_replace: bool, condition: str = ""
+) -> PredictResult:
     """`condition` ends the promise that the same command goes on, where the user must change a key for that."""
-    longest, longest_name = longest_prompt(trained.config, questions)
-    answering = AnsweringModel.of(trained, world, longest)
-    answering.planner.require_room(longest, longest_name)
-    config = answering.config
+    config = trained.config
     folder = Path(config.predict_dir or config.output_dir)
-    settings = _settings(answering, questions)
-    names = _row_names(questions)
-    require_same_on_all_nodes((settings, names), world)
     with ExitStack() as stack:
-        journal = None  # Only the first rank has one.
         with world.raising_on_all_ranks():
             if world.rank == 0:
                 folder_key = "predict_dir" if config.predict_dir else "output_dir"
                 stack.enter_context(locked(folder, folder_key, "predict.lock"))
-                journal = Journal(folder, settings, may_replace)
-        earlier = world.all_gather(journal.answers if journal else {})[0]
-        answers = {place: earlier[name] for place, name in enumerate(names) if name in earlier}
-        how = "sampling" if config.samples else "greedy decoding"
-        say(f"Answering {counted(len(names), 'row')} of {', '.join(questions.rows.datasets)} by {how}, with {trained}.")
-        if answers:
-            say(f"{len(answers):,} of them were answered before, and keep their answers.")
-        timing = {}
-        if len(answers) < len(names):
-            timing = _answer(answering, questions, answers, journal, condition)
+        if config.answers:
+            answered = generate(trained, questions, folder, world, may_replace, condition)
+            answered = _with_rewards(answered, config, folder, world)
+        else:
+            answered = _reward_own_answers(trained, questions, folder, world)
+        result = None
         with world.raising_on_all_ranks():
-            if journal:
-                _report(config, questions, answers, folder, timing)
+            if world.rank == 0:
+                result = _score(answered, config, folder)
+    return next(filter(None, world.all_gather(result)))
 
 
-def _row_names(questions: Questions) -> list[RowName]:
-    return [(dataset, row) for dataset, rows in questions.rows.by_dataset().items() for row in rows]
-
-
-def _settings(answering: AnsweringModel, questions: Questions) -> dict[str, Any]:
-    """Returns all that the answers depend on."""
-    config = answering.config
-    keys = set(GenerationKeys.model_fields) - {"skip_special_tokens", "generation_batch_size"}
-    if config.samples:
-        keys.add("seed")
-    else:
-        keys -= {"temperature", "top_p", "top_k"}
-    settings = answering.identity | config.model_dump(include=keys)
-    settings["do_sample"] = config.samples
-    settings["the data or its preprocessing"] = questions.rows.store.manifest["identities"]
-    return settings
-
-
-def _answer(
-    answering: AnsweringModel,
-    questions: Questions,
-    answers: dict[int, list[int]],
-    journal: Journal | None,
-    condition: str,
-) -> dict[str, float]:
-    """Completes `answers`, and returns the time that this took."""
-    world = answering.world
-    names = _row_names(questions)
-    answered_before = set(answers)
-    answerer = make_answerer(
-        answering.config, answering.model, answering.load(), answering.planner, world, [questions.rows.store]
-    )
+def _with_rewards(answered: Answered, config: Config, folder: Path, world: World) -> Answered:
+    """Loads the model in `reward_model`, if there is one, once the memory of the model that answered is free."""
+    if not config.reward_model:
+        return answered
+    gc.collect()
+    release_cached_memory(world.device)
     with world.raising_on_all_ranks():
-        if journal:
-            journal.begin()
-    started = time.monotonic()
-    with catching_signals("Stopping after the answers that are under way.") as caught:
-        for new in answerer.answers(questions, answered_before):
-            answers |= new
-            with world.raising_on_all_ranks():
-                if journal:
-                    journal.add({names[place]: tokens for place, tokens in new.items()})
-            signal = int(world.max_over_ranks(caught.number))
-            if signal and len(answers) < len(names):
-                progress = f"{len(answers):,} of {len(names):,} rows are answered"
-                raise Interrupted(signal, f"Stopped. {progress}, and the same command goes on from there{condition}.")
-    seconds = time.monotonic() - started
-    return {"runtime": seconds, "samples_per_second": (len(answers) - len(answered_before)) / seconds}
+        reward_model = find_reward_model(config)
+    return answered._replace(lines=with_rewards(reward_model, answered.questions, answered.lines, folder, world))
 
 
-def _report(
-    config: Config, questions: Questions, answers: dict[int, list[int]], folder: Path, timing: dict[str, float]
-) -> None:
-    predictions, results = (folder / name for name in PREDICTION_FILES)
-    lines = questions.lines(answers, config.skip_special_tokens)
-    with replacing(predictions) as unfinished, unfinished.open("w", encoding="utf-8") as file:
-        for line in lines:
-            print(json.dumps(line, ensure_ascii=False, default=str), file=file)
-    scores = {f"predict_{name}": value for name, value in questions.scores(answers).items()}
-    counts = count_rows(questions, lines)
-    write_json(results, scores | {f"predict_{name}": value for name, value in (timing | counts).items()})
-    width = max(map(len, scores), default=0)
-    for name, value in scores.items():
-        print(printable(f"{name:{width}}  {value:8.4f}"))
-    for sentence in describe_coverage(counts):
+def _reward_own_answers(trained: Found, questions: Questions, folder: Path, world: World) -> Answered:
+    config = trained.config
+    with world.raising_on_all_ranks():
+        require_value_head(trained)
+        if world.rank == 0:
+            _check_no_answers_in(folder, trained)
+    metrics = Metrics(each_dataset=config.eval_on_each_dataset)
+    questions = replace(questions, metrics=metrics, samples_per_row=1)
+    lines = rewarded_rows(trained, questions, folder, world)
+    with world.raising_on_all_ranks():
+        if world.rank == 0:
+            origin = {"model": describe_model(config, identity={}), "settings": describe_settings(config)}
+            questions.keep(lines, folder, origin)
+    return Answered(questions, lines, timing={}, remarks=[])
+
+
+def _check_no_answers_in(folder: Path, reward_model: Found) -> None:
+    """Samples are costly, so not even `overwrite_output_dir` lets a reward model's own lines replace them."""
+    check_own_predictions(folder)
+    if (folder / ANSWERS_FILE).exists():
+        raise UserError(
+            f"{folder} holds generated answers. To give them rewards, repeat the command that made them with "
+            f"reward_model={reward_model.folder}. To score the rows' own answers, set predict_dir to another folder."
+        )
+
+
+def _score(answered: Answered, config: Config, folder: Path) -> PredictResult:
+    scores, counts = answered.questions.score(answered.lines, folder, TrainerState())
+    metrics = {f"predict_{name}": value for name, value in (scores.values | answered.timing | counts).items()}
+    write_json(folder / PREDICT_RESULTS, metrics)
+
+    for line in score_table(scores, "predict_"):
+        print(printable(line), flush=True)
+    for sentence in (*describe_coverage(scores, counts), *answered.remarks):
         say(sentence)
-    cut = [tokens for tokens in answers.values() if tokens[-1] not in questions.stops]
-    if cut:
-        say(f"{counted(len(cut), 'answer')} reached max_new_tokens, which is {config.max_new_tokens}, without an end.")
-    if scores and not has_overlap_scores():
-        say(MISSING_PACKAGES)
-    say(f"The answers are in {predictions}, and the scores in {results.name}.")
+    say(f"The answers are in {folder / ANSWERS}, and the scores in {PREDICT_RESULTS} and {SCORES}.")
+    scores.raise_failures("The answers are kept, and the same command scores them again without the model's work.")
+    if config.answers and config.best_of_n_dir:
+        write_best_of_n(config, answered.questions, scores)
+    return PredictResult(folder, metrics)

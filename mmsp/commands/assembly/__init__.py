@@ -16,16 +16,25 @@ from mmsp.commands.assembly.models import (
     open_source,
 )
 from mmsp.commands.assembly.plans import (
+    beside_frozen,
+    beside_reference,
     local_profile,
     make_batcher,
     make_feeder,
     make_planner,
+    make_prompt_batcher,
     measure,
+    plan_generation,
+    rollout_demand,
+    sharded_bytes,
     typical_samples,
+    with_answering_engine,
     with_fitting_engine,
 )
 
 __all__ = [
+    "beside_frozen",
+    "beside_reference",
     "check_experts",
     "check_installed",
     "check_model_parallelism",
@@ -43,11 +52,16 @@ __all__ = [
     "make_planner",
     "make_policy",
     "make_preprocessor",
+    "make_prompt_batcher",
     "make_sampler",
     "measure",
     "open_reference",
     "open_source",
+    "plan_generation",
+    "rollout_demand",
     "settle_thinking",
+    "sharded_bytes",
     "typical_samples",
+    "with_answering_engine",
     "with_fitting_engine",
 ]

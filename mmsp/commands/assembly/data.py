@@ -11,13 +11,15 @@ from mmsp.checkpoints.model_record import read_record
 from mmsp.commands.assembly.models import make_method
 from mmsp.config import Config, keys
 from mmsp.data.datasets import RowNumbers, Rows, select_rows
+from mmsp.data.encoding import vision_rules
 from mmsp.data.sampler import Sampler
 from mmsp.data.stores import Preprocessor
+from mmsp.data.teacher_rows import TeacherRows
 from mmsp.data.thinking import data_has_thoughts, stored_thinking
 from mmsp.errors import UserError
-from mmsp.sharded_model.building import vision_rules
 from mmsp_models.loading.edited import EditedSource
 from mmsp_models.weights.source import Source
+from mmsp_processors.formats.dataset import TEACHER_COLUMNS
 from mmsp_processors.store.reading import Store
 from mmsp_processors.text.templates import can_think
 
@@ -29,9 +31,10 @@ def settle_thinking(config: Config, source: Source) -> Config:
     thinking = config.with_values({"enable_thinking": True})
     if config.stage == "pt" or not can_think(source.tokenizer, config.template):
         return thinking
-    if config.do_train and config.dataset:
+    learns_from_answers = config.do_train and make_method(config).sampled_share < 1
+    if learns_from_answers and config.dataset:
         thinks = data_has_thoughts(make_preprocessor(thinking, source).recipe(), config.dataset)
-    elif config.do_train and config.tokenized_path:
+    elif learns_from_answers and config.tokenized_path:
         thinks = stored_thinking(make_preprocessor(thinking, source).recipe(), Path(config.tokenized_path))
     else:
         thinks = bool(config.template) or thinks_by_default(source.tokenizer)
@@ -48,9 +51,15 @@ def _with_base_template(config: Config, source: Source) -> Source | None:
 
 
 def make_preprocessor(config: Config, source: Source) -> Preprocessor:
-    config = settle_thinking(config, source)
+    preprocessor = _preprocessor_as_stated(settle_thinking(config, source), source)
+    if not config.states("recognize_datasets") and preprocessor.is_stored_unrecognised():
+        return preprocessor.with_keys(recognize_datasets=False)
+    return preprocessor
+
+
+def _preprocessor_as_stated(config: Config, source: Source) -> Preprocessor:
     # The rows are read before the ranks meet.
-    ranks = int(os.environ.get("WORLD_SIZE", 0)) or config.world_size or config.sp_size or 1
+    ranks = int(os.environ.get("WORLD_SIZE", 0)) or config.planned_ranks or config.sp_size or 1
     return Preprocessor(
         keys=config.part(keys.DataKeys),
         media=config.part(keys.MediaKeys),
@@ -58,7 +67,7 @@ def make_preprocessor(config: Config, source: Source) -> Preprocessor:
         rules=vision_rules(source),
         kind=make_method(config).row_kind,
         packs=config.packs,
-        read_elsewhere=config.score_by,
+        read_elsewhere=(*config.score_by, *TEACHER_COLUMNS) if config.has_teacher else config.score_by,
         streamed_rows=config.streamed_rows(ranks),
         group_by_media=config.group_by_media,
         unedited=_with_base_template(config, source),
@@ -89,13 +98,36 @@ def load_rows(
         if training.datasets:
             raise UserError(f"val_size {config.val_size} leaves no rows to train on. Lower it.")
         raise UserError(f"{training.store.home} holds only evaluation data, and no rows to train on. Set dataset.")
+    if config.truncation_strategy == "delete":
+        return _fitting(training, config), _fitting(evaluation, config)
     return training, evaluation
 
 
-def make_sampler(config: Config, source: Source, ranks: int, rows: tuple[Rows, Rows] | None = None) -> Sampler:
+def _fitting(rows: Rows, config: Config) -> Rows:
+    """Leaves out the rows that had to be shortened."""
+    fitting = rows.without_shortened()
+    if len(rows) and not len(fitting):
+        raise UserError(
+            f"No row of {', '.join(rows.datasets)} that the run would use fits {config.name_of('cutoff_len')} "
+            f"{config.cutoff_len}, and truncation_strategy is delete. Raise that limit, lower those of the media, or "
+            "set truncation_strategy shorten."
+        )
+    return fitting
+
+
+def make_sampler(
+    config: Config,
+    source: Source,
+    ranks: int,
+    rows: tuple[Rows, Rows] | None = None,
+    teacher: TeacherRows | None = None,
+) -> Sampler:
     rows = rows or load_rows(config, source)
     batch_keys = config.part(keys.BatchKeys)
-    sampler = Sampler(rows, batch_keys, config.part(keys.DataKeys), config.batch_size(ranks), config.packs)
+    repeats = make_method(config).steps_per_batch
+    sampler = Sampler(
+        rows, batch_keys, config.part(keys.DataKeys), config.batch_size(ranks), config.packs, repeats, teacher
+    )
     if not config.do_train:
         sampler.steps = 0
     check_vocabulary(source, sampler.stores)

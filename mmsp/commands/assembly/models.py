@@ -12,14 +12,19 @@ from mmsp.checkpoints.model_record import MODEL_FILE, ModelRecord
 from mmsp.checkpoints.sharded import is_sharded
 from mmsp.checkpoints.stacking import must_merge, read_carried, stack, stated_positions
 from mmsp.config import Config, keys
-from mmsp.data.stores import media_limits
+from mmsp.data.encoding import media_limits
 from mmsp.distributed.world import World
 from mmsp.engines.choice import choose_precision
 from mmsp.engines.deepspeed_config import resolve
 from mmsp.errors import UserError, require_extra
 from mmsp.kernel_choice.choice import Kernels
-from mmsp.methods import choose_method
 from mmsp.methods.base import Method
+from mmsp.methods.gkd import Gkd
+from mmsp.methods.grpo import Grpo
+from mmsp.methods.kto import Kto
+from mmsp.methods.preference import Preference
+from mmsp.methods.reward_model import RewardModel
+from mmsp.methods.sft import PreTraining, Sft
 from mmsp.sharded_model.building import Model, Reference, build_policy, check_reference
 from mmsp.sharded_model.into_engine import ModelLoader
 from mmsp_models.adapters.lora import fetch_adapter
@@ -60,12 +65,32 @@ def make_mode(config: Config, source: Source, node_size: int) -> Mode:
     return Llama3() if source.family.selects_keys and not mode.serves_selection else mode
 
 
+def mode_notice(config: Config, source: Source) -> str | None:
+    """Says so if `make_mode` takes another mode than the config's."""
+    if not source.family.selects_keys or config.mode().serves_selection:
+        return None
+    return (
+        f"{config.sequence_parallel_mode} cannot divide this model's sparse attention evenly. Using llama3, in "
+        "which each rank gathers the keys of its sample."
+    )
+
+
 def find_adapter(config: Config) -> Path | None:
     return _fetch_adapters(config, [config.kept_adapter])[0] if config.kept_adapter else None
 
 
 def make_method(config: Config) -> Method:
-    return choose_method(config.stage, config.part(keys.PreferenceKeys), config.cutoff_len)
+    preference = config.part(keys.PreferenceKeys)
+    methods = {
+        "sft": Sft(),
+        "pt": PreTraining(),
+        "dpo": Preference(preference),
+        "rm": RewardModel(),
+        "kto": Kto(preference, config.cutoff_len),
+        "grpo": Grpo(config.part(keys.GrpoKeys), config.teacher_weight),
+        "gkd": Gkd(config.part(keys.GkdKeys), config.rollout_defaults.get("temperature", config.temperature)),
+    }
+    return methods[config.stage]
 
 
 def check_experts(config: Config, source: Source) -> None:
@@ -132,7 +157,7 @@ def open_reference(config: Config, policy: Model) -> Reference:
 def check_installed(config: Config) -> None:
     """Names a missing package before anything is read."""
     config.mode().check_installed()
-    if config.quantization_bit or config.ref_model_quantization_bit:
+    if config.quantization_bit or config.ref_model_quantization_bit or config.teacher_quantization_bit:
         require_extra("bitsandbytes", "bitsandbytes", "quantization_bit")
 
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import partial
 from itertools import chain, islice
 
-from mmsp.commands.assembly.models import make_method, make_mode
+from mmsp.commands.assembly.models import make_method, make_mode, open_reference
 from mmsp.config import Config, keys
 from mmsp.data.batch import Batcher, build_sample, workload
 from mmsp.data.feature_cache import FeatureCache
@@ -19,6 +19,7 @@ from mmsp.distributed.memory import device_capacity
 from mmsp.distributed.world import World
 from mmsp.engines.choice import describe_sharding
 from mmsp.planning import planner as planning
+from mmsp.planning.generation_planner import Demand, GenerationPlanner, make_generation_planner
 from mmsp.planning.hardware import Profile, nearest_profile, read_profile
 from mmsp.planning.inputs import INPUT_STRIDE, Sizes
 from mmsp.planning.planner import Planner
@@ -31,6 +32,7 @@ from mmsp_processors.store.reading import Store
 
 _TYPICAL_SAMPLES = 64
 _BYTES_OF_8_BIT_MOMENTS = 2.03  # Each of the two takes a byte, and the scales of their blocks add a little.
+_ROOM_FOR_QUESTIONS = 0.05  # As a share of the longest row.
 _MOST_MEMORY_UNDER_FSDP = 0.95  # A smaller saving than this is not worth gathering the weights.
 
 
@@ -86,6 +88,27 @@ def local_profile(stated: str | None, world: World) -> Profile:
     return replace(world.all_gather(profile)[0], memory_bytes=least_memory)
 
 
+def beside_reference(config: Config, policy: Model, profile: Profile, ranks: int) -> Profile:
+    """Returns the profile with the memory that a reference leaves, which stays loaded and sharded over all ranks."""
+    if not make_method(config).needs_reference:
+        return profile
+    return beside_frozen(config, open_reference(config, policy).build(policy), profile, ranks)
+
+
+def sharded_bytes(config: Config, model: Model, ranks: int) -> float:
+    """Returns a rank's share of a frozen model's weights, apart from its tower."""
+    sizes = measure(config, model)
+    layers = sizes.layers * sizes.layer_weights * sizes.layer_bytes
+    return (layers + sizes.outer_weights * sizes.value_bytes) / ranks
+
+
+def beside_frozen(config: Config, model: Model, profile: Profile, ranks: int, on_host: bool = False) -> Profile:
+    """Returns the profile with the memory that a frozen model leaves, whose decoder is sharded over all ranks."""
+    tower = model.sizes.tower_weights * model.precision.compute.itemsize
+    decoder = 0 if on_host else sharded_bytes(config, model, ranks)
+    return replace(profile, memory_bytes=profile.memory_bytes - decoder - tower)
+
+
 def typical_samples(config: Config, policy: Model, sampler: Sampler) -> list[Workload]:
     """Returns the sizes of the run's first few samples, for which a pipeline's stages are balanced."""
     training = (records for records, _ in sampler.training_rows())
@@ -102,9 +125,15 @@ def make_planner(
 ) -> Planner:
     sizes = measure(config, policy)
     mode = make_mode(config, policy.source, cluster.node_size)
-    return planning.make_planner(
+    planner = planning.make_planner(
         sizes, mode, cluster, profile, config.sp_size, config.max_tokens_per_rank, longest, typical
     )
+    if config.max_tokens_per_rank or not config.group_by_media:
+        return planner
+    # A limit that just holds the longest row would have its video computed again for each further question.
+    wanted = math.ceil((1 + _ROOM_FOR_QUESTIONS) * longest / planner.largest_group)
+    fitting = planner.memory.most_tokens(profile.memory_bytes)
+    return replace(planner, max_tokens=max(planner.max_tokens, min(wanted, fitting)))
 
 
 def with_fitting_engine(config: Config, policy: Model, cluster: Cluster, profile: Profile, longest: int) -> Config:
@@ -121,6 +150,49 @@ def with_fitting_engine(config: Config, policy: Model, cluster: Cluster, profile
     return with_fsdp if saves_enough else config
 
 
+def plan_generation(
+    config: Config, model: Model, cluster: Cluster, profile: Profile, demand: Demand
+) -> GenerationPlanner:
+    """Returns the planner of the prompts. If the model trains, the optimiser's state counts too."""
+    sizes = measure(config, model)
+    mode = make_mode(config, model.source, cluster.node_size)
+    return make_generation_planner(sizes, mode, cluster, profile, config.sp_size, config.max_tokens_per_rank, demand)
+
+
+def rollout_demand(config: Config, longest: int, longest_name: str) -> Demand:
+    """Says what a method that samples its answers generates, for prompts of at most `longest` tokens."""
+    return Demand(
+        longest, longest_name, config.max_completion_length, config.num_generations, config.generation_batch_size
+    )
+
+
+def with_answering_engine(config: Config, model: Model, cluster: Cluster, profile: Profile, demand: Demand) -> Config:
+    """A frozen model is whole on every rank, unless the longest prompt would not fit and FSDP would make room."""
+    config = config.with_values({"deepspeed": None})
+    with_fsdp = config.with_values({"engine": "fsdp"})
+    if config.fsdp_offload or config.engine == "fsdp":
+        return with_fsdp
+    with_replicas = config.with_values({"engine": "replicated"})
+    replicated = plan_generation(with_replicas, model, cluster, profile, demand)
+    if config.engine == "replicated" or replicated.fits:
+        return with_replicas
+    sharded = plan_generation(with_fsdp, model, cluster, profile, demand)
+    return with_fsdp if sharded.fitting_tokens > replicated.fitting_tokens else with_replicas
+
+
+def make_prompt_batcher(config: Config, model: Model, planner: GenerationPlanner) -> Batcher:
+    """Only a prompt's last token matters, so all before it can be shared."""
+    return Batcher(
+        model.rules,
+        planner,
+        planner.room,
+        last_token_only=True,
+        share_prefix=config.shares,
+        group_by_media=True,
+        room_taken=lambda sample: planner.room_taken(workload(sample)),
+    )
+
+
 def make_batcher(config: Config, policy: Model, planner: Planner) -> Batcher:
     return Batcher(
         policy.rules,
@@ -133,7 +205,12 @@ def make_batcher(config: Config, policy: Model, planner: Planner) -> Batcher:
 
 
 def make_feeder(
-    config: Config, policy: Model, stores: Sequence[Store], planner: Planner, world: World, cache: FeatureCache | None
+    config: Config,
+    policy: Model,
+    stores: Sequence[Store],
+    planner: Planner | GenerationPlanner,
+    world: World,
+    cache: FeatureCache | None,
 ) -> Feeder:
     token_cost = policy.family.token_cost(policy.family.decoder.config)
     mode = make_mode(config, policy.source, world.node_size)

@@ -27,6 +27,7 @@ from mmsp.distributed.world import World, join_world
 from mmsp.engines.updating import make_optimizer
 from mmsp.kernel_choice.attention import attend
 from mmsp.kernel_choice.choice import Kernels, choose_kernels
+from mmsp.planning.cost import copying_seconds
 from mmsp.planning.hardware import Profile, write_profile
 from mmsp.planning.inputs import Sizes
 from mmsp.progress import counting, working
@@ -92,7 +93,7 @@ def _measure_profile(config: Config, world: World) -> Profile:
     sizes = replace(sizes, offload_activations=False, input_stride=1)  # The timed layers run this way.
     family = policy.family
     dtype = policy.precision.compute
-    known_profile = assembly.local_profile(config.cost_profile, world)
+    known_profile = assembly.local_profile(config.profile_name, world)
     kernels = choose_kernels(config.part(ComputeKeys), policy.source, dtype, world)
     fuse(family, kernels.fused)
 
@@ -116,7 +117,8 @@ def _measure_profile(config: Config, world: World) -> Profile:
     works = {name: benchmark.work for name, benchmark in benchmarks.items()}
     seconds = _mean_seconds(works | {"latency": layers(tokens=1)}, world)
     latency = seconds["latency"]
-    seconds["linear_flops"] = max(seconds["linear_flops"] - latency, seconds["linear_flops"] / 10)
+    priced_apart = latency + layer_count * tokens * copying_seconds(sizes, known_profile)
+    seconds["linear_flops"] = max(seconds["linear_flops"] - priced_apart, seconds["linear_flops"] / 10)
     rates: dict[str, Any] = {name: benchmark.amount / seconds[name] for name, benchmark in benchmarks.items()}
     return replace(known_profile, layer_seconds=latency / layer_count, **rates)
 

@@ -19,7 +19,7 @@ def draw_plan(forecast: Forecast) -> Figure:
     ranks = trial.planner.cluster.ranks
     sp_sizes = sorted({len(group.ranks) for groups in plan for group in groups if group.samples})
     # The prices assume that everything is recomputed, in a single stage. So they are scaled to the predicted time.
-    step_seconds = trial.first_seconds
+    step_seconds = trial.seconds_of(0, plan).update
     scale = step_seconds / (prices.model.step + sum(map(prices.of_micro_batch, plan)))
 
     figure = Figure(figsize=(9, 4.5), layout="constrained")
@@ -52,8 +52,9 @@ def draw_plan(forecast: Forecast) -> Figure:
 
     ranks_per_model = trial.planner.sizes.tp_size * trial.planner.sizes.pp_size
     axes.yaxis.get_major_locator().set_params(integer=True)
+    shown = "predicted seconds of the update" if trial.rollouts else "predicted seconds"
     axes.set(
-        xlabel="predicted seconds; a line ends each micro-batch",
+        xlabel=f"{shown}; a line ends each micro-batch",
         ylabel="rank" if ranks_per_model == 1 else f"set of {ranks_per_model} ranks that divide the model",
         xlim=(0, step_seconds),
         ylim=(ranks, 0),

@@ -12,6 +12,7 @@ from mmsp.commands import assembly
 from mmsp.commands.plan.job import Job, Trial
 from mmsp.config import Config
 from mmsp.config.keys import EngineKeys
+from mmsp.config.keys.training import USP_DEGREES
 from mmsp.engines.deepspeed_config import stated_schedule
 from mmsp.errors import USER_ERRORS
 from mmsp.planning.types import Cluster
@@ -32,7 +33,6 @@ _MEMORY_SAVINGS = [
     {"save_memory": True, "fsdp_offload": True},
 ]
 _OTHER_ENGINES: list[Keys] = [{"engine": "fsdp", "deepspeed": None}, {"engine": "replicated", "deepspeed": None}]
-_USP_DEGREES = ("sequence_parallel_ulysses_degree", "sequence_parallel_ring_degree")
 
 
 def divisors(number: int) -> list[int]:
@@ -55,9 +55,15 @@ class Search:
     job: Job
     config: Config  # It states the global batch size, so that no setting changes that.
 
+    @classmethod
+    def of(cls, job: Job, config: Config) -> "Search":
+        batch_size = config.batch_size(job.cluster.ranks)
+        return cls(job, Config.model_validate(config.stated() | {"global_batch_size": batch_size}))
+
     @property
     def _models(self) -> list[Model]:
-        return [self.job.policy, self.job.reference] if self.job.reference else [self.job.policy]
+        teacher = self.job.teacher.model.frozen.model if self.job.teacher else None
+        return [model for model in (self.job.policy, self.job.reference, teacher) if model]
 
     @property
     def _must_keep_deepspeed(self) -> bool:
@@ -81,7 +87,7 @@ class Search:
         """Returns the trial of the config with these keys, or None if they cannot go together."""
         sp_size = self.config.sequence_parallel_size
         if keys.get("sequence_parallel_size", sp_size) != sp_size:
-            keys = keys | dict.fromkeys(_USP_DEGREES)
+            keys = keys | dict.fromkeys(USP_DEGREES)
         try:
             config = Config.model_validate(self.config.stated() | keys)
             config.parallel_sizes.check_divides(self.job.cluster.ranks)
@@ -98,6 +104,9 @@ class Search:
 
     def shapes(self) -> Iterator[Keys]:
         """Yields the shapes whose tensor groups lie within a node, and whose stages are nodes or even parts of one."""
+        if self.job.rollouts or self.job.teacher:  # Such a stage refuses all other shapes.
+            yield {"tensor_parallel_size": 1, "pipeline_parallel_size": 1}
+            return
         cluster = self.job.cluster
         for tp_size, stages in product(divisors(cluster.node_size), divisors(cluster.ranks)):
             stage_ranks = cluster.ranks // stages
@@ -190,7 +199,10 @@ class Search:
             return None
         source = replace(self.job.policy.source, quantisation=assembly.open_source(config).quantisation)
         policy = replace(self.job.policy, source=source)
-        return Search(replace(self.job, policy=policy), config)
+        reference = self.job.reference
+        if reference and not config.ref_model:  # The policy's own base is rounded with it.
+            reference = replace(reference, source=replace(reference.source, quantisation=source.quantisation))
+        return Search(replace(self.job, policy=policy, reference=reference), config)
 
     def _widest(self) -> Iterator[Trial]:
         """Yields the trials in which one sample may take all ranks."""
@@ -202,10 +214,10 @@ class Search:
 
     def longest(self) -> Trial | None:
         """Returns the trial that would hold the longest sample, with its limit of tokens set to what fits."""
-        best = max(self._widest(), key=lambda trial: trial.most_tokens * trial.planner.largest_group, default=None)
-        if not best or not best.most_tokens:
+        best = max(self._widest(), key=lambda trial: trial.reach * trial.planner.largest_group, default=None)
+        if not best or not best.reach:
             return None
-        return best.with_max_tokens(best.most_tokens)
+        return best.with_max_tokens(best.reach)
 
     def ranks_needed(self) -> int | None:
         """Doubles the ranks until some settings fit, and returns their number."""
@@ -216,6 +228,9 @@ class Search:
             if ranks > _MOST_RANKS:
                 return None
             cluster = Cluster(ranks, min(ranks, node_size))
-            larger = replace(self, job=replace(self.job, cluster=cluster))
+            host_bytes = self.job.host_bytes
+            if self.config.host_memory_gib:  # That is a node's, however many GPUs it has.
+                host_bytes *= self.job.cluster.node_size / cluster.node_size
+            larger = replace(self, job=replace(self.job, cluster=cluster, host_bytes=host_bytes))
             if any(trial.fits for trial in larger._widest()):
                 return ranks

@@ -12,9 +12,9 @@ from itertools import groupby
 import numpy as np
 from PIL import Image
 
-from mmsp.commands.inspection import Inspection
 from mmsp.commands.preview.charts import KINDS, segment_name, stretches, token_kinds
 from mmsp.commands.preview.elements import colour, problem, section, text
+from mmsp.commands.preview.inspection import Inspection
 from mmsp.sharding.layout import token_places
 from mmsp_processors.errors import RowError
 from mmsp_processors.media.description import Media
@@ -73,6 +73,11 @@ def _frames(view: Inspection, rank: int) -> str:
         parts.append(_gallery(media, frame_pairs, grids, view.rules))
         start = stop
     return "".join(parts)
+
+
+def whole_gallery(media: Media, rules: VisionRules) -> str:
+    grids = np.ones((media.frame_pairs, media.rows, media.columns), dtype=bool)
+    return _gallery(media, range(media.frame_pairs), grids, rules)
 
 
 def _gallery(media: Media, frame_pairs: Sequence[int], grids: np.ndarray, rules: VisionRules) -> str:

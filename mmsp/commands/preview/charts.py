@@ -6,8 +6,8 @@ from statistics import fmean
 
 import numpy as np
 
-from mmsp.commands.inspection import Inspection
 from mmsp.commands.preview.elements import bar, box, colour, lane, section
+from mmsp.commands.preview.inspection import Inspection
 from mmsp.config import Config
 from mmsp.sharding.blocks import subtree_stops
 from mmsp.sharding.layout import Span
@@ -39,7 +39,9 @@ def segment_name(view: Inspection, number: int) -> str:
     if len(view.record.streams) == 1:
         return "sample"
     answer = view.sample.segments[number].answer
-    return "shared prefix" if answer is None else ("chosen", "rejected")[answer]
+    if answer is None:
+        return "shared prefix"
+    return ("chosen", "rejected")[answer] if view.label is None else f"completion {answer + 1}"
 
 
 def strip(view: Inspection) -> str:
@@ -72,7 +74,7 @@ def _rank_boxes(view: Inspection, segment_number: int) -> list[str]:
     return boxes
 
 
-def loads(view: Inspection, config: Config) -> str:
+def loads(view: Inspection, config: Config, has_experts: bool) -> str:
     """Draws a table of each rank's work."""
     ranks = view.ranks
     columns: dict[str, list[float]] = {
@@ -91,18 +93,18 @@ def loads(view: Inspection, config: Config) -> str:
             label = f"{value / mean_attention:.0%}" if name == "attention" else f"{value:,}"
             cells.append(f'<td class="count-{name}">{bar(value, max(values), colour(number), label)}</td>')
         rows.append(f"<tr><th>{number}</th>{''.join(cells)}</tr>")
-    note = " ".join(_notes_on_parallelism(config, len(ranks)))
+    note = " ".join(_notes_on_parallelism(config, len(ranks), has_experts))
     return section("Work", f'<table class="loads">{"".join(rows)}</table>', note)
 
 
-def _notes_on_parallelism(config: Config, ranks: int) -> Iterator[str]:
+def _notes_on_parallelism(config: Config, ranks: int, has_experts: bool) -> Iterator[str]:
     if not config.sp_size:
         yield f"With auto, each step sizes its own groups. This is a group of {ranks}."
     if config.tensor_parallel_size > 1:
         yield f"Each rank here stands for {config.tensor_parallel_size} GPUs, which divide its heads and its frames."
     if config.pipeline_parallel_size > 1:
         yield f"These tokens pass {config.pipeline_parallel_size} pipeline stages, of which only the first decodes."
-    if config.expert_parallel_size > 1:
+    if has_experts and config.expert_parallel_size > 1:
         yield f"In each layer with experts, tokens also travel among {config.expert_parallel_size} ranks."
 
 

@@ -3,25 +3,28 @@
 from collections.abc import Iterator
 from typing import Any
 
-from mmsp.commands.inspection import Inspection
 from mmsp.commands.preview.charts import segment_name, stretches
-from mmsp.commands.preview.elements import problem, section, text
+from mmsp.commands.preview.elements import folded, section, text
+from mmsp.commands.preview.inspection import Inspection
 from mmsp.config import Config
 from mmsp.config.keys import MediaKeys
+from mmsp.console import counted
 from mmsp.reporting.frame_rate import about_frame_rate, videos_of_record
 from mmsp_processors.samples.sample import Segment
 from mmsp_processors.samples.stream import MediaSpan
 
+_SHOWN_NEWLINE = "↵\n"  # A marked newline would have no width.
 
-def conversation(view: Inspection, config: Config, tokenizer: Any) -> str:
+
+def conversation(view: Inspection, config: Config, tokenizer: Any, pieces: int) -> str:
+    """The row is cut into that many `pieces`, of which `view` has one."""
     segments = view.sample.segments
     parts = []
     for number, segment in enumerate(segments):
         name = f"<small>{segment_name(view, number)}</small>" if len(segments) > 1 else ""
         parts.append(f'<div class="span">{name}<div>{_segment(view, segment, tokenizer)}</div></div>')
     body = f'<div class="conversation">{"".join(parts)}</div>'
-    warning = problem(f"A run does not use this row, since {view.unused}.") if view.unused else ""
-    return warning + section(text(view.record.name), body, " ".join(_notes(view, config)))
+    return section(text(view.record.name), body, " ".join(_notes(view, config, pieces)))
 
 
 def _segment(view: Inspection, segment: Segment, tokenizer: Any) -> str:
@@ -44,7 +47,11 @@ def _marked_text(view: Inspection, start: int, stop: int, tokenizer: Any) -> str
     is_supervised = view.supervised[start:stop]
     parts = []
     for run_start, run_stop in stretches(is_supervised):
-        words = text(tokenizer.decode(ids[run_start:run_stop].tolist()))
+        if is_supervised[run_start] and view.label is not None:
+            words = f"up to {counted(run_stop - run_start, 'sampled token')}"
+        else:
+            decoded = tokenizer.decode(ids[run_start:run_stop].tolist())
+            words = folded(decoded.replace("\n", _SHOWN_NEWLINE) if is_supervised[run_start] else decoded)
         parts.append(f"<mark>{words}</mark>" if is_supervised[run_start] else words)
     return "".join(parts)
 
@@ -58,16 +65,24 @@ def _media_badge(span: MediaSpan) -> str:
     return f'<span class="fold {media.kind}">{label}</span>'
 
 
-def _notes(view: Inspection, config: Config) -> Iterator[str]:
+def _notes(view: Inspection, config: Config, pieces: int) -> Iterator[str]:
     record = view.record
     if config.stage == "rm":
         yield "The reward is read at the <mark>marked</mark> tokens."
     else:
         yield "<mark>Supervised</mark> tokens are marked."
+    if config.stage == "gkd" and view.label is not None:
+        yield f"The model samples them in {config.lmbda:.0%} of the steps."
+        if config.lmbda < 1:
+            yield f"The others train on the row's answer: {folded(view.label)}"
+    elif view.label:
+        yield f"The model samples them, and only the rewards read the row's label: {text(view.label)}"
+    elif view.label is not None:
+        yield "The model samples them. The row has no label."
     if config.stage == "kto":
         yield f"Its label says that the answer is <b>{'desirable' if record.desirable else 'undesirable'}</b>."
-    if view.pieces > 1:
-        yield f"This text is cut into {view.pieces:,} samples. Piece chooses one of them, from 0."
+    if pieces > 1:
+        yield f"This text is cut into {pieces:,} samples. Piece chooses one of them, from 0."
     if record.shortened:
         yield f"It is shortened: {text(record.shortened)}."
     for line in about_frame_rate(videos_of_record(record), config.part(MediaKeys)):

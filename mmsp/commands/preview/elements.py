@@ -7,12 +7,30 @@ from mmsp_processors.media.secrets import without_secrets
 
 _COLOURS = ("#4e79a7", "#f28e2b", "#59a14f", "#e15759", "#b07aa1", "#3fa7a3", "#c9a400", "#9c755f")
 _CHARACTER_WIDTH = 0.007  # As a share of a lane's width.
+# A long text shows at most this much of its start, and of its end.
+_UNFOLDED_CHARACTERS = 300
+_UNFOLDED_LINES = 4
 
 
 def text(value: object) -> str:
     """Escapes a value for HTML, and also the characters that Gradio's own templates would act on."""
     escaped = html.escape(str(value).encode(errors="replace").decode())
     return re.sub(r"[${}`]", lambda match: f"&#{ord(match[0])};", escaped)
+
+
+def folded(words: str) -> str:
+    """Escapes a text, and hides the middle of a long one until it is clicked, so that what follows stays in view."""
+    if len(words) <= 3 * _UNFOLDED_CHARACTERS and words.count("\n") <= 3 * _UNFOLDED_LINES:
+        return text(words)
+    start = "".join(words[:_UNFOLDED_CHARACTERS].splitlines(keepends=True)[:_UNFOLDED_LINES])
+    end = "".join(words[-_UNFOLDED_CHARACTERS:].splitlines(keepends=True)[-_UNFOLDED_LINES:])
+    middle = words[len(start) : len(words) - len(end)]
+    hidden = f"<details><summary>{len(middle):,} more characters</summary>{text(middle)}</details>"
+    return text(start) + hidden + text(end)
+
+
+def note(sentence: object) -> str:
+    return f'<p class="note">{text(sentence)}</p>'
 
 
 def colour(number: int) -> str:

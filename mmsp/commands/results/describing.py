@@ -17,8 +17,7 @@ from mmsp.config import Config
 from mmsp.config.effects import MODEL_SETTINGS
 from mmsp.config.keys import MediaKeys
 from mmsp.data.datasets import Rows
-from mmsp.data.stores import media_limits
-from mmsp.sharded_model.building import vision_rules
+from mmsp.data.encoding import media_limits, vision_rules
 from mmsp_models.weights.source import Source
 from mmsp_processors.store.reading import EARLIER, Store
 from mmsp_processors.text.chat import TOOLS_PHRASE

@@ -6,6 +6,7 @@ from pathlib import Path
 from mmsp.checkpoints.format import require_whole
 from mmsp.checkpoints.merging import write_adapter, write_merged
 from mmsp.checkpoints.model_record import read_record
+from mmsp.checkpoints.servable import about_serving
 from mmsp.checkpoints.sharded import ShardedWeights, is_sharded
 from mmsp.commands import assembly
 from mmsp.commands.results.describing import describe_export
@@ -28,6 +29,8 @@ def export_into(stated: Config, made: Path) -> Path:
         record = describe_export(found, source, keeps_adapter=config.export_adapter)
         has_limits = any(key in record.settings for key in MEDIA_LIMITS)
         model_files = assembly.make_model_files(config, source, record, has_limits)
+    for line in about_serving(source, config.stage):
+        say(line)
     pickled = config.export_legacy_format or not config.save_safetensors
     if not config.export_adapter:
         if config.quantization_bit or found.settings.get("quantization_bit"):

@@ -11,12 +11,14 @@ from mmsp.checkpoints.model_record import ModelRecord, read_record
 from mmsp.checkpoints.sharded import is_sharded
 from mmsp.checkpoints.stacking import is_whole_model, must_merge
 from mmsp.commands import assembly
+from mmsp.commands.results.limits import with_default_limits, with_limits_in_pixels
 from mmsp.commands.results.locating import Stack, check_bases, locate, named_model, sits_on_a_base
 from mmsp.commands.results.own_files import is_trained_elsewhere, settings_in_files
 from mmsp.commands.results.own_run import run_of
 from mmsp.config import Config
 from mmsp.config.effects import INPUT_SETTINGS, MODEL_EDITS, QUANTISATION_SETTINGS, find_changes
 from mmsp.console import say
+from mmsp.distributed.rendezvous import launched_ranks
 from mmsp.errors import UserError
 from mmsp_models.weights.source import Source
 from mmsp_processors.text.templates import WITHOUT_BLOCK
@@ -47,6 +49,7 @@ def _find(config: Config, stack: Stack, merges_all: bool, keys: list[str]) -> Fo
     record, settings = _trained_settings(folders, stack.base)
     if not keys:
         settings = {}
+    config = with_limits_in_pixels(config, stack.base)
     merges_an_adapter = len(stack.adapters) > (0 if merges_all else 1)
     if merges_an_adapter:  # An adapter cannot be merged into 4 bits.
         keys = [key for key in keys if key not in QUANTISATION_SETTINGS]
@@ -59,6 +62,7 @@ def _find(config: Config, stack: Stack, merges_all: bool, keys: list[str]) -> Fo
         "create_new_adapter": merges_all if stack.adapters else config.create_new_adapter,
     }
     config = config.with_values(places | inherited)
+    config = with_default_limits(config, stack.base, inherited=unstated)
     # LLaMA-Factory's template of this name writes no thinking block, so its models have never seen one.
     plain = WITHOUT_BLOCK.get(config.template or "") if keys else None
     if plain and (settings.get("template") == plain or is_trained_elsewhere(folders[-1])):
@@ -214,12 +218,17 @@ def find_result(config: Config, refuses_other_base: bool) -> Found:
     return _find(config, stack, _must_merge_all(stack), ["stage", *INPUT_SETTINGS, *QUANTISATION_SETTINGS])
 
 
-def find_answering(config: Config, refuses_other_base: bool) -> Found:
+def find_answering(config: Config, refuses_other_base: bool, takes_reward_model: bool = False) -> Found:
     """Finds the model for `mmsp predict` and `mmsp chat`. A key in the config overrides what it was trained with."""
     found = find_result(config, refuses_other_base)
     _check_quantisation(found)
-    if not found.config.answers:
-        stage = found.config.stage
+    divides_tensors = config.answering_sizes(launched_ranks()).tensor > 1
+    if divides_tensors and found.config.quantization_bit:
+        raise UserError(
+            f"{found.folder} was trained on 4-bit weights, which tensor_parallel_size cannot divide. Remove that key."
+        )
+    stage = found.config.stage
+    if not (found.config.answers or (takes_reward_model and stage == "rm")):
         raise UserError(f"A model of stage {stage} does not answer questions. To try all the same, set stage=sft.")
     for change in changed_settings(found, [*INPUT_SETTINGS, *QUANTISATION_SETTINGS, *MODEL_EDITS]):
         say(f"{change} since the run. The model answers with the new value.")

@@ -10,6 +10,7 @@ from mmsp.checkpoints.model_files.processor import read_limits
 from mmsp.checkpoints.model_record import Base, ModelRecord, read_record
 from mmsp.checkpoints.stacking import is_whole_model
 from mmsp.config.effects import INPUT_SETTINGS, QUANTISATION_SETTINGS
+from mmsp.config.swift.table import TEMPLATES as SWIFT_TEMPLATES
 from mmsp.console import say
 from mmsp.errors import UserError
 from mmsp_models.adapters.config import CONFIG_FILE
@@ -18,19 +19,6 @@ from mmsp_models.families.vision_language import VisionLanguageFamily
 from mmsp_models.weights.source import Source, read_settings
 from mmsp_processors.text.templates import TEMPLATES, WITHOUT_BLOCK
 
-# The template that writes the same prompts as each of ms-swift's. None stands for the model's own.
-_SWIFT_TEMPLATES = {
-    "qwen": "qwen2_vl",  # The same system text, and `qwen` has Qwen2.5's.
-    "qwen2_5": "qwen",
-    "qwen2_vl": "qwen2_vl",
-    "qwen2_5_vl": "qwen2_vl",
-    "qwen3": "qwen3",
-    "qwen3_nothinking": "qwen3_nothink",
-    "qwen3_thinking": None,
-    "qwen3_vl": "qwen3_vl_nothink",
-    "qwen3_5": "qwen3_5",
-    "qwen3_8": "qwen3_8",
-}
 _SWIFT_HYBRIDS = ("qwen3", "qwen3_5", "qwen3_8")  # With these it answers without thinking, unless it is told to.
 # The keys for the entries of its `model_kwargs`.
 _SWIFT_LIMITS = {
@@ -81,7 +69,7 @@ def _swift_prompting(args: dict[str, Any], folder: Path) -> dict[str, Any]:
     if args.get("use_chat_template") is False:
         return settings
     name = args["template"]
-    if name not in _SWIFT_TEMPLATES:
+    if name not in SWIFT_TEMPLATES:
         _say_unknown_template(name, "ms-swift", folder)
     thinking = args.get("enable_thinking")
     if thinking is None and name in _SWIFT_HYBRIDS:
@@ -89,7 +77,7 @@ def _swift_prompting(args: dict[str, Any], folder: Path) -> dict[str, Any]:
             thinking = "</think>" not in args["response_prefix"]
         else:
             thinking = "enable_thinking" not in args  # Releases from before that argument let the model think.
-    template = _SWIFT_TEMPLATES.get(name)
+    template = SWIFT_TEMPLATES.get(name)
     return settings | {"template": template, "default_system": args.get("system"), "enable_thinking": thinking}
 
 

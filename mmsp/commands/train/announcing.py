@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from mmsp.checkpoints.output_dir import HELD_OUT_FILE
+from mmsp.checkpoints.servable import about_serving
+from mmsp.commands.assembly.models import mode_notice
 from mmsp.commands.results.finding import about_inheritance
 from mmsp.commands.train.checking import Setup
 from mmsp.commands.train.inputs import Inputs
@@ -15,7 +17,6 @@ from mmsp.console import counted
 from mmsp.distributed.device import is_gpu
 from mmsp.distributed.memory import host_capacity
 from mmsp.distributed.world import World
-from mmsp.generation.scores import MISSING_PACKAGES, has_overlap_scores
 from mmsp.reporting.announcements import (
     about_memory,
     about_model,
@@ -30,12 +31,15 @@ def about_keys(stated: Config, inputs: Inputs, setup: Setup) -> Iterator[str]:
     """Yields which of the user's keys change nothing, and which values the run has taken from elsewhere."""
     start = inputs.start
     written = start.config.as_stated_by(stated)
+    frozen = [setup.reference.source]
+    if setup.teacher:
+        frozen.append(setup.teacher.model.frozen.model.source)
     yield from written.notices
     yield from training_notices(
         written,
         sees_media=setup.policy.rules is not None,
         has_experts=setup.policy.balance is not None,
-        reference_has_experts=bool(setup.reference.source.experts),
+        reference_has_experts=any(source.experts for source in frozen),
     )
     yield from about_inheritance(start)
     if start.thinking_from_data and written.do_train and written.enable_thinking is False:
@@ -48,11 +52,8 @@ def about_run(inputs: Inputs, setup: Setup, world: World) -> Iterator[str]:
     planner = setup.planner
     if config.engine != inputs.start.config.engine:
         yield "Using engine fsdp, since a whole copy of the model on each rank would not leave enough memory."
-    if policy.family.selects_keys and not config.mode().serves_selection:
-        yield (
-            f"{config.sequence_parallel_mode} cannot divide this model's sparse attention evenly. Using llama3, in "
-            "which each rank gathers the keys of its sample."
-        )
+    if replaced_mode := mode_notice(config, policy.source):
+        yield replaced_mode
     elif is_gpu(world.device) and not config.mode().uses_chosen_kernel:
         yield f"Within a group, {config.sequence_parallel_mode} calls its own kernel instead."
     yield from about_model(policy.source, setup.sampler.stores)
@@ -61,13 +62,14 @@ def about_run(inputs: Inputs, setup: Setup, world: World) -> Iterator[str]:
     yield from about_memory(planner, tokens, host_capacity(world.node_size))
     if config.do_train:
         yield about_training(policy.family, policy.lora.config.r if policy.lora else None)
+        yield from about_serving(policy.source, config.stage)
     yield _about_size(setup, world)
     samples_of_a_group = _batch_size(setup) * planner.largest_group // planner.cluster.ranks
     yield from about_pipeline(planner.cost.stages, samples_of_a_group)
     if setup.method.needs_reference:
         yield f"The reference model is {setup.reference}."
-    if inputs.scored and not has_overlap_scores():
-        yield MISSING_PACKAGES
+    if inputs.rewards and inputs.rewards.reward_model:
+        yield f"The reward model is {inputs.rewards.reward_model.found}."
 
 
 def _batch_size(setup: Setup) -> int:
@@ -77,7 +79,8 @@ def _batch_size(setup: Setup) -> int:
 def _about_data(inputs: Inputs, setup: Setup, world: World) -> Iterator[str]:
     config = setup.config
     sampler = setup.sampler
-    yield from about_stores(sampler.stores, sampler.skips, config.part(MediaKeys))
+    deletes = config.truncation_strategy == "delete"
+    yield from about_stores(sampler.stores, sampler.skips, config.part(MediaKeys), deletes, config.scores_read_columns)
     if config.do_train:
         yield from setup.method.warnings(_batch_size(setup))
     yield from inputs.warnings

@@ -11,7 +11,6 @@ from mmsp.checkpoints.migrations import coarse_digests
 from mmsp.checkpoints.model_files.editing import ModelFiles
 from mmsp.checkpoints.model_record import ModelRecord
 from mmsp.commands import assembly
-from mmsp.commands.answer.parts import longest_prompt
 from mmsp.commands.joining import require_same_on_all_nodes
 from mmsp.commands.results.describing import describe_run
 from mmsp.commands.results.locating import check_bases
@@ -19,6 +18,7 @@ from mmsp.commands.train import resuming
 from mmsp.commands.train.comparing import check_resumable, finished_without_checkpoint
 from mmsp.commands.train.inputs import Inputs
 from mmsp.commands.train.launches import check_shared_folder
+from mmsp.commands.train.plans import Plans, plan_run
 from mmsp.config import Config
 from mmsp.config.effects import Change
 from mmsp.config.keys import EngineKeys, OptimizerKeys, OutputKeys, ScoreKeys
@@ -27,14 +27,12 @@ from mmsp.distributed.world import World
 from mmsp.engines.schedule import make_schedule
 from mmsp.methods.base import Method
 from mmsp.planning.hardware import Profile
-from mmsp.planning.planner import Planner
-from mmsp.planning.types import Cluster
 from mmsp.sharded_model.building import Model, Reference
-from mmsp.trainer.evaluation import check_metric
+from mmsp.trainer.evaluation import find_decisive
 
 
 @dataclass(frozen=True)
-class Setup:
+class Setup(Plans):
     """A run that has passed its checks. Its models have no weights yet."""
 
     config: Config  # The global batch size and the engine that the run takes.
@@ -43,8 +41,7 @@ class Setup:
     reference: Reference
     sampler: Sampler
     schedule: Callable[[int], float]
-    planner: Planner
-    longest: int  # The tokens of the longest sample or prompt.
+    decisive: str  # The score that chooses the best checkpoint, without `eval_`.
     identity: dict[str, Any]
     checkpoint: Checkpoint | None  # The run resumes from it.
     changes: list[Change]  # The config differs from that checkpoint's in these keys.
@@ -56,13 +53,17 @@ class Setup:
 def check_run(config: Config, inputs: Inputs, world: World) -> Setup:
     """Checks the run on all ranks, which all raise the same error."""
     check_shared_folder(config.part(OutputKeys), world)
-    profile = assembly.local_profile(config.cost_profile, world)
+    profile = assembly.local_profile(config.profile_name, world)
     checkpoint = resuming.find_checkpoint(config, world)
     with world.raising_on_all_ranks():
         setup = _check_alone(config, inputs, profile, checkpoint, world)
     for source in (setup.policy.source, setup.reference.source):
         for weights in source.checkpoints:
             require_whole(weights.folder, partial(read_on_all_ranks, world=world))
+    if inputs.rewards and inputs.rewards.reward_model:
+        require_whole(inputs.rewards.reward_model.found.folder, partial(read_on_all_ranks, world=world))
+    if inputs.teacher:
+        require_whole(inputs.teacher.found.folder, partial(read_on_all_ranks, world=world))
     require_same_on_all_nodes((setup.identity, setup.sampler.steps, setup.longest), world)
     return setup
 
@@ -76,21 +77,18 @@ def _check_alone(
     policy = assembly.make_policy(config)
     reference = assembly.open_reference(config, policy)
     assembly.check_setup(config, policy, world.size)
-    sampler = assembly.make_sampler(config, policy.source, world.size, (inputs.training, inputs.evaluation))
+    rows = inputs.training, inputs.evaluation
+    teacher_rows = inputs.teacher.rows if inputs.teacher else None
+    sampler = assembly.make_sampler(config, policy.source, world.size, rows, teacher_rows)
     schedule = make_schedule(config.part(OptimizerKeys), config.part(EngineKeys), max(1, sampler.steps))
 
-    longest, longest_name = sampler.longest(config.shares)
-    if inputs.scored:
-        longest, longest_name = max((longest, longest_name), longest_prompt(config, inputs.scored))
-    cluster = Cluster(world.size, world.node_size)
-    config = assembly.with_fitting_engine(config, policy, cluster, profile, longest)
-    typical = assembly.typical_samples(config, policy, sampler) if world.stages > 1 else ()
-    planner = assembly.make_planner(config, policy, cluster, profile, longest, typical)
-    planner.require_room(longest, longest_name)
+    config, plans = plan_run(config, inputs, policy, sampler, profile, world)
 
     identity = identify_models(policy, assembly.find_adapter(config), reference)
     identity["the optimiser"] = "8-bit" if config.is_8_bit else config.optim == "sgd"
     identity |= identify_data(sampler.training, config.packs)
+    if plans.teacher:
+        identity |= plans.teacher.identity()
     changes: list[Change] | None = []
     if checkpoint:
         coarse = coarse_digests(checkpoint.manifest["identity"], policy.source, reference.other_than(policy.source))
@@ -102,10 +100,10 @@ def _check_alone(
         if inputs.start.reference:
             check_bases(inputs.start.reference)
 
-    if config.metric_for_best_model and config.do_train:
-        datasets = sampler.evaluation.by_dataset()
-        keys = config.part(ScoreKeys)
-        check_metric(config.metric_for_best_model, keys, method, policy.balance, datasets, inputs.scored)
+    metric = config.metric_for_best_model if config.do_train else None
+    datasets = sampler.evaluation.by_dataset()
+    rewards = inputs.rewards.names if inputs.rewards else []
+    decisive = find_decisive(metric, config.part(ScoreKeys), method, rewards, policy.balance, datasets, inputs.scored)
     model_record = model_files = None
     if config.do_train and world.rank == 0:  # Now, so that a damaged file is named before the first step.
         model_record = describe_run(inputs.start, policy.source, inputs.training, inputs.held_out)
@@ -119,8 +117,8 @@ def _check_alone(
         reference=reference,
         sampler=sampler,
         schedule=schedule,
-        planner=planner,
-        longest=longest,
+        **vars(plans),
+        decisive=decisive,
         identity=identity,
         checkpoint=checkpoint,
         changes=changes or [],

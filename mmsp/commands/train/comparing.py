@@ -11,12 +11,12 @@ from mmsp.checkpoints.migrations import has_model_record
 from mmsp.checkpoints.output_dir import checkpoints_in, is_finished, read_run
 from mmsp.commands.results.describing import absolute, find_build
 from mmsp.config import Config
-from mmsp.config.effects import ANNOUNCED_KEYS, DATA_LOCATIONS, FIXED_KEYS, LOCATIONS, Change, find_changes
+from mmsp.config.effects import DATA_LOCATIONS, FIXED_KEYS, LOCATIONS, Change, announced_keys, find_changes
 from mmsp.config.keys import EngineKeys
 from mmsp.console import say
 from mmsp.data.sampler import Sampler
 from mmsp.engines.deepspeed_config import stated_schedule
-from mmsp.engines.updating import MOMENTS, MOMENTS_IN_8_BITS, WEIGHTS
+from mmsp.engines.state_kinds import MOMENTS, MOMENTS_IN_8_BITS, WEIGHTS
 from mmsp.errors import UserError
 
 WAYS_ON = "Undo that, or start again with overwrite_output_dir or in another output_dir."
@@ -102,7 +102,7 @@ def _has_finished(checkpoint: Checkpoint, config: Config, is_resumable: bool) ->
 
 
 def _changes_in_optimisation(run: dict[str, Any], config: Config) -> list[Change]:
-    changes = find_changes(run["config"], config, ANNOUNCED_KEYS)
+    changes = find_changes(run["config"], config, announced_keys(config))
     schedule = stated_schedule(config.part(EngineKeys))
     if run.get("schedule", schedule) != schedule:
         changes.append(Change("the DeepSpeed config's scheduler", run["schedule"], schedule))
@@ -145,7 +145,7 @@ def finished_without_checkpoint(config: Config, identity: dict[str, Any]) -> boo
     if config.overwrite_output_dir or not is_finished(folder):
         return False
     run = read_run(folder)
-    keys = [*FIXED_KEYS, *ANNOUNCED_KEYS]
+    keys = [*FIXED_KEYS, *announced_keys(config)]
     changes = [str(change) for change in find_changes(run["config"], config, keys)]
     changes += [f"{name} changed" for name in differences(run.get("identity", {}), identity)]
     if changes or "identity" not in run:

@@ -10,7 +10,8 @@ from mmsp.checkpoints.identity import identify_source
 from mmsp.checkpoints.run_record import RunRecord
 from mmsp.checkpoints.saver import Saver
 from mmsp.commands import assembly
-from mmsp.commands.answer.parts import make_answerer
+from mmsp.commands.answer.answerer import make_answerer
+from mmsp.commands.answer.describing import describe_model, describe_settings
 from mmsp.commands.results.describing import absolute
 from mmsp.commands.train import resuming
 from mmsp.commands.train.announcing import about_keys, about_resuming, about_run
@@ -18,6 +19,7 @@ from mmsp.commands.train.checking import Setup, check_run
 from mmsp.commands.train.comparing import about_finished_run, state_kinds
 from mmsp.commands.train.inputs import Inputs
 from mmsp.commands.train.launches import launch_facts
+from mmsp.commands.train.online import make_online
 from mmsp.commands.train.services import Services
 from mmsp.config import Config
 from mmsp.config.keys import ComputeKeys, EngineKeys, LogKeys, OutputKeys, ScoreKeys
@@ -29,12 +31,15 @@ from mmsp.distributed.world import World
 from mmsp.engines.deepspeed_config import stated_schedule
 from mmsp.errors import Interrupted, UserError
 from mmsp.kernel_choice.choice import Kernels, choose_kernels
+from mmsp.methods.online import Online
 from mmsp.planning.hardware import peak_flops
 from mmsp.planning.planner import Planner
 from mmsp.reporting.log import Log
 from mmsp.reporting.throughput import Throughput, feeding_advice
 from mmsp.sharded_model.passes import ShardedModel
+from mmsp.trainer.answer_scores import AnswerScores
 from mmsp.trainer.batches import Batches
+from mmsp.trainer.callbacks import Callbacks, Notify
 from mmsp.trainer.checkpointing import Checkpointer, Position
 from mmsp.trainer.evaluation import Evaluation
 from mmsp.trainer.recovery import MemoryOptions, Recovery
@@ -62,6 +67,7 @@ class Launch(NamedTuple):
     overrides: Overrides
     stated: Config  # The config as the user gave it.
     starting: ExitStack  # Closing it ends the display of the start's progress.
+    notify: Notify | None  # It passes events to a Python program's callbacks.
 
 
 def prepare_and_train(config: Config, inputs: Inputs, launch: Launch, stack: ExitStack) -> None:
@@ -88,8 +94,12 @@ def prepare_and_train(config: Config, inputs: Inputs, launch: Launch, stack: Exi
 
     cache = _open_feature_cache(setup, world, stack)
     loader = assembly.make_model_loader(config, setup.policy.source, world, kernels, setup.planner.cost.stages)
-    setup = replace(setup, method=setup.method.prepare(Services(setup, loader, cache)))
+    services = Services(setup, loader, cache)
+    setup = replace(setup, method=setup.method.prepare(services))
     model = loader.load(setup.policy, config.engine_name, cache)
+    online = make_online(services, inputs.rewards, model, cache, record) if setup.method.samples_answers else None
+    if online:
+        setup = replace(setup, method=setup.method.go_online(online))
     if setup.checkpoint:
         for line in about_resuming(launch.stated, setup.checkpoint.folder, setup):
             say(line)
@@ -98,7 +108,20 @@ def prepare_and_train(config: Config, inputs: Inputs, launch: Launch, stack: Exi
     log = _make_log(setup, world)
     saver = _make_saver(setup, model, cache, record)
     checkpointer = Checkpointer(saver, log, position, setup.checkpoint, launch.stated.part(OutputKeys))
-    trainer = _make_trainer(setup, inputs, model, cache, log, checkpointer)
+    answer_scores = _make_answer_scores(setup, inputs, model, cache, record)
+    # Under another launcher, a program may give callbacks to its first rank alone.
+    has_callbacks = world.all_gather(launch.notify is not None)[0]
+    callbacks = Callbacks(launch.notify, log, checkpointer, world) if has_callbacks else None
+    trainer = _make_trainer(
+        setup,
+        inputs,
+        model,
+        _make_batches(setup, model.world, cache, online),
+        log,
+        checkpointer,
+        answer_scores,
+        callbacks,
+    )
     launch.recovery.checkpointer = checkpointer
     launch.starting.close()
     with _leaving_together(world), stack.pop_all(), log:
@@ -154,6 +177,7 @@ def _begin_record(setup: Setup, inputs: Inputs, launch: Launch) -> RunRecord | N
                 record.begin(checkpoint.folder, changes)
             else:
                 record.begin(None, [])
+            record.drop_evaluations_after(checkpoint.step if checkpoint else -1)
     return record
 
 
@@ -161,7 +185,7 @@ def _facts(setup: Setup, inputs: Inputs, launch: Launch) -> dict[str, Any]:
     """Returns what the run's record says about the run. All ranks call it."""
     config = setup.config
     source = setup.policy.source
-    keys = config.model_dump(mode="json")
+    keys = config.recorded()
     keys["resume_from_checkpoint"] = launch.stated.resume_from_checkpoint
     keys["model_name_or_path"] = absolute(source.name)
     keys["adapter_name_or_path"] = ",".join(absolute(name) for name in config.adapters) or None
@@ -183,7 +207,8 @@ def _open_feature_cache(setup: Setup, world: World, stack: ExitStack) -> Feature
     sampler = setup.sampler
     config = setup.config
     has_second_epoch = sampler.steps > sampler.order.count_steps(1)
-    if not setup.planner.sizes.cached_bytes or not (setup.method.needs_reference or has_second_epoch):
+    scores_ahead = setup.method.needs_reference and not setup.method.samples_answers
+    if not setup.planner.sizes.cached_bytes or not (scores_ahead or has_second_epoch):
         return None
     most_bytes = config.feature_cache_gb * 1e9
     return stack.enter_context(open_cache(Path(config.output_dir), most_bytes, setup.policy.precision.compute, world))
@@ -216,28 +241,59 @@ def _make_saver(setup: Setup, model: ShardedModel, cache: FeatureCache | None, r
     )
 
 
+def _make_answer_scores(
+    setup: Setup, inputs: Inputs, model: ShardedModel, cache: FeatureCache | None, record: RunRecord | None
+) -> AnswerScores | None:
+    planner = setup.generation_planner
+    if not inputs.scored or not planner:
+        return None
+    config = setup.config
+    stores = [inputs.scored.rows.store]
+    answerer = make_answerer(config, setup.policy, model.engine, planner, model.world, stores, cache)
+    of_run = describe_model(config, identify_source(setup.policy.source)) | {"run": absolute(config.output_dir)}
+    origin = {"model": of_run, "settings": describe_settings(config)}
+    find_folder = record.evaluations_folder if record else None
+    return AnswerScores(inputs.scored, answerer, config.skip_special_tokens, origin, find_folder)
+
+
+def _make_batches(setup: Setup, world: World, cache: FeatureCache | None, online: Online | None) -> Batches:
+    """What is decoded ahead for a method that samples its answers is the prompts."""
+    config = setup.config
+    planner = setup.planner
+    if online:
+        prompts = online.rollouts.answerer
+        return Batches(setup.sampler, setup.method, prompts.batcher, prompts.feeder, online.policy.feeder.budget)
+    batcher = assembly.make_batcher(config, setup.policy, planner)
+    feeder = assembly.make_feeder(config, setup.policy, setup.sampler.stores, planner, world, cache)
+    solves = config.sp_size is None and config.plan_solver == "milp"
+    return Batches(setup.sampler, setup.method, batcher, feeder, feeder.budget, planner if solves else None)
+
+
 def _make_trainer(
-    setup: Setup, inputs: Inputs, model: ShardedModel, cache: FeatureCache | None, log: Log, checkpointer: Checkpointer
+    setup: Setup,
+    inputs: Inputs,
+    model: ShardedModel,
+    batches: Batches,
+    log: Log,
+    checkpointer: Checkpointer,
+    answer_scores: AnswerScores | None,
+    callbacks: Callbacks | None,
 ) -> Trainer:
     config = setup.config
     policy = setup.policy
-    planner = setup.planner
     world = model.world
     step = Step(model, setup.method, setup.schedule, config.seed, config.fp16, policy.balance)
-    solves = config.sp_size is None and config.plan_solver == "milp"
-    batches = Batches(
-        setup.sampler,
-        setup.method,
-        assembly.make_batcher(config, policy, planner),
-        assembly.make_feeder(config, policy, setup.sampler.stores, planner, world, cache),
-        milp_planner=planner if solves else None,
+    evaluation = Evaluation(
+        keys=config.part(ScoreKeys),
+        step=step,
+        batches=batches,
+        answer_scores=answer_scores,
+        beyond_limit=inputs.beyond_limit,
+        decisive=setup.decisive,
+        is_whole_run=not config.do_train,
     )
-    answerer = None
-    if inputs.scored:
-        answerer = make_answerer(config, policy, model.engine, planner, world, [inputs.scored.rows.store], cache)
-    evaluation = Evaluation(config.part(ScoreKeys), step, batches, inputs.scored, answerer, inputs.beyond_limit)
-    chooser = resuming.make_chooser(config, setup.checkpoint, world)
-    return Trainer(step, batches, evaluation, chooser, log, _throughput(setup, world), checkpointer)
+    chooser = resuming.make_chooser(config, setup.checkpoint, setup.decisive, world)
+    return Trainer(step, batches, evaluation, chooser, log, _throughput(setup, world), checkpointer, callbacks)
 
 
 def _throughput(setup: Setup, world: World) -> Throughput:

@@ -90,7 +90,7 @@ def _with_defaults_of(run: dict[str, Any], config: Config) -> Config:
     values = {key: value for key, value in defaults_of(run).items() if not config.states(key)}
     matters = {
         "val_by_media": config.val_size,
-        "do_sample": config.predict_with_generate or config.do_predict,
+        "do_sample": config.evaluates_answers or config.do_predict,
         "inherit_settings": config.adapters,
     }
     kept = [key for key, value in values.items() if matters.get(key) and value != getattr(config, key)]
@@ -147,7 +147,7 @@ def find_position(checkpoint: Checkpoint | None, sampler: Sampler) -> Position:
     return Position(checkpoint.step, checkpoint.manifest["updates"], epoch)
 
 
-def make_chooser(config: Config, checkpoint: Checkpoint | None, world: World) -> Chooser:
+def make_chooser(config: Config, checkpoint: Checkpoint | None, decisive: str, world: World) -> Chooser:
     """The best checkpoint so far lies beside the one that is resumed, which may be in another run's folder."""
     step = 0
     found = {}
@@ -155,4 +155,4 @@ def make_chooser(config: Config, checkpoint: Checkpoint | None, world: World) ->
         step = checkpoint.step
         found = checkpoints_in(checkpoint.folder.parent) | {step: checkpoint.folder}
     earlier = {number: path for number, path in world.all_gather(found)[0].items() if number <= step}
-    return Chooser(config.part(BestKeys), Path(config.output_dir), step, earlier)
+    return Chooser(config.part(BestKeys), Path(config.output_dir), step, earlier, f"eval_{decisive}")

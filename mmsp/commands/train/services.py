@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from mmsp.commands import assembly
+from mmsp.commands.frozen.teacher import PlannedTeacher
 from mmsp.commands.train.checking import Setup
 from mmsp.config.keys import ComputeKeys
 from mmsp.data.feature_cache import FeatureCache
@@ -14,6 +15,7 @@ from mmsp.distributed.world import World
 from mmsp.kernel_choice.choice import choose_kernels
 from mmsp.methods.base import Scored
 from mmsp.sharded_model.into_engine import ModelLoader
+from mmsp.sharded_model.passes import ShardedModel
 from mmsp.sharded_model.sums import score_batch
 from mmsp_models.adapters.lora import identify_adapter
 from mmsp_processors.samples.stream import Record
@@ -39,6 +41,10 @@ class Services:
     @property
     def resumed(self) -> Path | None:
         return self.setup.checkpoint.folder if self.setup.checkpoint else None
+
+    @property
+    def teacher(self) -> PlannedTeacher | None:
+        return self.setup.teacher
 
     def remaining_batches(self) -> Iterator[list[Record]]:
         first_step = self.setup.checkpoint.step if self.setup.checkpoint else 0
@@ -84,6 +90,11 @@ class Services:
         release_cached_memory(self.world.device)
         if cache:
             cache.wait()
+
+    def load_resident_reference(self) -> ShardedModel:
+        """Loads a reference that stays beside the policy, and so is sharded wherever there are several ranks."""
+        engine = "fsdp" if self.world.size > 1 else "replicated"
+        return self._reference_loader().load_reference(self.setup.policy, self.setup.reference, engine, cache=None)
 
     def _reference_loader(self) -> ModelLoader:
         """A reference of another family may need other kernels."""

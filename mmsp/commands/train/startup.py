@@ -23,16 +23,23 @@ from mmsp.distributed.device import release_cached_memory
 from mmsp.distributed.restart import Restart
 from mmsp.distributed.world import World
 from mmsp.errors import require_extra
+from mmsp.events import PredictResult, TrainResult
 from mmsp.generation.questions import Questions
 from mmsp.progress import working
 from mmsp.reporting.trackers import check_trackers
+from mmsp.trainer.callbacks import Notify
 from mmsp.trainer.checkpointing import condition_for_resuming
 from mmsp.trainer.recovery import Recovery
+from mmsp_models.weights.source import read_settings
 
 
 def run(
-    stated: Config, overrides: Overrides | None = None, restart: Restart | None = None, has_saved: bool = False
-) -> None:
+    stated: Config,
+    overrides: Overrides | None = None,
+    restart: Restart | None = None,
+    has_saved: bool = False,
+    notify: Notify | None = None,
+) -> TrainResult:
     """Runs this rank from the config to the last file.
 
     `restart` replaces this process by the same command with more keys. It serves after running out of memory, and
@@ -55,13 +62,22 @@ def run(
         with world.raising_on_all_ranks():
             if world.rank == 0:
                 claimed.enter_context(_claiming_folders(config))
-        launch = Launch(world, recovery, overrides or Overrides(), stated, starting)
+        launch = Launch(world, recovery, overrides or Overrides(), stated, starting, notify)
         with ExitStack() as parts:
             prepare_and_train(config, inputs, launch, parts)
         starting.close()
         recovery.release_engine()
-        if inputs.test_set:
-            _predict(config, stated, inputs.test_set, world)
+        predicted = _predict(config, stated, inputs.test_set, world).metrics if inputs.test_set else {}
+        result = _read_result(Path(config.output_dir), predicted) if world.rank == 0 else None
+        return next(filter(None, world.all_gather(result)))
+
+
+def _read_result(folder: Path, predicted: dict[str, float]) -> TrainResult:
+    """Reads the outcome from the run's files, which are also there for a run that had finished before this start."""
+    state = read_settings(folder / output_dir.STATE_FILE)
+    metrics = read_settings(folder / "all_results.json") | predicted
+    best = state.get("best_model_checkpoint")
+    return TrainResult(folder, metrics, Path(best) if best else None)
 
 
 def _read(stated: Config, has_saved: bool) -> tuple[Inputs, bool]:
@@ -80,15 +96,16 @@ def _claiming_folders(config: Config) -> Iterator[None]:
         yield
 
 
-def _predict(config: Config, stated: Config, questions: Questions, world: World) -> None:
+def _predict(config: Config, stated: Config, questions: Questions, world: World) -> PredictResult:
     """Loads the saved model as `mmsp predict` would, once the memory of training is free."""
     gc.collect()
     release_cached_memory(world.device)
     with world.raising_on_all_ranks():
-        trained = find_answering(config.with_values({"resume_from_checkpoint": None}), refuses_other_base=False)
+        of_result = config.with_values({"resume_from_checkpoint": None})
+        trained = find_answering(of_result, refuses_other_base=False, takes_reward_model=True)
     condition = condition_for_resuming(stated.part(OutputKeys)) if config.do_train else ""
     may_replace = config.do_train or config.overwrite_output_dir
-    predict(trained, questions, world, may_replace, condition)
+    return predict(trained, questions, world, may_replace, condition)
 
 
 def _check_packages(config: Config) -> None:
@@ -102,5 +119,10 @@ def _check_packages(config: Config) -> None:
 def _models_read(config: Config) -> list[tuple[str, str | None]]:
     """Returns the models and adapters that the run reads, each after its key."""
     models = [("model_name_or_path", config.model_name_or_path), ("ref_model", config.ref_model)]
+    if config.has_rewards:
+        models.append(("reward_model", config.reward_model))
+    if config.has_teacher:
+        models.append(("teacher_model", config.teacher_model))
+        models += [("teacher_adapters", name) for name in config.teacher_adapters]
     models += [("adapter_name_or_path", name) for name in config.adapters]
     return models + [("ref_model_adapters", name) for name in config.ref_model_adapters]

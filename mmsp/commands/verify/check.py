@@ -3,7 +3,7 @@
 import json
 import os
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -17,9 +17,11 @@ from mmsp.attention.modes import MODES
 from mmsp.checkpoints.format import Checkpoint
 from mmsp.checkpoints.output_dir import LOG_FILE
 from mmsp.commands import assembly
+from mmsp.commands.frozen.teacher_inputs import rows_to_teach
 from mmsp.commands.results.finding import find_start, with_settled_thinking
 from mmsp.commands.verify.choices import Choices
 from mmsp.commands.verify.stock_model import load_plain
+from mmsp.commands.verify.stock_teacher import read_trial_teacher
 from mmsp.commands.verify.trial import trial_configs
 from mmsp.commands.verify.unsharded import unsharded_step
 from mmsp.commands.verify.verdict import EXACT, Comparison, StepOutcome, Ties, Verdict, relative_errors
@@ -82,7 +84,7 @@ def _check_once(config: Config, train: Train) -> Verdict:
             trials = trial_configs(config, Path(scratch), real_heads=is_gpu(device))
             policies = [assembly.make_policy(trial) for trial in trials]
             assembly.check_setup(trials[-1], policies[-1], world_size)
-        records, _ = next(assembly.make_sampler(trials[0], policies[0].source, world_size).training_rows())
+        records = _first_rows(trials[0], policies[0], world_size)
         cases = list(zip(trials, policies, strict=True))
         # All trials run before any reference, which would hold memory on the first GPU.
         for trial, policy in cases:
@@ -95,10 +97,21 @@ def _check_once(config: Config, train: Train) -> Verdict:
     weights = "real weights" if config.verify_real_weights else "shrunk model"
     lines = [
         _describe_keys(config, policies[0], world_size),
+        *_describe_completions(trials[0]),
         _describe_device(device, world_size),
         f"Relative errors against unmodified transformers in fp32, on {counted(len(records), 'row')} ({weights}):",
     ]
     return Verdict("\n".join(lines), comparisons)
+
+
+def _first_rows(trial: Config, policy: Model, world_size: int) -> list[Record]:
+    rows = assembly.load_rows(trial, policy.source)
+    teacher = read_trial_teacher(trial) if trial.has_teacher else None
+    if teacher:
+        rows = rows_to_teach(trial, teacher, rows)
+    sampler = assembly.make_sampler(trial, policy.source, world_size, rows, teacher.rows if teacher else None)
+    records, _ = next(sampler.training_rows())
+    return records
 
 
 def _world_size(config: Config) -> int:
@@ -119,6 +132,17 @@ def _describe_keys(config: Config, policy: Model, world_size: int) -> str:
         f"Checked stage {config.stage}, finetuning_type {config.finetuning_type} and engine {config.engine_name} on "
         f"{counted(world_size, 'rank')}, with {mode_name} at {' and '.join(listed)}."
     )
+
+
+def _describe_completions(trial: Config) -> Iterator[str]:
+    if not trial.samples_completions:
+        return
+    completions = counted(trial.num_generations, "completion")
+    line = f"The ranks sampled {completions} of up to {counted(trial.max_completion_length, 'token')} for each row."
+    if trial.distils:
+        yield f"{line} To check a step on the dataset's answers, add lmbda=0."
+    else:
+        yield f"{line} A checksum of those tokens was the reward, so your own rewards were not checked."
 
 
 def _describe_device(device: torch.device, world_size: int) -> str:

@@ -8,7 +8,10 @@ from typing import Any
 import torch
 
 from mmsp.commands.assembly import check_experts, make_method, make_policy, open_source
+from mmsp.commands.results.finding import find_start
+from mmsp.commands.results.teacher import common_words, find_teacher
 from mmsp.commands.train.preparing import Overrides
+from mmsp.commands.verify import completions
 from mmsp.config import Config
 from mmsp.config.keys import BestKeys, ScoreKeys
 from mmsp.engines.deepspeed_config import read_json
@@ -26,6 +29,8 @@ _LEARNING_RATE = 4096.0  # It is so large that the step, and not the weight, set
 _HALF_LEARNING_RATE = 2.0**24  # The step must dwarf the rounding of a starting weight to half precision.
 # With a larger beta, the chance error of a few sums scales whole gradients, in transformers as much as in mmsp.
 _HALF_PREF_BETA = 0.005
+_MOST_TEACHER_LENGTHS = 2  # A trial's teacher reads at most this many times the student's tokens.
+_TEACHER_SEED = 3  # The seeds before it make the policy, the reference, and a second check's policy.
 _ONE_SGD_STEP = {
     "optim": "sgd",
     "learning_rate": _LEARNING_RATE,
@@ -41,7 +46,7 @@ _PRECISION_KEYS = {"bf16", "pure_bf16", "fp16", "attention_kernel", "linear_atte
 _RESET_KEYS = {
     *_PRECISION_KEYS,
     *("lr_scheduler_kwargs", "weight_decay", "lora_dropout", "vit_lr", "aligner_lr", "loraplus_lr_ratio"),
-    *("rope_scaling", "sliding_window", "max_window_layers"),
+    *("rope_scaling", "sliding_window", "max_window_layers", "truncation_strategy"),
     *("do_train", "do_eval", "do_predict", "overwrite_cache", "resume_from_checkpoint"),
     *("eval_dataset", "val_size", "val_by_media", "eval_strategy", "eval_steps"),
     *("save_only_model", "save_strategy", "save_steps", "save_safetensors"),
@@ -108,6 +113,10 @@ def _fp32_keys(config: Config, folder: Path, real_heads: bool) -> Keys:
         "max_skipped_ratio": 1,
         "cutoff_len": min(config.cutoff_len, config.verify_cutoff_len),
     }
+    if make_method(config).samples_answers:
+        keys |= completions.trial_keys(config)
+    if config.has_teacher:
+        keys |= _teacher_keys(config, folder, real_heads)
     if config.is_8_bit:
         keys["engine"] = config.engine_name
     if real_heads and config.enable_liger_kernel is None:
@@ -119,6 +128,27 @@ def _fp32_keys(config: Config, folder: Path, real_heads: bool) -> Keys:
     if config.deepspeed:
         keys["deepspeed"] = str(_save_deepspeed_file(config.deepspeed, folder / "deepspeed.json"))
     return keys
+
+
+def _teacher_keys(config: Config, folder: Path, real_heads: bool) -> Keys:
+    """Names the teacher even if it is the starting model, which by default would get the trial's random adapter."""
+    teacher = find_teacher(find_start(config)).config
+    source = open_source(teacher)
+    common_words(open_source(config), source)
+    cutoff_len = min(config.cutoff_len, config.verify_cutoff_len)
+    keys: dict[str, Any] = {
+        "teacher_model": teacher.model_name_or_path,
+        "teacher_adapters": teacher.adapters,
+        "teacher_quantization_bit": teacher.quantization_bit,
+        "teacher_cutoff_len": min(teacher.cutoff_len, _MOST_TEACHER_LENGTHS * cutoff_len),
+    }
+    if config.has_rewards:
+        keys["teacher_kl_coef"] = config.teacher_weight
+    if config.verify_real_weights:
+        return keys
+    ep_size = config.expert_parallel_size
+    shrunk = save_shrunk(source, folder / "teacher", config.seed + _TEACHER_SEED, real_heads, ep_size)
+    return keys | {"teacher_model": str(shrunk), "teacher_model_revision": None, "teacher_adapters": ()}
 
 
 def _save_shrunk_models(config: Config, source: EditedSource, folder: Path, real_heads: bool) -> Keys:
@@ -138,7 +168,8 @@ def _save_shrunk_models(config: Config, source: EditedSource, folder: Path, real
         return str(path)
 
     keys = {"model_name_or_path": save("model", config.seed), "adapter_name_or_path": None, "ref_model_adapters": ()}
-    if isinstance(make_method(config), WithReference):
+    method = make_method(config)
+    if isinstance(method, WithReference) or method.needs_reference:
         keys["ref_model"] = save("reference", config.seed + 1)
     return keys
 

@@ -9,8 +9,12 @@ from torch import Tensor
 
 from mmsp.checkpoints.reference_sums import ReferenceSums
 from mmsp.commands import assembly
+from mmsp.commands.train.rollout_keys import rollout_settings
 from mmsp.commands.verify.choices import Choices
+from mmsp.commands.verify.completions import Sampled, read_sampled, weighted_losses
 from mmsp.commands.verify.stock_model import in_plain_torch, load_plain
+from mmsp.commands.verify.stock_passes import answer_logits, log_probabilities, model_inputs, score_answer
+from mmsp.commands.verify.stock_teacher import StockTeacher, divergence
 from mmsp.commands.verify.trial import FP16_LOSS_SCALE
 from mmsp.commands.verify.verdict import StepOutcome
 from mmsp.config import Config
@@ -20,12 +24,10 @@ from mmsp.progress import counting
 from mmsp.sharded_model.building import Model
 from mmsp_models.adapters.expert_lora import to_peft
 from mmsp_models.adapters.lora import first_value
-from mmsp_processors.media.pixels import load_patches, normalise
 from mmsp_processors.media.rules import VisionRules
 from mmsp_processors.samples.sample import NO_TARGET, make_sample
 from mmsp_processors.samples.stream import Record, Stream
 
-_PIXEL_ARGUMENTS = {"image": "pixel_values", "video": "pixel_values_videos"}
 _VALUE_HEAD_PREFIX = "v_head.summary"
 
 
@@ -47,7 +49,16 @@ def unsharded_step(
         value_head = _value_head(policy, config.seed, device, dtype)
         trained.update(value_head.named_parameters(_VALUE_HEAD_PREFIX))
 
-    loss = _loss(config, policy, model, value_head, records, choices)
+    loss_size = None
+    if config.distils:
+        answered = read_sampled(config, records).records if config.samples_completions else records
+        loss = _distillation_loss(config, policy, model, answered, choices)
+    elif config.samples_completions:
+        terms = _terms_of_completions(config, policy, model, read_sampled(config, records), choices)
+        loss = terms.sum()
+        loss_size = terms.abs().sum().item()  # A row's advantages add up to 0, and so may a first update's loss.
+    else:
+        loss = _loss(config, policy, model, value_head, records, choices)
     scale = FP16_LOSS_SCALE if dtype == torch.float16 else 1
     (loss * scale).backward()
 
@@ -56,7 +67,7 @@ def unsharded_step(
     for name, parameter in trained.items():
         gradients[name] = torch.zeros(()) if parameter.grad is None else parameter.grad.cpu().float() / scale
         weights[name] = parameter.detach().cpu().float()
-    return StepOutcome(loss.item(), gradients), weights
+    return StepOutcome(loss.item(), gradients, loss_size), weights
 
 
 def _value_head(policy: Model, seed: int, device: torch.device, dtype: torch.dtype) -> torch.nn.Linear:
@@ -98,6 +109,52 @@ def _loss(
     return loss
 
 
+def _distillation_loss(
+    config: Config, policy: Model, model: Any, records: Sequence[Record], choices: Choices
+) -> Tensor:
+    temperature = rollout_settings(config).temperature
+    sft_weight = 0 if config.samples_completions else config.sft_alpha
+    teacher = StockTeacher.beside(model, config)
+    with choices.watching(teacher.model):
+        of_teacher = [logits for record in records for logits in teacher.logits(record)]
+    streams = [stream for record in records for stream in record.streams]
+    total = torch.zeros(())
+    with choices.watching(model):
+        for stream, wanted in zip(counting(streams, "Running transformers", "answers"), of_teacher, strict=True):
+            logits = answer_logits(model, stream, policy.rules)
+            of_answer = divergence(logits / temperature, wanted / temperature, config.beta, config.gkd_logits_topk)
+            total = total + (of_answer - sft_weight * log_probabilities(logits, stream).sum()).cpu()
+    loss = total / sum(stream.targets for stream in streams)
+    if policy.balance:
+        loss = loss + policy.balance.weight * choices.balancing_loss(model, policy.balance, records)
+    return loss
+
+
+def _terms_of_completions(config: Config, policy: Model, model: Any, sampled: Sampled, choices: Choices) -> Tensor:
+    """Returns the terms that add up to the loss of a step on the sampled completions."""
+    streams = [stream for record in sampled.records for stream in record.streams]
+
+    def score(model: Any) -> list[Tensor]:
+        with choices.watching(model):
+            running = counting(streams, "Running transformers", "completions")
+            return [score_answer(model, stream, policy.rules, config.temperature) for stream in running]
+
+    reference = None
+    if assembly.make_method(config).needs_reference:
+        with torch.no_grad():
+            reference = score(load_plain(*assembly.open_reference(config, policy), model.dtype).to(model.device))
+    of_teacher = None
+    if config.has_teacher:
+        teacher = StockTeacher.beside(model, config)
+        with choices.watching(teacher.model):
+            of_teacher = [each for record in sampled.records for each in teacher.scores(record, config.temperature)]
+    terms = weighted_losses(config, sampled, score(model), reference, of_teacher).flatten()
+    if policy.balance:
+        balancing_loss = policy.balance.weight * choices.balancing_loss(model, policy.balance, sampled.records)
+        terms = torch.cat([terms, balancing_loss[None]])
+    return terms
+
+
 def _score_records(model: Any, records: Sequence[Record], rules: VisionRules | None, value_head: Any) -> Tensor:
     """Returns the score of each answer, with the shape (records, answers)."""
     scores = []
@@ -109,7 +166,7 @@ def _score_records(model: Any, records: Sequence[Record], rules: VisionRules | N
 def _score_stream(model: Any, stream: Stream, rules: VisionRules | None, value_head: Any) -> Tensor:
     """Returns the sum of the targets' log-probabilities, or with a `value_head` the reward at the last token."""
     sample = make_sample(stream, answer=0, rules=rules)
-    inputs = _model_inputs(stream, torch.from_numpy(sample.ids), rules)
+    inputs = model_inputs(stream, torch.from_numpy(sample.ids), rules)
     inputs = {name: tensor.to(model.device) for name, tensor in inputs.items()}
     if value_head is not None:
         hidden = model.model(**inputs, use_cache=False).last_hidden_state
@@ -118,25 +175,3 @@ def _score_stream(model: Any, stream: Stream, rules: VisionRules | None, value_h
     scored = torch.nonzero(targets != NO_TARGET).squeeze(1)
     logits = model(**inputs, use_cache=False, logits_to_keep=scored).logits[0]
     return -torch.nn.functional.cross_entropy(logits.float(), targets[scored], reduction="sum")
-
-
-def _model_inputs(stream: Stream, ids: Tensor, rules: VisionRules | None) -> dict[str, Tensor]:
-    """Returns the arguments that the stock processor would give the model, as a batch of one."""
-    inputs = {"input_ids": ids[None]}
-    if rules is None or not stream.media_spans:
-        return inputs
-    token_types = torch.zeros_like(ids)
-    token_types[ids == rules.image_token_id] = 1
-    token_types[ids == rules.video_token_id] = 2
-    inputs["mm_token_type_ids"] = token_types[None]
-    for kind, argument in _PIXEL_ARGUMENTS.items():
-        media = [span.media for span in stream.media_spans if span.media.kind == kind and span.offset == 0]
-        if not media:
-            continue
-        patches = torch.cat([load_patches(item, range(item.frame_pairs), rules) for item in media])
-        inputs[argument] = normalise(patches, rules, torch.float32)
-        grids = [(item.frame_pairs, item.rows * rules.merge_size, item.columns * rules.merge_size) for item in media]
-        inputs[f"{kind}_grid_thw"] = torch.tensor(grids)
-        if kind == "video" and rules.steps_per_second:
-            inputs["second_per_grid_ts"] = torch.tensor([item.seconds_per_unit for item in media])
-    return inputs

@@ -18,6 +18,8 @@ _TIMES_STOCK = 2  # In half precision, an error may be this many times that of u
 class StepOutcome(NamedTuple):
     loss: float
     gradients: dict[str, Tensor]
+    # The sum of the sizes of the loss's terms, where those cancel. The loss's error is then relative to this.
+    loss_size: float | None = None
 
 
 class Ties(NamedTuple):
@@ -51,7 +53,7 @@ def relative_errors(step: StepOutcome, reference: StepOutcome) -> dict[str, floa
         group = "gradient: " + part_of(name)
         squared_errors[group] += (step.gradients[name] - gradient).square().sum().item()
         squared_norms[group] += gradient.square().sum().item()
-    errors = {"loss": abs(step.loss - reference.loss) / (abs(reference.loss) or 1)}
+    errors = {"loss": abs(step.loss - reference.loss) / (reference.loss_size or abs(reference.loss) or 1)}
     total_squared_norm = sum(squared_norms.values()) or 1
     for group, squared_norm in squared_norms.items():
         # A group whose gradient is zero is measured against the whole model's.

@@ -17,6 +17,16 @@ class DataKeys(Keys):
     val_by_media: bool = fixed(True, "Hold out all rows of a video, an image or a document together.")
     dataset_dir: str = location("data", "The folder that holds `dataset_info.json`.")
     media_dir: str | None = location(None, "The folder that relative media paths start from. Default: `dataset_dir`.")
+    recognize_datasets: bool = fixed(
+        True,
+        "Read a published dataset with its preset, and refuse a multiple-choice row whose options or video are not "
+        "read. It is off for a run or a `tokenized_path` that began without it.",
+    )
+    subtitles: Literal["none", "prompt", "interleaved"] | None = fixed(
+        None,
+        "Where the subtitles of a row's video go: nowhere, in a list after the video, or between its frames. "
+        "A dataset's entry overrides it. Default: as the dataset's preset says, or else `none`.",
+    )
     template: str | None = fixed(None, "The name of a chat template. Default: the model's own template.")
     default_system: str | None = fixed(None, "The system message for rows that have none.")
     enable_thinking: bool | Literal["auto"] | None = fixed(

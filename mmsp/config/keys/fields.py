@@ -68,6 +68,12 @@ def read_mapping(value: Any) -> Any:
     return mapping
 
 
+def one_or_several(value: Any) -> Any:
+    if value is None:
+        return []
+    return split_commas(value) if isinstance(value, str | list | tuple) else [value]
+
+
 Names = Annotated[tuple[str, ...], BeforeValidator(split_commas)]
 # YAML reads a bare `no` as false.
 FalseIsNo = BeforeValidator(lambda value: "no" if value is False else value)
@@ -80,6 +86,11 @@ class Keys(BaseModel):
     model_config = ConfigDict(
         extra="forbid", frozen=True, coerce_numbers_to_str=True, allow_inf_nan=False, protected_namespaces=()
     )
+
+    @classmethod
+    def own_keys(cls) -> list[str]:
+        """Returns the group's keys, without those that it inherits from another group."""
+        return [key for key in cls.model_fields if key in cls.__annotations__]
 
     @classmethod
     def on_resuming(cls, key: str) -> OnResuming:

@@ -81,7 +81,7 @@ class ModelKeys(Keys):
 class MethodKeys(Keys):
     title: ClassVar[str] = "Method"
 
-    stage: Literal["sft", "pt", "dpo", "rm", "kto"] = fixed("sft", "The training objective.")
+    stage: Literal["sft", "pt", "dpo", "rm", "kto", "grpo", "gkd"] = fixed("sft", "The training objective.")
     do_train: bool = free(
         True,
         "If false, the run only evaluates or predicts. With `do_predict` it is false by default, unless there "
@@ -99,9 +99,7 @@ class MethodKeys(Keys):
     lora_alpha: int | None = fixed(
         None, "LoRA's update is scaled by this over the rank. Default: twice the rank.", ge=1
     )
-    lora_dropout: float = announced(
-        0.0, "Dropout on LoRA's input. It is off in the stages dpo, rm and kto.", ge=0, lt=1
-    )
+    lora_dropout: float = announced(0.0, "Dropout on LoRA's input. It is off in all stages but sft and pt.", ge=0, lt=1)
     lora_target: Names = fixed(
         ("all",), "Linear layers that get LoRA, such as `q_proj`. `all` is every unfrozen one, and the experts."
     )

@@ -5,10 +5,15 @@ from typing import Annotated, ClassVar, Literal, get_args
 
 from pydantic import BeforeValidator, Field
 
-from mmsp.config.keys.fields import FalseIsNo, Keys, Names, announced, free, secret, split_commas
+from mmsp.config.keys.fields import FalseIsNo, Keys, Names, announced, free, one_or_several, secret, split_commas
+from mmsp.config.keys.metrics import BUILT_IN_SCORES, GivenFunction, MetricList
 
 Strategy = Annotated[Literal["no", "steps", "epoch"], FalseIsNo]
 Tracker = Literal["none", "all", "tensorboard", "wandb", "swanlab", "mlflow"]
+StopStrings = Annotated[
+    tuple[Annotated[str, Field(min_length=1)], ...],
+    BeforeValidator(lambda value: [value] if isinstance(value, str) else value),
+]
 _TRACKERS = [name for name in get_args(Tracker) if name not in ("none", "all")]
 
 
@@ -88,10 +93,25 @@ class ScoreKeys(Keys):
     eval_on_start: bool = free(False, "Evaluate before the first step too.")
     eval_on_each_dataset: bool = free(False, "Also report each evaluation dataset apart, as in `eval_NAME_loss`.")
     compute_accuracy: bool = free(False, "Report the share of supervised tokens that the model finds likeliest.")
-    predict_with_generate: bool = free(False, "Generate answers in each evaluation, and score them.")
+    predict_with_generate: bool | None = free(
+        None, "Generate answers in each evaluation, and score them. Default: true only if `eval_metrics` is set."
+    )
+    eval_metrics: MetricList = free(
+        (),
+        "The scores of answers, and your own as `FILE.py:function` or `module:function`. "
+        "Default: those of the dataset's preset, or else those that suit its labels.",
+    )
     score_by: Names = free(
         (), "Columns of the rows, such as `duration`. Answers are also scored for each of their values."
     )
+
+    @property
+    def own_metrics(self) -> list[str | GivenFunction]:
+        return [metric for metric in self.eval_metrics if metric not in BUILT_IN_SCORES]
+
+    @property
+    def evaluates_answers(self) -> bool:
+        return bool(self.eval_metrics) if self.predict_with_generate is None else self.predict_with_generate
 
 
 class BestKeys(Keys):
@@ -101,7 +121,7 @@ class BestKeys(Keys):
         False, "Leave the best checkpoint's model in `output_dir`, and not the last."
     )
     metric_for_best_model: str | None = announced(
-        None, "The score to choose by, with or without `eval_`. Default: `loss`."
+        None, "The score to choose by, with or without `eval_`. Default: `loss`, or `reward` in stage grpo."
     )
     greater_is_better: bool | None = announced(None, "Default: true, unless the score's name ends in `loss`.")
     early_stopping_steps: int | None = announced(
@@ -117,24 +137,73 @@ class GenerationKeys(Keys):
     title: ClassVar[str] = "Generation"
 
     max_new_tokens: int = free(1024, "The most tokens in an answer.", ge=1)
+    stop_strings: StopStrings = free(
+        (), "An answer ends at this text, or at any in this list, and is written without it. Commas do not divide it."
+    )
     do_sample: bool | None = free(
         None,
-        "If false, each token is the likeliest one. Default: true only if `temperature`, `top_p` or `top_k` is set.",
+        "If false, each token is the likeliest one. "
+        "Default: true only if `temperature`, `top_p` or `top_k` is set, or `num_return_sequences` is above 1.",
+    )
+    num_return_sequences: int = free(
+        1, "The answers to sample for each row. They share the work on its prompt and its video.", ge=1
     )
     temperature: float = free(0.95, "Sampling divides the logits by this. 0 is the same as `do_sample: false`.", ge=0)
     top_p: float = free(0.7, "Sample from the fewest likeliest tokens that have this much probability.", gt=0, le=1)
     top_k: int = free(50, "Sample from at most this many tokens. 0 sets no limit.", ge=0)
     repetition_penalty: float = free(1.0, "Above 1, tokens of the prompt and the answer become less likely.", gt=0)
     skip_special_tokens: bool = free(True, "Leave tokens such as `<\\|im_end\\|>` out of the text that is written.")
+    logprobs: bool = free(False, "Also write the log-probability of each token of an answer.")
     generation_batch_size: int | None = free(
-        None, "The most rows that are answered together. Default: 32 for each sequence-parallel group.", ge=1
+        None, "The answers that are generated at a time. Default: 32 for each sequence-parallel group.", ge=1
     )
 
     @property
     def samples(self) -> bool:
         has_sampling_keys = not self.model_fields_set.isdisjoint(("temperature", "top_p", "top_k"))
-        is_wanted = has_sampling_keys if self.do_sample is None else self.do_sample
+        is_implied = has_sampling_keys or self.num_return_sequences > 1
+        is_wanted = is_implied if self.do_sample is None else self.do_sample
         return is_wanted and self.temperature > 0
+
+    @property
+    def about_equal_samples(self) -> str | None:
+        """The message that refuses these keys if they ask for several greedy answers to a row."""
+        if self.samples or self.num_return_sequences == 1:
+            return None
+        key, value = ("temperature", "0") if self.temperature == 0 else ("do_sample", "false")
+        return (
+            f"num_return_sequences is {self.num_return_sequences}, and with {key} {value} all of a row's answers would "
+            f"be the same. Remove {key}, or set num_return_sequences to 1."
+        )
+
+
+class BestOfNKeys(Keys):
+    title: ClassVar[str] = "Rewards and the best of n samples"
+
+    reward_model: str | None = free(
+        None,
+        "A result of stage rm, which gives a prediction's answers the score `reward`, or rewards GRPO's completions.",
+    )
+    best_of_n_dir: str | None = free(
+        None, "The folder in which a prediction writes its best samples as datasets for SFT and for DPO."
+    )
+    best_of_n_metric: str | None = free(
+        None,
+        "The score that ranks a row's samples. With `-` before its name, the lowest is the best. "
+        "Default: `reward`, or else the first score that is shown.",
+    )
+    best_of_n_threshold: float | None = free(
+        None, "The score that a row's best sample must reach. With it, SFT also takes a row whose samples all tie."
+    )
+
+    @property
+    def best_of_n_score(self) -> str:
+        """The name in `best_of_n_metric` as a line's `scores` have it."""
+        return (self.best_of_n_metric or "").removeprefix("-").removeprefix("predict_")
+
+    @property
+    def best_of_n_prefers_greater(self) -> bool:
+        return not (self.best_of_n_metric or "").startswith("-")
 
 
 class CommandKeys(Keys):
@@ -154,11 +223,10 @@ class CommandKeys(Keys):
     server_name: str = free("127.0.0.1", "`mmsp preview`: the address to listen on.")
     server_port: int | None = free(None, "`mmsp preview`: its port. Default: a free one from 7860.", ge=1, le=65535)
     node_size: int = free(8, "`mmsp plan` and `mmsp preview`: the GPUs in one node.", ge=1)
-    world_size: int | None = free(
-        None,
-        "`mmsp plan` and `mmsp preview`: the number of GPUs. Default: enough whole nodes for one group.",
-        ge=1,
-        le=16384,
+    world_size: Annotated[tuple[Annotated[int, Field(ge=1, le=16384)], ...], BeforeValidator(one_or_several)] = free(
+        (),
+        "`mmsp plan` and `mmsp preview`: the number of GPUs, or several to compare. "
+        "Default: enough whole nodes for one group.",
     )
     gpu_memory_gib: float | None = free(
         None, "`mmsp plan` and `mmsp preview`: the memory of one GPU. Default: the profile's.", gt=0, le=10**6
@@ -169,5 +237,5 @@ class CommandKeys(Keys):
         gt=0,
         le=10**7,
     )
-    plan_dir: str = free(".", "`mmsp plan`: the folder for its files.")
+    plan_dir: str = free(".", "`mmsp plan` and `mmsp compare`: the folder for their files.")
     calibrate: bool = free(False, "`mmsp plan`: measure this cluster, and write `profile.json`.")

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, PositiveInt
 
-from mmsp.config.keys.fields import Keys, announced, free, read_mapping
+from mmsp.config.keys.fields import Keys, announced, free, one_or_several, read_mapping
 from mmsp.distributed.sizes import ParallelSizes
 
 if TYPE_CHECKING:
@@ -26,6 +26,8 @@ Scheduler = Literal[
 Optimizer = Literal[
     "adamw_torch", "adamw_torch_fused", "adamw_8bit", "adamw_bnb_8bit", "adamw_torch_8bit", "paged_adamw_8bit", "sgd"
 ]
+
+USP_DEGREES = ("sequence_parallel_ulysses_degree", "sequence_parallel_ring_degree")
 
 
 class OptimizerKeys(Keys):
@@ -100,8 +102,10 @@ class ParallelKeys(Keys):
         None, "The most tokens on one rank in one micro-batch. Default: what is predicted to fit its memory.", ge=1
     )
     plan_solver: Literal["heuristic", "milp"] = free("heuristic", "For `auto`: `milp` also tries an integer program.")
-    cost_profile: str | None = free(
-        None, "`rtx4090`, `l40s`, `a100`, `h100`, `h200`, `b200`, `cpu` or a profile's file. Default: by the device."
+    cost_profile: Annotated[tuple[str, ...], BeforeValidator(one_or_several)] = free(
+        (),
+        "`rtx4090`, `l40s`, `a100`, `h20`, `h800`, `h100`, `h200`, `b200`, `cpu` or a profile's file. `mmsp plan` "
+        "compares several. Default, and in a run if there are several: by the device.",
     )
     rank_timeout: float = free(120, "Seconds after which a dead or frozen rank ends all ranks.", ge=2)
     ddp_timeout: int = free(1800, "Seconds that a rank waits for the others in a collective.", ge=1)
@@ -113,8 +117,13 @@ class ParallelKeys(Keys):
 
     @property
     def undivided_sizes(self) -> ParallelSizes:
-        """The sizes that apply to generation, in which a rank has all layers and heads."""
+        """The least sizes of a prediction or a chat, with which a rank has all layers and heads."""
         return ParallelSizes(self.sp_size, self.expert_parallel_size)
+
+    def answering_sizes(self, ranks: int) -> ParallelSizes:
+        """Returns the sizes of a prediction on that many ranks. It divides the tensors only if the ranks allow it."""
+        divided = self.undivided_sizes._replace(tensor=self.tensor_parallel_size)
+        return self.undivided_sizes if ranks % divided.least_ranks else divided
 
     @property
     def parallel_sizes(self) -> ParallelSizes:

@@ -30,7 +30,7 @@ from mmsp_models.adapters.trainer_args import FACTORY_FILE, SWIFT_FILE
 from mmsp_models.bitsandbytes import bitsandbytes
 from mmsp_models.errors import ModelError
 from mmsp_models.layers.decoder import DecoderLayer
-from mmsp_models.layers.products import product
+from mmsp_models.layers.products import product, shared_input
 from mmsp_models.layers.tower import TowerBlock
 from mmsp_models.weights.digests import digest_files
 from mmsp_models.weights.hub import fetch
@@ -45,7 +45,8 @@ _INCIDENTAL = ("base_model_name_or_path", "revision", "peft_version", "inference
 
 def _lora_forward(layer: Any, x: torch.Tensor) -> torch.Tensor:
     """Replaces peft's `forward`, which makes three more tensors of the output's size and recomputes the last matmul."""
-    low_rank = layer.lora_A["default"](layer.lora_dropout["default"](x)) * layer.scaling["default"]
+    x = shared_input(x)
+    low_rank = product(layer.lora_A["default"], layer.lora_dropout["default"](x)) * layer.scaling["default"]
     return product(layer.base_layer, x, low_rank, layer.lora_B["default"].weight)
 
 

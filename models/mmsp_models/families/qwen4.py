@@ -63,6 +63,7 @@ class Qwen4Text(Qwen35Text):
         text = self.decoder.config
         sizes = super().sizes()
         gates = count_weights(self.decoder.layers[0].attn_hyper_connection)
+        ngram_layers = [layer for layer in self.decoder.layers if hasattr(layer, "ple")]
         return replace(
             sizes,
             streams=text.hc_count,
@@ -71,6 +72,7 @@ class Qwen4Text(Qwen35Text):
             window=text.indexer_budget,
             index=_index_heads(text),
             ngram_width=len(getattr(text, "ple_layer_ids", ())) * getattr(text, "ple_embed_dim", 0),
+            ngram_tail_tokens=sum(layer.ple.short_conv_state_len for layer in ngram_layers),
         )
 
     @classmethod

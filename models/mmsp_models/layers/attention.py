@@ -7,9 +7,10 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from mmsp_models.errors import ModelError
-from mmsp_models.layers.decoder import DecoderLayer
+from mmsp_models.layers.decoder import DecoderLayer, Use
 from mmsp_models.layers.mixers import Mixers
-from mmsp_models.layers.operators import rotate
+from mmsp_models.layers.operators import rotate, sigmoid_gate
+from mmsp_models.layers.products import shared_input
 
 # A stock attention module would hand these to its attention function, beside q, k, v and their scale.
 _OPTIONS = ("attn_logit_softcapping", "softcap", "sinks")
@@ -32,6 +33,7 @@ class AttentionLayer(DecoderLayer):
     def project_inputs(self, hidden: Tensor, cos: Tensor, sin: Tensor, queried: slice) -> tuple[Tensor, ...]:
         """Returns q, k, v and any gate as [tokens, heads, head size]. q and the gate are zero outside `queried`."""
         attention = self.self_attn
+        hidden = shared_input(hidden)
         rows_before = queried.start
         rows_after = len(hidden) - queried.stop
         skips_rows = rows_before > 0 or rows_after > 0
@@ -71,6 +73,9 @@ class GatedAttentionLayer(AttentionLayer):
     def _queries(self, hidden: Tensor) -> tuple[Tensor, ...]:
         return self.self_attn.q_proj(hidden).unflatten(1, (-1, 2, self.self_attn.head_dim)).unbind(2)
 
+    def uses(self) -> dict[str, Use]:
+        row = (self.self_attn.config.num_attention_heads, self.self_attn.head_dim)
+        return super().uses() | {"attention's gate": Use(sigmoid_gate, (row, row))}
+
     def project(self, mixer_input: Callable[[], Tensor], *mixed: Tensor) -> Tensor:
-        out, gate = mixed
-        return super().project(mixer_input, out * gate.sigmoid())
+        return super().project(mixer_input, self.form_of(sigmoid_gate)(*mixed))

@@ -6,20 +6,35 @@ from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from mmsp_models.layers.compiling import Operator
 from mmsp_models.layers.experts import mix_experts, prepare_experts
 from mmsp_models.layers.fp32_sums import has_half_weights, summing_in_fp32
 from mmsp_models.layers.mixers import Mixers
-from mmsp_models.layers.products import Products, prepare_products
+from mmsp_models.layers.operators import experts_swiglu, norm_constants, residual_norm
+from mmsp_models.layers.products import Products, prepare_products, shared_input
 from mmsp_models.layers.recomputing import LayerInputs, recomputed
 from mmsp_models.layers.tensor_group import TensorGroup
 from mmsp_models.sizes import Recomputation, SaveLevel, tile_rows
 
 _TileFunction = Callable[..., Any]
+
+
+def _tiles(tensor: Tensor, lengths: list[int], dim: int) -> Sequence[Tensor]:
+    """A lone tile is the tensor itself, since the backward pass of any split copies the gradient."""
+    return [tensor] if len(lengths) == 1 else tensor.split(lengths, dim)
+
+
+def _tile_lengths(tokens: int, tile_size: float) -> list[int]:
+    """There is one tile even without tokens."""
+    if tokens <= tile_size:
+        return [tokens]
+    step = int(tile_size)
+    return [min(step, tokens - start) for start in range(0, tokens, step)]
 
 
 def _joined(tiles: Sequence[Tensor], dim: int) -> Tensor:
@@ -38,6 +53,15 @@ def _covering_slice(rows: Sequence[int], tile_start: int, tile_size: int) -> sli
 def _skip_after(mlp: Any, hidden: Tensor, *mixed: Tensor) -> Tensor:
     """Stands in for `DecoderLayer.after` where only its inputs are needed."""
     return hidden.detach()
+
+
+class Use(NamedTuple):
+    """Says how a layer calls an operator, so that a self-check can call it alike."""
+
+    operator: Operator
+    rows: tuple[tuple[int, ...], ...]  # The shape of one token's row in each of the first arguments.
+    weights: tuple[int, ...] = ()  # The size of each further argument.
+    constants: tuple[tuple[str, Any], ...] = ()
 
 
 @dataclass
@@ -69,6 +93,7 @@ class DecoderLayer(nn.Module, ABC):
         self._number = number
         self._recompute = recompute
         self._is_last = is_last
+        self.fused: set[Operator] = set()
         self.has_experts = hasattr(self.mlp, "experts")
         if self.has_experts:
             experts = self.mlp.experts
@@ -92,6 +117,22 @@ class DecoderLayer(nn.Module, ABC):
     def project(self, mixer_input: Callable[[], Tensor], *mixed: Tensor) -> Tensor:
         """Returns what a tile of the mixer's results adds to the hidden states."""
 
+    def uses(self) -> dict[str, Use]:
+        """Returns the operators that the layer itself may fuse, by the names that a user is told."""
+        uses = {}
+        norm: Any = getattr(self, "post_attention_layernorm", None)
+        if type(norm).__name__.endswith("RMSNorm"):
+            width = len(norm.weight)
+            constants = tuple(norm_constants(norm).items())
+            uses["residual RMSNorm"] = Use(residual_norm, ((width,), (width,)), (width,), constants)
+        if self.has_experts:
+            uses["experts' SwiGLU"] = Use(experts_swiglu, ((2 * self.mlp.experts.intermediate_dim,), (1,)))
+        return uses
+
+    def form_of(self, operator: Operator) -> Callable[..., Any]:
+        """Returns the operator's fused form if the layer has been given that, and else its plain one."""
+        return operator if operator in self.fused else operator.plain
+
     def entering(self, mixers: Mixers, hidden: Tensor, recomputes: bool) -> Tensor:
         """Lets a subclass change all of the rank's hidden states before anything else happens to them."""
         return hidden
@@ -101,8 +142,15 @@ class DecoderLayer(nn.Module, ABC):
 
     def after(self, mlp: Callable[[Tensor], Tensor], hidden: Tensor, *mixed: Tensor) -> Tensor:
         """Returns the layer's output for one tile, from the tile's input and the mixer's results."""
-        hidden = hidden + self.tensor_group.sum(self.project(partial(self.mixer_input, hidden), *mixed))
-        return hidden + self.tensor_group.sum(mlp(self.post_attention_layernorm(hidden)))
+        change = self.tensor_group.sum(self.project(partial(self.mixer_input, hidden), *mixed))
+        norm: Any = self.post_attention_layernorm
+        if residual_norm in self.fused:
+            rows = residual_norm(hidden.squeeze(0), change.squeeze(0), norm.weight, **norm_constants(norm))
+            hidden, mlp_input = (tensor[None] for tensor in rows)
+        else:
+            hidden = hidden + change
+            mlp_input = norm(hidden)
+        return hidden + self.tensor_group.sum(mlp(shared_input(mlp_input)))
 
     def forward(
         self,
@@ -162,8 +210,9 @@ class DecoderLayer(nn.Module, ABC):
 
     def _run_before(self, call: _LayerCall, hidden: Tensor, tile_size: int) -> list[Tensor]:
         """Runs `before` on each tile, and returns the mixer's inputs for all tokens."""
-        hidden_tiles = hidden.split(tile_size, dim=1)
-        cos_tiles, sin_tiles = (table.split(tile_size, dim=-2) for table in call.rope)
+        lengths = _tile_lengths(hidden.size(1), tile_size)
+        hidden_tiles = _tiles(hidden, lengths, dim=1)
+        cos_tiles, sin_tiles = (_tiles(table, lengths, dim=-2) for table in call.rope)
         queried_rows = range(hidden.size(1)) if call.rows is None else call.mixers.scored_rows
         results = []
         for tile, before in enumerate(self._before_functions(call, len(hidden_tiles))):
@@ -174,8 +223,8 @@ class DecoderLayer(nn.Module, ABC):
     def _run_after(self, call: _LayerCall, hidden: Tensor, mixed: Sequence[Tensor], tile_size: float) -> Tensor:
         """Runs `after` on each tile, and returns the layer's output for all tokens."""
         mlps, lengths = self._mlp_tiles(call, hidden.size(1), tile_size)
-        hidden_tiles = hidden.split(lengths, dim=1)
-        mixed_tiles = [tensor.split(lengths) for tensor in mixed]
+        hidden_tiles = _tiles(hidden, lengths, dim=1)
+        mixed_tiles = [_tiles(tensor, lengths, dim=0) for tensor in mixed]
         outputs = []
         for tile, after in enumerate(self._after_functions(call, len(lengths))):
             tile_mixed = [tiles[tile] for tiles in mixed_tiles]
@@ -219,13 +268,10 @@ class DecoderLayer(nn.Module, ABC):
         return [partial(recomputed, partial(Products().call, function)) for _ in range(tiles)]
 
     def _mlp_tiles(self, call: _LayerCall, tokens: int, tile_size: float) -> tuple[list[Any], list[int]]:
-        """Returns each tile's MLP, and each tile's length. There is one tile even without tokens."""
+        """Returns each tile's MLP, and each tile's length."""
         if self.has_experts:
             dispatches = call.mixers.expert_tiles(self._number, tokens, tile_size, call.rows)
-            mlps = [partial(mix_experts, self.mlp, dispatch) for dispatch in dispatches]
+            mlps = [partial(mix_experts, self.mlp, self.form_of(experts_swiglu), dispatch) for dispatch in dispatches]
             return mlps, [dispatch.tokens for dispatch in dispatches]
-        if not tokens:
-            return [self.mlp], [0]
-        step = int(min(tile_size, tokens))
-        lengths = [min(step, tokens - start) for start in range(0, tokens, step)]
+        lengths = _tile_lengths(tokens, tile_size)
         return [self.mlp] * len(lengths), lengths

@@ -5,12 +5,13 @@ from functools import partial
 from typing import Any
 
 from torch import Tensor
-from torch.nn.functional import softplus
 
 from mmsp_models.errors import ModelError
-from mmsp_models.layers.decoder import DecoderLayer
+from mmsp_models.layers.convolution import convolve
+from mmsp_models.layers.decoder import DecoderLayer, Use
 from mmsp_models.layers.mixers import Mixers
-from mmsp_models.layers.operators import convolve
+from mmsp_models.layers.operators import decay_and_rate
+from mmsp_models.layers.products import shared_input
 from mmsp_models.sizes import DeltaHeads
 
 
@@ -36,11 +37,15 @@ class DeltaRuleLayer(DecoderLayer):
     def before(self, hidden: Tensor, cos: Tensor, sin: Tensor, queried: slice) -> tuple[Tensor, ...]:
         """Returns q, k and v side by side and not yet convolved, the log of each head's decay, and its update rate."""
         attention = self.linear_attn
-        hidden = self.mixer_input(hidden).squeeze(0)
-        log_decay = -attention.A_log.float().exp() * softplus(attention.in_proj_a(hidden).float() + attention.dt_bias)
-        qkv = attention.in_proj_qkv(hidden)
-        beta = attention.in_proj_b(hidden).sigmoid()
-        return qkv, log_decay, beta
+        hidden = shared_input(self.mixer_input(hidden).squeeze(0))
+        a = attention.in_proj_a(hidden)
+        b = attention.in_proj_b(hidden)
+        log_decay, beta = self.form_of(decay_and_rate)(a, b, attention.A_log, attention.dt_bias)
+        return attention.in_proj_qkv(hidden), log_decay, beta
+
+    def uses(self) -> dict[str, Use]:
+        heads = self.heads.value_heads
+        return super().uses() | {"decay": Use(decay_and_rate, ((heads,), (heads,)), (heads, heads))}
 
     def mix(self, mixers: Mixers, scored_only: bool, *tensors: Tensor) -> tuple[Tensor, ...]:
         return (mixers.delta_rule(self, self.heads, self.convolve, *tensors, self.linear_attn.conv1d.weight),)

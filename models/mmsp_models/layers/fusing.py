@@ -2,22 +2,27 @@
 
 from collections.abc import Container, Iterator
 from functools import partial
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 from mmsp_models.layers.attention import AttentionLayer
+from mmsp_models.layers.convolution import convolve
+from mmsp_models.layers.decoder import DecoderLayer, Use
 from mmsp_models.layers.delta_rule import DeltaRuleLayer
-from mmsp_models.layers.operators import convolve, fused_gated_norm, fused_mlp, fused_norm, fused_rotate
+from mmsp_models.layers.operators import fused_gated_norm, fused_mlp, fused_norm, fused_rotate
 from mmsp_models.layers.tower import TowerBlock
+
+_FORWARDS: dict[str, Any] = {"RMSNorm": fused_norm, "gated RMSNorm": fused_gated_norm, "SwiGLU": fused_mlp}
 
 
 class Site(NamedTuple):
     """Describes all modules of one kind and size, which one self-check stands for."""
 
-    operator: Literal["RMSNorm", "gated RMSNorm", "rope", "SwiGLU", "convolution"]
+    operator: str
     in_tower: bool
-    # These are a norm's width; an MLP's two widths; a convolution's width and channels; or rope's width, the head size,
-    # and the counts of heads.
-    sizes: tuple[int, ...]
+    # These are a norm's width; an MLP's two widths; a convolution's `DeltaHeads`; or rope's width, the head size, and
+    # the counts of heads.
+    sizes: tuple[int, ...] = ()
+    use: Use | None = None  # Only an operator that a layer calls itself has this.
 
     def __str__(self) -> str:
         name = f"tower {self.operator}" if self.in_tower else self.operator
@@ -35,17 +40,20 @@ def find_sites(family: Any) -> Iterator[tuple[Site, Any]]:
             site = _site_of(module, part, in_tower)
             if site:
                 yield site, module
+            if isinstance(module, DecoderLayer):
+                for name, use in module.uses().items():
+                    yield Site(name, in_tower, use=use), module
 
 
 def _site_of(module: Any, part: Any, in_tower: bool) -> Site | None:
     """Returns the site of a module within `part`, which is the decoder or the tower, if it has a fused form."""
     class_name = type(module).__name__
-    if class_name.endswith("RMSNorm") and not getattr(module, "group_size", None):
+    if class_name.endswith("RMSNorm"):
         return Site("RMSNorm", in_tower, (len(module.weight),))
-    if class_name.endswith("RMSNormGated") and getattr(module, "activation", "silu") == "silu":
+    if class_name.endswith("RMSNormGated") and module.activation in ("silu", "sigmoid"):
         return Site("gated RMSNorm", in_tower, (len(module.weight),))
     if isinstance(module, DeltaRuleLayer):
-        return Site("convolution", in_tower, (module.heads.convolution_width, module.heads.qkv_width))
+        return Site("convolution", in_tower, module.heads)
     if class_name.endswith("MLP") and hasattr(module, "gate_proj"):
         return Site("SwiGLU", in_tower, (module.intermediate_size, module.hidden_size))
     if isinstance(module, AttentionLayer):
@@ -59,13 +67,14 @@ def _site_of(module: Any, part: Any, in_tower: bool) -> Site | None:
 
 
 def fuse_module(site: Site, module: Any) -> None:
-    if site.operator == "rope":
+    if site.use:
+        module.fused.add(site.use.operator)
+    elif site.operator == "rope":
         module.rotate = fused_rotate
     elif site.operator == "convolution":
         module.convolve = partial(convolve, fused=True)
     else:
-        forwards: Any = {"RMSNorm": fused_norm, "gated RMSNorm": fused_gated_norm, "SwiGLU": fused_mlp}
-        module.forward = partial(forwards[site.operator], module)
+        module.forward = partial(_FORWARDS[site.operator], module)
 
 
 def fuse(family: Any, sites: Container[object]) -> None:

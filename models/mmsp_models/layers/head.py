@@ -1,18 +1,19 @@
 """Computes the log-probabilities of targets without ever holding all the logits."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from mmsp_models.layers.operators import Compiled
+from mmsp_models.layers.compiling import Compiled
 from mmsp_models.layers.tensor_group import TensorGroup
 from mmsp_models.sizes import logit_rows
 
 _BACKWARD_COLUMNS = 8192
 
 
-def _chunks(count: int, size: int) -> list[slice]:
+def chunks(count: int, size: int) -> list[slice]:
     return [slice(start, start + size) for start in range(0, count, size)]
 
 
@@ -31,6 +32,37 @@ def _logits_backward(logits: Tensor, targets: Tensor, scores: Tensor, lse: Tenso
     return torch.where(is_target, -grad * scores.expm1(), (logits - lse).exp_().mul_(-grad)).to(logits.dtype)
 
 
+def head_gradients(
+    hidden: Tensor, weight: Tensor, logits_grad: Callable[[slice, slice], Tensor], trains: bool, copies: int = 1
+) -> tuple[Tensor, Tensor | None]:
+    """Returns the gradients of `hidden` and, if the head `trains`, of its `weight`.
+
+    `logits_grad` gives the gradient of some rows and columns of the logits, and needs `copies` times the memory of a
+    log-softmax for that. A chunk has many tokens and few columns, so the head's large gradient is added to only rarely.
+    """
+    vocabulary = len(weight)
+    chunk_columns = min(vocabulary, _BACKWARD_COLUMNS)
+    chunk_rows = max(1, logit_rows(vocabulary) * vocabulary // chunk_columns // copies)
+    row_chunks = chunks(len(hidden), chunk_rows)
+
+    hidden_grad = torch.empty_like(hidden)
+    weight_grad = None
+    if trains:
+        # Without tokens it is zero, and not None: every rank must give the engine a gradient for the head.
+        sum_dtype = torch.float32 if len(row_chunks) > 1 else weight.dtype
+        weight_grad = torch.zeros_like(weight, dtype=sum_dtype)
+
+    for rows in row_chunks:
+        rows_grad = torch.zeros_like(hidden[rows], dtype=torch.float32)
+        for columns in chunks(vocabulary, chunk_columns):
+            chunk_grad = logits_grad(rows, columns)
+            rows_grad += chunk_grad @ weight[columns]
+            if weight_grad is not None:
+                weight_grad[columns].add_(chunk_grad.T @ hidden[rows])
+        hidden_grad[rows] = rows_grad
+    return hidden_grad, None if weight_grad is None else weight_grad.to(weight.dtype)
+
+
 class _LogProbabilities(torch.autograd.Function):
     @staticmethod
     def forward(
@@ -41,7 +73,7 @@ class _LogProbabilities(torch.autograd.Function):
         scores = hidden.new_empty(len(hidden), 1, dtype=torch.float32)
         lse = hidden.new_empty(len(hidden), 1, dtype=torch.float32)
         local_targets = targets.clamp(0, len(weight) - 1)
-        for rows in _chunks(len(hidden), logit_rows(len(weight))):
+        for rows in chunks(len(hidden), logit_rows(len(weight))):
             scores[rows], lse[rows] = score(hidden[rows] @ weight.T, local_targets[rows])
         if tensor_group.size > 1:
             # This is the log of the probability that falls on this rank's part of the vocabulary.
@@ -53,35 +85,14 @@ class _LogProbabilities(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
-        """Works in chunks of many tokens and few columns, so that the head's large gradient is added to only rarely."""
         hidden, weight, targets, scores, lse = ctx.saved_tensors
         grad = grad.contiguous()
-        vocabulary = len(weight)
-        chunk_columns = min(vocabulary, _BACKWARD_COLUMNS)
-        chunk_rows = max(1, logit_rows(vocabulary) * vocabulary // chunk_columns)
-        row_chunks = _chunks(len(hidden), chunk_rows)
 
-        hidden_grad = torch.empty_like(hidden)
-        weight_grad = None
-        if ctx.needs_input_grad[1]:
-            # Without tokens it is zero, and not None: every rank must give the engine a gradient for the head.
-            sum_dtype = torch.float32 if len(row_chunks) > 1 else weight.dtype
-            weight_grad = torch.zeros_like(weight, dtype=sum_dtype)
+        def logits_grad(rows: slice, columns: slice) -> Tensor:
+            logits = hidden[rows] @ weight[columns].T
+            return ctx.logits_backward(logits, targets[rows] - columns.start, scores[rows], lse[rows], grad[rows])
 
-        for rows in row_chunks:
-            rows_grad = torch.zeros_like(hidden[rows], dtype=torch.float32)
-            for columns in _chunks(vocabulary, chunk_columns):
-                logits = hidden[rows] @ weight[columns].T
-                chunk_targets = targets[rows] - columns.start
-                logits_grad = ctx.logits_backward(logits, chunk_targets, scores[rows], lse[rows], grad[rows])
-                rows_grad += logits_grad @ weight[columns]
-                if weight_grad is not None:
-                    weight_grad[columns].add_(logits_grad.T @ hidden[rows])
-            hidden_grad[rows] = rows_grad
-
-        if weight_grad is not None:
-            weight_grad = weight_grad.to(weight.dtype)
-        return hidden_grad, weight_grad, None, None, None
+        return *head_gradients(hidden, weight, logits_grad, ctx.needs_input_grad[1]), None, None, None
 
 
 def is_likeliest(hidden: Tensor, weight: Tensor, targets: Tensor, tensor_group: TensorGroup) -> Tensor:

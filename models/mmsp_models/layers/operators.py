@@ -1,43 +1,14 @@
-"""Implements rope and linear attention's convolution, and fused forms of those, of RMSNorm and of SwiGLU.
+"""Defines the token-local operators that have a fused form, and puts those in the place of stock modules."""
 
-Each fused operator is a forward and a backward function, compiled apart and joined by autograd by hand. So no compiled
-graph holds a weight or a saved tensor, and checkpointing and the engines see ordinary operators.
-"""
-
-from collections.abc import Callable
-from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import linear, pad, silu
+from torch.nn.functional import linear, pad, silu, softplus
+
+from mmsp_models.layers.compiling import Compiled, Operator
 
 _ALIGNMENT = 8  # A GPU's fast matmuls need rows of a multiple of 16 bytes.
-
-
-class Compiled:
-    """Compiles a function of tensors once for any number of rows.
-
-    Arguments with two or more dimensions have a row for each token, and all their other sizes are fixed.
-    """
-
-    def __init__(self, function: Callable[..., Any]) -> None:
-        self.plain = function
-
-    @cached_property
-    def _compiled(self) -> Callable[..., Any]:
-        return torch.compile(self.plain, dynamic=False)
-
-    @torch.no_grad()
-    def __call__(self, *arguments: Any) -> Any:
-        if len(arguments[0]) < 2:  # torch would compile these sizes anew.
-            return self.plain(*arguments)
-        # An engine's parameter or a view would be compiled anew too, and `data` is neither.
-        arguments = tuple(value.data if isinstance(value, Tensor) else value for value in arguments)
-        for value in arguments:
-            if isinstance(value, Tensor) and value.dim() > 1:
-                torch._dynamo.maybe_mark_dynamic(value, 0)
-        return self._compiled(*arguments)
 
 
 def _rows(tensor: Tensor) -> Tensor:
@@ -87,92 +58,95 @@ def fused_rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     return _Rope.apply(x, cos.contiguous(), sin.contiguous())
 
 
-def _normalised(x: Tensor, epsilon: float) -> tuple[Tensor, Tensor]:
-    """Returns the rows in fp32 with a root mean square of one, and the factor that each was multiplied by."""
-    factor = torch.rsqrt(x.float().square().mean(1, keepdim=True) + epsilon)
-    return x * factor, factor
+def _normed(x: Tensor, weight: Tensor, epsilon: float, offset: float) -> Tensor:
+    x = x.float()
+    return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + epsilon) * (weight.float() + offset)
 
 
-@Compiled
-def _norm(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
-    unit, _ = _normalised(x, epsilon)
-    return (unit * weight).to(x.dtype)
+def norm_constants(stock: Any) -> dict[str, float]:
+    """Returns the keywords of the operators below for a stock RMSNorm."""
+    if hasattr(stock, "eps"):  # This is Qwen3.5's norm, whose weight is centred on zero.
+        return {"epsilon": stock.eps, "offset": 1}
+    return {"epsilon": stock.variance_epsilon, "offset": 0}
 
 
-@Compiled
-def _norm_backward(grad: Tensor, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
-    unit, factor = _normalised(x, epsilon)
-    unit_grad = grad.float() * weight
-    along_unit = (unit_grad * unit).mean(1, keepdim=True)
-    return ((unit_grad - unit * along_unit) * factor).to(x.dtype)
+@Operator
+def rms_norm(x: Tensor, weight: Tensor, *, epsilon: float, offset: float, group: int = 0) -> Tensor:
+    """With `group`, each run of that many values is normalised by itself."""
+    if group:
+        return _normed(x.unflatten(1, (-1, group)), weight.view(-1, group), epsilon, offset).flatten(1).to(x.dtype)
+    return _normed(x, weight, epsilon, offset).to(x.dtype)
 
 
-@Compiled
-def _norm_weight_backward(grad: Tensor, x: Tensor, epsilon: float) -> Tensor:
-    unit, _ = _normalised(x, epsilon)
-    return (grad * unit).sum(0).to(x.dtype)
+@Operator
+def residual_norm(hidden: Tensor, change: Tensor, weight: Tensor, *, epsilon: float, offset: float) -> Any:
+    """Returns the sum of the first two, and its norm."""
+    hidden = hidden + change
+    return hidden, _normed(hidden, weight, epsilon, offset).to(hidden.dtype)
 
 
-class _Norm(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
-        ctx.epsilon = epsilon
-        ctx.save_for_backward(x, weight)
-        return _norm(x, weight, epsilon)
+@Operator
+def gated_norm(x: Tensor, gate: Tensor, weight: Tensor, *, epsilon: float, activation: str) -> Tensor:
+    activated = silu(gate.float()) if activation == "silu" else gate.float().sigmoid()
+    return (_normed(x, weight, epsilon, offset=0) * activated).to(x.dtype)
 
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Any:
-        x, weight = ctx.saved_tensors
-        grad = grad.contiguous()
-        weight_grad = _norm_weight_backward(grad, x, ctx.epsilon) if ctx.needs_input_grad[1] else None
-        return _norm_backward(grad, x, weight, ctx.epsilon), weight_grad, None
+
+@Operator
+def swiglu(gate: Tensor, up: Tensor) -> Tensor:
+    return (silu(gate.float()) * up).to(gate.dtype)
+
+
+@Operator
+def experts_swiglu(gate_and_up: Tensor, weights: Tensor, *updates: Tensor) -> Tensor:
+    """Takes both halves side by side, each row's routing weight as a column, and any update of the halves by LoRA."""
+    gate, up = sum(updates, gate_and_up).chunk(2, dim=1)
+    return silu(gate) * up * weights
+
+
+@Operator
+def sigmoid_gate(x: Tensor, gate: Tensor) -> Tensor:
+    return x * gate.sigmoid()
+
+
+@Operator
+def decay_and_rate(a: Tensor, b: Tensor, log_strength: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
+    """Returns the log of each linear attention head's decay in fp32, and its update rate."""
+    return -log_strength.float().exp() * softplus(a.float() + bias), b.sigmoid()
+
+
+@Operator
+def mean_of_streams(normed: Tensor, gates: Tensor, *, streams: int) -> Tensor:
+    return (normed * gates.sigmoid()).unflatten(1, (streams, -1)).mean(1)
+
+
+@Operator
+def add_to_streams(hidden: Tensor, change: Tensor, gates: Tensor) -> Tensor:
+    """Adds `change` to each stream of `hidden`, times twice the sigmoid of its gate over the number of streams."""
+    shares = 2 * torch.sigmoid(gates / gates.size(1))
+    return hidden + (change[:, None] * shares[..., None]).flatten(1)
 
 
 def fused_norm(stock: Any, x: Tensor) -> Tensor:
     """Takes the place of a stock RMSNorm's `forward`."""
-    if hasattr(stock, "eps"):  # This is Qwen3.5's norm, whose weight is centred on zero.
-        return _Norm.apply(_rows(x), 1 + stock.weight.float(), stock.eps).view(x.shape)
-    return _Norm.apply(_rows(x), stock.weight, stock.variance_epsilon).view(x.shape)
-
-
-@Compiled
-def _swiglu(gate: Tensor, up: Tensor) -> Tensor:
-    return (silu(gate.float()) * up).to(gate.dtype)
-
-
-@Compiled
-def _swiglu_backward(grad: Tensor, gate: Tensor, up: Tensor) -> tuple[Tensor, Tensor]:
-    sigmoid = gate.float().sigmoid()
-    slope = sigmoid * (1 + gate * (1 - sigmoid))
-    gate_grad = (slope * up * grad).to(gate.dtype)
-    up_grad = (sigmoid * gate * grad).to(gate.dtype)
-    return gate_grad, up_grad
-
-
-class _SwiGlu(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, gate: Tensor, up: Tensor) -> Tensor:
-        ctx.save_for_backward(gate, up)
-        return _swiglu(gate, up)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Any:
-        return _swiglu_backward(grad.contiguous(), *ctx.saved_tensors)
+    group = getattr(stock, "group_size", None) or 0
+    return rms_norm(_rows(x), stock.weight, **norm_constants(stock), group=group).view(x.shape)
 
 
 def fused_gated_norm(stock: Any, x: Tensor, gate: Tensor) -> Tensor:
     """Takes the place of a stock gated RMSNorm's `forward`."""
-    return _SwiGlu.apply(gate, fused_norm(stock, x))
+    constants = {"epsilon": stock.variance_epsilon, "activation": stock.activation}
+    return gated_norm(_rows(x), _rows(gate), stock.weight, **constants).view(x.shape)
 
 
 def fused_mlp(stock: Any, x: Tensor) -> Tensor:
     """Takes the place of a stock SwiGLU MLP's `forward`."""
-    rows = _rows(x)
     padding = -stock.intermediate_size % _ALIGNMENT
     is_plain = all(type(layer) is nn.Linear for layer in (stock.gate_proj, stock.up_proj, stock.down_proj))
     if padding and is_plain:
-        return _padded_mlp(stock, rows, padding).view(x.shape)
-    return stock.down_proj(_SwiGlu.apply(stock.gate_proj(rows), stock.up_proj(rows))).view(x.shape)
+        return _padded_mlp(stock, _rows(x), padding).view(x.shape)
+    gate = _rows(stock.gate_proj(x))
+    up = _rows(stock.up_proj(x))
+    return stock.down_proj(swiglu(gate, up)).view(x.shape)
 
 
 def _padded_mlp(stock: Any, rows: Tensor, padding: int) -> Tensor:
@@ -188,47 +162,4 @@ def _padded_mlp(stock: Any, rows: Tensor, padding: int) -> Tensor:
     up_bias = padded_bias(stock.up_proj)
     gate = linear(rows, pad(stock.gate_proj.weight, (0, 0, 0, padding)), gate_bias)
     up = linear(rows, pad(stock.up_proj.weight, (0, 0, 0, padding)), up_bias)
-    return linear(_SwiGlu.apply(gate, up), pad(stock.down_proj.weight, (0, padding)), stock.down_proj.bias)
-
-
-def _apply_taps(x: Tensor, taps: Tensor) -> Tensor:
-    """Convolves `x` with `taps`, which are [width, channels], in fp32. The result has `width - 1` fewer rows."""
-    rows = len(x) - taps.size(0) + 1
-    total = x[:rows] * taps[0]
-    for shift in range(1, taps.size(0)):
-        total.addcmul_(x[shift : shift + rows], taps[shift])
-    return total
-
-
-@Compiled
-def _convolution(x: Tensor, weight: Tensor) -> Tensor:
-    return silu(_apply_taps(x, weight.T.contiguous()), inplace=True).to(x.dtype)
-
-
-@Compiled
-def _convolution_backward(grad: Tensor, x: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
-    """Returns the gradients of `x` and of the weight."""
-    taps = weight.T.contiguous()
-    width = weight.size(1)
-    grad = torch.ops.aten.silu_backward(grad.float(), _apply_taps(x, taps))
-    weight_grad = torch.stack([(grad * x[shift : shift + len(grad)]).sum(0) for shift in range(width)], dim=1)
-    x_grad = _apply_taps(pad(grad, (0, 0, width - 1, width - 1)), taps.flip(0))
-    return x_grad.to(x.dtype), weight_grad
-
-
-class _Convolution(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, fused: bool) -> Tensor:
-        forward = _convolution if fused else _convolution.plain
-        ctx.backward_function = _convolution_backward if fused else _convolution_backward.plain
-        ctx.save_for_backward(x, weight)
-        return forward(x, weight)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Any:
-        return *ctx.backward_function(grad.contiguous(), *ctx.saved_tensors), None
-
-
-def convolve(x: Tensor, weight: Tensor, fused: bool) -> Tensor:
-    """Applies a depthwise `Conv1d` with this weight and then SiLU to [tokens, channels], without padding."""
-    return _Convolution.apply(x, weight.float().flatten(1), fused)
+    return linear(swiglu(gate, up), pad(stock.down_proj.weight, (0, padding)), stock.down_proj.bias)

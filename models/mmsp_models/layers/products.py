@@ -40,12 +40,51 @@ class Products:
 _current: ContextVar[Products | None] = ContextVar("products", default=None)
 
 
+class _InputGradient:
+    """Adds up the gradient of an input that several matmuls read. Each adds its term as it computes it."""
+
+    def __init__(self) -> None:
+        self.rows: Tensor | None = None
+
+    def add(self, grad_rows: Tensor, weight: Tensor) -> None:
+        self.rows = grad_rows @ weight if self.rows is None else self.rows.addmm_(grad_rows, weight)
+
+
+class _SharedInput(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, gradient: _InputGradient) -> Tensor:
+        ctx.set_materialize_grads(False)
+        ctx.gradient = gradient
+        ctx.shape = x.shape
+        return x.detach()
+
+    @staticmethod
+    def backward(ctx: Any, of_other_readers: Tensor | None) -> Any:
+        rows = ctx.gradient.rows
+        ctx.gradient.rows = None
+        if rows is None:
+            return of_other_readers, None
+        grad = rows.view(ctx.shape)
+        return grad if of_other_readers is None else grad.add_(of_other_readers), None
+
+
+def shared_input(x: Tensor) -> Tensor:
+    """Returns `x` for several calls of `product`, whose gradients then need no pass of their own to add up."""
+    if not (x.requires_grad and torch.is_grad_enabled()) or hasattr(x, "input_gradient"):
+        return x
+    gradient = _InputGradient()
+    shared = _SharedInput.apply(x, gradient)
+    shared.input_gradient = gradient
+    return shared
+
+
 class _Product(torch.autograd.Function):
     """Gives `out` the gradients of `x @ weight.T + bias + low_rank @ lora_b.T`, and computes nothing itself."""
 
     @staticmethod
     def forward(ctx: Any, out: Tensor, x: Tensor, weight: Tensor, bias: Any, low_rank: Any, lora_b: Any) -> Tensor:
         ctx.save_for_backward(x if weight.requires_grad else None, weight, low_rank, lora_b)
+        ctx.input_gradient = getattr(x, "input_gradient", None)
         return out.detach()
 
     @staticmethod
@@ -53,7 +92,11 @@ class _Product(torch.autograd.Function):
         x, weight, low_rank, lora_b = ctx.saved_tensors
         _, needs_x, needs_weight, needs_bias, needs_low_rank, needs_lora_b = ctx.needs_input_grad
         grad_rows = grad.flatten(0, -2)
-        x_grad = grad @ weight if needs_x else None
+        x_grad = None
+        if ctx.input_gradient:
+            ctx.input_gradient.add(grad_rows, weight)
+        elif needs_x:
+            x_grad = grad @ weight
         weight_grad = grad_rows.T @ x.flatten(0, -2) if needs_weight else None
         bias_grad = grad_rows.sum(0) if needs_bias else None
         low_rank_grad = grad @ lora_b if needs_low_rank else None
@@ -65,7 +108,7 @@ def product(base: Any, x: Tensor, low_rank: Tensor | None = None, lora_b: Tensor
     """Returns what the linear module `base` gives for `x`, plus `low_rank @ lora_b.T` in the same memory."""
     products = _current.get()
     weight, bias = base.weight, base.bias
-    if products is None and low_rank is None:
+    if products is None and low_rank is None and not hasattr(x, "input_gradient"):
         return nn.functional.linear(x, weight, bias)
     recorded = products.take() if products else None
     if recorded is not None:

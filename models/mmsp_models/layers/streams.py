@@ -10,13 +10,14 @@ from torch import Tensor
 from torch.nn.functional import rms_norm, silu
 
 from mmsp_models.layers.attention import GatedAttentionLayer
-from mmsp_models.layers.decoder import DecoderLayer
+from mmsp_models.layers.decoder import DecoderLayer, Use
 from mmsp_models.layers.delta_rule import DeltaRuleLayer
 from mmsp_models.layers.fp32_sums import summing_in_fp32
 from mmsp_models.layers.halos import with_halos, without_gaps
 from mmsp_models.layers.mixers import LookbackTile, Mixers, NgramWindow
 from mmsp_models.layers.ngram_table import NgramTable
-from mmsp_models.layers.operators import rotate
+from mmsp_models.layers.operators import add_to_streams, mean_of_streams, rotate
+from mmsp_models.layers.products import shared_input
 from mmsp_models.layers.recomputing import recomputed
 from mmsp_models.sizes import IndexHeads, tile_rows
 
@@ -24,11 +25,6 @@ from mmsp_models.sizes import IndexHeads, tile_rows
 def norm_in_groups(size: int, epsilon: float, x: Tensor) -> Tensor:
     """Takes the place of a stock norm's `_norm`, which fails on a rank that has no scored token."""
     return rms_norm(x.unflatten(-1, (-1, size)), [size], eps=epsilon).flatten(-2)
-
-
-def _add_to_streams(hidden: Tensor, change: Tensor, gates: Tensor) -> Tensor:
-    """Adds `change`, [..., hidden], to each stream of `hidden`, scaled by that stream's entry in `gates`."""
-    return hidden + (change.unsqueeze(-2) * gates.unsqueeze(-1)).flatten(-2)
 
 
 class _StreamsLayer(DecoderLayer):
@@ -40,14 +36,38 @@ class _StreamsLayer(DecoderLayer):
         # The gates' norms work in fp32.
         self.tile_width = max(self.tile_width, 2 * len(self.attn_hyper_connection.hc_norm.weight))
 
+    def uses(self) -> dict[str, Use]:
+        streams = self.attn_hyper_connection.hc_count
+        one = (self.attn_hyper_connection.hidden_size,)
+        all_ = (len(self.attn_hyper_connection.hc_norm.weight),)
+        return super().uses() | {
+            "reading the streams": Use(mean_of_streams, (all_, all_), constants=(("streams", streams),)),
+            "writing the streams": Use(add_to_streams, (all_, one, (streams,))),
+        }
+
+    def _read(self, connection: Any, hidden: Tensor) -> tuple[Tensor, Tensor]:
+        """Returns what a stock gated residual reads from [tokens, streams * hidden], and the normed streams."""
+        streams = connection.hc_count
+        normed = shared_input(connection.hc_norm(hidden))
+        gates = connection.input_mix_weight_up(silu(connection.input_mix_weight_down(normed) / streams))
+        return self.form_of(mean_of_streams)(normed, gates, streams=streams)[None], normed
+
+    def _around(self, connection: Any, block: Callable[[Tensor], Tensor], hidden: Tensor) -> Tensor:
+        """Adds to the streams what `block` makes of them."""
+        block_input, normed = self._read(connection, hidden)
+        gates = connection.block_inject_weight(normed)
+        change = self.tensor_group.sum(block(block_input))
+        return self.form_of(add_to_streams)(hidden, change.squeeze(0), gates)
+
     def mixer_input(self, hidden: Tensor) -> Tensor:
-        return self.attn_hyper_connection(hidden)[0]
+        return self._read(self.attn_hyper_connection, hidden.squeeze(0))[0]
 
     def after(self, mlp: Callable[[Tensor], Tensor], hidden: Tensor, *mixed: Tensor) -> Tensor:
-        mixer_input, _, gates = self.attn_hyper_connection(hidden)
-        hidden = _add_to_streams(hidden, self.tensor_group.sum(self.project(lambda: mixer_input, *mixed)), gates)
-        mlp_input, _, gates = self.mlp_hyper_connection(hidden)
-        return _add_to_streams(hidden, self.tensor_group.sum(mlp(mlp_input)), gates)
+        def project(mixer_input: Tensor) -> Tensor:
+            return self.project(lambda: mixer_input, *mixed)
+
+        hidden = self._around(self.attn_hyper_connection, project, hidden.squeeze(0))
+        return self._around(self.mlp_hyper_connection, mlp, hidden)[None]
 
 
 class IndexedLayer(_StreamsLayer, GatedAttentionLayer):

@@ -20,3 +20,7 @@ class TensorGroup:
     def gather(self, local: Tensor) -> Tensor:
         """Returns all ranks' tensors as [ranks, ...], without a gradient."""
         return local[None]
+
+    def join_columns(self, local: Tensor, columns: int) -> Tensor:
+        """Returns the matrix of that many columns, of which each rank has its share, without a gradient."""
+        return local

@@ -265,6 +265,8 @@ class Source:
             return True
         names = {name for name in self.tensors if ".visual." in name}
         other_names = {name for name in other.tensors if ".visual." in name}
+        if not names and not other_names:  # Neither has a tower, nor a config of one.
+            return True
         if names != other_names or self.config.vision_config.to_dict() != other.config.vision_config.to_dict():
             return False
         return all(torch.equal(self.read(name), other.read(name)) for name in names)

@@ -9,13 +9,13 @@ from mmsp_processors.errors import RowError
 from mmsp_processors.formats.columns import Row
 from mmsp_processors.formats.content import Inline
 from mmsp_processors.formats.locating import PICTURE_SUFFIXES, Locator
-from mmsp_processors.formats.markup import PLACEHOLDER, check_markup
+from mmsp_processors.formats.markup import PLACEHOLDER, Verbatim, check_markup
 from mmsp_processors.formats.messages import RawTurn
 from mmsp_processors.formats.options import NAMES, combine, object_names, read_options
 from mmsp_processors.formats.values import parse_json
 from mmsp_processors.notes import Note, is_filled, note_unread
 
-_KINDS: tuple[MediaKind, ...] = ("image", "video")
+KINDS: tuple[MediaKind, ...] = ("image", "video")
 # The roles in whose text a placeholder may stand for a file, the usual ones first. The others are LLaMA-Factory's.
 _MEDIA_ROLES = (("system", "user"), ("user",), ("user", "assistant"))
 _Parts = list[str | Inline]
@@ -33,7 +33,7 @@ class Binder:
 
         A media column whose name starts with `prefix`, such as rejected_images, takes the place of the usual one.
         """
-        columns = {kind: row.preferred_column(f"{kind}s", prefix) for kind in _KINDS}
+        columns = {kind: row.preferred_column(f"{kind}s", prefix) for kind in KINDS}
         if _is_plain_text(messages) and not any(map(row.has, columns.values())):
             return tuple(_turn(message, message.parts) for message in messages)
 
@@ -67,16 +67,18 @@ class Binder:
         if isinstance(part, str):
             return part
         if part.value is not None:
-            return self._file(part.kind, part.value, part.fields, row)
+            return self.file(part.kind, part.value, part.fields, row)
         kind: MediaKind = "video" if image_means_video else part.kind
-        return self._file(kind, files[kind].pop(0), part.fields, row)
+        return self.file(kind, files[kind].pop(0), part.fields, row)
 
     def _unplaced_files(self, messages: Sequence[RawTurn], row: Row, column: str, kind: MediaKind) -> list[Any]:
         """Returns the files of a media column that the messages do not hold themselves."""
-        all_media = [part for message in messages for part in _split(message.parts) if isinstance(part, Inline)]
+        all_media = [
+            part for message in messages for part in split_placeholders(message.parts) if isinstance(part, Inline)
+        ]
         if not self.sees_media and not all_media and row.names.is_guess(column):
             return []  # Neither the entry nor the text asks a text model to look at them.
-        files = _column_files(row.get(column), kind)
+        files = column_files(row.get(column), kind)
         media = [part for part in all_media if part.kind == kind]
         embedded = [part.value for part in media if part.value is not None]
         if not embedded:
@@ -91,10 +93,10 @@ class Binder:
 
     def _without_embedded(self, files: list[Any], embedded: list[Any], kind: MediaKind, row: Row) -> list[Any]:
         """Leaves out the files of a column that only repeat those within the messages."""
-        embedded_sources = [self._file(kind, value, {}, row).source for value in embedded]
+        embedded_sources = [self.file(kind, value, {}, row).source for value in embedded]
         others = []
         for value in files:
-            source = self._file(kind, value, {}, row).source
+            source = self.file(kind, value, {}, row).source
             if source not in embedded_sources:
                 others.append(value)
                 continue
@@ -103,7 +105,7 @@ class Binder:
                 note_unread(value, ("bytes", "path", "url", kind), "media field", row.notes)
         return others
 
-    def _file(self, kind: MediaKind, value: Any, part_fields: Mapping[str, Any], row: Row) -> MediaFile:
+    def file(self, kind: MediaKind, value: Any, part_fields: Mapping[str, Any], row: Row) -> MediaFile:
         """Locates a file. `part_fields` are the other fields of the content part that stands for it."""
         value, fields = _unwrapped(value, kind)
         fields |= {name: field for name, field in part_fields.items() if is_filled(field)}
@@ -142,7 +144,7 @@ def _is_plain_text(messages: Sequence[RawTurn]) -> bool:
 def _missing_placeholders(placeholders: list[MediaKind], files: _Files, row: Row) -> list[Inline]:
     """Returns a placeholder for each file that has none, videos first. A placeholder without a file is an error."""
     missing: list[Inline] = []
-    for kind in _KINDS:
+    for kind in KINDS:
         placeholder_count = placeholders.count(kind)
         file_count = len(files[kind])
         if placeholder_count and not file_count:
@@ -170,7 +172,7 @@ def _unwrapped(value: Any, kind: MediaKind) -> tuple[Any, dict[str, Any]]:
 
 def _media_roles(messages: Sequence[RawTurn], files: _Files, has_entry: bool) -> tuple[str, ...]:
     """Returns the first of `_MEDIA_ROLES` that gives each file a placeholder, and each placeholder a file."""
-    file_kinds = [kind for kind in _KINDS for _ in files[kind]]
+    file_kinds = [kind for kind in KINDS for _ in files[kind]]
     if file_kinds or has_entry:
         for roles in _MEDIA_ROLES:
             if sorted(_placeholders(_split_messages(messages, roles))) == file_kinds:
@@ -190,14 +192,17 @@ def _turn(message: RawTurn, parts: tuple[Any, ...]) -> Turn:
 
 def _split_messages(messages: Sequence[RawTurn], media_roles: Collection[str]) -> list[_Parts]:
     """Returns each message's parts. Only in the messages of `media_roles` are the placeholders cut out."""
-    return [_split(message.parts) if message.role in media_roles else list(message.parts) for message in messages]
+    return [
+        split_placeholders(message.parts) if message.role in media_roles else list(message.parts)
+        for message in messages
+    ]
 
 
-def _split(parts: Sequence[str | Inline]) -> _Parts:
+def split_placeholders(parts: Sequence[str | Inline]) -> _Parts:
     """Cuts each <image> and <video> out of the texts, as a part of its own."""
     result: _Parts = []
     for part in parts:
-        if not isinstance(part, str):
+        if isinstance(part, Inline | Verbatim):
             result.append(part)
             continue
         pieces: list[Any] = PLACEHOLDER.split(part)
@@ -206,7 +211,7 @@ def _split(parts: Sequence[str | Inline]) -> _Parts:
     return result
 
 
-def _column_files(value: Any, kind: MediaKind) -> list[Any]:
+def column_files(value: Any, kind: MediaKind) -> list[Any]:
     """Returns a media column's value as a list. In a column of videos, a list of pictures is one video."""
     if isinstance(value, str) and value[:1] + value[-1:] in ("[]", "{}"):
         value = parse_json(value, f"its list of {kind}s")

@@ -1,20 +1,20 @@
 """Resolves a dataset's name to an entry of `dataset_info.json`, or else to a file or folder."""
 
 import difflib
+import re
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator
-from functools import cached_property
-from itertools import chain, islice
+from collections.abc import Collection
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
-from pydantic import BaseModel, ConfigDict, Field, PrivateAttr, ValidationError
+from pydantic import ValidationError
 
-from mmsp_processors.conversation import BoxFormat, BoxUnits, RowKind
+from mmsp_processors.conversation import SubtitleMode
 from mmsp_processors.errors import DataError, RowError
+from mmsp_processors.formats.dataset import Columns, Dataset, Tags
 from mmsp_processors.formats.hub import HubCopy, prefers_modelscope
-from mmsp_processors.formats.options import ALL_NAMES, NAMES, read_options
-from mmsp_processors.formats.readers import csv_title, data_files, folder_entries, read_file
+from mmsp_processors.formats.options import ALL_NAMES, NAMES, combine, read_options
+from mmsp_processors.formats.presets import Preset, find_preset, recognise
 from mmsp_processors.formats.text_files import open_text
 from mmsp_processors.formats.values import parse_json
 
@@ -28,143 +28,10 @@ _IGNORED = {
 }
 # LLaMA-Factory acts on these, so without them the data would be other data. It ignores any key that it does not know.
 _REFUSED = ("script_url", "cloud_file_name", "columns.audios")
-# The usual names of each column, tried where `dataset_info.json` names none.
-USUAL_COLUMNS = {
-    "messages": ("conversations", "messages"),
-    "prompt": ("instruction", "prompt", "query", "question", "text"),
-    "query": ("input",),
-    "response": ("output", "response", "completion", "answer"),
-    "chosen": ("chosen",),
-    "rejected": ("rejected", "rejected_response"),
-    "kto_tag": ("kto_tag", "label"),
-    "images": ("images", "image"),
-    "videos": ("videos", "video"),
-    "rejected_messages": ("rejected_messages",),
-    "rejected_images": ("rejected_images",),
-    "rejected_videos": ("rejected_videos",),
-    "rejected_tools": ("rejected_tools",),
-    "rejected_objects": ("rejected_objects",),
-    "system": ("system",),
-    "history": ("history",),
-    "tools": ("tools",),
-    "objects": ("objects",),
-}
 _SOURCE_KEYS = {"file_name", "hf_hub_url", "ms_hub_url"}
-
-
-class _Strict(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True)
-
-
-class Columns(_Strict):
-    """The columns that an entry names. Any other is looked for under its usual names."""
-
-    prompt: str | None = None
-    query: str | None = None
-    response: str | None = None
-    messages: str | None = None
-    history: str | None = None
-    system: str | None = None
-    tools: str | None = None
-    images: str | None = None
-    videos: str | None = None
-    chosen: str | None = None
-    rejected: str | None = None
-    kto_tag: str | None = None
-    objects: str | None = None
-    video_start: str | None = None
-    video_end: str | None = None
-    fps: str | None = None
-    nframes: str | None = None
-
-
-class Tags(_Strict):
-    role_tag: str | None = "from"
-    content_tag: str | None = "value"
-    user_tag: str | None = "human"
-    assistant_tag: str | None = "gpt"
-    observation_tag: str | None = "observation"
-    function_tag: str | None = "function_call"
-    system_tag: str | None = "system"
-
-
-class Dataset(_Strict):
-    """A dataset's entry. The names of its fields are a part of each store's fingerprint."""
-
-    name: str
-    described: bool = True  # False for a file or folder that has no entry in dataset_info.json.
-    file_name: str = ""
-    hf_hub_url: str = ""
-    ms_hub_url: str = ""  # Set only if the rows are read from there.
-    subset: str | None = None
-    split: str = "train"
-    folder: str | None = None
-    num_samples: int | None = Field(default=None, ge=1)
-    formatting: Literal["alpaca", "sharegpt", "openai"] = "alpaca"
-    ranking: bool = False
-    boxes: BoxUnits | None = None
-    bbox_format: BoxFormat | None = None
-    columns: Columns = Columns()
-    tags: Tags = Tags()
-    media_options: dict[str, dict[str, Any]] = {}  # For each kind of media.
-    _remarks: tuple[str, ...] = PrivateAttr(())  # Remarks on the entry's ignored and repeated options.
-    _hub: HubCopy | None = PrivateAttr(None)
-
-    @property
-    def hub(self) -> HubCopy | None:
-        return self._hub
-
-    @cached_property
-    def _column_names(self) -> set[str]:
-        names = chain(*USUAL_COLUMNS.values(), self.columns.model_dump(exclude_none=True).values())
-        return {name.lower() for name in names if name}
-
-    def stamp(self) -> list[Any]:
-        """Returns a value that changes whenever the dataset's entry does, or the size or time of one of its files."""
-        entry = self.model_dump(exclude_unset=True, exclude={"num_samples"})
-        if self.hub:
-            return [entry, self.hub.stamp()]
-        stamps: list[Any] = [entry]
-        for file in data_files(Path(self.file_name)):
-            status = file.stat()
-            stamps.append([str(file), status.st_size, status.st_mtime_ns])
-        return stamps
-
-    def notices(self, kind: RowKind) -> list[str]:
-        """Returns a sentence for each part of the entry, or of its folder, that has no effect."""
-        remarks = list(self._remarks)
-        if not self.hub:
-            remarks += self._remarks_on_files()
-        elif self.file_name:
-            remarks.append(f"file_name is not read, since the rows come from {self.hub.repository}")
-        reads_pairs = kind == "pair"
-        if "ranking" in self.model_fields_set and kind != "question" and self.ranking != reads_pairs:
-            remarks.append("ranking is not followed: the stages dpo and rm read pairs, and the others do not")
-        return [f"In the dataset {self.name}, {remark}." for remark in remarks]
-
-    def _remarks_on_files(self) -> Iterator[str]:
-        for key in ("subset", "split", "folder"):
-            if key in self.model_fields_set and getattr(self, key):
-                yield f"{key} is not read, since it applies only to a hub's dataset"
-        path = Path(self.file_name)
-        files = data_files(path)
-        unread = sorted(set(folder_entries(path)) - set(files))
-        if unread:
-            yield f"no rows are read from {len(unread):,} of the files in its folder, such as {unread[0]}"
-        for file in files:
-            if title := csv_title(file, self._column_names):
-                yield f"the title above the header of {file.name} is not read: {title[0][:60]!r}"
-
-    def rows(self) -> Iterator[Any]:
-        if self.hub:
-            return self.hub.rows()
-        return chain.from_iterable(read_file(file, self._column_names) for file in data_files(Path(self.file_name)))
-
-    def rows_at(self, numbers: Iterable[int]) -> Iterator[tuple[int, Any]]:
-        """Yields the number and the row for each of `numbers`, in the order of the files."""
-        wanted = set(numbers)
-        numbered = islice(enumerate(self.rows()), max(wanted, default=-1) + 1)
-        return ((number, row) for number, row in numbered if number in wanted)
+# An entry with one of these says how its rows are read, so its file's columns choose no preset.
+_READING_KEYS = {"preset", "layout", "templates", "columns", "tags", "formatting", "ranking"}
+_WITH_COUNT = re.compile(r"(.+)#(\d+)")
 
 
 class _Object(dict[str, Any]):
@@ -196,59 +63,111 @@ def read_entries(dataset_dir: Path) -> dict[str, Any]:
 
 
 def find_dataset(
-    name: str, dataset_dir: Path, cache_dir: str | None = None, streamed_rows: int | None = None
+    name: str,
+    dataset_dir: Path,
+    cache_dir: str | None = None,
+    streamed_rows: int | None = None,
+    subtitles: SubtitleMode | None = None,
+    recognises: bool = True,
 ) -> Dataset:
     """Returns the dataset with an entry of that name, or else the file or folder at that path.
 
-    `cache_dir` and `streamed_rows` apply to a hub's dataset, which has at most `streamed_rows` rows.
+    As in ms-swift, NAME#500 stands for 500 rows of NAME. `cache_dir` and `streamed_rows` apply to a hub's dataset,
+    which has at most `streamed_rows` rows. `subtitles` overrides a preset, and an entry overrides both. A file's
+    columns choose a preset only if `recognises`.
     """
     entries = read_entries(dataset_dir)
+    source_name, count = _without_count(name, dataset_dir, entries)
     if dataset_dir == Path("ONLINE") and not entries:
         hub_key = "ms_hub_url" if prefers_modelscope() else "hf_hub_url"
-        entries = {name: {hub_key: name}}
-    if name not in entries:
-        return _without_entry(name, dataset_dir, entries)
+        entries = {source_name: {hub_key: source_name}}
 
+    remarks: list[str] = []
     info_file = dataset_dir / "dataset_info.json"
-    dataset, remarks = _read_entry(name, entries, info_file)
+    is_described = source_name in entries
+    if is_described:
+        entry = _read_entry(source_name, entries, info_file, remarks)
+        where = f"{info_file}, dataset {source_name}"
+    else:
+        entry = {"file_name": str(_find_file(source_name, dataset_dir, entries))}
+        where = f"The dataset {name}"
+    if subtitles:
+        entry = {"subtitles": subtitles} | entry
+    if count:
+        entry = entry | {"num_samples": count}
+    identity = {"name": name} if is_described else {"name": name, "described": False}
+
+    dataset = _validated(entry, identity, where, remarks)
     if dataset.ms_hub_url or dataset.hf_hub_url:
-        dataset._hub = HubCopy(
-            repository=dataset.ms_hub_url or dataset.hf_hub_url,
-            on_modelscope=bool(dataset.ms_hub_url),
-            subset=dataset.subset,
-            folder=dataset.folder,
-            split=dataset.split,
-            cache_dir=cache_dir,
-            streamed_rows=streamed_rows,
-        )
         if streamed_rows and dataset.num_samples:
             remarks.append("num_samples is not followed, since a stream is read from its start")
             dataset = dataset.model_copy(update={"num_samples": None})
+        dataset._hub = _hub_copy(dataset, cache_dir, streamed_rows)
     else:
-        file = (dataset_dir / Path(dataset.file_name).expanduser()).resolve()
+        file = Path(dataset.file_name)
+        if is_described:
+            file = (dataset_dir / file.expanduser()).resolve()
         if not file.exists():
             raise DataError(
                 f"The file {file} of the dataset {name} does not exist. Check its file_name in {info_file}."
             )
         dataset = dataset.model_copy(update={"file_name": str(file)})
+
+    if dataset.preset:
+        dataset = _with_preset(dataset, find_preset(dataset.preset, dataset_dir, where), remarks)
+    elif not dataset.hub and not entry.keys() & _READING_KEYS and (preset := recognise(Path(dataset.file_name))):
+        finding = f"The dataset {name} has the columns of {preset.title}"
+        if recognises:
+            dataset = _with_preset(dataset, preset, remarks)
+            dataset._recognition = f"{finding}, so it is read with the preset {dataset.preset} ({preset.path})."
+        else:
+            dataset._recognition = f"{finding}, and is read without that preset, since recognize_datasets is false."
     dataset._remarks = tuple(remarks)
     return dataset
 
 
-def _without_entry(name: str, dataset_dir: Path, entries: Collection[str]) -> Dataset:
-    for file in (Path(name).expanduser(), dataset_dir / name):
-        if file.exists():
-            return Dataset(name=name, described=False, file_name=str(file.resolve()))
+def _without_count(name: str, dataset_dir: Path, entries: Collection[str]) -> tuple[str, int | None]:
+    """Splits NAME#500 into the name and the number, unless an entry or a file has that whole name."""
+    match = _WITH_COUNT.fullmatch(name)
+    if not match or name in entries or _existing_file(name, dataset_dir):
+        return name, None
+    count = int(match[2])
+    if not count:
+        raise DataError(f"The dataset {name} asks for no rows. After # comes the number of rows to draw.")
+    return match[1], count
+
+
+def _existing_file(name: str, dataset_dir: Path) -> Path | None:
+    return next((file for file in (Path(name).expanduser(), dataset_dir / name) if file.exists()), None)
+
+
+def _find_file(name: str, dataset_dir: Path, entries: Collection[str]) -> Path:
+    if file := _existing_file(name, dataset_dir):
+        return file.resolve()
     problem = f"The dataset {name} is neither a file nor an entry of {dataset_dir / 'dataset_info.json'}."
-    if close := difflib.get_close_matches(name, entries, n=1):
+    if "#" in name:
+        problem += " After # comes a whole number of rows, as in NAME#500."
+    elif close := difflib.get_close_matches(name, entries, n=1):
         problem += f" Did you mean {close[0]}?"
     elif not entries:
         problem += " Check dataset_dir."
     raise DataError(problem)
 
 
-def _read_entry(name: str, entries: dict[str, Any], info_file: Path) -> tuple[Dataset, list[str]]:
-    """Returns the dataset that an entry describes, and remarks on the entry's ignored and repeated options."""
+def _hub_copy(dataset: Dataset, cache_dir: str | None, streamed_rows: int | None) -> HubCopy:
+    return HubCopy(
+        repository=dataset.ms_hub_url or dataset.hf_hub_url,
+        on_modelscope=bool(dataset.ms_hub_url),
+        subset=dataset.subset,
+        folder=dataset.folder,
+        split=dataset.split,
+        cache_dir=cache_dir,
+        streamed_rows=streamed_rows,
+    )
+
+
+def _read_entry(name: str, entries: dict[str, Any], info_file: Path, remarks: list[str]) -> dict[str, Any]:
+    """Returns a dataset's entry, and adds a remark for each option that is written twice."""
     entry = entries[name]
     if not isinstance(entry, dict) or not entry.keys() & _SOURCE_KEYS:
         keys = f", and the entry has only {', '.join(entry)}" if entry and isinstance(entry, dict) else ""
@@ -256,16 +175,63 @@ def _read_entry(name: str, entries: dict[str, Any], info_file: Path) -> tuple[Da
     repeated = ["the entry"] if name in getattr(entries, "repeated", ()) else []
     for part in (entry, *entry.values()):
         repeated += getattr(part, "repeated", ())
-    remarks = [f"{key} is written more than once in {info_file}, and only the last counts" for key in repeated]
+    remarks += [f"{key} is written more than once in {info_file}, and only the last counts" for key in repeated]
+    return entry
+
+
+def _validated(options: dict[str, Any], identity: dict[str, Any], where: str, remarks: list[str]) -> Dataset:
+    """Returns the dataset with the options of an entry or of a preset. `where` names their place in an error."""
     try:
-        return Dataset.model_validate(_dataset_fields(entry, remarks) | {"name": name}), remarks
+        dataset = Dataset.model_validate(_dataset_fields(options, remarks) | identity)
+        _check_templates(dataset)
     except ValidationError as error:
         problem = error.errors()[0]
         key = ".".join(map(str, problem["loc"]))
         reason = "mmsp does not read this; remove it" if problem["type"] == "extra_forbidden" else problem["msg"]
-        raise DataError(f"{info_file}, dataset {name}: {key}: {reason}.") from None
-    except RowError as error:
-        raise DataError(f"{info_file}, dataset {name}: {error}.") from None
+        raise DataError(f"{where}: {key}: {reason}.") from None
+    except DataError as error:
+        raise DataError(f"{where}: {error}.") from None
+    return dataset
+
+
+def _check_templates(dataset: Dataset) -> None:
+    for column in dataset.templates:
+        if column not in Columns.model_fields:
+            raise DataError(f"templates.{column} is for none of the columns {', '.join(Columns.model_fields)}")
+        if getattr(dataset.columns, column):
+            raise DataError(f"both columns.{column} and templates.{column} are set; keep one of them")
+    dataset.column_templates()
+    dataset.folder_templates()
+
+
+def _with_preset(dataset: Dataset, preset: Preset, remarks: list[str]) -> Dataset:
+    """Gives a dataset each option of the preset that it does not set itself. Each column counts as one option."""
+    if misplaced := preset.options.keys() & {*_SOURCE_KEYS, "preset"}:
+        raise DataError(f"{preset.path}: {min(misplaced)} belongs in the dataset's entry, and not in a preset.")
+    base = _validated(preset.options, {"name": dataset.name}, str(preset.path), remarks)
+    update = {field: getattr(base, field) for field in base.model_fields_set - dataset.model_fields_set}
+    update["preset"] = dataset.preset or preset.path.stem
+
+    own_columns = dataset.columns.model_dump(exclude_unset=True)
+    overridden = {*own_columns, *dataset.templates}
+    if base.templates:
+        inherited = {column: text for column, text in base.templates.items() if column not in overridden}
+        update["templates"] = inherited | dataset.templates
+    if base.columns.model_fields_set:
+        update["columns"] = Columns(**base.columns.model_dump(exclude_unset=True, exclude=overridden), **own_columns)
+    if base.tags.model_fields_set:
+        update["tags"] = base.tags.model_copy(update=dataset.tags.model_dump(exclude_unset=True))
+    if base.media_options:
+        update["media_options"] = _joined_media_options(base, dataset)
+    return dataset.model_copy(update=update)
+
+
+def _joined_media_options(base: Dataset, dataset: Dataset) -> dict[str, dict[str, Any]]:
+    joined: dict[str, dict[str, Any]] = {}
+    for kind in NAMES:
+        options = combine(base.media_options.get(kind, {}), dataset.media_options.get(kind, {}))
+        joined[kind] = {name: value for name, value in vars(options).items() if value is not None}
+    return joined
 
 
 def _dataset_fields(entry: dict[str, Any], remarks: list[str]) -> dict[str, Any]:

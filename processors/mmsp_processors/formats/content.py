@@ -6,6 +6,7 @@ from typing import Any
 
 from mmsp_processors.conversation import MediaKind
 from mmsp_processors.errors import RowError
+from mmsp_processors.formats.markup import Written
 from mmsp_processors.formats.values import prefer_text, with_plain_numbers
 from mmsp_processors.notes import Note, note_unread
 
@@ -22,6 +23,8 @@ class Inline:
 
 
 def read_content(content: Any, notes: set[Note]) -> tuple[str | Inline, ...]:
+    if isinstance(content, Written):
+        return content.pieces
     if isinstance(content, str):
         return (content,)
     content = prefer_text(content)
@@ -32,7 +35,11 @@ def read_content(content: Any, notes: set[Note]) -> tuple[str | Inline, ...]:
     if len(content) > 1 and all(isinstance(part, str) for part in content):
         advice = "If they are alternatives, keep one of them."
         notes.add(Note("{} is joined into one text", "a list of texts", advice))
-    return tuple(_read_part(part, notes) for part in content)
+    parts: list[str | Inline] = []
+    for item in content:
+        part = _read_part(item, notes)
+        parts += part.pieces if isinstance(part, Written) else [part]
+    return tuple(parts)
 
 
 def pop_first(unread: dict[str, Any], *keys: str | None) -> Any:

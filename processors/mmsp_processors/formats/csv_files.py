@@ -28,11 +28,11 @@ def read_csv(path: Path, columns: Collection[str] = ()) -> Iterator[Any]:
         title, header, separator = read_head(file, columns)
         is_spaced = f"{separator} " in header  # Otherwise a space at the start of a cell belongs to its text.
         reader = csv.reader(chain([header], file), delimiter=separator, skipinitialspace=is_spaced, strict=True)
-        names = [name.strip() for name in next(reader, [])]
-        for name in names:
-            if name and names.count(name) > 1:
-                raise ValueError(f"its header names the column {name} twice")
         try:
+            names = [name.strip() for name in next(reader, [])]
+            for name in names:
+                if name and names.count(name) > 1:
+                    raise ValueError(f"its header names the column {name} twice")
             for cells in reader:
                 is_blank = not any(cell.strip() for cell in cells)
                 if not is_blank and cells != names:  # Joined files repeat their header.

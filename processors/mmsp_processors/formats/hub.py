@@ -10,7 +10,6 @@ from itertools import islice
 from typing import Any
 
 from mmsp_processors.errors import DataError
-from mmsp_processors.formats.arrow import table_rows
 
 _BATCH_ROWS = 64
 
@@ -64,6 +63,8 @@ class HubCopy:
             return "streamed" if self.streamed_rows else self._loaded._fingerprint
 
     def rows(self) -> Iterator[Any]:
+        from mmsp_processors.formats.arrow import table_rows  # A server reads single rows without pyarrow.
+
         # A stream is read in whole batches, so its last row must end one.
         batch_rows = math.gcd(self.streamed_rows or 0, _BATCH_ROWS)
         with self._explained():

@@ -1,6 +1,7 @@
 """Turns a value of a media column (a path, a URL or raw bytes) into the path of a local file."""
 
 import base64
+import copy
 import hashlib
 import os
 import re
@@ -85,11 +86,28 @@ class Locator:
         self._allow_urls = allow_urls
         self._downloads = downloads or folder
         self._consulted: set[str] = set()
+        self._extensions: Sequence[str] = ()
+        self._is_searching = False
+
+    def searching(self, folders: Sequence[str], extensions: Sequence[str]) -> "Locator":
+        """Returns a locator that also tries these folders under each root, and these extensions for a video.
+
+        What it consults counts as consulted by this one.
+        """
+        places = [place for root in self.roots for folder in (".", *folders) for place in places_of(folder, [root])]
+        existing = [place for place in dict.fromkeys(places) if os.path.isdir(place)]
+        # Watching a missing folder spares watching each file in it.
+        self._consulted.update(set(places) - set(existing))
+        locator = copy.copy(self)
+        locator.roots = [Path(place) for place in existing]
+        locator._extensions = [f".{extension.removeprefix('.')}" for extension in extensions]
+        locator._is_searching = True
+        return locator
 
     def take_consulted(self) -> set[str]:
         """Returns every path that was tried since the last call. A change to one of them outdates the store."""
-        consulted = self._consulted
-        self._consulted = set()
+        consulted = set(self._consulted)
+        self._consulted.clear()
         return consulted
 
     def __call__(self, value: Any) -> str:
@@ -114,7 +132,32 @@ class Locator:
         path = _first_existing(places_of(value, self.roots)) if is_path else None
         if path and os.path.isdir(path):
             return self._frames_in(path)
+        if is_path and self._extensions and "://" not in value:
+            return self._with_any_extension(value)
         return self(value)
+
+    def _with_any_extension(self, name: str) -> str:
+        stem, extension = os.path.splitext(name)
+        if extension not in self._extensions:
+            stem = name
+        for candidate in dict.fromkeys([name, *(stem + other for other in self._extensions)]):
+            if path := self.existing(candidate):
+                return path
+        raise self._not_found(name, f" with any of the extensions {', '.join(self._extensions)}")
+
+    def existing(self, name: str) -> str | None:
+        """Returns the local file that a path stands for, or None."""
+        for path in places_of(name, self.roots):
+            self._consulted.add(path)
+            if os.path.isfile(path):
+                return path
+        return None
+
+    def _not_found(self, name: str, how: str = "") -> RowError:
+        if os.path.isabs(name):
+            return RowError(f"the file {name} does not exist{how}")
+        folders = " or ".join(map(str, self.roots))
+        return RowError(f"the file {name} is not in {folders}{how}; set media_dir to the folder that holds it")
 
     def _frames_in(self, folder: str) -> tuple[str, ...]:
         self._consulted.add(folder)
@@ -132,12 +175,12 @@ class Locator:
         if public_url(name) != name and not any(os.path.isfile(path) for path in paths):
             # The paths that were tried would go into the store, with the URL's secrets in them.
             raise RowError(f"it names the URL {public_url(name)} but only http and https URLs can be downloaded")
-        for path in paths:
-            self._consulted.add(path)
-            if os.path.isfile(path):
-                return path
+        if path := self.existing(name):
+            return path
         if other := _first_existing(paths):
             raise RowError(f"the file {other} is not a plain file")
+        if self._is_searching:
+            raise self._not_found(name)
         tried = dict.fromkeys(paths)
         if len(tried) == 1:
             raise RowError(f"the file {paths[0]} does not exist")

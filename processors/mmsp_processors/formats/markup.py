@@ -19,12 +19,26 @@ _REFUSED = {
 }
 
 
+class Verbatim(str):
+    """A text in which nothing is a placeholder."""
+
+
+class Written(str):
+    """A text that a template wrote. Its `pieces` are the template's own placeholders, and `Verbatim` texts."""
+
+    pieces: tuple[str, ...]
+
+
 def check_markup(text: str, stands_for_media: bool, has_objects: bool, has_entry: bool, notes: set[Note]) -> None:
     """Checks text whose media placeholders are already cut out. `stands_for_media` is true where media may occur.
 
     Elsewhere <image>, <video> and <audio> may well be HTML or SVG, and <bbox> is also a tag that people write by hand.
     In a dataset that `has_entry`, the tags that LLaMA-Factory does not know are text, as they are there.
     """
+    if isinstance(text, Verbatim):
+        advice = "A template writes the row's text as it is. To let its placeholders count, write {{ COLUMN | safe }}."
+        notes.update(Note("the tag {} is plain text", match[0], advice) for match in PLACEHOLDER.finditer(text))
+        return
     for tag in dict.fromkeys(_MARKUP.findall(text)):
         if tag in ("<bbox>", "<ref-object>") and has_objects:
             continue

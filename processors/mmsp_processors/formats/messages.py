@@ -9,8 +9,8 @@ from typing import Any
 
 from mmsp_processors.conversation import RESULT_END, RESULT_START, Answer, Role
 from mmsp_processors.errors import RowError
-from mmsp_processors.formats.catalogue import Tags
 from mmsp_processors.formats.content import Inline, pop_first, read_content
+from mmsp_processors.formats.dataset import Tags
 from mmsp_processors.formats.tool_calls import (
     LEADING_THOUGHT,
     are_same_calls,

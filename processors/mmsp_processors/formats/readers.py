@@ -5,15 +5,25 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import pyarrow as pa
-
 from mmsp_processors.errors import DataError, RowError
-from mmsp_processors.formats.arrow import read_arrow, read_parquet
 from mmsp_processors.formats.csv_files import read_csv, read_head
 from mmsp_processors.formats.json_files import JsonLine, read_json
 from mmsp_processors.formats.text_files import open_text, read_text
 from mmsp_processors.formats.values import parse_json
 from mmsp_processors.nesting import TOO_DEEP, is_too_deep
+
+
+def _read_columnar(path: Path) -> Iterator[Any]:
+    """Imports pyarrow only now, since a server that reads single rows does without it."""
+    import pyarrow as pa
+
+    from mmsp_processors.formats.arrow import read_arrow, read_parquet
+
+    try:
+        yield from read_parquet(path) if path.suffix.lower() == ".parquet" else read_arrow(path)
+    except pa.ArrowException as error:
+        raise ValueError(error) from None
+
 
 READERS: dict[str, Callable[[Path], Iterator[Any]]] = {
     ".json": read_json,
@@ -22,8 +32,8 @@ READERS: dict[str, Callable[[Path], Iterator[Any]]] = {
     ".csv": read_csv,
     ".tsv": read_csv,
     ".txt": read_text,
-    ".parquet": read_parquet,
-    ".arrow": read_arrow,
+    ".parquet": _read_columnar,
+    ".arrow": _read_columnar,
 }
 _DESCRIPTIONS = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json", "README.md")
 
@@ -88,5 +98,5 @@ def _is_csv(path: Path) -> bool:
 def _explained(path: Path) -> Iterator[None]:
     try:
         yield
-    except (OSError, ValueError, pa.ArrowException) as error:
+    except (OSError, ValueError) as error:
         raise DataError(f"Cannot read {path}: {error}.") from None

@@ -10,12 +10,15 @@ from typing import Any
 from mmsp_processors.conversation import NO_ANSWER, Conversation, RowKind, Turn
 from mmsp_processors.errors import RowError
 from mmsp_processors.formats.binding import Binder
-from mmsp_processors.formats.catalogue import Dataset, Tags
+from mmsp_processors.formats.choices import check_choices
 from mmsp_processors.formats.columns import ColumnNames, Row
 from mmsp_processors.formats.content import Inline, read_content
+from mmsp_processors.formats.dataset import Dataset, Tags
 from mmsp_processors.formats.locating import Locator
 from mmsp_processors.formats.messages import RawTurn, read_messages
 from mmsp_processors.formats.objects import read_objects
+from mmsp_processors.formats.subtitles import with_subtitles
+from mmsp_processors.formats.teacher_view import teacher_view
 from mmsp_processors.formats.values import parse_json, prefer_text, read_flag, with_plain_numbers, without_padding
 from mmsp_processors.notes import Note, is_filled
 
@@ -31,14 +34,18 @@ class RowParser:
     kind: RowKind
     locate: Locator
     sees_media: bool
+    checks_choices: bool = True
+    for_teacher: bool = False  # Whether the teacher's columns take the place of the others.
 
     @cached_property
     def _names(self) -> ColumnNames:
         return ColumnNames(self.dataset, self.kind)
 
-    @cached_property
-    def _binder(self) -> Binder:
-        return Binder(self.locate, self.sees_media, self.dataset.media_options)
+    def _binder(self, row: Row) -> Binder:
+        locate = self.locate
+        if self.dataset.media_folders or self.dataset.video_extensions:
+            locate = locate.searching(row.media_folders(), self.dataset.video_extensions)
+        return Binder(locate, self.sees_media, self.dataset.media_options)
 
     def parse(self, values: Any, notes: set[Note] | None = None) -> Conversation:
         """Returns the row's conversation, and adds a note to `notes` for each part of the row that it leaves out."""
@@ -49,10 +56,12 @@ class RowParser:
                 raise RowError(f"it has audio in the column {name}, which mmsp does not train on")
         row = Row(without_padding(values), self._names, set() if notes is None else notes)
         if self.kind == "text":
-            turns = self._binder.bind([_document(row, self.dataset.tags)], row)
+            turns = self._binder(row).bind([_document(row, self.dataset.tags)], row)
             conversation = Conversation(document=turns[0].parts, objects=(read_objects(turns, row),))
         else:
             conversation = self._conversation(row)
+            if self.checks_choices and not self.for_teacher:
+                check_choices(conversation.branches[0], row, self.sees_media)
         row.note_the_rest()
         return conversation
 
@@ -89,13 +98,26 @@ class RowParser:
         _check_dialogue(messages, row.notes)
         if messages[0].role != "system" and (system := row.get("system")):
             messages = [RawTurn("system", read_content(system, row.notes)), *messages]
-        return self._binder.bind(messages, row, prefix)
+        binder = self._binder(row)
+        turns = binder.bind(messages, row, prefix)
+        if self.for_teacher:
+            turns = teacher_view(turns, row, binder)
+        if self.dataset.subtitles == "none":
+            return turns
+        return with_subtitles(turns, row, self.dataset, binder.locate)
 
 
 def is_marked_undesirable(dataset: Dataset, values: dict[str, Any]) -> bool:
     """Returns whether the row has a KTO label, and that is false."""
     row = Row(without_padding(values), ColumnNames(dataset, "verdict"), notes=set())
     return read_flag(row.get("kto_tag")) is False
+
+
+def has_rejected_answer(dataset: Dataset, values: dict[str, Any]) -> bool:
+    """Returns whether the row is a preference pair."""
+    row = Row(without_padding(values), ColumnNames(dataset, "pair"), notes=set())
+    columns = ("rejected", "rejected_messages", "rejected_images", "rejected_videos", "rejected_objects")
+    return any(map(row.has, columns)) or (row.has("chosen") and row.is_blank("rejected"))
 
 
 def _kto_label(row: Row) -> bool:

@@ -123,7 +123,7 @@ def read_csv_cell(text: str) -> Any:
     value = try_json(text)
     if value is not NOT_JSON:
         return value if is_dialogue(value) else text
-    value = _try_python(text)
+    value = try_python(text)
     if isinstance(value, list | dict):
         return value if is_dialogue(value) else _or_text(value, text)
     if _PRINTED_DIALOGUE.match(text):
@@ -131,7 +131,8 @@ def read_csv_cell(text: str) -> Any:
     return text
 
 
-def _try_python(text: str) -> Any:
+def try_python(text: str) -> Any:
+    """Returns the value that the text spells in Python's notation, or None."""
     try:
         with warnings.catch_warnings(action="ignore"):  # Python warns of an unknown escape, as in LaTeX.
             value = ast.literal_eval(text)

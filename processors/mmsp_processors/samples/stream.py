@@ -100,6 +100,19 @@ class Record:
     def name(self) -> str:
         return f"{self.dataset} row {self.row}"
 
+    def with_answers(self, answers: Sequence[Sequence[int] | np.ndarray]) -> "Record":
+        """Returns this question with a stream for each answer, in place of its label. Their tokens are supervised.
+
+        It joins the ids themselves, so that a model scores exactly what was sampled, control tokens too.
+        """
+        (asked,) = self.streams
+        prompt = asked.text_ids[~asked.supervised]
+        streams = []
+        for tokens in answers:
+            ids = np.concatenate([prompt, np.array(tokens, dtype=prompt.dtype)])
+            streams.append(Stream(ids, np.arange(len(ids)) >= len(prompt), asked.media_spans))
+        return replace(self, streams=tuple(streams))
+
     @property
     def media(self) -> list[Media]:
         """The row's images and videos, without repeats."""

@@ -17,6 +17,7 @@ from filelock import FileLock
 
 from mmsp_processors.atomic import written_atomically
 from mmsp_processors.errors import DataError
+from mmsp_processors.formats import subtitle_files
 from mmsp_processors.store import migrations
 from mmsp_processors.store.media_files import stamp
 from mmsp_processors.store.pins import Pins
@@ -177,6 +178,9 @@ class StoreFolder:
 
     def _mend(self, store: Store, recipe: Recipe, touched: Collection[str]) -> Store:
         """Adds an earlier build in which the rows with replaced files are read again, and opens it."""
+        subtitles = [path for path in touched if path.lower().endswith(subtitle_files.SUFFIXES)]
+        if changed := next(filter(store.files.has_changed, subtitles), None):
+            self._say(f"Warning: {changed} has changed. The resumed run keeps the subtitles that it began with.")
         with self._scratch() as scratch:
             write_mended(scratch, store, recipe, touched)
             folder = self._folder / EARLIER / read_manifest(scratch)["build"]
@@ -244,6 +248,8 @@ def _reason_to_rebuild(
         return "eval_dataset changed"
     if store.report["shortened"] and migrations.is_grouped_by_media(store.manifest) != recipe.group_by_media:
         return "group_by_media changed"
+    if migrations.has_checked_choices(store.manifest) != recipe.checks_choices:
+        return "recognize_datasets changed"
     return "overwrite_cache is set" if overwrites else None
 
 

@@ -7,7 +7,7 @@ A build of format version 1 lacks:
 - `num_samples`, `max_samples`, and which datasets are only evaluated on;
 - the content ids of its media files, so that any new size or time counts as a change.
 
-A build of release 0.1 may lack `revision` and `group_by_media`, and its media have no `view`.
+A build of release 0.1 may lack `revision`, `group_by_media` and `checks_choices`, and its media have no `view`.
 """
 
 from typing import Any
@@ -16,7 +16,7 @@ from mmsp_processors.store.recipe import Recipe, digest
 
 Manifest = dict[str, Any]
 # This counts corrections to what rows become. It is no part of the fingerprints, so that a resumed run keeps its build.
-REVISION = 3
+REVISION = 4
 UNCORRECTED_NOTICE = (
     "The data in {} is used as it is, although mmsp has since corrected how it reads some rows. "
     "To preprocess it again, set dataset, and a tokenized_path that is not read-only."
@@ -57,6 +57,10 @@ def has_earlier_revision(manifest: Manifest) -> bool:
 
 def is_grouped_by_media(manifest: Manifest) -> bool:
     return manifest.get("group_by_media", False)
+
+
+def has_checked_choices(manifest: Manifest) -> bool:
+    return manifest.get("checks_choices", False)
 
 
 def without_empty_view(media_fields: dict[str, Any]) -> dict[str, Any]:

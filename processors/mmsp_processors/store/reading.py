@@ -83,6 +83,13 @@ class Store:
         return self.table["row"].to_numpy()
 
     @cached_property
+    def has_label(self) -> np.ndarray:
+        """Whether each question ends in a label."""
+        streams = pc.list_flatten(self.table["supervised"])
+        last_tokens = np.cumsum(pc.list_value_length(streams).to_numpy(), dtype=np.int64) - 1
+        return pc.list_flatten(streams).take(last_tokens).to_numpy()
+
+    @cached_property
     def highest_token(self) -> int:
         return pc.max(pc.list_flatten(self.table["text_ids"], recursive=True)).as_py() or 0
 

@@ -12,7 +12,7 @@ from typing import Any
 import pyarrow as pa
 
 from mmsp_processors.errors import RowError
-from mmsp_processors.formats.catalogue import Dataset
+from mmsp_processors.formats.dataset import Dataset
 from mmsp_processors.formats.locating import Locator
 from mmsp_processors.formats.readers import data_files, realise
 from mmsp_processors.formats.rows import RowParser
@@ -74,6 +74,8 @@ class Recipe:
     read_elsewhere: frozenset[str] = frozenset()  # Columns that need no notice, in lower case.
     downloads: Path | None = None  # The folder for files from URLs, if it is not the store's own.
     group_by_media: bool = False  # It is no part of the fingerprints, so that a run from before it resumes.
+    checks_choices: bool = True  # This is none either, for the same reason.
+    for_teacher: bool = False  # Whether the rows are read as a teacher sees them.
     ceilings: Ceilings = field(default_factory=dict)  # What `shared_ceilings` found in a first pass.
     surveys: Surveys = field(default_factory=Surveys)
 
@@ -110,6 +112,8 @@ class Recipe:
         data: list[Any] = [stamps, self.media_dir, self.max_samples, self.allow_urls]
         if self.only_rows:
             data.append(self.only_rows)
+        if self.for_teacher:
+            data.append("for the teacher")
         for dataset in self.datasets:
             if dataset.hub and dataset.hub.streamed_rows:
                 data.append(dataset.hub.streamed_rows)
@@ -128,12 +132,19 @@ class Recipe:
     def parser(self, dataset: Dataset, folder: Path) -> RowParser:
         """Returns a parser of the dataset's rows. `folder` takes the media that they hold as bytes or URLs."""
         roots = [self.media_dir]
-        if not dataset.described:
+        if not dataset.described or (dataset.media_folders and not dataset.hub):
             source = Path(dataset.file_name)
             roots.append(source if source.is_dir() else source.parent)
         roots.append(Path.cwd())
         locator = Locator(roots, folder, self.allow_urls, self.downloads)
-        return RowParser(dataset, self.settings.kind, locator, sees_media=self.rules is not None)
+        return RowParser(
+            dataset,
+            self.settings.kind,
+            locator,
+            sees_media=self.rules is not None,
+            checks_choices=self.checks_choices,
+            for_teacher=self.for_teacher,
+        )
 
     def records(self, parser: RowParser, number: int, row: Any, notes: set[Note] | None = None) -> list[Record]:
         """Parses and tokenises one row, as a reader yielded it."""
@@ -153,6 +164,7 @@ class Recipe:
         parser = self.parser(dataset, folder)
         steps_per_second = self.rules.steps_per_second if self.rules else None
         report = Report(notices=list(self._notices.get(dataset.name, [])))
+        read_elsewhere = self.read_elsewhere | {name.lower() for name in dataset.score_by}
         records = []
         consulted: set[str] = set()
         for number, row in enumerate(rows, start=first):
@@ -168,7 +180,7 @@ class Recipe:
                 consulted |= files
                 continue
             consulted |= parser.locate.take_consulted()
-            notes = {note for note in notes if not is_unread_column(note, self.read_elsewhere)}
+            notes = {note for note in notes if not is_unread_column(note, read_elsewhere)}
             report.keep(dataset.name, row_records, notes, steps_per_second)
             records += row_records
         report.notices += self.surveys.notices(dataset)

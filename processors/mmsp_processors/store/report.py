@@ -46,7 +46,7 @@ class Report:
             self.shortened.append({"dataset": record.dataset, "row": record.row, "reason": record.shortened})
         length = max(map(len, record.streams))
         self.longest = max(self.longest, length)
-        self.bins[int(math.log2(length) * _BINS_PER_DOUBLING)] += 1
+        self.bins[bin_of(length)] += 1
         for stream in record.streams:
             highest = highest_position(len(stream), stream.media_spans, steps_per_second)
             self.highest_position = max(self.highest_position, highest)
@@ -93,7 +93,7 @@ class Report:
             "tokens_by_kind": tokens_by_kind,
             "longest": self.longest,
             "highest_position": self.highest_position,
-            "histogram": self._histogram(),
+            "histogram": histogram(self.bins),
             "images": counts["images"],
             "videos": counts["videos"],
             "frames": counts["frames"],
@@ -103,14 +103,19 @@ class Report:
             "skipped": without_nested_secrets(self.skipped),
         }
 
-    def _histogram(self) -> list[dict[str, int]]:
-        """Lists every bin from the shortest record's to the longest one's."""
-        if not self.bins:
-            return []
-        return [
-            {"from": _bin_start(number), "to": _bin_start(number + 1) - 1, "count": self.bins[number]}
-            for number in range(min(self.bins), max(self.bins) + 1)
-        ]
+
+def bin_of(length: int) -> int:
+    return int(math.log2(length) * _BINS_PER_DOUBLING)
+
+
+def histogram(bins: Counter[int]) -> list[dict[str, int]]:
+    """Lists every bin from the shortest record's to the longest one's."""
+    if not bins:
+        return []
+    return [
+        {"from": _bin_start(number), "to": _bin_start(number + 1) - 1, "count": bins[number]}
+        for number in range(min(bins), max(bins) + 1)
+    ]
 
 
 def _bin_start(number: int) -> int:

@@ -12,7 +12,7 @@ import numpy as np
 
 from mmsp_processors.conversation import BoxFormat, BoxUnits, Conversation, MediaFile, Turn
 from mmsp_processors.errors import DataError, RowError
-from mmsp_processors.formats.catalogue import Dataset
+from mmsp_processors.formats.dataset import Dataset
 from mmsp_processors.formats.readers import realise
 from mmsp_processors.formats.rows import RowParser
 from mmsp_processors.media.description import probe

@@ -17,7 +17,7 @@ import numpy as np
 import torch
 
 from mmsp_processors.errors import DataError
-from mmsp_processors.formats.catalogue import Dataset
+from mmsp_processors.formats.dataset import Dataset
 from mmsp_processors.store.recipe import Chunk, Recipe
 from mmsp_processors.store.survey import Undecided
 from mmsp_processors.text.grounding import BoxStyle

@@ -62,6 +62,7 @@ def write_build(
         "fingerprints": fingerprints,
         "checked": recipe.check is not None,
         "group_by_media": recipe.group_by_media,
+        "checks_choices": recipe.checks_choices,
         "content": content.hexdigest(),
         "datasets": [dataset.name for dataset in recipe.datasets],
         "evaluation": list(evaluation),
@@ -125,7 +126,7 @@ def _read_again(store: Store, recipe: Recipe, numbers: Sequence[int]) -> Iterato
     """Preprocesses the rows of these records again. Yields each row's first record number, and its new records."""
     for dataset in recipe.datasets:
         in_dataset = store.numbers(dataset.name)
-        row_numbers = store.rows[np.intersect1d(in_dataset, numbers)].tolist()
+        row_numbers = store.rows[in_dataset[np.isin(in_dataset, numbers)]].tolist()
         for row_number, row in dataset.rows_at(row_numbers):
             old_records = in_dataset[store.rows[in_dataset] == row_number]
             chunk = recipe.process(dataset, row_number, [row], store.home / MEDIA)

@@ -1,6 +1,6 @@
 """Encodes a conversation as token streams with supervision and media spans, within `cutoff_len`."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache, partial
 from itertools import chain, groupby, islice, pairwise
@@ -8,7 +8,7 @@ from typing import Any
 
 from mmsp_processors.conversation import NO_ANSWER, Answer, Conversation, MediaFile, Objects, RowKind, Turn
 from mmsp_processors.errors import RowError
-from mmsp_processors.media.description import MediaLimits, probe
+from mmsp_processors.media.description import MediaLimits, Probe, probe
 from mmsp_processors.media.rules import VisionRules
 from mmsp_processors.notes import Note
 from mmsp_processors.samples.stream import Record
@@ -41,7 +41,13 @@ class EncodingSettings:
 
 
 class Encoder:
-    def __init__(self, tokenizer: Any, rules: VisionRules | None, settings: EncodingSettings) -> None:
+    def __init__(
+        self,
+        tokenizer: Any,
+        rules: VisionRules | None,
+        settings: EncodingSettings,
+        read_headers: Callable[[MediaFile], Probe] | None = None,
+    ) -> None:
         self._rules = rules
         self._settings = settings
         self._tokenizer = Tokenizer(tokenizer)
@@ -51,7 +57,8 @@ class Encoder:
         else:
             self._chat = open_chat(tokenizer, settings.template, settings.default_system, settings.enable_thinking)
         self._cutter = Cutter(tokenizer, self._tokenizer.control_ids, settings.cutoff_len)
-        self._probe = lru_cache(maxsize=64)(probe)  # Many questions on one clip usually stand together.
+        # Many questions on one clip usually stand together.
+        self._probe = read_headers or lru_cache(maxsize=64)(probe)
 
     def encode(
         self,
@@ -82,7 +89,8 @@ class Encoder:
             tokenise = self._tokenise_illustrated_document
         record = Record(dataset, row, streams=(), desirable=conversation.desirable)
         if has_media:
-            record = fit_media(record, self._media_row(branches, tokenise), self._settings.cutoff_len, shared, notes)
+            media_row = self._media_row(branches, tokenise, notes)
+            record = fit_media(record, media_row, self._settings.cutoff_len, shared, notes)
         else:
             record = self._fit_text(record, [tokenise(branch.placed(pictures={}), {}) for branch in branches])
         if self._settings.kind != "question" and not all(stream.targets for stream in record.streams):
@@ -204,6 +212,8 @@ class Encoder:
                 prompt = self._cutter.cut_question(prompt)
                 branches = [[*prompt, label]]
                 shortened = f"{prompt_length - count_tokens(prompt)} tokens cut from the middle of its prompt"
+            if count_tokens(prompt) < 2:  # Generation caches all but the last, and a cache cannot be empty.
+                raise RowError("its prompt has fewer than two tokens; use a chat template that adds some")
         else:
             longest = max(map(count_tokens, branches))
             if longest > cutoff:
@@ -211,7 +221,7 @@ class Encoder:
                 shortened = f"text cut from {longest} tokens"
         return Record(record.dataset, record.row, tuple(map(text_stream, branches)), shortened, record.desirable)
 
-    def _media_row(self, branches: Sequence[Branch], tokenise: Tokenise) -> MediaRow:
+    def _media_row(self, branches: Sequence[Branch], tokenise: Tokenise, notes: set[Note]) -> MediaRow:
         if self._rules is None:
             raise RowError("it has images or videos, and the model reads only text; use a Qwen-VL model")
         probes = {}
@@ -222,6 +232,7 @@ class Encoder:
         return MediaRow(
             branches=branches,
             tokenise=tokenise,
+            escape=partial(self._tokenizer.escape, notes=notes),
             probes=probes,
             rules=self._rules,
             limits=self._settings.limits,

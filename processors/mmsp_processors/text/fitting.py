@@ -12,6 +12,7 @@ from mmsp_processors.samples.stream import Fit, Record, Stream
 from mmsp_processors.text.cutting import Piece
 from mmsp_processors.text.grounding import THOUSAND, Branch, Picture, Size
 from mmsp_processors.text.streams import media_stream, spell_media
+from mmsp_processors.text.subtitles import spell_with_subtitles
 from mmsp_processors.text.truncation import fit_limits, narrowest, widest
 
 Marks = Mapping[MediaFile, str]  # The text that stands for each file in a prompt.
@@ -25,6 +26,7 @@ class MediaRow:
 
     branches: Sequence[Branch]
     tokenise: Tokenise
+    escape: Callable[[str], str]  # It makes the control tokens in a subtitle plain text.
     probes: Mapping[MediaFile, Probe]  # The files are in the order of the text.
     rules: VisionRules
     limits: MediaLimits
@@ -54,7 +56,10 @@ class MediaRow:
         marks = {}
         spans_by_file = {}
         for file, item in media.items():
-            marks[file], spans_by_file[file] = spell_media(item, self.rules)
+            if file.subtitles and item.frames:
+                marks[file], spans_by_file[file] = spell_with_subtitles(item, self.rules, file.subtitles, self.escape)
+            else:
+                marks[file], spans_by_file[file] = spell_media(item, self.rules)
         pictures = self.pictures(media)
         streams = []
         for branch in self.branches:
@@ -80,7 +85,10 @@ def fit_media(record: Record, row: MediaRow, cutoff: int, shared: MediaLimits | 
     whole_length = row.length(record.streams)
     group = record.prefix_key
 
-    ceiling = _fitting_ceiling(row, no_ceiling, cutoff, shared) if whole_length > cutoff else None
+    is_too_long = whole_length > cutoff
+    if shared and not is_too_long:  # Fewer frames may meet longer subtitles.
+        is_too_long = row.length(row.streams(row.lay_out(no_ceiling, shared))) > cutoff
+    ceiling = _fitting_ceiling(row, no_ceiling, cutoff, shared) if is_too_long else None
     media = row.lay_out(ceiling or no_ceiling, shared) if ceiling or shared else whole
     first = media[row.first_file]
     if media != whole:

@@ -35,12 +35,22 @@ def media_stream(pieces: Sequence[Piece], spans: Sequence[MediaSpan], rules: Vis
     return Stream(ids[~is_pad], stream.supervised[~is_pad], tuple(placed))
 
 
-def spell_media(media: Media, rules: VisionRules) -> tuple[str, list[MediaSpan]]:
-    """Returns the text that marks the media in a prompt, and a span from 0 for each pad token in that text."""
-    mark = f"<|vision_start|><|{media.kind}_pad|><|vision_end|>"
-    if not (rules.timestamps and media.frames):
-        return mark, [MediaSpan(0, media.tokens, media)]
+def pair_seconds(media: Media) -> list[float]:
+    """Returns the time of each frame pair of a video, which is halfway between its frames."""
     pairs = zip(media.frames[::2], media.frames[1::2], strict=True)
-    text = "".join(f"<{(first.seconds + second.seconds) / 2:.1f} seconds>{mark}" for first, second in pairs)
+    return [(first.seconds + second.seconds) / 2 for first, second in pairs]
+
+
+def spell_media(media: Media, rules: VisionRules, pairs: range | None = None) -> tuple[str, list[MediaSpan]]:
+    """Returns the text that marks the media in a prompt, and a span from 0 for each pad token in that text.
+
+    With `pairs`, only those frame pairs are spelt, as a video of their own would be.
+    """
+    pairs = range(media.frame_pairs) if pairs is None else pairs
+    mark = f"<|vision_start|><|{media.kind}_pad|><|vision_end|>"
     size = media.frame_pair_tokens
-    return text, [MediaSpan(0, size, media, offset=number * size) for number in range(media.frame_pairs)]
+    if not (rules.timestamps and media.frames):
+        return mark, [MediaSpan(0, len(pairs) * size, media, offset=pairs.start * size)]
+    times = pair_seconds(media)[pairs.start : pairs.stop]
+    text = "".join(f"<{seconds:.1f} seconds>{mark}" for seconds in times)
+    return text, [MediaSpan(0, size, media, offset=number * size) for number in pairs]

@@ -109,7 +109,7 @@ class Tokenizer:
         words = [token for token in added.values() if token.special and token.content not in self._control]
         self._strips_left = {token.content for token in words if token.lstrip}
         self._strips_right = {token.content for token in words if token.rstrip}
-        # Words are cached, since a text row of benchmarks/preprocessing.py then takes 0.07 ms of CPU time to tokenise.
+        # Words are cached, since a row of about 125 words then takes 0.07 ms of CPU time to tokenise.
         # `encode_batch_fast` alone takes 0.26 ms, even on 128 rows at once, which slows preprocessing by 70%.
         self._encode_cached = lru_cache(_CACHED_WORDS)(self._encode_plain)
         self._by_words = _encodes_words_apart(self._plain)

@@ -1,0 +1,1 @@
+"""What `mmsp score` and `mmsp compare` do with stored answers. Neither loads a model, or imports torch."""

@@ -1,0 +1,1 @@
+"""Scores answers against their labels, and keeps both on disk. It needs neither a model nor torch."""
