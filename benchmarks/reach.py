@@ -76,7 +76,7 @@ def grpo(folder: Path) -> None:
         parts = [facts["seconds_by_part"][part] for part in ("prefill", "decoding", "update")]
         times = [duration(seconds) for seconds in (facts["seconds_per_step"], *parts)]
         device = peak_bytes(facts) / 2**30
-        host = 8 * facts["host_memory_bytes"] / 2**30
+        host = 8 * (facts["host_memory_bytes"] + facts["rollouts"]["kept_attention_bytes"]) / 2**30
         record(name, " | ".join([*times, f"{device:.0f} GiB", f"{host:,.0f} GiB"]))
 
 

@@ -25,6 +25,8 @@ from mmsp.sharding.layout import count_tokens, token_places
 from mmsp_models.layers.mixers import LookbackTile, NgramWindow
 from mmsp_models.sizes import DeltaHeads, IndexHeads
 
+Forward = Callable[[Tensor, Tensor, Tensor, float], tuple[Tensor, Tensor]]  # It is an `Attention`'s `forward`.
+
 
 class _Attend(torch.autograd.Function):
     """Gives an attention output that is already computed its backward pass. `result` begins with that output."""
@@ -128,8 +130,12 @@ class DecoderMixers(_OnePass):
         self._built: dict[Hashable, Any] = {}
 
     @cached_property
+    def _places(self) -> np.ndarray:
+        return token_places(self._group.spans)
+
+    @cached_property
     def scored_rows(self) -> list[int]:
-        return np.flatnonzero(self._scored[token_places(self._group.spans)]).tolist()
+        return np.flatnonzero(self._scored[self._places]).tolist()
 
     def _shared(self, build: Callable[[Group], Any], kind: Hashable, scored_only: bool) -> Any:
         """Returns what all layers of one `kind` use, and builds it for the first of them."""
@@ -151,13 +157,19 @@ class DecoderMixers(_OnePass):
         scored_only: bool,
         window: int | None = None,
     ) -> Tensor:
-        build = partial(WindowAttention, window=window) if window else self._mode.attention
-        attention: Attention = self._shared(build, kind=window, scored_only=scored_only)
-        if self._head_by_head:
-            attention = HeadByHead(attention)
+        attention: Attention = self._shared(partial(self._attention, window=window), window, scored_only)
+        forward = attention.forward if window or scored_only else self._dense_forward(layer, attention)
         q, k, v = self._without_filler(q, k, v)
-        out = self._attend(layer, q, k, v, scale, attention.forward, attention.backward)
+        out = self._attend(layer, q, k, v, scale, forward, attention.backward)
         return out if self._tokens else with_filler(out)
+
+    def _attention(self, group: Group, window: int | None) -> Attention:
+        attention = WindowAttention(group, window=window) if window else self._mode.attention(group)
+        return HeadByHead(attention) if self._head_by_head else attention
+
+    def _dense_forward(self, layer: Hashable, attention: Attention) -> Forward:
+        """Returns the forward pass of a layer in which every token attends to all before it."""
+        return attention.forward
 
     def indexed_attention(
         self,

@@ -76,7 +76,11 @@ def _teacher_rules(config: "Config") -> Iterator[_Rule]:
     is_off = not is_gkd and not config.teacher_weight
     yield " ".join(key for key in TeacherKeys.model_fields if key != "teacher_kl_coef"), is_off, "teacher_kl_coef is 0"
     yield "teacher_model_revision", not config.teacher_model, "teacher_model is not set"
-    yield "num_generations max_completion_length log_completions", is_gkd and not config.lmbda, "lmbda is 0"
+    yield (
+        "num_generations max_completion_length reuse_prefill log_completions",
+        is_gkd and not config.lmbda,
+        "lmbda is 0",
+    )
     yield "sft_alpha", config.lmbda == 1, "lmbda is 1, so no step has the dataset's answers"
 
 

@@ -60,10 +60,10 @@ class Shard:
         self.answer_count = answer_count  # The answers of the whole batch.
 
         # These describe all of the group's tokens, and stay on the host.
+        self.sample = sample
         self.segments = sample.segments
         self.layout = host.layout
         self.ranks = host.ranks
-        self.group_ids = sample.ids
         self.is_scored = sample.targets != NO_TARGET
 
         self.selection = selection

@@ -157,6 +157,7 @@ class ModeCosts(Protocol):
     """Describes the part of `mmsp.attention.modes.base.Mode` that planning uses."""
 
     overlaps: bool
+    narrows_queries: bool
     keeps_short_samples_whole: bool
 
     def ulysses_size(self, sp_size: int) -> int: ...

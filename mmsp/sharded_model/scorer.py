@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from mmsp.attention.cached.new_tokens import NewTokenMixers
 from mmsp.attention.cached.prefill import PrefillMixers
+from mmsp.attention.cached.reusing import KeptAttention, ReusingMixers
 from mmsp.attention.mixers import DecoderMixers
 from mmsp.attention.modes.base import Group, Mode
 from mmsp.attention.offloading import HostStash, Stash
@@ -22,10 +23,12 @@ from mmsp.experts.counting import RouterCounts
 from mmsp.experts.routing import Routing
 from mmsp.kernel_choice.choice import Kernels
 from mmsp.kernel_choice.fused import LOSS, MERGING
+from mmsp.planning.reuse import Reuse
 from mmsp.sharded_model.building import Model
 from mmsp.sharded_model.inputs import Head, NextTokens, Prefill, Scoring
 from mmsp.sharded_model.outputs import StageOutput, TokenScores
 from mmsp.sharded_model.vision import KeepFeatures, MediaEncoder, MediaFeatures
+from mmsp.sharding.layout import Span
 from mmsp_models.families.text import any_trains
 from mmsp_models.families.vision_language import VisionLanguageFamily
 from mmsp_models.layers.head import is_likeliest, log_probabilities
@@ -39,6 +42,7 @@ class Scorer(nn.Module):
         super().__init__()
         self.family = family = model.family  # Checkpoints store the parameters under this name.
         self.dtype = model.precision.compute
+        self.kept_attention = KeptAttention(Reuse())  # A run that samples its answers replaces it.
         self._mode = mode
         self._kernels = kernels
         self._world = world
@@ -79,7 +83,9 @@ class Scorer(nn.Module):
         routing = self._routing(shard, counts)
         if received is None:
             media = self._media(shard, work.recomputation)
-            hidden = self._decode(shard, work.recomputation, DecoderMixers, routing, media)
+            known = self.kept_attention.find(shard.sample, self._spans(shard))
+            make_mixers = partial(ReusingMixers, known) if known else DecoderMixers
+            hidden = self._decode(shard, work.recomputation, make_mixers, routing, media)
         else:
             for tensor in received:
                 tensor.requires_grad_(self.training and self.family.stage.follows_training)
@@ -123,7 +129,10 @@ class Scorer(nn.Module):
         shard = work.shard
         routing = self._routing(shard, counts=None)
         media = self._media(shard, work.recomputation, work.keep_features)
-        return self._decode(shard, work.recomputation, partial(PrefillMixers, work.cache), routing, media)
+        # A smaller group's prompts may go to other ranks in the later passes.
+        is_on_all_ranks = len(shard.ranks) == self._world.size
+        keep = self.kept_attention.keeper(shard.sample, self._spans(shard)) if is_on_all_ranks else None
+        return self._decode(shard, work.recomputation, partial(PrefillMixers, work.cache, keep), routing, media)
 
     def _next_logits(self, work: NextTokens) -> Tensor:
         """Returns fp32 [slots, vocabulary], after the last new token of each slot."""
@@ -157,7 +166,7 @@ class Scorer(nn.Module):
             shard.segments, shard.layout, shard.ranks, self._world, backend, kernels.delta_rule, kernels.sparse
         )
         stash = Stash() if self._side_stream is None else HostStash(shard.ids.device, self._side_stream)
-        mixers = make_mixers(self._mode, group, shard.is_scored, stash, self._saves_memory, routing, shard.group_ids)
+        mixers = make_mixers(self._mode, group, shard.is_scored, stash, self._saves_memory, routing, shard.sample.ids)
         # The balancing loss needs the last layer's router at every token, and not only at the scored ones.
         every_row = bool(routing.counts and self._balance and self._balance.weight)
         return self.family.hidden_states(
@@ -169,12 +178,16 @@ class Scorer(nn.Module):
     ) -> MediaFeatures | None:
         return self._encoder.features(shard, recomputation.tower, keep) if self._encoder else None
 
+    def _spans(self, shard: Shard) -> tuple[Span, ...]:
+        return shard.layout[shard.ranks.index(self._world.rank)]
+
     def _router_counts(self, shard: Shard) -> RouterCounts | None:
         if not self._balance:
             return None
-        spans = shard.layout[shard.ranks.index(self._world.rank)]
         shape = len(self.family.decoder.layers), self._balance.experts
-        return RouterCounts(shard.segments, spans, shape, self._world.device, trains=bool(self._balance.weight))
+        return RouterCounts(
+            shard.segments, self._spans(shard), shape, self._world.device, trains=bool(self._balance.weight)
+        )
 
     def _routing(self, shard: Shard, counts: RouterCounts | None) -> Routing:
         if not self._has_experts:

@@ -2,10 +2,12 @@
 
 from bisect import bisect_left
 from collections.abc import Sequence
-from itertools import accumulate, groupby
+from itertools import accumulate, groupby, pairwise
 from typing import NamedTuple
 
 from mmsp.sharding.layout import SegmentLike, Span
+
+_LONGEST_GAP = 512  # Computing this many unwanted queries costs less than cutting a block does.
 
 
 class Block(NamedTuple):
@@ -114,8 +116,15 @@ def band_blocks(queries: range, diagonal_key: int, first_key: int, window: int) 
     return [block for block in ordinary if block.pairs], [block for block in anti_causal if block.pairs]
 
 
-def only_queries(blocks: Sequence[Block], rows: Sequence[int]) -> list[Block]:
-    """Narrows each block to its queries from the first to the last that are among `rows`, which ascend."""
+def only_queries(blocks: Sequence[Block], rows: Sequence[int], longest_gap: int = _LONGEST_GAP) -> list[Block]:
+    """Narrows the blocks to the queries `rows`, which ascend, and to the short gaps between those."""
+    cuts = [place for place in range(1, len(rows)) if rows[place] - rows[place - 1] > longest_gap]
+    runs = [rows[start:stop] for start, stop in pairwise([0, *cuts, len(rows)])]
+    return [block for run in runs for block in _narrowed(blocks, run)]
+
+
+def _narrowed(blocks: Sequence[Block], rows: Sequence[int]) -> list[Block]:
+    """Narrows each block to its queries from the first to the last that are among `rows`."""
     narrowed = []
     for block in blocks:
         first = bisect_left(rows, block.queries.start)

@@ -42,6 +42,7 @@ class Step:
         torch.manual_seed(hash((self.seed, state.global_step + 1, world.rank - world.tensor_group.place)))
         tally = self.new_tally()
         with (
+            self.model.root.kept_attention.for_one_step(),
             self.method.collect(batch, feed, state, trains=True) as collected,
             collected.feed.showing("Computing a step", collected.batch),
         ):
@@ -130,7 +131,10 @@ class Step:
     @torch.no_grad()
     def evaluate(self, state: TrainerState, batch: Batch, feed: Feed, tally: Tally, with_accuracy: bool) -> None:
         """Adds the batch's rows to `tally`."""
-        with self.method.collect(batch, feed, state, trains=False) as collected:
+        with (
+            self.model.root.kept_attention.for_one_step(),
+            self.method.collect(batch, feed, state, trains=False) as collected,
+        ):
             self._run(collected, tally, with_accuracy)
 
     def new_tally(self) -> Tally:

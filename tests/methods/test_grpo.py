@@ -129,6 +129,21 @@ def test_on_ranks_a_video_is_decoded_once(family, ranks, keys, ending_early, dat
         assert len(work["patches"]) == 1 or not keys.get("freeze_vision_tower")
 
 
+@pytest.mark.ranks
+@pytest.mark.parametrize("keys", [{}, {"sequence_parallel_mode": "llama3", "save_memory": True}], ids=["ring", "heads"])
+def test_later_passes_take_attention_from_the_prefill(keys, ending_early, dataset, media, tmp_path):
+    """Without that, a prompt is attended to four times: to sample, to score, and in two updates."""
+    folder = ending_early("qwen2_5_vl")
+    keys = STALE | FROZEN_TOWER | {"sequence_parallel_size": 2} | keys
+    pairs = {}
+    for reuses in (False, True):
+        output = tmp_path / str(reuses)
+        result = train(2, folder, output, watchers.attended_pairs, **dataset(MEDIA), **keys, reuse_prefill=reuses)
+        pairs[reuses] = sum(map(sum, result.watched))
+    assert pairs[True] < pairs[False]
+    assert_stock_steps(result, lambda: reference.load(folder), None, folder, MEDIA, media, keys)
+
+
 def test_a_teacher_that_sees_more_frames_adds_to_each_advantage(ending_early, tiny, dataset, media, tmp_path):
     folder = ending_early("qwen2_5_vl")
     teacher = tiny("qwen3_vl", seed=1)

@@ -1,6 +1,8 @@
 """A GRPO run around its steps: what it spares, logs, resumes and refuses."""
 
 import math
+import signal
+from functools import partial
 
 import numpy as np
 import pytest
@@ -10,9 +12,10 @@ from safetensors.torch import load_file
 from mmsp import api
 from mmsp.errors import UserError
 from mmsp.methods.groups import Group, advantages, weighted_sums
-from support import commands
+from support import commands, faults
 from support.data import chat
 from support.predictions import read_lines
+from support.runs import train
 
 RUN = {
     "stage": "grpo",
@@ -66,6 +69,23 @@ def test_a_run_resumes_to_the_same_weights_within_a_round_and_after_one(stop, ti
     lines = read_lines(tmp_path / "whole" / "completions.jsonl")
     assert sorted({line["step"] for line in lines}) == [1, 3, 5]
     assert read_lines(folder / "completions.jsonl") == [line for line in lines if line["step"] > stop]
+
+
+@pytest.mark.ranks
+def test_a_killed_run_ends_with_the_same_weights_and_completions(tiny, dataset, tmp_path):
+    """It is killed after it has logged the completions of step 5, and its last checkpoint is within a round."""
+    keys = RUN | dataset(VARYING + FLAT) | {"num_iterations": 2, "beta": 0.1, "dynamic_sample": True}
+    keys |= {"sequence_parallel_size": 2, "global_batch_size": 3, "max_steps": 6, "save_steps": 3}
+    keys |= {"finetuning_type": "lora", "optim": "adamw_torch", "rank_timeout": 10}
+    whole = train(2, tiny("qwen2"), tmp_path / "whole", **keys).folder
+
+    folder = tmp_path / "killed"
+    statuses, _ = faults.suffer(2, tiny("qwen2"), folder, partial(faults.in_backward, 5, 1, faults.die), **keys)
+    assert statuses[1] == -signal.SIGKILL
+    assert read_lines(folder / "completions.jsonl")[-1]["step"] == 5 and not (folder / "checkpoint-4").exists()
+    train(2, tiny("qwen2"), folder, **keys)
+    assert all(torch.equal(value, weights(folder)[name]) for name, value in weights(whole).items())
+    assert read_lines(folder / "completions.jsonl") == read_lines(whole / "completions.jsonl")
 
 
 def test_a_row_that_is_skipped_within_a_round_is_not_trained_on_again(tiny, dataset, tmp_path):

@@ -62,11 +62,12 @@ def test_launches_do_not_grow_with_packed_samples(copies):
 
 
 @seeded
-@given(forests, st.data())
-def test_narrowed_blocks_still_cover_the_wanted_queries(segments, data):
+@given(forests, st.data(), st.sampled_from([1, 3, 1000]))
+def test_narrowed_blocks_still_cover_the_wanted_queries(segments, data, longest_gap):
     mask = dense_mask(segments)
     rows = sorted(data.draw(st.sets(st.integers(0, len(mask) - 1))))
     covered = np.zeros(mask.shape, dtype=int)
-    for block in only_queries(local_blocks(deal(segments, 1)[0], subtree_stops(segments)), rows):
+    for block in only_queries(local_blocks(deal(segments, 1)[0], subtree_stops(segments)), rows, longest_gap):
         covered[np.ix_(block.queries, block.keys)] += np.tri(len(block.queries), dtype=int) if block.causal else 1
     assert (covered[rows] == mask[rows]).all() and (covered <= mask).all()
+    assert longest_gap > 1 or covered.sum() == mask[rows].sum()

@@ -23,6 +23,10 @@ def at_call(owner, name, call, rank, action):
     seen = watchers._calls(owner, name, count)
 
 
+def die():
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
 def fail_in_nccl():
     raise torch.distributed.DistBackendError("NCCL error in: NCCLUtils.cpp\nunhandled system error")
 
@@ -54,7 +58,7 @@ def killed_in_save(number):
     """When the rank's own part is written, and before the checkpoint has its name."""
     from mmsp.reporting.log import Log
 
-    at_call(Log, "save", number, 0, lambda: os.kill(os.getpid(), signal.SIGKILL))
+    at_call(Log, "save", number, 0, die)
 
 
 def _rank(environment, arguments, errors, fault):

@@ -199,6 +199,17 @@ def work():
     }
 
 
+def attended_pairs():
+    """The query-key pairs of each set of blocks in a forward pass. A causal block counts whole."""
+    from mmsp.attention.online_softmax import BlockSet
+
+    def pairs(blocks, *_):
+        repeats = [repeat for *_, shapes in blocks._calls for repeat in shapes.repeats]
+        return sum(count * queries * keys for count, queries, keys in repeats)
+
+    return _calls(BlockSet, "forward", pairs)
+
+
 def said():
     from mmsp import console
 

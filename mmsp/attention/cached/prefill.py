@@ -12,10 +12,11 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from mmsp.attention.cached.cache import PromptCache
+from mmsp.attention.cached.reusing import Keep
 from mmsp.attention.linear.halo import Halo
 from mmsp.attention.linear.recurrence import Recurrence
-from mmsp.attention.mixers import DecoderMixers, with_filler
-from mmsp.attention.modes.base import Group
+from mmsp.attention.mixers import DecoderMixers, Forward, with_filler
+from mmsp.attention.modes.base import Attention, Group
 from mmsp.attention.sparse.history import History
 from mmsp.distributed.device import to_device
 from mmsp.sharding.layout import Span
@@ -39,9 +40,10 @@ class _PromptBlocks(NamedTuple):
 
 
 class PrefillMixers(DecoderMixers):
-    def __init__(self, cache: PromptCache, *arguments: Any) -> None:
+    def __init__(self, cache: PromptCache, keep: Keep | None, *arguments: Any) -> None:
         super().__init__(*arguments)
         self._cache = cache
+        self._keep = keep
         self._device = cache.world.device
 
     @cached_property
@@ -85,6 +87,15 @@ class PrefillMixers(DecoderMixers):
     ) -> Tensor:
         self._cache_keys(layer, k, v, window)
         return super().attention(layer, q, k, v, scale, scored_only, window)
+
+    def _dense_forward(self, layer: Hashable, attention: Attention) -> Forward:
+        def forward(q: Tensor, k: Tensor, v: Tensor, scale: float) -> tuple[Tensor, Tensor]:
+            out, lse = attention.forward(q, k, v, scale)
+            if self._keep:
+                self._keep(layer, out, lse)
+            return out, lse
+
+        return forward
 
     def indexed_attention(
         self,

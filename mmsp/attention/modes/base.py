@@ -65,6 +65,7 @@ class Mode(ABC):
     uses_chosen_kernel = True
     overlaps = True  # Whether its traffic hides behind its computation.
     keeps_short_samples_whole = True
+    narrows_queries = True  # Whether a rank computes all heads of its own queries, and can leave some queries out.
     serves_selection = True  # Whether its layout evens out an indexer's work, which cannot be divided by heads.
 
     def __init__(self, ulysses_limit: int = 1) -> None:

@@ -59,6 +59,7 @@ def _spans(segments: Sequence[SegmentLike], sp_size: int, place: int) -> list[Sp
 class RingFlashAttn(ZigzagRing):
     shares_prefixes = False
     adapts = False
+    narrows_queries = False
     exact_in_fp32 = False
     uses_chosen_kernel = False
     keeps_short_samples_whole = False

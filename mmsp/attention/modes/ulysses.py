@@ -50,6 +50,7 @@ def _joined(layout: Layout, members: int) -> Layout:
 
 class Ulysses(ZigzagRing):
     overlaps = False
+    narrows_queries = False
     serves_selection = False
     keeps_short_samples_whole = False
 

@@ -19,9 +19,11 @@ from mmsp.distributed.memory import device_capacity
 from mmsp.distributed.world import World
 from mmsp.engines.choice import describe_sharding
 from mmsp.planning import planner as planning
+from mmsp.planning import reuse
 from mmsp.planning.generation_planner import Demand, GenerationPlanner, make_generation_planner
 from mmsp.planning.hardware import Profile, nearest_profile, read_profile
 from mmsp.planning.inputs import INPUT_STRIDE, Sizes
+from mmsp.planning.memory import HOST_USABLE, USABLE
 from mmsp.planning.planner import Planner
 from mmsp.planning.types import Cluster, Workload
 from mmsp.sharded_model.building import Model
@@ -164,6 +166,17 @@ def rollout_demand(config: Config, longest: int, longest_name: str) -> Demand:
     return Demand(
         longest, longest_name, config.max_completion_length, config.num_generations, config.generation_batch_size
     )
+
+
+def plan_reuse(config: Config, policy: Model, planner: Planner, longest: int, host_bytes: float) -> reuse.Reuse:
+    """Says what a step's later passes take from its prefill, if a rank has this much host memory."""
+    if not config.reuse_prefill:
+        return reuse.Reuse()
+    spare_bytes = HOST_USABLE * host_bytes - planner.memory.on_host(math.ceil(longest / planner.largest_group))
+    if planner.profile.name == "cpu":  # There the activations may fill all but the margin.
+        spare_bytes = (1 - USABLE) * planner.profile.memory_bytes
+    mode = make_mode(config, policy.source, planner.cluster.node_size)
+    return reuse.plan_reuse(planner.sizes, mode, planner.profile, spare_bytes)
 
 
 def with_answering_engine(config: Config, model: Model, cluster: Cluster, profile: Profile, demand: Demand) -> Config:

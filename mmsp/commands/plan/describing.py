@@ -128,6 +128,8 @@ def _host_memory(facts: Facts) -> Iterator[str]:
     yield f"Host memory of a node of {counted(gpus, 'GPU')}: {needed} of {usable} usable."
     if kept := facts.get("rollouts", {}).get("kept_frames_bytes"):
         yield f"Of that, up to {gib(kept * gpus)} keep a step's frames between its passes."
+    if kept := facts.get("rollouts", {}).get("kept_attention_bytes"):
+        yield f"Another {gib(kept * gpus)} keep the prefill's attention for the update (reuse_prefill)."
     assumed = "" if facts["is_host_memory_stated"] else ", which is assumed (set host_memory_gib)"
     yield f"A node has {gib(facts['node_host_bytes'])}{assumed}. The rest is left for the system and its file cache."
 

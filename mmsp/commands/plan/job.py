@@ -76,6 +76,8 @@ class Trial:
         rollouts = None
         if job.rollouts:
             rollouts = RolloutTrial.of(job.rollouts, config, job.policy, reference, job.cluster, profile)
+            reuse = assembly.plan_reuse(config, job.policy, planner, job.longest, job.host_bytes)
+            rollouts = replace(rollouts, reuse=reuse)
         teacher = TeacherTrial.of(job.teacher, config, planner, for_teacher) if job.teacher else None
         answering = None
         if job.answers:

@@ -53,9 +53,11 @@ def _rollouts_needs(trial: Trial, rollouts: RolloutTrial) -> dict[str, Any]:
     planner = rollouts.planner
     demand = planner.demand
     micro_batches = []
+    reused_tokens = 0
     if rollouts.fits:
         for step in range(len(trial.job.steps)):
             micro_batches += rollouts.micro_batches(step)
+            reused_tokens = max(reused_tokens, sum(prompt.tokens for prompt in rollouts.reused_prompts(step)))
     fullest = fullest_load(planner, micro_batches)
     return {
         "fits": rollouts.fits,
@@ -70,4 +72,5 @@ def _rollouts_needs(trial: Trial, rollouts: RolloutTrial) -> dict[str, Any]:
         "tokens_per_rank": fullest.share.tokens,
         "memory_bytes": _with_resident(trial, planner.memory.parts(*fullest)),
         "kept_frames_bytes": round(rollouts.kept_bytes),
+        "kept_attention_bytes": reused_tokens * rollouts.reuse.token_bytes // planner.cluster.ranks,
     }

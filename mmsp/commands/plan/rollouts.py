@@ -14,6 +14,7 @@ from mmsp.planning.generation_planner import Demand, GenerationPlanner
 from mmsp.planning.generation_time import MicroBatchForecast, forecast_micro_batch
 from mmsp.planning.hardware import Profile
 from mmsp.planning.prices import Prices
+from mmsp.planning.reuse import Reuse
 from mmsp.planning.types import Cluster, Plan, Workload
 from mmsp.sharded_model.building import Model
 from mmsp_processors.samples.stream import Record
@@ -75,6 +76,7 @@ class RolloutTrial:
     scoring_costs: Sequence[CostModel]  # There is one for each pass without gradients over the completions.
     keeps_features: bool  # Whether the update takes a frozen tower's features from the prefill.
     kept_bytes: float  # The host memory in which a rank keeps a step's frames.
+    reuse: Reuse = Reuse()  # noqa: RUF009
 
     @classmethod
     def of(
@@ -122,6 +124,18 @@ class RolloutTrial:
             return samples
         return [sample._replace(media=0, media_pairs=0) for sample in samples]
 
+    def reused_prompts(self, step: int) -> list[Workload]:
+        """Returns the prompts whose attention the update takes from the prefill."""
+        prompts = self.job.prompts[step]
+        room = self.reuse.tokens_per_rank * self.planner.cluster.ranks
+        on_all_ranks = [groups[0] for groups in self.planner(prompts) if len(groups) == 1]
+        reused = []
+        for prompt in (prompts[number] for group in on_all_ranks for number in group.samples):
+            if self.reuse.least_tokens <= prompt.tokens <= room:
+                reused.append(prompt)
+                room -= prompt.tokens
+        return reused
+
     def seconds(self, step: int, samples: Sequence[Workload], plan: Plan, update: float) -> StepSeconds:
         """Returns the parts of a step whose update takes `update` seconds for this plan of the completed `samples`."""
         micro_batches = self.micro_batches(step)
@@ -130,6 +144,9 @@ class RolloutTrial:
         scoring = sum(Prices(cost, samples, self.planner.cluster).of_plan(plan) for cost in self.scoring_costs)
         steps = self.job.method.steps_per_batch
         share = self.job.method.sampled_share / steps
+        for prompt in self.reused_prompts(step):
+            saved = prompt.pairs * self.planner.cost.pair - prompt.tokens * self.reuse.copying_seconds
+            update -= share * saved / self.planner.cluster.ranks
         return StepSeconds(update=update, prefill=prefill * share, decoding=decoding * share, scoring=scoring * share)
 
 

@@ -3,6 +3,7 @@
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
+from mmsp.attention.cached.reusing import KeptAttention
 from mmsp.checkpoints.run_record import RunRecord
 from mmsp.commands import assembly
 from mmsp.commands.answer.answerer import make_answerer
@@ -12,6 +13,7 @@ from mmsp.commands.train.reward_model import make_rewarder
 from mmsp.commands.train.rollout_keys import rollout_settings
 from mmsp.data.feature_cache import FeatureCache
 from mmsp.data.kept_frames import KeptFrames
+from mmsp.distributed.memory import host_capacity
 from mmsp.generation.rollout_rewards import RolloutRewards
 from mmsp.generation.rollouts import RolloutSampler
 from mmsp.methods.loaded_model import LoadedModel
@@ -70,6 +72,8 @@ def make_online(
     if rewards:
         rollout_rewards = RolloutRewards(rewards.functions, rewarder, rewards.weights, rewards.questions, world)
 
+    reuse = assembly.plan_reuse(config, policy, setup.planner, setup.longest, host_capacity(world.node_size))
+    model.root.kept_attention = KeptAttention(reuse)
     answerer = make_answerer(config, policy, model.engine, setup.rollout_planner, world, stores, cache)
     return Online(
         policy=of_policy,

@@ -25,4 +25,7 @@ class OnlineKeys(Keys):
         "chooses the divergence, from the forward KL at 0 to the reverse KL at 1, and is 0.5 by default.",
         ge=0,
     )
+    reuse_prefill: bool = free(
+        True, "Keep a long prompt's attention from sampling for the update, as far as spare host memory allows."
+    )
     log_completions: bool = free(False, "Write each completion, with any rewards, to `completions.jsonl`.")

@@ -44,7 +44,7 @@ def merge(samples: Sequence[Sample]) -> Sample:
         if len(members) == 1:
             add_segment(_piece(first, start, len(first)), parent, first.segments[0].answer)
             continue
-        common = _common_length([prefixes[member] for member in members], known_common)
+        common = common_length([prefixes[member] for member in members], known_common)
         least_shared = 1 if parent is None else _LEAST_SHARED
         if common - start >= least_shared:
             parent = add_segment(_piece(first, start, common), parent, answer=None)
@@ -55,16 +55,22 @@ def merge(samples: Sequence[Sample]) -> Sample:
     return replace(pack(pieces), segments=tuple(segments))
 
 
-def _shareable_prefix(sample: Sample, media_ids: dict[str, int]) -> np.ndarray:
-    """Returns the ids before the first token with a target. Each image or video gets a negative id of its own."""
-    first_target = np.argmax(sample.targets != NO_TARGET)
-    ids = sample.ids[:first_target].copy()
+def comparable_ids(sample: Sample, media_ids: dict[str, int]) -> np.ndarray:
+    """Returns the sample's ids, in which each image or video has a negative id of its own from `media_ids`."""
+    ids = sample.ids.copy()
     for span in sample.media_spans:
         ids[span.start : span.stop] = media_ids.setdefault(span.media.key, -1 - len(media_ids))
     return ids
 
 
-def _common_length(prefixes: Sequence[np.ndarray], known_common: int) -> int:
+def _shareable_prefix(sample: Sample, media_ids: dict[str, int]) -> np.ndarray:
+    """Returns the comparable ids before the first token with a target."""
+    first_target = np.argmax(sample.targets != NO_TARGET)
+    return comparable_ids(sample, media_ids)[:first_target]
+
+
+def common_length(prefixes: Sequence[np.ndarray], known_common: int = 0) -> int:
+    """Returns how many ids they all begin with."""
     first, *others = prefixes
     length = min(map(len, prefixes))
     for other in others:
