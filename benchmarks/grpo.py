@@ -22,9 +22,14 @@ BACKWARD_PASSES = 2  # A backward pass counts as this many forward passes.
 Steps = list[dict[str, Any]]
 
 
-def _ours(keys: dict[str, Any]) -> Steps:
-    keys = keys | {
+def grpo_keys(folder: Path) -> dict[str, Any]:
+    """Makes the model and the clips, and returns the keys that train on one clip in each step."""
+    clips = [make_clip(folder / f"clip{number}.mp4", seconds) for number, seconds in enumerate(SECONDS)]
+    return make_dataset(folder, "rows", [question(clip) for clip in clips]) | {
+        "model_name_or_path": make_model(folder),
         "stage": "grpo",
+        "finetuning_type": "full",
+        "freeze_vision_tower": True,
         "reward_funcs": f"{HARNESS / 'reward.py'}:even_share",
         "num_generations": ROLLOUTS,
         "max_completion_length": NEW_TOKENS,
@@ -34,6 +39,9 @@ def _ours(keys: dict[str, Any]) -> Steps:
         "disable_shuffling": True,
         "logging_steps": 1,
     }
+
+
+def _ours(keys: dict[str, Any]) -> Steps:
     return [line for line in train(keys, ranks=2) if "step_seconds" in line][1:]
 
 
@@ -76,14 +84,12 @@ def _record_bounds(prompt: float) -> None:
     stock_passes = 3 + BACKWARD_PASSES  # It samples, runs forward, and runs forward again for checkpointing.
     stock = stock_passes * (ROLLOUTS * prompt + completions)
     own_passes = 2 + BACKWARD_PASSES  # It recomputes nothing where memory allows.
-    ours = own_passes * (prompt + completions)
+    ours = own_passes * (prompt + completions)  # That leaves out the attention that it takes from the prefill.
     record("Counted: the speed-up that the decoder's passes allow", f"{stock / ours:.1f}")
 
 
 def main(folder: Path) -> None:
-    clips = [make_clip(folder / f"clip{number}.mp4", seconds) for number, seconds in enumerate(SECONDS)]
-    keys = make_dataset(folder, "rows", [question(clip) for clip in clips])
-    keys |= {"model_name_or_path": make_model(folder)}
+    keys = grpo_keys(folder)
     ours = _ours(keys)
     stock = _stock(keys)
     _require_same_work(ours, stock)

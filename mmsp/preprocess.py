@@ -28,7 +28,7 @@ def _summary(report: dict[str, Any], config: Config) -> list[str]:
 
     kinds = ", ".join(f"{count:,} {kind}" for kind, count in report["tokens_by_kind"].items())
     shortened = len(report["shortened"])
-    role = "in labels, which only rewards read" if config.stage == "grpo" else "supervised"
+    role = "in labels, which only rewards read" if config.needs.has_rewards else "supervised"
     supervised = f"{report['supervised_tokens']:,} {role}"
     lines = [
         f"Rows: {report['kept']:,} kept, of which {shortened:,} shortened; {len(report['skipped']):,} skipped",
@@ -76,7 +76,7 @@ def _preprocess(config: Config) -> int:
     preprocessor = make_preprocessor(config, source)
     store = preprocessor.store(preprocessor.recipe())
     lines = [*_summary(store.report, config), *about_frame_rate(videos_of_stores([store]), preprocessor.media)]
-    if config.stage == "grpo":
+    if config.needs.has_rewards:
         lines += about_rewards(config, preprocessor.recipe().datasets)
     print(*lines, f"The samples, report.json and lengths.png are in {store.folder}", sep="\n")
     draw_histogram(store.report).savefig(store.folder / "lengths.png", dpi=120)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from mmsp.config.stages import STAGES
 from mmsp_models.families.vision_language import VisionLanguageFamily
 from mmsp_models.weights.source import Source
 from mmsp_models.weights.stored import Stored
@@ -16,7 +17,7 @@ def obstacles_to_serving(source: Source, stage: str) -> Iterator[str]:
     """Yields a clause for each thing about the model that vLLM would refuse, or compute wrongly."""
     config = source.config
     text = config.get_text_config()
-    if stage == "rm":
+    if STAGES[stage].has_value_head:
         yield "it is a reward model, whose value head vLLM does not load"
     if config.model_type in _UNKNOWN_TO_VLLM:
         yield f"vLLM has no class for the model type {config.model_type}"

@@ -10,8 +10,8 @@ from typing import Any, get_args
 from mmsp.config.foreign_keys import ALIASES, NOTICED, REFUSED, REFUSED_VALUES, SAME_VALUES
 from mmsp.config.keys import GrpoKeys
 from mmsp.config.keys.limits import PIXEL_KEYS
-from mmsp.config.keys.online import ROLLOUT_DEFAULTS
 from mmsp.config.names import by_name, look_up
+from mmsp.config.stages import STAGES
 from mmsp.config.swift import table
 from mmsp.config.swift.request import BadValue, Request
 from mmsp.config.swift.table import Becomes, Idle, Refused
@@ -94,7 +94,7 @@ def _other_meanings(request: Request) -> dict[str, Becomes]:
     """Returns the keys that ms-swift shares with mmsp or LLaMA-Factory, and that have its meaning in this request."""
     # A run's record has all keys, and so has one of GRPO's losses in any stage.
     has_loss_of_grpo = request.stated.get("loss_type") in _GRPO_LOSSES and not request.has("rlhf_type")
-    is_online = request.stage in ROLLOUT_DEFAULTS
+    is_online = request.stage in STAGES and STAGES[request.stage].row_kind == "question"
     entries = {} if is_online or has_loss_of_grpo else dict(table.KEYS_OUTSIDE_GRPO)
     if request.is_for_swift:
         entries |= table.SHARED_KEYS

@@ -28,6 +28,8 @@ def find_mistakes(config: "Config") -> Iterator[str]:
     if config.samples_completions or config.has_teacher:
         yield from _beside_other_passes(config)
     if config.has_rewards:
+        yield from _in_rewards(config)
+    if config.has_rewards and config.stage == "grpo":
         yield from _in_grpo(config)
     if config.distils:
         yield from _in_gkd(config)
@@ -108,8 +110,8 @@ def _in_evaluation(config: "Config") -> Iterator[str]:
 def _in_stage(config: "Config") -> Iterator[str]:
     if config.evaluates_answers and not config.answers:
         yield f"predict_with_generate and eval_metrics need a model that answers, and stage is {config.stage}."
-    if config.do_predict and config.stage == "pt":
-        yield "do_predict needs a model that answers or a reward model, and stage is pt."
+    if config.do_predict and config.reads_plain_text:
+        yield f"do_predict needs a model that answers or a reward model, and stage is {config.stage}."
     if config.compute_accuracy and not config.predicts_tokens:
         yield "compute_accuracy applies only to the stages sft and pt."
     if config.train_on_prompt and config.mask_history:
@@ -153,6 +155,9 @@ def _in_grpo(config: "Config") -> Iterator[str]:
         yield "stage grpo needs num_generations of at least 2, since it compares a row's completions."
     if config.has_teacher and config.importance_sampling_level == "sequence":
         yield "A teacher gives each token its own advantage, which needs importance_sampling_level token."
+
+
+def _in_rewards(config: "Config") -> Iterator[str]:
     rewards = len(config.reward_funcs) + bool(config.reward_model)
     if config.reward_weights and rewards and len(config.reward_weights) != rewards:
         last = ", and then one for reward_model" if config.reward_model else ""

@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, Any
 
 from mmsp.config.compatibility import LEAST_AREA, changes_nothing
 from mmsp.config.foreign_keys import VARIABLES
-from mmsp.config.keys import BestKeys, BestOfNKeys, GenerationKeys, GkdKeys, GrpoKeys, OnlineKeys, TeacherKeys
+from mmsp.config.keys import BestKeys, BestOfNKeys, GenerationKeys, TeacherKeys
 from mmsp.config.keys.online import ROLLOUT_KEYS
+from mmsp.config.stages import REFERENCE_KEYS, keys_of_other_stages
 from mmsp.config.swift.table import Becomes
 from mmsp.config.swift.variables import VARIABLES as SWIFT_VARIABLES
 from mmsp_processors.text.templates import TEMPLATES, WITHOUT_BLOCK
@@ -19,7 +20,7 @@ if TYPE_CHECKING:
 
 _Rule = tuple[str, Any, str]  # Keys between spaces, whether they have no effect, and the reason.
 _LORA_SHAPE = "lora_rank lora_alpha lora_target use_rslora use_dora additional_target"
-_REFERENCE = "ref_model ref_model_adapters ref_model_quantization_bit"
+_REFERENCE = " ".join(REFERENCE_KEYS)
 _ADAM = "adam_beta1 adam_beta2 adam_epsilon"
 _VISION = """
 image_max_pixels image_min_pixels video_max_pixels video_min_pixels video_fps video_maxlen video_backend decode_timeout
@@ -33,9 +34,7 @@ _SWANLAB = "swanlab_project swanlab_workspace swanlab_run_name swanlab_mode swan
 
 
 def _method_rules(config: "Config") -> Iterator[_Rule]:
-    is_dpo = config.stage == "dpo"
     is_lora = config.finetuning_type == "lora"
-    stage = f"stage is {config.stage}"
     kind = f"finetuning_type is {config.finetuning_type}"
     yield f"{_LORA_SHAPE} lora_dropout loraplus_lr_ratio", not is_lora, kind
     layers = "freeze_trainable_layers freeze_trainable_modules freeze_extra_modules"
@@ -54,39 +53,35 @@ def _method_rules(config: "Config") -> Iterator[_Rule]:
     )
     freezes = "freeze_vision_tower freeze_multi_modal_projector freeze_language_model"
     yield freezes, config.train_mm_proj_only, "train_mm_proj_only is set"
-    is_grpo = config.stage == "grpo"
-    yield "pref_beta pref_ftx", is_grpo, stage
-    yield _REFERENCE, is_grpo and not config.beta, "beta is 0"
-    yield f"pref_beta pref_ftx {_REFERENCE}", config.stage not in ("dpo", "kto", "grpo"), stage
-    yield " ".join(GrpoKeys.own_keys()), not is_grpo, stage
-    yield " ".join([*OnlineKeys.model_fields, *TeacherKeys.model_fields]), not config.reads_questions, stage
+    yield " ".join(keys_of_other_stages(config.needs)), True, f"stage is {config.stage}"
     yield from _teacher_rules(config)
-    yield "pref_loss dpo_label_smoothing simpo_gamma", not is_dpo, stage
-    yield "kto_chosen_weight kto_rejected_weight", config.stage != "kto", stage
     yield "simpo_gamma", config.pref_loss != "simpo", f"pref_loss is {config.pref_loss}"
-    yield _REFERENCE, is_dpo and config.pref_loss in ("orpo", "simpo"), f"{config.pref_loss} has no reference"
+    reason = "beta is 0" if config.reads_questions else f"{config.pref_loss} has no reference"
+    yield _REFERENCE, not config.needs.has_reference(config), reason
     yield "ref_model_quantization_bit", not config.ref_model, "without ref_model, quantization_bit applies"
     yield "model_revision", os.path.isdir(config.model_name_or_path), "model_name_or_path is a local folder"
 
 
 def _teacher_rules(config: "Config") -> Iterator[_Rule]:
-    is_gkd = config.stage == "gkd"
-    yield " ".join(GkdKeys.own_keys()), not is_gkd, f"stage is {config.stage}"
-    yield "teacher_kl_coef", is_gkd, "stage is gkd"
-    is_off = not is_gkd and not config.teacher_weight
+    distils = config.needs.distils
+    is_off = not distils and not config.teacher_weight
     yield " ".join(key for key in TeacherKeys.model_fields if key != "teacher_kl_coef"), is_off, "teacher_kl_coef is 0"
     yield "teacher_model_revision", not config.teacher_model, "teacher_model is not set"
     yield (
         "num_generations max_completion_length reuse_prefill log_completions",
-        is_gkd and not config.lmbda,
+        distils and not config.lmbda,
         "lmbda is 0",
     )
     yield "sft_alpha", config.lmbda == 1, "lmbda is 1, so no step has the dataset's answers"
 
 
 def _data_rules(config: "Config") -> Iterator[_Rule]:
-    yield "default_system enable_thinking", config.stage == "pt", "stage pt trains text without a chat template"
-    yield "mask_history", config.stage != "sft", f"stage is {config.stage}"
+    yield (
+        "default_system enable_thinking",
+        config.reads_plain_text,
+        f"stage {config.stage} trains text without a chat template",
+    )
+
     template = TEMPLATES.get(config.template or "")
     if template and not template.thinks:
         has = "always has an empty" if config.template in WITHOUT_BLOCK else "has no"
@@ -169,7 +164,7 @@ def _sentences(config: "Config", rules: Iterable[_Rule]) -> Iterator[str]:
 
 def find_notices(config: "Config") -> Iterator[str]:
     """Yields the notices that the config and the environment alone decide."""
-    if config.share_prefix and not config.shares and (config.stage in ("dpo", "rm") or config.group_by_media):
+    if config.share_prefix and not config.shares and (config.needs.row_kind == "pair" or config.group_by_media):
         yield f"{config.sequence_parallel_mode} cannot share prefixes, so each answer is computed with its own prompt."
     if config.streaming:
         notice = (
@@ -184,7 +179,7 @@ def find_notices(config: "Config") -> Iterator[str]:
     if config.group_by_media and not config.share_prefix:
         yield "group_by_media shares nothing while share_prefix is false."
     plain = WITHOUT_BLOCK.get(config.template or "")
-    if plain and config.stage != "pt":
+    if plain and not config.reads_plain_text:
         yield (
             f"With the template {config.template}, each prompt ends in an empty thinking block, as it does at "
             f"inference with thinking off. LLaMA-Factory writes no block, as the template {plain} does."

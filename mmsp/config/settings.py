@@ -6,7 +6,6 @@ from typing import Any, Self, TypeVar
 from pydantic import BaseModel, PrivateAttr, SerializationInfo, field_serializer, model_validator
 
 from mmsp.config import keys
-from mmsp.config.keys.online import ROLLOUT_DEFAULTS, STAGE_DEFAULTS
 from mmsp.config.mistakes import find_mistakes
 from mmsp.config.notices import find_notices
 from mmsp.errors import UserError
@@ -30,6 +29,7 @@ class Config(
     keys.TeacherKeys,
     keys.GkdKeys,
     keys.GrpoKeys,
+    keys.RewardKeys,
     keys.OnlineKeys,
     keys.PreferenceKeys,
     keys.OptimizerKeys,
@@ -64,7 +64,7 @@ class Config(
 
     @property
     def packs(self) -> bool:
-        is_asked = self.stage == "pt" if self.packing is None else self.packing
+        is_asked = self.reads_plain_text if self.packing is None else self.packing
         return (is_asked or self.neat_packing) and self.predicts_tokens
 
     @property
@@ -96,8 +96,13 @@ class Config(
         return math.ceil(rows / (1 - self.val_size))
 
     @property
+    def reads_plain_text(self) -> bool:
+        """Whether the rows are text without a chat template."""
+        return self.needs.row_kind == "text"
+
+    @property
     def answers(self) -> bool:
-        return self.stage not in ("pt", "rm")
+        return not (self.reads_plain_text or self.needs.has_value_head)
 
     @property
     def only_predicts(self) -> bool:
@@ -106,15 +111,15 @@ class Config(
     @property
     def reads_questions(self) -> bool:
         """Whether the stage trains on prompts whose answers it may sample itself."""
-        return self.stage in ROLLOUT_DEFAULTS
+        return self.needs.row_kind == "question"
 
     @property
     def distils(self) -> bool:
-        return self.stage == "gkd" and not self.only_predicts
+        return self.needs.distils and not self.only_predicts
 
     @property
     def has_rewards(self) -> bool:
-        return self.stage == "grpo" and not self.only_predicts
+        return self.needs.has_rewards and not self.only_predicts
 
     @property
     def samples_completions(self) -> bool:
@@ -127,12 +132,12 @@ class Config(
     @property
     def rollout_defaults(self) -> dict[str, Any]:
         """The values of the stage's own for those keys of generation that the config does not state."""
-        return {key: value for key, value in ROLLOUT_DEFAULTS.get(self.stage, {}).items() if not self.states(key)}
+        return {key: value for key, value in self.needs.rollout_defaults.items() if not self.states(key)}
 
     @property
     def scores_read_columns(self) -> bool:
         """Whether a column that the model does not see may still be read, by a metric or by a reward."""
-        return bool(self.own_metrics) or self.stage == "grpo"
+        return bool(self.own_metrics) or self.needs.has_rewards
 
     @property
     def shares(self) -> bool:
@@ -167,8 +172,7 @@ class Config(
     @model_validator(mode="after")
     def _take_stage_defaults(self) -> Self:
         """The keys still count as not stated."""
-        defaults = STAGE_DEFAULTS.get(self.stage, {})
-        vars(self).update({key: value for key, value in defaults.items() if not self.states(key)})
+        vars(self).update({key: value for key, value in self.needs.defaults.items() if not self.states(key)})
         return self
 
     @model_validator(mode="after")

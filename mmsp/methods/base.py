@@ -28,7 +28,6 @@ from mmsp.scoring.functions import TrainerState
 from mmsp.sharded_model.feed import Feed
 from mmsp.sharded_model.inputs import ReadOut
 from mmsp.sharded_model.outputs import TokenScores
-from mmsp_processors.conversation import RowKind
 from mmsp_processors.samples.stream import Record
 
 # Each tensor is [rows] or [rows, answers in a row]. `tokens` is always there, and counts an answer's supervised tokens.
@@ -85,9 +84,7 @@ class Run(Protocol):
 
 
 class Method(ABC):
-    row_kind: ClassVar[RowKind]  # What preprocessing reads from a dataset's row.
     averages_tokens: ClassVar[bool] = False  # Whether the loss is a mean over supervised tokens, and not over rows.
-    has_value_head: ClassVar[bool] = False  # Whether the model scores an answer's last token with a value head.
     metric_names: ClassVar[tuple[str, ...]] = ()
     main_metric: ClassVar[str] = "loss"  # By default it chooses the best checkpoint.
 

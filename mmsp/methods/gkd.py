@@ -29,7 +29,6 @@ _SEEDS = 2**32
 
 
 class Gkd(Method):
-    row_kind = "question"
     averages_tokens = True
 
     def __init__(self, keys: GkdKeys, temperature: float) -> None:

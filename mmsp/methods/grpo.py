@@ -45,7 +45,6 @@ class _Round:
 
 
 class Grpo(Method):
-    row_kind = "question"
     main_metric = "reward"
     metric_names = (
         "reward",

@@ -18,7 +18,6 @@ class Kto(WithReference):
     keys: PreferenceKeys
     cutoff_len: int
 
-    row_kind = "verdict"
     metric_names = ("kl", "rewards/chosen", "logps/chosen", "rewards/rejected", "logps/rejected")
 
     def side_rows(self, records: Sequence[Record]) -> list[Record]:

@@ -81,7 +81,6 @@ LOSSES = {
 class Preference(WithReference):
     keys: PreferenceKeys
 
-    row_kind = "pair"
     metric_names = (*REWARD_METRICS, "logps/chosen", "logps/rejected")
 
     @property

@@ -7,8 +7,6 @@ from mmsp.methods.preference import REWARD_METRICS, reward_metrics
 
 
 class RewardModel(Method):
-    row_kind = "pair"
-    has_value_head = True
     metric_names = REWARD_METRICS
 
     def losses(self, rows: RowValues) -> Losses:

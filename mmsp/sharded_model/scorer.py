@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from mmsp.attention.cached.new_tokens import NewTokenMixers
 from mmsp.attention.cached.prefill import PrefillMixers
-from mmsp.attention.cached.reusing import KeptAttention, ReusingMixers
+from mmsp.attention.cached.reusing import ReusingMixers
 from mmsp.attention.mixers import DecoderMixers
 from mmsp.attention.modes.base import Group, Mode
 from mmsp.attention.offloading import HostStash, Stash
@@ -26,6 +26,7 @@ from mmsp.kernel_choice.fused import LOSS, MERGING
 from mmsp.planning.reuse import Reuse
 from mmsp.sharded_model.building import Model
 from mmsp.sharded_model.inputs import Head, NextTokens, Prefill, Scoring
+from mmsp.sharded_model.kept_attention import KeptAttention
 from mmsp.sharded_model.outputs import StageOutput, TokenScores
 from mmsp.sharded_model.vision import KeepFeatures, MediaEncoder, MediaFeatures
 from mmsp.sharding.layout import Span

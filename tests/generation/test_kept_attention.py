@@ -5,8 +5,8 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from mmsp.attention.cached.reusing import KeptAttention
 from mmsp.planning.reuse import Reuse
+from mmsp.sharded_model.kept_attention import KeptAttention
 from mmsp.sharding.layout import Span
 from mmsp_processors.samples.sample import NO_TARGET, Sample, Segment
 

@@ -70,7 +70,7 @@ def load_questions(config: Config, source: Source, only: RowNumbers | None, limi
         raise UserError("There are no rows to answer. Set eval_dataset or val_size.")
     of_training = assembly.make_preprocessor(config, source)
     preprocessor = for_questions(of_training, only, limit)
-    if config.stage == "rm":
+    if config.needs.has_value_head:
         preprocessor = reading_rejected(preprocessor)
     rows = read_questions(preprocessor)
     asked_for = len(rows) + len(rows.store.report["skipped"])

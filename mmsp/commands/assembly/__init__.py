@@ -1,13 +1,13 @@
 """Takes a config apart. The commands build what they need from these, and nothing below sees a whole config."""
 
 from mmsp.commands.assembly.data import check_vocabulary, load_rows, make_preprocessor, make_sampler, settle_thinking
+from mmsp.commands.assembly.methods import make_method
 from mmsp.commands.assembly.models import (
     check_experts,
     check_installed,
     check_model_parallelism,
     check_setup,
     find_adapter,
-    make_method,
     make_mode,
     make_model_files,
     make_model_loader,

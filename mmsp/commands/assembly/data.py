@@ -8,7 +8,7 @@ from typing import Any
 
 from mmsp.checkpoints.model_files.chat_template import thinks_by_default
 from mmsp.checkpoints.model_record import read_record
-from mmsp.commands.assembly.models import make_method
+from mmsp.commands.assembly.methods import make_method
 from mmsp.config import Config, keys
 from mmsp.data.datasets import RowNumbers, Rows, select_rows
 from mmsp.data.encoding import vision_rules
@@ -29,7 +29,7 @@ def settle_thinking(config: Config, source: Source) -> Config:
     if config.enable_thinking != "auto":
         return config
     thinking = config.with_values({"enable_thinking": True})
-    if config.stage == "pt" or not can_think(source.tokenizer, config.template):
+    if config.reads_plain_text or not can_think(source.tokenizer, config.template):
         return thinking
     learns_from_answers = config.do_train and make_method(config).sampled_share < 1
     if learns_from_answers and config.dataset:
@@ -65,7 +65,7 @@ def _preprocessor_as_stated(config: Config, source: Source) -> Preprocessor:
         media=config.part(keys.MediaKeys),
         source=source,
         rules=vision_rules(source),
-        kind=make_method(config).row_kind,
+        kind=config.needs.row_kind,
         packs=config.packs,
         read_elsewhere=(*config.score_by, *TEACHER_COLUMNS) if config.has_teacher else config.score_by,
         streamed_rows=config.streamed_rows(ranks),

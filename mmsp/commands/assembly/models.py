@@ -1,4 +1,4 @@
-"""Makes a config's models, its method and the files beside its result, without any weights."""
+"""Makes a config's models and the files beside its result, without any weights."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -18,13 +18,6 @@ from mmsp.engines.choice import choose_precision
 from mmsp.engines.deepspeed_config import resolve
 from mmsp.errors import UserError, require_extra
 from mmsp.kernel_choice.choice import Kernels
-from mmsp.methods.base import Method
-from mmsp.methods.gkd import Gkd
-from mmsp.methods.grpo import Grpo
-from mmsp.methods.kto import Kto
-from mmsp.methods.preference import Preference
-from mmsp.methods.reward_model import RewardModel
-from mmsp.methods.sft import PreTraining, Sft
 from mmsp.sharded_model.building import Model, Reference, build_policy, check_reference
 from mmsp.sharded_model.into_engine import ModelLoader
 from mmsp_models.adapters.lora import fetch_adapter
@@ -79,20 +72,6 @@ def find_adapter(config: Config) -> Path | None:
     return _fetch_adapters(config, [config.kept_adapter])[0] if config.kept_adapter else None
 
 
-def make_method(config: Config) -> Method:
-    preference = config.part(keys.PreferenceKeys)
-    methods = {
-        "sft": Sft(),
-        "pt": PreTraining(),
-        "dpo": Preference(preference),
-        "rm": RewardModel(),
-        "kto": Kto(preference, config.cutoff_len),
-        "grpo": Grpo(config.part(keys.GrpoKeys), config.teacher_weight),
-        "gkd": Gkd(config.part(keys.GkdKeys), config.rollout_defaults.get("temperature", config.temperature)),
-    }
-    return methods[config.stage]
-
-
 def check_experts(config: Config, source: Source) -> None:
     size = config.expert_parallel_size
     if source.experts % size:
@@ -109,7 +88,7 @@ def make_policy(config: Config) -> Model:
         find_adapter(config),
         precision,
         recompute=config.recomputes,
-        has_value_head=make_method(config).has_value_head,
+        has_value_head=config.needs.has_value_head,
     )
     check_model_parallelism(config, policy)
     return policy
@@ -123,7 +102,7 @@ def check_model_parallelism(config: Config, model: Model) -> None:
 
 def open_reference(config: Config, policy: Model) -> Reference:
     source = policy.source
-    if not (make_method(config).needs_reference and (config.ref_model or config.ref_model_adapters)):
+    if not (config.needs.has_reference(config) and (config.ref_model or config.ref_model_adapters)):
         return Reference(source)
     base = Source(source.name, source.revision, source.cache_dir)
     if config.ref_model and config.ref_model != source.name:
@@ -203,7 +182,9 @@ def make_model_files(
     """Returns the files to write beside a result's weights, among them its `record`."""
     thinking = None if config.enable_thinking == "auto" else config.enable_thinking
     has_tools = bool(record and record.has_tools)
-    prompting = Prompting(config.template, config.default_system, thinking, has_tools) if config.stage != "pt" else None
+    prompting = (
+        None if config.reads_plain_text else Prompting(config.template, config.default_system, thinking, has_tools)
+    )
     limits = media_limits(config.part(keys.MediaKeys)) if with_limits else None
     model_files = edit_model_files(source, prompting, limits, record.budget if record else None)
     if record:

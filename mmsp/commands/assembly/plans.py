@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import partial
 from itertools import chain, islice
 
-from mmsp.commands.assembly.models import make_method, make_mode, open_reference
+from mmsp.commands.assembly.models import make_mode, open_reference
 from mmsp.config import Config, keys
 from mmsp.data.batch import Batcher, build_sample, workload
 from mmsp.data.feature_cache import FeatureCache
@@ -92,7 +92,7 @@ def local_profile(stated: str | None, world: World) -> Profile:
 
 def beside_reference(config: Config, policy: Model, profile: Profile, ranks: int) -> Profile:
     """Returns the profile with the memory that a reference leaves, which stays loaded and sharded over all ranks."""
-    if not make_method(config).needs_reference:
+    if not config.needs.has_reference(config):
         return profile
     return beside_frozen(config, open_reference(config, policy).build(policy), profile, ranks)
 
@@ -115,7 +115,7 @@ def typical_samples(config: Config, policy: Model, sampler: Sampler) -> list[Wor
     """Returns the sizes of the run's first few samples, for which a pipeline's stages are balanced."""
     training = (records for records, _ in sampler.training_rows())
     records = chain.from_iterable(chain(training, sampler.evaluation_rows()))
-    last_token_only = make_method(config).has_value_head
+    last_token_only = config.needs.has_value_head
     return [
         workload(build_sample([record], [0], policy.rules, last_token_only, config.shares))
         for record in islice(records, _TYPICAL_SAMPLES)
@@ -211,7 +211,7 @@ def make_batcher(config: Config, policy: Model, planner: Planner) -> Batcher:
         policy.rules,
         planner,
         planner.room,
-        last_token_only=make_method(config).has_value_head,
+        last_token_only=config.needs.has_value_head,
         share_prefix=config.shares,
         group_by_media=config.group_by_media,
     )

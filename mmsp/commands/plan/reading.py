@@ -96,7 +96,7 @@ def _host_bytes_per_rank(config: Config, cluster: Cluster, profile: Profile) -> 
 def assumed_row(config: Config, model: Model) -> Workload:
     """Returns a row of `cutoff_len` tokens, all of them video if the model has a tower."""
     length = config.cutoff_len
-    scored = length if config.stage == "pt" else min(length, _ASSUMED_ANSWER_TOKENS)
+    scored = length if config.reads_plain_text else min(length, _ASSUMED_ANSWER_TOKENS)
     sample = Workload(tokens=length, pairs=length * (length + 1) // 2, scored=scored)
     if rules := model.rules:
         sample = sample._replace(media=length, media_pairs=length * config.video_max_pixels // rules.token_side**2)

@@ -67,11 +67,11 @@ def _media_badge(span: MediaSpan) -> str:
 
 def _notes(view: Inspection, config: Config, pieces: int) -> Iterator[str]:
     record = view.record
-    if config.stage == "rm":
+    if config.needs.has_value_head:
         yield "The reward is read at the <mark>marked</mark> tokens."
     else:
         yield "<mark>Supervised</mark> tokens are marked."
-    if config.stage == "gkd" and view.label is not None:
+    if config.needs.distils and view.label is not None:
         yield f"The model samples them in {config.lmbda:.0%} of the steps."
         if config.lmbda < 1:
             yield f"The others train on the row's answer: {folded(view.label)}"
@@ -79,7 +79,7 @@ def _notes(view: Inspection, config: Config, pieces: int) -> Iterator[str]:
         yield f"The model samples them, and only the rewards read the row's label: {text(view.label)}"
     elif view.label is not None:
         yield "The model samples them. The row has no label."
-    if config.stage == "kto":
+    if config.needs.row_kind == "verdict":
         yield f"Its label says that the answer is <b>{'desirable' if record.desirable else 'undesirable'}</b>."
     if pieces > 1:
         yield f"This text is cut into {pieces:,} samples. Piece chooses one of them, from 0."

@@ -74,7 +74,7 @@ def inspect_record(config: Config, source: Source, record: Record) -> Inspection
         label = source.tokenizer.decode(question.text_ids[question.supervised].tolist())
         longest = [source.tokenizer.eos_token_id] * config.max_completion_length
         record = record.with_answers([longest] * config.num_generations)
-    is_reward = method.has_value_head
+    is_reward = config.needs.has_value_head
     sample = build_sample([record], [0], rules, last_token_only=is_reward, share=config.shares)
 
     text_config = source.config.get_text_config()

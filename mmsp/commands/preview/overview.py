@@ -55,7 +55,7 @@ class _Tally:
 
 
 def _shares_prompts(config: Config) -> bool:
-    return config.shares and config.stage in ("dpo", "rm")
+    return config.shares and config.needs.row_kind == "pair"
 
 
 def _by_row(entries: Sequence[dict]) -> _Reasons:
@@ -66,7 +66,7 @@ def dataset_view(stores: Sequence[Store], config: Config) -> str:
     tally = _Tally()
     for store in stores:
         tally.add(store, config)
-    has_rewards = config.stage == "grpo"
+    has_rewards = config.needs.has_rewards
     role = "in labels, which only rewards read" if has_rewards else "supervised"
     names = ", ".join(name for store in stores for name in store.manifest["datasets"])
     totals = f"The samples of {text(names)}, by length. "

@@ -92,7 +92,7 @@ class Preview:
     def _row(self, config: Config, values: Values) -> str:
         self._check(config)
         number = whole_number(values, "row")
-        piece = whole_number(values, "piece") if config.stage == "pt" else 0
+        piece = whole_number(values, "piece") if config.reads_plain_text else 0
         reader = RowReader(assembly.make_preprocessor(config, self._source), values["dataset"], self._scratch)
         return "".join(map(problem, self._notices(config))) + row_view(config, reader, number, piece)
 

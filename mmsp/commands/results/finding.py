@@ -228,7 +228,7 @@ def find_answering(config: Config, refuses_other_base: bool, takes_reward_model:
             f"{found.folder} was trained on 4-bit weights, which tensor_parallel_size cannot divide. Remove that key."
         )
     stage = found.config.stage
-    if not (found.config.answers or (takes_reward_model and stage == "rm")):
+    if not (found.config.answers or (takes_reward_model and found.config.needs.has_value_head)):
         raise UserError(f"A model of stage {stage} does not answer questions. To try all the same, set stage=sft.")
     for change in changed_settings(found, [*INPUT_SETTINGS, *QUANTISATION_SETTINGS, *MODEL_EDITS]):
         say(f"{change} since the run. The model answers with the new value.")

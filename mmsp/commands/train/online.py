@@ -3,7 +3,6 @@
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from mmsp.attention.cached.reusing import KeptAttention
 from mmsp.checkpoints.run_record import RunRecord
 from mmsp.commands import assembly
 from mmsp.commands.answer.answerer import make_answerer
@@ -18,6 +17,7 @@ from mmsp.generation.rollout_rewards import RolloutRewards
 from mmsp.generation.rollouts import RolloutSampler
 from mmsp.methods.loaded_model import LoadedModel
 from mmsp.methods.online import Online
+from mmsp.sharded_model.kept_attention import KeptAttention
 from mmsp.sharded_model.passes import ShardedModel
 
 if TYPE_CHECKING:

@@ -14,11 +14,11 @@ def reward_names(config: Config, name: str, dataset: Dataset | None) -> list[str
     if config.reward_funcs or config.reward_model:
         return [metric_name(reward) for reward in config.reward_funcs]
     if not dataset:
-        raise UserError(f"stage grpo needs reward_funcs, or the entry of {name} to take them from. Set either.")
+        raise UserError(f"stage {config.stage} needs reward_funcs, or the entry of {name} to take them from.")
     if not dataset.reward_funcs:
         raise UserError(
-            f"stage grpo needs a reward, and the dataset {name} brings none. Set reward_funcs, such as choice_accuracy "
-            "or FILE.py:function, or set reward_model."
+            f"stage {config.stage} needs a reward, and the dataset {name} brings none. Set reward_funcs, such as "
+            "choice_accuracy or FILE.py:function, or set reward_model."
         )
     return built_in_of_entry(name, dataset.reward_funcs, REWARDS)
 

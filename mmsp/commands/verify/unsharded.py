@@ -22,6 +22,7 @@ from mmsp.methods.base import Scored
 from mmsp.methods.reference import WithReference
 from mmsp.progress import counting
 from mmsp.sharded_model.building import Model
+from mmsp.sharded_model.outputs import TokenScores
 from mmsp_models.adapters.expert_lora import to_peft
 from mmsp_models.adapters.lora import first_value
 from mmsp_processors.media.rules import VisionRules
@@ -85,9 +86,13 @@ def _loss(
     method = assembly.make_method(config)
     side_rows = method.side_rows(records)
 
-    def score(model: Any, records: Sequence[Record], value_head: Any = None) -> Tensor:
+    def score_tokens(model: Any, records: Sequence[Record], value_head: Any = None) -> TokenScores:
         with choices.watching(model):
             return _score_records(model, records, policy.rules, value_head)
+
+    def score(model: Any, records: Sequence[Record]) -> Tensor:
+        scores = score_tokens(model, records)
+        return _sum_by_answer(scores.values, scores, len(records))
 
     with torch.no_grad():
         if isinstance(method, WithReference) and method.needs_reference:
@@ -101,7 +106,9 @@ def _loss(
         side = Scored(side_rows, score(model, side_rows)) if side_rows else None
 
     tokens = torch.tensor([[stream.targets for stream in record.streams] for record in records])
-    values = {"tokens": tokens, "score": score(model, records, value_head)} | method.constants(records, side)
+    values = {"tokens": tokens} | method.constants(records, side)
+    scores = score_tokens(model, records, value_head)
+    values |= {name: _sum_by_answer(term, scores, len(records)) for name, term in method.terms(scores, values).items()}
     total_weight = tokens.sum() if method.averages_tokens else len(records)
     loss = method.losses(values).losses.sum() / total_weight
     if policy.balance:
@@ -155,23 +162,31 @@ def _terms_of_completions(config: Config, policy: Model, model: Any, sampled: Sa
     return terms
 
 
-def _score_records(model: Any, records: Sequence[Record], rules: VisionRules | None, value_head: Any) -> Tensor:
-    """Returns the score of each answer, with the shape (records, answers)."""
-    scores = []
-    for record in counting(records, "Running transformers", "rows"):
-        scores.append(torch.stack([_score_stream(model, stream, rules, value_head) for stream in record.streams]))
-    return torch.stack(scores).cpu()
+def _score_records(model: Any, records: Sequence[Record], rules: VisionRules | None, value_head: Any) -> TokenScores:
+    """Returns the scores of all answers' tokens, on the host."""
+    rows = counting(records, "Running transformers", "rows")
+    by_answer = [_score_stream(model, stream, rules, value_head) for record in rows for stream in record.streams]
+    answers = torch.repeat_interleave(torch.tensor([len(values) for values in by_answer]))
+    places = torch.cat([torch.arange(len(values)) for values in by_answer])
+    nothing = torch.empty(0)
+    return TokenScores(torch.cat(by_answer).cpu(), answers, places, nothing, nothing, nothing)
+
+
+def _sum_by_answer(terms: Tensor, scores: TokenScores, rows: int) -> Tensor:
+    """Returns [rows, answers in a row]."""
+    by_answer = terms.split(scores.answers.bincount().tolist())
+    return torch.stack([of_answer.sum() for of_answer in by_answer]).view(rows, -1)
 
 
 def _score_stream(model: Any, stream: Stream, rules: VisionRules | None, value_head: Any) -> Tensor:
-    """Returns the sum of the targets' log-probabilities, or with a `value_head` the reward at the last token."""
+    """Returns the targets' log-probabilities, or with a `value_head` the reward at the last token."""
     sample = make_sample(stream, answer=0, rules=rules)
     inputs = model_inputs(stream, torch.from_numpy(sample.ids), rules)
     inputs = {name: tensor.to(model.device) for name, tensor in inputs.items()}
     if value_head is not None:
         hidden = model.model(**inputs, use_cache=False).last_hidden_state
-        return value_head(hidden[0, -1]).squeeze().float()
+        return value_head(hidden[0, -1]).float()
     targets = torch.from_numpy(sample.targets).to(model.device)
     scored = torch.nonzero(targets != NO_TARGET).squeeze(1)
     logits = model(**inputs, use_cache=False, logits_to_keep=scored).logits[0]
-    return -torch.nn.functional.cross_entropy(logits.float(), targets[scored], reduction="sum")
+    return -torch.nn.functional.cross_entropy(logits.float(), targets[scored], reduction="none")

@@ -5,7 +5,7 @@ from mmsp.config.keys.distillation import GkdKeys, TeacherKeys
 from mmsp.config.keys.grpo import GrpoKeys
 from mmsp.config.keys.limits import LimitKeys
 from mmsp.config.keys.model import MethodKeys, ModelKeys, PreferenceKeys
-from mmsp.config.keys.online import OnlineKeys
+from mmsp.config.keys.online import OnlineKeys, RewardKeys
 from mmsp.config.keys.output import BestKeys, BestOfNKeys, CommandKeys, GenerationKeys, LogKeys, OutputKeys, ScoreKeys
 from mmsp.config.keys.training import ComputeKeys, EngineKeys, OptimizerKeys, ParallelKeys
 
@@ -30,6 +30,7 @@ __all__ = [
     "OutputKeys",
     "ParallelKeys",
     "PreferenceKeys",
+    "RewardKeys",
     "ScoreKeys",
     "TeacherKeys",
 ]

@@ -2,8 +2,7 @@
 
 from typing import ClassVar
 
-from mmsp.config.keys.fields import Keys, Names, announced, fixed, free, location
-from mmsp.config.keys.model import Bits
+from mmsp.config.keys.fields import Bits, Keys, Names, announced, fixed, free, location
 from mmsp.config.keys.online import OnlineKeys
 
 

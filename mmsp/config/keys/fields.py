@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from enum import Enum
 from functools import cache
-from typing import Annotated, Any, ClassVar, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, TypeAdapter
 
@@ -75,6 +75,7 @@ def one_or_several(value: Any) -> Any:
 
 
 Names = Annotated[tuple[str, ...], BeforeValidator(split_commas)]
+Bits = Annotated[Literal[4], BeforeValidator(lambda value: 4 if value == "4" else value)]
 # YAML reads a bare `no` as false.
 FalseIsNo = BeforeValidator(lambda value: "no" if value is False else value)
 

@@ -4,37 +4,20 @@ from typing import Annotated, ClassVar, Literal
 
 from pydantic import BeforeValidator
 
-from mmsp.config.keys.fields import announced, fixed, free, split_commas
-from mmsp.config.keys.metrics import RewardList
+from mmsp.config.keys.fields import announced, fixed
 from mmsp.config.keys.online import OnlineKeys
 
 _CISPO_EPSILON_HIGH = 5.0
 
-_Numbers = Annotated[
-    tuple[float, ...], BeforeValidator(lambda value: [value] if _is_number(value) else split_commas(value))
-]
 _SCALES = {"true": "group", "false": "none"}  # TRL also takes these.
 _Scale = Annotated[
     Literal["group", "batch", "none"], BeforeValidator(lambda value: _SCALES.get(str(value).lower(), value))
 ]
 
 
-def _is_number(value: object) -> bool:
-    return isinstance(value, int | float)
-
-
 class GrpoKeys(OnlineKeys):
     title: ClassVar[str] = "GRPO"
 
-    reward_funcs: RewardList = announced(
-        (),
-        "The rewards, written as in `eval_metrics`. Default: those of "
-        "each dataset's entry or preset, unless `reward_model` is set.",
-    )
-    reward_weights: _Numbers = announced(
-        (), "A weight for each of `reward_funcs`, and then for `reward_model`. Default: 1 for all."
-    )
-    reward_timeout: float = free(600, "The seconds that one reward function may take for a step's completions.", gt=0)
     scale_rewards: _Scale = announced(
         "group", "Divide the advantages by the standard deviation of a row's rewards, of the batch's, or by nothing."
     )

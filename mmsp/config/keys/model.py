@@ -1,11 +1,10 @@
 """The keys that say which model trains, and how."""
 
 import os
-from typing import Annotated, ClassVar, Literal
-
-from pydantic import BeforeValidator
+from typing import ClassVar, Literal
 
 from mmsp.config.keys.fields import (
+    Bits,
     Keys,
     Names,
     announced,
@@ -15,8 +14,7 @@ from mmsp.config.keys.fields import (
     secret,
     split_commas,
 )
-
-Bits = Annotated[Literal[4], BeforeValidator(lambda value: 4 if value == "4" else value)]
+from mmsp.config.stages import STAGES, Stage
 
 
 class ModelKeys(Keys):
@@ -81,7 +79,7 @@ class ModelKeys(Keys):
 class MethodKeys(Keys):
     title: ClassVar[str] = "Method"
 
-    stage: Literal["sft", "pt", "dpo", "rm", "kto", "grpo", "gkd"] = fixed("sft", "The training objective.")
+    stage: Literal[*STAGES] = fixed("sft", "The training objective.")  # type: ignore[valid-type]
     do_train: bool = free(
         True,
         "If false, the run only evaluates or predicts. With `do_predict` it is false by default, unless there "
@@ -115,9 +113,13 @@ class MethodKeys(Keys):
     )
 
     @property
+    def needs(self) -> Stage:
+        """What the stage needs of a run."""
+        return STAGES[self.stage]
+
+    @property
     def predicts_tokens(self) -> bool:
-        """Whether the stage learns the next token, and not a preference."""
-        return self.stage in ("sft", "pt")
+        return self.needs.predicts_tokens
 
 
 class PreferenceKeys(Keys):

@@ -1,17 +1,21 @@
-"""The keys that the stages share in which the model samples its own completions, and their defaults in each."""
+"""The keys that the stages share in which the model samples its own completions."""
 
-from typing import ClassVar
+from typing import Annotated, ClassVar
 
-from mmsp.config.keys.fields import Keys, fixed, free
+from pydantic import BeforeValidator
 
-# The completions take these in place of a prediction's defaults, which would cut the distribution that the loss is
-# about. A stage that is not listed samples none.
-ROLLOUT_DEFAULTS = {
-    "grpo": {"temperature": 1.0, "top_p": 1.0, "top_k": 0},
-    "gkd": {"temperature": 0.9, "top_p": 1.0, "top_k": 0},
-}
+from mmsp.config.keys.fields import Keys, announced, fixed, free, split_commas
+from mmsp.config.keys.metrics import RewardList
+
 ROLLOUT_KEYS = ("temperature", "top_p", "top_k", "repetition_penalty", "stop_strings")  # These apply to completions.
-STAGE_DEFAULTS = {"gkd": {"num_generations": 1, "beta": 0.5}}
+
+_Numbers = Annotated[
+    tuple[float, ...], BeforeValidator(lambda value: [value] if _is_number(value) else split_commas(value))
+]
+
+
+def _is_number(value: object) -> bool:
+    return isinstance(value, int | float)
 
 
 class OnlineKeys(Keys):
@@ -29,3 +33,17 @@ class OnlineKeys(Keys):
         True, "Keep a long prompt's attention from sampling for the update, as far as spare host memory allows."
     )
     log_completions: bool = free(False, "Write each completion, with any rewards, to `completions.jsonl`.")
+
+
+class RewardKeys(Keys):
+    title: ClassVar[str] = "Rewards"
+
+    reward_funcs: RewardList = announced(
+        (),
+        "The rewards, written as in `eval_metrics`. Default: those of "
+        "each dataset's entry or preset, unless `reward_model` is set.",
+    )
+    reward_weights: _Numbers = announced(
+        (), "A weight for each of `reward_funcs`, and then for `reward_model`. Default: 1 for all."
+    )
+    reward_timeout: float = free(600, "The seconds that one reward function may take for a step's completions.", gt=0)
