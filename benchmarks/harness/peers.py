@@ -26,7 +26,7 @@ from swift.rewards import ORM, orms
 
 class EvenShare(ORM):
     def __call__(self, completions, response_token_ids, **_):
-        return [sum(token % 2 == 0 for token in tokens) / len(tokens) for (tokens,) in response_token_ids]
+        return [sum(token % 2 == 0 for token in tokens) / len(tokens) for tokens in response_token_ids]
 
 orms["even_share"] = EvenShare
 """
