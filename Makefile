@@ -101,6 +101,7 @@ BENCHMARKS := sharing linear_attention experts length reach live_tensors publica
 	generation many_samples answers_in_training new_token_bytes new_token_waits grpo gkd grpo_learning gkd_learning
 bench: $(READY) $(FLA)
 	$(BIN)/python benchmarks/speed.py $(PEERS)
+	$(if $(PEERS),$(BIN)/python benchmarks/grpo_against_swift.py $(lastword $(PEERS)))
 	PYTHONPATH=$(FLA) $(BIN)/python benchmarks/counted_step.py
 	for name in $(BENCHMARKS); do $(BIN)/python benchmarks/$$name.py || exit 1; done
 
