@@ -20,8 +20,9 @@ import psutil
 
 from harness.common import ALLOCATOR, baseline_arguments, make_clip, make_dataset, train_arguments
 
-# The first step is not timed, and the last two are there only to be decoded ahead.
-SECONDS = (16, 14, 18, 12, 20, 16)
+# The first step is not timed. It is the longest, so that no timed one waits for the system to give it new memory. The
+# last two are there only to be decoded ahead.
+SECONDS = (18, 14, 16, 12, 17, 15)
 _STEP_LIMIT = 900
 Times = dict[str, list[float]]
 
