@@ -94,7 +94,7 @@ def test_ranks_call_the_functions_of_the_program_and_give_it_their_reason(tiny):
 
 
 PROGRAM = """
-import os, sys
+import os, sys, threading
 from mmsp import api
 
 rows = [{"prompt": "Hi", "response": "Hello"}]
@@ -104,6 +104,8 @@ run = api.train(config, callbacks=callbacks, sequence_parallel_size=2)
 merged = api.export(config, export_dir="merged")
 found = api.predict(config, max_new_tokens=1, eval_metrics={"half": lambda: [0.5]})
 is_exported = (merged / "config.json").exists()
+# One that is left could abort the process while Python shuts down.
+assert not [thread for thread in threading.enumerate() if "_watch_store" in thread.name or "_beat" in thread.name]
 # Both ranks write at once, so the line is one text.
 print(f"outcome {run.log[-1]['step']} {is_exported} {found.metrics['predict_half']}", flush=True)
 """

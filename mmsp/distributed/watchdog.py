@@ -80,7 +80,9 @@ class Watchdog:
             return
         if error is None or isinstance(error, (*USER_ERRORS, KeyboardInterrupt)):
             self._closed.set()
-            self._heartbeat.join(timeout=2)
+            # A thread that lets go of the store while Python shuts down would abort the process.
+            for thread in (self._heartbeat, self._store_watcher):
+                thread.join(timeout=2)
         elif _is_lost_peer(error) and not is_out_of_memory(error, self._world.device):
             self._roll_call(error)
         else:
