@@ -13,13 +13,11 @@ SHAPE = Shape(128, 8, 1, 48, 48, 9496, experts=128, top_k=8, stated_head_size=32
 
 
 def main(folder: Path) -> None:
-    """Of transformers' other implementations, `batched_mm` copies an expert for every token, and the rest need GPUs."""
+    """`grouped_mm` is the fastest of transformers' implementations on a CPU."""
     keys = videos(folder, "sft", lambda clip: [question(clip)])
     keys |= {"model_name_or_path": make_model(folder, SHAPE, "qwen3_vl_moe")}
-    rivals = {name: stock(keys, f"--experts={name}") for name in ("grouped_mm", "eager")}
-    times = race({"mmsp": ours(keys | {"expert_parallel_size": 2})} | rivals)
-    best = min((times[name] for name in rivals), key=sum)
-    record("Qwen3-VL-30B-A3B's shape, full SFT with `expert_parallel_size: 2`", ratio(best, times["mmsp"]))
+    times = race({"mmsp": ours(keys | {"expert_parallel_size": 2}), "stock": stock(keys, "--experts=grouped_mm")})
+    record("Qwen3-VL-30B-A3B's shape, full SFT with `expert_parallel_size: 2`", ratio(times["stock"], times["mmsp"]))
 
 
 if __name__ == "__main__":
