@@ -1,5 +1,6 @@
 """Shards weights, gradients and optimiser by FSDP2 over all ranks, and spread experts over those with the same."""
 
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, cast
@@ -16,6 +17,9 @@ from mmsp.engines.base import Blueprint
 from mmsp.engines.hooks import without_forward_hooks
 from mmsp.engines.shares import Shares
 from mmsp.engines.updating import Updater, trained_parameters
+
+# Qwen4's layers return a view. That would matter only if a layer's output were changed in place, and none is.
+warnings.filterwarnings("ignore", message=r"FSDP2-wrapped module \(FSDP(StreamsDeltaRule|Indexed)Layer\) returned")
 
 
 def _fill_and_shard(blueprint: Blueprint, world: World, offload: bool) -> list[FSDPModule]:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from mmsp.planning.hardware import HOST_BYTES, Profile
 from mmsp.planning.inputs import FP32_BYTES, ModeCosts, Sizes
 
-_SHARE_OF_SPARE_MEMORY = 0.5  # The rest is for the frames that a step keeps, and for a forecast's error.
+_SHARE_OF_SPARE_MEMORY = 0.5  # The rest is for a forecast's error.
 _COPIES = 4  # The results go to the host and back, and on each way through a pinned buffer.
 
 

@@ -3,13 +3,14 @@
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 from torch import Tensor
 
 from mmsp.attention.cached.reusing import LSE_TOKENS, Keep, Known, Results
 from mmsp.planning.reuse import Reuse
-from mmsp.sharding.layout import Span
+from mmsp.sharding.layout import Layout, Span
 from mmsp_processors.samples.prefix_tree import common_length, comparable_ids
 from mmsp_processors.samples.sample import Sample
 
@@ -21,6 +22,13 @@ class _Piece:
     root_ids: np.ndarray
     places: range  # They count from the root's start.
     results: Results = field(default_factory=dict)
+
+
+class _InRoot(NamedTuple):
+    segment: int
+    first_row: int  # Where the span begins among the rank's tokens.
+    root_ids: np.ndarray
+    places: range
 
 
 class KeptAttention:
@@ -42,23 +50,28 @@ class KeptAttention:
             self._pieces = []
             self._media_ids = {}
 
-    def _roots(self, sample: Sample, spans: tuple[Span, ...]) -> Iterator[tuple[int, np.ndarray, range]]:
-        """Yields, for each span in a long root, its first row on the rank, the root's ids, and its places in those."""
+    def _roots(self, sample: Sample, spans: tuple[Span, ...]) -> Iterator[_InRoot]:
+        """Yields each of the spans that lies in a long root."""
         ids = comparable_ids(sample, self._media_ids)
         first_row = 0
         for span in spans:
             root = sample.segments[span.segment]
             if root.parent is None and len(root) >= self._reuse.least_tokens:
-                yield first_row, ids[root.start : root.stop], range(span.start - root.start, span.stop - root.start)
+                places = range(span.start - root.start, span.stop - root.start)
+                yield _InRoot(span.segment, first_row, ids[root.start : root.stop], places)
             first_row += span.length
 
-    def keeper(self, sample: Sample, spans: tuple[Span, ...]) -> Keep | None:
-        """Returns what keeps the results of a prefill in which this rank holds `spans`, as far as there is room."""
+    def keeper(self, sample: Sample, spans: tuple[Span, ...], layout: Layout) -> Keep | None:
+        """Returns what keeps the results of a prefill in which this rank holds `spans`, as far as there is room.
+
+        Only a root that is cut for all ranks is kept. A later pass may cut any other, or give it to another rank.
+        """
         if not self._room:
             return None
+        cut_for_all = set.intersection(*({span.segment for span in of_rank} for of_rank in layout))
         pieces = {}
-        for first_row, root_ids, places in self._roots(sample, spans):
-            if len(places) <= self._room:
+        for segment, first_row, root_ids, places in self._roots(sample, spans):
+            if segment in cut_for_all and len(places) <= self._room:
                 self._room -= len(places)
                 pieces[first_row] = _Piece(root_ids, places)
         self._pieces += pieces.values()
@@ -76,7 +89,7 @@ class KeptAttention:
         if not self._pieces:
             return []
         found = []
-        for first_row, root_ids, places in self._roots(sample, spans):
+        for _, first_row, root_ids, places in self._roots(sample, spans):
             for piece in self._pieces:
                 start = max(places.start, piece.places.start)
                 stop = min(places.stop, piece.places.stop)

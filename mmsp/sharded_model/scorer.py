@@ -132,7 +132,7 @@ class Scorer(nn.Module):
         media = self._media(shard, work.recomputation, work.keep_features)
         # A smaller group's prompts may go to other ranks in the later passes.
         is_on_all_ranks = len(shard.ranks) == self._world.size
-        keep = self.kept_attention.keeper(shard.sample, self._spans(shard)) if is_on_all_ranks else None
+        keep = self.kept_attention.keeper(shard.sample, self._spans(shard), shard.layout) if is_on_all_ranks else None
         return self._decode(shard, work.recomputation, partial(PrefillMixers, work.cache, keep), routing, media)
 
     def _next_logits(self, work: NextTokens) -> Tensor:

@@ -11,6 +11,7 @@ from mmsp.sharding.layout import Span
 from mmsp_processors.samples.sample import NO_TARGET, Sample, Segment
 
 FIRST_TEN = (Span(0, 0, 10),)
+CUT = (FIRST_TEN, (Span(0, 10, 12),))
 
 
 def prompt(ids=range(12), video="a.mp4"):
@@ -37,7 +38,7 @@ def known_rows(kept, sample, spans=FIRST_TEN):
 def test_only_tokens_with_the_same_past_are_known(sample, spans, expected):
     kept = KeptAttention(Reuse(tokens_per_rank=10))
     with kept.for_one_step():
-        kept.keeper(prompt(), FIRST_TEN)
+        kept.keeper(prompt(), FIRST_TEN, CUT)
         assert known_rows(kept, sample, spans) == expected
 
 
@@ -45,14 +46,21 @@ def test_only_tokens_with_the_same_past_are_known(sample, spans, expected):
 def test_nothing_is_kept_beyond_the_room_or_of_a_short_prompt(reuse):
     kept = KeptAttention(reuse)
     with kept.for_one_step():
-        kept.keeper(prompt(), FIRST_TEN)
+        kept.keeper(prompt(), FIRST_TEN, CUT)
         assert known_rows(kept, prompt()) == []
 
 
 def test_nothing_outlives_a_step():
     kept = KeptAttention(Reuse(tokens_per_rank=100))
     with kept.for_one_step():
-        kept.keeper(prompt(), FIRST_TEN)
-    assert kept.keeper(prompt(), FIRST_TEN) is None
+        kept.keeper(prompt(), FIRST_TEN, CUT)
+    assert kept.keeper(prompt(), FIRST_TEN, CUT) is None
     with kept.for_one_step():
+        assert known_rows(kept, prompt()) == []
+
+
+def test_a_prompt_that_some_rank_has_no_part_of_is_not_kept():
+    kept = KeptAttention(Reuse(tokens_per_rank=100))
+    with kept.for_one_step():
+        kept.keeper(prompt(), FIRST_TEN, (*CUT, ()))
         assert known_rows(kept, prompt()) == []

@@ -10,9 +10,11 @@ from mmsp.commands.assembly import plans
 from mmsp.commands.plan.describing import describe
 from mmsp.commands.plan.estimate import forecast
 from mmsp.commands.plan.job import Trial
+from mmsp.commands.plan.needs import needs_of
 from mmsp.commands.plan.reading import read_job
 from mmsp.commands.train import checking
 from mmsp.config import load_config
+from mmsp.planning.memory import HOST_USABLE
 from mmsp_models.tiny import REAL_SHAPES, make_config, make_tokenizer
 from stock.rewards import add_value_head
 from support import commands
@@ -83,7 +85,7 @@ def test_the_command_adds_up_the_parts_of_a_step_and_the_steps(steps, tiny, data
 
 def test_each_key_changes_its_own_part_of_the_time(real_config):
     def seconds(**keys):
-        return trial_of(real_config(full_recomputation=True, **keys)).seconds_by_part
+        return trial_of(real_config(full_recomputation=True, reuse_prefill=False, **keys)).seconds_by_part
 
     plain = seconds()
     assert plain.scoring == 0
@@ -134,3 +136,36 @@ def test_the_advised_cutoff_len_leaves_room_for_the_completions(real_config):
     assert f"The longest prompt that would fit has {reach['prompt_tokens']:,} tokens" in describe(facts)
     assert trial_of(real_config(**reach["changes"], cutoff_len=reach["prompt_tokens"])).fits
     assert len(facts["shapes"]) == 1  # The stage refuses tensor and pipeline parallelism.
+
+
+A_MILLION = {"cutoff_len": 2**20, "global_batch_size": 8, "save_memory": True}
+
+
+@pytest.mark.parametrize(
+    ("keys", "reuses"),
+    [
+        (A_MILLION | {"host_memory_gib": 2048}, True),
+        (A_MILLION | {"host_memory_gib": 1024, "dynamic_sample": True}, True),
+        (A_MILLION | {"host_memory_gib": 700, "dynamic_sample": True}, False),
+        (A_MILLION | {"host_memory_gib": 2048, "sequence_parallel_mode": "ulysses"}, False),
+        ({"cutoff_len": 2**17, "global_batch_size": 8}, False),  # Each rank prefills one whole prompt.
+        ({"cutoff_len": 2**15}, False),
+    ],
+)
+def test_the_prefill_is_reused_where_the_host_has_room_and_that_saves_time(keys, reuses, real_config):
+    trial = trial_of(real_config(**keys))
+    needs = needs_of(trial)
+    kept = needs["rollouts"]["kept_attention_bytes"]
+    assert trial.fits and needs["host_memory_bytes"] + kept <= HOST_USABLE * trial.job.host_bytes
+    assert (kept > 0) == reuses
+    assert (trial.seconds < trial_of(real_config(**keys, reuse_prefill=False)).seconds) == reuses
+
+
+def test_two_passes_of_a_round_reuse_its_prefill(real_config):
+    """They are the policy's scoring and the first update. With one step in a round, there is no scoring."""
+
+    def saved(**keys):
+        without, with_reuse = (trial_of(real_config(**keys, reuse_prefill=reuses)).seconds for reuses in (False, True))
+        return without - with_reuse
+
+    assert 4 * saved(num_iterations=4) == pytest.approx(2 * saved()) and saved() > 0

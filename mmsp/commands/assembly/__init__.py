@@ -18,6 +18,7 @@ from mmsp.commands.assembly.models import (
 from mmsp.commands.assembly.plans import (
     beside_frozen,
     beside_reference,
+    kept_batches,
     local_profile,
     make_batcher,
     make_feeder,
@@ -42,6 +43,7 @@ __all__ = [
     "check_setup",
     "check_vocabulary",
     "find_adapter",
+    "kept_batches",
     "load_rows",
     "local_profile",
     "make_batcher",

@@ -168,15 +168,27 @@ def rollout_demand(config: Config, longest: int, longest_name: str) -> Demand:
     )
 
 
+def kept_batches(config: Config) -> int:
+    """Returns how many times over the host may keep the frames of a step's batch."""
+    sampled = 1 + config.max_resample_times if config.dynamic_sample else 1
+    fetched = 1  # A frame is copied if the update needs it on another rank than the prefill did.
+    return sampled + fetched
+
+
 def plan_reuse(config: Config, policy: Model, planner: Planner, longest: int, host_bytes: float) -> reuse.Reuse:
-    """Says what a step's later passes take from its prefill, if a rank has this much host memory."""
+    """Says what a step's later passes take from its prefill, if frozen models leave a rank this much host memory."""
     if not config.reuse_prefill:
         return reuse.Reuse()
-    spare_bytes = HOST_USABLE * host_bytes - planner.memory.on_host(math.ceil(longest / planner.largest_group))
+    sizes = planner.sizes
+    ranks = planner.cluster.ranks
+    most_kept_tokens = kept_batches(config) * config.batch_size(ranks) * longest / ranks
+    for_frames = most_kept_tokens * (sizes.pixel_bytes + sizes.feature_width * sizes.value_bytes)
+    for_update = planner.memory.on_host(planner.max_tokens)
+    spare_bytes = HOST_USABLE * host_bytes - for_frames - for_update
     if planner.profile.name == "cpu":  # There the activations may fill all but the margin.
         spare_bytes = (1 - USABLE) * planner.profile.memory_bytes
     mode = make_mode(config, policy.source, planner.cluster.node_size)
-    return reuse.plan_reuse(planner.sizes, mode, planner.profile, spare_bytes)
+    return reuse.plan_reuse(sizes, mode, planner.profile, spare_bytes)
 
 
 def with_answering_engine(config: Config, model: Model, cluster: Cluster, profile: Profile, demand: Demand) -> Config:

@@ -73,12 +73,13 @@ class Trial:
             profile = job.teacher.model.leaves(profile, job.cluster.ranks)
         config = assembly.with_fitting_engine(config, job.policy, job.cluster, profile, job.longest)
         planner = assembly.make_planner(config, job.policy, job.cluster, profile, job.longest, job.typical)
+        teacher = TeacherTrial.of(job.teacher, config, planner, for_teacher) if job.teacher else None
         rollouts = None
         if job.rollouts:
             rollouts = RolloutTrial.of(job.rollouts, config, job.policy, reference, job.cluster, profile)
-            reuse = assembly.plan_reuse(config, job.policy, planner, job.longest, job.host_bytes)
+            host_bytes = job.host_bytes - (teacher.host_bytes if teacher else 0)
+            reuse = assembly.plan_reuse(config, job.policy, planner, job.longest, host_bytes)
             rollouts = replace(rollouts, reuse=reuse)
-        teacher = TeacherTrial.of(job.teacher, config, planner, for_teacher) if job.teacher else None
         answering = None
         if job.answers:
             answering = assembly.plan_generation(config, job.policy, job.cluster, profile, job.answers)

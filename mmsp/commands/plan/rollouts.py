@@ -127,14 +127,24 @@ class RolloutTrial:
     def reused_prompts(self, step: int) -> list[Workload]:
         """Returns the prompts whose attention the update takes from the prefill."""
         prompts = self.job.prompts[step]
-        room = self.reuse.tokens_per_rank * self.planner.cluster.ranks
+        ranks = self.planner.cluster.ranks
+        room = self.reuse.tokens_per_rank * ranks
         on_all_ranks = [groups[0] for groups in self.planner(prompts) if len(groups) == 1]
+        # With a prompt for each rank, they may stay whole.
+        cutting = [group for group in on_all_ranks if len(group.samples) < ranks or ranks == 1]
         reused = []
-        for prompt in (prompts[number] for group in on_all_ranks for number in group.samples):
+        for prompt in (prompts[number] for group in cutting for number in group.samples):
             if self.reuse.least_tokens <= prompt.tokens <= room:
                 reused.append(prompt)
                 room -= prompt.tokens
         return reused
+
+    def _saved_seconds(self, step: int) -> float:
+        """Returns what one forward pass gains by taking attention from the prefill."""
+        prompts = self.reused_prompts(step)
+        attending = sum(prompt.pairs for prompt in prompts) * self.planner.cost.pair
+        copying = sum(prompt.tokens for prompt in prompts) * self.reuse.copying_seconds
+        return (attending - copying) / self.planner.cluster.ranks
 
     def seconds(self, step: int, samples: Sequence[Workload], plan: Plan, update: float) -> StepSeconds:
         """Returns the parts of a step whose update takes `update` seconds for this plan of the completed `samples`."""
@@ -144,9 +154,10 @@ class RolloutTrial:
         scoring = sum(Prices(cost, samples, self.planner.cluster).of_plan(plan) for cost in self.scoring_costs)
         steps = self.job.method.steps_per_batch
         share = self.job.method.sampled_share / steps
-        for prompt in self.reused_prompts(step):
-            saved = prompt.pairs * self.planner.cost.pair - prompt.tokens * self.reuse.copying_seconds
-            update -= share * saved / self.planner.cluster.ranks
+        saved = self._saved_seconds(step)
+        update -= share * saved
+        if steps > 1:  # The policy scores its completions before the first of those steps.
+            scoring -= saved
         return StepSeconds(update=update, prefill=prefill * share, decoding=decoding * share, scoring=scoring * share)
 
 
@@ -160,6 +171,4 @@ def scoring_cost(config: Config, model: Model, cluster: Cluster, profile: Profil
 def _kept_media_tokens(job: RolloutJob, config: Config) -> int:
     """Returns the most tokens of frames that all ranks together keep in one of the first steps."""
     batch_tokens = max((sum(sample.media for sample in prompts) for prompts in job.prompts), default=0)
-    sampled_batches = 1 + config.max_resample_times if config.dynamic_sample else 1
-    fetched_batches = 1  # A frame is copied if the update needs it on another rank than the prefill did.
-    return (sampled_batches + fetched_batches) * batch_tokens
+    return assembly.kept_batches(config) * batch_tokens

@@ -12,12 +12,10 @@ from mmsp.commands.train.reward_model import make_rewarder
 from mmsp.commands.train.rollout_keys import rollout_settings
 from mmsp.data.feature_cache import FeatureCache
 from mmsp.data.kept_frames import KeptFrames
-from mmsp.distributed.memory import host_capacity
 from mmsp.generation.rollout_rewards import RolloutRewards
 from mmsp.generation.rollouts import RolloutSampler
 from mmsp.methods.loaded_model import LoadedModel
 from mmsp.methods.online import Online
-from mmsp.sharded_model.kept_attention import KeptAttention
 from mmsp.sharded_model.passes import ShardedModel
 
 if TYPE_CHECKING:
@@ -72,8 +70,6 @@ def make_online(
     if rewards:
         rollout_rewards = RolloutRewards(rewards.functions, rewarder, rewards.weights, rewards.questions, world)
 
-    reuse = assembly.plan_reuse(config, policy, setup.planner, setup.longest, host_capacity(world.node_size))
-    model.root.kept_attention = KeptAttention(reuse)
     answerer = make_answerer(config, policy, model.engine, setup.rollout_planner, world, stores, cache)
     return Online(
         policy=of_policy,

@@ -27,6 +27,7 @@ from mmsp.console import say
 from mmsp.data.feature_cache import FeatureCache, open_cache
 from mmsp.distributed.device import device_name, is_gpu
 from mmsp.distributed.environment import return_freed_tensors
+from mmsp.distributed.memory import free_host_bytes
 from mmsp.distributed.world import World
 from mmsp.engines.deepspeed_config import stated_schedule
 from mmsp.errors import Interrupted, UserError
@@ -34,8 +35,10 @@ from mmsp.kernel_choice.choice import Kernels, choose_kernels
 from mmsp.methods.online import Online
 from mmsp.planning.hardware import peak_flops
 from mmsp.planning.planner import Planner
+from mmsp.planning.reuse import Reuse
 from mmsp.reporting.log import Log
 from mmsp.reporting.throughput import Throughput, feeding_advice
+from mmsp.sharded_model.kept_attention import KeptAttention
 from mmsp.sharded_model.passes import ShardedModel
 from mmsp.trainer.answer_scores import AnswerScores
 from mmsp.trainer.batches import Batches
@@ -48,7 +51,7 @@ from mmsp.trainer.trainer import Trainer
 
 
 class Overrides:
-    """Hooks by which `mmsp verify` replaces the planner and the kernels. These defaults change nothing."""
+    """Hooks by which `mmsp verify` changes how a run computes. These defaults change nothing."""
 
     explains_keys = True
 
@@ -57,6 +60,9 @@ class Overrides:
 
     def kernels(self, kernels: Kernels) -> Kernels:
         return kernels
+
+    def reuse(self, reuse: Reuse) -> Reuse:
+        return reuse
 
 
 class Launch(NamedTuple):
@@ -100,6 +106,9 @@ def prepare_and_train(config: Config, inputs: Inputs, launch: Launch, stack: Exi
     online = make_online(services, inputs.rewards, model, cache, record) if setup.method.samples_answers else None
     if online:
         setup = replace(setup, method=setup.method.go_online(online))
+        host_bytes = free_host_bytes() // world.node_size  # All models have loaded by now.
+        reuse = assembly.plan_reuse(config, setup.policy, setup.planner, setup.longest, host_bytes)
+        model.root.kept_attention = KeptAttention(launch.overrides.reuse(reuse))
     if setup.checkpoint:
         for line in about_resuming(launch.stated, setup.checkpoint.folder, setup):
             say(line)

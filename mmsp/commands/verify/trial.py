@@ -18,6 +18,7 @@ from mmsp.engines.deepspeed_config import read_json
 from mmsp.kernel_choice.choice import Kernels
 from mmsp.methods.reference import WithReference
 from mmsp.planning.planner import Planner
+from mmsp.planning.reuse import Reuse
 from mmsp_models.adapters.dora import MAGNITUDE, row_lengths
 from mmsp_models.adapters.lora import base_name, first_value, save_lora
 from mmsp_models.loading.edited import EditedSource
@@ -67,6 +68,9 @@ class EveryPath(Overrides):
 
     def kernels(self, kernels: Kernels) -> Kernels:
         return kernels.with_short_tiles()
+
+    def reuse(self, reuse: Reuse) -> Reuse:
+        return reuse._replace(least_tokens=0)
 
 
 def trial_configs(config: Config, folder: Path, real_heads: bool) -> list[Config]:
