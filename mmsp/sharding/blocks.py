@@ -1,13 +1,15 @@
 """Works out which queries attend to which keys, as rectangles. It needs no torch."""
 
-from bisect import bisect_left
+from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from itertools import accumulate, groupby, pairwise
 from typing import NamedTuple
 
+import numpy as np
+
 from mmsp.sharding.layout import SegmentLike, Span
 
-_LONGEST_GAP = 512  # Computing this many unwanted queries costs less than cutting a block does.
+_LONGEST_GAP = 512  # It is an estimate of the unwanted queries that cost as much as cutting a block does.
 
 
 class Block(NamedTuple):
@@ -118,29 +120,27 @@ def band_blocks(queries: range, diagonal_key: int, first_key: int, window: int) 
 
 def only_queries(blocks: Sequence[Block], rows: Sequence[int], longest_gap: int = _LONGEST_GAP) -> list[Block]:
     """Narrows the blocks to the queries `rows`, which ascend, and to the short gaps between those."""
-    cuts = [place for place in range(1, len(rows)) if rows[place] - rows[place - 1] > longest_gap]
-    runs = [rows[start:stop] for start, stop in pairwise([0, *cuts, len(rows)])]
-    return [block for run in runs for block in _narrowed(blocks, run)]
-
-
-def _narrowed(blocks: Sequence[Block], rows: Sequence[int]) -> list[Block]:
-    """Narrows each block to its queries from the first to the last that are among `rows`."""
+    after_gaps = (np.flatnonzero(np.diff(rows) > longest_gap) + 1).tolist()  # These are places in `rows`.
     narrowed = []
     for block in blocks:
         first = bisect_left(rows, block.queries.start)
         stop = bisect_left(rows, block.queries.stop)
         if first == stop:
             continue
-        queries = range(rows[first], rows[stop - 1] + 1)
-        full_keys = block.keys
-        if block.causal:
-            # What is left of the triangle is a smaller one, and a rectangle of the skipped queries' keys.
-            skipped = queries.start - block.queries.start
-            narrowed.append(Block(queries, block.keys[skipped : skipped + len(queries)], causal=True))
-            full_keys = block.keys[:skipped]
-        if full_keys:
-            narrowed.append(Block(queries, full_keys))
+        cuts = after_gaps[bisect_right(after_gaps, first) : bisect_left(after_gaps, stop)]
+        for run_start, run_stop in pairwise([first, *cuts, stop]):
+            narrowed += _narrowed(block, range(rows[run_start], rows[run_stop - 1] + 1))
     return narrowed
+
+
+def _narrowed(block: Block, queries: range) -> list[Block]:
+    """Returns the blocks of some of the block's queries."""
+    if not block.causal:
+        return [Block(queries, block.keys)] if block.keys else []
+    # What is left of the triangle is a smaller one, and a rectangle of the skipped queries' keys.
+    skipped = queries.start - block.queries.start
+    triangle = Block(queries, block.keys[skipped : skipped + len(queries)], causal=True)
+    return [triangle, Block(queries, block.keys[:skipped])] if skipped else [triangle]
 
 
 def into_batches(blocks: Sequence[Block]) -> list[list[Block]]:

@@ -4,6 +4,7 @@ import math
 from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import NamedTuple
 
 from mmsp.commands import assembly
@@ -114,9 +115,19 @@ class RolloutTrial:
     def within(self, max_tokens: int) -> "RolloutTrial":
         return replace(self, planner=replace(self.planner, max_tokens=min(self.planner.max_tokens, max_tokens)))
 
+    @cached_property
+    def _prefill_plans(self) -> dict[int, Plan]:
+        return {}
+
+    def _prefill_plan(self, step: int) -> Plan:
+        """Plans a step's prompts once, when they are first asked for."""
+        if step not in self._prefill_plans:
+            self._prefill_plans[step] = self.planner(self.job.prompts[step])
+        return self._prefill_plans[step]
+
     def micro_batches(self, step: int) -> list[MicroBatchForecast]:
         prompts = self.job.prompts[step]
-        return [forecast_micro_batch(self.planner, prompts, groups) for groups in self.planner(prompts)]
+        return [forecast_micro_batch(self.planner, prompts, groups) for groups in self._prefill_plan(step)]
 
     def as_updated(self, samples: Sequence[Workload]) -> Sequence[Workload]:
         """Returns the samples without the tower's work, if the update has none."""
@@ -129,7 +140,7 @@ class RolloutTrial:
         prompts = self.job.prompts[step]
         ranks = self.planner.cluster.ranks
         room = self.reuse.tokens_per_rank * ranks
-        on_all_ranks = [groups[0] for groups in self.planner(prompts) if len(groups) == 1]
+        on_all_ranks = [groups[0] for groups in self._prefill_plan(step) if len(groups) == 1]
         # With a prompt for each rank, they may stay whole.
         cutting = [group for group in on_all_ranks if len(group.samples) < ranks or ranks == 1]
         reused = []
