@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any
 
 from mmsp.config.compatibility import LEAST_AREA, changes_nothing
 from mmsp.config.foreign_keys import VARIABLES
-from mmsp.config.keys import BestKeys, BestOfNKeys, GenerationKeys, TeacherKeys
+from mmsp.config.keys import BestKeys, BestOfNKeys, GenerationKeys
 from mmsp.config.keys.online import ROLLOUT_KEYS
-from mmsp.config.stages import REFERENCE_KEYS, keys_of_other_stages
+from mmsp.config.stages import REFERENCE_KEYS, TEACHER_KEYS, keys_of_other_stages
 from mmsp.config.swift.table import Becomes
 from mmsp.config.swift.variables import VARIABLES as SWIFT_VARIABLES
 from mmsp_processors.text.templates import TEMPLATES, WITHOUT_BLOCK
@@ -57,7 +57,7 @@ def _method_rules(config: "Config") -> Iterator[_Rule]:
     yield from _teacher_rules(config)
     yield "simpo_gamma", config.pref_loss != "simpo", f"pref_loss is {config.pref_loss}"
     reason = "beta is 0" if config.reads_questions else f"{config.pref_loss} has no reference"
-    yield _REFERENCE, not config.needs.has_reference(config), reason
+    yield _REFERENCE, not config.has_reference, reason
     yield "ref_model_quantization_bit", not config.ref_model, "without ref_model, quantization_bit applies"
     yield "model_revision", os.path.isdir(config.model_name_or_path), "model_name_or_path is a local folder"
 
@@ -65,7 +65,7 @@ def _method_rules(config: "Config") -> Iterator[_Rule]:
 def _teacher_rules(config: "Config") -> Iterator[_Rule]:
     distils = config.needs.distils
     is_off = not distils and not config.teacher_weight
-    yield " ".join(key for key in TeacherKeys.model_fields if key != "teacher_kl_coef"), is_off, "teacher_kl_coef is 0"
+    yield " ".join(TEACHER_KEYS), is_off, "teacher_kl_coef is 0"
     yield "teacher_model_revision", not config.teacher_model, "teacher_model is not set"
     yield (
         "num_generations max_completion_length reuse_prefill log_completions",
@@ -81,7 +81,6 @@ def _data_rules(config: "Config") -> Iterator[_Rule]:
         config.reads_plain_text,
         f"stage {config.stage} trains text without a chat template",
     )
-
     template = TEMPLATES.get(config.template or "")
     if template and not template.thinks:
         has = "always has an empty" if config.template in WITHOUT_BLOCK else "has no"

@@ -64,7 +64,7 @@ def _in_models(config: Config, command: str) -> Iterator[str]:
         yield "The config lacks model_name_or_path. See --help."
     named = [("model_name_or_path", config.model_name_or_path)]
     named += [("adapter_name_or_path", name) for name in config.adapters]
-    if config.needs.has_reference(config) and command not in _USES_A_RESULT and not _may_resume(config):
+    if config.has_reference and command not in _USES_A_RESULT and not _may_resume(config):
         named.append(("ref_model", config.ref_model or ""))
         named += [("ref_model_adapters", name) for name in config.ref_model_adapters]
     if config.has_teacher and command in ("train", "plan", "verify"):

@@ -126,6 +126,10 @@ class Config(
         return self.has_rewards or (self.distils and self.lmbda > 0)
 
     @property
+    def has_reference(self) -> bool:
+        return self.needs.has_reference(self)
+
+    @property
     def has_teacher(self) -> bool:
         return self.distils or (self.has_rewards and self.teacher_weight > 0)
 

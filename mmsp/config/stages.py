@@ -1,4 +1,4 @@
-"""Says what each stage needs of a run. The rest of mmsp asks this table, and does not go by a stage's name."""
+"""Says what each stage needs of a run. The commands go by this table, so a new stage gets all that it lists."""
 
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 REFERENCE_KEYS = ("ref_model", "ref_model_adapters", "ref_model_quantization_bit")
 _PREFERENCE_KEYS = ("pref_beta", "pref_ftx", *REFERENCE_KEYS)
 _SAMPLING_KEYS = tuple(OnlineKeys.model_fields)
-_TEACHER_KEYS = tuple(key for key in TeacherKeys.model_fields if key != "teacher_kl_coef")
+TEACHER_KEYS = tuple(key for key in TeacherKeys.model_fields if key != "teacher_kl_coef")
 _WHOLE_DISTRIBUTION = {"top_p": 1.0, "top_k": 0}  # A prediction's defaults would cut what the loss is about.
 
 
@@ -51,7 +51,7 @@ STAGES = {
     ),
     "gkd": Stage(
         "question",
-        (*_SAMPLING_KEYS, *GkdKeys.own_keys(), *_TEACHER_KEYS),
+        (*_SAMPLING_KEYS, *GkdKeys.own_keys(), *TEACHER_KEYS),
         defaults={"num_generations": 1, "beta": 0.5},
         rollout_defaults={"temperature": 0.9, **_WHOLE_DISTRIBUTION},
         distils=True,

@@ -109,7 +109,8 @@ class Metrics:
         scored = self._with_built_in_scores(lines, answers, self._main(lines, answers))
         names = []
         whole, *others = parts_of(scored, self.each_dataset)
-        for part in [whole, *others] if with_parts else [whole]:
+        parts = [whole, *others] if with_parts else [whole]
+        for part in parts:
             built_in = dict.fromkeys(score for place in part.places for score in scored[place]["scores"])
             names += [part.name(score) for score in names_for_samples([*built_in, *self.functions], samples)]
         return names

@@ -82,7 +82,7 @@ def build_frozen(config: Config) -> Model:
     precision = choose_precision(config.part(EngineKeys))
     keys = MethodKeys(finetuning_type="full")
     adapter = assembly.find_adapter(config)
-    is_rm = config.needs.has_value_head
-    model = build_policy(source, keys, adapter, precision, recompute=False, has_value_head=is_rm).frozen()
+    has_value_head = config.needs.has_value_head
+    model = build_policy(source, keys, adapter, precision, recompute=False, has_value_head=has_value_head).frozen()
     assembly.check_model_parallelism(config, model)
     return model

@@ -102,7 +102,7 @@ def check_model_parallelism(config: Config, model: Model) -> None:
 
 def open_reference(config: Config, policy: Model) -> Reference:
     source = policy.source
-    if not (config.needs.has_reference(config) and (config.ref_model or config.ref_model_adapters)):
+    if not (config.has_reference and (config.ref_model or config.ref_model_adapters)):
         return Reference(source)
     base = Source(source.name, source.revision, source.cache_dir)
     if config.ref_model and config.ref_model != source.name:

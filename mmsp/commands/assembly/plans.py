@@ -92,7 +92,7 @@ def local_profile(stated: str | None, world: World) -> Profile:
 
 def beside_reference(config: Config, policy: Model, profile: Profile, ranks: int) -> Profile:
     """Returns the profile with the memory that a reference leaves, which stays loaded and sharded over all ranks."""
-    if not config.needs.has_reference(config):
+    if not config.has_reference:
         return profile
     return beside_frozen(config, open_reference(config, policy).build(policy), profile, ranks)
 
